@@ -1,0 +1,6 @@
+"""The click-through-rate trainer behind `heterps train`, built on the public names of heterps.
+
+Text becomes cells (`delimited`), cells become keys (`schema`, `encode`, `keys`), keys are held in
+a `ClickLog` (`clicklog`), and a model (`models`) learns from its batches (`loop`). `run` joins
+these, and shows its progress (`display`).
+"""

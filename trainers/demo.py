@@ -1,0 +1,80 @@
+"""A synthetic click log whose true click probabilities, and so its best possible AUC, are known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .clicklog import Bags, ClickLog
+from .dataset import Dataset
+from .metrics import auc
+from .schema import Feature, Kind, Schema
+
+_TRAIN_ROWS, _VALID_ROWS, _TEST_ROWS = 200_000, 20_000, 20_000
+_USERS, _ITEMS, _SITES, _TAGS = 2_000, 1_000, 50, 40
+_MAX_TAGS = 4
+_TASTE_DIM = 2
+_BASE_LOGIT = -1.5
+
+_SCHEMA = Schema(
+    "label",
+    (
+        Feature("item", Kind.ID),
+        Feature("site", Kind.ID),
+        Feature("tags", Kind.LIST, "|"),
+        Feature("user", Kind.ID),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Demo:
+    """A generated dataset, and the AUC that the true probabilities score on its test rows."""
+
+    dataset: Dataset
+    best_possible_auc: float | None
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """For each draw of an id: its key, what it adds to the logit, and its hidden vector."""
+
+    keys: NDArray[np.int64]
+    effects: NDArray[np.float64]
+    tastes: NDArray[np.float64]
+
+
+def generate_demo(seed: int) -> Demo:
+    """Draws each click from a logit that adds its ids' effects and a user-item affinity."""
+    random = np.random.default_rng(seed)
+    rows = _TRAIN_ROWS + _VALID_ROWS + _TEST_ROWS
+    tag_counts = random.integers(0, _MAX_TAGS + 1, rows, dtype=np.int32)
+    user, item, site = (_draw(random, ids, rows) for ids in (_USERS, _ITEMS, _SITES))
+    tags = _draw(random, _TAGS, int(tag_counts.sum()))
+
+    tag_sums = np.bincount(np.repeat(np.arange(rows), tag_counts), tags.effects, minlength=rows)
+    logits = _BASE_LOGIT + user.effects + item.effects + site.effects
+    logits += tag_sums / np.maximum(tag_counts, 1) + np.sum(user.tastes * item.tastes, axis=1)
+    labels = (random.logistic(size=rows) < logits).astype(np.float32)
+
+    one_each = np.ones(rows, np.int32)
+    columns = {
+        "item": Bags(item.keys, one_each),
+        "site": Bags(site.keys, one_each),
+        "tags": Bags(tags.keys, tag_counts),
+        "user": Bags(user.keys, one_each),
+    }
+    log = ClickLog.from_columns(labels, columns)
+    train, valid, test = np.split(np.arange(rows), [_TRAIN_ROWS, _TRAIN_ROWS + _VALID_ROWS])
+    dataset = Dataset(_SCHEMA, log.select(train), log.select(valid), log.select(test))
+    return Demo(dataset, auc(labels[test], logits[test]))
+
+
+def _draw(random: np.random.Generator, ids: int, count: int) -> _Draws:
+    """Makes `ids` random 64-bit ids, and draws from them with a popularity that follows Zipf."""
+    keys = random.integers(-(2**63), 2**63, ids, dtype=np.int64)
+    effects = random.normal(0.0, 0.7, ids)
+    tastes = random.normal(0.0, 0.7, (ids, _TASTE_DIM))
+    popularity = 1.0 / np.arange(10, ids + 10)
+    drawn = random.choice(ids, count, p=popularity / popularity.sum())
+    return _Draws(keys[drawn], effects[drawn], tastes[drawn])
