@@ -1,0 +1,151 @@
+// Arguments of the operations that turn a batch into a plan, and their per-item logic.
+// Every field of an operation is 8 bytes wide, so that Python passes it as a row of words.
+//
+// A position is a key's place in the batch. Bag b is sample b % batch of feature b / batch.
+#pragma once
+
+#include "store.h"
+
+namespace heterps {
+
+struct alignas(16) Feature {
+  i32 table;   // Or kForeign.
+  i32 column;  // Its first column in the pooled output.
+  i32 mean;
+  i32 source;  // Its place among the batch's features.
+};
+
+// Where each bag's keys are. With no offsets, bag b is the one key at position b.
+struct Bags {
+  const i32* offsets;  // [count + 1], then a flag that is set if the lengths were bad.
+  i64 count;
+  i64 batch;
+
+  HPS_FN i32 begin(i64 bag) const { return offsets ? offsets[bag] : (i32)bag; }
+  HPS_FN bool bad() const { return offsets && offsets[count + 1]; }
+  HPS_FN i32 feature(i32 bag) const { return (u32)bag / (u32)batch; }
+  HPS_FN i32 sample(i32 bag) const { return (u32)bag % (u32)batch; }
+};
+
+// Lengths to offsets. If the lengths are bad, it raises the fault and leaves offsets in range.
+struct OffsetsOp {
+  const void* lengths;
+  i64 length_bytes;
+  i64 bags;
+  i64 batch;
+  i64 keys;
+  const i64* ends;  // If given, the position at which each feature's keys must end.
+  Fault fault;
+  i32* offsets;
+
+  // A length out of range becomes one that cannot add up, and is too small to overflow the sum.
+  HPS_FN i64 length(i64 bag) const {
+    const i64 n = length_bytes == 8 ? ((const i64*)lengths)[bag] : ((const i32*)lengths)[bag];
+    return n < 0 || n > keys ? keys + 1 : n;
+  }
+  HPS_FN bool misplaced(i64 bag, i64 end) const {
+    return ends && (bag + 1) % batch == 0 && ends[bag / batch] != end;
+  }
+};
+
+// Gives each position its table, or kPadding or kForeign, and its bag.
+struct ExpandOp {
+  const Store* store;
+  const i64* keys;
+  i64 count;
+  Bags bags;
+  const Feature* features;
+  i32* tables;
+  i32* bag_of;  // Absent when there are no offsets.
+
+  HPS_FN void write(i64 position, i32 bag) const {
+    i32 table = bags.bad() ? kPadding : features[bags.feature(bag)].table;
+    if (table >= 0) {
+      const Table& config = store->tables[table];
+      if (config.has_padding && config.padding_key == keys[position]) table = kPadding;
+    }
+    tables[position] = table;
+    if (bag_of) bag_of[position] = bag;
+  }
+};
+
+// What each bag's sum is divided by: the count of its keys under mean pooling, else 1.
+struct DivisorsOp {
+  Bags bags;
+  const Feature* features;
+  const i32* tables;
+  float* divisors;
+
+  HPS_FN void operator()(i64 bag) const {
+    i32 keys = 0;
+    if (features[bags.feature(bag)].mean) {
+      for (i32 at = bags.begin(bag), end = bags.begin(bag + 1); at < end; ++at) {
+        keys += tables[at] != kPadding;
+      }
+    }
+    divisors[bag] = keys ? keys : 1;
+  }
+};
+
+// Numbers the distinct (table, key) pairs in order of first occurrence.
+struct DedupOp {
+  const i64* keys;
+  const i32* tables;  // A negative table passes through to `restore`. Absent means table 0.
+  i64 count;
+  i32* restore;  // Each position's distinct key.
+  i64* distinct_keys;
+  i32* distinct_tables;  // kPadding after the last distinct key.
+  i32* first_positions;
+  i32* distinct_count;
+
+  HPS_FN i32 table(i64 position) const { return tables ? tables[position] : 0; }
+  HPS_FN void keep(i32 id, i32 position) const {
+    distinct_keys[id] = keys[position];
+    distinct_tables[id] = table(position);
+    first_positions[id] = position;
+  }
+};
+
+struct alignas(8) Cell {
+  i32 row, column;
+};
+
+// Where in the output each position went, and with what factor.
+struct Placement {
+  Bags bags;
+  const i32* bag_of;
+  const Feature* features;  // Absent for unpooled output, which has a row for each position.
+  const float* divisors;    // Absent means 1.
+
+  HPS_FN i32 bag(i32 position) const { return bag_of ? bag_of[position] : position; }
+  HPS_FN Cell cell(i32 position) const {
+    if (!features) return {position, 0};
+    const i32 b = bag(position);
+    return {bags.sample(b), features[bags.feature(b)].column};
+  }
+  HPS_FN float divisor(i32 position) const { return divisors ? divisors[bag(position)] : 1.0f; }
+};
+
+// A segment is one distinct key's occurrences, in order of position.
+struct Segments {
+  i32* starts;  // [distinct + 1]
+  Cell* cells;
+  float* scales;  // Absent means 1.
+};
+
+struct GroupOp {
+  const i32* restore;
+  i64 count;
+  const i32* distinct_count;
+  Placement placement;
+  const float* weights;
+  Segments segments;
+
+  HPS_FN void write(i32 at, i32 position) const {
+    segments.cells[at] = placement.cell(position);
+    if (!segments.scales) return;
+    segments.scales[at] = (weights ? weights[position] : 1.0f) / placement.divisor(position);
+  }
+};
+
+}  // namespace heterps

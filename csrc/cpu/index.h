@@ -1,0 +1,40 @@
+// Operations on a store's index.
+#pragma once
+
+#include "../common/store_ops.h"
+#include "parallel.h"
+
+namespace heterps::cpu {
+
+inline void prefetch_slot(const Store& store, const KeyList& list, i64 i) {
+  prefetch(store.slots + home_slot(store.slot_count, list.keys[i], list.tables[i]), 1);
+}
+
+inline void find(const Context& context, const LocateOp& op) {
+  const Store store = *op.store;
+  for_ranges(context, op.list.size(), op.list.size(), [&](i64 begin, i64 end) {
+    for (i64 i = begin; i < end; ++i) {
+      if (i + kAhead < end) prefetch_slot(store, op.list, i + kAhead);
+      op.find(store, i);
+    }
+  });
+}
+
+// These two run on one thread: they read and write shared words for each item.
+inline void erase(const Context&, const EraseOp& op) {
+  for (i64 i = 0; i < op.list.size(); ++i) op(i);
+}
+
+inline void list(const Context&, const ListOp& op) {
+  for (i64 i = 0; i < op.store->slot_count; ++i) op(i);
+}
+
+inline void rehash(const Context& context, const RehashOp& op) {
+  for_items(context, op.from_count, op);
+}
+
+inline void settle(const Context&, const SettleOp& op) {
+  for (i64 i = 0; i < std::max<i64>(op.tables, 1); ++i) op(i);
+}
+
+}  // namespace heterps::cpu

@@ -1,0 +1,72 @@
+// The Python binding of the CPU backend: each operation by name, called with its words.
+#include <pybind11/pybind11.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "index.h"
+#include "plan.h"
+#include "pull.h"
+#include "push.h"
+#include "rows.h"
+
+namespace py = pybind11;
+
+namespace heterps::cpu {
+namespace {
+
+template <class Op>
+py::cpp_function wrap(void (*run)(const Context&, const Op&), int dim) {
+  return py::cpp_function([=](int threads, const py::tuple& arguments) {
+    i64 words[sizeof(Op) / sizeof(i64)];
+    if (arguments.size() != std::size(words)) throw std::length_error("wrong number of words");
+    for (size_t i = 0; i < std::size(words); ++i) words[i] = arguments[i].cast<i64>();
+    Op op;
+    memcpy(&op, words, sizeof op);
+    py::gil_scoped_release unlocked;
+    run({std::max(threads, 1), dim}, op);
+  });
+}
+
+#define HPS_OFFER(op, ...) \
+  if (name == #op) return wrap(op __VA_ARGS__, dim);
+
+template <class Element, class Rule>
+py::cpp_function rule_operation(const std::string& name, int dim) {
+  HPS_OFFER(insert, <Element, Rule>)
+  HPS_OFFER(assign, <Element, Rule>)
+  HPS_OFFER(push, <Element, Rule>)
+  HPS_OFFER(apply, <Element, Rule>)
+  throw std::invalid_argument("no operation named " + name);
+}
+
+template <class Element>
+py::cpp_function element_operation(const std::string& name, int dim, const std::string& rule) {
+  HPS_OFFER(pool, <Element>)
+#define HPS_TRY(Rule) \
+  if (rule == #Rule) return rule_operation<Element, Rule>(name, dim);
+  HPS_FOR_EACH_RULE(HPS_TRY)
+#undef HPS_TRY
+  throw std::invalid_argument("no rule named " + rule);
+}
+
+py::cpp_function operation(const std::string& name, int dim, const std::string& element,
+                           const std::string& rule) {
+  if (dim < 1 || dim > kMaxDim) throw std::invalid_argument("dim is out of range");
+  HPS_OFFER(offsets) HPS_OFFER(expand) HPS_OFFER(divisors) HPS_OFFER(dedup) HPS_OFFER(group)
+  HPS_OFFER(find) HPS_OFFER(erase) HPS_OFFER(list) HPS_OFFER(rehash) HPS_OFFER(settle)
+  HPS_OFFER(weight_grad) HPS_OFFER(reduce) HPS_OFFER(accumulate) HPS_OFFER(squares)
+#define HPS_TRY(Element) \
+  if (element == #Element) return element_operation<Element>(name, dim, rule);
+  HPS_FOR_EACH_ELEMENT(HPS_TRY)
+#undef HPS_TRY
+  throw std::invalid_argument("no element type named " + element);
+}
+
+}  // namespace
+}  // namespace heterps::cpu
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("operation", &heterps::cpu::operation, py::arg("name"), py::arg("dim"),
+             py::arg("element"), py::arg("rule"));
+}

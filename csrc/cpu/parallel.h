@@ -1,0 +1,58 @@
+// Splitting a loop over threads. OpenMP lets the kernels share torch's pool, not compete with it.
+#pragma once
+
+#include <algorithm>
+
+#include "../common/base.h"
+
+namespace heterps::cpu {
+
+struct Context {
+  int threads;
+  int dim;
+};
+
+// Below this many items a thread, waking it costs more than it saves.
+constexpr i64 kGrain = 2048;
+
+// How many items ahead to prefetch: enough to cover a miss to memory at a few ns an item.
+constexpr i64 kAhead = 16;
+
+inline int threads_for(const Context& context, i64 items) {
+  return (int)std::clamp<i64>(items / kGrain, 1, context.threads);
+}
+
+// Calls body(part) for each part, on that many threads. The body must not throw.
+template <class Body>
+void for_parts(int parts, Body body) {
+  // One part must not enter OpenMP, whose pool does not survive a fork.
+  if (parts == 1) return body(0);
+#pragma omp parallel for num_threads(parts) schedule(static, 1)
+  for (int part = 0; part < parts; ++part) body(part);
+}
+
+// Calls body(begin, end) on ranges that cover [0, count). `work` is the total cost in items.
+template <class Body>
+void for_ranges(const Context& context, i64 count, i64 work, Body body) {
+  const int threads = threads_for(context, work);
+  if (threads == 1) return body(i64{0}, count);
+  const i64 ranges = threads * 8;  // Several a thread, since bags and segments are uneven.
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 1)
+  for (i64 r = 0; r < ranges; ++r) body(count * r / ranges, count * (r + 1) / ranges);
+}
+
+template <class Body>
+void for_items(const Context& context, i64 count, Body body) {
+  for_ranges(context, count, count, [&](i64 begin, i64 end) {
+    for (i64 i = begin; i < end; ++i) body(i);
+  });
+}
+
+inline void prefetch(const void* at, i64 bytes) {
+  // The hardware follows a longer row by itself.
+  for (i64 line = 0; line < std::min<i64>(bytes, 512); line += 64) {
+    __builtin_prefetch((const char*)at + line);
+  }
+}
+
+}  // namespace heterps::cpu

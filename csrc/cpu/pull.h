@@ -1,0 +1,72 @@
+// Reading rows into pooled or unpooled output.
+#pragma once
+
+#include "../common/row.h"
+#include "../common/store_ops.h"
+#include "parallel.h"
+
+namespace heterps::cpu {
+
+template <class Element>
+void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feature, i32 sample) {
+  using Stored = typename Element::Stored;
+  const i64 bag = feature.source * op.bags.batch + sample;
+  const i32 begin = op.bags.begin(bag), end = op.bags.begin(bag + 1);
+  const i32 last = op.bags.begin(op.bags.count);
+  if (begin < end && op.row(op.entry(begin)) == kForeign) return;
+  float* __restrict out = op.out.at({sample, feature.column});
+  std::fill_n(out, dim, 0.0f);
+  i32 keys = 0;
+  for (i32 at = begin; at < end; ++at) {
+    if (at + kAhead < last) {
+      const i32 next = op.row(op.entry(at + kAhead));
+      if (next >= 0) prefetch(cells<Stored>(store, kVector, next, dim), dim * sizeof(Stored));
+    }
+    const i32 entry = op.entry(at), row = op.row(entry);
+    const float weight = op.weights ? op.weights[at] : 1.0f;
+    keys += row != kPadding;
+    if (row >= 0) {
+      const Stored* vector = cells<Stored>(store, kVector, row, dim);
+      for (int c = 0; c < dim; ++c) out[c] += weight * Element::load(vector[c]);
+    } else if (row == kMissing && op.unborn) {
+      const Table& table = store.tables[op.list.tables[entry]];
+      if (table.frozen) continue;
+      const u64 stream = key_stream(table.seed, op.list.keys[entry]);
+      for (int c = 0; c < dim; ++c) out[c] += weight * unborn_value<Element>(table, stream, c);
+    }
+  }
+  if (feature.mean && keys > 1) {
+    for (int c = 0; c < dim; ++c) out[c] /= (float)keys;
+  }
+}
+
+template <class Element>
+void pool(const Context& context, const PoolOp& op) {
+  const Store store = *op.store;
+  const i64 batch = op.bags.batch;
+  const i64 work = op.bags.begin(op.bags.count) + op.bags.count;
+  // Each thread owns whole samples, so that no two write one cache line of the output.
+  for_ranges(context, batch, work, [&](i64 begin, i64 end) {
+    for (i64 f = 0; f < op.feature_count; ++f) {
+      for (i64 sample = begin; sample < end; ++sample) {
+        if (sample + kAhead < end) {
+          prefetch(op.out.at({(i32)(sample + kAhead), op.features[f].column}), 4 * context.dim);
+        }
+        pool_bag<Element>(store, op, context.dim, op.features[f], sample);
+      }
+    }
+  });
+}
+
+inline void weight_grad(const Context& context, const WeightGradOp& op) {
+  for_items(context, op.count, [&](i64 at) {
+    if (op.tables[at] < 0) return;
+    const float* grad = op.grad.at(op.placement.cell(at));
+    const float* values = op.values + at * context.dim;
+    float dot = 0.0f;
+    for (int c = 0; c < context.dim; ++c) dot += grad[c] * values[c];
+    op.out[at] = dot / op.placement.divisor(at);
+  });
+}
+
+}  // namespace heterps::cpu

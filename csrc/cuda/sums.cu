@@ -1,0 +1,37 @@
+// Making and combining the summed gradients of distinct keys.
+#include "reduce.cuh"
+
+using namespace heterps;
+
+HPS_KERNEL reduce(ReduceOp op, ReduceScratch scratch) {
+  reduce_segments(op, scratch, [](i32) {},
+                  [&](i32 id, const Vector& sum) { sum.store(op.sums + (i64)id * kDim); });
+}
+
+HPS_KERNEL accumulate(AccumulateOp op) {
+  const i32 kept = op.kept ? *op.kept : 0;
+  for_items_by_team(op.list.size(), [&](i64 item) {
+    const i64 id = op.restore[item];
+    Vector from, to;
+    from.load(op.from + item * kDim);
+    to.clear();
+    if (id < kept) to.load(op.to + id * kDim);
+    for_elements([&](int i, int) { to[i] += from[i]; });
+    to.store(op.to + id * kDim);
+  });
+}
+
+HPS_KERNEL squares(SquaresOp op) {
+  const i64 count = op.list.size();
+  for_items_by_team(kNormShares, [&](i64 share) {
+    double total = 0.0;
+    for (i64 id = share; id < count; id += kNormShares) {
+      Vector sum;
+      sum.load(op.sums + id * kDim);
+      if (op.store->tables[op.list.tables[id]].frozen) continue;
+      for_elements([&](int i, int) { total += (double)sum[i] * sum[i]; });
+    }
+    total = team_sum(total);
+    if (team_lane() == 0) op.shares[share] = total;
+  });
+}

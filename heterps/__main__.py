@@ -1,0 +1,3 @@
+from heterps.cli import main
+
+main()

@@ -1,0 +1,5 @@
+from collections.abc import Callable
+
+def operation(
+    name: str, dim: int, element: str, rule: str
+) -> Callable[[int, tuple[int, ...]], None]: ...

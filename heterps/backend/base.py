@@ -1,0 +1,213 @@
+"""The operations. Each allocates its results, and lays out the structure that csrc/common declares.
+
+`store` is the address of a Store structure. Tensors are contiguous and on the backend's device,
+and nothing here waits for that device.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from heterps.backend.operands import (
+    Bags,
+    Distinct,
+    Features,
+    KeyList,
+    Placement,
+    RowFormat,
+    Segments,
+    Source,
+    Words,
+    address,
+    matrix_words,
+)
+from heterps.backend.runtime import Region, Runtime
+from heterps.backend.structs import NORM_SHARES, SLOT_BYTES
+
+ANY_FORMAT = RowFormat()
+
+
+class Backend(ABC):
+    name: str
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.device = runtime.device
+
+    def ints(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self.device)
+
+    def longs(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int64, device=self.device)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    @abstractmethod
+    def upload(self, to: int, data: bytes) -> None:
+        """Writes whole words to an address, in order with the other operations."""
+
+    def constant(self, data: bytes) -> Tensor:
+        words = self.longs(len(data) // 8)
+        self.upload(words.data_ptr(), data)
+        return words
+
+    # Planning.
+
+    def bags(
+        self, lengths: Tensor, batch: int, keys: int, ends: Tensor | None, fault: Words
+    ) -> Bags:
+        """Raises the fault unless the lengths add up to `keys`, and to each feature's `ends`."""
+        count = lengths.numel()
+        bags = Bags(count, batch, self.ints(count + 2))
+        source = (lengths.data_ptr(), lengths.element_size(), count, batch, keys, address(ends))
+        self._offsets((*source, *fault, address(bags.offsets)), bags, keys)
+        return bags
+
+    def place(self, store: int, keys: Tensor, bags: Bags, features: Features) -> Placement:
+        count = keys.numel()
+        tables, bag_of = self.ints(count), None if bags.offsets is None else self.ints(count)
+        source = (store, keys.data_ptr(), count, *bags.words(), features.packed.data_ptr())
+        self._expand((*source, tables.data_ptr(), address(bag_of)), bags, count)
+        return Placement(bags, features, tables, bag_of)
+
+    def divisors(self, placement: Placement) -> Tensor:
+        bags = placement.bags
+        divisors = self.floats(bags.count)
+        arrays = (placement.features.packed, placement.tables, divisors)
+        self._run("divisors", ANY_FORMAT, bags.count, (*bags.words(), *map(address, arrays)))
+        return divisors
+
+    def dedup(self, keys: Tensor, tables: Tensor | None, bound: int) -> Distinct:
+        """`bound` is the most positions whose table may be other than negative."""
+        count = keys.numel()
+        found = KeyList(self.longs(count), self.ints(count), bound, self.ints(1))
+        distinct = Distinct(found, self.ints(count), self.ints(bound))
+        out = (distinct.restore, found.keys, found.tables, distinct.first_positions, found.exact)
+        self._dedup((keys.data_ptr(), address(tables), count, *map(address, out)), count)
+        return distinct
+
+    def grouping(
+        self, distinct: Distinct, placement: Placement, weights: Tensor | None
+    ) -> AbstractContextManager[Segments]:
+        """Groups positions by key, perhaps beside the work of the `with` block."""
+        count = distinct.restore.numel()
+        scaled = weights is not None or placement.divisors is not None
+        segments = Segments(
+            count,
+            self.ints(distinct.list.bound + 1),
+            self.longs(count),
+            self.floats(count) if scaled else None,
+            placement.features.aligned,
+        )
+        source = (distinct.restore.data_ptr(), count, address(distinct.list.exact))
+        words = (*source, *placement.words(), address(weights), *segments.words())
+        return self._group(words, distinct, segments)
+
+    # The index.
+
+    def find(self, store: int, keys: KeyList) -> Tensor:
+        rows = self.ints(keys.bound)
+        self._run("find", ANY_FORMAT, keys.bound, (store, *keys.words(), rows.data_ptr()))
+        return rows
+
+    def insert(self, store: int, row: RowFormat, distinct: KeyList, rows: Tensor) -> None:
+        """Creates the rows that `find` reported missing, and fills in their numbers."""
+        self._run("insert", row, distinct.bound, (store, *distinct.words(), rows.data_ptr()))
+
+    def erase(self, store: int, keys: KeyList) -> None:
+        self._run("erase", ANY_FORMAT, keys.bound, (store, *keys.words()))
+
+    def rehash(self, old: Region, new: Region) -> None:
+        slots = old.size // SLOT_BYTES
+        words = (old.address, slots, new.address, new.size // SLOT_BYTES)
+        self._run("rehash", ANY_FORMAT, slots, words)
+
+    def list_rows(self, store: int, slots: int, table: int, count: int) -> tuple[Tensor, Tensor]:
+        """The `count` keys of a table and their rows, in no particular order."""
+        out = self.longs(1).zero_(), self.longs(count), self.longs(count)
+        self._run("list", ANY_FORMAT, slots, (store, table, *map(address, out)))
+        return out[1:]
+
+    def settle(self, store: int, stepped: range, factor: Tensor | None) -> None:
+        """Counts a step of some tables, and copies the store's counts to their mirror."""
+        words = (store, stepped.start, len(stepped), address(factor))
+        self._run("settle", ANY_FORMAT, len(stepped), words)
+
+    # Rows.
+
+    def pool(
+        self, source: Source, bags: Bags, features: Features, weights: Tensor | None, out: Tensor
+    ) -> None:
+        words = (source.store, *bags.words(), *features.own_words(), *source.words())
+        words += (address(weights), *matrix_words(out, features.aligned))
+        keys_a_bag = source.keys.keys.numel() / max(bags.count, 1)
+        self._pool(source, bags.batch * features.own_count, keys_a_bag, words)
+
+    def weight_grad(self, placement: Placement, values: Tensor, grad: Tensor, out: Tensor) -> None:
+        count, dim = values.shape
+        source = (placement.tables.data_ptr(), count, *placement.words(), values.data_ptr())
+        words = (*source, *matrix_words(grad, placement.features.aligned), out.data_ptr())
+        self._run("weight_grad", RowFormat(dim), count, words)
+
+    def assign(
+        self, located: Words, row: RowFormat, bound: int, sources: Tensor, values: Tensor
+    ) -> None:
+        self._run("assign", row, bound, (*located, sources.data_ptr(), values.data_ptr()))
+
+    # Gradients.
+
+    def reduce(self, distinct: KeyList, segments: Segments, grad: Tensor, dim: int) -> Tensor:
+        sums = self.floats(distinct.bound, dim)
+        source = (*segments.words(), *matrix_words(grad, segments.aligned))
+        words = (0, *distinct.words(), 0, *source, sums.data_ptr())
+        self._reduce("reduce", RowFormat(dim), segments, words)
+        return sums
+
+    def push(self, located: Words, row: RowFormat, segments: Segments, grad: Tensor) -> None:
+        """`reduce` and `apply` in one pass, with the same bits."""
+        source = (*segments.words(), *matrix_words(grad, segments.aligned))
+        self._reduce("push", row, segments, (*located, *source, 0))
+
+    def apply(self, located: Words, row: RowFormat, sums: Tensor, factor: Tensor | None) -> None:
+        self._run("apply", row, len(sums), (*located, sums.data_ptr(), address(factor)))
+
+    def accumulate(
+        self, distinct: KeyList, sums: Tensor, restore: Tensor, kept: Tensor | None, to: Tensor
+    ) -> None:
+        words = (*distinct.words(), *map(address, (sums, restore, kept, to)))
+        self._run("accumulate", RowFormat(sums.shape[1]), distinct.bound, words)
+
+    def sum_of_squares(self, store: int, distinct: KeyList, sums: Tensor) -> Tensor:
+        shares = torch.empty(NORM_SHARES, dtype=torch.float64, device=self.device)
+        words = (store, *distinct.words(), sums.data_ptr(), shares.data_ptr())
+        self._run("squares", RowFormat(sums.shape[1]), NORM_SHARES, words)
+        return shares.sum()
+
+    # How each backend runs them.
+
+    @abstractmethod
+    def _run(self, name: str, row: RowFormat, items: int, words: Words) -> None:
+        """An operation that needs no scratch memory, over at most `items` items."""
+
+    @abstractmethod
+    def _offsets(self, words: Words, bags: Bags, keys: int) -> None: ...
+
+    @abstractmethod
+    def _expand(self, words: Words, bags: Bags, keys: int) -> None: ...
+
+    @abstractmethod
+    def _dedup(self, words: Words, keys: int) -> None: ...
+
+    @abstractmethod
+    def _group(
+        self, words: Words, distinct: Distinct, segments: Segments
+    ) -> AbstractContextManager[Segments]: ...
+
+    @abstractmethod
+    def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None: ...
+
+    @abstractmethod
+    def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None: ...

@@ -1,0 +1,52 @@
+"""Runs the operations through csrc/cpu, on as many threads as torch uses."""
+
+import ctypes
+import functools
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from heterps.backend import _cpu
+from heterps.backend.base import ANY_FORMAT, Backend
+from heterps.backend.host import HostRuntime
+from heterps.backend.operands import Bags, Distinct, RowFormat, Segments, Source, Words
+
+_operation = functools.cache(_cpu.operation)
+
+
+def _call(name: str, words: Words, row: RowFormat = ANY_FORMAT) -> None:
+    _operation(name, *row)(torch.get_num_threads(), words)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__(HostRuntime())
+
+    def upload(self, to: int, data: bytes) -> None:
+        ctypes.memmove(to, data, len(data))
+
+    def _run(self, name: str, row: RowFormat, items: int, words: Words) -> None:
+        _call(name, words, row)
+
+    def _offsets(self, words: Words, bags: Bags, keys: int) -> None:
+        _call("offsets", words)
+
+    def _expand(self, words: Words, bags: Bags, keys: int) -> None:
+        _call("expand", words)
+
+    def _dedup(self, words: Words, keys: int) -> None:
+        _call("dedup", words)
+
+    def _group(
+        self, words: Words, distinct: Distinct, segments: Segments
+    ) -> AbstractContextManager[Segments]:
+        _call("group", words)
+        return nullcontext(segments)
+
+    def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
+        _call("pool", words, source.format)
+
+    def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
+        _call(name, words, row)

@@ -1,0 +1,147 @@
+"""Runs the operations through csrc/cuda: the grid and the scratch memory of each launch."""
+
+import contextlib
+from abc import abstractmethod
+from array import array
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+import torch
+
+from heterps.backend.base import ANY_FORMAT, Backend
+from heterps.backend.operands import Bags, Distinct, RowFormat, Segments, Source, Words, address
+from heterps.backend.runtime import Runtime
+from heterps.backend.structs import PIECE
+
+# These repeat constants of the sources named beside them.
+BLOCK = 256  # block.cuh
+_BAG_TILE, _HINT_SPACING = 2048, 32  # bags.cu
+_DEDUP_TILE = 1024  # dedup.cu
+_MAX_DIGIT_BITS, _MAX_ROUNDS = 11, 16  # group.cu
+
+# Kernels stride over their items, and often the host has only a loose bound on those. This many
+# blocks a multiprocessor balance the load, and cost little if most of them find nothing to do.
+_BLOCKS_EACH = 32
+
+# A smaller sort is cut into more tiles, since it is bound by one tile's latency. It also ends
+# sooner than the host can fork and join a stream, so it goes beside the pull only in a graph.
+_SMALL_SORT = 2**18
+
+_TEAM_KERNELS = frozenset({"assign", "weight_grad", "apply", "accumulate", "squares"})
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _lanes(dim: int) -> int:
+    """The size of a team; see team.cuh."""
+    chunks = dim if dim % 4 else dim // 4
+    return min(32, 1 << (chunks - 1).bit_length())
+
+
+def _most_pieces(keys: int) -> int:
+    """Only segments longer than a piece are cut, so their pieces are over half full."""
+    return 2 * keys // PIECE
+
+
+class Launcher(Runtime):
+    multiprocessors: int
+
+    @abstractmethod
+    def launch(self, kernel: str, row: RowFormat, blocks: int, words: Words) -> None:
+        """Launches on torch's current stream."""
+
+    @abstractmethod
+    def beside(
+        self, launches: list[tuple[str, int, Words]], overlap: bool
+    ) -> AbstractContextManager[None]:
+        """Launches kernels that end before the work after the `with` block begins."""
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, launcher: Launcher) -> None:
+        super().__init__(launcher)
+        self._launcher = launcher
+        self._launch = launcher.launch
+        self._most_blocks = _BLOCKS_EACH * launcher.multiprocessors
+
+    def _blocks(self, threads: int) -> int:
+        return min(_ceil_div(threads, BLOCK), self._most_blocks) or 1
+
+    def upload(self, to: int, data: bytes) -> None:
+        for start in range(0, len(data), 8 * BLOCK):
+            part = data[start : start + 8 * BLOCK]
+            words = array("q", part.ljust(8 * BLOCK, b"\0"))
+            self._launch("upload", ANY_FORMAT, 1, (to + start, len(part) // 8, *words))
+
+    def _run(self, name: str, row: RowFormat, items: int, words: Words) -> None:
+        threads = items * _lanes(row.dim) if name in _TEAM_KERNELS else items
+        self._launch(name, row, self._blocks(threads), words)
+
+    def _offsets(self, words: Words, bags: Bags, keys: int) -> None:
+        tiles = _ceil_div(bags.count, _BAG_TILE) or 1
+        tile_sums, bags.hints = self.longs(tiles), self.ints(keys // _HINT_SPACING + 1)
+        words = (*words, tile_sums.data_ptr(), bags.hints.data_ptr())
+        self._launch("sum_lengths", ANY_FORMAT, tiles, words)
+        self._launch("scan_lengths", ANY_FORMAT, tiles, words)
+
+    def _expand(self, words: Words, bags: Bags, keys: int) -> None:
+        self._launch("expand", ANY_FORMAT, self._blocks(keys), (*words, address(bags.hints)))
+
+    def _dedup(self, words: Words, keys: int) -> None:
+        tiles = _ceil_div(keys, _DEDUP_TILE) or 1
+        slots, marks = 2 * keys + 2, 2 * tiles * _DEDUP_TILE // 32
+        scratch = torch.zeros(2 + slots + marks + tiles, dtype=torch.int32, device=self.device)
+        at = scratch.data_ptr()
+        words = (*words, at, at + 8, slots, at + 8 + 4 * slots, at + 8 + 4 * (slots + marks))
+        self._launch("hash_keys", ANY_FORMAT, tiles, words)
+        self._launch("mark_firsts", ANY_FORMAT, tiles, words)
+        self._launch("number_keys", ANY_FORMAT, self._blocks(keys), words)
+
+    @contextlib.contextmanager
+    def _group(self, words: Words, distinct: Distinct, segments: Segments) -> Iterator[Segments]:
+        keys, bits = segments.count, distinct.list.bound.bit_length() or 1
+        passes = _ceil_div(bits, _MAX_DIGIT_BITS)
+        radix = 1 << _ceil_div(bits, passes)
+        rounds = _MAX_ROUNDS if keys > _SMALL_SORT else _MAX_ROUNDS // 4
+        tiles = _ceil_div(keys, BLOCK * rounds) or 1
+
+        # Two arrays of entries, each tile's offsets, each digit's total, and a count.
+        scratch = self.ints(4 * keys + (tiles + 1) * radix + 1)
+        source, target, offsets = (scratch.data_ptr() + 8 * keys * k for k in range(3))
+        totals, kept = offsets + 4 * tiles * radix, offsets + 4 * (tiles + 1) * radix
+        segments.pieces = self.ints(4 * (1 + _most_pieces(keys)))  # A count, then the pieces.
+        pieces, exact = segments.pieces.data_ptr(), address(distinct.list.exact)
+
+        sort = (address(distinct.restore), keys, exact, passes, rounds, offsets, totals, kept)
+        launches: list[tuple[str, int, Words]] = []
+        for number in range(passes):
+            this = (*sort, pieces, number, source, target)
+            launches += [
+                ("count_digits", tiles, this),
+                ("scan_digits", _ceil_div(radix, 8), (*this, tiles)),
+                ("scatter_digits", tiles, this),
+            ]
+            source, target = target, source
+        cut = (segments.starts.data_ptr(), exact, pieces, pieces + 16)
+        launches += [
+            ("find_segments", self._blocks(keys), (*words, source, kept)),
+            ("cut_pieces", self._blocks(distinct.list.bound // 4), cut),
+        ]
+        with self._launcher.beside(launches, keys > _SMALL_SORT or self.runtime.capturing()):
+            yield segments
+
+    def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
+        # pool_short takes up to four bags a team, and gains when most of them have one key.
+        row = source.format
+        kernel = "pool_unborn" if source.unborn else "pool_short" if keys_a_bag < 2 else "pool_long"
+        teams = _ceil_div(bags, 4) if kernel == "pool_short" else bags
+        self._launch(kernel, row, _ceil_div(teams * _lanes(row.dim), BLOCK) or 1, words)
+
+    def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
+        partials, pieces = self.floats(_most_pieces(segments.count), row.dim), segments.pieces
+        words = (*words, address(pieces), address(pieces) + 16, partials.data_ptr())
+        self._launch(name, row, self._blocks(segments.count * _lanes(row.dim)), words)

@@ -1,0 +1,115 @@
+"""A GPU's runtime: loading kernels, and launching them on torch's streams."""
+
+import contextlib
+import functools
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from heterps.backend import jit
+from heterps.backend.base import ANY_FORMAT
+from heterps.backend.cuda import BLOCK, Launcher
+from heterps.backend.device_memory import DeviceRegion, checked, release_with
+from heterps.backend.operands import RowFormat, Words
+from heterps.backend.runtime import Event, Mirror
+
+# The share of the GPU's memory that one allocation may take beyond its need.
+_SPARE_SHARE = 16
+
+
+@functools.cache
+def _context(index: int) -> int:
+    checked(driver.cuInit(0))
+    return int(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index)))))
+
+
+@functools.cache
+def _module(index: int, source: str, definitions: tuple[str, ...]) -> Any:
+    major, minor = torch.cuda.get_device_capability(index)
+    binary = jit.compile_source(source, definitions, 10 * major + minor)
+    return checked(driver.cuModuleLoadData(binary))
+
+
+@functools.cache
+def _function(index: int, kernel: str, row: RowFormat) -> Any:
+    source = jit.kernel_sources()[kernel]
+    module = _module(index, source, jit.macros(source, row))
+    return checked(driver.cuModuleGetFunction(module, kernel.encode()))
+
+
+_stream_handle = functools.lru_cache(maxsize=256)(driver.CUstream)
+
+
+class Driver(Launcher):
+    def __init__(self, device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        self.device = device
+        self.spare_bytes = properties.total_memory // _SPARE_SHARE
+        self.multiprocessors = properties.multi_processor_count
+        self._index = device.index
+        self._context = _context(device.index)
+
+    @functools.cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        # Its short kernels depend on one another, so each should go ahead of the pull's blocks.
+        return torch.cuda.Stream(self.device, priority=-1)
+
+    def launch(self, kernel: str, row: RowFormat, blocks: int, words: Words) -> None:
+        # torch.cuda.current_stream() would cost as much as the launch.
+        self._launch(kernel, row, blocks, words, torch._C._cuda_getCurrentRawStream(self._index))
+
+    def _launch(self, kernel: str, row: RowFormat, blocks: int, words: Words, stream: int) -> None:
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+            checked(driver.cuCtxPushCurrent(self._context))
+            try:
+                return self._launch(kernel, row, blocks, words, stream)
+            finally:
+                driver.cuCtxPopCurrent()
+        # The launch's `extra` list (buffer pointer, pointer to its size, end), then both values.
+        extra = array("q", (1, 0, 2, 0, 0, 8 * len(words), *words))
+        at = extra.buffer_info()[0]
+        extra[1], extra[3] = at + 48, at + 40
+        function = _function(self._index, kernel, row)
+        result = driver.cuLaunchKernel(
+            function, blocks, 1, 1, BLOCK, 1, 1, 0, _stream_handle(stream), 0, at
+        )
+        if result[0]:
+            checked(result)
+
+    @contextlib.contextmanager
+    def beside(self, launches: list[tuple[str, int, Words]], overlap: bool) -> Iterator[None]:
+        if not overlap:
+            for kernel, blocks, words in launches:
+                self.launch(kernel, ANY_FORMAT, blocks, words)
+            yield
+            return
+        main, side = torch.cuda.current_stream(self.device), self._side_stream
+        side.wait_stream(main)
+        try:
+            for kernel, blocks, words in launches:
+                self._launch(kernel, ANY_FORMAT, blocks, words, side.cuda_stream)
+            yield
+        finally:
+            main.wait_stream(side)
+
+    def region(self) -> DeviceRegion:
+        return DeviceRegion(self.device)
+
+    def mirror(self, words: int) -> Mirror:
+        pinned = [torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)]
+        mirror = Mirror(pinned[0])
+        release_with(mirror, self.device, pinned.clear)
+        return mirror
+
+    def event(self) -> Event:
+        event: Event = torch.cuda.current_stream(self.device).record_event()
+        return event
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()

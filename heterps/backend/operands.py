@@ -1,0 +1,131 @@
+"""What the operations take and give. `words()` is the matching structure of csrc/common."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from heterps.backend.structs import FEATURE_BYTES
+
+Words = tuple[int, ...]
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def matrix_words(matrix: Tensor, columns_aligned: bool) -> Words:
+    """A float32 matrix whose rows are contiguous."""
+    data, stride = matrix.data_ptr(), matrix.stride(0)
+    return data, stride, columns_aligned and data % 16 == 0 and stride % 4 == 0
+
+
+class RowFormat(NamedTuple):
+    """What kernels are specialized on. The names are those of structures in csrc/common."""
+
+    dim: int = 1
+    element: str = "Float32"
+    rule: str = "SGD"
+
+
+@dataclass(slots=True)
+class Bags:
+    """Where each bag's keys are. With no offsets, each bag has one key."""
+
+    count: int
+    batch: int
+    offsets: Tensor | None = None
+    hints: Tensor | None = None
+
+    def words(self) -> Words:
+        return address(self.offsets), self.count, self.batch
+
+
+@dataclass(slots=True)
+class Features:
+    """A batch's features as one store sees them: all of them, then the ones that it pools."""
+
+    packed: Tensor
+    count: int
+    own_count: int
+    pooled: bool
+    any_mean: bool
+    aligned: bool
+
+    def own_words(self) -> Words:
+        return self.packed.data_ptr() + FEATURE_BYTES * self.count, self.own_count
+
+    def unpooled(self) -> "Features":
+        """Pools nothing, through the last entry, which stands for each position alone."""
+        return Features(self.packed, self.packed.nbytes // FEATURE_BYTES - 1, 1, False, False, True)
+
+
+@dataclass(slots=True)
+class Placement:
+    """Each position's table and bag, and so its cell in the output."""
+
+    bags: Bags
+    features: Features
+    tables: Tensor
+    bag_of: Tensor | None
+    divisors: Tensor | None = None
+
+    def words(self) -> Words:
+        features = self.features.packed.data_ptr() if self.features.pooled else 0
+        return *self.bags.words(), address(self.bag_of), features, address(self.divisors)
+
+
+@dataclass(slots=True)
+class KeyList:
+    """Keys with their tables: at most `bound`, and `exact` if only the device knows how many."""
+
+    keys: Tensor
+    tables: Tensor
+    bound: int
+    exact: Tensor | None = None
+
+    def words(self) -> Words:
+        return self.keys.data_ptr(), self.tables.data_ptr(), address(self.exact), self.bound
+
+    def size(self) -> int:
+        """Waits for the device."""
+        return self.bound if self.exact is None else int(self.exact)
+
+
+@dataclass(slots=True)
+class Distinct:
+    """Distinct keys in order of first occurrence, and each position's place among them."""
+
+    list: KeyList
+    restore: Tensor
+    first_positions: Tensor
+
+
+class Source(NamedTuple):
+    """The rows that a pull reads: position p has rows[restore[p]], or rows[p] with no `restore`."""
+
+    store: int
+    format: RowFormat
+    restore: Tensor | None
+    keys: KeyList
+    rows: Tensor
+    unborn: bool
+    """A key with no row reads its initial value, not zeros."""
+
+    def words(self) -> Words:
+        return address(self.restore), *self.keys.words(), self.rows.data_ptr(), self.unborn
+
+
+@dataclass(slots=True)
+class Segments:
+    """Each distinct key's occurrences. `pieces` is the backend's own work list, if it has one."""
+
+    count: int
+    starts: Tensor
+    cells: Tensor
+    scales: Tensor | None
+    aligned: bool
+    pieces: Tensor | None = None
+
+    def words(self) -> Words:
+        return self.starts.data_ptr(), self.cells.data_ptr(), address(self.scales)

@@ -1,0 +1,63 @@
+"""What a device offers besides kernels: memory that grows, and a view of its progress."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Region(Protocol):
+    """Memory that changes size without copying its contents. Its address may change."""
+
+    size: int
+
+    @property
+    def address(self) -> int: ...
+
+    def resize(self, size: int) -> None:
+        """Raises MemoryError, unchanged, if it cannot. The device must be idle."""
+
+    def view(self) -> Tensor:
+        """The bytes, valid until the next resize."""
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Mirror:
+    """Words that the device writes and the host reads without waiting."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.words = tensor.numpy()
+        self.address = tensor.data_ptr()
+
+
+class Runtime(ABC):
+    device: torch.device
+
+    spare_bytes: int
+    """How much one allocation may exceed the need, to save the host a wait for an exact count."""
+
+    @abstractmethod
+    def region(self) -> Region:
+        """An empty region."""
+
+    @abstractmethod
+    def mirror(self, words: int) -> Mirror:
+        """Zeroed words."""
+
+    @abstractmethod
+    def event(self) -> Event:
+        """Marks the work issued so far."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all of the device's work."""
+
+    @abstractmethod
+    def capturing(self) -> bool:
+        """Whether work is being recorded in a graph, so that nothing may wait."""

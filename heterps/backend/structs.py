@@ -1,0 +1,72 @@
+"""The constants and structures of csrc/common, as Python packs them."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+PADDING, FOREIGN, MISSING = -1, -2, -3
+BAD_LENGTHS, NO_ROOM = 1, 2
+UNIFORM, NORMAL = 0, 1
+COLUMNS = ("vector", "element_state", "row_state")
+SLOT_BYTES = 16
+FEATURE_BYTES = 16
+NORM_SHARES = 4096
+PIECE = 32
+MAX_DIM = 4096
+
+# Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has two slots a key.
+MAX_KEYS = 2**30 - 2**13
+MAX_ROWS = 2**31 - 1
+
+_SETTINGS = 7
+_TABLE = struct.Struct(f"=Qq3i{2 + _SETTINGS}f")
+TABLE_WORDS = _TABLE.size // 8
+
+
+class Feature(NamedTuple):
+    table: int
+    column: int
+    mean: bool
+    source: int
+
+
+class StoreStruct(NamedTuple):
+    slots: int
+    slot_count: int
+    usable_slots: int
+    capacity: int
+    free_rows: int
+    tables: int
+    table_counts: int
+    counts: int
+    counts_mirror: int
+    fault_word: int
+    fault_mirror: int
+    columns: Sequence[int]
+
+    def pack(self) -> bytes:
+        return pack_words((*self[:-1], *self.columns))
+
+
+STORE_WORDS = len(StoreStruct._fields) - 1 + len(COLUMNS)
+
+
+def pack_words(words: Sequence[int]) -> bytes:
+    return struct.pack(f"={len(words)}q", *words)
+
+
+def pack_features(features: Sequence[Feature]) -> bytes:
+    return b"".join(struct.pack("=4i", *feature) for feature in features)
+
+
+def pack_table(
+    seed: int,
+    padding_key: int | None,
+    frozen: bool,
+    initializer: tuple[int, float, float],
+    settings: Sequence[float],
+) -> bytes:
+    unused = (0.0,) * (_SETTINGS - len(settings))
+    return _TABLE.pack(
+        seed, padding_key or 0, padding_key is not None, frozen, *initializer, *settings, *unused
+    )

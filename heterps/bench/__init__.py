@@ -1,0 +1,1 @@
+"""Benchmarks that check their answer, then time it beside a baseline and the hardware's limit."""

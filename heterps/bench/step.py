@@ -1,0 +1,186 @@
+"""Times forward, backward and step through the public modules."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import heterps
+from heterps.bench import baselines
+from heterps.bench.timing import BATCHES, median_us, require_close, times_us
+from heterps.bench.workloads import REFERENCE_GB_S, Workload, scramble
+
+_STEPS = 100
+_BASELINE_STEPS = 16
+_NEW_SHARE = 10  # One distinct key in this many is new.
+_EAGER_RATIO, _EAGER_US, _NEW_KEYS_RATIO = 1.15, 500.0, 1.25
+
+
+@dataclass
+class StepResult:
+    """Times are microseconds a step. `new_keys_us` is replayed where `replay_us` is."""
+
+    workload: str
+    keys: int
+    distinct: int
+    floor_us: float
+    eager_us: float
+    replay_us: float | None
+    new_keys_us: float
+    torch_us: float
+    fbgemm_us: float | None
+    targets_us: dict[str, float]
+    missed: list[str]
+
+
+class _Subject:
+    """The workload's module, filled from `weights`, with a fixed output gradient."""
+
+    def __init__(self, workload: Workload, weights: Tensor, generator: torch.Generator) -> None:
+        self.workload, device = workload, weights.device
+        tables = len(workload.rows)
+        configs = [
+            heterps.TableConfig(
+                f"t{t}", workload.dim, features=workload.features[t::tables], rule=workload.rule
+            )
+            for t in range(tables)
+        ]
+        kind = heterps.EmbeddingBagCollection if workload.pooled else heterps.EmbeddingCollection
+        self.module = kind(configs, device=device)
+        self.optimizer = heterps.Optimizer(self.module)
+        for table, config in enumerate(configs):
+            rows = workload.table_rows(table)
+            keys = scramble(torch.arange(rows.start, rows.stop, device=device))
+            self.module.comm.build_ps(config.name, keys, weights[rows.start : rows.stop])
+        self.lengths = workload.lengths(device)
+        shape = (workload.batch, -1) if workload.pooled else (-1, workload.dim)
+        grad = weights.new_empty(len(self.lengths) * workload.dim).normal_(generator=generator)
+        self.grad = grad.view(shape)
+
+    def batch(self, keys: Tensor) -> heterps.SparseBatch:
+        return heterps.SparseBatch(self.workload.features, keys, self.lengths)
+
+    def step(self, batch: heterps.SparseBatch) -> Tensor:
+        out: Tensor = self.module(batch).values()
+        out.backward(self.grad)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return out
+
+    def by_bag(self, out: Tensor) -> Tensor:
+        """The output or its gradient as [bags, dim], feature-major."""
+        if not self.workload.pooled:
+            return out
+        cells = out.view(self.workload.batch, -1, self.workload.dim)
+        return cells.transpose(0, 1).reshape(-1, self.workload.dim)
+
+    def check(self, weights: Tensor, numbers: Tensor) -> None:
+        """Compares the first step's output and updated rows with plain float64 arithmetic."""
+        rule, batch = self.workload.rule, self.batch(scramble(numbers))
+        bag = torch.repeat_interleave(self.lengths.long())
+        pooled = weights.new_zeros(len(self.lengths), self.workload.dim, dtype=torch.float64)
+        pooled.index_add_(0, bag, weights[numbers].double())
+        require_close("the output", self.by_bag(self.step(batch).detach()), pooled, 1e-5)
+
+        touched, restore = numbers.unique(return_inverse=True)
+        sums = pooled.new_zeros(len(touched), self.workload.dim)
+        sums.index_add_(0, restore, self.by_bag(self.grad)[bag].double())
+        if isinstance(rule, heterps.rules.RowWiseAdagrad):
+            sums /= sums.square().mean(1, keepdim=True).sqrt() + rule.eps
+        for table in range(len(self.workload.rows)):
+            rows = self.workload.table_rows(table)
+            own = (touched >= rows.start) & (touched < rows.stop)
+            found, _ = self.module.comm.find(f"t{table}", scramble(touched[own]))
+            require_close("an update", found, weights[touched[own]] - rule.lr * sums[own], 1e-4)
+
+    def replayer(self, example: Tensor) -> Callable[[Tensor], None]:
+        """Captures a step. The function that it returns copies keys in, and replays it."""
+        static, graph = self.batch(example.clone()), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.step(static)
+
+        def replay(keys: Tensor) -> None:
+            static.values().copy_(keys)
+            self.optimizer.prepare_replay()
+            graph.replay()
+
+        return replay
+
+    def size(self) -> int:
+        return sum(int(table["rows"]) for table in self.module.comm.stats().values())
+
+
+def _with_new_keys(workload: Workload, step: int, generator: torch.Generator) -> tuple[Tensor, int]:
+    """A fresh batch in which a share of the distinct keys has never been seen, and their count."""
+    touched, restore = workload.draw(generator).unique(return_inverse=True)
+    new = touched[::_NEW_SHARE]
+    new += (step + 1) * sum(workload.rows)
+    return scramble(touched[restore]), len(new)
+
+
+def _new_keys_us(
+    subject: _Subject, run: Callable[[Tensor], object], generator: torch.Generator
+) -> float:
+    """The mean, so that growth counts."""
+    batches = [_with_new_keys(subject.workload, step, generator) for step in range(_STEPS)]
+    before = subject.size()
+    times = times_us(lambda step: run(batches[step][0]), _STEPS, generator.device)
+    added, new = subject.size() - before, sum(count for _, count in batches)
+    require_close("the count of new rows", torch.tensor(added), torch.tensor(new), 0)
+    return statistics.fmean(times)
+
+
+def _targets_us(
+    workload: Workload, bandwidth_gb_s: float, replay_us: float | None, fbgemm_us: float | None
+) -> dict[str, float]:
+    if fbgemm_us is not None:
+        return {"eager": fbgemm_us}
+    if workload.target_us is None or replay_us is None:
+        return {}
+    return {
+        "replay": workload.target_us * REFERENCE_GB_S / bandwidth_gb_s,
+        "eager": max(_EAGER_RATIO * replay_us, _EAGER_US),
+        "new_keys": _NEW_KEYS_RATIO * replay_us,
+    }
+
+
+def measure(workload: Workload, device: torch.device, bandwidth_gb_s: float) -> StepResult:
+    generator = torch.Generator(device).manual_seed(0)
+    weights = torch.empty(sum(workload.rows), workload.dim, device=device)
+    subject = _Subject(workload, weights.uniform_(-0.1, 0.1, generator=generator), generator)
+    numbers = [workload.draw(generator) for _ in range(BATCHES)]
+    batches = [subject.batch(scramble(batch)) for batch in numbers]
+    subject.check(weights, numbers[0])
+
+    eager_us = median_us(lambda i: subject.step(batches[i]), _STEPS, device)
+    replay_us = fbgemm_us = None
+    if device.type == "cuda":
+        replay = subject.replayer(batches[0].values())
+        replay_us = median_us(lambda i: replay(batches[i].values()), _STEPS, device)
+        new_keys_us = _new_keys_us(subject, replay, generator)
+    else:
+        fits = len(workload.rows) == 1 and workload.pooled
+        if fits and (fbgemm := baselines.fbgemm_step(workload, numbers, subject.grad)):
+            fbgemm_us = median_us(fbgemm, _STEPS, device)
+        new_keys_us = _new_keys_us(subject, lambda k: subject.step(subject.batch(k)), generator)
+    subject.module.comm.close()
+    torch_step = baselines.torch_step(workload, weights, numbers, subject.grad)
+
+    distinct = statistics.fmean(len(batch.unique()) for batch in numbers)
+    targets = _targets_us(workload, bandwidth_gb_s, replay_us, fbgemm_us)
+    measured = {"replay": replay_us or 0.0, "eager": eager_us, "new_keys": new_keys_us}
+    return StepResult(
+        workload=workload.name,
+        keys=len(numbers[0]),
+        distinct=round(distinct),
+        floor_us=workload.floor_bytes(distinct) / bandwidth_gb_s / 1e3,
+        eager_us=eager_us,
+        replay_us=replay_us,
+        new_keys_us=new_keys_us,
+        torch_us=median_us(torch_step, _BASELINE_STEPS, device),
+        fbgemm_us=fbgemm_us,
+        targets_us=targets,
+        missed=[name for name, target in targets.items() if measured[name] > target],
+    )

@@ -1,0 +1,70 @@
+"""Times a table's own operations, beside a gather that needs no index."""
+
+import statistics
+from dataclasses import dataclass
+
+import torch
+
+import heterps
+from heterps.bench.timing import BATCHES, median_us, require_close, times_us
+from heterps.bench.workloads import scramble
+
+DIMS = (8, 16, 64, 128)
+ROWS = {"cuda": 2**25, "cpu": 2**21}
+_CALL_SHARE = 32  # A call has one key for this many rows.
+_CALLS = 24
+
+# An index is built for a load of 0.4, so one reserved for this share of the rows ends at 0.5.
+_RESERVED_SHARE = 0.8
+
+
+@dataclass
+class TableResult:
+    """Rates are billions of distinct keys a second."""
+
+    dim: int
+    rows: int
+    keys_a_call: int
+    load_factor: float
+    overhead_bytes_a_row: float
+    gather: float
+    find: float
+    pull: float
+    assign_new: float
+
+
+def measure(dim: int, rows: int, device: torch.device) -> TableResult:
+    keys_a_call = max(rows // _CALL_SHARE, 1)
+    generator = torch.Generator(device).manual_seed(0)
+    weights = torch.rand(rows, dim, device=device, generator=generator)
+    config = heterps.TableConfig("table", dim, rule=heterps.rules.SGD())
+    comm = heterps.HeterComm([config], device=device)
+    comm.reserve("table", int(rows * _RESERVED_SHARE))
+    for chunk in torch.arange(rows, device=device).split(keys_a_call):
+        comm.build_ps("table", scramble(chunk), weights[chunk])
+    stats = comm.stats()["table"]
+
+    order = torch.randperm(rows, device=device, generator=generator)
+    numbers = [order.roll(keys_a_call * i)[:keys_a_call].clone() for i in range(BATCHES)]
+    present = [scramble(batch) for batch in numbers]
+    absent = [scramble(batch + rows * (i + 1)) for i, batch in enumerate(numbers)]
+    values = weights[numbers[0]]
+    require_close("find", comm.find("table", present[0])[0], values, 0)
+    require_close("pull", comm.pull_sparse("table", present[0]), values, 0)
+
+    gather_us = median_us(lambda i: weights.index_select(0, numbers[i]), _CALLS, device)
+    find_us = median_us(lambda i: comm.find("table", present[i]), _CALLS, device)
+    pull_us = median_us(lambda i: comm.pull_sparse("table", present[i]), _CALLS, device)
+    assign_us = times_us(lambda i: comm.build_ps("table", absent[i], values), BATCHES, device)
+    require_close("assign", comm.find("table", absent[-1])[0], values, 0)
+    comm.close()
+    rates = (keys_a_call / us / 1e3 for us in (gather_us, find_us, pull_us))
+    return TableResult(
+        dim,
+        rows,
+        keys_a_call,
+        stats["load_factor"],
+        stats["bytes"] / rows - 4 * dim,
+        *rates,
+        keys_a_call / statistics.median(assign_us) / 1e3,
+    )

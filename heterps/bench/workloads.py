@@ -1,0 +1,96 @@
+"""The step workloads: their tables, and the keys that their batches draw."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heterps import rules
+
+# MLPerf DLRM-DCNv2's tables, capped at 5,000,000 rows, and its bag lengths.
+# fmt: off
+_DLRM_ROWS = (
+    5000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 5000000, 3067956, 405282, 10,
+    2209, 11938, 155, 4, 976, 14, 5000000, 5000000, 5000000, 590152, 12973, 108, 36,
+)
+_DLRM_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+# fmt: on
+_EXPONENT = 1.05
+
+REFERENCE_GB_S = 4241
+"""The copy bandwidth of an H200, for which the targets are stated."""
+
+
+def scramble(numbers: Tensor) -> Tensor:
+    """Spreads row numbers over 64 bits. Each step is one to one."""
+    keys = numbers * 0x2545F4914F6CDD1D
+    return (keys ^ ((keys >> 32) & 0xFFFFFFFF)) * 0x369DEA0F31A53F85
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    rows: tuple[int, ...]
+    """Of each table. With one table, all features look it up."""
+    bag_lengths: tuple[int, ...]
+    """Of each feature."""
+    batch: int
+    dim: int
+    target_us: float | None = None
+    """For graph replay at REFERENCE_GB_S."""
+    pooled: bool = True
+    uniform: bool = False
+    rule: rules.SGD | rules.RowWiseAdagrad = dataclasses.field(default_factory=rules.RowWiseAdagrad)
+
+    def scaled(self, scale: float) -> "Workload":
+        if scale == 1:
+            return self
+        rows = tuple(max(round(count * scale), 1) for count in self.rows)
+        batch = max(round(self.batch * scale), 1)
+        return dataclasses.replace(self, rows=rows, batch=batch, target_us=None)
+
+    @property
+    def features(self) -> list[str]:
+        return [f"f{number}" for number in range(len(self.bag_lengths))]
+
+    def table_rows(self, table: int) -> range:
+        """The rows of all the tables are numbered in one sequence."""
+        return range(sum(self.rows[:table]), sum(self.rows[: table + 1]))
+
+    def lengths(self, device: torch.device) -> Tensor:
+        each = torch.tensor(self.bag_lengths, dtype=torch.int32, device=device)
+        return each.repeat_interleave(self.batch)
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        """One batch of row numbers, feature-major."""
+        parts = []
+        for feature, length in enumerate(self.bag_lengths):
+            rows = self.table_rows(feature % len(self.rows))
+            share = torch.empty(self.batch * length, dtype=torch.float64, device=generator.device)
+            share.uniform_(generator=generator)
+            power = 1 - _EXPONENT
+            skewed = (1 + share * ((len(rows) + 1) ** power - 1)) ** (1 / power) - 1
+            rank = (share * len(rows) if self.uniform else skewed).long()
+            parts.append(rows.start + rank.clamp_(0, len(rows) - 1))
+        return torch.cat(parts)
+
+    def floor_bytes(self, distinct: float) -> float:
+        """Keys, lengths, output and its gradient; an index probe, a read and an update a row."""
+        keys, bags = self.batch * sum(self.bag_lengths), self.batch * len(self.bag_lengths)
+        return 8 * keys + 4 * bags + 2 * 4 * self.dim * bags + distinct * (40 + 3 * 4 * self.dim)
+
+
+_ONE_EACH = (1,) * 26
+
+GPU_WORKLOADS = (
+    Workload("sequence", (1677721,) * 10, (1,) * 10, 104857, 128, 740, False, rule=rules.SGD()),
+    Workload("onehot16", _DLRM_ROWS, _ONE_EACH, 65536, 16, 390),
+    Workload("onehot128", _DLRM_ROWS, _ONE_EACH, 65536, 128, 990),
+    Workload("multihot", _DLRM_ROWS, _DLRM_BAGS, 8192, 128, 760),
+    Workload("small", _DLRM_ROWS, _ONE_EACH, 2048, 16, 110),
+)
+CPU_WORKLOADS = tuple(
+    Workload(f"cpu{dim}", (1000000,), _ONE_EACH, 4096, dim, uniform=True) for dim in (16, 64)
+)
+WORKLOADS = {workload.name: workload for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS)}

@@ -1,0 +1,108 @@
+"""`heterps bench`."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from heterps.backend import resolve_device
+from heterps.bench import step as step_bench
+from heterps.bench import table as table_bench
+from heterps.bench.timing import copy_bandwidth_gb_s, device_name
+from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+
+app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
+]
+ThreadsOption = Annotated[int, typer.Option(min=1, help="CPU threads.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@contextlib.contextmanager
+def _using(device: str | None, threads: int) -> Iterator[torch.device]:
+    chosen = resolve_device(device)
+    torch.set_num_threads(threads)
+    # Baselines print, and standard output is for the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        with torch.cuda.device(chosen) if chosen.type == "cuda" else contextlib.nullcontext():
+            yield chosen
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if isinstance(value, dict):
+        return "\n".join(f"{name} {_cell(item)}" for name, item in value.items()) or "-"
+    if isinstance(value, list):
+        return "\n".join(value) or "-"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _report(about: dict[str, Any], results: Sequence[Any], units: str, as_json: bool) -> None:
+    """The table has a column for each result, so that it fits a narrow terminal."""
+    rows = [dataclasses.asdict(result) for result in results]
+    if as_json:
+        print(json.dumps({**about, "results": rows}))
+        return
+    table = Table(show_header=False)
+    for field in rows[0]:
+        table.add_row(field.replace("_", " "), *(_cell(row[field]) for row in rows))
+    console = Console(markup=False, highlight=False)
+    console.print(", ".join(f"{name}: {_cell(value)}" for name, value in about.items()))
+    console.print(table)
+    console.print(units)
+
+
+@app.command()
+def step(
+    workloads: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Any of {', '.join(WORKLOADS)}. The default suits the device."),
+    ] = None,
+    device: DeviceOption = None,
+    threads: ThreadsOption = 1,
+    scale: Annotated[
+        float, typer.Option(min=1e-4, max=1, help="Shrink the tables and batches by this factor.")
+    ] = 1.0,
+    as_json: JsonOption = False,
+) -> None:
+    """Time forward, backward and step, beside the memory floor and other libraries."""
+    for name in workloads or ():
+        if name not in WORKLOADS:
+            raise ValueError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS)}")
+    with _using(device, threads) as chosen:
+        usual = GPU_WORKLOADS if chosen.type == "cuda" else CPU_WORKLOADS
+        selected = [WORKLOADS[name] for name in workloads] if workloads else usual
+        bandwidth = copy_bandwidth_gb_s(chosen)
+        results = [step_bench.measure(each.scaled(scale), chosen, bandwidth) for each in selected]
+    about = {"device": device_name(chosen), "copy_gb_s": bandwidth, "scale": scale}
+    _report(about, results, "Times are microseconds a step.", as_json)
+
+
+@app.command()
+def table(
+    dims: Annotated[
+        list[int] | None, typer.Argument(help="The default is 8, 16, 64 and 128.")
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="The default is 2^25 on a GPU, and 2^21 on a CPU.")
+    ] = None,
+    device: DeviceOption = None,
+    threads: ThreadsOption = 1,
+    as_json: JsonOption = False,
+) -> None:
+    """Time find, pull and assign, beside a gather that needs no index."""
+    with _using(device, threads) as chosen:
+        rows = rows or table_bench.ROWS[chosen.type]
+        results = [table_bench.measure(dim, rows, chosen) for dim in dims or table_bench.DIMS]
+    units = "gather, find, pull and assign are in billions of keys a second."
+    _report({"device": device_name(chosen)}, results, units, as_json)

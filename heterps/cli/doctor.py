@@ -1,0 +1,91 @@
+"""`heterps doctor`: what is installed, and whether each backend works."""
+
+import importlib.metadata
+import json
+import platform
+import shutil
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import heterps
+from heterps.backend import jit
+from heterps.backend.requirements import require_cuda
+
+_PACKAGES = ("torch", "numpy", "pyarrow", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"heterps": heterps.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        for found in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    return versions
+
+
+def _try_update(device: str) -> None:
+    config = heterps.TableConfig("doctor", 4, rule=heterps.rules.SGD(lr=1.0))
+    table, keys = heterps.HashTable(config, device=device), torch.tensor([7, -1, 7])
+    before = table.pull(keys).cpu()
+    table.push(keys, torch.ones(3, 4))
+    if not torch.equal(table.pull(keys).cpu(), before - torch.tensor([[2.0], [1.0], [2.0]])):
+        raise heterps.BackendError(f"a trial update on {device} gave a wrong result")
+
+
+def _gpus() -> list[str]:
+    names = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu = torch.cuda.get_device_properties(index)
+        names.append(f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
+    return names
+
+
+def examine() -> dict[str, Any]:
+    """`backend` is the one that `device=None` chooses, and `problem` what keeps it from working."""
+    backend = "cuda" if torch.cuda.is_available() else "cpu"
+    versions, problem, note = _versions(), None, None
+    try:
+        _try_update("cpu")
+        if backend == "cuda":
+            require_cuda()
+            versions["nvrtc"] = jit.compiler_version()
+            _try_update("cuda")
+    except heterps.Error as error:
+        problem = str(error)
+    if backend == "cpu" and shutil.which("nvidia-smi"):
+        note = (
+            "an NVIDIA driver is installed, but torch sees no GPU; install a CUDA build of torch "
+            "that suits the driver, and check CUDA_VISIBLE_DEVICES"
+        )
+    return {
+        "backend": backend,
+        "gpus": _gpus(),
+        "cpu_threads": torch.get_num_threads(),
+        "versions": versions,
+        "kernel_cache": str(jit.cache_folder()),
+        "note": note,
+        "problem": problem,
+    }
+
+
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say which backend, versions and GPUs were found, try them, and say what is missing."""
+    report = examine()
+    if as_json:
+        print(json.dumps(report))
+    else:
+        lines = {
+            "backend": report["backend"],
+            "GPU": "; ".join(report["gpus"]) or "none found",
+            "CPU threads": report["cpu_threads"],
+            **report["versions"],
+            "kernel cache": report["kernel_cache"],
+            "note": report["note"],
+            "result": report["problem"] or "a trial update gave the right result",
+        }
+        print("\n".join(f"{name:<15}{value}" for name, value in lines.items() if value))
+    if report["problem"]:
+        raise typer.Exit(1)

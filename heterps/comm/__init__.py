@@ -1,0 +1,1 @@
+"""Named tables, as all ranks see them."""

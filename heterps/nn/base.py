@@ -1,0 +1,130 @@
+"""What the embedding modules share: their tables, and how torch's module machinery treats them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Device, resolve_device
+from heterps.comm.heter_comm import HeterComm, check_group
+from heterps.nn.ledger import StandIn
+from heterps.nn.lookup import Lookup, feature_dims
+from heterps.table import snapshot
+from heterps.table.checks import whole_number
+from heterps.table.config import TableConfig, table_list
+from heterps.table.hash_table import HashTable, check_storage
+from heterps.table.store import Table
+
+_ROW_FIELDS = ("rule", "init", "dtype", "padding_key")
+
+
+def _check_shared(mine: TableConfig, theirs: TableConfig) -> None:
+    """A field of a shared table is either left at its default, or the same as the owner's."""
+    default = TableConfig(theirs.name, theirs.dim)
+    for field in ("dim", *_ROW_FIELDS):
+        value, owners = getattr(mine, field), getattr(theirs, field)
+        if value not in (owners, getattr(default, field)):
+            raise ValueError(
+                f"{field}={value!r} differs from {owners!r} in the shared table {mine.name!r}; "
+                "give the same"
+            )
+
+
+class TableModule(torch.nn.Module):
+    _pooled: bool
+
+    def __init__(
+        self,
+        tables: Iterable[TableConfig],
+        *,
+        device: Device = None,
+        seed: int = 0,
+        storage: None = None,
+        group: Any = None,
+        share: "TableModule | None" = None,
+    ) -> None:
+        super().__init__()
+        self._configs = table_list(tables)
+        feature_dims(self._configs)
+        if share is None:
+            comm = HeterComm(self._configs, device=device, seed=seed, storage=storage, group=group)
+            self._stand_in = StandIn.of(comm)
+        else:
+            check_storage(storage)
+            check_group(group)
+            self._stand_in = self._join(share, device, whole_number("seed", seed))
+        self._lookup = Lookup(self._stand_in.ledger, self._configs, self._pooled)
+
+    def _join(self, other: "TableModule", device: Device, seed: int) -> StandIn:
+        if not isinstance(other, TableModule):
+            raise TypeError(f"share is a {type(other).__name__}; pass a heterps embedding module")
+        if device is not None and resolve_device(device) != other.device:
+            raise ValueError(f"device={device!r} differs from share's, {other.device}; leave it out")
+        shards = other.comm._shards
+        for config in self._configs:
+            if config.name in shards:
+                _check_shared(config, shards[config.name].config)
+        other.comm._add([Table.seeded(c, seed) for c in self._configs if c.name not in shards])
+        return other._stand_in
+
+    @property
+    def comm(self) -> HeterComm:
+        return self._stand_in.ledger.comm
+
+    @property
+    def device(self) -> torch.device:
+        return self.comm.device
+
+    def extra_repr(self) -> str:
+        tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)
+        return f"{tables}, device='{self.device}'"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casts leave the rows alone. A move to another device is refused."""
+        target = fn(torch.empty(0, device=self.device)).device
+        if target != self.device:
+            raise ValueError(
+                f"tables on {self.device} cannot move to {target}; build the module with "
+                f"device='{target}', and load this one's state_dict() into it"
+            )
+        return self
+
+    def _shards(self, prefix: str) -> dict[str, HashTable]:
+        return {f"{prefix}tables.{c.name}.": self.comm._shard(c.name) for c in self._configs}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for its_prefix, shard in self._shards(prefix).items():
+            for name, tensor in snapshot.take(shard._store, shard._index).items():
+                destination[its_prefix + name] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        loads = []
+        unused = {key for key in state_dict if key.startswith(prefix)}
+        for its_prefix, shard in self._shards(prefix).items():
+            keys = {name: its_prefix + name for name in snapshot.ALL_NAMES}
+            unused -= set(keys.values())
+            if saved := {name: state_dict[key] for name, key in keys.items() if key in state_dict}:
+                snapshot.check(shard._store, shard._index, saved)
+                loads.append((shard, saved))
+            else:
+                missing_keys += [keys[name] for name in snapshot.names(shard._store)]
+        unexpected_keys += sorted(unused)
+        for shard, saved in loads:
+            snapshot.restore(shard._store, shard._index, saved)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_lookup"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._lookup = Lookup(self._stand_in.ledger, self._configs, self._pooled)

@@ -1,0 +1,79 @@
+"""The embedding modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Device
+from heterps.nn.base import TableModule
+from heterps.nn.inputs import Packed
+from heterps.nn.outputs import PooledOutput, UnpooledOutput
+from heterps.table.checks import as_int64, integer_tensor
+from heterps.table.config import TableConfig
+
+
+class EmbeddingBagCollection(TableModule):
+    """Looks up each feature's bags of keys, and pools each bag into one vector.
+
+    A batch is a SparseBatch, anything shaped like TorchRec's KeyedJaggedTensor, or a mapping from
+    each feature to [samples] keys, [samples, length] keys, (keys, lengths) or
+    (keys, lengths, weights). Features that no table lists are passed over.
+
+    `device=None` is the current GPU if there is one. With `share=other`, tables that have the
+    names of `other`'s are the same tables. `heterps.Optimizer` updates the rows.
+    """
+
+    _pooled = True
+
+    @torch.compiler.disable
+    def forward(self, batch: Any) -> PooledOutput:
+        lookup = self._lookup
+        values, _ = lookup(lookup.packer.pack(batch), self.training)
+        return PooledOutput(values, lookup.dims)
+
+
+class EmbeddingCollection(TableModule):
+    """As EmbeddingBagCollection, but with one vector for each key. Weights are not used."""
+
+    _pooled = False
+
+    @torch.compiler.disable
+    def forward(self, batch: Any) -> UnpooledOutput:
+        lookup = self._lookup
+        packed = lookup.packer.pack(batch)
+        rows, bags = lookup(packed, self.training)
+        return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.fault)
+
+
+class Embedding(TableModule):
+    """Replaces one torch.nn.Embedding: keys of any shape in, [..., dim] out.
+
+    `table` takes TableConfig's other arguments, such as `rule`, `init` and `padding_key`.
+    """
+
+    _pooled = False
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        name: str,
+        device: Device = None,
+        seed: int = 0,
+        storage: None = None,
+        group: Any = None,
+        share: TableModule | None = None,
+        **table: Any,
+    ) -> None:
+        config = TableConfig(name, dim, features=[name], **table)
+        super().__init__(
+            [config], device=device, seed=seed, storage=storage, group=group, share=share
+        )
+        self.name, self.dim = name, config.dim
+
+    @torch.compiler.disable
+    def forward(self, keys: Tensor) -> Tensor:
+        flat = as_int64(integer_tensor("keys", keys), self.device).view(-1)
+        rows, _ = self._lookup(Packed((self.name,), flat.numel(), flat), self.training)
+        return rows.view(*keys.shape, self.dim)

@@ -1,0 +1,165 @@
+"""One optimizer for a model's tables and its dense parameters."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from heterps.nn.base import TableModule
+from heterps.nn.dense_step import step_unless
+from heterps.nn.ledger import StandIn
+from heterps.nn.rates import Group, TableGroups
+from heterps.table.checks import real_number
+from heterps.table.config import distinct_names
+
+
+def _table_names(model: torch.nn.Module) -> dict[StandIn, list[str]]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass the module, not its parameters")
+    names: dict[StandIn, dict[str, None]] = {}
+    for module in model.modules():
+        if isinstance(module, TableModule):
+            names.setdefault(module._stand_in, {}).update(dict.fromkeys(module.comm._shards))
+    if not names:
+        raise ValueError("model holds no heterps embedding module; use its torch optimizer alone")
+    distinct_names("the model's tables", [name for own in names.values() for name in own])
+    return {stand_in: list(own) for stand_in, own in names.items()}
+
+
+def _drop_stand_ins(group: Group) -> None:
+    """In the dense optimizer, a stand-in would be unscaled and clipped twice."""
+    kept = [not isinstance(parameter, StandIn) for parameter in group["params"]]
+    for key in {"params", "param_names"} & group.keys():
+        group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Updates every heterps table in `model`, and steps the optional `dense` optimizer.
+
+    Its groups are the dense optimizer's own, then one for each table, with its `name`. `step()`
+    uses up the tables' recorded gradients.
+    """
+
+    def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
+        if dense is not None and (
+            not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, Optimizer)
+        ):
+            raise TypeError(f"dense is a {type(dense).__name__}; pass a torch optimizer, or None")
+        names = _table_names(model)
+        self._ledgers = [stand_in.ledger for stand_in in names]
+        self._tables = [TableGroups(stand_in, own) for stand_in, own in names.items()]
+        self._table_groups = [group for tables in self._tables for group in tables.groups]
+        self._skip: tuple[Tensor, list[int]] | None = None
+        self.dense: torch.optim.Optimizer | None = None
+        super().__init__(self._table_groups, {})
+        self.dense = dense
+        self.defaults = {"betas": (0.9, 0.999)} if dense is None else dict(dense.defaults)
+        if dense is not None:
+            # Loading replaces the dense optimizer's group dictionaries.
+            link = weakref.WeakMethod(self._link)
+            dense.register_load_state_dict_post_hook(lambda _: (link() or (lambda: None))())
+            self._link()
+
+    def _link(self) -> None:
+        if self.dense is not None:
+            for group in self.dense.param_groups:
+                _drop_stand_ins(group)
+            self.param_groups = [*self.dense.param_groups, *self._table_groups]
+            self.state = self.dense.state
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group to the dense optimizer."""
+        if len(self.param_groups) < len(self._table_groups):
+            super().add_param_group(param_group)
+        elif self.dense is None:
+            raise ValueError("there is no dense optimizer to add the group to; pass dense=")
+        else:
+            self.dense.add_param_group(param_group)
+            self._link()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for ledger in self._ledgers:
+            ledger.discard()
+        if self.dense is not None:
+            self.dense.zero_grad(set_to_none)
+
+    def _discards(self) -> list[int]:
+        return [ledger.discards for ledger in self._ledgers]
+
+    @torch.compiler.disable
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clips the dense and sparse gradients together, and returns their L2 norm before that.
+
+        If the norm is not finite, the next `step()` changes nothing.
+        """
+        if max_norm != torch.inf:
+            max_norm = real_number("max_norm", max_norm, 0)
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        grads = [p.grad for p in parameters if p.grad is not None]
+        with torch.no_grad():
+            if grads:
+                norm = torch.nn.utils.get_total_norm(grads)
+            else:
+                norm = self._ledgers[0].comm._backend.floats().zero_()
+            finite = norm.isfinite()
+            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, torch.where(finite, norm, 0))
+        self._skip = ~finite, self._discards()
+        return norm
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # A verdict on gradients that have since been discarded no longer counts.
+        skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
+        for tables in self._tables:
+            tables.synchronize()
+        factors = [ledger.prepare(skip) for ledger in self._ledgers]
+        if self.dense is not None:
+            self.dense.step() if skip is None else step_unless(skip, self.dense)
+        for ledger, factor in zip(self._ledgers, factors, strict=True):
+            ledger.apply(factor)
+        return loss
+
+    def prepare_replay(self) -> None:
+        """Call before each replay of a CUDA graph that holds a step.
+
+        It raises errors that earlier replays flagged, uploads the tables' rates, and grows them.
+        """
+        for ledger, tables in zip(self._ledgers, self._tables, strict=True):
+            for store in ledger.comm._stores:
+                store.prepare_replay()
+            tables.synchronize()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""
+        for tables in self._tables:
+            tables.synchronize()
+        state = {"state": {}, "param_groups": []} if self.dense is None else self.dense.state_dict()
+        groups = [{**group, "params": []} for group in self._table_groups]
+        return {**state, "param_groups": [*state["param_groups"], *groups]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        count = len(self.param_groups) - len(self._table_groups)
+        dense_groups = state_dict["param_groups"][:count]
+        saved = {group.get("name"): group for group in state_dict["param_groups"][count:]}
+        names = [group["name"] for group in self._table_groups]
+        if set(saved) != set(names):
+            raise ValueError(
+                f"state_dict has groups for the tables {list(saved)} after {count} dense ones, "
+                f"and this optimizer has {names}; build it as it was when saved"
+            )
+        if self.dense is not None:
+            self.dense.load_state_dict({**state_dict, "param_groups": dense_groups})
+        for group in self._table_groups:
+            group.update(saved[group["name"]], params=group["params"])
+        for tables in self._tables:
+            tables.forget()
+            tables.synchronize()
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a heterps.Optimizer cannot be pickled or copied; use its state_dict()")

@@ -1,0 +1,55 @@
+"""Keeps each table's rule in step with its parameter group, which schedulers write."""
+
+import dataclasses
+from typing import Any
+
+from heterps.nn.ledger import StandIn
+
+Group = dict[str, Any]
+_Rates = tuple[float, Any]
+
+
+def _rates(group: Group) -> _Rates:
+    return float(group["lr"]), group["betas"]
+
+
+class TableGroups:
+    """The parameter groups of one HeterComm's tables. The first holds the stand-in."""
+
+    def __init__(self, stand_in: StandIn, names: list[str]) -> None:
+        self._comm = comm = stand_in.ledger.comm
+        self.groups: list[Group] = [
+            {
+                "params": [stand_in] if name == names[0] else [],
+                "name": name,
+                "lr": comm._rule(name).lr,
+                # OneCycleLR wants betas in every group. Only Adam reads them.
+                "betas": tuple(getattr(comm._rule(name), "betas", (0.9, 0.999))),
+            }
+            for name in names
+        ]
+        self._seen: list[_Rates | None] = [_rates(group) for group in self.groups]
+        self._rule_changes = comm._rule_changes
+
+    def forget(self) -> None:
+        """Makes the groups' values count as changed."""
+        self._seen = [None] * len(self.groups)
+
+    def synchronize(self) -> None:
+        """A changed group sets its table's rule; any other group follows its table's."""
+        comm, now = self._comm, list(map(_rates, self.groups))
+        if now == self._seen and self._rule_changes == comm._rule_changes:
+            return
+        if comm._backend.runtime.capturing():  # The graph would restore these rates in each replay.
+            return
+        changed = {}
+        for group, (lr, betas), seen in zip(self.groups, now, self._seen, strict=True):
+            rule = comm._rule(group["name"])
+            if seen is not None and lr == seen[0]:
+                lr = rule.lr
+                if lr != seen[0]:
+                    group["lr"] = lr
+            fields = {"lr": lr, "betas": betas} if hasattr(rule, "betas") else {"lr": lr}
+            changed[group["name"]] = dataclasses.replace(rule, **fields)
+        comm._set_rules(changed)
+        self._seen, self._rule_changes = list(map(_rates, self.groups)), comm._rule_changes

@@ -1,0 +1,5 @@
+"""The sparse optimizers that a table can have."""
+
+from heterps.table.rules import SGD, Adagrad, Adam, Ftrl, RowWiseAdagrad
+
+__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowWiseAdagrad"]

@@ -1,0 +1,88 @@
+"""Checks of arguments. Each error names the argument, its value and the remedy."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from heterps.backend.structs import MAX_KEYS
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+
+_INTEGERS = frozenset(
+    getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
+)
+
+
+def whole_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}={value!r} must be a whole number")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name}={value!r} must be from {low} to {high}")
+    return int(value)
+
+
+def real_number(
+    name: str, value: object, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}={value!r} must be a number")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name}={value!r} must be a finite number from {low:g} to {high:g}")
+    return float(value)
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a dense torch.Tensor")
+    return value
+
+
+def integer_tensor(name: str, value: object) -> Tensor:
+    tensor = _tensor(name, value)
+    if tensor.dtype not in _INTEGERS:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; pass int64, uint64 or int32")
+    if tensor.numel() > MAX_KEYS:
+        raise ValueError(
+            f"{name} has {tensor.numel():,} elements, and a call takes at most {MAX_KEYS:,}; "
+            "split it"
+        )
+    return tensor
+
+
+def float_tensor(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
+    tensor = _tensor(name, value)
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} has dtype {tensor.dtype}; pass floating-point numbers")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; pass {list(shape)}, one a key")
+    return tensor
+
+
+def flat(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; pass one dimension")
+    return tensor
+
+
+def as_int64(tensor: Tensor, device: torch.device) -> Tensor:
+    """Contiguous on the device. uint64 goes by its bits; narrower types are widened."""
+    if tensor.dtype == torch.uint64:
+        tensor = tensor.view(torch.int64)
+    return tensor.to(device, torch.int64).contiguous()
+
+
+def key_vector(name: str, value: object, device: torch.device) -> Tensor:
+    return as_int64(flat(name, integer_tensor(name, value)), device)
+
+
+def row_matrix(name: str, value: object, keys: Tensor, dim: int) -> Tensor:
+    """One contiguous float32 row for each key, on the keys' device."""
+    tensor = float_tensor(name, value, (len(keys), dim))
+    return tensor.detach().to(keys.device, torch.float32).contiguous()
+
+
+def unsupported(name: str, value: object, default: object, reason: str) -> None:
+    if value != default:
+        raise ValueError(f"{name}={value!r} is not supported: {reason}; leave it as {default!r}")

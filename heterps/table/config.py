@@ -1,0 +1,111 @@
+"""The description of one table."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from heterps.backend.structs import MAX_DIM
+from heterps.table import rules
+from heterps.table.checks import unsupported, whole_number
+from heterps.table.initializers import Initializer, Uniform
+
+ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
+
+_DEFAULT_RULE = rules.RowWiseAdagrad()
+_DEFAULT_INIT = Uniform(-0.01, 0.01)
+_RULES = tuple(getattr(rules, name) for name in rules.__all__)
+_LIFECYCLE = ("admit_after", "ttl_steps", "max_rows", "eviction")
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    """One embedding table."""
+
+    name: str
+    """Unique in a model. It identifies the table when saved, and seeds its initial values."""
+    dim: int
+    """The length of a row's vector, from 1 to 4096."""
+    _: KW_ONLY
+    features: Sequence[str] | None = None
+    """The input columns that look this table up. The default is `[name]`."""
+    pooling: str = "sum"
+    """"sum", or "mean", which divides by the count of keys, weighted or not."""
+    rule: rules.Rule = _DEFAULT_RULE
+    init: Initializer = _DEFAULT_INIT
+    dtype: torch.dtype = torch.float32
+    """How vectors are stored: float32, float16 or bfloat16. Outputs are always float32."""
+    padding_key: int | None = None
+    """A key that has no row, reads as zeros and is not counted in a mean."""
+    admit_after: int = 1
+    ttl_steps: int | None = None
+    max_rows: int | None = None
+    eviction: str = "lru"
+
+    def __post_init__(self) -> None:
+        _check_name("name", self.name)
+        self._set("dim", whole_number("dim", self.dim, 1, MAX_DIM))
+        self._set("features", self._checked_features())
+        if self.pooling not in ("sum", "mean"):
+            raise ValueError(f"pooling={self.pooling!r} must be 'sum' or 'mean'")
+        if type(self.rule) not in _RULES:
+            raise TypeError(f"rule={self.rule!r} must be one of heterps.rules, such as rules.SGD()")
+        if not isinstance(self.init, Initializer):
+            raise TypeError(f"init={self.init!r} must be heterps.Uniform, Normal or Constant")
+        if self.dtype not in ELEMENTS:
+            raise ValueError(f"dtype={self.dtype!r} must be torch.float32, float16 or bfloat16")
+        if self.init._reach() > torch.finfo(self.dtype).max:
+            raise ValueError(f"init={self.init!r} overflows {self.dtype}; use smaller values")
+        if self.padding_key is not None:
+            key = whole_number("padding_key", self.padding_key, -(2**63), 2**64 - 1)
+            self._set("padding_key", signed(key))
+        for field in _LIFECYCLE:
+            reason = "every key gets a row and keeps it until it is erased"
+            unsupported(field, getattr(self, field), getattr(TableConfig, field), reason)
+
+    def _set(self, field: str, value: object) -> None:
+        object.__setattr__(self, field, value)
+
+    def _checked_features(self) -> list[str]:
+        if self.features is None:
+            return [self.name]
+        return list(distinct_names("features", self.features))
+
+
+def signed(bits: int) -> int:
+    """The int64 that has these bits."""
+    return bits - 2**64 if bits >= 2**63 else bits
+
+
+def _check_name(argument: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{argument}: {name!r} must be a string")
+    if not name:
+        raise ValueError(f"{argument}: a name must not be empty")
+
+
+def distinct_names(argument: str, names: Iterable[str]) -> tuple[str, ...]:
+    """At least one name, and none twice."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"{argument}={names!r} must be a list of names")
+    listed = tuple(names)
+    if not listed:
+        raise ValueError(f"{argument} is empty; give at least one")
+    for name in listed:
+        _check_name(argument, name)
+    if len(set(listed)) < len(listed):
+        name = Counter(listed).most_common(1)[0][0]
+        raise ValueError(f"{argument}: {name!r} appears twice; give each its own name")
+    return listed
+
+
+def table_list(tables: Iterable[TableConfig]) -> list[TableConfig]:
+    if not isinstance(tables, Iterable):
+        raise TypeError(f"tables={tables!r} must be a list of TableConfig")
+    listed = list(tables)
+    for table in listed:
+        if not isinstance(table, TableConfig):
+            raise TypeError(f"tables holds {table!r}; pass a list of TableConfig")
+    distinct_names("tables", [table.name for table in listed])
+    return listed

@@ -1,0 +1,122 @@
+"""The gradients that one store has been given since its last update."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Backend
+from heterps.backend.operands import KeyList
+from heterps.errors import StateError
+from heterps.table.plan import Located, Plan
+from heterps.table.store import Store
+
+# Merging adds bounds. Past this many times the latest one, it pays to wait for the true count.
+_LOOSEST_BOUND = 16
+
+
+def readable(grad: Tensor) -> Tensor:
+    """A gradient as kernels can read it. A slice of a wider matrix needs no copy."""
+    return grad if grad.stride(1) == 1 or grad.shape[1] == 1 else grad.contiguous()
+
+
+@dataclass(slots=True)
+class _Recorded:
+    plan: Plan
+    grad: Tensor
+    version: int
+
+    def check(self) -> None:
+        if self.grad._version != self.version:
+            raise StateError(
+                "the gradient of an embedding's output was changed in place between backward() "
+                "and step(); pass backward() a copy of it, and call zero_grad()"
+            )
+
+
+@dataclass(slots=True)
+class _Sums:
+    target: Located
+    values: Tensor
+
+
+def _tighten(backend: Backend, keys: KeyList) -> None:
+    if not backend.runtime.capturing():
+        keys.bound = keys.size()
+
+
+def fit_sums(backend: Backend, keys: KeyList, dim: int) -> None:
+    """Waits for the true count of keys, if sums for their bound would waste too much memory."""
+    if 4 * dim * keys.bound > backend.runtime.spare_bytes:
+        _tighten(backend, keys)
+
+
+class Gradients:
+    """Holds output gradients as they came, and turns them into sums by key when it must."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._recorded: list[_Recorded] = []
+        self._sums: _Sums | None = None
+
+    def record(self, plan: Plan, grad: Tensor) -> None:
+        self._recorded.append(_Recorded(plan, grad, grad._version))
+
+    def compact(self) -> None:
+        """Adds the recorded gradients to the sums, in the order in which they came."""
+        backend, dim = self._store.backend, self._store.format.dim
+        while self._recorded:
+            self._recorded[0].check()
+            plan, grad = self._recorded[0].plan, readable(self._recorded[0].grad)
+            fit_sums(backend, plan.target.keys, dim)
+            sums = _Sums(plan.target, backend.reduce(plan.target.keys, plan.segments, grad, dim))
+            self._sums = sums if self._sums is None else self._merged(self._sums, sums)
+            del self._recorded[0]
+
+    def _merged(self, old: _Sums, new: _Sums) -> _Sums:
+        backend, dim = self._store.backend, self._store.format.dim
+        a, b = old.target.keys, new.target.keys
+        if a.bound > _LOOSEST_BOUND * b.bound:
+            _tighten(backend, a)
+        keys = torch.cat((a.keys[: a.bound], b.keys[: b.bound]))
+        tables = torch.cat((a.tables[: a.bound], b.tables[: b.bound]))
+        # The old keys come first and are distinct, so they keep their numbers.
+        both = backend.dedup(keys, tables, len(keys))
+        fit_sums(backend, both.list, dim)
+        values = backend.floats(both.list.bound, dim)
+        backend.accumulate(a, old.values, both.restore, None, values)
+        backend.accumulate(b, new.values, both.restore[a.bound :], a.exact, values)
+        return _Sums(Located(self._store, both.list), values)
+
+    def _summed(self) -> _Sums:
+        self.compact()
+        if self._sums is None:
+            raise StateError("no gradient has been recorded")
+        return self._sums
+
+    def scale(self, factor: Tensor) -> None:
+        self._summed().values.mul_(factor)
+
+    def sum_of_squares(self) -> Tensor:
+        sums = self._summed()
+        return self._store.backend.sum_of_squares(
+            self._store.address, sums.target.keys, sums.values
+        )
+
+    def prepare(self, factor: Tensor | None) -> None:
+        """Does all of `apply` that can fail, and changes no existing row."""
+        if factor is None and self._sums is None and len(self._recorded) == 1:
+            self._recorded[0].check()
+            self._recorded[0].plan.target.current_rows()
+        else:
+            self._summed().target.current_rows()
+
+    def apply(self, factor: Tensor | None) -> None:
+        """Gives each row one update, from `factor` times its sum. `prepare` comes first."""
+        store = self._store
+        if self._sums is None:
+            (only,) = self._recorded
+            plan, grad = only.plan, readable(only.grad)
+            store.backend.push(plan.target.words(), store.format, plan.segments, grad)
+        else:
+            store.backend.apply(self._sums.target.words(), store.format, self._sums.values, factor)

@@ -1,0 +1,163 @@
+"""One shard of one table."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Device, backend_for
+from heterps.backend.operands import Features, KeyList, Placement
+from heterps.backend.structs import Feature
+from heterps.table import snapshot
+from heterps.table.checks import key_vector, row_matrix, unsupported, whole_number
+from heterps.table.config import TableConfig
+from heterps.table.fault import Fault
+from heterps.table.memo import Memo
+from heterps.table.plan import Batch, Located, Mode, describe_features, group_keys, pull
+from heterps.table.store import Store, Table
+
+
+def check_storage(storage: object) -> None:
+    unsupported("storage", storage, None, "all rows are kept in the device's own memory")
+
+
+class HashTable:
+    """Rows of one table on one device, keyed by any 64-bit id. It grows by itself.
+
+    Keys are one-dimensional int64, uint64 or int32 tensors, and may repeat. Values and gradients
+    are [keys, dim]. Inputs on another device are copied; results are float32, on `device`.
+    `pull`, `find` and `push` do not wait for a GPU unless the table must grow.
+    """
+
+    def __init__(
+        self, config: TableConfig, *, device: Device = None, seed: int = 0, storage: None = None
+    ) -> None:
+        if not isinstance(config, TableConfig):
+            raise TypeError(f"config={config!r} must be a TableConfig")
+        check_storage(storage)
+        self._open(Table.seeded(config, whole_number("seed", seed)), device)
+
+    def _open(self, table: Table, device: Device) -> None:
+        backend = backend_for(device)
+        self._bind(Store(backend, Fault(backend), [table]), 0)
+
+    def _bind(self, store: Store, index: int) -> None:
+        self._store, self._index = store, index
+        self._memo: Memo[Features] = Memo(store.backend.runtime)
+
+    @classmethod
+    def _within(cls, store: Store, index: int) -> "HashTable":
+        """One of the tables of a store."""
+        table = cls.__new__(cls)
+        table._bind(store, index)
+        return table
+
+    @property
+    def _table(self) -> Table:
+        return self._store.tables[self._index]
+
+    @property
+    def config(self) -> TableConfig:
+        return self._table.config
+
+    @property
+    def device(self) -> torch.device:
+        return self._store.backend.device
+
+    def _features(self) -> Features:
+        backend, feature = self._store.backend, Feature(self._index, 0, mean=False, source=0)
+        return self._memo.get(None, lambda: describe_features(backend, [feature], pooled=False))
+
+    def _keys(self, keys: Tensor) -> Tensor:
+        self._store.check()
+        return key_vector("keys", keys, self.device)
+
+    def _place(self, keys: Tensor) -> Placement:
+        bags = Batch.unbagged(keys).bags
+        return self._store.backend.place(self._store.address, keys, bags, self._features())
+
+    def _pull(self, keys: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
+        batch = Batch.unbagged(self._keys(keys))
+        out = self._store.backend.floats(len(keys), self.config.dim)
+        return out, pull(self._store, batch, self._features(), mode, len(keys), out).rows
+
+    def pull(self, keys: Tensor) -> Tensor:
+        """The keys' vectors. Keys with no row get one."""
+        return self._pull(keys, Mode.CREATE)[0]
+
+    def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
+        values, rows = self._pull(keys, Mode.READ)
+        return values, rows >= 0
+
+    def push(self, keys: Tensor, grads: Tensor) -> None:
+        """One update of each distinct key, from the sum of its gradients. Creates missing rows."""
+        store, keys = self._store, self._keys(keys)
+        grads = row_matrix("grads", grads, keys, self.config.dim)
+        distinct, segments = group_keys(store.backend, self._place(keys), keys)
+        store.backend.push(Located(store, distinct).words(), store.format, segments, grads)
+        store.settle(range(self._index, self._index + 1))
+
+    def assign(self, keys: Tensor, values: Tensor) -> None:
+        """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
+        store, backend, keys = self._store, self._store.backend, self._keys(keys)
+        values = row_matrix("values", values, keys, self.config.dim)
+        self._check_range(values)
+        keys = keys.flip(0)
+        distinct = backend.dedup(keys, self._place(keys).tables, len(keys))
+        with store.thawed(self._index):
+            located = store.located(distinct.list, store.locate_now(distinct.list))
+        last_positions = len(keys) - 1 - distinct.first_positions
+        backend.assign(located, store.format, len(keys), last_positions, values)
+
+    def _check_range(self, values: Tensor) -> None:
+        dtype = self.config.dtype
+        for extreme in torch.stack(values.aminmax()).tolist() if len(values) else ():
+            if not abs(extreme) <= torch.finfo(dtype).max:
+                raise ValueError(f"values holds {extreme}; pass numbers that are finite in {dtype}")
+
+    def erase(self, keys: Tensor) -> None:
+        """Removes the keys' rows, which are then reused. Keys with no row are passed over."""
+        keys = self._keys(keys)
+        self._store.erase(KeyList(keys, self._place(keys).tables, len(keys)))
+
+    def export(self) -> tuple[Tensor, Tensor]:
+        """Every key, in ascending order as int64, and its vector."""
+        keys, rows = self._store.entries(self._index)
+        return keys, self._store.arena.cells(self._store.layout.columns[0])[rows].float()
+
+    def __len__(self) -> int:
+        return self._store.counts()[self._index].rows
+
+    def stats(self) -> dict[str, int | float]:
+        """Counts of this table, then of the memory that it shares with the tables of its kind."""
+        store = self._store
+        counts, arena = store.counts()[self._index], store.arena
+        return {
+            "rows": counts.rows,
+            "steps": counts.steps,
+            "dropped_updates": counts.dropped,
+            "capacity": arena.capacity,
+            "index_slots": arena.slots,
+            "load_factor": store.rows() / arena.slots,
+            "bytes": arena.bytes,
+            "growths": store.growths,
+            "rehashes": store.rehashes,
+            "relocations": store.relocations,
+        }
+
+    def close(self) -> None:
+        """Frees the rows now, without waiting for the object to be collected."""
+        self._store.close()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._table, self.device, snapshot.take(self._store, self._index)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        table, device, rows = state
+        self._open(dataclasses.replace(table), device)
+        snapshot.restore(self._store, 0, rows)
+
+    def __repr__(self) -> str:
+        return f"HashTable({self.config.name!r}, dim={self.config.dim}, device='{self.device}')"

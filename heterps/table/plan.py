@@ -1,0 +1,126 @@
+"""One batch's plan for one store: made by the pull, and used again by the push."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from heterps.backend import Backend, structs
+from heterps.backend.operands import Bags, Features, KeyList, Placement, Segments, Source
+from heterps.backend.structs import Feature
+from heterps.table.store import Store
+
+
+class Mode(enum.Enum):
+    """What a pull does about a key with no row."""
+
+    READ = "reads zeros"
+    PREVIEW = "reads its initial value"
+    CREATE = "creates its row"
+    TRAIN = "creates its row, and prepares a push"
+
+
+def describe_features(backend: Backend, features: Sequence[Feature], pooled: bool) -> Features:
+    """`features` has an entry for each feature of the batch, FOREIGN ones included."""
+    own = [feature for feature in features if feature.table >= 0] if pooled else []
+    each_position = Feature(table=0, column=0, mean=False, source=0)
+    listed = [*features, *own, each_position]
+    return Features(
+        backend.constant(structs.pack_features(listed)),
+        count=len(features),
+        own_count=len(own) or 1,
+        pooled=pooled,
+        any_mean=any(feature.mean for feature in own),
+        aligned=all(feature.column % 4 == 0 for feature in own),
+    )
+
+
+@dataclass(slots=True)
+class Located:
+    """Distinct keys, and the rows that they had in some epoch of their store."""
+
+    store: Store
+    keys: KeyList
+    rows: Tensor | None = None
+    epoch: int = -1
+
+    def current_rows(self) -> Tensor:
+        """Finds the rows, and creates the missing ones, if rows may have moved since last time."""
+        if self.rows is None or self.epoch != self.store.epoch:
+            self.store.relocations += self.rows is not None
+            self.rows, self.epoch = self.store.locate(self.keys), self.store.epoch
+        return self.rows
+
+    def words(self) -> tuple[int, ...]:
+        return self.store.located(self.keys, self.current_rows())
+
+
+@dataclass(slots=True)
+class Plan:
+    """All that a push needs besides the gradient. It refers to none of the caller's tensors."""
+
+    target: Located
+    segments: Segments
+
+
+@dataclass(slots=True)
+class Batch:
+    """A batch's keys on the device, in bags."""
+
+    keys: Tensor
+    bags: Bags
+    weights: Tensor | None = None
+
+    @staticmethod
+    def unbagged(keys: Tensor) -> "Batch":
+        return Batch(keys, Bags(keys.numel(), keys.numel()))
+
+
+class Pulled(NamedTuple):
+    placement: Placement
+    rows: Tensor
+    """Of the distinct keys if the pull creates rows, else of each position."""
+    values: Tensor | None
+    """Each position's vector, if the weights need a gradient."""
+    plan: Plan | None = None
+
+
+def pull(
+    store: Store, batch: Batch, features: Features, mode: Mode, bound: int, out: Tensor
+) -> Pulled:
+    """Writes the store's part of `out`. At most `bound` of the keys belong to the store."""
+    backend, count = store.backend, batch.keys.numel()
+    placement = backend.place(store.address, batch.keys, batch.bags, features)
+    keep_values = batch.weights is not None and batch.weights.requires_grad
+    if features.any_mean and (mode is Mode.TRAIN or keep_values):
+        placement.divisors = backend.divisors(placement)
+
+    def read(restore: Tensor | None, keys: KeyList, rows: Tensor) -> Pulled:
+        source = Source(store.address, store.format, restore, keys, rows, mode is Mode.PREVIEW)
+        bags = batch.bags if features.pooled else Bags(count, count)
+        backend.pool(source, bags, features, batch.weights, out)
+        if not keep_values:
+            return Pulled(placement, rows, None)
+        values = backend.floats(count, store.format.dim)
+        backend.pool(source, Bags(count, count), features.unpooled(), None, values)
+        return Pulled(placement, rows, values)
+
+    if mode in (Mode.READ, Mode.PREVIEW):
+        keys = KeyList(batch.keys, placement.tables, count)
+        return read(None, keys, backend.find(store.address, keys))
+    distinct = backend.dedup(batch.keys, placement.tables, bound)
+    target = Located(store, distinct.list)
+    if mode is Mode.CREATE:
+        return read(distinct.restore, distinct.list, target.current_rows())
+    with backend.grouping(distinct, placement, batch.weights) as segments:
+        pulled = read(distinct.restore, distinct.list, target.current_rows())
+    return Pulled(placement, pulled.rows, pulled.values, Plan(target, segments))
+
+
+def group_keys(backend: Backend, placement: Placement, keys: Tensor) -> tuple[KeyList, Segments]:
+    """The distinct keys and their segments, for a gradient that has a row for each key."""
+    distinct = backend.dedup(keys, placement.tables, keys.numel())
+    with backend.grouping(distinct, placement, None) as segments:
+        return distinct.list, segments

@@ -1,0 +1,99 @@
+"""One table's whole state as host tensors, in an order that does not depend on row numbers."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from heterps.backend.operands import KeyList
+from heterps.backend.structs import COLUMNS
+from heterps.table.config import signed
+from heterps.table.store import Store
+
+Snapshot = dict[str, Tensor]
+ALL_NAMES = ("stamp", "keys", *COLUMNS)
+
+# The entries of "stamp" are: this version, the rank, the world size, the seed, the applied steps.
+_VERSION = 1
+_PLACE = (0, 1)
+
+# Rows cross to the host in chunks, so that a nearly full device can still be saved.
+_CHUNK_BYTES = 2**26
+
+
+def names(store: Store) -> list[str]:
+    return ["stamp", "keys", *(column.name for column in store.layout.columns)]
+
+
+def _chunks(store: Store, count: int) -> list[slice]:
+    step = _CHUNK_BYTES // store.layout.row_bytes
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def take(store: Store, table: int) -> Snapshot:
+    keys, rows = store.entries(table)
+    stamp = (_VERSION, *_PLACE, signed(store.tables[table].seed), store.counts()[table].steps)
+    snapshot = {"stamp": torch.tensor(stamp, device="cpu"), "keys": keys.cpu()}
+    for column in store.layout.columns:
+        cells = torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
+        for chunk in _chunks(store, len(keys)):
+            cells[chunk] = store.arena.cells(column)[rows[chunk]]
+        snapshot[column.name] = cells
+    return snapshot
+
+
+def check(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
+    """Raises ValueError unless `restore` can take the snapshot whole."""
+    config = store.tables[table].config
+    if set(snapshot) != set(names(store)):
+        raise ValueError(
+            f"table {config.name!r} was saved as {list(snapshot)}, and its rule needs "
+            f"{names(store)}; configure the table as it was when saved"
+        )
+
+    def expect(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        found = snapshot[name]
+        if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, shape):
+            got = f"{found.dtype} {list(found.shape)}" if isinstance(found, Tensor) else repr(found)
+            raise ValueError(
+                f"table {config.name!r}: the saved {name} is {got}, not {dtype} {list(shape)}; "
+                "configure the table as it was when saved"
+            )
+        return found
+
+    version, *place = expect("stamp", torch.int64, 5)[:3].tolist()
+    if version != _VERSION:
+        raise ValueError(f"table {config.name!r} was saved in format {version}; upgrade heterps")
+    if tuple(place) != _PLACE:
+        raise ValueError(
+            f"table {config.name!r} was saved by rank {place[0]} of {place[1]}; load it there"
+        )
+    count = snapshot["keys"].numel() if isinstance(snapshot["keys"], Tensor) else 0
+    keys = expect("keys", torch.int64, count)
+    if not (keys[1:] > keys[:-1]).all():
+        raise ValueError(f"table {config.name!r}: the saved keys are not distinct and ascending")
+    if config.padding_key is not None and (keys == config.padding_key).any():
+        raise ValueError(
+            f"table {config.name!r}: padding_key={config.padding_key} has a saved row; "
+            "configure the table as it was when saved"
+        )
+    for column in store.layout.columns:
+        if not expect(column.name, column.dtype, count, column.width).isfinite().all():
+            raise ValueError(f"table {config.name!r}: the saved {column.name} is not finite")
+
+
+def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
+    """Replaces the table's rows by those of a checked snapshot."""
+    backend, saved = store.backend, snapshot["keys"]
+    # If the rows cannot fit, this fails while the old ones are still there.
+    store.reserve(store.rows() - store.counts()[table].rows + len(saved))
+    store.clear(table)
+    *_, seed, steps = snapshot["stamp"].tolist()
+    store.tables[table].seed = seed % 2**64
+    store.table_counts[table, 1] = steps
+    with store.thawed(table):
+        for chunk in _chunks(store, len(saved)):
+            keys = saved[chunk].to(backend.device).contiguous()
+            rows = store.locate_now(KeyList(keys, backend.ints(len(keys)).fill_(table), len(keys)))
+            for column in store.layout.columns:
+                store.arena.cells(column)[rows] = snapshot[column.name][chunk].to(backend.device)

@@ -1,0 +1,36 @@
+"""Builds the CPU backend, and ships the sources that the CUDA backend compiles on first use."""
+
+from glob import glob
+
+from pybind11.setup_helpers import Pybind11Extension
+from setuptools import find_packages, setup
+
+cpu_backend = Pybind11Extension(
+    "heterps.backend._cpu",
+    ["csrc/cpu/module.cpp"],
+    depends=glob("csrc/cpu/*.h") + glob("csrc/common/*.h"),
+    cxx_std=17,
+    # No fused multiply-add, so that formulas round as they do on the GPU. The two math flags change
+    # no result; they let loops with square roots and comparisons be vectorized.
+    extra_compile_args=[
+        "-O3",
+        "-fopenmp",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+    ],
+    extra_link_args=["-fopenmp"],
+)
+
+setup(
+    packages=[
+        *find_packages(include=["heterps", "heterps.*"]),
+        "heterps.csrc.common",
+        "heterps.csrc.cuda",
+        "heterps_trainers",
+        *(f"heterps_trainers.{name}" for name in find_packages("trainers")),
+    ],
+    package_dir={"heterps": "heterps", "heterps.csrc": "csrc", "heterps_trainers": "trainers"},
+    package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "py.typed"]},
+    ext_modules=[cpu_backend],
+)
