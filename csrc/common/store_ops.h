@@ -17,8 +17,9 @@ struct KeyList {
   HPS_FN i64 size() const { return exact ? *exact : bound; }
 };
 
-// Find writes `rows`. Insert takes distinct keys, and creates the rows that are kMissing.
-struct LocateOp {
+// Keys with their rows. As an operation: find writes the rows, and insert, given distinct keys,
+// creates those that are kMissing.
+struct Located {
   const Store* store;
   KeyList list;
   i32* rows;
@@ -106,19 +107,17 @@ struct Matrix {
 
 // Sums or averages each bag's rows into its cell of the output.
 struct PoolOp {
-  const Store* store;
+  Located source;
+  const i32* restore;  // From a position to its entry in the source. Absent means the same.
+  i64 unborn;          // A key with no row reads its initial value, not zeros.
   Bags bags;
   const Feature* features;  // This store's features only.
   i64 feature_count;
-  const i32* restore;  // From a position to its place in `list` and `rows`. Absent means the same.
-  KeyList list;
-  const i32* rows;
-  i64 unborn;  // A key with no row reads its initial value, not zeros.
   const float* weights;
   Matrix<float> out;
 
   HPS_FN i32 entry(i32 position) const { return restore ? restore[position] : position; }
-  HPS_FN i32 row(i32 entry) const { return entry < 0 ? entry : rows[entry]; }
+  HPS_FN i32 row(i32 entry) const { return entry < 0 ? entry : source.rows[entry]; }
 };
 
 // The gradient of the pooling weights, from each position's row as forward read it.
@@ -129,13 +128,6 @@ struct WeightGradOp {
   const float* values;
   Matrix<const float> grad;
   float* out;
-};
-
-// Distinct keys with their rows.
-struct Located {
-  const Store* store;
-  KeyList list;
-  const i32* rows;
 };
 
 // Starts each row afresh from the row of `values` that `sources` names.

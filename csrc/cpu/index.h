@@ -10,7 +10,7 @@ inline void prefetch_slot(const Store& store, const KeyList& list, i64 i) {
   prefetch(store.slots + home_slot(store.slot_count, list.keys[i], list.tables[i]), 1);
 }
 
-inline void find(const Context& context, const LocateOp& op) {
+inline void find(const Context& context, const Located& op) {
   const Store store = *op.store;
   for_ranges(context, op.list.size(), op.list.size(), [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; ++i) {

@@ -29,9 +29,9 @@ void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feat
       const Stored* vector = cells<Stored>(store, kVector, row, dim);
       for (int c = 0; c < dim; ++c) out[c] += weight * Element::load(vector[c]);
     } else if (row == kMissing && op.unborn) {
-      const Table& table = store.tables[op.list.tables[entry]];
+      const Table& table = store.tables[op.source.list.tables[entry]];
       if (table.frozen) continue;
-      const u64 stream = key_stream(table.seed, op.list.keys[entry]);
+      const u64 stream = key_stream(table.seed, op.source.list.keys[entry]);
       for (int c = 0; c < dim; ++c) out[c] += weight * unborn_value<Element>(table, stream, c);
     }
   }
@@ -42,7 +42,7 @@ void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feat
 
 template <class Element>
 void pool(const Context& context, const PoolOp& op) {
-  const Store store = *op.store;
+  const Store store = *op.source.store;
   const i64 batch = op.bags.batch;
   const i64 work = op.bags.begin(op.bags.count) + op.bags.count;
   // Each thread owns whole samples, so that no two write one cache line of the output.

@@ -7,7 +7,7 @@
 namespace heterps::cpu {
 
 template <class Element, class Rule>
-void insert(const Context& context, const LocateOp& op) {
+void insert(const Context& context, const Located& op) {
   const Store store = *op.store;
   if (*store.fault.word) return;
   for_ranges(context, op.list.size(), op.list.size(), [&](i64 begin, i64 end) {

@@ -4,7 +4,7 @@
 
 using namespace heterps;
 
-HPS_KERNEL find(LocateOp op) {
+HPS_KERNEL find(Located op) {
   const Store store = *op.store;
   for_items(op.list.size(), [&](i64 i) { op.find(store, i); });
 }

@@ -17,9 +17,9 @@ HPS_FN void write_output(const Matrix<float>& out, Cell cell, const Vector& valu
 }
 
 HPS_FN void load_unborn(const PoolOp& op, i32 entry, Share<Stored>& values) {
-  const Table& table = op.store->tables[op.list.tables[entry]];
+  const Table& table = op.source.store->tables[op.source.list.tables[entry]];
   if (table.frozen) return;
-  const u64 stream = key_stream(table.seed, op.list.keys[entry]);
+  const u64 stream = key_stream(table.seed, op.source.list.keys[entry]);
   for_elements([&](int i, int column) {
     values[i] = Element::nearest(initial_value(table, stream, column));
   });
@@ -83,7 +83,7 @@ HPS_FN void pool_bags(const PoolOp& op, const Stored* vectors, const Feature fea
 
 template <int kBags, int kKeys, bool kUnborn>
 HPS_FN void pool(const PoolOp& op) {
-  const Stored* vectors = (const Stored*)op.store->columns[kVector];
+  const Stored* vectors = (const Stored*)op.source.store->columns[kVector];
   const u32 groups = ceil_div<u32>(op.bags.batch, kBags), features = op.feature_count;
   // Narrow rows of short bags go sample by sample, so that a warp writes whole lines. The others
   // go feature by feature, so that neighbouring teams have bags of similar length.

@@ -5,7 +5,7 @@ using namespace heterps;
 using Rule = HPS_RULE;
 
 // Each lane admits one key; then the warp's teams share out the new rows.
-HPS_KERNEL insert(LocateOp op) {
+HPS_KERNEL insert(Located op) {
   const Store store = *op.store;
   // The word may be raised while this kernel runs, and the warp must agree on what it saw.
   if (__any_sync(kWholeWarp, *store.fault.word != 0)) return;

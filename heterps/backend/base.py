@@ -17,6 +17,7 @@ from heterps.backend.operands import (
     KeyList,
     Placement,
     RowFormat,
+    Rows,
     Segments,
     Source,
     Words,
@@ -108,14 +109,14 @@ class Backend(ABC):
 
     # The index.
 
-    def find(self, store: int, keys: KeyList) -> Tensor:
-        rows = self.ints(keys.bound)
-        self._run("find", ANY_FORMAT, keys.bound, (store, *keys.words(), rows.data_ptr()))
+    def find(self, store: int, row: RowFormat, keys: KeyList) -> Rows:
+        rows = Rows(store, row, keys, self.ints(keys.bound))
+        self._run("find", ANY_FORMAT, keys.bound, rows.words())
         return rows
 
-    def insert(self, store: int, row: RowFormat, distinct: KeyList, rows: Tensor) -> None:
+    def insert(self, distinct: Rows) -> None:
         """Creates the rows that `find` reported missing, and fills in their numbers."""
-        self._run("insert", row, distinct.bound, (store, *distinct.words(), rows.data_ptr()))
+        self._run("insert", distinct.format, distinct.keys.bound, distinct.words())
 
     def erase(self, store: int, keys: KeyList) -> None:
         self._run("erase", ANY_FORMAT, keys.bound, (store, *keys.words()))
@@ -141,9 +142,9 @@ class Backend(ABC):
     def pool(
         self, source: Source, bags: Bags, features: Features, weights: Tensor | None, out: Tensor
     ) -> None:
-        words = (source.store, *bags.words(), *features.own_words(), *source.words())
-        words += (address(weights), *matrix_words(out, features.aligned))
-        keys_a_bag = source.keys.keys.numel() / max(bags.count, 1)
+        words = (*source.rows.words(), address(source.restore), source.unborn, *bags.words())
+        words += (*features.own_words(), address(weights), *matrix_words(out, features.aligned))
+        keys_a_bag = source.rows.keys.keys.numel() / max(bags.count, 1)
         self._pool(source, bags.batch * features.own_count, keys_a_bag, words)
 
     def weight_grad(self, placement: Placement, values: Tensor, grad: Tensor, out: Tensor) -> None:
@@ -152,10 +153,9 @@ class Backend(ABC):
         words = (*source, *matrix_words(grad, placement.features.aligned), out.data_ptr())
         self._run("weight_grad", RowFormat(dim), count, words)
 
-    def assign(
-        self, located: Words, row: RowFormat, bound: int, sources: Tensor, values: Tensor
-    ) -> None:
-        self._run("assign", row, bound, (*located, sources.data_ptr(), values.data_ptr()))
+    def assign(self, distinct: Rows, sources: Tensor, values: Tensor) -> None:
+        words = (*distinct.words(), sources.data_ptr(), values.data_ptr())
+        self._run("assign", distinct.format, distinct.keys.bound, words)
 
     # Gradients.
 
@@ -166,13 +166,14 @@ class Backend(ABC):
         self._reduce("reduce", RowFormat(dim), segments, words)
         return sums
 
-    def push(self, located: Words, row: RowFormat, segments: Segments, grad: Tensor) -> None:
+    def push(self, distinct: Rows, segments: Segments, grad: Tensor) -> None:
         """`reduce` and `apply` in one pass, with the same bits."""
         source = (*segments.words(), *matrix_words(grad, segments.aligned))
-        self._reduce("push", row, segments, (*located, *source, 0))
+        self._reduce("push", distinct.format, segments, (*distinct.words(), *source, 0))
 
-    def apply(self, located: Words, row: RowFormat, sums: Tensor, factor: Tensor | None) -> None:
-        self._run("apply", row, len(sums), (*located, sums.data_ptr(), address(factor)))
+    def apply(self, distinct: Rows, sums: Tensor, factor: Tensor | None) -> None:
+        words = (*distinct.words(), sums.data_ptr(), address(factor))
+        self._run("apply", distinct.format, distinct.keys.bound, words)
 
     def accumulate(
         self, distinct: KeyList, sums: Tensor, restore: Tensor, kept: Tensor | None, to: Tensor

@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         return nullcontext(segments)
 
     def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
-        _call("pool", words, source.format)
+        _call("pool", words, source.rows.format)
 
     def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
         _call(name, words, row)

@@ -136,7 +136,7 @@ class CudaBackend(Backend):
 
     def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
         # pool_short takes up to four bags a team, and gains when most of them have one key.
-        row = source.format
+        row = source.rows.format
         kernel = "pool_unborn" if source.unborn else "pool_short" if keys_a_bag < 2 else "pool_long"
         teams = _ceil_div(bags, 4) if kernel == "pool_short" else bags
         self._launch(kernel, row, _ceil_div(teams * _lanes(row.dim), BLOCK) or 1, words)

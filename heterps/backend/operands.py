@@ -101,19 +101,25 @@ class Distinct:
     first_positions: Tensor
 
 
-class Source(NamedTuple):
-    """The rows that a pull reads: position p has rows[restore[p]], or rows[p] with no `restore`."""
+class Rows(NamedTuple):
+    """Keys with their row numbers, in the store at the address `store`."""
 
     store: int
     format: RowFormat
-    restore: Tensor | None
     keys: KeyList
-    rows: Tensor
-    unborn: bool
-    """A key with no row reads its initial value, not zeros."""
+    numbers: Tensor
 
     def words(self) -> Words:
-        return address(self.restore), *self.keys.words(), self.rows.data_ptr(), self.unborn
+        return self.store, *self.keys.words(), self.numbers.data_ptr()
+
+
+class Source(NamedTuple):
+    """What a pull reads. Position p has the row at restore[p], or at p with no `restore`."""
+
+    rows: Rows
+    restore: Tensor | None
+    unborn: bool
+    """A key with no row reads its initial value, not zeros."""
 
 
 @dataclass(slots=True)

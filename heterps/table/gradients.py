@@ -113,10 +113,9 @@ class Gradients:
 
     def apply(self, factor: Tensor | None) -> None:
         """Gives each row one update, from `factor` times its sum. `prepare` comes first."""
-        store = self._store
+        backend = self._store.backend
         if self._sums is None:
             (only,) = self._recorded
-            plan, grad = only.plan, readable(only.grad)
-            store.backend.push(plan.target.words(), store.format, plan.segments, grad)
+            backend.push(only.plan.target.current_rows(), only.plan.segments, readable(only.grad))
         else:
-            store.backend.apply(self._sums.target.words(), store.format, self._sums.values, factor)
+            backend.apply(self._sums.target.current_rows(), self._sums.values, factor)

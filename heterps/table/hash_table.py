@@ -14,7 +14,7 @@ from heterps.table.checks import key_vector, row_matrix, unsupported, whole_numb
 from heterps.table.config import TableConfig
 from heterps.table.fault import Fault
 from heterps.table.memo import Memo
-from heterps.table.plan import Batch, Located, Mode, describe_features, group_keys, pull
+from heterps.table.plan import Batch, Mode, describe_features, group_keys, pull
 from heterps.table.store import Store, Table
 
 
@@ -80,7 +80,7 @@ class HashTable:
     def _pull(self, keys: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
         batch = Batch.unbagged(self._keys(keys))
         out = self._store.backend.floats(len(keys), self.config.dim)
-        return out, pull(self._store, batch, self._features(), mode, len(keys), out).rows
+        return out, pull(self._store, batch, self._features(), mode, len(keys), out).rows.numbers
 
     def pull(self, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one."""
@@ -96,7 +96,7 @@ class HashTable:
         store, keys = self._store, self._keys(keys)
         grads = row_matrix("grads", grads, keys, self.config.dim)
         distinct, segments = group_keys(store.backend, self._place(keys), keys)
-        store.backend.push(Located(store, distinct).words(), store.format, segments, grads)
+        store.backend.push(store.locate(distinct), segments, grads)
         store.settle(range(self._index, self._index + 1))
 
     def assign(self, keys: Tensor, values: Tensor) -> None:
@@ -107,9 +107,8 @@ class HashTable:
         keys = keys.flip(0)
         distinct = backend.dedup(keys, self._place(keys).tables, len(keys))
         with store.thawed(self._index):
-            located = store.located(distinct.list, store.locate_now(distinct.list))
-        last_positions = len(keys) - 1 - distinct.first_positions
-        backend.assign(located, store.format, len(keys), last_positions, values)
+            rows = store.locate_now(distinct.list)
+        backend.assign(rows, len(keys) - 1 - distinct.first_positions, values)
 
     def _check_range(self, values: Tensor) -> None:
         dtype = self.config.dtype

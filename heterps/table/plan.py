@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from heterps.backend import Backend, structs
-from heterps.backend.operands import Bags, Features, KeyList, Placement, Segments, Source
+from heterps.backend.operands import Bags, Features, KeyList, Placement, Rows, Segments, Source
 from heterps.backend.structs import Feature
 from heterps.table.store import Store
 
@@ -43,18 +43,15 @@ class Located:
 
     store: Store
     keys: KeyList
-    rows: Tensor | None = None
+    rows: Rows | None = None
     epoch: int = -1
 
-    def current_rows(self) -> Tensor:
+    def current_rows(self) -> Rows:
         """Finds the rows, and creates the missing ones, if rows may have moved since last time."""
         if self.rows is None or self.epoch != self.store.epoch:
             self.store.relocations += self.rows is not None
             self.rows, self.epoch = self.store.locate(self.keys), self.store.epoch
         return self.rows
-
-    def words(self) -> tuple[int, ...]:
-        return self.store.located(self.keys, self.current_rows())
 
 
 @dataclass(slots=True)
@@ -80,7 +77,7 @@ class Batch:
 
 class Pulled(NamedTuple):
     placement: Placement
-    rows: Tensor
+    rows: Rows
     """Of the distinct keys if the pull creates rows, else of each position."""
     values: Tensor | None
     """Each position's vector, if the weights need a gradient."""
@@ -97,8 +94,8 @@ def pull(
     if features.any_mean and (mode is Mode.TRAIN or keep_values):
         placement.divisors = backend.divisors(placement)
 
-    def read(restore: Tensor | None, keys: KeyList, rows: Tensor) -> Pulled:
-        source = Source(store.address, store.format, restore, keys, rows, mode is Mode.PREVIEW)
+    def read(restore: Tensor | None, rows: Rows) -> Pulled:
+        source = Source(rows, restore, mode is Mode.PREVIEW)
         bags = batch.bags if features.pooled else Bags(count, count)
         backend.pool(source, bags, features, batch.weights, out)
         if not keep_values:
@@ -108,14 +105,13 @@ def pull(
         return Pulled(placement, rows, values)
 
     if mode in (Mode.READ, Mode.PREVIEW):
-        keys = KeyList(batch.keys, placement.tables, count)
-        return read(None, keys, backend.find(store.address, keys))
+        return read(None, store.find(KeyList(batch.keys, placement.tables, count)))
     distinct = backend.dedup(batch.keys, placement.tables, bound)
     target = Located(store, distinct.list)
     if mode is Mode.CREATE:
-        return read(distinct.restore, distinct.list, target.current_rows())
+        return read(distinct.restore, target.current_rows())
     with backend.grouping(distinct, placement, batch.weights) as segments:
-        pulled = read(distinct.restore, distinct.list, target.current_rows())
+        pulled = read(distinct.restore, target.current_rows())
     return Pulled(placement, pulled.rows, pulled.values, Plan(target, segments))
 
 

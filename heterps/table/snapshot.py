@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from heterps.backend.operands import KeyList
 from heterps.backend.structs import COLUMNS
 from heterps.table.config import signed
 from heterps.table.store import Store
@@ -94,6 +93,6 @@ def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
     with store.thawed(table):
         for chunk in _chunks(store, len(saved)):
             keys = saved[chunk].to(backend.device).contiguous()
-            rows = store.locate_now(KeyList(keys, backend.ints(len(keys)).fill_(table), len(keys)))
+            rows = store.locate_now(store.key_list(table, keys)).numbers
             for column in store.layout.columns:
                 store.arena.cells(column)[rows] = snapshot[column.name][chunk].to(backend.device)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from heterps.backend import Backend, structs
-from heterps.backend.operands import KeyList, Words
+from heterps.backend.operands import KeyList, Rows
 from heterps.errors import CapacityError, StateError
 from heterps.table.arena import Arena
 from heterps.table.config import TableConfig
@@ -54,8 +54,8 @@ class Table:
         )
 
 
-def _count_missing(distinct: KeyList, rows: Tensor) -> int:
-    return int((rows[: distinct.size()] == structs.MISSING).sum())
+def _count_missing(rows: Rows) -> int:
+    return int((rows.numbers[: rows.keys.size()] == structs.MISSING).sum())
 
 
 class Store:
@@ -139,26 +139,29 @@ class Store:
 
     # Keys and rows.
 
-    def locate(self, distinct: KeyList) -> Tensor:
+    def key_list(self, table: int, keys: Tensor) -> KeyList:
+        return KeyList(keys, self.backend.ints(len(keys)).fill_(table), len(keys))
+
+    def find(self, keys: KeyList) -> Rows:
+        return self.backend.find(self.address, self.format, keys)
+
+    def locate(self, distinct: KeyList) -> Rows:
         """The rows of distinct keys, created where they are missing."""
-        rows = self.backend.find(self.address, distinct)
+        rows = self.find(distinct)
         if self.backend.runtime.capturing():
             self._capture_keys += distinct.bound
         else:
-            self._make_room(distinct, rows)
-        self.backend.insert(self.address, self.format, distinct, rows)
+            self._make_room(rows)
+        self.backend.insert(rows)
         return rows
 
-    def locate_now(self, distinct: KeyList) -> Tensor:
+    def locate_now(self, distinct: KeyList) -> Rows:
         """As `locate`, for a load: it waits for the device, and leaves no headroom."""
-        rows = self.backend.find(self.address, distinct)
-        self.reserve(self.rows() + _count_missing(distinct, rows))
+        rows = self.find(distinct)
+        self._top_up(self.rows() + _count_missing(rows), 0)
         self._gauge.offer(distinct.bound)
-        self.backend.insert(self.address, self.format, distinct, rows)
+        self.backend.insert(rows)
         return rows
-
-    def located(self, distinct: KeyList, rows: Tensor) -> Words:
-        return self.address, *distinct.words(), rows.data_ptr()
 
     def erase(self, keys: KeyList) -> None:
         self.backend.erase(self.address, keys)
@@ -166,8 +169,7 @@ class Store:
         self._wait()
 
     def clear(self, table: int) -> None:
-        keys, _ = self.entries(table)
-        self.erase(KeyList(keys, self.backend.ints(len(keys)).fill_(table), len(keys)))
+        self.erase(self.key_list(table, self.entries(table)[0]))
 
     def entries(self, table: int) -> tuple[Tensor, Tensor]:
         """A table's keys in ascending order, and their rows."""
@@ -229,11 +231,11 @@ class Store:
             self.settle()
         return self._gauge.most_rows() + keys <= self._limit
 
-    def _make_room(self, distinct: KeyList, rows: Tensor) -> None:
-        keys = distinct.bound
+    def _make_room(self, rows: Rows) -> None:
+        keys = rows.keys.bound
         # Once there is a graph, replays that the gauge knows nothing of may have added rows.
         if self._capture_keys or self._replay_keys or not self._surely_fits(keys):
-            self._top_up(self.rows() + _count_missing(distinct, rows), keys)
+            self._top_up(self.rows() + _count_missing(rows), keys)
         self._gauge.offer(keys)
 
     def prepare_replay(self) -> None:
