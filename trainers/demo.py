@@ -11,7 +11,7 @@ from .metrics import auc
 from .schema import Feature, Kind, Schema
 
 _TRAIN_ROWS, _VALID_ROWS, _TEST_ROWS = 200_000, 20_000, 20_000
-_USERS, _ITEMS, _SITES, _TAGS = 2_000, 1_000, 50, 40
+_USERS, _ITEMS, _SITES, _TAGS = 500, 200, 30, 20
 _MAX_TAGS = 4
 _TASTE_DIM = 2
 _BASE_LOGIT = -1.5

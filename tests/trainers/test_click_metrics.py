@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from heterps_trainers.metrics import Scores, auc, log_loss
 from sklearn import metrics
+
+from heterps_trainers.metrics import Scores, auc, log_loss
 
 
 @pytest.mark.parametrize("decimals", [0, 1, 8])

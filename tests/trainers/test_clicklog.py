@@ -1,9 +1,10 @@
 from itertools import chain
 
 import numpy as np
-from heterps_trainers.clicklog import Bags, ClickLog
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from heterps_trainers.clicklog import Bags, ClickLog
 
 FEATURES = ("a", "b", "c")
 Sample = tuple[list[int], ...]

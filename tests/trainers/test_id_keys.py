@@ -3,9 +3,10 @@ import re
 import numpy as np
 import pyarrow as pa
 import pytest
-from heterps_trainers.keys import bucket_keys, fnv1a, id_keys
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from heterps_trainers.keys import bucket_keys, fnv1a, id_keys
 
 
 def unsigned(keys: np.ndarray) -> list[int]:

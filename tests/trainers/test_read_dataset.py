@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+
 from heterps_trainers import dataset, lines
 from heterps_trainers.cells import DataError
 from heterps_trainers.clicklog import ClickLog

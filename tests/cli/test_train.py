@@ -1,0 +1,143 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import typer
+from typer.testing import CliRunner
+
+from heterps.cli.train import train
+
+app = typer.Typer()
+app.command()(train)
+
+
+def report(*arguments: object) -> dict:
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout, parse_constant=pytest.fail)
+
+
+def command(*arguments: object, **environment: str) -> subprocess.CompletedProcess[str]:
+    line = [sys.executable, "-m", "heterps", "train", *map(str, arguments)]
+    return subprocess.run(
+        line, capture_output=True, text=True, check=False, env=os.environ | environment
+    )
+
+
+def write_log(path: Path, rows: int, header: str = "label,user,site") -> Path:
+    """Of 20 users on 3 sites, the odd ones click, nine times in ten."""
+    random = np.random.default_rng(rows)
+    users, sites = random.integers(0, 20, rows), random.integers(0, 3, rows)
+    labels = (users + (random.random(rows) < 0.1)) % 2
+    cells = np.stack([labels, users, sites], axis=1)
+    np.savetxt(path, cells, "%d,%d,site-%d", header=header, comments="")
+    return path
+
+
+@pytest.fixture
+def data() -> Path:
+    folder = os.environ.get("HETERPS_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("HETERPS_TEST_DATA does not name a folder of real click logs")
+    return Path(folder)
+
+
+def test_the_report_counts_all_training_files(tmp_path: Path, device: str) -> None:
+    files = [write_log(tmp_path / f"{rows}.csv", rows) for rows in (1500, 2500)]
+    found = report(*files, "--test", write_log(tmp_path / "test.csv", 500), "--device", device)
+    assert found["rows"] == 4000
+    assert found["positives"] == sum(file.read_text().count("\n1,") for file in files)
+    assert found["held_out_rows"] == 400
+    assert found["keys"] == 23
+    assert found["features"] == {"site": "id", "user": "id"}
+    assert found["test_auc"] > 0.85
+    assert torch.device(found["device"]).type == device
+    assert found["samples_per_s"] > 0
+    assert not found["synthetic"]
+
+
+def test_the_seed_alone_decides_the_result(tmp_path: Path, device: str) -> None:
+    log = write_log(tmp_path / "log.csv", 2000)
+    first, again, other = (
+        report(log, "--test", log, "--epochs", 2, "--seed", seed, "--device", device)
+        | {"samples_per_s": None}
+        for seed in (1, 1, 2)
+    )
+    assert first == again
+    assert first["test_logloss"] != other["test_logloss"]
+
+
+def test_figures_that_do_not_exist_are_null(tmp_path: Path, device: str) -> None:
+    log = tmp_path / "log.csv"
+    log.write_text("label,user,blank\n0,1,\n0,,\n")
+    alone = report(log, "--batch-size", 1, "--device", device)
+    assert [alone[name] for name in ("valid_auc", "test_auc", "test_logloss")] == [None] * 3
+    assert (alone["keys"], alone["held_out_rows"]) == (1, 0)
+
+    one_class = report(log, "--valid", log, "--test", log, "--device", device)
+    assert one_class["test_auc"] is None
+    assert one_class["test_logloss"] == one_class["valid_logloss"] > 0
+
+
+def test_the_demo_comes_near_the_best_possible_auc(device: str) -> None:
+    found = report("--demo", "--epochs", 3, "--device", device)
+    assert found["synthetic"]
+    assert found["best_possible_auc"] > 0.8
+    assert 0 < found["best_possible_auc"] - found["test_auc"] < 0.04
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "give a FILE"), (["--demo", "log.csv"], "no files"), (["--demo", "--model", "x"], "'x'")],
+)
+def test_bad_arguments_are_explained(arguments: list[str], message: str) -> None:
+    with pytest.raises(ValueError, match=message):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_progress_goes_to_stderr_and_shows_names_as_they_are(tmp_path: Path) -> None:
+    log = write_log(tmp_path / "[bold].csv", 100, header="label,[/red],a.b :smile:")
+    result = command(log, "--epochs", 1, "--json", FORCE_COLOR="1", TERM="xterm")
+    assert result.returncode == 0, result.stderr
+    expected = "cuda" if torch.cuda.is_available() else "cpu"
+    assert torch.device(json.loads(result.stdout)["device"]).type == expected
+    assert "'[/red]', 'a.b :smile:'" in result.stderr
+    assert "%" in result.stderr
+
+
+def test_a_bad_row_is_one_line_on_stderr(tmp_path: Path) -> None:
+    log = tmp_path / "[red].csv"
+    log.write_text("label,user\n1,a\n[/b],b\n")
+    result = command(log, "--json")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"{log}, line 3: column 'label' holds '[/b]'" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "rows", "least_auc"),
+    [("movietweetings", "csv.gz", 80_000, 0.80), ("criteo", "tsv.gz", 19_881, 0.745)],
+)
+def test_defaults_learn_real_logs(
+    data: Path, device: str, name: str, suffix: str, rows: int, least_auc: float
+) -> None:
+    log, valid, test = (data / name / f"{part}.{suffix}" for part in ("train", "valid", "test"))
+    found = report(log, "--valid", valid, "--test", test, "--device", device)
+    assert found["rows"] == rows
+    assert found["test_auc"] >= least_auc
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "counts"),
+    [("deepctr_criteo", "label", (200, 49)), ("taobao_click_sequence", "clk", (100, 4))],
+)
+def test_logs_from_other_projects_train(
+    data: Path, device: str, name: str, label: str, counts: tuple[int, int]
+) -> None:
+    found = report(data / "formats" / f"{name}.csv.gz", "--label", label, "--device", device)
+    assert (found["rows"], found["positives"]) == counts

@@ -1,0 +1,38 @@
+"""The settings of a training run."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """What to train and how.
+
+    Attributes:
+        model: A name in `models.MODELS`.
+        dim: The width of each feature's embedding.
+        epochs: The most passes over the training samples.
+        patience: Training stops after this many epochs in a row without a better validation score.
+        batch_size: Samples in a step.
+        lr: Adagrad's rate for the embedding rows.
+        dense_lr: Adam's rate for the dense layers.
+        seed: Decides the initial weights and the order of the samples.
+        device: A torch device, or None for the GPU if there is one.
+    """
+
+    model: str = "deepfm"
+    dim: int = 16
+    epochs: int = 20
+    patience: int = 2
+    batch_size: int = 512
+    lr: float = 0.05
+    dense_lr: float = 1e-3
+    seed: int = 0
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("dim", "epochs", "patience", "batch_size", "lr", "dense_lr"):
+            if not 0 < (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"{name} is {value}; it must be a finite number above 0")
+        if not 0 <= self.seed < 2**63:
+            raise ValueError(f"seed is {self.seed}; it must be from 0 to 2^63-1")

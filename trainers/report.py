@@ -1,0 +1,70 @@
+"""The result of a training run."""
+
+import json
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """The figures that `heterps train` prints. One that does not apply is None, never NaN.
+
+    Attributes:
+        model: The model's name.
+        device: Where it trained.
+        seed: The run's seed.
+        synthetic: Whether the data was generated.
+        features: Each feature's kind, by name.
+        rows: Rows in the training files.
+        positives: Those of them whose label is 1.
+        held_out_rows: Those of them that were used for validation instead of training.
+        keys: Rows in the embedding tables.
+        epochs: Epochs that ran.
+        best_epoch: The epoch that the scores come from.
+        samples_per_s: Samples trained on in a second, without reading and validation.
+        best_possible_auc: For synthetic data, the test AUC of the true click probabilities.
+    """
+
+    model: str
+    device: str
+    seed: int
+    synthetic: bool
+    features: dict[str, str]
+    rows: int
+    positives: int
+    held_out_rows: int
+    keys: int
+    epochs: int
+    best_epoch: int
+    samples_per_s: float
+    valid_auc: float | None
+    valid_logloss: float | None
+    test_auc: float | None
+    test_logloss: float | None
+    best_possible_auc: float | None = None
+
+    def to_json(self) -> str:
+        """Returns one JSON object, on one line."""
+        return json.dumps(asdict(self), allow_nan=False)
+
+    def to_text(self) -> str:
+        """Returns a few lines for a person to read."""
+        source = " (synthetic data)" if self.synthetic else ""
+        lines = {
+            "rows": f"{self.rows:,}, of which {self.positives:,} are positive{source}",
+            "model": f"{self.model} with {self.keys:,} keys",
+            "speed": f"{self.samples_per_s:,.0f} samples/s on {self.device}",
+            "best epoch": f"{self.best_epoch} of {self.epochs}",
+        }
+        if self.valid_logloss is not None:
+            lines["validation"] = describe_scores(self.valid_auc, self.valid_logloss)
+        if self.test_logloss is not None:
+            lines["test"] = describe_scores(self.test_auc, self.test_logloss)
+        if self.best_possible_auc is not None:
+            lines["best possible"] = f"AUC {self.best_possible_auc:.4f}"
+        return "\n".join(f"{name:<15}{value}" for name, value in lines.items())
+
+
+def describe_scores(auc: float | None, logloss: float) -> str:
+    """Returns the two scores in words."""
+    ranking = "no AUC (all labels are the same)" if auc is None else f"AUC {auc:.4f}"
+    return f"{ranking}, log loss {logloss:.4f}"
