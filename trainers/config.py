@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+# A row has at most 4096 columns, and one of them is the linear weight.
+_MAX_DIM = 4095
+
 
 @dataclass(frozen=True)
 class TrainConfig:
@@ -25,7 +28,7 @@ class TrainConfig:
     epochs: int = 20
     patience: int = 2
     batch_size: int = 512
-    lr: float = 0.05
+    lr: float = 0.025
     dense_lr: float = 1e-3
     seed: int = 0
     device: str | None = None
@@ -34,5 +37,7 @@ class TrainConfig:
         for name in ("dim", "epochs", "patience", "batch_size", "lr", "dense_lr"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} is {value}; it must be a finite number above 0")
+        if self.dim > _MAX_DIM:
+            raise ValueError(f"dim is {self.dim}; it must be at most {_MAX_DIM}")
         if not 0 <= self.seed < 2**63:
             raise ValueError(f"seed is {self.seed}; it must be from 0 to 2^63-1")

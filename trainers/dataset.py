@@ -48,7 +48,9 @@ def read_dataset(
         raise ValueError("there is no training file; give at least one")
     # A mistyped path is reported now, not after the training files have been read.
     for path in filter(None, [*train, valid, test]):
-        if not path.exists() or path.is_dir():
+        if path.is_dir():
+            raise DataError(path, None, "this is a folder; name the files in it")
+        if not path.exists():
             raise DataError(path, None, "there is no such file")
 
     blocks = _training_blocks(train)

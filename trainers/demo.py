@@ -13,8 +13,7 @@ from .schema import Feature, Kind, Schema
 _TRAIN_ROWS, _VALID_ROWS, _TEST_ROWS = 200_000, 20_000, 20_000
 _USERS, _ITEMS, _SITES, _TAGS = 500, 200, 30, 20
 _MAX_TAGS = 4
-_TASTE_DIM = 2
-_BASE_LOGIT = -1.5
+_BASE_LOGIT = -2.0
 
 _SCHEMA = Schema(
     "label",
@@ -37,7 +36,7 @@ class Demo:
 
 @dataclass(frozen=True)
 class _Draws:
-    """For each draw of an id: its key, what it adds to the logit, and its hidden vector."""
+    """For each draw of an id: its key, what it adds to the logit, and its factor in an affinity."""
 
     keys: NDArray[np.int64]
     effects: NDArray[np.float64]
@@ -54,7 +53,7 @@ def generate_demo(seed: int) -> Demo:
 
     tag_sums = np.bincount(np.repeat(np.arange(rows), tag_counts), tags.effects, minlength=rows)
     logits = _BASE_LOGIT + user.effects + item.effects + site.effects
-    logits += tag_sums / np.maximum(tag_counts, 1) + np.sum(user.tastes * item.tastes, axis=1)
+    logits += tag_sums / np.maximum(tag_counts, 1) + user.tastes * item.tastes
     labels = (random.logistic(size=rows) < logits).astype(np.float32)
 
     one_each = np.ones(rows, np.int32)
@@ -74,7 +73,7 @@ def _draw(random: np.random.Generator, ids: int, count: int) -> _Draws:
     """Makes `ids` random 64-bit ids, and draws from them with a popularity that follows Zipf."""
     keys = random.integers(-(2**63), 2**63, ids, dtype=np.int64)
     effects = random.normal(0.0, 0.7, ids)
-    tastes = random.normal(0.0, 0.7, (ids, _TASTE_DIM))
+    tastes = random.normal(0.5, 1.0, ids)
     popularity = 1.0 / np.arange(10, ids + 10)
     drawn = random.choice(ids, count, p=popularity / popularity.sum())
     return _Draws(keys[drawn], effects[drawn], tastes[drawn])

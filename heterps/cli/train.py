@@ -12,7 +12,7 @@ from heterps_trainers.config import TrainConfig
 def train(
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="FILE...", help="CSV with a header, or raw Criteo; plain or gzipped."),
+        Argument(metavar="FILE", help="CSV with a header, or raw Criteo; plain or gzipped."),
     ] = None,
     *,
     valid: Annotated[

@@ -88,7 +88,7 @@ def test_the_demo_comes_near_the_best_possible_auc(device: str) -> None:
     found = report("--demo", "--epochs", 3, "--device", device)
     assert found["synthetic"]
     assert found["best_possible_auc"] > 0.8
-    assert 0 < found["best_possible_auc"] - found["test_auc"] < 0.04
+    assert 0 < found["best_possible_auc"] - found["test_auc"] < 0.015
 
 
 @pytest.mark.parametrize(
