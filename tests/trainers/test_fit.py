@@ -65,7 +65,7 @@ def test_scoring_unknown_keys_creates_no_rows(config: TrainConfig) -> None:
     model = build_model(FEATURES, config)
     unknown = np.arange(100, 110)
     history = fit(model, xor_log(0), make_log(unknown, unknown, unknown % 2), config)
-    assert history.best.valid.auc == 0.5
+    assert history.best.valid.logloss == pytest.approx(np.log(2), abs=0.02)
     assert model.count_keys() == 12
 
 
