@@ -124,7 +124,12 @@ class DeviceRegion:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
-        return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
+        return {
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 2,
+        }
 
     def view(self) -> Tensor:
         if not self.size:

@@ -60,7 +60,9 @@ class TableModule(torch.nn.Module):
         if not isinstance(other, TableModule):
             raise TypeError(f"share is a {type(other).__name__}; pass a heterps embedding module")
         if device is not None and resolve_device(device) != other.device:
-            raise ValueError(f"device={device!r} differs from share's, {other.device}; leave it out")
+            raise ValueError(
+                f"device={device!r} differs from share's, {other.device}; leave it out"
+            )
         shards = other.comm._shards
         for config in self._configs:
             if config.name in shards:

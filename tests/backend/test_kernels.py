@@ -1,0 +1,68 @@
+import emulator
+import every_kernel
+import pytest
+import torch
+from helpers import ClickModel, assert_same_bits, copied_state, train
+
+import heterps
+from heterps.backend import jit
+
+
+def test_every_cuda_kernel_gives_the_cpus_results_when_emulated(monkeypatch):
+    expected, launched, launch = every_kernel.run("cpu"), set(), emulator.Emulator.launch
+    emulator.install(monkeypatch)
+    monkeypatch.setattr(
+        emulator.Emulator, "launch", lambda *call: (launched.add(call[1]), launch(*call))
+    )
+    every_kernel.assert_matches(every_kernel.run("cpu"), expected)
+    assert launched == set(jit.kernel_sources())
+
+
+def test_every_cuda_kernel_gives_the_cpus_results(gpu):
+    every_kernel.assert_matches(every_kernel.run(gpu), every_kernel.run("cpu"))
+
+
+@pytest.mark.parametrize("count", [300_000, 5_000_000])
+def test_large_sums_have_the_same_bits_on_both_backends(gpu, count):
+    keys = (torch.rand(count) ** 8 * 10**7).long()
+    grads = torch.randn(count, 4)
+    assert_same_bits(
+        heterps.merge_grad(keys.to(gpu), grads.to(gpu)), heterps.merge_grad(keys, grads)
+    )
+
+
+def test_the_number_of_cpu_threads_changes_no_bit(threads):
+    states = []
+    for count in (1, 2, 7):
+        threads(count)
+        module = ClickModel("cpu").emb
+        optimizer, generator = heterps.Optimizer(module), torch.Generator().manual_seed(0)
+        for clip in (False, True):
+            keys = (torch.rand(3, 20_000, generator=generator) ** 3 * 50_000).long()
+            out = module({"user": keys[0], "item": keys[1], "history": keys[2]}).values()
+            out.backward(torch.randn(out.shape, generator=generator))
+            if clip:
+                optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+        states.append(copied_state(module))
+    assert_same_bits(states[1], states[0])
+    assert_same_bits(states[2], states[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_row_numbers_change_no_bit(device, dtype, permute_rows):
+    def run():
+        model = ClickModel(device, dtype=dtype)
+        optimizer = model.optimizer()
+        train(model, optimizer, range(3), samples=2000, vocabulary=30)
+        model.loss({"user": keys, "item": keys, "history": keys}).backward()
+        norm = optimizer.clip_grad_norm_(0.01)
+        optimizer.step()
+        return copied_state(model) | {"norm": norm}, model.emb.comm._stores[0].entries(0)[1]
+
+    keys = torch.arange(5000, device=device)
+    expected, rows = run()
+    permute_rows()
+    found, permuted = run()
+    assert (rows != permuted).float().mean() > 0.9
+    assert_same_bits(found, expected)

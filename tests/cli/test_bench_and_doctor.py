@@ -1,0 +1,58 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import heterps
+from heterps.bench.timing import WrongAnswerError
+from heterps.cli import app
+
+pytestmark = pytest.mark.usefixtures("threads")
+
+
+def invoke(command, status=0):
+    result = CliRunner().invoke(app, command.split(), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stdout
+
+
+def test_bench_step_reports_each_workload(device):
+    report = json.loads(
+        invoke(f"bench step sequence multihot cpu16 --scale 0.002 --device {device} --json")
+    )
+    assert [result["workload"] for result in report["results"]] == ["sequence", "multihot", "cpu16"]
+    assert [result["keys"] for result in report["results"]] == [2100, 16 * 214, 8 * 26]
+    assert all((r["replay_us"] is None) == (device == "cpu") for r in report["results"])
+
+
+def test_bench_step_times_nothing_if_the_answer_is_wrong(monkeypatch):
+    monkeypatch.setattr(heterps.Optimizer, "step", lambda self: None)
+    with pytest.raises(WrongAnswerError, match="an update"):
+        invoke("bench step small --scale 0.001 --device cpu")
+
+
+def test_bench_table_runs_at_half_load(device):
+    (result,) = json.loads(invoke(f"bench table 16 --rows 4000 --device {device} --json"))[
+        "results"
+    ]
+    assert (result["dim"], result["keys_a_call"], result["load_factor"]) == (16, 125, 0.5)
+    assert "assign new" in invoke(f"bench table 16 --rows 4000 --device {device}")
+
+
+def test_an_unknown_workload_is_named():
+    with pytest.raises(ValueError, match="no workload 'big'"):
+        invoke("bench step big")
+
+
+def test_doctor_names_the_backend_and_versions():
+    report = json.loads(invoke("doctor --json"))
+    assert report["backend"] == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert report["versions"]["heterps"] == heterps.__version__
+    assert report["problem"] is None
+
+
+def test_doctor_says_what_a_gpu_lacks(gpu_without_cupy):
+    text = invoke("doctor", status=1)
+    assert "A card, sm_90, 16 GiB" in text
+    assert "pip install" in text

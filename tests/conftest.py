@@ -1,0 +1,81 @@
+import sys
+import types
+
+import emulator
+import pytest
+import torch
+
+from heterps.backend.requirements import require_cuda
+from heterps.table.arena import Arena
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-cuda", action="store_true", help="run the CUDA kernels on the device 'cpu'"
+    )
+
+
+@pytest.fixture(autouse=True)
+def _same_start(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.config.getoption("--emulate-cuda"):
+        emulator.install(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=NO_GPU)])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture
+def permute_rows(monkeypatch):
+    """A function that makes arenas hand out their new rows in a random order from then on."""
+    grow, generator = Arena.grow, torch.Generator().manual_seed(1)
+
+    def grow_shuffled(arena, capacity):
+        start = arena.capacity
+        grow(arena, capacity)
+        arena.free_rows[start:] = start + torch.randperm(capacity - start, generator=generator)
+
+    return lambda: monkeypatch.setattr(Arena, "grow", grow_shuffled)
+
+
+@pytest.fixture(params=["in order", "permuted"])
+def row_order(request, permute_rows):
+    if request.param == "permuted":
+        permute_rows()
+
+
+@pytest.fixture
+def threads():
+    """torch.set_num_threads, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def gpu_without_cupy(monkeypatch):
+    card = types.SimpleNamespace(name="A card", major=9, minor=0, total_memory=2**34)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    require_cuda.cache_clear()
+
+
+@pytest.fixture
+def process_group():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,67 @@
+"""Runs the CUDA backend on a CPU, to test its logic where there is no GPU.
+
+It shows nothing of memory ordering, streams, graphs or speed.
+"""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+import tempfile
+from array import array
+from pathlib import Path
+
+from heterps.backend import jit
+from heterps.backend.base import ANY_FORMAT
+from heterps.backend.cuda import CudaBackend, Launcher
+from heterps.backend.host import HostRuntime
+
+PRELUDE = (Path(__file__).parent / "cuda.h").read_text().replace("#pragma once", "")
+COMPILE = "g++ -x c++ -std=c++17 -O1 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -w"
+CHECKS = (
+    "-fno-gnu-unique -fsanitize=alignment,integer-divide-by-zero -fsanitize-undefined-trap-on-error"
+)
+FAILURES = {1: "the words do not match its parameters", 2: "its threads deadlock"}
+
+
+@functools.cache
+def library(source, definitions):
+    text = PRELUDE + jit.source_text(source)
+    for kernel in (name for name, its in jit.kernel_sources().items() if its == source):
+        text += (
+            f'extern "C" int run_{kernel}(int blocks, const char* words, int bytes) '
+            f"{{ return emulator::launch({kernel}, blocks, words, bytes); }}\n"
+        )
+    command = [*COMPILE.split(), *CHECKS.split(), "-Wl,-Bsymbolic", *definitions]
+    with tempfile.TemporaryDirectory() as folder:
+        # The loader takes two files of one name and inode for one library.
+        path = Path(folder) / f"{source}{''.join(definitions)}.so"
+
+        def build():
+            subprocess.run([*command, "-o", path, "-"], input=text.encode(), check=True)
+            return path.read_bytes()
+
+        path.write_bytes(jit.cached(" ".join(command) + text, build))
+        return ctypes.CDLL(str(path))
+
+
+class Emulator(HostRuntime, Launcher):
+    multiprocessors = 1
+    spare_bytes = 2**24
+
+    def launch(self, kernel, row, blocks, words):
+        source = jit.kernel_sources()[kernel]
+        run = getattr(library(source, jit.macros(source, row)), f"run_{kernel}")
+        failure = run(blocks, array("q", words).tobytes(), 8 * len(words))
+        assert not failure, f"{kernel}: {FAILURES[failure]}"
+
+    @contextlib.contextmanager
+    def beside(self, launches, overlap):
+        yield
+        for kernel, blocks, words in launches:
+            self.launch(kernel, ANY_FORMAT, blocks, words)
+
+
+def install(monkeypatch):
+    """From now on, the device "cpu" has the emulated CUDA backend."""
+    monkeypatch.setattr("heterps.backend.CpuBackend", lambda: CudaBackend(Emulator()))

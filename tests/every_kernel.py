@@ -1,0 +1,61 @@
+"""A small run that launches every CUDA kernel, and returns what they computed.
+
+`make sanitize` runs it under compute-sanitizer.
+"""
+
+import torch
+
+import heterps
+from heterps import TableConfig, rules
+
+
+def run(device):
+    generator = torch.Generator().manual_seed(0)
+    results = []
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    def skewed_keys(count):
+        return (torch.rand(count, generator=generator) ** 12 * 5000).long().to(device) - 3
+
+    tables = [
+        TableConfig("a", 16, features=["a", "b"], pooling="mean", padding_key=-2),
+        TableConfig("c", 3, rule=rules.Adam(), dtype=torch.float16),
+    ]
+    module = heterps.EmbeddingBagCollection(tables, device=device)
+    optimizer = heterps.Optimizer(module)
+    for longest, lookups in ((1, 1), (7, 1), (2, 2)):
+        for _ in range(lookups):
+            lengths = torch.randint(longest + 1, (3 * 700,), generator=generator).to(device)
+            keys = skewed_keys(int(lengths.sum()))
+            weights = draw(len(keys)).requires_grad_()
+            batch = heterps.SparseBatch(["c", "a", "b"], keys, lengths, weights)
+            with torch.no_grad():
+                results.append(module(batch).values())
+            out = module(batch).values()
+            out.backward(draw(*out.shape))
+            results += [out.detach(), weights.grad]
+        if lookups > 1:
+            results.append(optimizer.clip_grad_norm_(1.0))
+        optimizer.step()
+    results += module.state_dict().values()
+
+    table = heterps.HashTable(TableConfig("t", 132, rule=rules.SGD(0.5)), device=device)
+    table.assign(skewed_keys(100), draw(100, 132))
+    table.push(skewed_keys(1500), draw(1500, 132))
+    table.erase(skewed_keys(50))
+    results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
+    return [result.cpu() for result in results]
+
+
+def assert_matches(found, expected):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        # A float16 row may round the other way after a difference in float32's last bit.
+        torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=1e-4)
+
+
+if __name__ == "__main__":
+    assert_matches(run("cuda"), run("cpu"))
+    print("The GPU's results match the CPU's.")

@@ -1,0 +1,91 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import heterps
+
+TESTS = Path(__file__).parent
+
+
+def rows_of(module, table):
+    """A table's keys and vectors, through the module's state_dict."""
+    state = module.state_dict()
+    return state[f"tables.{table}.keys"], state[f"tables.{table}.vector"].float()
+
+
+def copied_state(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
+def jagged(samples, longest, vocabulary, device, generator=None):
+    lengths = torch.randint(longest + 1, (samples,), generator=generator)
+    keys = torch.randint(vocabulary, (int(lengths.sum()),), generator=generator) * 2**40 - 5
+    return keys.to(device), lengths.to(device)
+
+
+def python_command(code):
+    """Arguments for subprocess that run code which may import heterps and these tests' modules."""
+    path = os.pathsep.join((str(TESTS), str(Path(heterps.__file__).parents[1])))
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:0] = {path!r}.split({os.pathsep!r})\n{code}",
+    ]
+
+
+def run_python(code, **environment):
+    done = subprocess.run(
+        python_command(code), env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class ClickModel(torch.nn.Module):
+    """Two stores, a table that two features share, mean pooling, and a dense layer."""
+
+    def __init__(self, device, rule=None, seed=0, dtype=torch.float32):
+        super().__init__()
+        options = {"rule": rule or heterps.rules.Adagrad(initial_accumulator=0.1), "dtype": dtype}
+        tables = [
+            heterps.TableConfig("user", 4, **options),
+            heterps.TableConfig("item", 8, features=["item", "history"], pooling="mean", **options),
+        ]
+        self.emb = heterps.EmbeddingBagCollection(tables, device=device, seed=seed)
+        self.top = torch.nn.Linear(20, 1, device=device)
+        with torch.no_grad():
+            self.top.weight.copy_(torch.linspace(-1, 1, 20))
+            self.top.bias.zero_()
+
+    def forward(self, batch):
+        return self.top(self.emb(batch).values())
+
+    def loss(self, batch):
+        return (self(batch).float() - 1).square().mean()
+
+    def optimizer(self, kind=torch.optim.SGD, **options):
+        return heterps.Optimizer(self, dense=kind(self.parameters(), lr=0.05, **options))
+
+
+def click_batch(number, device, samples=16, vocabulary=40):
+    generator = torch.Generator().manual_seed(number)
+    user, item = torch.randint(vocabulary, (2, samples), generator=generator).to(device) * 2**40 - 5
+    return {
+        "user": user,
+        "item": item,
+        "history": jagged(samples, 4, vocabulary, device, generator),
+    }
+
+
+def train(model, optimizer, numbers, **sizes):
+    for number in numbers:
+        model.loss(click_batch(number, model.emb.device, **sizes)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
