@@ -1,5 +1,6 @@
 """Sizes past 32 bits, running out of memory, leaks and forks."""
 
+import ctypes
 import gc
 import resource
 import weakref
@@ -41,6 +42,7 @@ def live_regions(device, monkeypatch):
 
 def usage(device):
     process = psutil.Process()
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed blocks that glibc keeps would count.
     on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
     return process.memory_info().rss, on_gpu, process.num_fds()
 
