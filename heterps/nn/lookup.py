@@ -86,8 +86,6 @@ class Lookup:
                 column += config.dim
         self.packer = Packer(self._backend, self.dims)
         self._routes: Memo[list[_Route]] = Memo(self._backend.runtime)
-        with torch.inference_mode(False):
-            self._anchor = self._backend.floats(0).requires_grad_()
 
     def _route(self, features: tuple[str, ...]) -> list[_Route]:
         present = set(features)
@@ -136,5 +134,7 @@ class Lookup:
             its_mode = mode if store.trainable else Mode.READ
             pulls.append(pull(store, batch, features, its_mode, bound, out))
         if differentiable:
-            out = _Record.apply(self._anchor, weights, (self._ledger, pulls, out))
+            # A lasting anchor would tie each backward to the stream of an earlier one.
+            anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
+            out = _Record.apply(anchor, weights, (self._ledger, pulls, out))
         return out, batch.bags

@@ -101,7 +101,8 @@ def test_a_replay_with_no_room_is_flagged_and_can_be_repeated(gpu):
 def test_a_replay_skips_a_step_whose_norm_is_not_finite(gpu, options):
     model, scale = ClickModel(gpu), torch.ones((), device=gpu)
     optimizer = model.optimizer(torch.optim.Adam, **options)
-    graph = captured(stepper(model, optimizer, clip=True), fresh_batch(0, gpu), scale)
+    static = fresh_batch(0, gpu)
+    graph = captured(stepper(model, optimizer, clip=True), static, scale)
     for value, moves in ((torch.inf, False), (1, True)):
         before = copied_state(model)
         scale.fill_(value)
@@ -111,7 +112,18 @@ def test_a_replay_skips_a_step_whose_norm_is_not_finite(gpu, options):
         assert {"top.weight", "emb.tables.item.vector"} <= changed if moves else not changed
 
 
+def test_an_output_kept_from_the_default_stream_does_not_spoil_a_capture(gpu):
+    module, keys = heterps.Embedding(4, name="t", device=gpu), torch.arange(9, device=gpu)
+    optimizer, graph, kept = heterps.Optimizer(module), torch.cuda.CUDAGraph(), module(keys)
+    with torch.cuda.graph(graph):
+        module(keys).sum().backward()
+        optimizer.step()
+    graph.replay()
+    assert (module(keys) < kept).all()
+
+
 def test_a_table_collected_during_a_capture_does_not_spoil_it(gpu):
+    gc.collect()  # Freeing an earlier test's graph would spoil the capture.
     doomed, graph, ones = ClickModel(gpu), torch.cuda.CUDAGraph(), torch.zeros(1, device=gpu)
     with torch.cuda.graph(graph):
         del doomed
