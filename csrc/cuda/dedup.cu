@@ -10,7 +10,7 @@ using namespace heterps;
 
 constexpr int kPerThread = 4;
 constexpr int kTile = kBlock * kPerThread;
-constexpr int kTileSlots = 2 * kTile;
+constexpr int kTileSlots = 4 * kTile;  // A warp waits for its longest probe, so the load is low.
 
 // The first occurrences among 32 positions, and how many come before them in their tile.
 struct alignas(8) Marks {
@@ -26,16 +26,35 @@ struct DedupScratch {
   i32* tile_bases;
 };
 
-// Adds `position` to a set, and returns the slot that its key shares. `seen` is the result of a
-// first claim on `slot`.
+// Adds a thread's keys to a set, and leaves in `at` the slot that each shares with its equals.
+// `at` starts at their home slots, and same(k, position) compares key k with an earlier one. The
+// keys probe in step, so that their loads overlap.
 template <class Same>
-HPS_FN u32 join_set(u32* slots, u32 slot_count, u32 slot, u32 seen, u32 position, Same same) {
-  while (seen && !same(~seen)) {
-    slot = slot + 1 == slot_count ? 0 : slot + 1;
-    seen = atomicCAS(slots + slot, 0u, ~position);
+HPS_FN void join_set(u32* slots, u32 slot_count, u32 first_position, bool (&pending)[kPerThread],
+                     u32 (&at)[kPerThread], Same same) {
+  bool any = false;
+#pragma unroll
+  for (int k = 0; k < kPerThread; ++k) any |= pending[k];
+  while (any) {
+    u32 seen[kPerThread];
+    bool equal[kPerThread];
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) {
+      seen[k] = pending[k] ? atomicCAS(slots + at[k], 0u, ~(first_position + k * kBlock)) : 0;
+    }
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) {
+      equal[k] = same(k, seen[k] ? ~seen[k] : 0);  // A branch here would make the loads take turns.
+    }
+    any = false;
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) {
+      const u32 own = ~(first_position + k * kBlock);
+      if (seen[k] && equal[k] && seen[k] < own) atomicMax(slots + at[k], own);
+      any |= pending[k] = seen[k] && !equal[k];
+      if (pending[k]) at[k] = at[k] + 1 == slot_count ? 0 : at[k] + 1;
+    }
   }
-  if (seen && seen < ~position) atomicMax(slots + slot, ~position);
-  return slot;
 }
 
 // Leaves each position's slot in `restore`. A tile first removes its own duplicates in shared
@@ -46,48 +65,41 @@ HPS_KERNEL hash_keys(DedupOp op, DedupScratch scratch) {
   __shared__ u32 tile_slots[kTileSlots];
   __shared__ u32 global_slots[kTile];
   const u32 base = blockIdx.x * kTile;
+  i64 key[kPerThread];
+  i32 table[kPerThread];
+  u32 leader[kPerThread], slot[kPerThread];
+  bool pending[kPerThread];
   for (int s = threadIdx.x; s < kTileSlots; s += kBlock) tile_slots[s] = 0;
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) {
     const u32 i = k * kBlock + threadIdx.x;
-    keys[i] = base + i < op.count ? op.keys[base + i] : 0;
-    tables[i] = base + i < op.count ? op.table(base + i) : kPadding;
+    keys[i] = key[k] = base + i < op.count ? op.keys[base + i] : 0;
+    tables[i] = table[k] = base + i < op.count ? op.table(base + i) : kPadding;
+    const u64 hash = key_hash(key[k], table[k]);
+    leader[k] = (u32)hash % kTileSlots;
+    slot[k] = (u32)high_product(hash, scratch.slot_count);
+    pending[k] = table[k] >= 0;
   }
   __syncthreads();
-
-  u32 leader[kPerThread] = {}, home[kPerThread] = {}, seen[kPerThread] = {};
-#pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    const u32 i = k * kBlock + threadIdx.x;
-    if (tables[i] < 0) continue;
-    const u64 hash = key_hash(keys[i], tables[i]);
-    const u32 slot = (u32)hash % kTileSlots;
-    home[k] = (u32)high_product(hash, scratch.slot_count);
-    leader[k] = join_set(tile_slots, kTileSlots, slot, atomicCAS(tile_slots + slot, 0u, ~i), i,
-                         [&](u32 j) { return keys[j] == keys[i] && tables[j] == tables[i]; });
-  }
-  __syncthreads();
-
-  // All of a thread's first claims go out before it looks at any answer.
-#pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    const u32 i = k * kBlock + threadIdx.x;
-    leader[k] = tables[i] < 0 ? kTile : ~tile_slots[leader[k]];
-    if (leader[k] == i) seen[k] = atomicCAS(scratch.slots + home[k], 0u, ~(base + i));
-  }
-#pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    const u32 i = k * kBlock + threadIdx.x;
-    if (leader[k] != i) continue;
-    global_slots[i] = join_set(scratch.slots, (u32)scratch.slot_count, home[k], seen[k], base + i,
-                               [&](u32 j) { return (op.keys[j] == keys[i]) & (op.table(j) == tables[i]); });
-  }
+  join_set(tile_slots, kTileSlots, threadIdx.x, pending, leader,
+           [&](int k, u32 i) { return (keys[i] == key[k]) & (tables[i] == table[k]); });
   __syncthreads();
 
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) {
-    const u32 i = k * kBlock + threadIdx.x;
-    if (base + i < op.count) op.restore[base + i] = tables[i] < 0 ? tables[i] : global_slots[leader[k]];
+    leader[k] = table[k] < 0 ? kTile : ~tile_slots[leader[k]];
+    pending[k] = leader[k] == k * kBlock + threadIdx.x;
+  }
+  join_set(scratch.slots, (u32)scratch.slot_count, base + threadIdx.x, pending, slot,
+           [&](int k, u32 i) { return (op.keys[i] == key[k]) & (op.table(i) == table[k]); });
+#pragma unroll
+  for (int k = 0; k < kPerThread; ++k) global_slots[k * kBlock + threadIdx.x] = slot[k];
+  __syncthreads();
+
+#pragma unroll
+  for (int k = 0; k < kPerThread; ++k) {
+    const u32 position = base + k * kBlock + threadIdx.x;
+    if (position < op.count) op.restore[position] = table[k] < 0 ? table[k] : global_slots[leader[k]];
   }
 }
 

@@ -16,88 +16,136 @@ HPS_FN void write_output(const Matrix<float>& out, Cell cell, const Vector& valu
   values.store(to, false);
 }
 
-HPS_FN void load_unborn(const PoolOp& op, i32 entry, Share<Stored>& values) {
-  const Table& table = op.source.store->tables[op.source.list.tables[entry]];
+// One key of a bag. Reaching its row takes a chain of dependent loads, so the lanes of a team each
+// follow one chain, and then pass the results round.
+struct Term {
+  i32 entry, row;
+  float weight;
+
+  static HPS_FN Term at(const PoolOp& op, i32 position, i32 end) {
+    const i32 entry = position < end ? op.entry(position) : kPadding;
+    return {entry, op.row(entry), position < end && op.weights ? op.weights[position] : 1.0f};
+  }
+  HPS_FN Term of_lane(int lane) const {
+    return {from_team_lane(entry, lane), from_team_lane(row, lane), from_team_lane(weight, lane)};
+  }
+};
+
+template <bool kUnborn>
+HPS_FN void load_term(const PoolOp& op, const Stored* vectors, Term term, Share<Stored>& values) {
+  values.clear();
+  if (term.row >= 0) values.load(vectors + (i64)term.row * kDim);
+  if (!kUnborn || term.row != kMissing) return;
+  const Table& table = op.source.store->tables[op.source.list.tables[term.entry]];
   if (table.frozen) return;
-  const u64 stream = key_stream(table.seed, op.source.list.keys[entry]);
+  const u64 stream = key_stream(table.seed, op.source.list.keys[term.entry]);
   for_elements([&](int i, int column) {
     values[i] = Element::nearest(initial_value(table, stream, column));
   });
 }
 
-// A team pools kBags neighbouring samples of one feature together, kKeys keys of each at a time,
-// so that it has kBags * kKeys rows in flight whether bags are short or long.
-template <int kBags, int kKeys, bool kUnborn>
-HPS_FN void pool_bags(const PoolOp& op, const Stored* vectors, const Feature feature, i32 sample) {
-  const i32 batch = (i32)op.bags.batch, first_bag = feature.source * batch;
-  i32 edges[kBags + 1], keys[kBags], longest = 0;
-  bool foreign[kBags];
-  Vector sums[kBags];
-#pragma unroll
-  for (int b = 0; b <= kBags; ++b) edges[b] = op.bags.begin(first_bag + least(sample + b, batch));
-#pragma unroll
-  for (int b = 0; b < kBags; ++b) {
-    longest = max(longest, edges[b + 1] - edges[b]);
-    keys[b] = 0;
-    foreign[b] = false;
-    sums[b].clear();
-  }
-
-  for (i32 done = 0; done < longest; done += kKeys) {
-    constexpr int kRows = kBags * kKeys;
-    i32 entries[kRows], rows[kRows];
-    float weights[kRows];
-    Share<Stored> values[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const i32 at = edges[r / kKeys] + done + r % kKeys;
-      const bool present = at < edges[r / kKeys + 1];
-      entries[r] = present ? op.entry(at) : kPadding;
-      weights[r] = present && op.weights ? op.weights[at] : 1.0f;
-    }
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) rows[r] = op.row(entries[r]);
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      values[r].clear();
-      if (rows[r] >= 0) values[r].load(vectors + (i64)rows[r] * kDim);
-      if (kUnborn && rows[r] == kMissing) load_unborn(op, entries[r], values[r]);
-    }
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int b = r / kKeys;
-      foreign[b] |= rows[r] == kForeign;
-      if (rows[r] == kPadding) continue;
-      ++keys[b];
-      for_elements([&](int i, int) { sums[b][i] += weights[r] * Element::load(values[r][i]); });
-    }
-  }
-
-#pragma unroll
-  for (int b = 0; b < kBags; ++b) {
-    if (sample + b >= batch || foreign[b]) continue;
-    if (feature.mean && keys[b] > 1) for_elements([&](int i, int) { sums[b][i] /= (float)keys[b]; });
-    write_output(op.out, {sample + b, feature.column}, sums[b]);
-  }
+HPS_FN void add_term(Term term, const Share<Stored>& values, Vector& sum) {
+  if (term.row == kPadding) return;
+  for_elements([&](int i, int) { sum[i] += term.weight * Element::load(values[i]); });
 }
 
-template <int kBags, int kKeys, bool kUnborn>
-HPS_FN void pool(const PoolOp& op) {
+// The team pools one bag, with kKeys rows in flight.
+template <int kKeys, bool kUnborn>
+HPS_FN void pool_bag(const PoolOp& op, const Stored* vectors, i32 begin, i32 end, bool mean,
+                     Cell cell) {
+  constexpr int kHeld = (kKeys + kLanes - 1) / kLanes;  // Terms that a lane holds.
+  Vector sum;
+  sum.clear();
+  i32 keys = 0;
+  for (i32 at = begin; at < end; at += kHeld * kLanes) {
+    Term held[kHeld];
+#pragma unroll
+    for (int h = 0; h < kHeld; ++h) held[h] = Term::at(op, at + h * kLanes + team_lane(), end);
+#pragma unroll 1
+    for (int done = 0; done < least(kHeld * kLanes, end - at); done += kKeys) {
+      Term terms[kKeys];
+      Share<Stored> values[kKeys];
+#pragma unroll
+      for (int k = 0; k < kKeys; ++k) {
+        terms[k] = held[k / kLanes].of_lane(done + k % kLanes);
+        load_term<kUnborn>(op, vectors, terms[k], values[k]);
+      }
+      if (terms[0].row == kForeign) return;
+#pragma unroll
+      for (int k = 0; k < kKeys; ++k) {
+        keys += terms[k].row != kPadding;
+        add_term(terms[k], values[k], sum);
+      }
+    }
+  }
+  if (mean && keys > 1) for_elements([&](int i, int) { sum[i] /= (float)keys; });
+  write_output(op.out, cell, sum);
+}
+
+struct Bag {
+  i32 begin, end, mean;
+  Cell cell;
+
+  // Bags go feature by feature, so that neighbours have similar lengths and share hot rows.
+  static HPS_FN Bag number(const PoolOp& op, u32 number) {
+    const Feature feature = op.features[op.bags.feature(number)];
+    const i32 sample = op.bags.sample(number), bag = feature.source * (i32)op.bags.batch + sample;
+    return {op.bags.begin(bag), op.bags.begin(bag + 1), feature.mean, {sample, feature.column}};
+  }
+};
+
+template <int kKeys, bool kUnborn>
+HPS_FN void pool_by_team(const PoolOp& op) {
   const Stored* vectors = (const Stored*)op.source.store->columns[kVector];
-  const u32 groups = ceil_div<u32>(op.bags.batch, kBags), features = op.feature_count;
-  // Narrow rows of short bags go sample by sample, so that a warp writes whole lines. The others
-  // go feature by feature, so that neighbouring teams have bags of similar length.
-  constexpr bool kBySample = kBags > 1 && kDim < 32;
-  for_items_by_team((i64)groups * features, [&](u32 item) {
-    const u32 feature = kBySample ? item % features : item / groups;
-    const u32 group = kBySample ? item / features : item % groups;
-    pool_bags<kBags, kKeys, kUnborn>(op, vectors, op.features[feature], group * kBags);
+  for_items_by_team(op.bags.batch * op.feature_count, [&](u32 number) {
+    const Bag bag = Bag::number(op, number);
+    pool_bag<kKeys, kUnborn>(op, vectors, bag.begin, bag.end, bag.mean, bag.cell);
   });
 }
 
-HPS_KERNEL pool_short(PoolOp op) { pool<kDepth, 1, false>(op); }
-HPS_KERNEL pool_long(PoolOp op) { pool<1, kDepth, false>(op); }
-HPS_KERNEL pool_unborn(PoolOp op) { pool<1, 1, true>(op); }
+HPS_KERNEL pool_long(PoolOp op) { pool_by_team<kDepth, false>(op); }
+HPS_KERNEL pool_unborn(PoolOp op) { pool_by_team<1, true>(op); }
+
+// Each lane finds one bag's first row. The team copies the bags that have no second key, several
+// at a time, and then pools the others one by one.
+HPS_KERNEL pool_short(PoolOp op) {
+  constexpr int kBags = kDepth < kLanes ? kDepth : kLanes;
+  const Stored* vectors = (const Stored*)op.source.store->columns[kVector];
+  const i64 count = op.bags.batch * op.feature_count;
+  for_items_by_warp(count, [&](i64 number) {
+    const Bag own = number < count ? Bag::number(op, (u32)number) : Bag{};
+    const bool longer = own.end - own.begin > 1;
+    const Term first =
+        number < count && !longer ? Term::at(op, own.begin, own.end) : Term{0, kForeign, 1.0f};
+    auto cell_of = [&](int lane) {
+      return Cell{from_team_lane(own.cell.row, lane), from_team_lane(own.cell.column, lane)};
+    };
+#pragma unroll 1
+    for (int done = 0; done < kLanes; done += kBags) {
+      Term terms[kBags];
+      Share<Stored> values[kBags];
+#pragma unroll
+      for (int b = 0; b < kBags; ++b) {
+        terms[b] = first.of_lane(done + b);
+        load_term<false>(op, vectors, terms[b], values[b]);
+      }
+#pragma unroll
+      for (int b = 0; b < kBags; ++b) {
+        const Cell cell = cell_of(done + b);
+        Vector sum;
+        sum.clear();
+        add_term(terms[b], values[b], sum);
+        if (terms[b].row != kForeign) write_output(op.out, cell, sum);
+      }
+    }
+    for (u32 rest = __ballot_sync(kWholeWarp, longer) & team_mask(); rest; rest &= rest - 1) {
+      const int lane = (__ffs(rest) - 1) % kLanes;
+      pool_bag<(kDepth + 1) / 2, false>(op, vectors, from_team_lane(own.begin, lane),
+                                        from_team_lane(own.end, lane),
+                                        from_team_lane(own.mean, lane), cell_of(lane));
+    }
+  });
+}
 
 HPS_KERNEL weight_grad(WeightGradOp op) {
   for_items_by_team(op.count, [&](i64 at) {

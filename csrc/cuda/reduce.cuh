@@ -58,7 +58,7 @@ HPS_FN bool climb(const ReduceScratch& scratch, i32 first, i32 pieces, i32 index
     u32* arrivals = &scratch.pieces.items[first + lead + level].arrivals;
     const u32 last = children - 1;
     const u32 before = team_lane() == 0 ? atomicInc(arrivals, last) : 0;  // Wraps back to 0.
-    if (__shfl_sync(team_mask(), before, 0, kLanes) != last) return false;
+    if (from_team_lane(before, 0) != last) return false;
     __threadfence();  // The children's sums must be read after their arrivals.
     sum_partials(partials + (i64)lead * kDim, stride, children, sum);
     index = lead;

@@ -33,6 +33,11 @@ HPS_FN void for_items_by_team(i64 count, Body body) {
 }
 
 template <class T>
+HPS_FN T from_team_lane(T value, int lane) {
+  return kLanes == 1 ? value : __shfl_sync(team_mask(), value, lane, kLanes);
+}
+
+template <class T>
 HPS_FN T team_sum(T value) {
 #pragma unroll
   for (int distance = kLanes / 2; distance; distance /= 2) {

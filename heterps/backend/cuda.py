@@ -27,6 +27,10 @@ _BLOCKS_EACH = 32
 # sooner than the host can fork and join a stream, so it goes beside the pull only in a graph.
 _SMALL_SORT = 2**18
 
+# pool_short has a thread for each bag, where the other kernels have a team. That pays when most
+# bags have one key, and a row is too narrow to keep a team busy.
+_SHORT_BAG_KEYS, _SHORT_BAG_DIM = 1.5, 256
+
 _TEAM_KERNELS = frozenset({"assign", "weight_grad", "apply", "accumulate", "squares"})
 
 
@@ -135,11 +139,11 @@ class CudaBackend(Backend):
             yield segments
 
     def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
-        # pool_short takes up to four bags a team, and gains when most of them have one key.
         row = source.rows.format
-        kernel = "pool_unborn" if source.unborn else "pool_short" if keys_a_bag < 2 else "pool_long"
-        teams = _ceil_div(bags, 4) if kernel == "pool_short" else bags
-        self._launch(kernel, row, _ceil_div(teams * _lanes(row.dim), BLOCK) or 1, words)
+        short = keys_a_bag <= _SHORT_BAG_KEYS and row.dim <= _SHORT_BAG_DIM
+        kernel = "pool_unborn" if source.unborn else "pool_short" if short else "pool_long"
+        threads = bags if kernel == "pool_short" else bags * _lanes(row.dim)
+        self._launch(kernel, row, _ceil_div(threads, BLOCK) or 1, words)
 
     def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
         partials, pieces = self.floats(_most_pieces(segments.count), row.dim), segments.pieces
