@@ -18,6 +18,7 @@ cpu_backend = Pybind11Extension(
         "-ffp-contract=off",
         "-fno-math-errno",
         "-fno-trapping-math",
+        "-fno-tree-loop-distribute-patterns",  # A row is too short to repay a call to memset.
     ],
     extra_link_args=["-fopenmp"],
 )

@@ -16,7 +16,7 @@ struct Context {
 constexpr i64 kGrain = 2048;
 
 // How many items ahead to prefetch: enough to cover a miss to memory at a few ns an item.
-constexpr i64 kAhead = 16;
+constexpr i64 kAhead = 24;
 
 inline int threads_for(const Context& context, i64 items) {
   return (int)std::clamp<i64>(items / kGrain, 1, context.threads);
@@ -31,14 +31,25 @@ void for_parts(int parts, Body body) {
   for (int part = 0; part < parts; ++part) body(part);
 }
 
+// The loader picks the widest version that the processor has. All give the same bits, since the
+// compiler may neither fuse nor reorder floating-point operations.
+#ifdef __x86_64__
+#define HPS_WIDE __attribute__((flatten, target_clones("avx2", "default")))
+#else
+#define HPS_WIDE __attribute__((flatten))
+#endif
+
+template <class Body>
+HPS_WIDE void run_range(const Body& body, i64 begin, i64 end) { body(begin, end); }
+
 // Calls body(begin, end) on ranges that cover [0, count). `work` is the total cost in items.
 template <class Body>
 void for_ranges(const Context& context, i64 count, i64 work, Body body) {
   const int threads = threads_for(context, work);
-  if (threads == 1) return body(i64{0}, count);
+  if (threads == 1) return run_range(body, 0, count);
   const i64 ranges = threads * 8;  // Several a thread, since bags and segments are uneven.
 #pragma omp parallel for num_threads(threads) schedule(dynamic, 1)
-  for (i64 r = 0; r < ranges; ++r) body(count * r / ranges, count * (r + 1) / ranges);
+  for (i64 r = 0; r < ranges; ++r) run_range(body, count * r / ranges, count * (r + 1) / ranges);
 }
 
 template <class Body>
@@ -48,10 +59,11 @@ void for_items(const Context& context, i64 count, Body body) {
   });
 }
 
-inline void prefetch(const void* at, i64 bytes) {
+HPS_FN void prefetch(const void* at, i64 bytes) {
   // The hardware follows a longer row by itself.
   for (i64 line = 0; line < std::min<i64>(bytes, 512); line += 64) {
     __builtin_prefetch((const char*)at + line);
+    asm volatile("");  // GCC deletes a loop that does nothing but prefetch.
   }
 }
 

@@ -43,20 +43,24 @@ inline void divisors(const Context& context, const DivisorsOp& op) {
 // Items dealt into `parts` buckets, each in the items' order, so that a thread can own a bucket.
 class Buckets {
  public:
-  // bucket_of(i) is negative for an item to leave out.
-  template <class BucketOf>
-  Buckets(int parts, i64 count, BucketOf bucket_of)
+  template <class Keep, class BucketOf>
+  Buckets(int parts, i64 count, Keep keep, BucketOf bucket_of)
       : parts_(parts), starts_(parts * parts + 1), items_(count) {
     std::vector<i32> cursors(parts * (parts + kGap));
     auto sweep = [&](auto visit) {
       for_parts(parts, [&](int part) {
         i32* mine = &cursors[part * (parts + kGap)];
         for (i64 i = count * part / parts, end = count * (part + 1) / parts; i < end; ++i) {
-          const int bucket = bucket_of(i);
-          if (bucket >= 0) visit(mine[bucket]++, i);
+          if (keep(i)) visit(mine[bucket_of(i)]++, i);
         }
       });
     };
+    if (parts == 1) {
+      i32 kept = 0;
+      for (i64 i = 0; i < count; kept += keep(i++)) items_[kept] = (i32)i;
+      starts_[1] = kept;
+      return;
+    }
     sweep([](i32, i64) {});
     for (int cell = 0; cell < parts * parts; ++cell) {
       i32& cursor = cursors[cell % parts * (parts + kGap) + cell / parts];
@@ -80,10 +84,9 @@ class Buckets {
 inline std::vector<i32> first_occurrences(int parts, const DedupOp& op) {
   auto hash = [&](i64 at) { return key_hash(op.keys[at], op.table(at)); };
   std::vector<i32> first(op.count);
-  const Buckets buckets(parts, op.count, [&](i64 at) {
-    first[at] = op.table(at);
-    return first[at] < 0 ? -1 : (int)(((hash(at) & 0xFFFFFFFFu) * parts) >> 32);
-  });
+  const Buckets buckets(
+      parts, op.count, [&](i64 at) { return (first[at] = op.table(at)) >= 0; },
+      [&](i64 at) { return ((hash(at) & 0xFFFFFFFFu) * parts) >> 32; });
   constexpr i64 kSlotsPerKey = 3;  // Most keys then land on their first slot.
   std::vector<i32> all_slots(kSlotsPerKey * op.count, -1);
   for_parts(parts, [&](int part) {
@@ -134,9 +137,9 @@ inline void group(const Context& context, const GroupOp& op) {
   const int parts = threads_for(context, op.count);
   const i32 distinct = *op.distinct_count;
   const i32 share = distinct / parts + 1;
-  const Buckets buckets(parts, op.count, [&](i64 at) {
-    return op.restore[at] < 0 ? -1 : op.restore[at] / share;
-  });
+  const Buckets buckets(
+      parts, op.count, [&](i64 at) { return op.restore[at] >= 0; },
+      [&](i64 at) { return op.restore[at] / share; });
   i32* starts = op.segments.starts;
   starts[distinct] = buckets.end(parts - 1);
   for_parts(parts, [&](int part) {

@@ -15,7 +15,7 @@ void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feat
   const i32 last = op.bags.begin(op.bags.count);
   if (begin < end && op.row(op.entry(begin)) == kForeign) return;
   float* __restrict out = op.out.at({sample, feature.column});
-  std::fill_n(out, dim, 0.0f);
+  for (int c = 0; c < dim; ++c) out[c] = 0.0f;
   i32 keys = 0;
   for (i32 at = begin; at < end; ++at) {
     if (at + kAhead < last) {

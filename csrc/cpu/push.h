@@ -11,36 +11,44 @@ constexpr int kMaxDim = 4096;
 
 inline void sum_piece(const ReduceOp& op, int dim, i32 begin, i32 end, float* __restrict sum) {
   const i32 last = op.segments.starts[op.target.list.size()];
-  std::fill_n(sum, dim, 0.0f);
   for (i32 at = begin; at < end; ++at) {
     if (at + kAhead < last) prefetch(op.grad.at(op.segments.cells[at + kAhead]), 4 * dim);
     const float* grad = op.grad.at(op.segments.cells[at]);
     const float scale = op.segments.scales ? op.segments.scales[at] : 1.0f;
-    for (int c = 0; c < dim; ++c) sum[c] += scale * grad[c];
+    for (int c = 0; c < dim; ++c) sum[c] = (at == begin ? 0.0f : sum[c]) + scale * grad[c];
   }
 }
 
 // The same tree of pieces as on the GPU.
-inline void sum_segment(const ReduceOp& op, int dim, i32 begin, i32 end, float* __restrict sum) {
+__attribute__((noinline)) inline void sum_tree(const ReduceOp& op, int dim, i32 begin, i32 end,
+                                               float* __restrict sum) {
   if (end - begin <= kPiece) return sum_piece(op, dim, begin, end, sum);
   i64 span = kPiece;
   while (span * kFanIn < end - begin) span *= kFanIn;
   float child[kMaxDim];
   std::fill_n(sum, dim, 0.0f);
   for (i64 at = begin; at < end; at += span) {
-    sum_segment(op, dim, (i32)at, (i32)std::min<i64>(at + span, end), child);
+    sum_tree(op, dim, (i32)at, (i32)std::min<i64>(at + span, end), child);
     for (int c = 0; c < dim; ++c) sum[c] += child[c];
   }
 }
 
+inline void sum_segment(const ReduceOp& op, int dim, i64 id, float* sum) {
+  const i32 begin = op.segments.starts[id], end = op.segments.starts[id + 1];
+  end - begin <= kPiece ? sum_piece(op, dim, begin, end, sum) : sum_tree(op, dim, begin, end, sum);
+}
+
 inline float sum_of_squares(const float* g, int dim) {
-  float lanes[4] = {};  // Four running sums, which the compiler may keep in one register.
+  using Lanes = float __attribute__((vector_size(32)));
+  Lanes sums = {}, part;
   int c = 0;
-  for (; c + 4 <= dim; c += 4) {
-    for (int k = 0; k < 4; ++k) lanes[k] += g[c + k] * g[c + k];
+  for (; c + 8 <= dim; c += 8) {
+    memcpy(&part, g + c, sizeof part);
+    sums += part * part;
   }
-  for (; c < dim; ++c) lanes[0] += g[c] * g[c];
-  return (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]);
+  float total = ((sums[0] + sums[4]) + (sums[1] + sums[5])) + ((sums[2] + sums[6]) + (sums[3] + sums[7]));
+  for (; c < dim; ++c) total += g[c] * g[c];
+  return total;
 }
 
 // Updates the row of distinct key `id` by `g`, unless a result is not finite.
@@ -70,7 +78,7 @@ void update_row(const Store& store, const Located& target, int dim, i64 id, cons
 
   const u64 noise = rounding_stream(store, target.list.keys[id], table);
   for (int c = 0; c < dim; ++c) vector[c] = Element::stochastic(new_vector[c], draw(noise, c));
-  std::copy_n(new_state, kStates * dim, state);
+  for (int c = 0; c < kStates * dim; ++c) state[c] = new_state[c];
   std::copy_n(new_row_state, Rule::kPerRow, row_state);
 }
 
@@ -100,7 +108,7 @@ inline void reduce(const Context& context, const ReduceOp& op) {
   const i64 distinct = op.target.list.size();
   for_ranges(context, distinct, starts[distinct], [&](i64 begin, i64 end) {
     for (i64 id = begin; id < end; ++id) {
-      sum_segment(op, context.dim, starts[id], starts[id + 1], op.sums + id * context.dim);
+      sum_segment(op, context.dim, id, op.sums + id * context.dim);
     }
   });
 }
@@ -108,10 +116,9 @@ inline void reduce(const Context& context, const ReduceOp& op) {
 template <class Element, class Rule>
 void push(const Context& context, const ReduceOp& op) {
   if (*op.target.store->fault.word) return;
-  const i32* starts = op.segments.starts;
-  update_rows<Element, Rule>(context, op.target, starts[op.target.list.size()], [&](i64 id, float* g) {
-    sum_segment(op, context.dim, starts[id], starts[id + 1], g);
-  });
+  const i64 occurrences = op.segments.starts[op.target.list.size()];
+  update_rows<Element, Rule>(context, op.target, occurrences,
+                             [&](i64 id, float* g) { sum_segment(op, context.dim, id, g); });
 }
 
 template <class Element, class Rule>
