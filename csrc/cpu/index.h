@@ -7,7 +7,9 @@
 namespace heterps::cpu {
 
 inline void prefetch_slot(const Store& store, const KeyList& list, i64 i) {
-  prefetch(store.slots + home_slot(store.slot_count, list.keys[i], list.tables[i]), 1);
+  const Slot* home = store.slots + home_slot(store.slot_count, list.keys[i], list.tables[i]);
+  prefetch(home, 1);
+  prefetch(home + 2, 1);  // Most probes end within three slots, which may lie in two lines.
 }
 
 inline void find(const Context& context, const Located& op) {

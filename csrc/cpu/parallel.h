@@ -31,16 +31,22 @@ void for_parts(int parts, Body body) {
   for (int part = 0; part < parts; ++part) body(part);
 }
 
-// The loader picks the widest version that the processor has. All give the same bits, since the
-// compiler may neither fuse nor reorder floating-point operations.
 #ifdef __x86_64__
-#define HPS_WIDE __attribute__((flatten, target_clones("avx2", "default")))
-#else
-#define HPS_WIDE __attribute__((flatten))
+// The body again, compiled for wider registers. It gives the same bits, since the compiler may
+// neither fuse nor reorder floating-point operations. (target_clones crashes GCC 13 here.)
+template <class Body>
+__attribute__((flatten, target("avx2"))) void run_avx2(const Body& body, i64 begin, i64 end) {
+  body(begin, end);
+}
 #endif
 
 template <class Body>
-HPS_WIDE void run_range(const Body& body, i64 begin, i64 end) { body(begin, end); }
+void run_range(const Body& body, i64 begin, i64 end) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return run_avx2(body, begin, end);
+#endif
+  body(begin, end);
+}
 
 // Calls body(begin, end) on ranges that cover [0, count). `work` is the total cost in items.
 template <class Body>
@@ -62,7 +68,7 @@ void for_items(const Context& context, i64 count, Body body) {
 HPS_FN void prefetch(const void* at, i64 bytes) {
   // The hardware follows a longer row by itself.
   for (i64 line = 0; line < std::min<i64>(bytes, 512); line += 64) {
-    __builtin_prefetch((const char*)at + line);
+    __builtin_prefetch((const char*)at + line, 0, 2);
     asm volatile("");  // GCC deletes a loop that does nothing but prefetch.
   }
 }

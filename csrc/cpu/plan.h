@@ -87,7 +87,7 @@ inline std::vector<i32> first_occurrences(int parts, const DedupOp& op) {
   const Buckets buckets(
       parts, op.count, [&](i64 at) { return (first[at] = op.table(at)) >= 0; },
       [&](i64 at) { return ((hash(at) & 0xFFFFFFFFu) * parts) >> 32; });
-  constexpr i64 kSlotsPerKey = 3;  // Most keys then land on their first slot.
+  constexpr i64 kSlotsPerKey = 4;  // Most keys then land on their first slot.
   std::vector<i32> all_slots(kSlotsPerKey * op.count, -1);
   for_parts(parts, [&](int part) {
     const i32 begin = buckets.begin(part), end = buckets.end(part);

@@ -6,6 +6,8 @@ from heterps.backend.base import Backend
 from heterps.backend.cpu import CpuBackend
 from heterps.backend.requirements import require_cuda
 
+__all__ = ["Backend", "Device", "backend_for", "resolve_device"]
+
 Device = torch.device | str | int | None
 
 

@@ -6,12 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from heterps.backend import _cpu
 from heterps.backend.base import ANY_FORMAT, Backend
 from heterps.backend.host import HostRuntime
 from heterps.backend.operands import Bags, Distinct, RowFormat, Segments, Source, Words
 
-_operation = functools.cache(_cpu.operation)
+try:
+    from heterps.backend._cpu import operation
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "heterps was imported from a source tree in which it has not been built; "
+        "run `pip install -e .` there, or start Python in another folder"
+    ) from error
+
+_operation = functools.cache(operation)
 
 
 def _call(name: str, words: Words, row: RowFormat = ANY_FORMAT) -> None:

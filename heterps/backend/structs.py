@@ -14,7 +14,7 @@ NORM_SHARES = 4096
 PIECE = 32
 MAX_DIM = 4096
 
-# Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has two slots a key.
+# Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has 2 slots a key.
 MAX_KEYS = 2**30 - 2**13
 MAX_ROWS = 2**31 - 1
 

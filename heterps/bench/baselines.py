@@ -31,7 +31,9 @@ def torch_step(workload: Workload, weights: Tensor, batches: list[Tensor], grad:
 
 
 def fbgemm_step(workload: Workload, batches: list[Tensor], grad: Tensor) -> Step | None:
-    """FBGEMM's fused row-wise Adagrad on the CPU, for one table. None if it is not installed."""
+    """FBGEMM's fused row-wise Adagrad on the CPU, for one table, if it is installed."""
+    if grad.is_cuda or len(workload.rows) > 1 or not workload.pooled:
+        return None
     try:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
     except (ImportError, OSError):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import heterps
 from heterps.bench import baselines
-from heterps.bench.timing import BATCHES, median_us, require_close, times_us
+from heterps.bench.timing import BATCHES, median_us, medians_us, require_close, times_us
 from heterps.bench.workloads import REFERENCE_GB_S, Workload, scramble
 
 _STEPS = 100
@@ -154,16 +154,15 @@ def measure(workload: Workload, device: torch.device, bandwidth_gb_s: float) -> 
     batches = [subject.batch(scramble(batch)) for batch in numbers]
     subject.check(weights, numbers[0])
 
-    eager_us = median_us(lambda i: subject.step(batches[i]), _STEPS, device)
-    replay_us = fbgemm_us = None
+    fbgemm = baselines.fbgemm_step(workload, numbers, subject.grad)
+    runs = [lambda i: subject.step(batches[i]), *filter(None, [fbgemm])]
+    eager_us, *others = medians_us(runs, _STEPS, device)
+    replay_us, fbgemm_us = None, others[0] if others else None
     if device.type == "cuda":
         replay = subject.replayer(batches[0].values())
         replay_us = median_us(lambda i: replay(batches[i].values()), _STEPS, device)
         new_keys_us = _new_keys_us(subject, replay, generator)
     else:
-        fits = len(workload.rows) == 1 and workload.pooled
-        if fits and (fbgemm := baselines.fbgemm_step(workload, numbers, subject.grad)):
-            fbgemm_us = median_us(fbgemm, _STEPS, device)
         new_keys_us = _new_keys_us(subject, lambda k: subject.step(subject.batch(k)), generator)
     subject.module.comm.close()
     torch_step = baselines.torch_step(workload, weights, numbers, subject.grad)

@@ -58,13 +58,14 @@ def measure(dim: int, rows: int, device: torch.device) -> TableResult:
     assign_us = times_us(lambda i: comm.build_ps("table", absent[i], values), BATCHES, device)
     require_close("assign", comm.find("table", absent[-1])[0], values, 0)
     comm.close()
-    rates = (keys_a_call / us / 1e3 for us in (gather_us, find_us, pull_us))
     return TableResult(
-        dim,
-        rows,
-        keys_a_call,
-        stats["load_factor"],
-        stats["bytes"] / rows - 4 * dim,
-        *rates,
-        keys_a_call / statistics.median(assign_us) / 1e3,
+        dim=dim,
+        rows=rows,
+        keys_a_call=keys_a_call,
+        load_factor=stats["load_factor"],
+        overhead_bytes_a_row=stats["bytes"] / rows - 4 * dim,
+        gather=keys_a_call / gather_us / 1e3,
+        find=keys_a_call / find_us / 1e3,
+        pull=keys_a_call / pull_us / 1e3,
+        assign_new=keys_a_call / statistics.median(assign_us) / 1e3,
     )

@@ -4,14 +4,14 @@ import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from heterps.errors import Error
 
 BATCHES = 8
-_WARM_UP = BATCHES
+_WARM_UP, _TURN = BATCHES, 25
 
 
 class WrongAnswerError(Error):
@@ -50,10 +50,26 @@ def times_us(run: Callable[[int], object], count: int, device: torch.device) -> 
     return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
 
+def medians_us(
+    runs: Sequence[Callable[[int], object]], count: int, device: torch.device
+) -> list[float]:
+    """The median of each run(batch), rotating through BATCHES batches.
+
+    The runs take turns, each after a warm-up, so that a change in the machine's load meets all.
+    """
+    times: list[list[float]] = [[] for _ in runs]
+    while len(times[0]) < count:
+        for run, its_times in zip(runs, times, strict=True):
+            its_times += _turn_us(run, min(count, _TURN), device)
+    return [statistics.median(its_times) for its_times in times]
+
+
+def _turn_us(run: Callable[[int], object], count: int, device: torch.device) -> list[float]:
+    return times_us(lambda i: run(i % BATCHES), _WARM_UP + count, device)[_WARM_UP:]
+
+
 def median_us(run: Callable[[int], object], count: int, device: torch.device) -> float:
-    """The median of run(batch) after a warm-up, rotating through BATCHES batches."""
-    times = times_us(lambda i: run(i % BATCHES), _WARM_UP + count, device)
-    return statistics.median(times[_WARM_UP:])
+    return medians_us([run], count, device)[0]
 
 
 def copy_bandwidth_gb_s(device: torch.device) -> float:

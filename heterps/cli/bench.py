@@ -31,10 +31,9 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 def _using(device: str | None, threads: int) -> Iterator[torch.device]:
     chosen = resolve_device(device)
     torch.set_num_threads(threads)
-    # Baselines print, and standard output is for the result.
-    with contextlib.redirect_stdout(sys.stderr):
-        with torch.cuda.device(chosen) if chosen.type == "cuda" else contextlib.nullcontext():
-            yield chosen
+    current = torch.cuda.device(chosen) if chosen.type == "cuda" else contextlib.nullcontext()
+    with current, contextlib.redirect_stdout(sys.stderr):  # Baselines print.
+        yield chosen
 
 
 def _cell(value: object) -> str:

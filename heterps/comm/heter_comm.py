@@ -65,7 +65,7 @@ class HeterComm:
         for table in tables:
             table.frozen |= self._infer
             by_layout.setdefault(RowLayout.of(table.config), []).append(table)
-        shards = {}
+        shards: dict[str, HashTable] = {}
         for alike in by_layout.values():
             store = Store(self._backend, self._fault, alike)
             self._stores.append(store)

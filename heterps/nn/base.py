@@ -125,8 +125,9 @@ class TableModule(torch.nn.Module):
             snapshot.restore(shard._store, shard._index, saved)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_lookup"}
+        state = torch.nn.Module.__getstate__(self)
+        return {name: value for name, value in state.items() if name != "_lookup"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        torch.nn.Module.__setstate__(self, state)
         self._lookup = Lookup(self._stand_in.ledger, self._configs, self._pooled)

@@ -1,6 +1,6 @@
 """A module's lookup: its features routed to stores, under autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,9 @@ class _Record(torch.autograd.Function):
                     weight_grad = backend.floats(len(pulled.values)).zero_()
                 backend.weight_grad(pulled.placement, pulled.values, readable(grad), weight_grad)
         return None, weight_grad, None
+
+
+_record: Callable[..., Tensor] = _Record.apply
 
 
 def feature_dims(configs: Sequence[TableConfig]) -> dict[str, int]:
@@ -136,5 +139,5 @@ class Lookup:
         if differentiable:
             # A lasting anchor would tie each backward to the stream of an earlier one.
             anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
-            out = _Record.apply(anchor, weights, (self._ledger, pulls, out))
+            out = _record(anchor, weights, (self._ledger, pulls, out))
         return out, batch.bags

@@ -1,4 +1,4 @@
-"""The sparse optimizers. Their formulas are the structures of the same names in csrc/common/rules.h.
+"""The sparse optimizers. Their formulas have the same names in csrc/common/rules.h.
 
 g is a row's summed gradient. `weight_decay` is decoupled: w is first multiplied by
 1 - lr * weight_decay. Rows that a step does not touch do not move.

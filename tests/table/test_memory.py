@@ -110,7 +110,7 @@ def test_after_growth_fails_the_table_can_be_read_saved_and_trained(device, monk
 
     monkeypatch.setattr(kind, "resize", limited)
     keys = torch.arange(20_000, device=device)
-    with pytest.raises(heterps.CapacityError, match="'user' cannot grow .* rows are intact"):
+    with pytest.raises(heterps.CapacityError, match=r"'user' cannot grow .* rows are intact"):
         model({"user": keys, "item": keys, "history": keys})
     assert_same_bits(model.state_dict(), before)
     train(model, optimizer, range(2, 4))
