@@ -6,6 +6,10 @@
 // heterps/backend/cuda.py launches every kernel with this many threads a block.
 #define HPS_KERNEL extern "C" __global__ void __launch_bounds__(heterps::kBlock)
 
+// A kernel whose registers are limited, so that this many blocks fit on a multiprocessor.
+#define HPS_KERNEL_FITTING(blocks) \
+  extern "C" __global__ void __launch_bounds__(heterps::kBlock, blocks)
+
 namespace heterps {
 
 constexpr int kBlock = 256;

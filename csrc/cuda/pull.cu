@@ -103,7 +103,9 @@ HPS_FN void pool_by_team(const PoolOp& op) {
   });
 }
 
-HPS_KERNEL pool_long(PoolOp op) { pool_by_team<kDepth, false>(op); }
+constexpr int kLongBlocks = kLean ? 6 : 1;
+
+HPS_KERNEL_FITTING(kLongBlocks) pool_long(PoolOp op) { pool_by_team<kDepth, false>(op); }
 HPS_KERNEL pool_unborn(PoolOp op) { pool_by_team<1, true>(op); }
 
 // Each lane finds one bag's first row. The team copies the bags that have no second key, several

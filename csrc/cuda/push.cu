@@ -76,7 +76,10 @@ HPS_FN void update_row(const Store& store, const Located& target, i64 id, const 
   for (int k = 0; k < Rule::kPerRow; ++k) row_state[k] = new_row_state[k];
 }
 
-HPS_KERNEL push(ReduceOp op, ReduceScratch scratch) {
+// Wider shares, or state for each element, would spill under a limit on registers.
+constexpr int kPushBlocks = kStates || kLaneFloats > 4 ? 1 : kLean ? 5 : 4;
+
+HPS_KERNEL_FITTING(kPushBlocks) push(ReduceOp op, ReduceScratch scratch) {
   const Store& store = *op.target.store;
   if (*store.fault.word) return;
   reduce_segments(op, scratch, [&](i32 id) { prefetch_row(store, op.target.rows[id]); },

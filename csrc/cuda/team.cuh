@@ -21,8 +21,12 @@ constexpr int kLaneFloats = kLaneChunks * kWidth;
 // Longer shares stay in local memory: unrolled, they would spill anyway, and compile slowly.
 constexpr int kUnroll = kLaneFloats <= 16 ? kLaneChunks : 1;
 
-// Vectors loaded before the first is used. 16 floats a lane hide the latency of device memory.
-constexpr int kDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
+// With a warp to a row of one chunk a lane, more resident warps hide latency better than deeper
+// loads do: on an H200 at dim 128, trading depth for them took 7% off a step with long bags.
+constexpr bool kLean = kLanes == 32 && kLaneFloats <= 4;
+
+// Vectors loaded before the first is used.
+constexpr int kDepth = kLean ? 2 : kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
 
 HPS_FN int team_lane() { return threadIdx.x % kLanes; }
 HPS_FN u32 team_mask() { return (kWholeWarp >> (32 - kLanes)) << (warp_lane() - team_lane()); }

@@ -44,7 +44,7 @@ def kernel_sources() -> dict[str, str]:
     return {
         kernel: path.name
         for path in sorted((SOURCES / "cuda").glob("*.cu"))
-        for kernel in re.findall(r"^HPS_KERNEL (\w+)", path.read_text(encoding="utf-8"), re.M)
+        for kernel in re.findall(r"^HPS_KERNEL\S* (\w+)", path.read_text(encoding="utf-8"), re.M)
     }
 
 

@@ -1,11 +1,14 @@
 """Times a table's own operations, beside a gather that needs no index."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 import heterps
+from heterps.backend.operands import Bags, Source
 from heterps.bench.timing import BATCHES, median_us, require_close, times_us
 from heterps.bench.workloads import scramble
 
@@ -27,10 +30,25 @@ class TableResult:
     keys_a_call: int
     load_factor: float
     overhead_bytes_a_row: float
+    index_select: float
     gather: float
     find: float
     pull: float
     assign_new: float
+
+
+def _gatherer(shard: heterps.HashTable, batches: list[Tensor]) -> Callable[[int], Tensor]:
+    """The table's own copy kernel, given row numbers that were found beforehand."""
+    store, features = shard._store, shard._features()
+    sources = [Source(store.find(store.key_list(0, keys)), None, False) for keys in batches]
+    count = len(batches[0])
+
+    def gather(batch: int) -> Tensor:
+        out = store.backend.floats(count, shard.config.dim)
+        store.backend.pool(sources[batch], Bags(count, count), features, None, out)
+        return out
+
+    return gather
 
 
 def measure(dim: int, rows: int, device: torch.device) -> TableResult:
@@ -51,8 +69,11 @@ def measure(dim: int, rows: int, device: torch.device) -> TableResult:
     values = weights[numbers[0]]
     require_close("find", comm.find("table", present[0])[0], values, 0)
     require_close("pull", comm.pull_sparse("table", present[0]), values, 0)
+    gather = _gatherer(comm._shard("table"), present)
+    require_close("gather", gather(0), values, 0)
 
-    gather_us = median_us(lambda i: weights.index_select(0, numbers[i]), _CALLS, device)
+    torch_us = median_us(lambda i: weights.index_select(0, numbers[i]), _CALLS, device)
+    gather_us = median_us(gather, _CALLS, device)
     find_us = median_us(lambda i: comm.find("table", present[i]), _CALLS, device)
     pull_us = median_us(lambda i: comm.pull_sparse("table", present[i]), _CALLS, device)
     assign_us = times_us(lambda i: comm.build_ps("table", absent[i], values), BATCHES, device)
@@ -64,6 +85,7 @@ def measure(dim: int, rows: int, device: torch.device) -> TableResult:
         keys_a_call=keys_a_call,
         load_factor=stats["load_factor"],
         overhead_bytes_a_row=stats["bytes"] / rows - 4 * dim,
+        index_select=keys_a_call / torch_us / 1e3,
         gather=keys_a_call / gather_us / 1e3,
         find=keys_a_call / find_us / 1e3,
         pull=keys_a_call / pull_us / 1e3,

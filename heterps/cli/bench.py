@@ -103,5 +103,5 @@ def table(
     with _using(device, threads) as chosen:
         rows = rows or table_bench.ROWS[chosen.type]
         results = [table_bench.measure(dim, rows, chosen) for dim in dims or table_bench.DIMS]
-    units = "gather, find, pull and assign are in billions of keys a second."
+    units = "The last five lines are in billions of keys a second."
     _report({"device": device_name(chosen)}, results, units, as_json)

@@ -111,13 +111,18 @@ class Store:
     @contextlib.contextmanager
     def thawed(self, table: int) -> Iterator[None]:
         """Lets a load create rows in a frozen table."""
-        frozen, self.tables[table].frozen = self.tables[table].frozen, False
-        self.upload_settings()
+        if not self.tables[table].frozen:
+            yield
+            return
+        self._set_frozen(table, False)
         try:
             yield
         finally:
-            self.tables[table].frozen = frozen
-            self.upload_settings()
+            self._set_frozen(table, True)
+
+    def _set_frozen(self, table: int, frozen: bool) -> None:
+        self.tables[table].frozen = frozen
+        self.upload_settings()
 
     def _upload_struct(self) -> None:
         arena = self.arena
@@ -183,9 +188,11 @@ class Store:
     def settle(self, stepped: range = range(0), factor: Tensor | None = None) -> None:
         """Counts an applied step of some tables, and has the device report its counts."""
         self.backend.settle(self.address, stepped, factor)
-        if not self.backend.runtime.capturing():
-            self._gauge.mark()
         self._warn_of_drops()
+
+    def _report(self) -> None:
+        self.settle()
+        self._gauge.mark()
 
     def counts(self) -> list[TableCounts]:
         """Waits for the device."""
@@ -199,7 +206,7 @@ class Store:
 
     def _wait(self) -> None:
         self.check()
-        self.settle()
+        self._report()
         self.fault.check(wait=True)
         self._update_limit()
         self._warn_of_drops()
@@ -227,8 +234,10 @@ class Store:
             self.reserve(rows, spare)
 
     def _surely_fits(self, keys: int) -> bool:
-        if self._gauge.unmarked:
-            self.settle()
+        if self._gauge.most_rows() + (STEPS_AHEAD + 1) * keys <= self._limit:
+            return True
+        if self._gauge.unmarked:  # The answer will have come before the bound reaches the limit.
+            self._report()
         return self._gauge.most_rows() + keys <= self._limit
 
     def _make_room(self, rows: Rows) -> None:

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/*)
+
+# The extra that matches torch's CUDA version, if torch sees a GPU.
+GPU_EXTRA := import torch; print(torch.cuda.is_available() * f",cuda{str(torch.version.cuda)[:2]}")
+
+.PHONY: demo test lint sanitize clean
+
+demo: $(VENV)/installed
+	$(BIN)/heterps train --demo
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy heterps trainers
+
+# Without torch's cache, each tensor has its own bounds. API errors are left out, because
+# cuda-bindings asks the driver for every function that it knows, newer ones too.
+sanitize: $(VENV)/installed
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no \
+	    --error-exitcode 1 $(BIN)/python tests/every_kernel.py || exit; \
+	done
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info heterps/backend/*.so
+
+$(VENV)/installed: $(SOURCES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev$$($(BIN)/python -W ignore -c '$(GPU_EXTRA)')]"
+	touch $@
