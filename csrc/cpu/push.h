@@ -46,7 +46,8 @@ inline float sum_of_squares(const float* g, int dim) {
     memcpy(&part, g + c, sizeof part);
     sums += part * part;
   }
-  float total = ((sums[0] + sums[4]) + (sums[1] + sums[5])) + ((sums[2] + sums[6]) + (sums[3] + sums[7]));
+  float total = ((sums[0] + sums[4]) + (sums[1] + sums[5])) +
+                ((sums[2] + sums[6]) + (sums[3] + sums[7]));
   for (; c < dim; ++c) total += g[c] * g[c];
   return total;
 }

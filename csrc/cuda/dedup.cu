@@ -99,7 +99,8 @@ HPS_KERNEL hash_keys(DedupOp op, DedupScratch scratch) {
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) {
     const u32 position = base + k * kBlock + threadIdx.x;
-    if (position < op.count) op.restore[position] = table[k] < 0 ? table[k] : global_slots[leader[k]];
+    if (position >= op.count) break;
+    op.restore[position] = table[k] < 0 ? table[k] : global_slots[leader[k]];
   }
 }
 

@@ -48,7 +48,8 @@ HPS_FN void load_tile(const SortPass& op, Entry (&entries)[kMaxRounds]) {
   for (int r = 0; r < kMaxRounds; ++r) {
     const i64 at = first + 32 * r;
     entries[r] = {kPadding, 0};
-    if (r < op.rounds && at < count) entries[r] = op.pass ? op.in[at] : Entry{op.restore[at], (i32)at};
+    if (r >= op.rounds || at >= count) continue;
+    entries[r] = op.pass ? op.in[at] : Entry{op.restore[at], (i32)at};
   }
 }
 

@@ -9,7 +9,8 @@ HPS_FN void write_output(const Matrix<float>& out, Cell cell, const Vector& valu
   if constexpr (kWidth == 4) {
     if (out.aligned) {
       return for_chunks([&](int i, int column) {
-        __stcs((float4*)(to + column), float4{values[i], values[i + 1], values[i + 2], values[i + 3]});
+        const float4 chunk = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+        __stcs((float4*)(to + column), chunk);
       });
     }
   }

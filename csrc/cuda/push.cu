@@ -67,7 +67,7 @@ HPS_FN void update_row(const Store& store, const Located& target, i64 id, const 
   }
 
   const u64 noise = rounding_stream(store, target.list.keys[id], table);
-  for_elements([&](int i, int column) { stored[i] = Element::stochastic(w[i], draw(noise, column)); });
+  for_elements([&](int i, int c) { stored[i] = Element::stochastic(w[i], draw(noise, c)); });
   stored.store(vector);
 #pragma unroll
   for (int k = 0; k < kStates; ++k) states[k].store(state + k * kDim);

@@ -39,12 +39,12 @@ HPS_FN void sum_partials(const float* partials, i64 stride, i32 count, Vector& s
   sum.clear();
 #pragma unroll kDepth
   for (i32 k = 0; k < count; ++k) {
-    for_elements([&](int i, int column) { sum[i] += __ldcg(partials + k * stride * kDim + column); });
+    for_elements([&](int i, int c) { sum[i] += __ldcg(partials + k * stride * kDim + c); });
   }
 }
 
 // Carries the sum of piece `index` up its segment's tree. At each node the last team to arrive
-// adds the children in order and goes on, so no team waits. True for the team that reaches the root.
+// adds the children in order and goes on, so no team waits. True for the team at the root.
 HPS_FN bool climb(const ReduceScratch& scratch, i32 first, i32 pieces, i32 index, Vector& sum) {
   float* partials = scratch.partials + (i64)first * kDim;
   for (i32 level = 0, stride = 1; stride < pieces; ++level, stride *= kFanIn) {

@@ -100,8 +100,8 @@ template <class... Parameters>
 static int launch(void (*kernel)(Parameters...), int blocks, const char* words, size_t bytes) {
   if (bytes != (sizeof(Parameters) + ...)) return 1;
   std::tuple<Parameters...> arguments;
-  std::apply([&](auto&... each) { ((memcpy(&each, words, sizeof each), words += sizeof each), ...); },
-             arguments);
+  auto take = [&](auto& each) { memcpy(&each, words, sizeof each), words += sizeof each; };
+  std::apply([&](auto&... each) { (take(each), ...); }, arguments);
   body = [&] { std::apply(kernel, arguments); };
   static std::mt19937 random;
   auto scrambled = [](int count) {
@@ -141,15 +141,19 @@ static unsigned lanes_offering(unsigned mask, unsigned own, unsigned wanted) {
   return lanes & mask;
 }
 static unsigned __ballot_sync(unsigned mask, bool vote) { return lanes_offering(mask, vote, 1); }
-static unsigned __match_any_sync(unsigned mask, unsigned own) { return lanes_offering(mask, own, own); }
+static unsigned __match_any_sync(unsigned mask, unsigned x) { return lanes_offering(mask, x, x); }
 static bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == mask; }
 static bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 
 template <class T> static T swap_in(T* at, T value) { std::swap(*at, value); return value; }
 template <class T> static T atomicAdd(T* at, T amount) { return swap_in<T>(at, *at + amount); }
 template <class T> static T atomicMax(T* at, T value) { return swap_in(at, max(*at, value)); }
-template <class T> static T atomicInc(T* at, T last) { return swap_in<T>(at, *at >= last ? 0 : *at + 1); }
-template <class T> static T atomicCAS(T* at, T old, T value) { return swap_in(at, *at == old ? value : *at); }
+template <class T> static T atomicInc(T* at, T last) {
+  return swap_in<T>(at, *at >= last ? 0 : *at + 1);
+}
+template <class T> static T atomicCAS(T* at, T old, T value) {
+  return swap_in(at, *at == old ? value : *at);
+}
 template <class T> static T __ldcg(const T* at) { return *at; }
 template <class T> static void __stcs(T* at, T value) { *at = value; }
 
