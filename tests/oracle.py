@@ -43,11 +43,12 @@ def initial_row(config, seed, key):
 
 def updated(rule, w, state, g):
     if isinstance(rule, rules.Ftrl):
-        n = state.get("n", 0)
         z = state.get("z", -w * (rule.beta / rule.lr + rule.l2) - np.sign(w) * rule.l1)
-        state["n"] = n + g * g
-        state["z"] = z = z + g - (np.sqrt(state["n"]) - np.sqrt(n)) / rule.lr * w
-        curvature = (rule.beta + np.sqrt(state["n"])) / rule.lr + rule.l2
+        old_slowness = state.get("1/eta", rule.beta / rule.lr)
+        state["n"] = state.get("n", 0) + g * g
+        state["1/eta"] = slowness = (rule.beta + np.sqrt(state["n"])) / rule.lr
+        state["z"] = z = z + g - (slowness - old_slowness) * w
+        curvature = slowness + rule.l2
         return np.where(abs(z) <= rule.l1, 0, -(z - np.sign(z) * rule.l1) / curvature)
     w = w * (1 - rule.lr * rule.weight_decay)
     if isinstance(rule, rules.SGD):

@@ -93,18 +93,16 @@ struct Ftrl : RuleDefaults {
   Settings s;
 
   HPS_FN Ftrl(const Settings& settings, float*, float) : s(settings) {}
-  HPS_FN float curvature(float root) const { return (s.beta + root) / s.lr + s.l2; }
   HPS_FN float update(float w, float g, float* state) const {
     const float n = state[1] + g * g;
     if (s.lr == 0.0f || n == 0.0f) return w;
-    // z is chosen to reproduce w at the first gradient, not when the row is made: it depends on
-    // the rate, which a warm-up holds at 0.
-    const float start = -w * curvature(0.0f) - (w == 0.0f ? 0.0f : copysignf(s.l1, w));
-    const float root = sqrtf(n);
-    const float z = (state[1] == 0.0f ? start : state[0]) + g - (root - sqrtf(state[1])) / s.lr * w;
+    const float curvature = (s.beta + sqrtf(n)) / s.lr + s.l2;
+    // The paper's z - sigma * w is the z that gives w at the new curvature. Taking it from w
+    // honours initial and assigned values, and a change of rate. Only at 0 does w not tell z.
+    const float z = g + (w == 0.0f ? state[0] : -w * curvature - copysignf(s.l1, w));
     state[0] = z;
     state[1] = n;
-    return fabsf(z) <= s.l1 ? 0.0f : (copysignf(s.l1, z) - z) / curvature(root);
+    return fabsf(z) <= s.l1 ? 0.0f : (copysignf(s.l1, z) - z) / curvature;
   }
 };
 

@@ -49,6 +49,18 @@ def test_rules_agree_with_torch(device, rule, reference):
     torch.testing.assert_close(table.pull(keys).cpu(), weight.detach(), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("rule", RULES, ids=rule_name)
+def test_each_rule_follows_its_formula_while_the_rate_changes(device, rule):
+    config, keys = TableConfig("t", 8, rule=rule), torch.arange(9)
+    comm, oracle = heterps.HeterComm([config], device=device), OracleTable(config)
+    for lr in (0.5, 0.05, 1e-4, 0.2):
+        comm.set_lr("t", lr)
+        oracle.rule, grads = dataclasses.replace(rule, lr=lr), torch.randn(9, 8)
+        comm.push_sparse("t", keys, grads)
+        oracle.push(keys.tolist(), grads)
+        oracle.assert_matches(keys, comm.find("t", keys)[0])
+
+
 def test_ftrl_starts_from_the_assigned_value(device):
     table = HashTable(TableConfig("t", 3, rule=rules.Ftrl(l1=0.5, l2=2)), device=device)
     keys, values = torch.tensor([1]), torch.tensor([[0.5, -2.0, 0.0]])
