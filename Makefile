@@ -14,10 +14,12 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest
 
+# mypy finds a package by its folder's name, so it reaches trainers/ through a link.
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy heterps trainers
+	mkdir -p $(VENV)/typed && ln -sfn ../../trainers $(VENV)/typed/heterps_trainers
+	MYPYPATH=$(VENV)/typed $(BIN)/mypy -p heterps -p heterps_trainers
 
 # Without torch's cache, each tensor has its own bounds. API errors are left out, because
 # cuda-bindings asks the driver for every function that it knows, newer ones too.
