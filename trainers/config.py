@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 # A row has at most 4096 columns, and one of them is the linear weight.
 _MAX_DIM = 4095
+# torch's Adam fails where its step would overflow float32.
+_MAX_DENSE_LR = 1e30
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class TrainConfig:
         for name in ("dim", "epochs", "patience", "batch_size", "lr", "dense_lr"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} is {value}; it must be a finite number above 0")
-        if self.dim > _MAX_DIM:
-            raise ValueError(f"dim is {self.dim}; it must be at most {_MAX_DIM}")
+        for name, most in (("dim", _MAX_DIM), ("dense_lr", _MAX_DENSE_LR)):
+            if (value := getattr(self, name)) > most:
+                raise ValueError(f"{name} is {value}; it must be at most {most}")
         if not 0 <= self.seed < 2**63:
             raise ValueError(f"seed is {self.seed}; it must be from 0 to 2^63-1")

@@ -78,7 +78,14 @@ def test_divergence_is_an_error_and_not_a_score(config: TrainConfig) -> None:
 
 @pytest.mark.parametrize(
     "setting",
-    [{"epochs": 0}, {"batch_size": -1}, {"lr": float("nan")}, {"seed": -1}, {"dim": 4096}],
+    [
+        {"epochs": 0},
+        {"batch_size": -1},
+        {"lr": float("nan")},
+        {"seed": -1},
+        {"dim": 4096},
+        {"dense_lr": 1e39},
+    ],
 )
 def test_a_bad_setting_is_named(setting: dict) -> None:
     with pytest.raises(ValueError, match=f"^{next(iter(setting))} is"):
