@@ -42,7 +42,8 @@ def permute_rows(monkeypatch):
     def grow_shuffled(arena, capacity):
         start = arena.capacity
         grow(arena, capacity)
-        arena.free_rows[start:] = start + torch.randperm(capacity - start, generator=generator)
+        order = torch.randperm(capacity - start, generator=generator, device="cpu")
+        arena.free_rows[start:] = start + order
 
     return lambda: monkeypatch.setattr(Arena, "grow", grow_shuffled)
 

@@ -16,7 +16,7 @@ _FREE_ROWS = Column("free_rows", torch.int32, 1)
 
 
 class Arena:
-    """Each method that changes a size waits for the device, and raises MemoryError unchanged."""
+    """Each method that changes a size waits for the device, and may raise MemoryError."""
 
     def __init__(self, backend: Backend, layout: RowLayout) -> None:
         self._backend = backend
@@ -51,22 +51,26 @@ class Arena:
     def grow(self, capacity: int) -> None:
         """Rows stay where they are, and are never held twice."""
         self._backend.runtime.synchronize()
-        try:
-            self._resize(capacity)
-        except MemoryError:
-            self._resize(self.capacity)
-            raise
-        torch.arange(self.capacity, capacity, out=self.free_rows[self.capacity :])
+        self._resize(capacity)
+        added = self.free_rows[self.capacity :]
+        torch.arange(self.capacity, capacity, out=added, device=added.device)
+        self.capacity = capacity
+
+    def undo_growth(self, capacity: int) -> None:
+        """Returns to an earlier capacity. No row may have been made since."""
+        self._backend.runtime.synchronize()
+        self._resize(capacity)
         self.capacity = capacity
 
     def _resize(self, capacity: int) -> None:
         for column, region in self._regions.items():
             region.resize(capacity * column.bytes)
 
-    def rebuild_index(self, rows: int) -> None:
+    def rebuild_index(self, rows: int, erasing: int = 0) -> None:
         """Moves the keys to an index that suits this many rows, leaving erased slots behind."""
+        slots = max(rows / _FRESH_LOAD, (rows + erasing + 1) / _MAX_LOAD, _LEAST_SLOTS)
         index = self._backend.runtime.region()
-        index.resize(SLOT_BYTES * max(int(rows / _FRESH_LOAD), _LEAST_SLOTS))
+        index.resize(SLOT_BYTES * int(slots))
         index.view().zero_()
         self._backend.rehash(self.index, index)
         self._backend.runtime.synchronize()

@@ -1,5 +1,7 @@
 """The error word, for faults that only the device can see."""
 
+import torch
+
 from heterps.backend import Backend
 from heterps.backend.structs import BAD_LENGTHS
 from heterps.errors import BatchError, CapacityError
@@ -8,6 +10,7 @@ from heterps.errors import BatchError, CapacityError
 class Fault:
     """While the word is set, no kernel writes to the tables that share it."""
 
+    @torch.inference_mode(False)
     def __init__(self, backend: Backend) -> None:
         self._runtime = backend.runtime
         self._word = backend.longs(1).zero_()
@@ -32,5 +35,5 @@ class Fault:
             )
         raise CapacityError(
             "a replayed graph found no room for a new key; call Optimizer.prepare_replay() before "
-            "each replay, or reserve rows with comm.reserve(). No step has been applied since"
+            "each replay, or reserve rows with comm.reserve(). The tables have taken no step since"
         )

@@ -84,11 +84,10 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
 def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
     """Replaces the table's rows by those of a checked snapshot."""
     backend, saved = store.backend, snapshot["keys"]
-    # If the rows cannot fit, this fails while the old ones are still there.
-    store.reserve(store.rows() - store.counts()[table].rows + len(saved))
-    store.clear(table)
+    store.make_way(table, len(saved))
     *_, seed, steps = snapshot["stamp"].tolist()
     store.tables[table].seed = seed % 2**64
+    store.upload_settings()
     store.table_counts[table, 1] = steps
     with store.thawed(table):
         for chunk in _chunks(store, len(saved)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from heterps.backend import Backend, structs
@@ -59,6 +60,7 @@ def _count_missing(rows: Rows) -> int:
 
 
 class Store:
+    @torch.inference_mode(False)
     def __init__(self, backend: Backend, fault: Fault, tables: Sequence[Table]) -> None:
         self.backend, self.fault, self.tables = backend, fault, list(tables)
         self.layout = RowLayout.of(tables[0].config)
@@ -176,6 +178,12 @@ class Store:
     def clear(self, table: int) -> None:
         self.erase(self.key_list(table, self.entries(table)[0]))
 
+    def make_way(self, table: int, rows: int) -> None:
+        """Clears a table for this many rows. If they cannot fit, the old ones stay."""
+        old = self.counts()[table].rows
+        self.reserve(self.rows() - old + rows, erasing=old)
+        self.clear(table)
+
     def entries(self, table: int) -> tuple[Tensor, Tensor]:
         """A table's keys in ascending order, and their rows."""
         count = self.counts()[table].rows
@@ -253,7 +261,7 @@ class Store:
         self._replay_keys = keys = max(self._replay_keys, self._capture_keys)
         self._capture_keys = 0
         if not self._surely_fits(keys):
-            self._top_up(self.rows(), keys)
+            self._top_up(self.rows() + keys, keys)
         self._gauge.offer(keys)
 
     def promise(self, table: int, rows: int) -> None:
@@ -262,8 +270,11 @@ class Store:
         self.reserve(sum(max(c.rows, promised.get(i, 0)) for i, c in enumerate(self.counts())))
         self._promised = promised
 
-    def reserve(self, rows: int, spare: int = 0) -> None:
-        """Makes room for this many rows in all, and for `spare` more if memory allows."""
+    def reserve(self, rows: int, spare: int = 0, erasing: int = 0) -> None:
+        """Makes room for this many rows in all, and for `spare` more if memory allows.
+
+        `erasing` more keys are about to go, and will each leave an erased slot in the index.
+        """
         if rows > structs.MAX_ROWS:
             raise CapacityError(
                 f"{self._names()} cannot hold {rows:,} rows; the limit is {structs.MAX_ROWS:,}"
@@ -271,9 +282,9 @@ class Store:
         self._wait()
         try:
             try:
-                self._grow(min(rows + spare, structs.MAX_ROWS), _GROWTH_MARGIN)
+                self._grow(min(rows + spare, structs.MAX_ROWS), erasing, _GROWTH_MARGIN)
             except MemoryError:
-                self._grow(rows, 0)
+                self._grow(rows, erasing, 0)
         except MemoryError as error:
             raise CapacityError(
                 f"{self._names()} cannot grow to {rows:,} rows of {self.layout.row_bytes} bytes: "
@@ -283,12 +294,17 @@ class Store:
             self._upload_struct()
             self._wait()
 
-    def _grow(self, rows: int, margin: float) -> None:
-        arena = self.arena
-        if rows > arena.capacity:
-            arena.grow(min(max(rows, int(arena.capacity * (1 + margin))), structs.MAX_ROWS))
-            self.growths += 1
-        if rows > arena.usable_slots - self._gauge.erased:
-            arena.rebuild_index(rows)
-            self._counts[1].zero_()
-            self.rehashes += 1
+    def _grow(self, rows: int, erasing: int, margin: float) -> None:
+        """Raises MemoryError unchanged, so that a smaller attempt has all the memory."""
+        arena, before = self.arena, self.arena.capacity
+        try:
+            if rows > before:
+                arena.grow(min(max(rows, int(before * (1 + margin))), structs.MAX_ROWS))
+            if rows + erasing > arena.usable_slots - self._gauge.erased:
+                arena.rebuild_index(rows, erasing)
+                self._counts[1].zero_()
+                self.rehashes += 1
+        except MemoryError:
+            arena.undo_growth(before)
+            raise
+        self.growths += rows > before

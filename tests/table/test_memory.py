@@ -118,6 +118,47 @@ def test_after_growth_fails_the_table_can_be_read_saved_and_trained(device, monk
     assert_same_bits(model.state_dict(), twin.state_dict())
 
 
+@pytest.fixture
+def memory_budget(device, live_regions, monkeypatch):
+    """A function that lets the test's regions take this many more bytes in all."""
+    kind = type(backend_for(device).runtime.region())
+    resize = kind.resize
+
+    def allow(more):
+        most = sum(region.size for region in live_regions) + more
+
+        def limited(region, size):
+            if sum(each.size for each in live_regions) - region.size + size > most:
+                raise MemoryError("no memory")
+            resize(region, size)
+
+        monkeypatch.setattr(kind, "resize", limited)
+
+    return allow
+
+
+@pytest.mark.parametrize("spare", [0, 30_000, 50_000, 100_000])
+def test_a_load_that_runs_out_of_memory_keeps_the_old_rows(device, memory_budget, spare):
+    source, module = (heterps.Embedding(4, name="t", device=device) for _ in range(2))
+    source.comm.build_ps("t", torch.arange(1000), torch.ones(1000, 4))
+    module.comm.build_ps("t", torch.arange(1000) + 5000, torch.zeros(1000, 4))
+    saved, before = source.state_dict(), copied_state(module)
+    memory_budget(spare)
+    if spare < 50_000:
+        with pytest.raises(heterps.CapacityError):
+            module.load_state_dict(saved)
+    else:
+        module.load_state_dict(saved)
+    assert_same_bits(module.state_dict(), before if spare < 50_000 else saved)
+
+
+def test_growth_gives_up_its_headroom_when_memory_is_short(device, memory_budget):
+    comm = heterps.HeterComm([TableConfig("t", 64, rule=rules.SGD())], device=device)
+    memory_budget(1000 * (260 * 9 // 8 + 20))  # Rows with headroom leave no room for an index.
+    comm._stores[0].reserve(1000, spare=125)
+    assert comm.stats()["t"]["capacity"] == 1000
+
+
 def test_ten_thousand_steps_leak_nothing(device, collector_off):
     module = heterps.Embedding(16, name="t", device=device)
     optimizer, keys = heterps.Optimizer(module), torch.arange(256, device=device)
