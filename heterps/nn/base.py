@@ -1,6 +1,7 @@
 """What the embedding modules share: their tables, and how torch's module machinery treats them."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -82,6 +83,15 @@ class TableModule(torch.nn.Module):
         tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)
         return f"{tables}, device='{self.device}'"
 
+    @contextlib.contextmanager
+    def _without_stand_in(self) -> Iterator[None]:
+        """Lets torch handle whatever a subclass has added."""
+        stand_in, self._parameters["_stand_in"] = self._stand_in, None
+        try:
+            yield
+        finally:
+            self._parameters["_stand_in"] = stand_in
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casts leave the rows alone. A move to another device is refused."""
         target = fn(torch.empty(0, device=self.device)).device
@@ -90,12 +100,16 @@ class TableModule(torch.nn.Module):
                 f"tables on {self.device} cannot move to {target}; build the module with "
                 f"device='{target}', and load this one's state_dict() into it"
             )
+        with self._without_stand_in():
+            torch.nn.Module._apply(self, fn, recurse)
         return self
 
     def _shards(self, prefix: str) -> dict[str, HashTable]:
         return {f"{prefix}tables.{c.name}.": self.comm._shard(c.name) for c in self._configs}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with self._without_stand_in():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
         for its_prefix, shard in self._shards(prefix).items():
             for name, tensor in snapshot.take(shard._store, shard._index).items():
                 destination[its_prefix + name] = tensor
@@ -110,8 +124,12 @@ class TableModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        loads = []
-        unused = {key for key in state_dict if key.startswith(prefix)}
+        others: list[str] = []
+        with self._without_stand_in():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs
+            )
+        loads, unused = [], set(others)
         for its_prefix, shard in self._shards(prefix).items():
             keys = {name: its_prefix + name for name in snapshot.ALL_NAMES}
             unused -= set(keys.values())

@@ -6,6 +6,7 @@ they are not, and whatever it is multiplied by, they are multiplied by when appl
 """
 
 import copy
+import warnings
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from heterps.comm.heter_comm import HeterComm
+from heterps.errors import StateError
 from heterps.table.gradients import Gradients
 from heterps.table.plan import Plan
 from heterps.table.store import Store
@@ -34,11 +36,24 @@ class Ledger:
     def __init__(self, comm: HeterComm) -> None:
         self.comm = comm
         self.discards = 0
+        self.has_optimizer = False
         self.shown: Tensor | None = None
         self._norm: Tensor | None = None
         self._gradients: dict[Store, Gradients] = {}
+        self._capturing = comm._backend.runtime.capturing
+        self._captured = False  # A graph holds a backward, and so far no step.
+
+    def _check_capture(self) -> None:
+        if self._captured and not self._capturing():
+            self._captured = False
+            self.discard()
+            raise StateError(
+                "a CUDA graph holds backward() but no step(), so its replays cannot train the "
+                "tables; capture the optimizer's step() in the same graph"
+            )
 
     def record(self, plan: Plan, grad: Tensor) -> None:
+        self._captured = self._capturing()
         if (factor := self._factor()) is not None:  # It applies to the earlier gradients only.
             for gradients in self._gradients.values():
                 gradients.scale(factor)
@@ -51,15 +66,18 @@ class Ledger:
     def compact(self) -> None:
         """Lets go of the output gradients, keeping their sums."""
         for gradients in self._gradients.values():
+            self._check_capture()
             gradients.compact()
 
     def discard(self) -> None:
         self._gradients = {}
         self.shown = self._norm = None
         self.discards += 1
+        self._captured = self._captured and not self._capturing()
 
     def norm(self) -> Tensor | None:
         if self.shown is None and self._gradients:
+            self._check_capture()
             stores = [store for store in self.comm._stores if store in self._gradients]
             for store in stores:
                 store.check()
@@ -72,10 +90,14 @@ class Ledger:
     def _factor(self) -> Tensor | None:
         if self.shown is None or self._norm is None:
             return None
-        return torch.where(self._norm.isfinite() & (self._norm > 0), self.shown / self._norm, 1.0)
+        # Clipping by a norm that is not finite gives NaN, which skips the step. Reading does not.
+        only_read = isinstance(self.shown, _Norm) and self.shown._version == 0
+        usable = (self._norm.isfinite() | (not only_read)) & (self._norm != 0)
+        return torch.where(usable, self.shown / self._norm, 1.0)
 
     def prepare(self, skip: Tensor | None) -> Tensor | None:
         """Does all of a step that can fail. Returns the factor for `apply`."""
+        self._check_capture()
         self.comm._fault.check()
         factor = self._factor()
         if skip is not None:
@@ -114,6 +136,13 @@ class StandIn(torch.nn.Parameter):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is None:
+            if self.ledger.shown is not None and not self.ledger.has_optimizer:
+                warnings.warn(
+                    f"the tables {list(self.ledger.comm._shards)} are not being trained; "
+                    "step heterps.Optimizer(model, dense=your_optimizer), or freeze them",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
             self.ledger.discard()
         elif self.ledger.norm() is not None:
             self.ledger.shown = value

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from heterps.backend.operands import Bags, Features
 from heterps.backend.structs import FOREIGN, Feature
+from heterps.errors import StateError
 from heterps.nn.inputs import Packed, Packer, missing_feature
 from heterps.nn.ledger import Ledger
 from heterps.table.config import TableConfig
@@ -15,6 +16,8 @@ from heterps.table.gradients import readable
 from heterps.table.memo import Memo
 from heterps.table.plan import Batch, Mode, Pulled, describe_features, pull
 from heterps.table.store import Store
+
+_will_execute = torch._C._will_engine_execute_node
 
 
 class _Target(NamedTuple):
@@ -46,8 +49,10 @@ class _Record(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
         weight_grad = None
         grad = grad.detach() if grad.requires_grad else grad
+        # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
+        wanted = not ctx.needs_input_grad[1] or _will_execute(ctx.next_functions[0][0])
         for pulled in ctx.pulls:
-            if pulled.plan is not None:
+            if wanted and pulled.plan is not None:
                 ctx.ledger.record(pulled.plan, grad)
             if pulled.values is not None:
                 backend = ctx.ledger.comm._backend
@@ -119,6 +124,8 @@ class Lookup:
 
     def __call__(self, packed: Packed, training: bool) -> tuple[Tensor, Bags]:
         """[samples, sum of dims] if pooled, else [keys, largest dim]; and where the bags are."""
+        if torch._C._is_tracing():
+            raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
         routes = self._routes.get(packed.features, lambda: self._route(packed.features))
         for route in routes:
             route.store.check()

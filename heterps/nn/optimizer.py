@@ -1,6 +1,6 @@
 """One optimizer for a model's tables and its dense parameters."""
 
-import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -28,11 +28,21 @@ def _table_names(model: torch.nn.Module) -> dict[StandIn, list[str]]:
     return {stand_in: list(own) for stand_in, own in names.items()}
 
 
-def _drop_stand_ins(group: Group) -> None:
+def _check_dense(dense: object) -> None:
+    if not isinstance(dense, torch.optim.Optimizer | None) or isinstance(dense, Optimizer):
+        raise TypeError(f"dense is a {type(dense).__name__}; pass a torch optimizer, or None")
+    if isinstance(dense, torch.optim.LBFGS):
+        raise TypeError("dense is an LBFGS, which repeats backward() within a step; use another")
+
+
+def _drop_stand_ins(dense: torch.optim.Optimizer) -> None:
     """In the dense optimizer, a stand-in would be unscaled and clipped twice."""
-    kept = [not isinstance(parameter, StandIn) for parameter in group["params"]]
-    for key in {"params", "param_names"} & group.keys():
-        group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+    for group in dense.param_groups:
+        kept = [not isinstance(parameter, StandIn) for parameter in group["params"]]
+        for key in {"params", "param_names"} & group.keys():
+            group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+    for stand_in in [parameter for parameter in dense.state if isinstance(parameter, StandIn)]:
+        del dense.state[stand_in]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -43,41 +53,57 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
-        if dense is not None and (
-            not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, Optimizer)
-        ):
-            raise TypeError(f"dense is a {type(dense).__name__}; pass a torch optimizer, or None")
+        _check_dense(dense)
         names = _table_names(model)
         self._ledgers = [stand_in.ledger for stand_in in names]
         self._tables = [TableGroups(stand_in, own) for stand_in, own in names.items()]
         self._table_groups = [group for tables in self._tables for group in tables.groups]
         self._skip: tuple[Tensor, list[int]] | None = None
+        self._dense_groups = 0
         self.dense: torch.optim.Optimizer | None = None
         super().__init__(self._table_groups, {})
         self.dense = dense
         self.defaults = {"betas": (0.9, 0.999)} if dense is None else dict(dense.defaults)
-        if dense is not None:
-            # Loading replaces the dense optimizer's group dictionaries.
-            link = weakref.WeakMethod(self._link)
-            dense.register_load_state_dict_post_hook(lambda _: (link() or (lambda: None))())
-            self._link()
+        self._link()
+        for ledger in self._ledgers:
+            ledger.has_optimizer = True
 
-    def _link(self) -> None:
+    def _link(self) -> list[Group]:
+        """The dense optimizer's groups as they are now: it may be loaded, or be given more."""
+        if self.dense is None:
+            return []
+        if self._dense_groups != len(self.dense.param_groups):
+            self._dense_groups = len(self.dense.param_groups)
+            _drop_stand_ins(self.dense)
+        return self.dense.param_groups
+
+    @property
+    def param_groups(self) -> list[Group]:
+        return [*self._link(), *self._table_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
         if self.dense is not None:
-            for group in self.dense.param_groups:
-                _drop_stand_ins(group)
-            self.param_groups = [*self.dense.param_groups, *self._table_groups]
-            self.state = self.dense.state
+            tables = set(map(id, self._table_groups))
+            self.dense.param_groups = [group for group in groups if id(group) not in tables]
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        return defaultdict(dict) if self.dense is None else self.dense.state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        if self.dense is not None:
+            self.dense.state = state
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group to the dense optimizer."""
-        if len(self.param_groups) < len(self._table_groups):
-            super().add_param_group(param_group)
-        elif self.dense is None:
+        if any(param_group is group for group in self._table_groups):  # From torch's constructor.
+            return
+        if self.dense is None:
             raise ValueError("there is no dense optimizer to add the group to; pass dense=")
-        else:
-            self.dense.add_param_group(param_group)
-            self._link()
+        self.dense.add_param_group(param_group)
+        self._link()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for ledger in self._ledgers:
@@ -119,10 +145,11 @@ class Optimizer(torch.optim.Optimizer):
         for tables in self._tables:
             tables.synchronize()
         factors = [ledger.prepare(skip) for ledger in self._ledgers]
-        if self.dense is not None:
-            self.dense.step() if skip is None else step_unless(skip, self.dense)
         for ledger, factor in zip(self._ledgers, factors, strict=True):
             ledger.apply(factor)
+        # It comes second, since it may write to a .grad that shares memory with a recorded one.
+        if self.dense is not None:
+            self.dense.step() if skip is None else step_unless(skip, self.dense)
         return loss
 
     def prepare_replay(self) -> None:

@@ -30,7 +30,7 @@ class _Recorded:
         if self.grad._version != self.version:
             raise StateError(
                 "the gradient of an embedding's output was changed in place between backward() "
-                "and step(); pass backward() a copy of it, and call zero_grad()"
+                "and step(); pass backward() a copy of it, and call optimizer.zero_grad()"
             )
 
 
@@ -60,6 +60,9 @@ class Gradients:
         self._sums: _Sums | None = None
 
     def record(self, plan: Plan, grad: Tensor) -> None:
+        # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
+        if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
+            grad = grad.clone()
         self._recorded.append(_Recorded(plan, grad, grad._version))
 
     def compact(self) -> None:

@@ -97,6 +97,34 @@ def test_a_replay_with_no_room_is_flagged_and_can_be_repeated(gpu):
     assert model.emb.comm.find("item", static["item"])[1].all()
 
 
+def test_a_replay_has_room_when_there_is_no_headroom(gpu, monkeypatch):
+    model, static = ClickModel(gpu), fresh_batch(0, gpu)
+    monkeypatch.setattr(model.emb.comm._backend.runtime, "spare_bytes", 0)
+    optimizer = heterps.Optimizer(model)
+    graph = captured(stepper(model, optimizer), static)
+    for number in range(1, 6):
+        refill(static, fresh_batch(number, gpu))
+        optimizer.prepare_replay()
+        graph.replay()
+    assert model.emb.comm.stats()["item"]["steps"] == 6
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_a_graph_that_holds_backward_without_the_step_is_refused(gpu, zeroed):
+    module, keys = heterps.Embedding(4, name="t", device=gpu), torch.arange(9, device=gpu)
+    optimizer, graph, before = heterps.Optimizer(module), torch.cuda.CUDAGraph(), module(keys)
+    with torch.cuda.graph(graph):
+        module(keys).sum().backward()
+    if zeroed:
+        optimizer.zero_grad(set_to_none=False)
+    graph.replay()
+    with pytest.raises(heterps.StateError, match="in the same graph"):
+        optimizer.step()
+    module(keys).sum().backward()
+    optimizer.step()
+    assert (module(keys) < before).all()
+
+
 @pytest.mark.parametrize("options", [{"capturable": True}, {"capturable": True, "fused": True}])
 def test_a_replay_skips_a_step_whose_norm_is_not_finite(gpu, options):
     model, scale = ClickModel(gpu), torch.ones((), device=gpu)

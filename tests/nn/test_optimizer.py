@@ -82,6 +82,15 @@ def backward_twice(model, optimizer):
     optimizer.step()
 
 
+def beside_a_parameter(model, optimizer):
+    """The parameter's .grad and the lookup's gradient are parts of one tensor."""
+    weight = model[1].weight
+    joined = [torch.cat((weight, model[0](KEYS.to(weight.device)))) for _ in range(2)]
+    for each in joined:
+        each.square().mean().backward()
+    optimizer.step()
+
+
 def discarding(model, optimizer):
     for number, owner in enumerate((model, optimizer)):
         for set_to_none in (True, False):
@@ -149,6 +158,7 @@ def loss_scaling(model, optimizer):
         recomputation,
         unused_lookup,
         backward_twice,
+        beside_a_parameter,
         discarding,
         closure,
         torchs_clipping,
@@ -237,6 +247,28 @@ def test_infinity_in_one_half_skips_both(device, guard, where):
     assert_same_bits(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*not finite")
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@pytest.mark.parametrize("clipped", [True, False], ids=["clipped", "read"])
+def test_a_norm_that_is_not_finite_skips_the_tables_only_if_torch_clips(device, poison, clipped):
+    module = heterps.Embedding(4, name="t", device=device)
+    optimizer, out = heterps.Optimizer(module), module(KEYS)
+    out.backward(torch.ones_like(out).index_fill(0, KEYS[:1].to(device), poison))
+    assert not next(module.parameters()).grad.isfinite()
+    if clipped:
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+    optimizer.step()
+    assert (module(KEYS) != out).any(1).tolist() == [False] + [not clipped] * 11
+
+
+def test_asking_for_the_weights_gradient_records_none_for_the_table(device):
+    module = heterps.EmbeddingBagCollection([heterps.TableConfig("t", 4)], device=device)
+    weights = torch.ones(12, device=device, requires_grad=True)
+    out = module({"t": (KEYS, torch.tensor([12]), weights)}).values()
+    assert torch.autograd.grad(out.sum(), weights)[0].all()
+    assert next(module.parameters()).grad is None
+
+
 @pytest.mark.parametrize("move", ["growth", "erase and reuse", "reload"])
 def test_gradients_reach_their_own_keys_after_rows_move(device, move):
     module = heterps.Embedding(
@@ -263,9 +295,22 @@ def test_groups_are_the_dense_ones_then_one_for_each_table(device):
     optimizer = heterps.Optimizer(model, dense)
     dense.load_state_dict(dense.state_dict())
     optimizer.add_param_group({"params": [("extra", torch.nn.Parameter(torch.ones(1)))]})
-    assert [group.get("name") for group in optimizer.param_groups] == [None, None, "user", "item"]
+    dense.add_param_group({"params": [("later", torch.nn.Parameter(torch.ones(1)))]})
+    assert [group.get("name") for group in optimizer.param_groups] == [None] * 3 + ["user", "item"]
+    assert optimizer.state is dense.state
     assert optimizer.param_groups[0] is dense.param_groups[0]
     assert dense.param_groups[0]["param_names"] == ["top.weight", "top.bias"]
+
+
+def test_a_dense_optimizer_that_starts_with_state_can_be_saved(device):
+    optimizer = ClickModel(device).optimizer(torch.optim.Adagrad)
+    assert list(optimizer.state_dict()["state"]) == [0, 1]
+
+
+def test_a_torch_optimizer_alone_gets_a_warning(device):
+    model = ClickModel(device)
+    with pytest.warns(RuntimeWarning, match=r"\['user', 'item'\] are not being trained"):
+        train(model, torch.optim.SGD(model.parameters()), [0])
 
 
 def test_a_rate_set_on_the_group_or_on_the_comm_counts(device):
@@ -299,3 +344,8 @@ def test_a_model_without_tables_is_refused():
         heterps.Optimizer(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="not its parameters"):
         heterps.Optimizer(torch.nn.Linear(1, 1).parameters())
+
+
+def test_a_dense_optimizer_that_needs_a_closure_is_refused():
+    with pytest.raises(TypeError, match="LBFGS"):
+        ClickModel("cpu").optimizer(torch.optim.LBFGS)

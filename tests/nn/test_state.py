@@ -32,6 +32,48 @@ def test_training_resumes_to_the_bit(device, rule, dtype):
     assert_same_bits(resumed.state_dict(), model.state_dict())
 
 
+def test_new_keys_follow_the_loaded_seed(device):
+    source, module = (heterps.Embedding(4, name="t", device=device, seed=seed) for seed in (1, 2))
+    module.load_state_dict(source.state_dict())
+    assert_same_bits(module(torch.arange(5)), source(torch.arange(5)))
+
+
+def test_a_subclass_keeps_its_own_parameters_and_children(device):
+    class Scaled(heterps.Embedding):
+        def __init__(self):
+            super().__init__(4, name="t", device=device)
+            self.gain = torch.nn.Parameter(torch.rand(4, device=device))
+            self.top = torch.nn.Linear(4, 1, device=device)
+
+    source, module = Scaled(), Scaled()
+    source(torch.arange(5))
+    module.load_state_dict(source.state_dict())
+    assert_same_bits(module.state_dict(), source.state_dict())
+    assert_same_bits((module.gain, module.top.weight), (source.gain, source.top.weight))
+    assert module.half().gain.dtype == module.top.weight.dtype == torch.float16
+
+
+def test_a_table_made_in_inference_mode_can_be_used_outside_it(device):
+    with torch.inference_mode():
+        module = heterps.Embedding(4, name="t", device=device)
+    module.comm.pull_sparse("t", torch.arange(500))
+    module.load_state_dict(module.state_dict())
+    assert module.comm.size("t") == 500
+
+
+def test_torchs_default_device_does_not_reach_a_table(device):
+    table, keys = heterps.HashTable(heterps.TableConfig("t", 4), device=device), torch.arange(500)
+    with torch.device("meta"):
+        table.pull(keys)
+    assert len(table) == 500
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused(device):
+    with pytest.raises(heterps.StateError, match=r"torch\.compile"):
+        torch.jit.trace(heterps.Embedding(4, name="t", device=device).forward, torch.arange(3))
+
+
 def test_state_moves_between_backends(gpu):
     model, other = ClickModel(gpu), ClickModel("cpu")
     train(model, model.optimizer(), range(3))
