@@ -77,15 +77,19 @@ class Ledger:
 
     def norm(self) -> Tensor | None:
         if self.shown is None and self._gradients:
-            self._check_capture()
-            stores = [store for store in self.comm._stores if store in self._gradients]
-            for store in stores:
-                store.check()
-            squares = torch.stack([self._gradients[store].sum_of_squares() for store in stores])
-            self._norm = squares.sum(0, keepdim=True).sqrt().float()
-            self.shown = shown = self._norm.clone().as_subclass(_Norm)
-            shown.ledger = weakref.ref(self)
+            self._show_norm()
         return self.shown
+
+    @torch.inference_mode(False)
+    def _show_norm(self) -> None:
+        self._check_capture()
+        stores = [store for store in self.comm._stores if store in self._gradients]
+        for store in stores:
+            store.check()
+        squares = torch.stack([self._gradients[store].sum_of_squares() for store in stores])
+        self._norm = squares.sum(0, keepdim=True).sqrt().float()
+        self.shown = shown = self._norm.clone().as_subclass(_Norm)
+        shown.ledger = weakref.ref(self)
 
     def _factor(self) -> Tensor | None:
         if self.shown is None or self._norm is None:

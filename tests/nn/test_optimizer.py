@@ -120,6 +120,16 @@ def torchs_clipping(model, optimizer):
     return first, second
 
 
+def logging_the_norm(model, optimizer):
+    loss(model, 0).backward()
+    with torch.inference_mode():
+        norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    clip(model, optimizer, 0.1)
+    loss(model, 1).backward()
+    optimizer.step()
+    return norm
+
+
 def clip(model, optimizer, most):
     if isinstance(optimizer, heterps.Optimizer):
         return optimizer.clip_grad_norm_(most)
@@ -163,6 +173,7 @@ def loss_scaling(model, optimizer):
         closure,
         torchs_clipping,
         own_clipping,
+        logging_the_norm,
         loss_scaling,
     ],
 )
