@@ -31,8 +31,6 @@ ANY_FORMAT = RowFormat()
 
 
 class Backend(ABC):
-    name: str
-
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = runtime.device

@@ -26,8 +26,6 @@ def _call(name: str, words: Words, row: RowFormat = ANY_FORMAT) -> None:
 
 
 class CpuBackend(Backend):
-    name = "cpu"
-
     def __init__(self) -> None:
         super().__init__(HostRuntime())
 

@@ -64,8 +64,6 @@ class Launcher(Runtime):
 
 
 class CudaBackend(Backend):
-    name = "cuda"
-
     def __init__(self, launcher: Launcher) -> None:
         super().__init__(launcher)
         self._launcher = launcher

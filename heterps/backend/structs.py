@@ -4,8 +4,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-PADDING, FOREIGN, MISSING = -1, -2, -3
-BAD_LENGTHS, NO_ROOM = 1, 2
+FOREIGN, MISSING = -2, -3
+BAD_LENGTHS = 1
 UNIFORM, NORMAL = 0, 1
 COLUMNS = ("vector", "element_state", "row_state")
 SLOT_BYTES = 16

@@ -80,7 +80,7 @@ class Packer:
 
     def __init__(self, backend: Backend, features: Collection[str]) -> None:
         self._backend, self._features = backend, features
-        self._fixed_lengths: Memo[tuple[Tensor]] = Memo(backend.runtime)
+        self._fixed_lengths: Memo[Tensor] = Memo(backend.runtime)
 
     def pack(self, batch: Any) -> Packed:
         if isinstance(batch, SparseBatch):
@@ -140,11 +140,11 @@ class Packer:
             return None
         samples = columns[0].samples
 
-        def make() -> tuple[Tensor]:
+        def make() -> Tensor:
             each = self._backend.constant(pack_words(fixed)).int()
-            return (each[:, None].expand(-1, samples).contiguous(),)
+            return each[:, None].expand(-1, samples).contiguous()
 
-        (table,) = self._fixed_lengths.get((fixed, samples), make)
+        table = self._fixed_lengths.get((fixed, samples), make)
         if len(fixed) == len(columns):
             return table.view(-1)
         rows = iter(table)

@@ -65,8 +65,9 @@ class Ledger:
 
     def compact(self) -> None:
         """Lets go of the output gradients, keeping their sums."""
-        for gradients in self._gradients.values():
+        if self._gradients:
             self._check_capture()
+        for gradients in self._gradients.values():
             gradients.compact()
 
     def discard(self) -> None:

@@ -35,6 +35,15 @@ class _Route(NamedTuple):
     sources: list[int]
 
 
+def _holdable(grad: Tensor) -> Tensor:
+    """A gradient that can be kept until the step."""
+    grad = grad.detach() if grad.requires_grad else grad
+    # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
+    if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
+        return grad.clone()
+    return grad
+
+
 class _Record(torch.autograd.Function):
     """Ties an output to the ledger. The anchor makes autograd call backward."""
 
@@ -48,7 +57,7 @@ class _Record(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
         weight_grad = None
-        grad = grad.detach() if grad.requires_grad else grad
+        grad = _holdable(grad)
         # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
         wanted = not ctx.needs_input_grad[1] or _will_execute(ctx.next_functions[0][0])
         for pulled in ctx.pulls:

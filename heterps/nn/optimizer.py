@@ -15,17 +15,15 @@ from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
 
 
-def _table_names(model: torch.nn.Module) -> dict[StandIn, list[str]]:
+def _stand_ins(model: torch.nn.Module) -> list[StandIn]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass the module, not its parameters")
-    names: dict[StandIn, dict[str, None]] = {}
-    for module in model.modules():
-        if isinstance(module, TableModule):
-            names.setdefault(module._stand_in, {}).update(dict.fromkeys(module.comm._shards))
-    if not names:
+    found = dict.fromkeys(m._stand_in for m in model.modules() if isinstance(m, TableModule))
+    if not found:
         raise ValueError("model holds no heterps embedding module; use its torch optimizer alone")
-    distinct_names("the model's tables", [name for own in names.values() for name in own])
-    return {stand_in: list(own) for stand_in, own in names.items()}
+    names = [name for stand_in in found for name in stand_in.ledger.comm._shards]
+    distinct_names("the model's tables", names)
+    return list(found)
 
 
 def _check_dense(dense: object) -> None:
@@ -54,9 +52,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
         _check_dense(dense)
-        names = _table_names(model)
-        self._ledgers = [stand_in.ledger for stand_in in names]
-        self._tables = [TableGroups(stand_in, own) for stand_in, own in names.items()]
+        stand_ins = _stand_ins(model)
+        self._ledgers = [stand_in.ledger for stand_in in stand_ins]
+        self._tables = [TableGroups(stand_in) for stand_in in stand_ins]
         self._table_groups = [group for tables in self._tables for group in tables.groups]
         self._skip: tuple[Tensor, list[int]] | None = None
         self._dense_groups = 0
@@ -171,7 +169,7 @@ class Optimizer(torch.optim.Optimizer):
         return {**state, "param_groups": [*state["param_groups"], *groups]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        count = len(self.param_groups) - len(self._table_groups)
+        count = len(self._link())
         dense_groups = state_dict["param_groups"][:count]
         saved = {group.get("name"): group for group in state_dict["param_groups"][count:]}
         names = [group["name"] for group in self._table_groups]

@@ -16,17 +16,17 @@ def _rates(group: Group) -> _Rates:
 class TableGroups:
     """The parameter groups of one HeterComm's tables. The first holds the stand-in."""
 
-    def __init__(self, stand_in: StandIn, names: list[str]) -> None:
+    def __init__(self, stand_in: StandIn) -> None:
         self._comm = comm = stand_in.ledger.comm
         self.groups: list[Group] = [
             {
-                "params": [stand_in] if name == names[0] else [],
+                "params": [stand_in] if number == 0 else [],
                 "name": name,
                 "lr": comm._rule(name).lr,
                 # OneCycleLR wants betas in every group. Only Adam reads them.
                 "betas": tuple(getattr(comm._rule(name), "betas", (0.9, 0.999))),
             }
-            for name in names
+            for number, name in enumerate(comm._shards)
         ]
         self._seen: list[_Rates | None] = [_rates(group) for group in self.groups]
         self._rule_changes = comm._rule_changes

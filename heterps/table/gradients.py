@@ -45,7 +45,7 @@ def _tighten(backend: Backend, keys: KeyList) -> None:
         keys.bound = keys.size()
 
 
-def fit_sums(backend: Backend, keys: KeyList, dim: int) -> None:
+def _fit_sums(backend: Backend, keys: KeyList, dim: int) -> None:
     """Waits for the true count of keys, if sums for their bound would waste too much memory."""
     if 4 * dim * keys.bound > backend.runtime.spare_bytes:
         _tighten(backend, keys)
@@ -60,9 +60,6 @@ class Gradients:
         self._sums: _Sums | None = None
 
     def record(self, plan: Plan, grad: Tensor) -> None:
-        # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
-        if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
-            grad = grad.clone()
         self._recorded.append(_Recorded(plan, grad, grad._version))
 
     def compact(self) -> None:
@@ -71,7 +68,7 @@ class Gradients:
         while self._recorded:
             self._recorded[0].check()
             plan, grad = self._recorded[0].plan, readable(self._recorded[0].grad)
-            fit_sums(backend, plan.target.keys, dim)
+            _fit_sums(backend, plan.target.keys, dim)
             sums = _Sums(plan.target, backend.reduce(plan.target.keys, plan.segments, grad, dim))
             self._sums = sums if self._sums is None else self._merged(self._sums, sums)
             del self._recorded[0]
@@ -85,7 +82,7 @@ class Gradients:
         tables = torch.cat((a.tables[: a.bound], b.tables[: b.bound]))
         # The old keys come first and are distinct, so they keep their numbers.
         both = backend.dedup(keys, tables, len(keys))
-        fit_sums(backend, both.list, dim)
+        _fit_sums(backend, both.list, dim)
         values = backend.floats(both.list.bound, dim)
         backend.accumulate(a, old.values, both.restore, None, values)
         backend.accumulate(b, new.values, both.restore[a.bound :], a.exact, values)

@@ -19,7 +19,7 @@ class Memo(Generic[T]):
         self._captured: dict[Hashable, T] = {}
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        value = self._latest.get(key) or self._captured.get(key)
+        value = self._latest.get(key, self._captured.get(key))
         capturing = self._runtime.capturing()
         if value is not None:
             return self._captured.setdefault(key, value) if capturing else value
