@@ -2,7 +2,12 @@
 
 from heterps import rules
 from heterps.comm.heter_comm import HeterComm
-from heterps.errors import BackendError, BatchError, CapacityError, Error, StateError
+from heterps.comm.job.communicator import Communicator
+from heterps.comm.job.launch import init
+from heterps.comm.job.ring import Ring
+from heterps.comm.job.topology import Path, Topology
+from heterps.errors import BackendError, BatchError, CapacityError, Error, PeerError, StateError
+from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.optimizer import Optimizer
 from heterps.nn.sparse_batch import SparseBatch
@@ -17,6 +22,7 @@ __all__ = [
     "BackendError",
     "BatchError",
     "CapacityError",
+    "Communicator",
     "Constant",
     "Embedding",
     "EmbeddingBagCollection",
@@ -26,11 +32,17 @@ __all__ = [
     "HeterComm",
     "Normal",
     "Optimizer",
+    "Path",
+    "PeerError",
+    "Ring",
     "SparseBatch",
     "StateError",
     "TableConfig",
+    "Topology",
     "Uniform",
     "dedup",
+    "init",
+    "join",
     "merge_grad",
     "rules",
 ]

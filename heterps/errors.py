@@ -17,5 +17,9 @@ class CapacityError(Error, MemoryError):
     """A table could not grow. It keeps its rows, and can still be read and saved."""
 
 
+class PeerError(Error):
+    """Another rank is dead, late or out of step, or could not take part in a call."""
+
+
 class StateError(Error):
     """A call does not fit the present state of its object."""

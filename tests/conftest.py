@@ -2,6 +2,7 @@ import sys
 import types
 
 import emulator
+import jobs
 import pytest
 import torch
 
@@ -32,6 +33,32 @@ def device(request):
 @pytest.fixture(params=[pytest.param("cuda", marks=NO_GPU)])
 def gpu(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def job_cache(request):
+    cache = jobs.Cache(emulate=request.config.getoption("--emulate-cuda"))
+    yield cache
+    cache.stop()
+
+
+@pytest.fixture
+def job(request, job_cache):
+    """Real processes, as `jobs.on_ranks` has chosen them."""
+    return job_cache.get(request.param)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A job takes seconds to start, so its tests run one after another, and on one worker."""
+
+    def job_of(item):
+        shape = getattr(item, "callspec", None) and item.callspec.params.get("job")
+        return shape.processes if shape else ""
+
+    items.sort(key=job_of)
+    for item in filter(job_of, items):
+        item.add_marker(pytest.mark.xdist_group(job_of(item)))
 
 
 @pytest.fixture

@@ -51,14 +51,14 @@ def run_python(code, **environment):
 class ClickModel(torch.nn.Module):
     """Two stores, a table that two features share, mean pooling, and a dense layer."""
 
-    def __init__(self, device, rule=None, seed=0, dtype=torch.float32):
+    def __init__(self, device, rule=None, seed=0, dtype=torch.float32, **place):
         super().__init__()
         options = {"rule": rule or heterps.rules.Adagrad(initial_accumulator=0.1), "dtype": dtype}
         tables = [
             heterps.TableConfig("user", 4, **options),
             heterps.TableConfig("item", 8, features=["item", "history"], pooling="mean", **options),
         ]
-        self.emb = heterps.EmbeddingBagCollection(tables, device=device, seed=seed)
+        self.emb = heterps.EmbeddingBagCollection(tables, device=device, seed=seed, **place)
         self.top = torch.nn.Linear(20, 1, device=device)
         with torch.no_grad():
             self.top.weight.copy_(torch.linspace(-1, 1, 20))

@@ -28,6 +28,11 @@ def mix(x):
     return x ^ x >> 31
 
 
+def owner(key, world_size):
+    """The formula that docs/architecture.md gives."""
+    return mix(mix(key & MASK)) * world_size >> 64
+
+
 def initial_row(config, seed, key):
     """The formula that docs/architecture.md gives, for Uniform."""
     if isinstance(config.init, Constant):

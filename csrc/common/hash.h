@@ -16,6 +16,10 @@ HPS_FN u64 mix(u64 x) {
 
 HPS_FN u64 key_hash(i64 key, i32 table) { return mix((u64)key + kGolden * (u64)(table + 1)); }
 
+// The rank that holds a key's row. Each rank's saved rows depend on it, so it never changes. The
+// second round makes it independent of key_hash, so that a shard's keys fill its whole index.
+HPS_FN i32 owner_of(i64 key, i64 world) { return (i32)high_product(mix(mix((u64)key)), world); }
+
 // A stream of random words that belongs to one key of one table. Trained models depend on these
 // two functions, so they never change.
 HPS_FN u64 key_stream(u64 seed, i64 key) { return mix(mix((u64)key + seed) ^ seed); }

@@ -46,14 +46,25 @@ struct StoreCounts {
 };
 
 // The error word. Writing operations do nothing while it is set; the host polls the mirror.
+// It holds a code, then one more than the rank at fault if that is a peer, then the operation.
 struct Fault {
   i64* word;
   i64* mirror;
 };
 constexpr i64 kBadLengths = 1;
 constexpr i64 kNoRoom = 2;
+constexpr i64 kLate = 4;  // From here on, the ranks can no longer work together.
+constexpr i64 kOutOfStep = 5;
+constexpr i64 kAborted = 6;
+constexpr int kFaultRankShift = 3, kFaultOperationShift = 24;
 
-HPS_FN void raise_fault(const Fault& fault, i64 code) { *fault.word = *fault.mirror = code; }
+HPS_FN bool is_fatal(i64 fault) { return fault & kLate; }
+HPS_FN i64 fault_rank(i64 fault) { return (fault % (1 << kFaultOperationShift)) >> kFaultRankShift; }
+
+// The first fault stays, unless a fatal one follows one that is not.
+HPS_FN void raise_fault(const Fault& fault, i64 code) {
+  if (!*fault.word || is_fatal(code) > is_fatal(*fault.word)) *fault.word = *fault.mirror = code;
+}
 
 enum Column { kVector, kElementState, kRowState, kColumns };
 

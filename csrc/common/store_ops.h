@@ -72,6 +72,30 @@ struct ListOp {
   }
 };
 
+// For each run of slots, the sum and the longest of the probes that find its keys.
+constexpr i64 kProbeRun = 256;
+
+struct ProbesOp {
+  const Store* store;
+  i64* out;  // [run][2]
+  i64 runs;
+
+  HPS_FN void operator()(i64 run) const {
+    const i64 count = store->slot_count;
+    i64 sum = 0, longest = 0;
+    for (i64 at = run * kProbeRun; at < least((run + 1) * kProbeRun, count); ++at) {
+      const Slot slot = store->slots[at];
+      if (slot.tag <= 0) continue;
+      const i64 home = home_slot(count, slot.key, slot.tag - 1);
+      const i64 length = at - home + (at < home ? count : 0) + 1;
+      sum += length;
+      longest = length > longest ? length : longest;
+    }
+    out[2 * run] = sum;
+    out[2 * run + 1] = longest;
+  }
+};
+
 // The factor that an update's gradients are multiplied by. One that is not finite skips the step.
 struct Factor {
   const float* at;  // Absent means 1.
@@ -105,19 +129,31 @@ struct Matrix {
   HPS_FN T* at(Cell cell) const { return data + cell.row * stride + cell.column; }
 };
 
-// Sums or averages each bag's rows into its cell of the output.
-struct PoolOp {
+// What a key with no row reads: zeros, its initial value, or NaN, which no row holds.
+enum Absent : i64 { kZeros, kInitial, kMarked };
+
+// Where each position's vector is.
+struct Source {
   Located source;
   const i32* restore;  // From a position to its entry in the source. Absent means the same.
-  i64 unborn;          // A key with no row reads its initial value, not zeros.
+  Absent absent;
+  const void* copies;  // Vectors that came from other ranks. Absent means the store's own.
+
+  HPS_FN i32 entry(i32 position) const { return restore ? restore[position] : position; }
+  HPS_FN i32 row(i32 entry) const { return entry < 0 ? entry : source.rows[entry]; }
+  template <class Stored>
+  HPS_FN const Stored* vectors() const {
+    return (const Stored*)(copies ? copies : source.store->columns[kVector]);
+  }
+};
+
+// Sums or averages each bag's rows into its cell of the output.
+struct PoolOp : Source {
   Bags bags;
   const Feature* features;  // This store's features only.
   i64 feature_count;
   const float* weights;
   Matrix<float> out;
-
-  HPS_FN i32 entry(i32 position) const { return restore ? restore[position] : position; }
-  HPS_FN i32 row(i32 entry) const { return entry < 0 ? entry : source.rows[entry]; }
 };
 
 // The gradient of the pooling weights, from each position's row as forward read it.
@@ -145,10 +181,15 @@ constexpr i32 kFanIn = 16;
 
 // Sums each segment's gradients. `reduce` writes the sums; `push` applies them at once.
 struct ReduceOp {
-  Located target;  // `reduce` needs only the list's size.
+  Located target;
   Segments segments;
   Matrix<const float> grad;
   float* sums;
+
+  // `reduce` writes each sum at the target's row, or in order if the target has no rows.
+  HPS_FN float* sum_of(i64 id, int dim) const {
+    return sums + (target.rows ? target.rows[id] : id) * dim;
+  }
 };
 
 struct ApplyOp {

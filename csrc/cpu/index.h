@@ -35,6 +35,8 @@ inline void rehash(const Context& context, const RehashOp& op) {
   for_items(context, op.from_count, op);
 }
 
+inline void probes(const Context& context, const ProbesOp& op) { for_items(context, op.runs, op); }
+
 inline void settle(const Context&, const SettleOp& op) {
   for (i64 i = 0; i < std::max<i64>(op.tables, 1); ++i) op(i);
 }

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "barrier.h"
+#include "exchange.h"
 #include "index.h"
 #include "plan.h"
 #include "pull.h"
@@ -22,7 +24,7 @@ py::cpp_function wrap(void (*run)(const Context&, const Op&), int dim) {
     if (arguments.size() != std::size(words)) throw std::length_error("wrong number of words");
     for (size_t i = 0; i < std::size(words); ++i) words[i] = arguments[i].cast<i64>();
     Op op;
-    memcpy(&op, words, sizeof op);
+    memcpy((void*)&op, words, sizeof op);
     py::gil_scoped_release unlocked;
     run({std::max(threads, 1), dim}, op);
   });
@@ -43,6 +45,7 @@ py::cpp_function rule_operation(const std::string& name, int dim) {
 template <class Element>
 py::cpp_function element_operation(const std::string& name, int dim, const std::string& rule) {
   HPS_OFFER(pool, <Element>)
+  HPS_OFFER(send_rows, <Element>)
 #define HPS_TRY(Rule) \
   if (rule == #Rule) return rule_operation<Element, Rule>(name, dim);
   HPS_FOR_EACH_RULE(HPS_TRY)
@@ -56,6 +59,8 @@ py::cpp_function operation(const std::string& name, int dim, const std::string& 
   HPS_OFFER(offsets) HPS_OFFER(expand) HPS_OFFER(divisors) HPS_OFFER(dedup) HPS_OFFER(group)
   HPS_OFFER(find) HPS_OFFER(erase) HPS_OFFER(list) HPS_OFFER(rehash) HPS_OFFER(settle)
   HPS_OFFER(weight_grad) HPS_OFFER(reduce) HPS_OFFER(accumulate) HPS_OFFER(squares)
+  HPS_OFFER(probes) HPS_OFFER(partition) HPS_OFFER(survey) HPS_OFFER(receive_keys) HPS_OFFER(aim)
+  HPS_OFFER(receive_rows) HPS_OFFER(largest) HPS_OFFER(barrier) HPS_OFFER(tick) HPS_OFFER(meet)
 #define HPS_TRY(Element) \
   if (element == #Element) return element_operation<Element>(name, dim, rule);
   HPS_FOR_EACH_ELEMENT(HPS_TRY)

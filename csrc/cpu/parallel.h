@@ -12,6 +12,8 @@ struct Context {
   int dim;
 };
 
+constexpr int kMaxDim = 4096;
+
 // Below this many items a thread, waking it costs more than it saves.
 constexpr i64 kGrain = 2048;
 

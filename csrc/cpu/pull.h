@@ -8,7 +8,8 @@
 namespace heterps::cpu {
 
 template <class Element>
-void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feature, i32 sample) {
+void pool_bag(const PoolOp& op, const typename Element::Stored* vectors, int dim,
+              const Feature& feature, i32 sample) {
   using Stored = typename Element::Stored;
   const i64 bag = feature.source * op.bags.batch + sample;
   const i32 begin = op.bags.begin(bag), end = op.bags.begin(bag + 1);
@@ -20,16 +21,16 @@ void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feat
   for (i32 at = begin; at < end; ++at) {
     if (at + kAhead < last) {
       const i32 next = op.row(op.entry(at + kAhead));
-      if (next >= 0) prefetch(cells<Stored>(store, kVector, next, dim), dim * sizeof(Stored));
+      if (next >= 0) prefetch(vectors + (i64)next * dim, dim * sizeof(Stored));
     }
     const i32 entry = op.entry(at), row = op.row(entry);
     const float weight = op.weights ? op.weights[at] : 1.0f;
     keys += row != kPadding;
     if (row >= 0) {
-      const Stored* vector = cells<Stored>(store, kVector, row, dim);
+      const Stored* vector = vectors + (i64)row * dim;
       for (int c = 0; c < dim; ++c) out[c] += weight * Element::load(vector[c]);
-    } else if (row == kMissing && op.unborn) {
-      const Table& table = store.tables[op.source.list.tables[entry]];
+    } else if (row == kMissing && op.absent == kInitial) {
+      const Table& table = op.source.store->tables[op.source.list.tables[entry]];
       if (table.frozen) continue;
       const u64 stream = key_stream(table.seed, op.source.list.keys[entry]);
       for (int c = 0; c < dim; ++c) out[c] += weight * unborn_value<Element>(table, stream, c);
@@ -42,7 +43,7 @@ void pool_bag(const Store& store, const PoolOp& op, int dim, const Feature& feat
 
 template <class Element>
 void pool(const Context& context, const PoolOp& op) {
-  const Store store = *op.source.store;
+  const auto* vectors = op.vectors<typename Element::Stored>();
   const i64 batch = op.bags.batch;
   const i64 work = op.bags.begin(op.bags.count) + op.bags.count;
   // Each thread owns whole samples, so that no two write one cache line of the output.
@@ -52,7 +53,7 @@ void pool(const Context& context, const PoolOp& op) {
         if (sample + kAhead < end) {
           prefetch(op.out.at({(i32)(sample + kAhead), op.features[f].column}), 4 * context.dim);
         }
-        pool_bag<Element>(store, op, context.dim, op.features[f], sample);
+        pool_bag<Element>(op, vectors, context.dim, op.features[f], sample);
       }
     }
   });

@@ -7,8 +7,6 @@
 
 namespace heterps::cpu {
 
-constexpr int kMaxDim = 4096;
-
 inline void sum_piece(const ReduceOp& op, int dim, i32 begin, i32 end, float* __restrict sum) {
   const i32 last = op.segments.starts[op.target.list.size()];
   for (i32 at = begin; at < end; ++at) {
@@ -109,7 +107,7 @@ inline void reduce(const Context& context, const ReduceOp& op) {
   const i64 distinct = op.target.list.size();
   for_ranges(context, distinct, starts[distinct], [&](i64 begin, i64 end) {
     for (i64 id = begin; id < end; ++id) {
-      sum_segment(op, context.dim, id, op.sums + id * context.dim);
+      sum_segment(op, context.dim, id, op.sum_of(id, context.dim));
     }
   });
 }

@@ -10,10 +10,6 @@ using namespace heterps;
 constexpr int kMaxRadix = 2048;  // Two passes cover 4M distinct keys; 32 KiB of counters a block.
 constexpr int kMaxRounds = 16;
 
-struct alignas(8) Entry {
-  i32 id, position;
-};
-
 struct SortPass {
   const i32* restore;  // The input of pass 0, which drops the negative ones.
   i64 count;

@@ -15,6 +15,8 @@ HPS_KERNEL list(ListOp op) { for_items(op.store->slot_count, op); }
 
 HPS_KERNEL rehash(RehashOp op) { for_items(op.from_count, op); }
 
+HPS_KERNEL probes(ProbesOp op) { for_items(op.runs, op); }
+
 HPS_KERNEL settle(SettleOp op) { for_items(op.tables ? op.tables : 1, op); }
 
 // Words passed as a kernel's arguments need no staging buffer and no wait, and a graph keeps them.

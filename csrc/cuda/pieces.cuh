@@ -5,6 +5,10 @@
 
 namespace heterps {
 
+struct alignas(8) Entry {
+  i32 id, position;
+};
+
 struct alignas(16) Piece {
   i32 id;        // The distinct key.
   i32 first;     // The segment's first piece. The others follow it.

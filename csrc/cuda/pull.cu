@@ -32,19 +32,6 @@ struct Term {
   }
 };
 
-template <bool kUnborn>
-HPS_FN void load_term(const PoolOp& op, const Stored* vectors, Term term, Share<Stored>& values) {
-  values.clear();
-  if (term.row >= 0) values.load(vectors + (i64)term.row * kDim);
-  if (!kUnborn || term.row != kMissing) return;
-  const Table& table = op.source.store->tables[op.source.list.tables[term.entry]];
-  if (table.frozen) return;
-  const u64 stream = key_stream(table.seed, op.source.list.keys[term.entry]);
-  for_elements([&](int i, int column) {
-    values[i] = Element::nearest(initial_value(table, stream, column));
-  });
-}
-
 HPS_FN void add_term(Term term, const Share<Stored>& values, Vector& sum) {
   if (term.row == kPadding) return;
   for_elements([&](int i, int) { sum[i] += term.weight * Element::load(values[i]); });
@@ -69,7 +56,7 @@ HPS_FN void pool_bag(const PoolOp& op, const Stored* vectors, i32 begin, i32 end
 #pragma unroll
       for (int k = 0; k < kKeys; ++k) {
         terms[k] = held[k / kLanes].of_lane(done + k % kLanes);
-        load_term<kUnborn>(op, vectors, terms[k], values[k]);
+        load_row(op, vectors, terms[k].entry, terms[k].row, kUnborn, values[k]);
       }
       if (terms[0].row == kForeign) return;
 #pragma unroll
@@ -97,7 +84,7 @@ struct Bag {
 
 template <int kKeys, bool kUnborn>
 HPS_FN void pool_by_team(const PoolOp& op) {
-  const Stored* vectors = (const Stored*)op.source.store->columns[kVector];
+  const Stored* vectors = op.vectors<Stored>();
   for_items_by_team(op.bags.batch * op.feature_count, [&](u32 number) {
     const Bag bag = Bag::number(op, number);
     pool_bag<kKeys, kUnborn>(op, vectors, bag.begin, bag.end, bag.mean, bag.cell);
@@ -113,7 +100,7 @@ HPS_KERNEL pool_unborn(PoolOp op) { pool_by_team<1, true>(op); }
 // at a time, and then pools the others one by one.
 HPS_KERNEL pool_short(PoolOp op) {
   constexpr int kBags = kDepth < kLanes ? kDepth : kLanes;
-  const Stored* vectors = (const Stored*)op.source.store->columns[kVector];
+  const Stored* vectors = op.vectors<Stored>();
   const i64 count = op.bags.batch * op.feature_count;
   for_items_by_warp(count, [&](i64 number) {
     const Bag own = number < count ? Bag::number(op, (u32)number) : Bag{};
@@ -130,7 +117,7 @@ HPS_KERNEL pool_short(PoolOp op) {
 #pragma unroll
       for (int b = 0; b < kBags; ++b) {
         terms[b] = first.of_lane(done + b);
-        load_term<false>(op, vectors, terms[b], values[b]);
+        load_row(op, vectors, terms[b].entry, terms[b].row, false, values[b]);
       }
 #pragma unroll
       for (int b = 0; b < kBags; ++b) {

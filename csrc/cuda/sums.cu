@@ -5,7 +5,7 @@ using namespace heterps;
 
 HPS_KERNEL reduce(ReduceOp op, ReduceScratch scratch) {
   reduce_segments(op, scratch, [](i32) {},
-                  [&](i32 id, const Vector& sum) { sum.store(op.sums + (i64)id * kDim); });
+                  [&](i32 id, const Vector& sum) { sum.store(op.sum_of(id, kDim)); });
 }
 
 HPS_KERNEL accumulate(AccumulateOp op) {

@@ -105,4 +105,18 @@ struct Share {
 
 using Vector = Share<float>;
 
+// A key with no row reads zeros, or its initial value if `unborn`.
+HPS_FN void load_row(const Source& from, const Stored* vectors, i32 entry, i32 row, bool unborn,
+                     Share<Stored>& values) {
+  values.clear();
+  if (row >= 0) values.load(vectors + (i64)row * kDim);
+  if (!unborn || row != kMissing) return;
+  const Table& table = from.source.store->tables[from.source.list.tables[entry]];
+  if (table.frozen) return;
+  const u64 stream = key_stream(table.seed, from.source.list.keys[entry]);
+  for_elements([&](int i, int column) {
+    values[i] = Element::nearest(initial_value(table, stream, column));
+  });
+}
+
 }  // namespace heterps

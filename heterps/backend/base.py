@@ -25,7 +25,7 @@ from heterps.backend.operands import (
     matrix_words,
 )
 from heterps.backend.runtime import Region, Runtime
-from heterps.backend.structs import NORM_SHARES, SLOT_BYTES
+from heterps.backend.structs import NORM_SHARES, PROBE_RUN, SLOT_BYTES
 
 ANY_FORMAT = RowFormat()
 
@@ -130,6 +130,13 @@ class Backend(ABC):
         self._run("list", ANY_FORMAT, slots, (store, table, *map(address, out)))
         return out[1:]
 
+    def probe_lengths(self, store: int, slots: int) -> tuple[Tensor, Tensor]:
+        """The sum and the longest of the probes that find each key."""
+        runs = -(-slots // PROBE_RUN)
+        out = self.longs(2 * runs)
+        self._run("probes", ANY_FORMAT, runs, (store, out.data_ptr(), runs))
+        return out[0::2].sum(), out[1::2].max()
+
     def settle(self, store: int, stepped: range, factor: Tensor | None) -> None:
         """Counts a step of some tables, and copies the store's counts to their mirror."""
         words = (store, stepped.start, len(stepped), address(factor))
@@ -140,8 +147,8 @@ class Backend(ABC):
     def pool(
         self, source: Source, bags: Bags, features: Features, weights: Tensor | None, out: Tensor
     ) -> None:
-        words = (*source.rows.words(), address(source.restore), source.unborn, *bags.words())
-        words += (*features.own_words(), address(weights), *matrix_words(out, features.aligned))
+        words = (*source.words(), *bags.words(), *features.own_words(), address(weights))
+        words += matrix_words(out, features.aligned)
         keys_a_bag = source.rows.keys.keys.numel() / max(bags.count, 1)
         self._pool(source, bags.batch * features.own_count, keys_a_bag, words)
 
@@ -159,10 +166,16 @@ class Backend(ABC):
 
     def reduce(self, distinct: KeyList, segments: Segments, grad: Tensor, dim: int) -> Tensor:
         sums = self.floats(distinct.bound, dim)
-        source = (*segments.words(), *matrix_words(grad, segments.aligned))
-        words = (0, *distinct.words(), 0, *source, sums.data_ptr())
-        self._reduce("reduce", RowFormat(dim), segments, words)
+        self.reduce_into(distinct, segments, grad, None, sums)
         return sums
+
+    def reduce_into(
+        self, distinct: KeyList, segments: Segments, grad: Tensor, slots: Tensor | None, to: Tensor
+    ) -> None:
+        """Writes key i's sum in row slots[i] of `to`."""
+        source = (*segments.words(), *matrix_words(grad, segments.aligned))
+        words = (0, *distinct.words(), address(slots), *source, to.data_ptr())
+        self._reduce("reduce", RowFormat(to.shape[1]), segments, words)
 
     def push(self, distinct: Rows, segments: Segments, grad: Tensor) -> None:
         """`reduce` and `apply` in one pass, with the same bits."""
@@ -204,6 +217,9 @@ class Backend(ABC):
     def _group(
         self, words: Words, distinct: Distinct, segments: Segments
     ) -> AbstractContextManager[Segments]: ...
+
+    @abstractmethod
+    def _partition(self, words: Words, slots: Tensor, parts: int, parts_at: int) -> None: ...
 
     @abstractmethod
     def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None: ...

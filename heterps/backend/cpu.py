@@ -5,6 +5,7 @@ import functools
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import Tensor
 
 from heterps.backend.base import ANY_FORMAT, Backend
 from heterps.backend.host import HostRuntime
@@ -23,6 +24,11 @@ _operation = functools.cache(operation)
 
 def _call(name: str, words: Words, row: RowFormat = ANY_FORMAT) -> None:
     _operation(name, *row)(torch.get_num_threads(), words)
+
+
+def meet(words: Words) -> None:
+    """The hosts' barrier, which ranks use whatever their device. The words are a MeetOp."""
+    _operation("meet", *ANY_FORMAT)(1, words)
 
 
 class CpuBackend(Backend):
@@ -50,8 +56,11 @@ class CpuBackend(Backend):
         _call("group", words)
         return nullcontext(segments)
 
+    def _partition(self, words: Words, slots: Tensor, parts: int, parts_at: int) -> None:
+        _call("partition", words)
+
     def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
-        _call("pool", words, source.rows.format)
+        _call("pool", words, source.format)
 
     def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
         _call(name, words, row)

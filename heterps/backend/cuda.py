@@ -5,11 +5,22 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from heterps.backend.base import ANY_FORMAT, Backend
-from heterps.backend.operands import Bags, Distinct, RowFormat, Segments, Source, Words, address
+from heterps.backend.operands import (
+    Absent,
+    Bags,
+    Distinct,
+    RowFormat,
+    Segments,
+    Source,
+    Words,
+    address,
+)
 from heterps.backend.runtime import Runtime
 from heterps.backend.structs import PIECE
 
@@ -31,7 +42,9 @@ _SMALL_SORT = 2**18
 # bags have one key, and a row is too narrow to keep a team busy.
 _SHORT_BAG_KEYS, _SHORT_BAG_DIM = 1.5, 256
 
-_TEAM_KERNELS = frozenset({"assign", "weight_grad", "apply", "accumulate", "squares"})
+_TEAM_KERNELS = frozenset(
+    {"assign", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}
+)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -47,6 +60,16 @@ def _lanes(dim: int) -> int:
 def _most_pieces(keys: int) -> int:
     """Only segments longer than a piece are cut, so their pieces are over half full."""
     return 2 * keys // PIECE
+
+
+class _Sort(NamedTuple):
+    """A sort's launches, and the addresses in its scratch memory of what they leave."""
+
+    launches: list[tuple[str, int, Words]]
+    scratch: Tensor
+    entries: int
+    totals: int
+    kept: int
 
 
 class Launcher(Runtime):
@@ -103,43 +126,57 @@ class CudaBackend(Backend):
         self._launch("mark_firsts", ANY_FORMAT, tiles, words)
         self._launch("number_keys", ANY_FORMAT, self._blocks(keys), words)
 
-    @contextlib.contextmanager
-    def _group(self, words: Words, distinct: Distinct, segments: Segments) -> Iterator[Segments]:
-        keys, bits = segments.count, distinct.list.bound.bit_length() or 1
+    def _sort(self, ids: Tensor, bound: int, bound_at: int, counter: int = 0) -> _Sort:
+        """Sorts positions by their ids, and zeroes the word at `counter`, if there is one."""
+        keys, bits = ids.numel(), bound.bit_length() or 1
         passes = _ceil_div(bits, _MAX_DIGIT_BITS)
         radix = 1 << _ceil_div(bits, passes)
         rounds = _MAX_ROUNDS if keys > _SMALL_SORT else _MAX_ROUNDS // 4
         tiles = _ceil_div(keys, BLOCK * rounds) or 1
 
-        # Two arrays of entries, each tile's offsets, each digit's total, and a count.
-        scratch = self.ints(4 * keys + (tiles + 1) * radix + 1)
+        # Two arrays of entries, each tile's offsets, each digit's total, and two counts.
+        scratch = self.ints(4 * keys + (tiles + 1) * radix + 2)
         source, target, offsets = (scratch.data_ptr() + 8 * keys * k for k in range(3))
         totals, kept = offsets + 4 * tiles * radix, offsets + 4 * (tiles + 1) * radix
-        segments.pieces = self.ints(4 * (1 + _most_pieces(keys)))  # A count, then the pieces.
-        pieces, exact = segments.pieces.data_ptr(), address(distinct.list.exact)
 
-        sort = (address(distinct.restore), keys, exact, passes, rounds, offsets, totals, kept)
+        sort = (ids.data_ptr(), keys, bound_at, passes, rounds, offsets, totals, kept)
         launches: list[tuple[str, int, Words]] = []
         for number in range(passes):
-            this = (*sort, pieces, number, source, target)
+            this = (*sort, counter or kept + 4, number, source, target)
             launches += [
                 ("count_digits", tiles, this),
                 ("scan_digits", _ceil_div(radix, 8), (*this, tiles)),
                 ("scatter_digits", tiles, this),
             ]
             source, target = target, source
+        return _Sort(launches, scratch, source, totals, kept)
+
+    @contextlib.contextmanager
+    def _group(self, words: Words, distinct: Distinct, segments: Segments) -> Iterator[Segments]:
+        keys, bound = segments.count, distinct.list.bound
+        segments.pieces = self.ints(4 * (1 + _most_pieces(keys)))  # A count, then the pieces.
+        pieces, exact = segments.pieces.data_ptr(), address(distinct.list.exact)
+        sort = self._sort(distinct.restore, bound, exact, pieces)
         cut = (segments.starts.data_ptr(), exact, pieces, pieces + 16)
-        launches += [
-            ("find_segments", self._blocks(keys), (*words, source, kept)),
-            ("cut_pieces", self._blocks(distinct.list.bound // 4), cut),
+        launches = [
+            *sort.launches,
+            ("find_segments", self._blocks(keys), (*words, sort.entries, sort.kept)),
+            ("cut_pieces", self._blocks(bound // 4), cut),
         ]
         with self._launcher.beside(launches, keys > _SMALL_SORT or self.runtime.capturing()):
             yield segments
 
+    def _partition(self, words: Words, slots: Tensor, parts: int, parts_at: int) -> None:
+        sort, grid = self._sort(slots, parts, parts_at), self._blocks(slots.numel())
+        self._launch("choose_parts", ANY_FORMAT, grid, words)
+        for kernel, blocks, its_words in sort.launches:
+            self._launch(kernel, ANY_FORMAT, blocks, its_words)
+        self._launch("pack_keys", ANY_FORMAT, grid, (*words, sort.entries, sort.totals))
+
     def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
-        row = source.rows.format
+        row, unborn = source.format, source.absent is Absent.INITIAL
         short = keys_a_bag <= _SHORT_BAG_KEYS and row.dim <= _SHORT_BAG_DIM
-        kernel = "pool_unborn" if source.unborn else "pool_short" if short else "pool_long"
+        kernel = "pool_unborn" if unborn else "pool_short" if short else "pool_long"
         threads = bags if kernel == "pool_short" else bags * _lanes(row.dim)
         self._launch(kernel, row, _ceil_div(threads, BLOCK) or 1, words)
 

@@ -1,5 +1,6 @@
 """GPU memory that grows in place, by mapping more pages behind a reserved range of addresses."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -24,6 +25,12 @@ def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise BackendError(f"the CUDA driver reported {result[0].name}")
     return result[1] if len(result) > 1 else None
+
+
+@functools.cache
+def primary_context(index: int) -> int:
+    checked(driver.cuInit(0))
+    return int(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index)))))
 
 
 def release_with(owner: object, device: torch.device, release: Callable[[], object]) -> None:

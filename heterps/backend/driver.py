@@ -9,21 +9,15 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from heterps.backend import jit
+from heterps.backend import ipc, jit
 from heterps.backend.base import ANY_FORMAT
 from heterps.backend.cuda import BLOCK, Launcher
-from heterps.backend.device_memory import DeviceRegion, checked, release_with
+from heterps.backend.device_memory import DeviceRegion, checked, primary_context, release_with
 from heterps.backend.operands import RowFormat, Words
-from heterps.backend.runtime import Event, Mirror
+from heterps.backend.runtime import Event, Mirror, Shared
 
 # The share of the GPU's memory that one allocation may take beyond its need.
 _SPARE_SHARE = 16
-
-
-@functools.cache
-def _context(index: int) -> int:
-    checked(driver.cuInit(0))
-    return int(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index)))))
 
 
 @functools.cache
@@ -50,7 +44,7 @@ class Driver(Launcher):
         self.spare_bytes = properties.total_memory // _SPARE_SHARE
         self.multiprocessors = properties.multi_processor_count
         self._index = device.index
-        self._context = _context(device.index)
+        self._context = primary_context(device.index)
 
     @functools.cached_property
     def _side_stream(self) -> torch.cuda.Stream:
@@ -97,6 +91,16 @@ class Driver(Launcher):
 
     def region(self) -> DeviceRegion:
         return DeviceRegion(self.device)
+
+    def share(self, size: int) -> Shared:
+        return ipc.share(self.device, size)
+
+    def attach(self, handle: str) -> Shared:
+        return ipc.attach(self.device, handle)
+
+    def profiled(self, name: str) -> contextlib.AbstractContextManager[object]:
+        named: contextlib.AbstractContextManager[object] = torch.cuda.nvtx.range(name)
+        return named
 
     def mirror(self, words: int) -> Mirror:
         pinned = [torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)]

@@ -2,11 +2,15 @@
 
 import contextlib
 import mmap
+import os
+import secrets
+import weakref
 
 import torch
 from torch import Tensor
 
 from heterps.backend.runtime import Mirror, Runtime
+from heterps.errors import BackendError
 
 
 class HostRegion:
@@ -30,6 +34,18 @@ class HostRegion:
         return torch.frombuffer(self._pages, dtype=torch.uint8)[: self.size]
 
 
+class SharedPages:
+    """A file in memory that has no name, so that nothing is left behind if the job is killed."""
+
+    def __init__(self, descriptor: int, handle: str) -> None:
+        weakref.finalize(self, os.close, descriptor)
+        self._pages = mmap.mmap(descriptor, 0)
+        self.handle, self.size, self.address = handle, len(self._pages), self.view().data_ptr()
+
+    def view(self) -> Tensor:
+        return torch.frombuffer(self._pages, dtype=torch.uint8)
+
+
 class _Done:
     def query(self) -> bool:
         return True
@@ -44,6 +60,27 @@ class HostRuntime(Runtime):
 
     def region(self) -> HostRegion:
         return HostRegion()
+
+    def share(self, size: int) -> SharedPages:
+        name = f"heterps-{secrets.token_hex(8)}"
+        try:
+            descriptor = os.memfd_create(name)
+            os.ftruncate(descriptor, size)
+            return SharedPages(descriptor, f"{name}:/proc/{os.getpid()}/fd/{descriptor}")
+        except OSError as error:
+            raise BackendError(f"cannot make {size:,} bytes of shared memory: {error}") from error
+
+    def attach(self, handle: str) -> SharedPages:
+        name, path = handle.split(":")
+        try:
+            if name not in os.readlink(path):  # In another container, the path is another file.
+                raise FileNotFoundError(f"{path} belongs to another process")
+            return SharedPages(os.open(path, os.O_RDWR), handle)
+        except OSError as error:
+            raise BackendError(f"cannot map a peer's shared memory: {error}") from error
+
+    def profiled(self, name: str) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def mirror(self, words: int) -> Mirror:
         return Mirror(torch.zeros(words, dtype=torch.int64, device="cpu"))

@@ -1,5 +1,6 @@
 """What the operations take and give. `words()` is the matching structure of csrc/common."""
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -113,13 +114,35 @@ class Rows(NamedTuple):
         return self.store, *self.keys.words(), self.numbers.data_ptr()
 
 
+class Absent(enum.IntEnum):
+    """What a key with no row reads."""
+
+    ZEROS = 0
+    INITIAL = 1
+    MARKED = 2
+    """NaN, which no row holds."""
+
+
 class Source(NamedTuple):
     """What a pull reads. Position p has the row at restore[p], or at p with no `restore`."""
 
     rows: Rows
     restore: Tensor | None
-    unborn: bool
-    """A key with no row reads its initial value, not zeros."""
+    absent: Absent = Absent.ZEROS
+    copies: Tensor | None = None
+    """Float32 vectors from other ranks, which the rows number in place of the store's own."""
+
+    @property
+    def format(self) -> RowFormat:
+        return self.rows.format if self.copies is None else RowFormat(self.rows.format.dim)
+
+    def words(self) -> Words:
+        return *self.rows.words(), address(self.restore), self.absent, address(self.copies)
+
+    @staticmethod
+    def words_in_order(copies: Tensor) -> Words:
+        """A source with no store, keys or rows."""
+        return *(0,) * 8, copies.data_ptr()
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """What a device offers besides kernels: memory that grows, and a view of its progress."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -20,6 +21,17 @@ class Region(Protocol):
 
     def view(self) -> Tensor:
         """The bytes, valid until the next resize."""
+
+
+class Shared(Protocol):
+    """Memory that several processes map. It lasts as long as this object and its views."""
+
+    address: int
+    size: int
+    handle: str
+
+    def view(self) -> Tensor:
+        """The bytes."""
 
 
 class Event(Protocol):
@@ -45,6 +57,18 @@ class Runtime(ABC):
     @abstractmethod
     def region(self) -> Region:
         """An empty region."""
+
+    @abstractmethod
+    def share(self, size: int) -> Shared:
+        """At least this many zeroed bytes, whose handle the node's other processes can attach."""
+
+    @abstractmethod
+    def attach(self, handle: str) -> Shared:
+        """Raises BackendError if this process cannot reach the memory."""
+
+    @abstractmethod
+    def profiled(self, name: str) -> AbstractContextManager[object]:
+        """Names the work of a `with` block for the device's profiler."""
 
     @abstractmethod
     def mirror(self, words: int) -> Mirror:

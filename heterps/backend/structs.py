@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 FOREIGN, MISSING = -2, -3
-BAD_LENGTHS = 1
+BAD_LENGTHS, LATE, OUT_OF_STEP, ABORTED = 1, 4, 5, 6
 UNIFORM, NORMAL = 0, 1
 COLUMNS = ("vector", "element_state", "row_state")
 SLOT_BYTES = 16
 FEATURE_BYTES = 16
 NORM_SHARES = 4096
 PIECE = 32
+PROBE_RUN = 256
 MAX_DIM = 4096
 
 # Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has 2 slots a key.
@@ -28,6 +29,21 @@ class Feature(NamedTuple):
     column: int
     mean: bool
     source: int
+
+
+class FaultWord(NamedTuple):
+    code: int
+    rank: int | None
+    """The peer at fault."""
+    operation: int
+
+    @staticmethod
+    def unpack(word: int) -> "FaultWord":
+        rank = (word % 2**24 >> 3) - 1
+        return FaultWord(word % 8, None if rank < 0 else rank, word >> 24)
+
+    def pack(self) -> int:
+        return self.code | (0 if self.rank is None else self.rank + 1) << 3 | self.operation << 24
 
 
 class StoreStruct(NamedTuple):

@@ -109,7 +109,7 @@ class _Subject:
         return replay
 
     def size(self) -> int:
-        return sum(int(table["rows"]) for table in self.module.comm.stats().values())
+        return sum(int(table["rows"]) for table in self.module.comm.stats()["tables"].values())
 
 
 def _with_new_keys(workload: Workload, step: int, generator: torch.Generator) -> tuple[Tensor, int]:

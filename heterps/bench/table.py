@@ -40,7 +40,7 @@ class TableResult:
 def _gatherer(shard: heterps.HashTable, batches: list[Tensor]) -> Callable[[int], Tensor]:
     """The table's own copy kernel, given row numbers that were found beforehand."""
     store, features = shard._store, shard._features()
-    sources = [Source(store.find(store.key_list(0, keys)), None, False) for keys in batches]
+    sources = [Source(store.find(store.key_list(0, keys)), None) for keys in batches]
     count = len(batches[0])
 
     def gather(batch: int) -> Tensor:
@@ -60,7 +60,7 @@ def measure(dim: int, rows: int, device: torch.device) -> TableResult:
     comm.reserve("table", int(rows * _RESERVED_SHARE))
     for chunk in torch.arange(rows, device=device).split(keys_a_call):
         comm.build_ps("table", scramble(chunk), weights[chunk])
-    stats = comm.stats()["table"]
+    stats = comm.stats()["tables"]["table"]
 
     order = torch.randperm(rows, device=device, generator=generator)
     numbers = [order.roll(keys_a_call * i)[:keys_a_call].clone() for i in range(BATCHES)]

@@ -1,14 +1,18 @@
-"""Named tables behind one object."""
+"""Named tables across all ranks, behind one object."""
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from heterps.backend import Device, backend_for
+from heterps.comm.exchange.exchange import Exchange, codec_for
+from heterps.comm.job.communicator import Communicator, communicator_for, require_same
+from heterps.comm.spread_table import SpreadTable
 from heterps.table import snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig, table_list
@@ -19,22 +23,19 @@ from heterps.table.rules import Rule
 from heterps.table.store import Store, Table
 
 
-def check_group(group: Any) -> None:
-    joined = dist.is_available() and dist.is_initialized()
-    if group is not None and not (joined and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"group={group!r} must be a torch.distributed process group, or None")
-    if joined and dist.get_world_size(group) > 1:
-        raise ValueError(
-            f"group has {dist.get_world_size(group)} ranks, and tables live in one process; "
-            "pass a group that holds this rank alone"
-        )
-
-
 class HeterComm:
-    """Named tables on one device. Tables of one dim, dtype and rule share memory and launches.
+    """Named tables, each with its rows spread over the ranks of `group` by a hash of the key.
+
+    `group` is a process group or a Communicator; None is the default process group if there is one.
+    All ranks make the same calls in the same order, apart from `stats` and `close`, and a rank with
+    no keys passes none. `compression` may be "bfloat16" or "int16", for rows that leave their node.
 
     `table` is always a name. Keys, values and gradients are as for HashTable.
     """
+
+    _compression: str | None = None
+    _communicator: Communicator | None = None
+    _exchange: Exchange | None = None
 
     def __init__(
         self,
@@ -44,12 +45,18 @@ class HeterComm:
         seed: int = 0,
         storage: None = None,
         group: Any = None,
+        compression: str | None = None,
     ) -> None:
         configs, seed = table_list(tables), whole_number("seed", seed)
         check_storage(storage)
-        check_group(group)
+        codec = codec_for(compression)
+        if device is None and isinstance(group, Communicator):
+            device = group.device
         self._open(device)
+        self._compression, self._communicator = compression, communicator_for(group, self.device)
         self._add([Table.seeded(config, seed) for config in configs])
+        if self._communicator is not None:
+            self._exchange = Exchange(self._communicator, self._backend, self._fault, codec)
 
     def _open(self, device: Device) -> None:
         self._backend = backend_for(device)
@@ -61,6 +68,8 @@ class HeterComm:
         self._rule_changes = 0
 
     def _add(self, tables: list[Table]) -> None:
+        if self._communicator is not None:
+            self._require_same(self._communicator, tables)
         by_layout: dict[RowLayout, list[Table]] = {}
         for table in tables:
             table.frozen |= self._infer
@@ -77,47 +86,81 @@ class HeterComm:
             raise ValueError(f"table={table!r} is unknown; use one of {list(self._shards)}")
         return self._shards[table]
 
+    def _require_same(self, communicator: Communicator, tables: list[Table]) -> None:
+        communicator._roll_call.call("the set-up of tables")
+        own = [f"device {self.device.type!r} and compression={self._compression!r}"]
+        own += [repr(table.config) for table in tables]
+        own += [f"a seed that gives {table.seed}" for table in tables]
+        require_same("their tables", communicator._gather(own))
+
+    def _together(self, operation: str) -> contextlib.AbstractContextManager[object]:
+        """A block that needs no peer, but must be run by all ranks."""
+        exchange = self._exchange
+        return contextlib.nullcontext() if exchange is None else exchange.together(operation)
+
+    def _table(self, table: str) -> HashTable | SpreadTable:
+        if self._exchange is None:
+            return self._shard(table)
+        with self._exchange.refusing(f"a call on {table!r}"):
+            return SpreadTable(self._exchange, self._shard(table))
+
+    @property
+    def _place(self) -> snapshot.Place:
+        communicator = self._communicator
+        return (0, 1) if communicator is None else (communicator.rank, communicator.world_size)
+
     @property
     def device(self) -> torch.device:
         return self._backend.device
 
     def pull_sparse(self, table: str, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one, or read as zeros if the table is frozen."""
-        return self._shard(table).pull(keys)
+        return self._table(table).pull(keys)
 
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
-        return self._shard(table).find(keys)
+        return self._table(table).find(keys)
 
     def push_sparse(self, table: str, keys: Tensor, grads: Tensor) -> None:
-        """One update of each distinct key, from the sum of its gradients."""
-        self._shard(table).push(keys, grads)
+        """One update of each distinct key, from the sum of its gradients on all ranks."""
+        self._table(table).push(keys, grads)
 
     def build_ps(self, table: str, keys: Tensor, values: Tensor) -> None:
-        """Sets the keys' vectors, in a frozen table too, and starts their rule state afresh."""
-        self._shard(table).assign(keys, values)
+        """Sets the keys' vectors, in a frozen table too, and starts their rule state afresh.
+
+        They may be in host memory, and go over in chunks. Any rank may give any key.
+        """
+        self._table(table).assign(keys, values)
 
     def erase(self, table: str, keys: Tensor) -> None:
-        """Removes the keys' rows."""
-        self._shard(table).erase(keys)
+        """Removes the rows of the keys that any rank gives."""
+        self._table(table).erase(keys)
 
     def clear(self, table: str) -> None:
         """Removes all of the table's rows. Their memory is kept for new ones."""
-        shard = self._shard(table)
+        with self._together(f"clear({table!r})"):
+            shard = self._shard(table)
+            shard._store.check()
         shard._store.clear(shard._index)
 
     def size(self, table: str) -> int:
-        """The number of rows. Waits for the device."""
-        return len(self._shard(table))
+        """The number of rows on all ranks. Waits for the device."""
+        return len(self._table(table))
 
     def reserve(self, table: str, rows: int) -> None:
-        """Makes room for the table to hold this many rows without growing."""
-        shard = self._shard(table)
-        shard._store.promise(shard._index, whole_number("rows", rows, 0))
+        """Makes room for the table to hold this many rows, on all ranks, without growing."""
+        with self._together(f"reserve({table!r}, {rows!r})"):
+            shard, ranks = self._shard(table), self._place[1]
+            share = whole_number("rows", rows, 0)
+            if ranks > 1:  # A rank's share varies by its square root; this allows six times that.
+                share = min(rows, rows // ranks + 6 * math.isqrt(rows // ranks) + 6)
+            shard._store.promise(shard._index, share)
 
     def set_lr(self, table: str, lr: float) -> None:
         """Sets the table's learning rate. An Optimizer's group for the table follows it."""
-        self._set_rules({table: dataclasses.replace(self._rule(table), lr=lr)})
+        with self._together(f"set_lr({table!r}, {lr!r})"):
+            rule = dataclasses.replace(self._rule(table), lr=lr)
+        self._set_rules({table: rule})
 
     def _rule(self, table: str) -> Rule:
         return self._shard(table)._table.rule
@@ -131,13 +174,16 @@ class HeterComm:
 
     def freeze(self, table: str, frozen: bool = True) -> None:
         """A frozen table ignores gradients and creates no rows; unknown keys read as zeros."""
-        self._shard(table)
+        with self._together(f"freeze({table!r}, {bool(frozen)})"):
+            self._shard(table)
         (self._frozen.add if frozen else self._frozen.discard)(table)
         self._upload_frozen()
 
     def set_mode(self, infer: bool) -> None:
         """While `infer` is true, every table acts as if frozen."""
-        self._infer = bool(infer)
+        with self._together(f"set_mode(infer={bool(infer)})"):
+            infer = bool(infer)
+        self._infer = infer
         self._upload_frozen()
 
     def _upload_frozen(self) -> None:
@@ -146,16 +192,30 @@ class HeterComm:
         for store in self._stores:
             store.upload_settings()
 
-    def stats(self) -> dict[str, dict[str, int | float]]:
-        """Each table's `HashTable.stats()`, by name. Waits for the device."""
-        return {name: shard.stats() for name, shard in self._shards.items()}
+    def stats(self) -> dict[str, Any]:
+        """This rank's counts, which it may read alone. Waits for the device.
+
+        "tables" has each table's `HashTable.stats()` by name, and "exchange" is None on one rank.
+        """
+        by_store = {store: store.stats() for store in self._stores}
+        return {
+            "tables": {name: by_store[s._store][s._index] for name, s in self._shards.items()},
+            "exchange": None if self._exchange is None else self._exchange.stats(),
+        }
 
     def close(self) -> None:
-        """Frees all rows. Later calls are refused."""
+        """Frees all rows and buffers. Later calls are refused."""
         for store in self._stores:
             store.close()
+        if self._exchange is not None:
+            self._exchange.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
+        if self._exchange is not None:
+            raise TypeError(
+                "tables that are spread over ranks cannot be pickled or copied; build the module "
+                "again on all ranks, and load each rank's state_dict() into it"
+            )
         shards = self._shards.values()
         rows = [snapshot.take(shard._store, shard._index) for shard in shards]
         return self.device, [shard._table for shard in shards], rows, self._frozen, self._infer

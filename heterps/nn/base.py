@@ -1,6 +1,7 @@
 """What the embedding modules share: their tables, and how torch's module machinery treats them."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Device, resolve_device
-from heterps.comm.heter_comm import HeterComm, check_group
-from heterps.nn.ledger import StandIn
+from heterps.comm.heter_comm import HeterComm
+from heterps.comm.job.communicator import communicator_for
 from heterps.nn.lookup import Lookup, feature_dims
+from heterps.nn.stand_in import StandIn
 from heterps.table import snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig, table_list
@@ -32,6 +34,18 @@ def _check_shared(mine: TableConfig, theirs: TableConfig) -> None:
             )
 
 
+def _check_same_place(share: object, device: Device, group: Any, compression: str | None) -> None:
+    if not isinstance(share, TableModule):
+        raise TypeError(f"share is a {type(share).__name__}; pass a heterps embedding module")
+    comm = share.comm
+    if device is not None and resolve_device(device) != comm.device:
+        raise ValueError(f"device={device!r} differs from share's, {comm.device}; leave it out")
+    if group is not None and communicator_for(group, comm.device) is not comm._communicator:
+        raise ValueError(f"group={group!r} differs from share's; leave it out")
+    if compression not in (None, comm._compression):
+        raise ValueError(f"compression={compression!r} differs from share's; leave it out")
+
+
 class TableModule(torch.nn.Module):
     _pooled: bool
 
@@ -43,27 +57,29 @@ class TableModule(torch.nn.Module):
         seed: int = 0,
         storage: None = None,
         group: Any = None,
+        compression: str | None = None,
         share: "TableModule | None" = None,
     ) -> None:
         super().__init__()
         self._configs = table_list(tables)
         feature_dims(self._configs)
         if share is None:
-            comm = HeterComm(self._configs, device=device, seed=seed, storage=storage, group=group)
+            comm = HeterComm(
+                self._configs,
+                device=device,
+                seed=seed,
+                storage=storage,
+                group=group,
+                compression=compression,
+            )
             self._stand_in = StandIn.of(comm)
         else:
             check_storage(storage)
-            check_group(group)
-            self._stand_in = self._join(share, device, whole_number("seed", seed))
+            _check_same_place(share, device, group, compression)
+            self._stand_in = self._join(share, whole_number("seed", seed))
         self._lookup = Lookup(self._stand_in.ledger, self._configs, self._pooled)
 
-    def _join(self, other: "TableModule", device: Device, seed: int) -> StandIn:
-        if not isinstance(other, TableModule):
-            raise TypeError(f"share is a {type(other).__name__}; pass a heterps embedding module")
-        if device is not None and resolve_device(device) != other.device:
-            raise ValueError(
-                f"device={device!r} differs from share's, {other.device}; leave it out"
-            )
+    def _join(self, other: "TableModule", seed: int) -> StandIn:
         shards = other.comm._shards
         for config in self._configs:
             if config.name in shards:
@@ -110,8 +126,16 @@ class TableModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with self._without_stand_in():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+        rank, world_size = place = self.comm._place
+        if world_size > 1:
+            warnings.warn(
+                f"state_dict() holds only the rows of rank {rank} of {world_size}. Without "
+                "heterps.save, each rank must save its own, and load it at the same world size",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         for its_prefix, shard in self._shards(prefix).items():
-            for name, tensor in snapshot.take(shard._store, shard._index).items():
+            for name, tensor in snapshot.take(shard._store, shard._index, place).items():
                 destination[its_prefix + name] = tensor
 
     def _load_from_state_dict(
@@ -134,7 +158,7 @@ class TableModule(torch.nn.Module):
             keys = {name: its_prefix + name for name in snapshot.ALL_NAMES}
             unused -= set(keys.values())
             if saved := {name: state_dict[key] for name, key in keys.items() if key in state_dict}:
-                snapshot.check(shard._store, shard._index, saved)
+                snapshot.check(shard._store, shard._index, saved, self.comm._place)
                 loads.append((shard, saved))
             else:
                 missing_keys += [keys[name] for name in snapshot.names(shard._store)]

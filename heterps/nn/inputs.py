@@ -44,6 +44,15 @@ def missing_feature(feature: str, present: Collection[str]) -> ValueError:
     return ValueError(f"the batch lacks the feature {feature!r}; it has {list(present)}")
 
 
+def as_sparse_batch(batch: Any) -> SparseBatch | None:
+    """None unless the batch is one, or is shaped like a KeyedJaggedTensor."""
+    if isinstance(batch, SparseBatch):
+        return batch
+    if all(hasattr(batch, method) for method in _JAGGED_METHODS):
+        return SparseBatch(*(getattr(batch, method)() for method in _JAGGED_METHODS))
+    return None
+
+
 def _as_lengths(lengths: Tensor, device: torch.device) -> Tensor:
     if lengths.dtype == torch.int32:
         return lengths.to(device).contiguous()
@@ -83,12 +92,10 @@ class Packer:
         self._fixed_lengths: Memo[Tensor] = Memo(backend.runtime)
 
     def pack(self, batch: Any) -> Packed:
-        if isinstance(batch, SparseBatch):
-            return self._from_packed(batch)
         if isinstance(batch, Mapping):
             return self._from_mapping(batch)
-        if all(hasattr(batch, method) for method in _JAGGED_METHODS):
-            return self._from_packed(SparseBatch(*(getattr(batch, m)() for m in _JAGGED_METHODS)))
+        if (sparse := as_sparse_batch(batch)) is not None:
+            return self._from_packed(sparse)
         raise TypeError(
             f"batch is a {type(batch).__name__}; pass a mapping from features to keys, "
             "a SparseBatch or a KeyedJaggedTensor"

@@ -1,14 +1,11 @@
-"""The gradients that backward has recorded for one HeterComm, and their stand-in parameter.
+"""The gradients that backward has recorded for one HeterComm.
 
 GradScaler, `zero_grad()` and torch's clipping see only `.grad`. The stand-in's gradient is the L2
 norm of the recorded gradients, worked out when it is first read. So it is not finite exactly when
 they are not, and whatever it is multiplied by, they are multiplied by when applied.
 """
 
-import copy
-import warnings
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,14 +51,18 @@ class Ledger:
 
     def record(self, plan: Plan, grad: Tensor) -> None:
         self._captured = self._capturing()
-        if (factor := self._factor()) is not None:  # It applies to the earlier gradients only.
-            for gradients in self._gradients.values():
-                gradients.scale(factor)
-            self.shown = self._norm = None
+        self._fold_factor()
         store = plan.target.store
         if store not in self._gradients:
             self._gradients[store] = Gradients(store)
         self._gradients[store].record(plan, grad)
+
+    def _fold_factor(self) -> None:
+        """Comes before more gradients, since the factor applies to the earlier ones only."""
+        if (factor := self._factor()) is not None:
+            for gradients in self._gradients.values():
+                gradients.scale(factor)
+            self.shown = self._norm = None
 
     def compact(self) -> None:
         """Lets go of the output gradients, keeping their sums."""
@@ -78,17 +79,24 @@ class Ledger:
 
     def norm(self) -> Tensor | None:
         if self.shown is None and self._gradients:
+            self._check_capture()
+            for store in self._gradients:
+                store.check()
             self._show_norm()
         return self.shown
 
+    def agree_on(self, norm: Tensor) -> Tensor:
+        """The largest of the ranks' norms, so that all clip alike."""
+        return norm
+
+    def _squares(self) -> Tensor:
+        stores = [store for store in self.comm._stores if store in self._gradients]
+        squares = torch.stack([self._gradients[store].sum_of_squares() for store in stores])
+        return squares.sum(0, keepdim=True)
+
     @torch.inference_mode(False)
     def _show_norm(self) -> None:
-        self._check_capture()
-        stores = [store for store in self.comm._stores if store in self._gradients]
-        for store in stores:
-            store.check()
-        squares = torch.stack([self._gradients[store].sum_of_squares() for store in stores])
-        self._norm = squares.sum(0, keepdim=True).sqrt().float()
+        self._norm = self._squares().sqrt().float()
         self.shown = shown = self._norm.clone().as_subclass(_Norm)
         shown.ledger = weakref.ref(self)
 
@@ -118,45 +126,9 @@ class Ledger:
         self.discard()
         for gradients in recorded.values():
             gradients.apply(factor)
-        for store in self.comm._stores if recorded else ():
+        if recorded:
+            self._count_step(factor)
+
+    def _count_step(self, factor: Tensor | None) -> None:
+        for store in self.comm._stores:
             store.settle(range(len(store.tables)), factor)
-
-
-class StandIn(torch.nn.Parameter):
-    """Stands for a HeterComm's tables among a model's parameters. Its value means nothing."""
-
-    ledger: Ledger
-
-    @staticmethod
-    def of(comm: HeterComm) -> "StandIn":
-        # It must not require gradients: DDP would wait for them.
-        stand_in = StandIn(comm._backend.floats(1).zero_(), requires_grad=False)
-        stand_in.ledger = Ledger(comm)
-        return stand_in
-
-    @property
-    def grad(self) -> Tensor | None:
-        return self.ledger.norm()
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if value is None:
-            if self.ledger.shown is not None and not self.ledger.has_optimizer:
-                warnings.warn(
-                    f"the tables {list(self.ledger.comm._shards)} are not being trained; "
-                    "step heterps.Optimizer(model, dense=your_optimizer), or freeze them",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-            self.ledger.discard()
-        elif self.ledger.norm() is not None:
-            self.ledger.shown = value
-
-    def requires_grad_(self, requires_grad: bool = True) -> "StandIn":
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
-        return StandIn.of(copy.deepcopy(self.ledger.comm, memo))
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return StandIn.of, (self.ledger.comm,)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from heterps.backend.operands import Bags, Features
 from heterps.backend.structs import FOREIGN, Feature
+from heterps.comm.exchange.pull import Share, pull_across
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, Packer, missing_feature
 from heterps.nn.ledger import Ledger
@@ -18,6 +19,12 @@ from heterps.table.plan import Batch, Mode, Pulled, describe_features, pull
 from heterps.table.store import Store
 
 _will_execute = torch._C._will_engine_execute_node
+
+_FORWARDS = {
+    Mode.READ: "forward in eval()",
+    Mode.PREVIEW: "forward under no_grad()",
+    Mode.TRAIN: "forward in train()",
+}
 
 
 class _Target(NamedTuple):
@@ -92,6 +99,7 @@ class Lookup:
     def __init__(self, ledger: Ledger, configs: Sequence[TableConfig], pooled: bool) -> None:
         self._ledger, self._pooled = ledger, pooled
         self._backend, self.fault = ledger.comm._backend, ledger.comm._fault
+        self._exchange, self._tables = ledger.comm._exchange, repr([c.name for c in configs])
         self.dims = feature_dims(configs)
         self._width = sum(self.dims.values()) if pooled else max(self.dims.values())
         self._targets: dict[str, _Target] = {}
@@ -131,29 +139,50 @@ class Lookup:
         self.fault.check()
         return bags
 
-    def __call__(self, packed: Packed, training: bool) -> tuple[Tensor, Bags]:
-        """[samples, sum of dims] if pooled, else [keys, largest dim]; and where the bags are."""
-        if torch._C._is_tracing():
-            raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
-        routes = self._routes.get(packed.features, lambda: self._route(packed.features))
-        for route in routes:
-            route.store.check()
+    def __call__(self, pack: Callable[[], Packed], training: bool) -> tuple[Tensor, Packed, Bags]:
+        """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
         differentiable = torch.is_grad_enabled()
         mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
-        if mode is Mode.TRAIN:
-            self._ledger.compact()
-        weights = packed.weights if self._pooled else None
-        if weights is not None and not differentiable:
-            weights = weights.detach()
-        batch, count = Batch(packed.keys, self._bags(packed), weights), packed.keys.numel()
-        out = self._backend.floats(packed.samples if self._pooled else count, self._width)
-        pulls = []
-        for store, features, sources in routes:
-            bound = count if packed.counts is None else sum(packed.counts[s] for s in sources)
-            its_mode = mode if store.trainable else Mode.READ
-            pulls.append(pull(store, batch, features, its_mode, bound, out))
+        if self._exchange is None:
+            packed, shares, batch, out = self._prepare(pack, mode)
+            pulls = [
+                pull(store, batch, features, mode if store.trainable else Mode.READ, bound, out)
+                for store, features, bound in shares
+            ]
+        else:
+            with self._exchange.together(_FORWARDS[mode], self._tables) as call:
+                packed, shares, batch, out = self._prepare(pack, mode)
+                self._exchange.count_given(packed.keys.numel())
+                call.details += repr([share.store.trainable for share in shares])
+            pulls = []
+            for trainable, its_mode in ((True, mode), (False, Mode.READ)):
+                if chosen := [share for share in shares if share.store.trainable is trainable]:
+                    arguments = (chosen, batch, its_mode, out, its_mode.absent)
+                    pulls += pull_across(self._exchange, _FORWARDS[mode], *arguments)
         if differentiable:
             # A lasting anchor would tie each backward to the stream of an earlier one.
             anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
-            out = _record(anchor, weights, (self._ledger, pulls, out))
-        return out, batch.bags
+            out = _record(anchor, batch.weights, (self._ledger, pulls, out))
+        return out, packed, batch.bags
+
+    def _prepare(
+        self, pack: Callable[[], Packed], mode: Mode
+    ) -> tuple[Packed, list[Share], Batch, Tensor]:
+        """All of a lookup that bad input can stop."""
+        if torch._C._is_tracing():
+            raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
+        packed = pack()
+        routes = self._routes.get(packed.features, lambda: self._route(packed.features))
+        count, counts, shares = packed.keys.numel(), packed.counts, []
+        for store, features, sources in routes:
+            store.check()
+            bound = count if counts is None else sum(counts[source] for source in sources)
+            shares.append(Share(store, features, bound))
+        if mode is Mode.TRAIN:
+            self._ledger.compact()
+        weights = packed.weights if self._pooled else None
+        if weights is not None and not torch.is_grad_enabled():
+            weights = weights.detach()
+        batch = Batch(packed.keys, self._bags(packed), weights)
+        out = self._backend.floats(packed.samples if self._pooled else count, self._width)
+        return packed, shares, batch, out

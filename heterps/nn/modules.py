@@ -22,6 +22,7 @@ class EmbeddingBagCollection(TableModule):
 
     `device=None` is the current GPU if there is one. With `share=other`, tables that have the
     names of `other`'s are the same tables. `heterps.Optimizer` updates the rows.
+    `group` and `compression` are as for HeterComm. On several ranks, all call forward together.
     """
 
     _pooled = True
@@ -29,7 +30,7 @@ class EmbeddingBagCollection(TableModule):
     @torch.compiler.disable
     def forward(self, batch: Any) -> PooledOutput:
         lookup = self._lookup
-        values, _ = lookup(lookup.packer.pack(batch), self.training)
+        values, _, _ = lookup(lambda: lookup.packer.pack(batch), self.training)
         return PooledOutput(values, lookup.dims)
 
 
@@ -41,8 +42,7 @@ class EmbeddingCollection(TableModule):
     @torch.compiler.disable
     def forward(self, batch: Any) -> UnpooledOutput:
         lookup = self._lookup
-        packed = lookup.packer.pack(batch)
-        rows, bags = lookup(packed, self.training)
+        rows, packed, bags = lookup(lambda: lookup.packer.pack(batch), self.training)
         return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.fault)
 
 
@@ -63,17 +63,27 @@ class Embedding(TableModule):
         seed: int = 0,
         storage: None = None,
         group: Any = None,
+        compression: str | None = None,
         share: TableModule | None = None,
         **table: Any,
     ) -> None:
         config = TableConfig(name, dim, features=[name], **table)
         super().__init__(
-            [config], device=device, seed=seed, storage=storage, group=group, share=share
+            [config],
+            device=device,
+            seed=seed,
+            storage=storage,
+            group=group,
+            compression=compression,
+            share=share,
         )
         self.name, self.dim = name, config.dim
 
     @torch.compiler.disable
     def forward(self, keys: Tensor) -> Tensor:
-        flat = as_int64(integer_tensor("keys", keys), self.device).view(-1)
-        rows, _ = self._lookup(Packed((self.name,), flat.numel(), flat), self.training)
+        def pack() -> Packed:
+            flat = as_int64(integer_tensor("keys", keys), self.device).view(-1)
+            return Packed((self.name,), flat.numel(), flat)
+
+        rows, _, _ = self._lookup(pack, self.training)
         return rows.view(*keys.shape, self.dim)

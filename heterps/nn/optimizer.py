@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from heterps.nn import norms
 from heterps.nn.base import TableModule
 from heterps.nn.dense_step import step_unless
-from heterps.nn.ledger import StandIn
 from heterps.nn.rates import Group, TableGroups
+from heterps.nn.stand_in import StandIn
 from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
 
@@ -121,14 +122,12 @@ class Optimizer(torch.optim.Optimizer):
         if max_norm != torch.inf:
             max_norm = real_number("max_norm", max_norm, 0)
         parameters = [p for group in self.param_groups for p in group["params"]]
-        grads = [p.grad for p in parameters if p.grad is not None]
         with torch.no_grad():
-            if grads:
-                norm = torch.nn.utils.get_total_norm(grads)
-            else:
-                norm = self._ledgers[0].comm._backend.floats().zero_()
+            norm = norms.total_norm(parameters, self._ledgers[0].comm.device)
+            for ledger in self._ledgers:
+                norm = ledger.agree_on(norm)
             finite = norm.isfinite()
-            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, torch.where(finite, norm, 0))
+            norms.clip(parameters, max_norm, torch.where(finite, norm, 0))
         self._skip = ~finite, self._discards()
         return norm
 
@@ -156,9 +155,10 @@ class Optimizer(torch.optim.Optimizer):
         It raises errors that earlier replays flagged, uploads the tables' rates, and grows them.
         """
         for ledger, tables in zip(self._ledgers, self._tables, strict=True):
-            for store in ledger.comm._stores:
-                store.prepare_replay()
-            tables.synchronize()
+            with ledger.comm._together("prepare_replay()"):
+                for store in ledger.comm._stores:
+                    store.prepare_replay()
+                tables.synchronize()
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""

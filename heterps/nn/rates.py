@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from heterps.nn.ledger import StandIn
+from heterps.nn.stand_in import StandIn
 
 Group = dict[str, Any]
 _Rates = tuple[float, Any]

@@ -33,14 +33,14 @@ def real_number(
     return float(value)
 
 
-def _tensor(name: str, value: object) -> Tensor:
+def dense_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         raise TypeError(f"{name} is a {type(value).__name__}; pass a dense torch.Tensor")
     return value
 
 
 def integer_tensor(name: str, value: object) -> Tensor:
-    tensor = _tensor(name, value)
+    tensor = dense_tensor(name, value)
     if tensor.dtype not in _INTEGERS:
         raise TypeError(f"{name} has dtype {tensor.dtype}; pass int64, uint64 or int32")
     if tensor.numel() > MAX_KEYS:
@@ -52,7 +52,7 @@ def integer_tensor(name: str, value: object) -> Tensor:
 
 
 def float_tensor(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
-    tensor = _tensor(name, value)
+    tensor = dense_tensor(name, value)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} has dtype {tensor.dtype}; pass floating-point numbers")
     if tensor.shape != shape:

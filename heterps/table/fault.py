@@ -1,22 +1,37 @@
 """The error word, for faults that only the device can see."""
 
+from collections.abc import Callable
+
 import torch
 
 from heterps.backend import Backend
-from heterps.backend.structs import BAD_LENGTHS
-from heterps.errors import BatchError, CapacityError
+from heterps.backend.structs import BAD_LENGTHS, LATE, FaultWord
+from heterps.errors import BatchError, CapacityError, Error
 
 
 class Fault:
     """While the word is set, no kernel writes to the tables that share it."""
 
+    lose_peer: Callable[[FaultWord], Error]
+    """Gives the error for a fatal fault. Only an exchange has those, and it sets this."""
+
     @torch.inference_mode(False)
     def __init__(self, backend: Backend) -> None:
         self._runtime = backend.runtime
-        self._word = backend.longs(1).zero_()
+        self.word = backend.longs(1).zero_()
         self._mirror = backend.runtime.mirror(1)
-        self.words = (self._word.data_ptr(), self._mirror.address)
+        self.words = (self.word.data_ptr(), self._mirror.address)
         self.raised = 0
+
+    def adopt(self, fault: FaultWord) -> None:
+        """Takes on a peer's fault. The device must have finished its work, and have none."""
+        self._mirror.words[0] = fault.pack()
+        self.word.fill_(fault.pack())
+
+    def check_peers(self) -> None:
+        """As `check`, for a fatal fault alone. Any other must wait until all ranks can raise it."""
+        if self._mirror.words[0] & LATE:
+            self.check()
 
     def check(self, wait: bool = False) -> None:
         """Raises a fault that the device has reached, and clears it."""
@@ -25,15 +40,19 @@ class Fault:
         if not self._mirror.words[0] or self._runtime.capturing():
             return
         self._runtime.synchronize()
-        code, self._mirror.words[0] = self._mirror.words[0], 0
-        self._word.zero_()
+        fault, self._mirror.words[0] = FaultWord.unpack(int(self._mirror.words[0])), 0
+        self.word.zero_()
         self.raised += 1
-        if code == BAD_LENGTHS:
+        if fault.code >= LATE:
+            raise self.lose_peer(fault)
+        where = "" if fault.rank is None else f"on rank {fault.rank}, "
+        if fault.code == BAD_LENGTHS:
             raise BatchError(
-                "a batch's lengths were negative, or did not add up to its number of keys; give "
-                "each bag's count of keys. The tables have not changed since that batch"
+                f"{where}a batch's lengths were negative, or did not add up to its number of keys; "
+                "give each bag's count of keys. The tables have not changed since that batch"
             )
         raise CapacityError(
-            "a replayed graph found no room for a new key; call Optimizer.prepare_replay() before "
-            "each replay, or reserve rows with comm.reserve(). The tables have taken no step since"
+            f"{where}a replayed graph found no room for a new key; call Optimizer.prepare_replay() "
+            "before each replay, or reserve rows with comm.reserve(). The tables have taken no "
+            "step since"
         )

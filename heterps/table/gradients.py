@@ -62,12 +62,25 @@ class Gradients:
     def record(self, plan: Plan, grad: Tensor) -> None:
         self._recorded.append(_Recorded(plan, grad, grad._version))
 
+    def only_plan(self) -> Plan | None:
+        """The plan, if all there is is one gradient as it came. Raises if any has been changed."""
+        for recorded in self._recorded:
+            recorded.check()
+        return self._recorded[0].plan if self._sums is None and len(self._recorded) == 1 else None
+
+    def first(self) -> tuple[Plan, Tensor]:
+        return self._recorded[0].plan, readable(self._recorded[0].grad)
+
+    def sums(self) -> tuple[KeyList, Tensor]:
+        sums = self._summed()
+        return sums.target.keys, sums.values
+
     def compact(self) -> None:
         """Adds the recorded gradients to the sums, in the order in which they came."""
         backend, dim = self._store.backend, self._store.format.dim
         while self._recorded:
             self._recorded[0].check()
-            plan, grad = self._recorded[0].plan, readable(self._recorded[0].grad)
+            plan, grad = self.first()
             _fit_sums(backend, plan.target.keys, dim)
             sums = _Sums(plan.target, backend.reduce(plan.target.keys, plan.segments, grad, dim))
             self._sums = sums if self._sums is None else self._merged(self._sums, sums)
@@ -98,24 +111,18 @@ class Gradients:
         self._summed().values.mul_(factor)
 
     def sum_of_squares(self) -> Tensor:
-        sums = self._summed()
-        return self._store.backend.sum_of_squares(
-            self._store.address, sums.target.keys, sums.values
-        )
+        return self._store.backend.sum_of_squares(self._store.address, *self.sums())
 
     def prepare(self, factor: Tensor | None) -> None:
         """Does all of `apply` that can fail, and changes no existing row."""
-        if factor is None and self._sums is None and len(self._recorded) == 1:
-            self._recorded[0].check()
-            self._recorded[0].plan.target.current_rows()
-        else:
-            self._summed().target.current_rows()
+        plan = self.only_plan() if factor is None else None
+        (plan or self._summed()).target.current_rows()
 
     def apply(self, factor: Tensor | None) -> None:
         """Gives each row one update, from `factor` times its sum. `prepare` comes first."""
         backend = self._store.backend
         if self._sums is None:
-            (only,) = self._recorded
-            backend.push(only.plan.target.current_rows(), only.plan.segments, readable(only.grad))
+            plan, grad = self.first()
+            backend.push(plan.target.current_rows(), plan.segments, grad)
         else:
             backend.apply(self._sums.target.current_rows(), self._sums.values, factor)

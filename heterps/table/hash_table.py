@@ -7,14 +7,23 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Device, backend_for
-from heterps.backend.operands import Features, KeyList, Placement
+from heterps.backend.operands import Features, KeyList, Placement, Source
 from heterps.backend.structs import Feature
 from heterps.table import snapshot
-from heterps.table.checks import key_vector, row_matrix, unsupported, whole_number
+from heterps.table.checks import (
+    flat,
+    float_tensor,
+    integer_tensor,
+    key_vector,
+    row_matrix,
+    unsupported,
+    whole_number,
+)
 from heterps.table.config import TableConfig
 from heterps.table.fault import Fault
 from heterps.table.memo import Memo
-from heterps.table.plan import Batch, Mode, describe_features, group_keys, pull
+from heterps.table.plan import Batch, Mode, describe_features, group_keys, pull, read
+from heterps.table.staging import chunk_rows, staged
 from heterps.table.store import Store, Table
 
 
@@ -77,19 +86,20 @@ class HashTable:
         bags = Batch.unbagged(keys).bags
         return self._store.backend.place(self._store.address, keys, bags, self._features())
 
-    def _pull(self, keys: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
-        batch = Batch.unbagged(self._keys(keys))
-        out = self._store.backend.floats(len(keys), self.config.dim)
-        return out, pull(self._store, batch, self._features(), mode, len(keys), out).rows.numbers
-
     def pull(self, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one."""
-        return self._pull(keys, Mode.CREATE)[0]
+        batch = Batch.unbagged(self._keys(keys))
+        out = self._store.backend.floats(len(keys), self.config.dim)
+        pull(self._store, batch, self._features(), Mode.CREATE, len(keys), out)
+        return out
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
-        values, rows = self._pull(keys, Mode.READ)
-        return values, rows >= 0
+        store, batch = self._store, Batch.unbagged(self._keys(keys))
+        rows = store.find(KeyList(batch.keys, self._place(batch.keys).tables, len(keys)))
+        out = store.backend.floats(len(keys), self.config.dim)
+        read(store.backend, Source(rows, None), batch, self._features(), out)
+        return out, rows.numbers >= 0
 
     def push(self, keys: Tensor, grads: Tensor) -> None:
         """One update of each distinct key, from the sum of its gradients. Creates missing rows."""
@@ -101,20 +111,30 @@ class HashTable:
 
     def assign(self, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
-        store, backend, keys = self._store, self._store.backend, self._keys(keys)
-        values = row_matrix("values", values, keys, self.config.dim)
-        self._check_range(values)
-        keys = keys.flip(0)
-        distinct = backend.dedup(keys, self._place(keys).tables, len(keys))
-        with store.thawed(self._index):
-            rows = store.locate_now(distinct.list)
-        backend.assign(rows, len(keys) - 1 - distinct.first_positions, values)
+        self._check_load(keys, values)
+        rows = len(keys) + 1 if values.device == self.device else chunk_rows(self.config.dim)
+        for chunk in staged(keys, values, self.device, rows):
+            distinct, sources = self._last_of_each(chunk.keys)
+            self._assign(distinct, sources, chunk.values)
 
-    def _check_range(self, values: Tensor) -> None:
-        dtype = self.config.dtype
+    def _check_load(self, keys: Tensor, values: Tensor) -> None:
+        self._store.check()
+        shape = len(flat("keys", integer_tensor("keys", keys))), self.config.dim
+        values, dtype = float_tensor("values", values, shape).detach(), self.config.dtype
         for extreme in torch.stack(values.aminmax()).tolist() if len(values) else ():
             if not abs(extreme) <= torch.finfo(dtype).max:
                 raise ValueError(f"values holds {extreme}; pass numbers that are finite in {dtype}")
+
+    def _last_of_each(self, keys: Tensor) -> tuple[KeyList, Tensor]:
+        """The distinct keys, and the last position of each."""
+        keys = keys.flip(0)
+        distinct = self._store.backend.dedup(keys, self._place(keys).tables, len(keys))
+        return distinct.list, len(keys) - 1 - distinct.first_positions
+
+    def _assign(self, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
+        with self._store.thawed(self._index):
+            rows = self._store.locate_now(distinct)
+        self._store.backend.assign(rows, sources, values)
 
     def erase(self, keys: Tensor) -> None:
         """Removes the keys' rows, which are then reused. Keys with no row are passed over."""
@@ -131,20 +151,7 @@ class HashTable:
 
     def stats(self) -> dict[str, int | float]:
         """Counts of this table, then of the memory that it shares with the tables of its kind."""
-        store = self._store
-        counts, arena = store.counts()[self._index], store.arena
-        return {
-            "rows": counts.rows,
-            "steps": counts.steps,
-            "dropped_updates": counts.dropped,
-            "capacity": arena.capacity,
-            "index_slots": arena.slots,
-            "load_factor": store.rows() / arena.slots,
-            "bytes": arena.bytes,
-            "growths": store.growths,
-            "rehashes": store.rehashes,
-            "relocations": store.relocations,
-        }
+        return self._store.stats()[self._index]
 
     def close(self) -> None:
         """Frees the rows now, without waiting for the object to be collected."""

@@ -2,13 +2,23 @@
 
 import enum
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from heterps.backend import Backend, structs
-from heterps.backend.operands import Bags, Features, KeyList, Placement, Rows, Segments, Source
+from heterps.backend.operands import (
+    Absent,
+    Bags,
+    Features,
+    KeyList,
+    Placement,
+    Rows,
+    Segments,
+    Source,
+)
 from heterps.backend.structs import Feature
 from heterps.table.store import Store
 
@@ -20,6 +30,14 @@ class Mode(enum.Enum):
     PREVIEW = "reads its initial value"
     CREATE = "creates its row"
     TRAIN = "creates its row, and prepares a push"
+
+    @property
+    def creates(self) -> bool:
+        return self is Mode.TRAIN or self is Mode.CREATE
+
+    @property
+    def absent(self) -> Absent:
+        return Absent.INITIAL if self is Mode.PREVIEW else Absent.ZEROS
 
 
 def describe_features(backend: Backend, features: Sequence[Feature], pooled: bool) -> Features:
@@ -70,6 +88,10 @@ class Batch:
     bags: Bags
     weights: Tensor | None = None
 
+    @property
+    def learns_weights(self) -> bool:
+        return self.weights is not None and self.weights.requires_grad
+
     @staticmethod
     def unbagged(keys: Tensor) -> "Batch":
         return Batch(keys, Bags(keys.numel(), keys.numel()))
@@ -77,42 +99,50 @@ class Batch:
 
 class Pulled(NamedTuple):
     placement: Placement
-    rows: Rows
-    """Of the distinct keys if the pull creates rows, else of each position."""
     values: Tensor | None
     """Each position's vector, if the weights need a gradient."""
     plan: Plan | None = None
+
+
+def place(store: Store, batch: Batch, features: Features, mode: Mode) -> Placement:
+    placement = store.backend.place(store.address, batch.keys, batch.bags, features)
+    if features.any_mean and (mode is Mode.TRAIN or batch.learns_weights):
+        placement.divisors = store.backend.divisors(placement)
+    return placement
+
+
+def read(
+    backend: Backend, source: Source, batch: Batch, features: Features, out: Tensor
+) -> Tensor | None:
+    """Pools into `out`. Returns each position's vector, if the weights need a gradient."""
+    count = batch.keys.numel()
+    bags = batch.bags if features.pooled else Bags(count, count)
+    backend.pool(source, bags, features, batch.weights, out)
+    if not batch.learns_weights:
+        return None
+    values = backend.floats(count, source.format.dim)
+    backend.pool(source, Bags(count, count), features.unpooled(), None, values)
+    return values
 
 
 def pull(
     store: Store, batch: Batch, features: Features, mode: Mode, bound: int, out: Tensor
 ) -> Pulled:
     """Writes the store's part of `out`. At most `bound` of the keys belong to the store."""
-    backend, count = store.backend, batch.keys.numel()
-    placement = backend.place(store.address, batch.keys, batch.bags, features)
-    keep_values = batch.weights is not None and batch.weights.requires_grad
-    if features.any_mean and (mode is Mode.TRAIN or keep_values):
-        placement.divisors = backend.divisors(placement)
-
-    def read(restore: Tensor | None, rows: Rows) -> Pulled:
-        source = Source(rows, restore, mode is Mode.PREVIEW)
-        bags = batch.bags if features.pooled else Bags(count, count)
-        backend.pool(source, bags, features, batch.weights, out)
-        if not keep_values:
-            return Pulled(placement, rows, None)
-        values = backend.floats(count, store.format.dim)
-        backend.pool(source, Bags(count, count), features.unpooled(), None, values)
-        return Pulled(placement, rows, values)
-
-    if mode in (Mode.READ, Mode.PREVIEW):
-        return read(None, store.find(KeyList(batch.keys, placement.tables, count)))
+    backend, placement = store.backend, place(store, batch, features, mode)
+    if not mode.creates:
+        rows = store.find(KeyList(batch.keys, placement.tables, batch.keys.numel()))
+        return Pulled(
+            placement, read(backend, Source(rows, None, mode.absent), batch, features, out)
+        )
     distinct = backend.dedup(batch.keys, placement.tables, bound)
     target = Located(store, distinct.list)
-    if mode is Mode.CREATE:
-        return read(distinct.restore, target.current_rows())
-    with backend.grouping(distinct, placement, batch.weights) as segments:
-        pulled = read(distinct.restore, target.current_rows())
-    return Pulled(placement, pulled.rows, pulled.values, Plan(target, segments))
+    grouping = backend.grouping(distinct, placement, batch.weights) if mode is Mode.TRAIN else None
+    with grouping or nullcontext() as segments:
+        values = read(
+            backend, Source(target.current_rows(), distinct.restore), batch, features, out
+        )
+    return Pulled(placement, values, None if segments is None else Plan(target, segments))
 
 
 def group_keys(backend: Backend, placement: Placement, keys: Tensor) -> tuple[KeyList, Segments]:

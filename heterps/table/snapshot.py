@@ -14,7 +14,9 @@ ALL_NAMES = ("stamp", "keys", *COLUMNS)
 
 # The entries of "stamp" are: this version, the rank, the world size, the seed, the applied steps.
 _VERSION = 1
-_PLACE = (0, 1)
+
+Place = tuple[int, int]
+"""A rank, and the world size."""
 
 # Rows cross to the host in chunks, so that a nearly full device can still be saved.
 _CHUNK_BYTES = 2**26
@@ -29,9 +31,9 @@ def _chunks(store: Store, count: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def take(store: Store, table: int) -> Snapshot:
+def take(store: Store, table: int, place: Place = (0, 1)) -> Snapshot:
     keys, rows = store.entries(table)
-    stamp = (_VERSION, *_PLACE, signed(store.tables[table].seed), store.counts()[table].steps)
+    stamp = (_VERSION, *place, signed(store.tables[table].seed), store.counts()[table].steps)
     snapshot = {"stamp": torch.tensor(stamp, device="cpu"), "keys": keys.cpu()}
     for column in store.layout.columns:
         cells = torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
@@ -41,7 +43,7 @@ def take(store: Store, table: int) -> Snapshot:
     return snapshot
 
 
-def check(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
+def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place) -> None:
     """Raises ValueError unless `restore` can take the snapshot whole."""
     config = store.tables[table].config
     if set(snapshot) != set(names(store)):
@@ -60,12 +62,13 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
             )
         return found
 
-    version, *place = expect("stamp", torch.int64, 5)[:3].tolist()
+    version, rank, world_size = expect("stamp", torch.int64, 5)[:3].tolist()
     if version != _VERSION:
         raise ValueError(f"table {config.name!r} was saved in format {version}; upgrade heterps")
-    if tuple(place) != _PLACE:
+    if (rank, world_size) != place:
         raise ValueError(
-            f"table {config.name!r} was saved by rank {place[0]} of {place[1]}; load it there"
+            f"table {config.name!r} was saved by rank {rank} of {world_size}, and this is rank "
+            f"{place[0]} of {place[1]}; load it there"
         )
     count = snapshot["keys"].numel() if isinstance(snapshot["keys"], Tensor) else 0
     keys = expect("keys", torch.int64, count)

@@ -212,6 +212,26 @@ class Store:
         self._wait()
         return self._gauge.rows
 
+    def stats(self) -> list[dict[str, int | float]]:
+        """Each table's own counts, and then those of the store. Waits for the device."""
+        counts, arena, rows = self.counts(), self.arena, self._gauge.rows
+        probes, longest = self.backend.probe_lengths(self.address, arena.slots)
+        shared = {
+            "capacity": arena.capacity,
+            "index_slots": arena.slots,
+            "load_factor": rows / arena.slots,
+            "mean_probe": int(probes) / max(rows, 1),
+            "longest_probe": int(longest),
+            "bytes": arena.bytes,
+            "growths": self.growths,
+            "rehashes": self.rehashes,
+            "relocations": self.relocations,
+        }
+        return [
+            {"rows": own.rows, "steps": own.steps, "dropped_updates": own.dropped, **shared}
+            for own in counts
+        ]
+
     def _wait(self) -> None:
         self.check()
         self._report()

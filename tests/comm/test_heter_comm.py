@@ -30,7 +30,7 @@ def test_tables_that_share_a_store_act_as_if_alone(comm, device):
             comm.push_sparse(config.name, KEYS, grads)
             alone.push(KEYS, grads)
         assert_same_bits(comm.find(config.name, KEYS), alone.find(KEYS))
-    assert {name: stats["rows"] for name, stats in comm.stats().items()} == {
+    assert {name: stats["rows"] for name, stats in comm.stats()["tables"].items()} == {
         "a": 6,
         "wide": 6,
         "b": 5,
@@ -51,10 +51,10 @@ def test_erase_and_clear_touch_one_table(comm):
 def test_reserved_rows_need_no_growth(comm):
     comm.reserve("a", 3000)
     comm.reserve("b", 2000)
-    before = comm.stats()["a"]
+    before = comm.stats()["tables"]["a"]
     comm.build_ps("a", torch.arange(3000), torch.ones(3000, 4))
     comm.build_ps("b", torch.arange(2001), torch.ones(2001, 4))
-    after = comm.stats()["a"]
+    after = comm.stats()["tables"]["a"]
     assert (after["growths"], after["rehashes"]) == (before["growths"], before["rehashes"])
 
 
@@ -75,7 +75,7 @@ def test_a_frozen_table_changes_only_by_loading(comm, switch):
     comm.build_ps("a", KEYS[:3], torch.ones(3, 4))
     comm.push_sparse("a", KEYS, torch.ones(6, 4))
     assert comm.pull_sparse("a", KEYS)[:, 0].tolist() == [1, 1, 1, 0, 0, 0]
-    assert (comm.size("a"), comm.stats()["a"]["steps"]) == (3, 0)
+    assert (comm.size("a"), comm.stats()["tables"]["a"]["steps"]) == (3, 0)
     switch(comm, False)
     comm.push_sparse("a", KEYS, torch.ones(6, 4))
     assert comm.size("a") == 6
@@ -108,8 +108,5 @@ def test_bad_tables_are_refused():
         HeterComm(CONFIGS, storage="disk")
 
 
-def test_a_world_of_one_is_accepted_and_a_larger_one_refused(process_group, monkeypatch):
+def test_a_world_of_one_is_accepted(process_group):
     assert HeterComm(CONFIGS, device="cpu", group=dist.group.WORLD).size("a") == 0
-    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
-    with pytest.raises(ValueError, match="2 ranks"):
-        HeterComm(CONFIGS, device="cpu")

@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -156,6 +157,10 @@ template <class T> static T atomicCAS(T* at, T old, T value) {
 }
 template <class T> static T __ldcg(const T* at) { return *at; }
 template <class T> static void __stcs(T* at, T value) { *at = value; }
+
+static long long now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+template <class T> static void store_release(T* at, T x) { __atomic_store_n(at, x, __ATOMIC_RELEASE); }
+template <class T> static T load_acquire(T* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }

@@ -62,7 +62,7 @@ def test_replays_match_eager_steps_through_growth_and_a_schedule(gpu, clip, look
     static = fresh_batch(0, gpu)
     graph = captured(step, static)
     eager(static)
-    before = model.emb.comm.stats()["item"]
+    before = model.emb.comm.stats()["tables"]["item"]
     for number in range(1, 60):
         for optimizer in optimizers:
             optimizer.param_groups[-1]["lr"] = 0.1 / number
@@ -74,7 +74,7 @@ def test_replays_match_eager_steps_through_growth_and_a_schedule(gpu, clip, look
         else:
             step(static)
     assert_same_bits(model.state_dict(), twin.state_dict())
-    after = model.emb.comm.stats()["item"]
+    after = model.emb.comm.stats()["tables"]["item"]
     assert after["growths"] > before["growths"]
     assert after["rehashes"] > before["rehashes"]
 
@@ -89,7 +89,7 @@ def test_a_replay_with_no_room_is_flagged_and_can_be_repeated(gpu):
     torch.cuda.synchronize()
     with pytest.raises(heterps.CapacityError, match="prepare_replay"):
         optimizer.prepare_replay()
-    stats = model.emb.comm.stats()["item"]
+    stats = model.emb.comm.stats()["tables"]["item"]
     assert stats["steps"] < 19
     assert len(model.emb.state_dict()["tables.item.keys"].unique()) == stats["rows"]
     optimizer.prepare_replay()
@@ -106,7 +106,7 @@ def test_a_replay_has_room_when_there_is_no_headroom(gpu, monkeypatch):
         refill(static, fresh_batch(number, gpu))
         optimizer.prepare_replay()
         graph.replay()
-    assert model.emb.comm.stats()["item"]["steps"] == 6
+    assert model.emb.comm.stats()["tables"]["item"]["steps"] == 6
 
 
 @pytest.mark.parametrize("zeroed", [False, True])
@@ -174,7 +174,7 @@ def test_a_steady_step_does_not_wait(gpu, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     monkeypatch.undo()
-    assert model.emb.comm.stats()["user"]["steps"] == 21
+    assert model.emb.comm.stats()["tables"]["user"]["steps"] == 21
 
 
 def test_another_stream_and_another_thread(gpu):

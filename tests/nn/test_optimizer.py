@@ -286,7 +286,7 @@ def test_gradients_reach_their_own_keys_after_rows_move(device, move):
         4, name="t", device=device, rule=rules.SGD(1), init=heterps.Constant(0)
     )
     out, others = module(KEYS), torch.arange(100, 5000)
-    growths = module.comm.stats()["t"]["growths"]
+    growths = module.comm.stats()["tables"]["t"]["growths"]
     if move == "erase and reuse":
         module.comm.erase("t", KEYS[:6])
     module(others)
@@ -295,7 +295,7 @@ def test_gradients_reach_their_own_keys_after_rows_move(device, move):
     out.backward(KEYS[:, None].expand(-1, 4).float().to(device))
     heterps.Optimizer(module).step()
     assert rows_of(module, "t")[1][:, 0].tolist() == (-KEYS).tolist() + [0] * len(others)
-    stats = module.comm.stats()["t"]
+    stats = module.comm.stats()["tables"]["t"]
     assert stats["growths"] > growths
     assert stats["relocations"] == (move != "growth")
 

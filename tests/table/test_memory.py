@@ -83,7 +83,7 @@ def test_output_past_two_billion_elements(gpu):
 def test_an_impossible_size_is_refused(device, rows, words):
     comm = heterps.HeterComm([TableConfig("t", 4096, rule=rules.Adam())], device=device)
     keys = torch.arange(10)
-    before, size = comm.pull_sparse("t", keys), comm.stats()["t"]["bytes"]
+    before, size = comm.pull_sparse("t", keys), comm.stats()["tables"]["t"]["bytes"]
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (2**42, hard))  # For systems that promise any size.
     try:
@@ -91,7 +91,7 @@ def test_an_impossible_size_is_refused(device, rows, words):
             comm.reserve("t", rows)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-    assert comm.stats()["t"]["bytes"] == size
+    assert comm.stats()["tables"]["t"]["bytes"] == size
     assert_same_bits(comm.pull_sparse("t", torch.arange(20))[:10], before)
 
 
@@ -156,7 +156,7 @@ def test_growth_gives_up_its_headroom_when_memory_is_short(device, memory_budget
     comm = heterps.HeterComm([TableConfig("t", 64, rule=rules.SGD())], device=device)
     memory_budget(1000 * (260 * 9 // 8 + 20))  # Rows with headroom leave no room for an index.
     comm._stores[0].reserve(1000, spare=125)
-    assert comm.stats()["t"]["capacity"] == 1000
+    assert comm.stats()["tables"]["t"]["capacity"] == 1000
 
 
 def test_ten_thousand_steps_leak_nothing(device, collector_off):
@@ -199,7 +199,7 @@ def test_gpu_memory_is_returned(gpu):
     for _ in range(40):
         comm = heterps.HeterComm([TableConfig("t", 1024, rule=rules.SGD())], device=gpu)
         comm.reserve("t", rows)
-        assert comm.stats()["t"]["capacity"] == rows
+        assert comm.stats()["tables"]["t"]["capacity"] == rows
         comm.close()
 
 

@@ -1,0 +1,88 @@
+// A barrier among the ranks that share memory, and the clock that times an exchange's phases.
+#pragma once
+
+#include "store.h"
+
+namespace heterps {
+
+enum Phase : i64 { kIdle, kInnerExchange, kInnerBarrier, kAllToAll, kNodeBarrier };
+
+struct Clock {
+  i64* words;  // When the last phase ended, then the nanoseconds spent in each phase but kIdle.
+
+  HPS_FN void end(Phase phase, i64 now) const {
+    if (phase != kIdle) words[phase] += now - words[0];
+    words[0] = now;
+  }
+};
+
+// Ends a phase. A collective that the host has aborted leaves rubbish, so this also stops the
+// operations that would use it.
+struct TickOp {
+  Clock clock;
+  Phase phase;
+  const volatile i64* aborted;
+  Fault fault;
+
+  HPS_FN void operator()(i64 now) const {
+    clock.end(phase, now);
+    if (*aborted) raise_fault(fault, kAborted);
+  }
+};
+
+// What a rank tells a peer on arrival, in one word so that one store sends it.
+struct Signal {
+  u64 bits;
+
+  static HPS_FN Signal of(i64 round, i64 call, i64 fault) {
+    return {(u64)round << 40 | ((u64)call & 0xFFFF) << 24 | ((u64)fault & 0xFFFFFF)};
+  }
+  HPS_FN u64 round() const { return bits >> 40; }
+  HPS_FN u64 call() const { return (bits >> 24) & 0xFFFF; }
+  HPS_FN i64 fault() const { return bits & 0xFFFFFF; }
+};
+
+// Each rank has two rows of signals, with a word for each peer. A peer can be one round ahead, and
+// then writes the other row. Rounds are only compared for equality, so they may wrap.
+//
+// A fault travels with the signal, so that all ranks stop writing before the same update.
+struct BarrierOp {
+  const i64* signals;  // Each peer's address, or 0 if it is not linked to this rank.
+  const i64* ranks;    // Each peer's rank in the job.
+  i64 count;
+  i64 own;
+  i64* round;  // The last one. It lives beside the signals, so that a graph can advance it.
+  i64 call;
+  i64 operation;
+  i64 patience;  // In nanoseconds.
+  const volatile i64* aborted;
+  Fault fault;
+  Clock clock;
+
+  HPS_FN bool linked(i64 peer) const { return peer < count && peer != own && signals[peer]; }
+  HPS_FN u64* word(i64 holder, i64 writer, Signal mine) const {
+    return (u64*)signals[holder] + mine.round() % 2 * count + writer;
+  }
+  HPS_FN Signal next_signal() const {
+    const i64 mine = *fault.word;
+    return Signal::of(*round + 1, call, mine && !fault_rank(mine) ? blame(mine, own) : mine);
+  }
+  HPS_FN i64 blame(i64 code, i64 peer) const { return code | (ranks[peer] + 1) << kFaultRankShift; }
+
+  // A rank with a fatal fault no longer waits, so its rounds run ahead.
+  static HPS_FN bool ends_wait(Signal mine, Signal theirs) {
+    return theirs.round() == mine.round() || is_fatal(theirs.fault()) || is_fatal(mine.fault());
+  }
+  // The fault that follows from the last signal seen, or 0.
+  HPS_FN i64 verdict(i64 peer, Signal mine, Signal theirs) const {
+    if (is_fatal(mine.fault())) return 0;
+    if (is_fatal(theirs.fault())) return theirs.fault();
+    if (theirs.round() != mine.round()) return *aborted ? kAborted : blame(kLate, peer);
+    return theirs.call() == mine.call() ? theirs.fault() : blame(kOutOfStep, peer);
+  }
+  HPS_FN void report(i64 found) const {
+    if (found) raise_fault(fault, found | operation << kFaultOperationShift);
+  }
+};
+
+}  // namespace heterps

@@ -1,0 +1,78 @@
+// Waiting for other processes in shared memory.
+#pragma once
+
+#include <chrono>
+#include <thread>
+
+#include "../common/barrier.h"
+#include "parallel.h"
+
+namespace heterps::cpu {
+
+inline i64 now() {
+  const auto time = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(time).count();
+}
+
+// Returns whether done() came true before the deadline.
+template <class Done>
+bool wait_until(i64 deadline, Done done) {
+  // A peer that runs is usually this close. After that, it may be waiting for our core.
+  constexpr i64 kYieldFor = 200'000;
+  for (const i64 start = now(); !done();) {
+    const i64 time = now();
+    if (time > deadline) return false;
+    if (time - start < kYieldFor) {
+      std::this_thread::yield();
+    } else {  // Oversleeping then adds a small share to the wait.
+      std::this_thread::sleep_for(std::chrono::nanoseconds(least<i64>((time - start) / 16, 1e6)));
+    }
+  }
+  return true;
+}
+
+inline void tick(const Context&, const TickOp& op) { op(now()); }
+
+// Release and acquire put each rank's earlier writes before its peers' later reads.
+inline void barrier(const Context&, const BarrierOp& op) {
+  const i64 start = now();
+  op.clock.end(kInnerExchange, start);
+  const Signal mine = op.next_signal();
+  for (i64 peer = 0; peer < op.count; ++peer) {
+    if (op.linked(peer)) __atomic_store_n(op.word(peer, op.own, mine), mine.bits, __ATOMIC_RELEASE);
+  }
+  for (i64 peer = 0; peer < op.count; ++peer) {
+    if (!op.linked(peer)) continue;
+    Signal theirs;
+    wait_until(start + op.patience, [&] {
+      theirs = {__atomic_load_n(op.word(op.own, peer, mine), __ATOMIC_ACQUIRE)};
+      return op.ends_wait(mine, theirs) || *op.aborted;
+    });
+    op.report(op.verdict(peer, mine, theirs));
+  }
+  ++*op.round;
+  op.clock.end(kInnerBarrier, now());
+}
+
+// The hosts' own barrier. It may be repeated, so that Python can look up between short waits.
+struct MeetOp {
+  i64* rounds;  // Each rank's latest, `stride` words apart.
+  i64 stride;
+  i64 count;
+  i64 own;
+  i64 round;
+  i64 patience;
+  i64* arrived;  // For each rank, whether it has reached the round.
+};
+
+inline void meet(const Context&, const MeetOp& op) {
+  __atomic_store_n(op.rounds + op.own * op.stride, op.round, __ATOMIC_RELEASE);
+  const i64 deadline = now() + op.patience;
+  for (i64 peer = 0; peer < op.count; ++peer) {
+    op.arrived[peer] = wait_until(deadline, [&] {
+      return __atomic_load_n(op.rounds + peer * op.stride, __ATOMIC_ACQUIRE) >= op.round;
+    });
+  }
+}
+
+}  // namespace heterps::cpu

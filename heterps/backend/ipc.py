@@ -1,0 +1,76 @@
+"""GPU memory that other processes on the node can map, through CUDA IPC."""
+
+import contextlib
+import ctypes
+import secrets
+from collections.abc import Iterator
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from heterps.backend.device_memory import checked, primary_context, release_with
+from heterps.errors import BackendError
+
+# The driver packs smaller allocations into one page, and would export the whole page.
+_PAGE = 2**21
+_HANDLE_BYTES = 64
+
+# Process numbers repeat between containers.
+_PROCESS = secrets.token_hex(8)
+
+
+@contextlib.contextmanager
+def _current(device: torch.device) -> Iterator[None]:
+    checked(driver.cuCtxPushCurrent(primary_context(device.index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+class _Block:
+    def __init__(self, device: torch.device, address: int, size: int) -> None:
+        self._device, self.address, self.size, self.handle = device, address, size, ""
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        data = (self.address, False)
+        return {"shape": (self.size,), "typestr": "|u1", "data": data, "version": 2}
+
+    def view(self) -> Tensor:
+        return torch.as_tensor(self, device=self._device)
+
+
+def share(device: torch.device, size: int) -> _Block:
+    """Not from torch's allocator, whose expandable segments have no IPC handles."""
+    size = -(-size // _PAGE) * _PAGE
+    with _current(device):
+        try:
+            address = int(checked(driver.cuMemAlloc(size)))
+        except MemoryError:
+            torch.cuda.empty_cache()
+            address = int(checked(driver.cuMemAlloc(size)))
+        block = _Block(device, address, size)
+        release_with(block, device, lambda: driver.cuMemFree(address))
+        handle = checked(driver.cuIpcGetMemHandle(address))
+    exported = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+    block.handle = f"{_PROCESS}:{device.index}:{address}:{size}:{exported}"
+    block.view().zero_()
+    return block
+
+
+def attach(device: torch.device, handle: str) -> _Block:
+    process, index, address, size, exported = handle.split(":")
+    if process == _PROCESS:  # CUDA does not let a process open its own handle.
+        if int(index) != device.index:
+            raise BackendError("one process holds ranks on two GPUs")
+        return _Block(device, int(address), int(size))
+    opened = driver.CUipcMemHandle()
+    ctypes.memmove(opened.getPtr(), bytes.fromhex(exported), _HANDLE_BYTES)
+    flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    with _current(device):
+        mapped = int(checked(driver.cuIpcOpenMemHandle(opened, flags)))
+    block = _Block(device, mapped, int(size))
+    release_with(block, device, lambda: driver.cuIpcCloseMemHandle(mapped))
+    return block

@@ -1,0 +1,142 @@
+"""A hop through all-to-all calls. The host reads the counts once, and stores share each call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from heterps.backend.exchange import PACKET_FLOATS, Codec, Parts, Phase, Wire
+from heterps.backend.operands import KeyList, Segments, Source
+from heterps.backend.structs import FaultWord
+from heterps.comm.exchange.link import Crossing, Link, Station, Terms, Writer
+from heterps.comm.exchange.meter import timed
+from heterps.comm.job.ring import Ring
+from heterps.comm.job.topology import Hop
+
+
+class _Side(NamedTuple):
+    """The keys that this rank sent, or those that it received."""
+
+    counts: NDArray[np.int64]
+    """[peers, stores]"""
+    starts: Tensor
+    """[stores, peers + 1]"""
+
+
+class _Packed(NamedTuple):
+    """A buffer with a share for each peer, and in that a section for each store."""
+
+    buffer: Tensor
+    shares: list[int]
+    wires: list[Wire]
+
+
+class CollectiveLink(Link):
+    def __init__(self, station: Station, hop: Hop, ring: Ring, codec: Codec) -> None:
+        super().__init__(station, hop, ring.ranks)
+        self.ring, self.codec = ring, codec
+        self.transport = station.communicator._backends.get(station.backend.device.type, "gloo")
+        self.moving = Phase.ALL_TO_ALL if hop.between_nodes else Phase.INNER_EXCHANGE
+        self.waiting = Phase.NODE_BARRIER if hop.between_nodes else Phase.INNER_BARRIER
+
+    def send_keys(self, lists: Sequence[KeyList], dims: Sequence[int]) -> Crossing:
+        return _CollectiveCrossing(self, lists, dims)
+
+    def largest(self, words: Tensor) -> Tensor:
+        with timed(self.station.mover, self.waiting):
+            return self.ring.all_reduce(words, "max")
+
+    def swap_counts(self, starts: Tensor) -> tuple[_Side, _Side]:
+        """The error word goes with the counts, so that all ranks stop before the same update."""
+        fault, peers = self.station.fault, len(self.ranks)
+        ours = torch.cat((starts.diff().T, fault.word.expand(peers, 1)), 1)
+        with timed(self.station.mover, self.waiting):
+            theirs = self.ring.all_to_all(ours)
+        sent, received = torch.stack((ours, theirs)).cpu().numpy()
+        fault.check_peers()
+        if not sent[0, -1] and (faulty := np.flatnonzero(received[:, -1])).size:
+            word = FaultWord.unpack(int(received[faulty[0], -1]))
+            fault.adopt(word._replace(rank=self.ranks[faulty[0]]) if word.rank is None else word)
+            fault.check_peers()
+        their_starts = torch.zeros_like(starts)
+        their_starts[:, 1:] = theirs[:, :-1].T.cumsum(1)
+        return _Side(sent[:, :-1], starts), _Side(received[:, :-1], their_starts)
+
+    def pack(
+        self, name: str, side: _Side, dims: Sequence[int], codec: Codec, tally: Tensor | None
+    ) -> _Packed:
+        row_bytes = np.tile([codec.row_bytes(dim) for dim in dims], (len(self.ranks), 1))
+        row_bytes[self.own] = [Codec.EXACT.row_bytes(dim) for dim in dims]
+        unit = 16 if any(dim % 4 == 0 for dim in dims) else 4  # What kernels move at a time.
+        sizes = -(-side.counts * row_bytes // unit) * unit
+        buffer = self.station.storage.buffer(name, int(sizes.sum()))
+        addresses = buffer.data_ptr() + sizes.cumsum().reshape(sizes.shape) - sizes
+        bases = self.station.backend.constant(addresses.T.tobytes()).view(len(dims), -1)
+        wires = [
+            Wire(Parts(starts, its, tally=tally), total, codec, self.own)
+            for starts, its, total in zip(
+                side.starts, bases, side.counts.sum(0).tolist(), strict=True
+            )
+        ]
+        return _Packed(buffer, sizes.sum(1).tolist(), wires)
+
+    def transfer(self, outgoing: _Packed, incoming: _Packed) -> None:
+        with timed(self.station.mover, self.moving):
+            self.ring.all_to_all(outgoing.buffer, outgoing.shares, incoming.shares, incoming.buffer)
+
+
+class _CollectiveCrossing(Crossing):
+    def __init__(self, link: CollectiveLink, lists: Sequence[KeyList], dims: Sequence[int]) -> None:
+        self._link, self._mover, self._dims = link, link.station.mover, dims
+        backend, mover, peers = link.station.backend, self._mover, len(link.ranks)
+        starts = backend.ints(len(lists) * (peers + 1)).view(len(lists), -1)
+        packets = [backend.floats(keys.bound, PACKET_FLOATS) for keys in lists]
+        self.slots = [
+            mover.partition(keys, link.part_by_owner, peers, its.data_ptr(), to.data_ptr())
+            for keys, its, to in zip(lists, starts, packets, strict=True)
+        ]
+        self._sent, self._received = link.swap_counts(starts)
+        widths = [PACKET_FLOATS] * len(lists)
+        incoming = self._forward(packets, widths, Codec.EXACT, link.bytes.keys)
+        self.received = [mover.receive_keys(wire.parts, wire.bound) for wire in incoming]
+
+    def _forward(
+        self, matrices: Sequence[Tensor], dims: Sequence[int], codec: Codec, tally: Tensor
+    ) -> list[Wire]:
+        outgoing = self._link.pack("send", self._sent, dims, codec, None)
+        incoming = self._link.pack("receive", self._received, dims, codec, tally)
+        for matrix, wire in zip(matrices, outgoing.wires, strict=True):
+            self._mover.send_matrix(matrix, wire)
+        self._link.transfer(outgoing, incoming)
+        return incoming.wires
+
+    def _unpacked(self, wires: Sequence[Wire]) -> list[Tensor]:
+        return list(map(self._mover.receive_rows, wires, self._dims))
+
+    def return_rows(self, sources: Sequence[Source]) -> list[Tensor]:
+        link = self._link
+        outgoing = link.pack("send", self._received, self._dims, link.codec, link.bytes.pulled)
+        incoming = link.pack("receive", self._sent, self._dims, link.codec, None)
+        for source, wire in zip(sources, outgoing.wires, strict=True):
+            self._mover.send_rows(source, wire)
+        link.transfer(outgoing, incoming)
+        return self._unpacked(incoming.wires)
+
+    def send_rows(
+        self, writers: Sequence[Writer], groups: Sequence[tuple[KeyList, Segments]], exact: bool
+    ) -> list[Terms]:
+        link = self._link
+        matrices = list(
+            map(link.station.backend.floats, self._sent.counts.sum(0).tolist(), self._dims)
+        )
+        for write, slots, matrix in zip(writers, self.slots, matrices, strict=True):
+            write(slots, matrix)
+        codec = Codec.EXACT if exact else link.codec
+        arrived = self._unpacked(self._forward(matrices, self._dims, codec, link.bytes.pushed))
+        return [Terms(*group, matrix) for group, matrix in zip(groups, arrived, strict=True)]
+
+    def release(self) -> None:
+        """The terms are this rank's own memory."""

@@ -1,0 +1,210 @@
+"""One rank's end of a HeterComm's exchange."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Backend
+from heterps.backend.exchange import Alarm, Codec, Mover, Phase
+from heterps.backend.operands import Bags, Distinct, KeyList, Placement
+from heterps.backend.structs import LATE, MAX_KEYS, OUT_OF_STEP, FaultWord
+from heterps.comm.exchange.barrier import Errand
+from heterps.comm.exchange.link import Station
+from heterps.comm.exchange.local_storage import LocalStorage
+from heterps.comm.exchange.meter import DedupTally, seconds_by_phase, total_bytes
+from heterps.comm.exchange.peer_link import PeerLink
+from heterps.comm.exchange.setup import open_links
+from heterps.comm.exchange.trip import Leg, Trip
+from heterps.comm.job.communicator import Communicator
+from heterps.comm.job.roll_call import Values
+from heterps.comm.job.watch import Watch
+from heterps.errors import PeerError, StateError
+from heterps.table.fault import Fault
+from heterps.table.plan import describe_features
+from heterps.table.store import Store
+
+_CODECS = {None: Codec.EXACT, "bfloat16": Codec.BFLOAT16, "int16": Codec.INT16}
+
+
+def codec_for(compression: object) -> Codec:
+    if not isinstance(compression, str | None) or compression not in _CODECS:
+        raise ValueError(f"compression={compression!r} must be None, 'bfloat16' or 'int16'")
+    return _CODECS[compression]
+
+
+@dataclass
+class Call:
+    """What a rank tells the others at a roll call, and afterwards what each of them told."""
+
+    details: str = ""
+    values: Values = ()
+    answers: list[Values] = field(default_factory=list)
+
+
+def _lose_peer(watch: Watch, fault: FaultWord) -> PeerError:
+    barrier = f"a barrier of a {Errand(fault.operation).name.lower()}"
+    if fault.code == LATE:
+        return watch.fail(f"rank {fault.rank} did not reach {barrier} {watch.overdue()}")
+    if fault.code == OUT_OF_STEP:
+        return watch.fail(f"rank {fault.rank} reached {barrier} in another call or graph")
+    return watch.fail(f"rank {fault.rank} has given up after an error, during {watch.operation}")
+
+
+class Exchange:
+    """A call first checks its input in `together`, and then moves data in `moving`."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, communicator: Communicator, backend: Backend, fault: Fault, codec: Codec
+    ) -> None:
+        self.communicator, self.backend, self._fault = communicator, backend, fault
+        self._watch, self._roll_call = communicator._watch, communicator._roll_call
+        self._name = f"{self._roll_call.number}:"
+        self._aborted = self._watch.alarm(backend.runtime)
+        self._clock = backend.longs(len(Phase)).zero_()
+        self._unpooled = describe_features(backend, [], pooled=False)
+        self._own_keys = DedupTally(backend)
+        fault.lose_peer = functools.partial(_lose_peer, self._watch)
+        rank, topology = communicator.rank, communicator.topology
+        linked = [topology.linked(rank, peer) for peer in topology.node_of(rank)]
+        self.storage = LocalStorage(backend, communicator._board, linked)
+        mover = Mover(backend, Alarm(self._aborted.address, fault.words, self._clock.data_ptr()))
+        with self.moving("set-up"):
+            station = Station(communicator, backend, mover, fault, self.storage)
+            self._links, self._fallback = open_links(station, codec)
+        self._capturable = all(isinstance(link, PeerLink) for link in self._links)
+
+    # Keeping the ranks in step.
+
+    @contextlib.contextmanager
+    def refusing(self, operation: str) -> Iterator[None]:
+        """If the block raises, the other ranks raise at their roll call, and all stay in step."""
+        try:
+            yield
+        except Exception as error:
+            if self._watch.failure is None and not self._watch.closed:
+                with contextlib.suppress(PeerError):
+                    self._roll_call.refuse(operation, error)
+                self._settle()
+            raise
+
+    @contextlib.contextmanager
+    def together(self, operation: str, details: str = "") -> Iterator[Call]:
+        """Runs a block that needs no peer, and then a roll call. It raises on all ranks or none."""
+        call = Call(details)
+        with self.refusing(operation):
+            self._fault.check()
+            self._watch.check()
+            if not self._capturable and self.backend.runtime.capturing():
+                raise StateError(
+                    f"{operation} cannot be captured in a CUDA graph, since this job's exchange "
+                    "waits for counts. That needs one node, with working peer memory"
+                )
+            yield call
+        try:
+            call.answers = self._roll_call.call(operation, self._name + call.details, call.values)
+        except PeerError:
+            self._settle()
+            raise
+
+    def _settle(self) -> None:
+        """After a call that all ranks gave up, no device may be left in it, or keep its fault."""
+        if self._watch.failure is None and not self.backend.runtime.capturing():
+            self._fault.check(wait=True)
+
+    @contextlib.contextmanager
+    def moving(self, operation: str) -> Iterator[None]:
+        """A rank that leaves this block early is in no known place, so the job cannot go on."""
+        watch = self._watch
+        outer, watch.operation = watch.operation, operation
+        try:
+            yield
+        except BaseException as error:
+            if not self.backend.runtime.capturing():
+                watch.fail(f"rank {watch.rank} met {error!r} in the middle of {operation}")
+            raise
+        finally:
+            watch.operation = outer
+
+    # Moving.
+
+    def dedup(self, keys: Tensor, tables: Tensor, bound: int) -> Distinct:
+        """Of this rank's own keys."""
+        distinct = self._dedup(keys, tables, bound)
+        self._own_keys.add_distinct(distinct)
+        return distinct
+
+    def count_given(self, keys: int) -> None:
+        if keys * len(self.communicator.inner.ranks) > MAX_KEYS:
+            raise ValueError(
+                f"a node's ranks may pass at most {MAX_KEYS:,} keys in all; split them"
+            )
+        self._own_keys.add_given(keys)
+
+    def _dedup(self, keys: Tensor, tables: Tensor, bound: int) -> Distinct:
+        distinct = self.backend.dedup(keys, tables, bound)
+        if not self.backend.runtime.spare_bytes:  # On such a device, a wait costs nothing.
+            distinct.list.bound = distinct.list.size()
+        return distinct
+
+    def route(
+        self,
+        stores: Sequence[Store],
+        lists: Sequence[KeyList],
+        grouping: contextlib.ExitStack | None = None,
+    ) -> Trip:
+        """Takes each store's distinct keys to their owners.
+
+        With `grouping`, the trip can carry rows to the owners once that stack has been closed.
+        """
+        legs, dims = [], [store.format.dim for store in stores]
+        for link in self._links:
+            leg = Leg(link.send_keys(lists, dims), list(lists), [], [])
+            for received in leg.crossing.received:
+                count = received.bound if self.backend.runtime.spare_bytes else received.size()
+                distinct = self._dedup(received.keys[:count], received.tables, count)
+                link.dedup.add_distinct(distinct)
+                leg.distinct.append(distinct)
+                if grouping is not None:
+                    placement = Placement(Bags(count, count), self._unpooled, received.tables, None)
+                    grouped = self.backend.grouping(distinct, placement, None)
+                    leg.segments.append(grouping.enter_context(grouped))
+            legs.append(leg)
+            lists = [distinct.list for distinct in leg.distinct]
+        return Trip(self._roll_call.number, stores, legs)
+
+    def gather(self, number: Tensor) -> Tensor:
+        """Each rank's number, which is not negative, as float64 with the same bits on all."""
+        numbers = self.backend.longs(self.communicator.world_size).zero_()
+        # Such numbers, and NaN above them, are in the same order as their bits.
+        numbers[self.communicator.rank] = number.double().abs().view(torch.int64)
+        for link in self._links:
+            numbers = link.largest(numbers)
+        return numbers.view(torch.float64)
+
+    def stats(self) -> dict[str, Any]:
+        hops = [link.stats() for link in self._links]
+
+        def moved(between_nodes: bool) -> dict[str, int]:
+            return total_bytes(
+                [h["bytes_by_rank"] for h in hops if h["between_nodes"] is between_nodes]
+            )
+
+        return {
+            **self._own_keys.read(),
+            "hops": hops,
+            "bytes": {"inner": moved(False), "inter": moved(True)},
+            "seconds": {**seconds_by_phase(self._clock), "roll_call": self._roll_call.seconds},
+            "buffer_bytes": self.storage.size,
+            "buffer_growths": self.storage.growths,
+            "fallback": self._fallback,
+        }
+
+    def close(self) -> None:
+        self._links = []
+        self.storage.close()

@@ -1,0 +1,117 @@
+"""A rank's reusable exchange buffers. They only grow."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Backend
+from heterps.backend.runtime import Shared
+from heterps.backend.structs import pack_words
+from heterps.comm.job.board import Board
+from heterps.errors import BackendError, StateError
+
+_LEAST_BYTES = 2**16
+
+# Growing stops all of a node's ranks, so batches that vary a little should not cause it.
+_MARGIN = 1.25
+
+_REFUSAL = b"!"
+
+
+def aligned(size: int) -> int:
+    """Kernels move rows 16 bytes at a time."""
+    return (size + 15) // 16 * 16
+
+
+class Window:
+    """This rank's shared memory, and that of each peer that is linked to it."""
+
+    @torch.inference_mode(False)
+    def __init__(self, backend: Backend, own: Shared, blocks: Sequence[Shared | None]) -> None:
+        self.address, self.size, self.floats = own.address, own.size, own.view().view(torch.float32)
+        self.blocks = blocks
+        self.addresses = backend.constant(pack_words([b.address if b else 0 for b in blocks]))
+
+    def matrix(self, offset: int, rows: int, dim: int) -> Tensor:
+        return self.floats.as_strided((rows, dim), (dim, 1), offset // 4)
+
+
+class LocalStorage:
+    def __init__(self, backend: Backend, board: Board | None, linked: Sequence[bool]) -> None:
+        """`linked` tells, for each rank of the board, whether this one reaches its memory."""
+        self._backend, self._runtime, self._board, self._linked = (
+            backend,
+            backend.runtime,
+            board,
+            linked,
+        )
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._windows: dict[Hashable, Window] = {}
+        self._in_graphs: set[Window] = set()
+        self.growths = 0
+
+    @property
+    def size(self) -> int:
+        windows = self._in_graphs.union(self._windows.values())
+        return sum(w.size for w in windows) + sum(map(len, self._buffers.values()))
+
+    def buffer(self, name: Hashable, size: int) -> Tensor:
+        """Bytes for this rank alone, valid until it asks for them again."""
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self.growths += self._buffers.pop(name, None) is not None
+            with torch.inference_mode(False):
+                self._buffers[name] = self._backend.ints(_roomy(size) // 4).view(torch.uint8)
+        return self._buffers[name][:size]
+
+    def window(self, name: Hashable, size: int) -> Window:
+        """All of the node's ranks ask for the same size, so they grow together."""
+        capturing = self._runtime.capturing()
+        if name not in self._windows or self._windows[name].size < size:
+            if capturing:
+                raise StateError(
+                    "the exchange's buffers cannot grow while a CUDA graph is being captured; "
+                    "first run the step on all ranks without a graph, on batches of the same size"
+                )
+            self._runtime.synchronize()
+            self._swap(b"")  # No peer is using the old window now.
+            self.growths += self._windows.pop(name, None) is not None
+            self._windows[name] = self._open(_roomy(size))
+        if capturing:  # The graph holds its address, so it must outlive any larger one.
+            self._in_graphs.add(self._windows[name])
+        return self._windows[name]
+
+    def _swap(self, note: bytes) -> list[str]:
+        """Raises BackendError on all of the node's ranks, if one has refused."""
+        assert self._board is not None
+        notes = self._board.swap(note)
+        for rank, its in zip(self._board.ranks, notes, strict=True):
+            if its.startswith(_REFUSAL):
+                raise BackendError(f"rank {rank} has no peer memory: {its[1:].decode()}")
+        return [its.decode() for its in notes]
+
+    def _open(self, size: int) -> Window:
+        try:
+            own = self._runtime.share(size)
+            self._runtime.synchronize()
+            note = own.handle.encode()
+        except (BackendError, MemoryError) as error:
+            note = _REFUSAL + f"{error}, for {size:,} bytes".encode()
+        handles = self._swap(note)
+        try:
+            blocks = [
+                own if handle == own.handle else self._runtime.attach(handle) if linked else None
+                for handle, linked in zip(handles, self._linked, strict=True)
+            ]
+            note = b""
+        except (BackendError, MemoryError) as error:
+            note = _REFUSAL + str(error).encode()
+        self._swap(note)
+        return Window(self._backend, own, blocks)
+
+    def close(self) -> None:
+        self._buffers, self._windows, self._in_graphs = {}, {}, set()
+
+
+def _roomy(size: int) -> int:
+    return aligned(max(int(size * _MARGIN), _LEAST_BYTES))

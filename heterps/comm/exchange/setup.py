@@ -1,0 +1,55 @@
+"""Chooses what carries each of a rank's hops."""
+
+import warnings
+
+from heterps.backend.exchange import MOST_PARTS, MOST_PEERS, Codec
+from heterps.comm.exchange.barrier import Barrier, try_peer_memory
+from heterps.comm.exchange.collective_link import CollectiveLink
+from heterps.comm.exchange.link import Link, Station
+from heterps.comm.exchange.peer_link import PeerLink
+from heterps.comm.job.communicator import first_problem
+from heterps.errors import BackendError
+
+
+def _open_peer_memory(station: Station) -> tuple[Barrier | None, str | None]:
+    """The node's barrier, or the reason why no rank of the job will use peer memory."""
+    communicator, backend, mover, _, storage = station
+    board, barrier, problem = communicator._board, None, None
+    if board is not None and len(board.ranks) > MOST_PEERS:
+        problem = f"the node has more than {MOST_PEERS} ranks"
+    elif board is not None:
+        try:
+            signals = storage.window("signals", 16 * len(board.ranks))
+            barrier = Barrier(backend, mover, signals, board.ranks, board.own)
+            try_peer_memory(backend, mover, storage, board)
+        except BackendError as error:
+            problem = str(error)
+    problem = communicator._board_problem or first_problem(communicator._gather(problem))
+    if problem is None:
+        return barrier, None
+    storage.close()
+    warnings.warn(
+        f"peer memory does not work ({problem}), so all ranks use collectives within their nodes. "
+        "That is slower, and cannot be captured in a CUDA graph",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None, problem
+
+
+def open_links(station: Station, codec: Codec) -> tuple[list[Link], str | None]:
+    """A link for each hop, and the reason if they have fallen back on collectives."""
+    communicator = station.communicator
+    topology, board = communicator.topology, communicator._board
+    if max(map(len, (*topology.nodes, *topology.rails))) > MOST_PARTS:
+        raise ValueError(f"a hop joins more than {MOST_PARTS} ranks; use a smaller group")
+    barrier, problem = _open_peer_memory(station)
+    links: list[Link] = []
+    for hop in topology.hops(communicator.rank):
+        if hop.between_nodes:
+            links.append(CollectiveLink(station, hop, communicator.inter, codec))
+        elif barrier is None or board is None:
+            links.append(CollectiveLink(station, hop, communicator.inner, Codec.EXACT))
+        else:
+            links.append(PeerLink(station, hop, board, barrier))
+    return links, problem

@@ -1,0 +1,129 @@
+"""Finds a job's topology, from what each rank can see of its own machine."""
+
+import contextlib
+import itertools
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import torch
+
+from heterps.comm.job.topology import Topology, distances
+
+SYSFS = Path("/sys")
+
+# Past one relay, a slower link that is direct is the better way.
+_MOST_LINKS = 2
+_KINDS: tuple[Literal["nvlink", "peer_access"], ...] = ("nvlink", "peer_access")
+
+
+class Whereabouts(TypedDict):
+    node: str
+    gpu: str | None
+
+
+class Reach(TypedDict):
+    """A rank's peers on its node, by how it reaches their memory."""
+
+    nvlink: list[int]
+    peer_access: list[int]
+    near_card: bool
+
+
+def whereabouts(job_rank: int, device: torch.device) -> Whereabouts:
+    boot = ""
+    with contextlib.suppress(OSError):  # Machines made from one image can have one name.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    part = os.environ.get("GROUP_RANK", "")  # Two torchrun agents on one machine are two nodes.
+    if declared := os.environ.get("HETERPS_RANKS_PER_NODE"):
+        if not declared.isdecimal() or int(declared) == 0:
+            raise ValueError(f"HETERPS_RANKS_PER_NODE={declared!r} must be a whole number above 0")
+        part = str(job_rank // int(declared))
+    return {"node": f"{socket.gethostname()}/{boot}/{part}", "gpu": gpu_id(device)}
+
+
+def gpu_id(device: torch.device) -> str | None:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
+def nodes_of(everyone: Sequence[Whereabouts]) -> list[list[int]]:
+    nodes: dict[str, list[int]] = {}
+    for rank, its in enumerate(everyone):
+        nodes.setdefault(its["node"], []).append(rank)
+    return list(nodes.values())
+
+
+def reach(rank: int, everyone: Sequence[Whereabouts], device: torch.device) -> Reach:
+    own = everyone[rank]["gpu"]
+    peers = {
+        r: its["gpu"] for r, its in enumerate(everyone) if its["node"] == everyone[rank]["node"]
+    }
+
+    def over(capability: str) -> list[int]:
+        return [r for r, gpu in peers.items() if gpu == own or _supports(own, gpu, capability)]
+
+    return {
+        "nvlink": over("NVML_P2P_CAPS_INDEX_NVLINK"),
+        "peer_access": over("NVML_P2P_CAPS_INDEX_WRITE"),
+        "near_card": device.type == "cuda" and is_near_card(_bus_address(device)),
+    }
+
+
+def _supports(a: str | None, b: str | None, capability: str) -> bool:
+    """NVML also sees the GPUs that CUDA_VISIBLE_DEVICES hides."""
+    if a is None or b is None:
+        return False
+    try:
+        import pynvml
+    except ImportError:
+        return False
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByUUID, (a, b))
+        status = pynvml.nvmlDeviceGetP2PStatus(*handles, getattr(pynvml, capability))
+    except pynvml.NVMLError:
+        return False
+    return bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+
+def _bus_address(device: torch.device) -> str:
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def is_near_card(bus_address: str) -> bool:
+    """Whether a network card is behind the same PCIe root port. RDMA cards count first."""
+
+    def root_port(link: Path) -> tuple[str, ...]:
+        steps = link.resolve().parts
+        bridges = [at for at, step in enumerate(steps) if step.startswith("pci")]
+        return steps[: bridges[-1] + 2] if bridges else ()
+
+    cards = [*SYSFS.glob("class/infiniband/*/device")] or [*SYSFS.glob("class/net/*/device")]
+    gpu = SYSFS / "bus/pci/devices" / bus_address
+    return gpu.exists() and root_port(gpu) in map(root_port, cards)
+
+
+def assemble(nodes: Sequence[Sequence[int]], reaches: Sequence[Reach]) -> Topology:
+    """Each node uses its fastest kind of link that joins all of its ranks closely enough.
+
+    If none does, or none is known, all pairs count as linked, and the trial of peer memory decides.
+    """
+    links: list[tuple[int, int]] = []
+    near_card: list[int] = []
+    for node in nodes:
+        every = list(itertools.combinations(node, 2))
+        found = (
+            [(a, b) for a, b in every if b in reaches[a][kind] and a in reaches[b][kind]]
+            for kind in _KINDS
+        )
+        links += next((pairs for pairs in found if _joins(node, pairs)), every)
+        near_card += [rank for rank in node if reaches[rank]["near_card"]] or node
+    return Topology(nodes, links=links, near_card=near_card)
+
+
+def _joins(node: Sequence[int], links: list[tuple[int, int]]) -> bool:
+    reached = distances(node, links).values()
+    return all(len(its) == len(node) and max(its.values()) <= _MOST_LINKS for its in reached)

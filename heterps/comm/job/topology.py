@@ -1,0 +1,179 @@
+"""Which ranks share a node, which reach each other's memory, and so which way a key goes."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from heterps.table.checks import whole_number
+
+
+@dataclass(frozen=True)
+class Path:
+    """The ranks that a key visits on the way to its owner, the first and the last included."""
+
+    ranks: tuple[int, ...]
+
+    @property
+    def relays(self) -> tuple[int, ...]:
+        return self.ranks[1:-1]
+
+
+class Hop(NamedTuple):
+    between_nodes: bool
+    targets: list[int]
+    """For each owner, the rank to which this one hands its keys. That may be itself."""
+
+
+def distances(node: Iterable[int], links: Iterable[tuple[int, int]]) -> dict[int, dict[int, int]]:
+    """For each rank of a node, the fewest links to each rank that it can reach."""
+    near: dict[int, set[int]] = {rank: set() for rank in node}
+    for a, b in links:
+        if a in near and b in near:
+            near[a].add(b)
+            near[b].add(a)
+    found: dict[int, dict[int, int]] = {}
+    for start in near:
+        found[start], edge, steps = {}, {start}, 0
+        while edge:
+            found[start] |= dict.fromkeys(edge, steps)
+            edge, steps = set().union(*(near[r] for r in edge)) - found[start].keys(), steps + 1
+    return found
+
+
+class Topology:
+    """The shape of a job. Its ranks are those of the process group.
+
+    `nodes` lists each node's ranks. `links` lists the pairs within a node that have a fast link;
+    any other pair goes through relays. `near_card` lists the ranks that sit near a network card;
+    any other sends and receives through one of its node that does. None means all.
+    """
+
+    def __init__(
+        self,
+        nodes: Iterable[Iterable[int]],
+        *,
+        links: Iterable[tuple[int, int]] | None = None,
+        near_card: Iterable[int] | None = None,
+    ) -> None:
+        self.nodes = tuple(sorted(_ranks("nodes", node) for node in _listed("nodes", nodes)))
+        self.world_size = sum(map(len, self.nodes))
+        self._node_of = {rank: node for node in self.nodes for rank in node}
+        if not (self.nodes and all(self.nodes)) or set(self._node_of) != set(
+            range(self.world_size)
+        ):
+            raise ValueError(f"nodes={self.nodes} must hold each rank from 0 up exactly once")
+        self.links = self._checked_links(links)
+        self.near_card = _ranks("near_card", self._node_of if near_card is None else near_card)
+        self._distance: dict[int, dict[int, int]] = {}
+        for node in self.nodes:
+            self._distance |= distances(node, self.links)
+            if apart := set(node) - self._distance[node[0]].keys():
+                raise ValueError(f"links: none leads from rank {node[0]} to {min(apart)}; add one")
+        if strangers := set(self.near_card) - self._node_of.keys():
+            raise ValueError(f"near_card holds {min(strangers)}, which is in no node")
+        self._cards = {node: sorted(set(node) & set(self.near_card)) for node in self.nodes}
+        for node, cards in self._cards.items():
+            if not cards and len(self.nodes) > 1:
+                raise ValueError(f"near_card holds no rank of the node {list(node)}; add one")
+
+    def _checked_links(self, links: Iterable[tuple[int, int]] | None) -> list[tuple[int, int]]:
+        possible = {pair for node in self.nodes for pair in itertools.combinations(node, 2)}
+        if links is None:
+            return sorted(possible)
+        given = {_ranks("links", pair) for pair in _listed("links", links)}
+        if wrong := given - possible:
+            raise ValueError(f"links holds {min(wrong)}; give pairs of ranks that share a node")
+        return sorted(possible & given)
+
+    def node_of(self, rank: int) -> tuple[int, ...]:
+        """The ranks that share a node with this one."""
+        return self._node_of[whole_number("rank", rank, 0, self.world_size - 1)]
+
+    def linked(self, a: int, b: int) -> bool:
+        """Whether the two reach each other's memory directly."""
+        return self._distance[a].get(b, 2) <= 1
+
+    def path(self, source: int, owner: int) -> Path:
+        ranks = [source]
+        self.node_of(source), self.node_of(owner)
+        for target in (self._exit(source, owner), self._entry(source, owner), owner):
+            while ranks[-1] != target:
+                ranks.append(self._towards(ranks[-1], target))
+        return Path(tuple(ranks))
+
+    def _towards(self, rank: int, target: int) -> int:
+        if rank == target or target not in self._node_of[rank]:
+            return target
+        left = self._distance[target]
+        nearer = [r for r in self._node_of[rank] if left[r] < left[rank] and self.linked(rank, r)]
+        return nearer[(rank + target) % len(nearer)]  # Spreads the load over equal relays.
+
+    def _gateway(self, node: tuple[int, ...], place: int) -> int:
+        """The rank that carries a node's network traffic for the owners at this place in theirs."""
+        rank, cards = node[place % len(node)], self._cards[node]
+        least = min(self._distance[rank][card] for card in cards)
+        nearest = [card for card in cards if self._distance[rank][card] == least]
+        return nearest[place % len(nearest)]
+
+    def _exit(self, source: int, owner: int) -> int:
+        """The last rank of the source's node that the owner's keys visit."""
+        node, owners = self._node_of[source], self._node_of[owner]
+        return owner if node == owners else self._gateway(node, owners.index(owner))
+
+    def _entry(self, source: int, owner: int) -> int:
+        """The first rank of the owner's node that the source's keys visit, if they cross."""
+        node, owners = self._node_of[source], self._node_of[owner]
+        return owner if node == owners else self._gateway(owners, owners.index(owner))
+
+    @functools.cached_property
+    def rails(self) -> list[tuple[int, ...]]:
+        """The groups of ranks that exchange between nodes. Each rank is in one, perhaps alone."""
+        rail = {rank: {rank} for rank in self._node_of}
+        for place in range(max(map(len, self.nodes)) if len(self.nodes) > 1 else 0):
+            joined = set().union(*(rail[self._gateway(node, place)] for node in self.nodes))
+            rail |= dict.fromkeys(joined, joined)
+        return sorted({tuple(sorted(ranks)) for ranks in rail.values()})
+
+    def rail_of(self, rank: int) -> tuple[int, ...]:
+        return next(rail for rail in self.rails if rank in rail)
+
+    def hops(self, rank: int) -> list[Hop]:
+        """A rank's part in every path. All ranks of a node have the same hops within it."""
+        node, owners = self._node_of[rank], range(self.world_size)
+        outward = [self._towards(rank, self._exit(rank, owner)) for owner in owners]
+        hops = [Hop(False, outward)] * max(max(self._distance[r].values()) for r in node)
+        if len(self.nodes) == 1:
+            return hops
+        if len(self.rail_of(rank)) > 1:
+            # A key for another gateway never comes here, so its entry is never read.
+            exits = [owner not in node and self._exit(rank, owner) == rank for owner in owners]
+            hops.append(Hop(True, [self._entry(rank, o) if exits[o] else rank for o in owners]))
+        inward = [self._towards(rank, owner) if owner in node else rank for owner in owners]
+        farthest = max(self._distance[r][self._gateway(node, i)] for i, r in enumerate(node))
+        return hops + [Hop(False, inward)] * farthest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Topology) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        parts = [repr([list(node) for node in self.nodes])]
+        if len(self.links) < sum(len(node) * (len(node) - 1) // 2 for node in self.nodes):
+            parts.append(f"links={self.links}")
+        if len(self.near_card) < self.world_size:
+            parts.append(f"near_card={list(self.near_card)}")
+        return f"Topology({', '.join(parts)})"
+
+
+def _listed(name: str, items: object) -> list[object]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise TypeError(f"{name}: {items!r} must be a list")
+    return list(items)
+
+
+def _ranks(name: str, ranks: object) -> tuple[int, ...]:
+    return tuple(sorted(whole_number(name, rank, 0) for rank in _listed(name, ranks)))

@@ -1,0 +1,148 @@
+"""A rank's deadline, and what becomes of the rank once a peer has failed."""
+
+import contextlib
+import datetime
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from heterps.backend.runtime import Event, Mirror, Runtime
+from heterps.errors import PeerError, StateError
+from heterps.table.checks import real_number
+
+T = TypeVar("T")
+Timeout = float | datetime.timedelta | None
+
+DEFAULT_SECONDS = 600.0
+_MOST_SECONDS = 10**8  # Kernels count nanoseconds in 63 bits.
+_POLL_SECONDS = 0.1
+_ABORT_SECONDS = 5.0
+
+
+def timeout_seconds(timeout: Timeout, default: float = DEFAULT_SECONDS) -> float:
+    if timeout is None and (text := os.environ.get("HETERPS_TIMEOUT")):
+        try:
+            return real_number("HETERPS_TIMEOUT", float(text), 0.001, _MOST_SECONDS)
+        except ValueError:
+            raise ValueError(f"HETERPS_TIMEOUT={text!r} must be seconds, above 0") from None
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    return real_number("timeout", default if timeout is None else timeout, 0.001, _MOST_SECONDS)
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Runs work that has no deadline of its own. On TimeoutError, its thread is left behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(seconds)
+
+
+def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
+    """Such as "rank 1 and rank 3"."""
+    most = 8
+    named = [f"rank {rank}" for rank in ranks[:most]]
+    named += [f"{len(ranks) - most} more"] if len(ranks) > most else []
+    return named[0] if len(named) == 1 else f"{', '.join(named[:-1])} {joiner} {named[-1]}"
+
+
+@dataclass
+class _Awaited:
+    event: Event
+    deadline: float
+    has_failed: Callable[[], bool]
+    what: str
+    reached: bool = False
+
+
+class Watch:
+    """After a failure, every wait ends and every later call that needs a peer is refused."""
+
+    def __init__(self, rank: int, seconds: float) -> None:
+        self.rank, self.seconds = rank, seconds
+        self.failure: str | None = None
+        self.closed = False
+        self.operation = "set-up"
+        """What the user has called, for errors."""
+        self.on_failure: list[Callable[[], object]] = []
+        self._alarms: weakref.WeakSet[Mirror] = weakref.WeakSet()
+        self._awaited: deque[_Awaited] = deque()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def check(self) -> None:
+        if self.closed:
+            raise StateError("the Communicator is closed; call heterps.init() again")
+        if self.failure is not None:
+            raise PeerError(self.failure)
+
+    def alarm(self, runtime: Runtime) -> Mirror:
+        """A word that a device can read, and that is set on failure."""
+        alarm = runtime.mirror(1)
+        self._alarms.add(alarm)
+        return alarm
+
+    def fail(self, what: str) -> PeerError:
+        """Gives up on the job. The error tells of the first failure."""
+        with self._lock:
+            if self.failure is None:
+                self.failure = (
+                    f"{what}. Rank {self.rank} has stopped working with the others; its own rows "
+                    "can still be read through state_dict(). Restart the job"
+                )
+                # The alarms come first, so that no kernel uses what an aborted collective leaves.
+                for alarm in list(self._alarms):
+                    alarm.words[0] = 1
+                for abort in self.on_failure:
+                    with contextlib.suppress(TimeoutError, RuntimeError):
+                        within(_ABORT_SECONDS, abort)
+        return PeerError(self.failure)
+
+    def overdue(self) -> str:
+        return f"within the timeout of {self.seconds:g} s"
+
+    def expect(self, event: Event, has_failed: Callable[[], bool], what: str) -> None:
+        """Fails, from another thread, unless a device reaches the event by the deadline."""
+        self._forget_finished()
+        self._awaited.append(_Awaited(event, time.monotonic() + self.seconds, has_failed, what))
+        if self._thread is None:
+            self._thread = threading.Thread(target=_patrol, args=[weakref.ref(self)], daemon=True)
+            self._thread.start()
+
+    def _forget_finished(self) -> None:
+        while self._awaited and self._awaited[0].event.query():
+            self._awaited.popleft()
+
+    def synchronize(self) -> None:
+        while self.failure is None and self._awaited:
+            self._forget_finished()
+            time.sleep(1e-4)
+        self.check()
+
+    def _inspect(self) -> None:
+        """It asks the device only when there is cause, since that would spoil a graph's capture."""
+        for each in self._awaited.copy():
+            late = time.monotonic() > each.deadline
+            if not each.reached and (late or each.has_failed()):
+                each.reached = each.event.query()
+                if not each.reached:
+                    self.fail(f"{each.what} {self.overdue() if late else '(a network error)'}")
+
+
+def _patrol(reference: "weakref.ref[Watch]") -> None:
+    while (watch := reference()) and watch.failure is None and not watch.closed:
+        watch._inspect()
+        del watch
+        time.sleep(_POLL_SECONDS)

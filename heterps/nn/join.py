@@ -1,0 +1,84 @@
+"""Keeps ranks in step when they have different numbers of batches."""
+
+import copy
+import dataclasses
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from heterps.comm.job.communicator import Communicator, communicator_for
+from heterps.nn.inputs import as_sparse_batch
+from heterps.nn.sparse_batch import SparseBatch
+
+T = TypeVar("T")
+
+_ENDED: Any = object()
+_ADVICE = "pass join(batches, empty=a_batch_with_no_samples)"
+
+
+def join(batches: Iterable[T], *, group: Any = None, empty: T | None = None) -> Iterator[T]:
+    """Yields this rank's batches, and then empty ones until every rank has run out.
+
+    The loop's whole body thus runs on all ranks, and DDP, schedulers and clipping stay in step.
+    By default an empty batch is a real one with each tensor cut to no rows.
+    """
+    communicator = communicator_for(group)
+    if communicator is None:
+        yield from batches
+        return
+    own, unknown = iter(batches), empty is None
+    latest = empty
+    while True:
+        batch = next(own, _ENDED)
+        if batch is not _ENDED and empty is None:
+            latest, unknown = batch, False
+        answers = communicator._roll_call.call("join()", values=(batch is not _ENDED, unknown))
+        busy = [rank for rank, (has_batch, _) in enumerate(answers) if has_batch]
+        if not busy:
+            return
+        if any(needs for _, needs in answers):
+            borrowed = _borrow(communicator, busy[0], batch)
+            latest, unknown = borrowed if unknown else latest, False
+        yield batch if batch is not _ENDED else _emptied(latest) if empty is None else empty
+
+
+def _emptied(batch: Any) -> Any:
+    if isinstance(batch, Tensor):
+        return batch.detach()[:0].clone() if batch.dim() else batch
+    if isinstance(batch, Mapping):
+        return {name: _emptied(part) for name, part in batch.items()}
+    if isinstance(batch, tuple | list):
+        parts = [_emptied(part) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if (sparse := as_sparse_batch(batch)) is not None:
+        return sparse._map(_emptied)
+    if dataclasses.is_dataclass(batch):
+        batch = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(batch, field.name, _emptied(getattr(batch, field.name)))
+        return batch
+    if isinstance(batch, str | int | float | None):
+        return batch
+    raise TypeError(f"a batch holds a {type(batch).__name__}, which cannot be emptied; {_ADVICE}")
+
+
+def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
+    """An empty batch for the ranks that have had none. Only tensors and plain containers travel."""
+    file = io.BytesIO()
+    if communicator.rank == lender:
+        torch.save(_emptied(batch), file)
+    data = bytes.fromhex(communicator._gather(file.getvalue().hex())[lender])
+
+    def placed(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.cuda(communicator.device)
+
+    try:
+        with torch.serialization.safe_globals([SparseBatch]):
+            return torch.load(io.BytesIO(data), map_location=placed, weights_only=True)
+    except Exception as error:
+        raise TypeError(
+            f"a rank has no batch, and cannot be sent an empty one; {_ADVICE}"
+        ) from error

@@ -1,0 +1,164 @@
+"""The ledger of tables that are spread over ranks.
+
+A rank's recorded gradients stay with it until `step()`, or until their norm is read. Then they go
+to their owners, and from there on the ledger is that of one process.
+"""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from heterps.backend.operands import KeyList
+from heterps.comm.exchange.exchange import Exchange
+from heterps.comm.exchange.link import Terms, Writer
+from heterps.comm.exchange.pull import SpreadPlan
+from heterps.comm.exchange.trip import Trip, summing
+from heterps.comm.heter_comm import HeterComm
+from heterps.errors import PeerError
+from heterps.nn.ledger import Ledger
+from heterps.table.gradients import Gradients
+from heterps.table.plan import Plan
+from heterps.table.store import Store
+
+_STEP = "step(), or a read of the tables' .grad"
+
+# What a rank has to send, if it is not the gradient of one trip.
+_NOTHING, _SUMS = 0, -1
+
+
+class SpreadLedger(Ledger):
+    def __init__(self, comm: HeterComm, exchange: Exchange) -> None:
+        super().__init__(comm)
+        self._exchange = exchange
+        self._unsent: dict[Store, Gradients] = {}
+        # A rank that skips backward must still take part, so forward sets this too.
+        self._expecting = False
+        self._collections = 0  # Since the owners' sums were last discarded.
+        self._direct: Trip | None = None
+
+    def record(self, plan: Plan, grad: Tensor) -> None:
+        self._captured, self._expecting = self._capturing(), True
+        store = plan.target.store
+        self._unsent.setdefault(store, Gradients(store)).record(plan, grad)
+
+    def compact(self) -> None:
+        self._expecting = True
+        if self._unsent:
+            self._check_capture()
+        for gradients in self._unsent.values():
+            gradients.compact()
+
+    def discard(self) -> None:
+        super().discard()
+        self._unsent, self._collections, self._direct = {}, 0, None
+
+    def norm(self) -> Tensor | None:
+        if self._expecting:
+            with torch.inference_mode(False), torch.no_grad():
+                self._collect(stepping=False, plain=False)
+        return self.shown
+
+    def _squares(self) -> Tensor:
+        return self._exchange.gather(super()._squares()[0]).sum(0, keepdim=True)
+
+    def agree_on(self, norm: Tensor) -> Tensor:
+        with self._exchange.together("clip_grad_norm_()"):
+            own = norm.to(self.comm.device)
+        with self._exchange.moving("clip_grad_norm_()"):
+            return self._exchange.gather(own).max().to(norm)
+
+    def prepare(self, skip: Tensor | None) -> Tensor | None:
+        self._collect(stepping=True, plain=skip is None)
+        if not self._gradients:
+            return None
+        with self._exchange.together("step()"):  # A table may fail to grow.
+            return super().prepare(skip)
+
+    def apply(self, factor: Tensor | None) -> None:
+        trip, unsent, backend = self._direct, self._unsent, self.comm._backend
+        self._expecting = False
+        super().apply(factor)
+        if trip is None:
+            return
+
+        def update(plan: Plan, terms: Tensor) -> None:
+            backend.push(plan.target.current_rows(), plan.segments, terms)
+
+        with self._exchange.moving("step()"):
+            trip.carry_sums(self._writers(trip, unsent), self._share, update)
+            self._count_step(None)
+
+    @property
+    def _share(self) -> float:
+        return 1 / self._exchange.communicator.world_size
+
+    def _collect(self, stepping: bool, plain: bool) -> None:
+        """Ranks that step serve those that only read the norm, and then wait for them to step."""
+        while True:
+            with self._exchange.together(_STEP) as call:
+                trip = self._check_unsent()
+                held = trip.number if trip else _SUMS if self._unsent else _NOTHING
+                call.values = (held, stepping, plain, self._collections)
+            helds, steppings, plains, collections = map(set, zip(*call.answers, strict=True))
+            if len(collections) > 1:
+                raise PeerError(
+                    "the ranks are out of step: only some of them have called zero_grad() since "
+                    "the tables' gradients were read; call it on all"
+                )
+            trip = trip if len(helds) == 1 else None
+            # With nothing between backward and step, the sums need not be written out.
+            self._direct = trip if all(plains) and not self._gradients else None
+            with self._exchange.moving(_STEP):
+                if helds != {_NOTHING} and self._direct is None:
+                    self._send(trip)
+                if self._gradients and self.shown is None and not all(steppings):
+                    self._show_norm()
+            self._expecting = self._expecting and not self._gradients
+            if all(steppings) or not stepping:
+                return
+
+    def _check_unsent(self) -> Trip | None:
+        """Does all that can fail. Returns the trip, if the gradients are those of just one."""
+        self._check_capture()
+        for store in self.comm._stores:
+            store.check()
+        plans = [gradients.only_plan() for gradients in self._unsent.values()]
+        trips = {plan.trip if isinstance(plan, SpreadPlan) else None for plan in plans}
+        trip = trips.pop() if len(trips) == 1 else None
+        for target in trip.targets if trip else ():
+            target.current_rows()
+        return trip
+
+    def _writers(self, trip: Trip, unsent: dict[Store, Gradients]) -> list[Writer]:
+        recorded = (unsent[store].first() for store in trip.stores)
+        return [
+            summing(self.comm._backend, Terms(plan.target.keys, plan.segments, grad))
+            for plan, grad in recorded
+        ]
+
+    def _send(self, trip: Trip | None) -> None:
+        """Adds every rank's gradients to their owners' sums, by the trip if all have that one."""
+        unsent, self._unsent = self._unsent, {}
+        self._fold_factor()
+        self._collections += 1
+        writers = self._writers(trip, unsent) if trip else []
+        if trip is None:
+            summed = [self._summed(unsent.get(store)) for store in self.comm._stores]
+            lists, writers = [keys for keys, _ in summed], [writer for _, writer in summed]
+            with contextlib.ExitStack() as grouping:
+                trip = self._exchange.route(self.comm._stores[:], lists, grouping)
+
+        def add(plan: Plan, terms: Tensor) -> None:
+            owned = self._gradients.setdefault(plan.target.store, Gradients(plan.target.store))
+            owned.record(plan, terms)
+            owned.compact()
+
+        trip.carry_sums(writers, self._share, add)
+
+    def _summed(self, gradients: Gradients | None) -> tuple[KeyList, Writer]:
+        backend = self.comm._backend
+        if gradients is None:
+            return KeyList(backend.longs(0), backend.ints(0), 0), lambda slots, to: None
+        keys, sums = gradients.sums()
+        return keys, lambda slots, to: backend.accumulate(keys, sums, slots, None, to)
