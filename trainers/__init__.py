@@ -3,4 +3,7 @@
 Text becomes cells (`delimited`), cells become keys (`schema`, `encode`, `keys`), keys are held in
 a `ClickLog` (`clicklog`), and a model (`models`) learns from its batches (`loop`). `run` joins
 these, and shows its progress (`display`).
+
+Each rank holds a part of the samples (`share`), and the ranks read the files together (`lockstep`).
+One process is a job of one rank.
 """

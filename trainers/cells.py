@@ -22,7 +22,7 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Cells:
-    """Consecutive rows of one file.
+    """Rows of one file, in order.
 
     Attributes:
         path: The file.

@@ -18,11 +18,10 @@ class TrainConfig:
         dim: The width of each feature's embedding.
         epochs: The most passes over the training samples.
         patience: Training stops after this many epochs in a row without a better validation score.
-        batch_size: Samples in a step.
+        batch_size: Samples in a step, over all ranks.
         lr: Adagrad's rate for the embedding rows.
         dense_lr: Adam's rate for the dense layers.
         seed: Decides the initial weights and the order of the samples.
-        device: A torch device, or None for the GPU if there is one.
     """
 
     model: str = "deepfm"
@@ -33,7 +32,6 @@ class TrainConfig:
     lr: float = 0.025
     dense_lr: float = 1e-3
     seed: int = 0
-    device: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("dim", "epochs", "patience", "batch_size", "lr", "dense_lr"):

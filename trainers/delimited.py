@@ -1,6 +1,7 @@
-"""Reads CSV with a header, and raw Criteo, as blocks of text cells."""
+"""Reads CSV with a header, and raw Criteo, as blocks of rows that parse into text cells."""
 
 import csv
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +32,35 @@ class _Layout:
         return f"the {'header' if self.has_header else 'first row'} (line {self.line})"
 
 
-def read_delimited(path: Path) -> Iterator[Cells]:
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows of one file, still as lines, so that a rank can parse only its own."""
+
+    path: Path
+    layout: _Layout
+    lines: pa.Array
+    numbers: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def columns(self) -> set[str]:
+        """The columns' names."""
+        return set(filter(None, self.layout.names))
+
+    def checksum(self) -> int:
+        """Returns the CRC-32 of the rows' text."""
+        return zlib.crc32(_join(self.lines))
+
+    def parse(self, rows: NDArray[np.int64]) -> Cells:
+        """Returns the cells of these rows, counted within the block, or raises `DataError`."""
+        lines, numbers = self.lines.take(rows), self.numbers[rows]
+        table = _parse(self.path, self.layout, lines, numbers)
+        return _name_cells(self.path, self.layout, table, numbers)
+
+
+def read_delimited(path: Path) -> Iterator[Block]:
     """Yields every row of the file in order, in blocks, or raises `DataError`."""
     layout = None
     rows = 0
@@ -42,7 +71,7 @@ def read_delimited(path: Path) -> Iterator[Cells]:
                 lines, numbers = lines[1:], numbers[1:]
         if len(lines):
             rows += len(lines)
-            yield _name_cells(path, layout, _parse(path, layout, lines, numbers), numbers)
+            yield Block(path, layout, lines, numbers)
     if not rows:
         raise DataError(path, None, "the file has no rows")
 
@@ -79,11 +108,17 @@ def _detect_layout(path: Path, number: int, line: str) -> _Layout:
     return _Layout(delimiter, names, has_header=True, line=number)
 
 
+def _join(lines: pa.Array) -> pa.Buffer:
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
+
+
 def _parse(path: Path, layout: _Layout, lines: pa.Array, numbers: NDArray[np.int64]) -> pa.Table:
     """Returns a table of strings with exactly one row for each line."""
     _refuse_open_quote(path, layout.delimiter, lines, numbers)
     names = [str(position) for position in range(len(layout.names))]
-    text = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
+    if not len(lines):  # pyarrow refuses an empty text.
+        return pa.table(dict.fromkeys(names, lines))
+    text = _join(lines)
     ragged: list[pyarrow.csv.InvalidRow] = []
 
     def stop_at(row: pyarrow.csv.InvalidRow) -> str:

@@ -9,6 +9,7 @@ from .clicklog import Bags, ClickLog
 from .dataset import Dataset
 from .metrics import auc
 from .schema import Feature, Kind, Schema
+from .share import Place, Share
 
 _TRAIN_ROWS, _VALID_ROWS, _TEST_ROWS = 200_000, 20_000, 20_000
 _USERS, _ITEMS, _SITES, _TAGS = 500, 200, 30, 20
@@ -43,7 +44,7 @@ class _Draws:
     tastes: NDArray[np.float64]
 
 
-def generate_demo(seed: int) -> Demo:
+def generate_demo(seed: int, place: Place) -> Demo:
     """Draws each click from a logit that adds its ids' effects and a user-item affinity."""
     random = np.random.default_rng(seed)
     rows = _TRAIN_ROWS + _VALID_ROWS + _TEST_ROWS
@@ -65,7 +66,9 @@ def generate_demo(seed: int) -> Demo:
     }
     log = ClickLog.from_columns(labels, columns)
     train, valid, test = np.split(np.arange(rows), [_TRAIN_ROWS, _TRAIN_ROWS + _VALID_ROWS])
-    dataset = Dataset(_SCHEMA, log.select(train), log.select(valid), log.select(test))
+    dataset = Dataset(
+        _SCHEMA, *(Share.of(log.select(part), place) for part in (train, valid, test))
+    )
     return Demo(dataset, auc(labels[test], logits[test]))
 
 

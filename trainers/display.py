@@ -15,14 +15,16 @@ from .schema import Kind, Schema
 class Display:
     """What the user sees while a run lasts. The bar appears only on a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool) -> None:
         # Names and paths come from the user: nothing in them may be taken for markup.
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._console = Console(
+            stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False
+        )
         self._progress = Progress(
             console=self._console,
             transient=True,
             redirect_stdout=False,
-            disable=not self._console.is_terminal,
+            disable=quiet or not self._console.is_terminal,
         )
         self._task = self._progress.add_task("")
 

@@ -1,8 +1,13 @@
-"""Trains a click model, stops it early, and scores it."""
+"""Trains a click model, stops it early, and scores it.
+
+All ranks call `fit` and `evaluate` together. They cut the whole log into the same batches, and each
+takes the samples that it holds, so that the number of ranks changes only the rounding.
+"""
 
 import copy
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +15,21 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 
-from .clicklog import ClickLog
 from .config import TrainConfig
 from .metrics import Scores, auc, log_loss
 from .models import ClickModel
+from .share import Share
 
-# Without gradients a batch is cheap, and its size does not change what is learnt.
+# Without gradients a batch is cheap, and its size does not change what is learnt. It is per rank.
 _EVAL_BATCH_SIZE = 4096
 
 
 class DivergedError(heterps.Error):
-    """The model's output is no longer finite."""
+    """The model's output is no longer finite. All ranks raise it together."""
 
     def __init__(self) -> None:
         super().__init__("the model's output is no longer finite; lower --lr or --dense-lr")
@@ -54,10 +60,19 @@ class History:
     best: Epoch
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """This rank's part, which may be empty, of a batch of `total` samples."""
+
+    features: heterps.SparseBatch
+    labels: torch.Tensor
+    total: int
+
+
 def fit(
     model: ClickModel,
-    train: ClickLog,
-    valid: ClickLog | None,
+    train: Share,
+    valid: Share | None,
     config: TrainConfig,
     *,
     on_step: Callable[[int], None] = lambda samples: None,
@@ -67,6 +82,7 @@ def fit(
 
     Without `valid`, all of `config.epochs` run and the last counts as the best.
     """
+    replica = DistributedDataParallel(model) if model.communicator.world_size > 1 else model
     dense = torch.optim.Adam(model.parameters(), lr=config.dense_lr)
     optimizer = heterps.Optimizer(model, dense=dense)
     random = np.random.default_rng(config.seed)
@@ -75,8 +91,8 @@ def fit(
 
     for number in range(1, config.epochs + 1):
         started = time.perf_counter()
-        batches = _batches(train, random.permutation(len(train)), config.batch_size, model.device)
-        loss = _train_epoch(model, optimizer, batches, on_step) / len(train)
+        batches = _batches(train, random.permutation(train.total), config.batch_size, model.device)
+        loss = _train_epoch(replica, optimizer, batches, model.communicator, on_step) / train.total
         seconds = time.perf_counter() - started
         epoch = Epoch(number, seconds, loss, None if valid is None else evaluate(model, valid))
         epochs.append(epoch)
@@ -85,7 +101,7 @@ def fit(
         if epoch.valid is None:
             best = epoch
         elif best is None or best.valid is None or epoch.valid.beats(best.valid):
-            best, best_state = epoch, copy.deepcopy(model.state_dict())
+            best, best_state = epoch, _copy_state(model)
         elif number - best.number >= config.patience:
             break
 
@@ -94,48 +110,64 @@ def fit(
     return History(epochs, best or epochs[-1])
 
 
-def evaluate(model: ClickModel, log: ClickLog) -> Scores:
+def evaluate(model: ClickModel, log: Share) -> Scores:
     """Scores the model without changing its weights. Keys it never trained on read as zeros."""
     model.eval()
-    batches = _batches(log, np.arange(len(log)), _EVAL_BATCH_SIZE, model.device)
+    batch_size = _EVAL_BATCH_SIZE * model.communicator.world_size
+    batches = _batches(log, np.arange(log.total), batch_size, model.device)
     with torch.no_grad():
-        logits = torch.cat([model(batch) for batch, _ in batches]).cpu().numpy()
+        own = torch.cat([model(batch.features) for batch in batches]).cpu().numpy()
+    # Each sample is filled in by one rank and is zero on the others, so the sum is exact.
+    whole = np.zeros((2, log.total), np.float32)
+    whole[:, log.numbers] = log.own.labels, own
+    labels, logits = model.communicator.all_reduce(torch.from_numpy(whole)).numpy()
     if not np.isfinite(logits).all():
         raise DivergedError
-    return Scores(auc(log.labels, logits), log_loss(log.labels, logits))
+    return Scores(auc(labels, logits), log_loss(labels, logits))
 
 
 def _train_epoch(
-    model: ClickModel,
+    model: torch.nn.Module,
     optimizer: heterps.Optimizer,
-    batches: Iterator[tuple[heterps.SparseBatch, torch.Tensor]],
+    batches: Iterator[_Batch],
+    communicator: heterps.Communicator,
     on_step: Callable[[int], None],
 ) -> float:
-    """Returns the summed loss. Reading it is the epoch's only wait for the device."""
+    """Returns the loss, summed over all ranks. Only reading it makes the loop wait for a device."""
     model.train()
-    total = torch.zeros((), dtype=torch.float64, device=model.device)
-    for batch, labels in batches:
+    total = torch.zeros(1, dtype=torch.float64, device=communicator.device)
+    for batch in batches:
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
-            model(batch), labels, reduction="sum"
+            model(batch.features), batch.labels, reduction="sum"
         )
-        torch.autograd.backward(loss)
+        # Gradients are averaged over the ranks, and the batch's loss is their sum.
+        torch.autograd.backward(loss * communicator.world_size)
         optimizer.step()
         optimizer.zero_grad()
         total += loss.detach()
-        on_step(len(labels))
-    if not math.isfinite(summed := total.item()):
+        on_step(batch.total)
+    if not math.isfinite(summed := communicator.all_reduce(total.cpu()).item()):
         raise DivergedError
     return summed
 
 
+def _copy_state(model: ClickModel) -> dict[str, Any]:
+    with warnings.catch_warnings():
+        # Each rank restores its own copy, so its own rows are all that it needs.
+        warnings.filterwarnings("ignore", r"state_dict\(\) holds only", RuntimeWarning)
+        return copy.deepcopy(model.state_dict())
+
+
 def _batches(
-    log: ClickLog, order: NDArray[np.int64], batch_size: int, device: torch.device
-) -> Iterator[tuple[heterps.SparseBatch, torch.Tensor]]:
+    log: Share, order: NDArray[np.int64], batch_size: int, device: torch.device
+) -> Iterator[_Batch]:
     for start in range(0, len(order), batch_size):
         samples = order[start : start + batch_size]
-        bags = log.batch(samples)
+        held = log.find(samples)
+        bags = log.own.batch(held)
         keys, lengths = _upload(bags.keys, device), _upload(bags.lengths.ravel(), device)
-        yield heterps.SparseBatch(log.features, keys, lengths), _upload(log.labels[samples], device)
+        features = heterps.SparseBatch(log.own.features, keys, lengths)
+        yield _Batch(features, _upload(log.own.labels[held], device), len(samples))
 
 
 def _upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:

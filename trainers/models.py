@@ -20,17 +20,25 @@ class ClickModel(torch.nn.Module):
 
     Attributes:
         embeddings: The tables; a list of ids is pooled by its mean.
+        communicator: The ranks over which the tables are spread.
     """
 
-    def __init__(self, features: Sequence[str], row_dim: int, config: TrainConfig) -> None:
+    def __init__(
+        self,
+        features: Sequence[str],
+        row_dim: int,
+        config: TrainConfig,
+        communicator: heterps.Communicator,
+    ) -> None:
         super().__init__()
         rule = heterps.rules.Adagrad(lr=config.lr, initial_accumulator=_INITIAL_ACCUMULATOR)
         tables = [
             heterps.TableConfig(name, row_dim, pooling="mean", rule=rule) for name in features
         ]
         self.features = tuple(features)
+        self.communicator = communicator
         self.embeddings = heterps.EmbeddingBagCollection(
-            tables, device=config.device, seed=config.seed
+            tables, device=communicator.device, seed=config.seed, group=communicator
         )
 
     @property
@@ -39,7 +47,7 @@ class ClickModel(torch.nn.Module):
         return self.embeddings.device
 
     def count_keys(self) -> int:
-        """Returns the number of rows in all tables."""
+        """Returns the number of rows in all tables, over all ranks. They call it together."""
         return sum(self.embeddings.comm.size(name) for name in self.features)
 
 
@@ -49,8 +57,10 @@ class DeepFM(ClickModel):
     A row holds a key's linear weight and then its embedding, so one lookup serves all three.
     """
 
-    def __init__(self, features: Sequence[str], config: TrainConfig) -> None:
-        super().__init__(features, 1 + config.dim, config)
+    def __init__(
+        self, features: Sequence[str], config: TrainConfig, communicator: heterps.Communicator
+    ) -> None:
+        super().__init__(features, 1 + config.dim, config, communicator)
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         self.mlp = torch.nn.Sequential(
             torch.nn.Linear(len(features) * config.dim, _HIDDEN_WIDTH),
@@ -70,10 +80,12 @@ class DeepFM(ClickModel):
 MODELS = {"deepfm": DeepFM}
 
 
-def build_model(features: Sequence[str], config: TrainConfig) -> ClickModel:
-    """Returns a new model whose weights depend on `config.seed` alone."""
+def build_model(
+    features: Sequence[str], config: TrainConfig, communicator: heterps.Communicator
+) -> ClickModel:
+    """Returns a new model whose weights depend on `config.seed` alone. All ranks call it."""
     if config.model not in MODELS:
         raise ValueError(f"model is {config.model!r}; choose from: {', '.join(MODELS)}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return MODELS[config.model](features, config)
+        return MODELS[config.model](features, config, communicator)

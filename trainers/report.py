@@ -10,7 +10,8 @@ class Report:
 
     Attributes:
         model: The model's name.
-        device: Where it trained.
+        device: Where it trained; on several ranks, rank 0's.
+        ranks: The number of processes. Every count and score is over all of them.
         seed: The run's seed.
         synthetic: Whether the data was generated.
         features: Each feature's kind, by name.
@@ -26,6 +27,7 @@ class Report:
 
     model: str
     device: str
+    ranks: int
     seed: int
     synthetic: bool
     features: dict[str, str]
@@ -49,10 +51,11 @@ class Report:
     def to_text(self) -> str:
         """Returns a few lines for a person to read."""
         source = " (synthetic data)" if self.synthetic else ""
+        hardware = describe_hardware(self.device, self.ranks)
         lines = {
             "rows": f"{self.rows:,}, of which {self.positives:,} are positive{source}",
             "model": f"{self.model} with {self.keys:,} keys",
-            "speed": f"{self.samples_per_s:,.0f} samples/s on {self.device}",
+            "speed": f"{self.samples_per_s:,.0f} samples/s on {hardware}",
             "best epoch": f"{self.best_epoch} of {self.epochs}",
         }
         if self.valid_logloss is not None:
@@ -62,6 +65,11 @@ class Report:
         if self.best_possible_auc is not None:
             lines["best possible"] = f"AUC {self.best_possible_auc:.4f}"
         return "\n".join(f"{name:<15}{value}" for name, value in lines.items())
+
+
+def describe_hardware(device: str, ranks: int) -> str:
+    """Returns where a run trains, given rank 0's device."""
+    return device if ranks == 1 else f"{ranks} ranks ({device.partition(':')[0]})"
 
 
 def describe_scores(auc: float | None, logloss: float) -> str:

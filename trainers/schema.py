@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from . import criteo
 from .cells import Cells, DataError, column_name, quote, quote_names
 
-SAMPLE_ROWS = 100_000
-
 _LIST_SEPARATORS = "|^"
 _NUMBER = r"^[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?$"
 # Below 1, so that a slip in a column of numbers is reported instead of turning them all into ids.
@@ -96,7 +94,7 @@ def infer_schema(sample: Sequence[Cells], hints: Hints) -> Schema:
                 features.append(Feature(name, Kind.COUNT))
             case None:
                 texts = pa.chunked_array([cells.columns[name] for cells in sample])
-                features.append(_guess(name, texts[:SAMPLE_ROWS].combine_chunks().drop_null()))
+                features.append(_guess(name, texts.combine_chunks().drop_null()))
     if not features:
         raise DataError(first.path, None, "there is no column to learn from, besides the label")
     return Schema(column_name(hints.label), tuple(features))

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import heterps
+from heterps.comm.job.launch import launched
 from heterps_trainers.config import TrainConfig
 
 
@@ -36,17 +38,25 @@ def train(
     patience: Annotated[
         int, Option(help="Stop after this many epochs without a better validation AUC.")
     ] = TrainConfig.patience,
-    batch_size: Annotated[int, Option(help="Samples in a step.")] = TrainConfig.batch_size,
+    batch_size: Annotated[
+        int, Option(help="Samples in a step, over all ranks.")
+    ] = TrainConfig.batch_size,
     lr: Annotated[float, Option(help="Adagrad's rate, for the embeddings.")] = TrainConfig.lr,
     dense_lr: Annotated[float, Option(help="Adam's rate, for the rest.")] = TrainConfig.dense_lr,
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = TrainConfig.seed,
     device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N; else the GPU if there is one.")
+        str | None,
+        Option(help="cpu, cuda (this rank's GPU) or cuda:N; else a GPU if there is one."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Train a click model, and report its AUC and log loss."""
+    """Train a click model, and report its AUC and log loss.
+
+    Under torchrun or mpirun, the ranks share the rows and the tables.
+    """
     # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers.lockstep import InputError
+    from heterps_trainers.loop import DivergedError
     from heterps_trainers.run import run_demo, run_files
     from heterps_trainers.schema import Hints
 
@@ -59,15 +69,26 @@ def train(
         lr=lr,
         dense_lr=dense_lr,
         seed=seed,
-        device=device,
     )
     hints = Hints(label, tuple(ids or ()), tuple(numbers or ()), tuple(ignored or ()))
-    if demo:
-        if files or valid or test or hints != Hints():
-            raise ValueError("--demo generates its own data; give it no files or columns")
-        report = run_demo(config)
-    elif files:
-        report = run_files(files, valid, test, hints, config)
-    else:
+    if demo and (files or valid or test or hints != Hints()):
+        raise ValueError("--demo generates its own data; give it no files or columns")
+    if not demo and not files:
         raise ValueError("there is nothing to train on; give a FILE, or try --demo")
-    typer.echo(report.to_json() if as_json else report.to_text())
+
+    join = heterps.init if launched() else heterps.Communicator
+    with join(device=device) as communicator:
+        try:
+            if files:
+                report = run_files(files, valid, test, hints, config, communicator)
+            else:
+                report = run_demo(config, communicator)
+            text, failed = report.to_json() if as_json else report.to_text(), False
+        except (InputError, DivergedError) as error:  # All ranks raise these, so one can speak.
+            text, failed = f"heterps: {error}", True
+        if communicator.rank == 0:
+            typer.echo(text, err=failed)
+        # A launcher ends all ranks once one fails, which must not be before rank 0 has printed.
+        communicator.barrier()
+    if failed:
+        raise typer.Exit(1)

@@ -57,6 +57,7 @@ def test_the_report_counts_all_training_files(tmp_path: Path, device: str) -> No
     assert found["features"] == {"site": "id", "user": "id"}
     assert found["test_auc"] > 0.85
     assert torch.device(found["device"]).type == device
+    assert found["ranks"] == 1
     assert found["samples_per_s"] > 0
     assert not found["synthetic"]
 

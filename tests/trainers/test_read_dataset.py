@@ -1,4 +1,5 @@
 import gzip
+import os
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,10 @@ import pytest
 
 from heterps_trainers import dataset, lines
 from heterps_trainers.cells import DataError
-from heterps_trainers.clicklog import ClickLog
 from heterps_trainers.dataset import Dataset, read_dataset
 from heterps_trainers.keys import bucket_keys, fnv1a
 from heterps_trainers.schema import Hints, Kind
+from heterps_trainers.share import Place, Share
 
 CSV = "label,user,tags,price\n1,007,a|b,3.5\n0,,b,\n1,é,,0\n"
 
@@ -31,8 +32,9 @@ CSV_CONTENTS = {
 }
 
 
-def contents(log: ClickLog | None) -> dict[str, list]:
-    assert log is not None
+def contents(share: Share | None) -> dict[str, list]:
+    assert share is not None
+    log = share.own
     batch = log.batch(np.arange(len(log)))
     bags = iter(np.split(batch.keys, np.cumsum(batch.lengths)))
     columns = {name: [next(bags).tolist() for _ in range(len(log))] for name in log.features}
@@ -112,7 +114,7 @@ def test_criteo_reads_the_same_with_a_header(tmp_path: Path) -> None:
 
 def test_a_header_of_numbers_is_not_taken_for_criteo(tmp_path: Path) -> None:
     text = ",".join(["label", *map(str, range(39))]) + "\n" + ",".join("1" * 40)
-    assert len(read(tmp_path, text).train) == 1
+    assert read(tmp_path, text).train.total == 1
 
 
 def test_large_ids_stay_exact_beside_blanks_and_decimal_points(tmp_path: Path) -> None:
@@ -218,3 +220,72 @@ def test_the_held_out_tenth_is_seeded_and_apart_from_the_rest(tmp_path: Path) ->
     assert held == contents(data.with_validation(seed=1).valid)["id"]
     assert held != contents(data.with_validation(seed=2).valid)["id"]
     assert split.with_validation(seed=2) is split
+
+
+def read_on_ranks(world_size: int, *files: list[Path] | Path) -> list[Dataset]:
+    return [read_dataset(*files, place=Place(rank, world_size)) for rank in range(world_size)]
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("world_size", [2, 3, 9])
+@pytest.mark.parametrize("form", ["csv", "criteo"])
+def test_each_row_is_held_by_exactly_one_rank(tmp_path: Path, form: str, world_size: int) -> None:
+    def file(rows: range) -> Path:
+        if form == "criteo":
+            text = "".join(f"{criteo_row(str(n % 2), str(n), f'{n:08x}')}\n\n" for n in rows)
+        else:
+            text = "label,id,tags,price\n" + "".join(
+                f"{n % 2},{n},{'a|' * n},{n}.5\n\n" for n in rows
+            )
+        return write(tmp_path, text, str(rows.start))
+
+    files = [file(range(4)), file(range(4, 5)), file(range(5, 7))], file(range(7, 12))
+    whole = read_dataset(*files)
+    for rank, data in enumerate(read_on_ranks(world_size, *files)):
+        assert data.schema == whole.schema
+        for share, log, total in ((data.train, whole.train, 7), (data.valid, whole.valid, 5)):
+            assert share.total == total
+            assert share.numbers.tolist() == [*range(rank, total, world_size)]
+            assert contents(share) == {
+                name: column[rank::world_size] for name, column in contents(log).items()
+            }
+
+
+def test_all_ranks_infer_the_schema_from_the_same_rows(tmp_path: Path) -> None:
+    path = write(tmp_path, "label,price,tags\n0,1,a|b\n1,2.5,a\n")
+    for data in read_on_ranks(2, [path]):
+        assert [feature.kind for feature in data.schema.features] == [Kind.NUMBER, Kind.LIST]
+
+
+def test_past_the_sample_only_its_own_rank_parses_a_row(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(dataset, "SAMPLE_ROWS", 1)
+    path = write(tmp_path, "label,a\n1,x\n0,y\n\n1,z\n0,too,long\n")
+    assert contents(read_dataset([path], place=Place(0, 2)).train)["label"] == [1, 1]
+    with pytest.raises(DataError, match="line 6: found 3 fields"):
+        read_dataset([path], place=Place(1, 2))
+
+
+def test_the_ranks_hold_out_the_rows_that_one_would(tmp_path: Path) -> None:
+    path = write(tmp_path, "label,id\n" + "".join(f"{row % 2},{row}\n" for row in range(1000)))
+    whole = read_dataset([path]).with_validation(seed=1)
+    for rank, data in enumerate(read_on_ranks(3, [path])):
+        split = data.with_validation(seed=1)
+        for share, log in ((split.train, whole.train), (split.valid, whole.valid)):
+            own = [(n, bag) for n, bag in enumerate(contents(log)["id"]) if bag[0] % 3 == rank]
+            assert [*zip(share.numbers, contents(share)["id"], strict=True)] == own
+            assert share.total == log.total
+
+
+def test_a_pipe_is_read_by_one_rank_and_refused_by_several(tmp_path: Path) -> None:
+    os.mkfifo(tmp_path / "fifo")
+    reader, writer = os.pipe()
+    os.write(writer, CSV.encode())
+    os.close(writer)
+    pipe = Path(f"/dev/fd/{reader}")
+    assert contents(read_dataset([pipe]).train) == CSV_CONTENTS
+    os.close(reader)  # As a launcher does.
+    for path in (pipe, tmp_path / "fifo"):
+        with pytest.raises(DataError, match="several ranks cannot read one pipe"):
+            read_dataset([write(tmp_path, CSV)], test=path, place=Place(0, 2))

@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pytest
+import torch
+from typer import Typer
+from typer.testing import CliRunner
+
+from heterps.cli.train import train
+
+COUNTS = ("features", "rows", "positives", "held_out_rows", "keys", "epochs", "best_epoch")
+SCORES = ("valid_auc", "valid_logloss", "test_auc", "test_logloss")
+
+needs_mpi = pytest.mark.skipif(not jobs.has_mpi(), reason="needs Open MPI")
+
+
+def alone(*arguments: object) -> dict:
+    app = Typer()
+    app.command()(train)
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def launch(launcher: str, ranks: int, *arguments: object) -> subprocess.CompletedProcess[str]:
+    line = [*jobs.launch_command(launcher, ranks), "-m", "heterps", "train", "--json"]
+    with subprocess.Popen(
+        [*line, *map(str, arguments)],
+        env=os.environ | jobs.ENVIRONMENT,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as job:
+        try:
+            output = job.communicate(timeout=jobs.PATIENCE)
+        finally:
+            job.terminate()  # Unlike a kill, this lets the launcher end its ranks.
+    return subprocess.CompletedProcess(line, job.returncode, *output)
+
+
+def assert_same_as_alone(launcher: str, ranks: int, *arguments: object, within: float) -> dict:
+    expected, result = alone(*arguments), launch(launcher, ranks, *arguments)
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert found["ranks"] == ranks
+    assert [found[name] for name in COUNTS] == [expected[name] for name in COUNTS]
+    assert [found[name] for name in SCORES] == pytest.approx(
+        [expected[name] for name in SCORES], abs=within
+    )
+    assert result.stderr.count("epoch 1:") == 1
+    assert "state_dict" not in result.stderr
+    return found
+
+
+def write_log(path: Path, rows: int) -> Path:
+    """Odd users tend to click. The items are noise, so a model soon overfits and stops early."""
+    random = np.random.default_rng(rows)
+    users, items = random.integers(0, 20, rows), random.integers(0, 500, rows)
+    labels = (users + (random.random(rows) < 0.25)) % 2
+    cells = np.stack([labels, users, items, users % 3, items % 5], axis=1)
+    np.savetxt(path, cells, "%d,%d,%d,a%d|b%d", header="label,user,item,tags", comments="")
+    return path
+
+
+def generated_run(folder: Path) -> list[object]:
+    """One file has one row, and so has each epoch's last batch: 1,153 = 9 * 128 + 1."""
+    files = [write_log(folder / f"{rows}.csv", rows) for rows in (701, 1, 579)]
+    return [*files, "--test", write_log(folder / "test.csv", 500), "--batch-size", 128, "--lr", 0.1]
+
+
+def test_two_ranks_under_torchrun_learn_what_one_does(tmp_path: Path, device: str) -> None:
+    arguments = [*generated_run(tmp_path), "--device", device]
+    found = assert_same_as_alone("torchrun", 2, *arguments, within=1e-4)
+    assert torch.device(found["device"]).type == device
+    assert (found["rows"], found["held_out_rows"]) == (1281, 128)
+    assert found["best_epoch"] < found["epochs"]
+
+
+@needs_mpi
+def test_three_ranks_under_mpirun_learn_what_one_does(tmp_path: Path) -> None:
+    assert_same_as_alone("mpirun", 3, *generated_run(tmp_path), "--device", "cpu", within=1e-4)
+
+
+def test_a_rank_may_hold_no_rows_at_all(tmp_path: Path, device: str) -> None:
+    log = write_log(tmp_path / "log.csv", 1)
+    arguments = [log, "--valid", log, "--test", log, "--epochs", 3, "--device", device]
+    assert assert_same_as_alone("torchrun", 2, *arguments, within=1e-4)["rows"] == 1
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("mpirun", marks=needs_mpi)])
+def test_a_bad_row_on_one_rank_is_reported_once(tmp_path: Path, launcher: str) -> None:
+    log = tmp_path / "log.csv"
+    log.write_text("label,user\n1,a\n4,b\n0,c\n")
+    result = launch(launcher, 2, log, "--device", "cpu")
+    assert (result.returncode, result.stdout) == (1, "")
+    problem = "column 'label' holds '4', but a label must be 0 or 1 (or false or true)"
+    said = [line for line in result.stderr.splitlines() if "heterps: " in line]
+    assert said == [f"heterps: {log}, line 3: {problem}"]
+    # torchrun prints a traceback of its own whenever a rank fails.
+    assert result.stderr.count("Traceback") <= (launcher == "torchrun")
+
+
+def test_two_ranks_learn_a_real_log_as_one_does(device: str) -> None:
+    folder = os.environ.get("HETERPS_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("HETERPS_TEST_DATA does not name a folder of real click logs")
+    log, valid, test = (
+        Path(folder, "movietweetings", f"{part}.csv.gz") for part in ("train", "valid", "test")
+    )
+    arguments = [log, "--valid", valid, "--test", test, "--device", device]
+    assert assert_same_as_alone("torchrun", 2, *arguments, within=0.005)["test_auc"] >= 0.80
