@@ -11,8 +11,9 @@ GPU_EXTRA := import torch; print(torch.cuda.is_available() * f",cuda{str(torch.v
 demo: $(VENV)/installed
 	$(BIN)/heterps train --demo
 
+# Tests of deadlines mostly sleep, so a second worker pays even on few cores.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 # mypy finds a package by its folder's name, so it reaches trainers/ through a link.
 lint: $(VENV)/installed
@@ -26,7 +27,8 @@ lint: $(VENV)/installed
 sanitize: $(VENV)/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no \
-	    --error-exitcode 1 $(BIN)/python tests/every_kernel.py || exit; \
+	    --error-exitcode 1 --target-processes all \
+	    $(BIN)/torchrun --nproc-per-node 3 tests/every_kernel.py || exit; \
 	done
 
 clean:

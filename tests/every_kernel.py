@@ -1,6 +1,6 @@
-"""A small run that launches every CUDA kernel, and returns what they computed.
+"""Small runs that launch every CUDA kernel between them, and return what they computed.
 
-`make sanitize` runs it under compute-sanitizer.
+`make sanitize` runs them under compute-sanitizer, on three ranks.
 """
 
 import torch
@@ -46,6 +46,34 @@ def run(device):
     table.push(skewed_keys(1500), draw(1500, 132))
     table.erase(skewed_keys(50))
     results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
+    results.append(torch.tensor(table.stats()["mean_probe"] >= 1))
+    return [result.cpu() for result in results]
+
+
+def run_on_ranks(device):
+    """Two of the three ranks share a node."""
+    topology = heterps.Topology([[0, 2], [1]])
+    with heterps.Communicator(device=device, rings=0, topology=topology) as communicator:
+        generator, results = torch.Generator().manual_seed(communicator.rank), []
+        tables = [TableConfig("a", 16, padding_key=2), TableConfig("b", 3, dtype=torch.float16)]
+        for compression in ("bfloat16", "int16"):
+            module = heterps.EmbeddingBagCollection(
+                tables, group=communicator, compression=compression
+            )
+            optimizer, keys = (
+                heterps.Optimizer(module),
+                torch.randint(900, (2, 700), generator=generator),
+            )
+            module.comm.build_ps("b", keys[0, :50] * 3 + communicator.rank, torch.ones(50, 3))
+            results += module.comm.find("b", keys[1])
+            for clips in (False, True):
+                with torch.no_grad():
+                    results.append(module({"a": keys[0] - 99, "b": keys[1]}).values())
+                out = module({"a": keys[0], "b": keys[1]}).values()
+                out.backward(torch.randn(out.shape, generator=generator).to(device))
+                results += [optimizer.clip_grad_norm_(1.0)] if clips else []
+                optimizer.step()
+            results += module.comm._shard("a").export()
     return [result.cpu() for result in results]
 
 
@@ -57,5 +85,8 @@ def assert_matches(found, expected):
 
 
 if __name__ == "__main__":
-    assert_matches(run("cuda"), run("cpu"))
+    with heterps.init(backend="gloo") as job:
+        if job.rank == 0:
+            assert_matches(run("cuda"), run("cpu"))
+        assert_matches(run_on_ranks("cuda"), run_on_ranks("cpu"))
     print("The GPU's results match the CPU's.")

@@ -12,6 +12,8 @@ import typer
 import heterps
 from heterps.backend import jit
 from heterps.backend.requirements import require_cuda
+from heterps.cli.cluster import examine_cluster
+from heterps.comm.job.launch import launched
 
 _PACKAGES = ("torch", "numpy", "pyarrow", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings")
 
@@ -69,23 +71,46 @@ def examine() -> dict[str, Any]:
     }
 
 
+def _check_machine() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The report, and its lines for a person to read."""
+    report = examine()
+    return report, {
+        "backend": report["backend"],
+        "GPU": "; ".join(report["gpus"]) or "none found",
+        "CPU threads": report["cpu_threads"],
+        **report["versions"],
+        "kernel cache": report["kernel_cache"],
+        "note": report["note"],
+        "result": report["problem"] or "a trial update gave the right result",
+    }
+
+
+def _check_cluster(device: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """As `_check_machine`, with lines on rank 0 alone."""
+    if not launched():
+        raise ValueError("--cluster checks a job; start it with torchrun or mpirun")
+    with heterps.init(device=device) as communicator:
+        report = examine_cluster(communicator)
+    lines = {name.replace("_", " "): value for name, value in report.items() if name != "problem"}
+    lines["result"] = report["problem"] or "every rank pulled exactly what all had pushed"
+    return report, lines if communicator.rank == 0 else None
+
+
 def doctor(
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Under torchrun or mpirun, try the whole job instead.")
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(help="With --cluster: cpu or cuda; else GPUs if there are any.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say which backend, versions and GPUs were found, try them, and say what is missing."""
-    report = examine()
-    if as_json:
-        print(json.dumps(report))
-    else:
-        lines = {
-            "backend": report["backend"],
-            "GPU": "; ".join(report["gpus"]) or "none found",
-            "CPU threads": report["cpu_threads"],
-            **report["versions"],
-            "kernel cache": report["kernel_cache"],
-            "note": report["note"],
-            "result": report["problem"] or "a trial update gave the right result",
-        }
-        print("\n".join(f"{name:<15}{value}" for name, value in lines.items() if value))
+    if device is not None and not cluster:
+        raise ValueError("--device goes with --cluster; alone, doctor tries every backend")
+    report, lines = _check_cluster(device) if cluster else _check_machine()
+    if lines is not None:
+        text = "\n".join(f"{name:<15}{value}" for name, value in lines.items() if value)
+        print(json.dumps(report) if as_json else text)
     if report["problem"]:
         raise typer.Exit(1)

@@ -1,5 +1,6 @@
 """Keeps ranks in step when they have different numbers of batches."""
 
+import contextlib
 import copy
 import dataclasses
 import io
@@ -69,7 +70,8 @@ def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
     """An empty batch for the ranks that have had none. Only tensors and plain containers travel."""
     file = io.BytesIO()
     if communicator.rank == lender:
-        torch.save(_emptied(batch), file)
+        with contextlib.suppress(Exception):  # All ranks then fail to load it, and raise together.
+            torch.save(_emptied(batch), file)
     data = bytes.fromhex(communicator._gather(file.getvalue().hex())[lender])
 
     def placed(storage: Any, location: str) -> Any:

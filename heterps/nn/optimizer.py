@@ -22,6 +22,11 @@ def _stand_ins(model: torch.nn.Module) -> list[StandIn]:
     found = dict.fromkeys(m._stand_in for m in model.modules() if isinstance(m, TableModule))
     if not found:
         raise ValueError("model holds no heterps embedding module; use its torch optimizer alone")
+    if not all(isinstance(stand_in, StandIn) for stand_in in found):
+        raise ValueError(
+            "an embedding module's stand-in parameter has been replaced, as fully_shard(model) "
+            "does; shard the dense submodules only"
+        )
     names = [name for stand_in in found for name in stand_in.ledger.comm._shards]
     distinct_names("the model's tables", names)
     return list(found)

@@ -3,23 +3,38 @@ import every_kernel
 import pytest
 import torch
 from helpers import ClickModel, assert_same_bits, copied_state, train
+from jobs import Job, Shape, on_ranks
 
 import heterps
 from heterps.backend import jit
 
 
+def emulated_kernels(run, patch):
+    """Checks the results of a run's kernels against the CPU's, and returns their names."""
+    expected, launched, launch = run("cpu"), set(), emulator.Emulator.launch
+    emulator.install(patch)
+    patch.setattr(emulator.Emulator, "launch", lambda *call: (launched.add(call[1]), launch(*call)))
+    every_kernel.assert_matches(run("cpu"), expected)
+    return launched
+
+
+def emulate_on_ranks(job):
+    return emulated_kernels(every_kernel.run_on_ranks, job.patch)
+
+
 def test_every_cuda_kernel_gives_the_cpus_results_when_emulated(monkeypatch):
-    expected, launched, launch = every_kernel.run("cpu"), set(), emulator.Emulator.launch
-    emulator.install(monkeypatch)
-    monkeypatch.setattr(
-        emulator.Emulator, "launch", lambda *call: (launched.add(call[1]), launch(*call))
-    )
-    every_kernel.assert_matches(every_kernel.run("cpu"), expected)
-    assert launched == set(jit.kernel_sources())
+    launched = emulated_kernels(every_kernel.run, monkeypatch)
+    with Job(Shape("cpu", "forked", "1x3")) as job:
+        assert launched.union(*job.run(emulate_on_ranks)) == set(jit.kernel_sources())
 
 
 def test_every_cuda_kernel_gives_the_cpus_results(gpu):
     every_kernel.assert_matches(every_kernel.run(gpu), every_kernel.run("cpu"))
+
+
+@on_ranks(devices=["cuda"], layouts=["1x3"], routes=["direct"])
+def test_every_exchange_kernel_gives_the_cpus_results(job):
+    every_kernel.assert_matches(*map(every_kernel.run_on_ranks, ("cuda", "cpu")))
 
 
 @pytest.mark.parametrize("count", [300_000, 5_000_000])

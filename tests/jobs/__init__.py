@@ -76,7 +76,10 @@ class Shape(NamedTuple):
 
 
 def has_mpi():
-    return bool(shutil.which("mpirun") and importlib.util.find_spec("mpi4py"))
+    return bool(
+        os.environ.get("HETERPS_TEST_ALL")
+        or (shutil.which("mpirun") and importlib.util.find_spec("mpi4py"))
+    )
 
 
 def shapes(
@@ -144,7 +147,7 @@ class Job:
                 for command in commands or [launch_command(shape.launcher, shape.ranks)]:
                     self._started.append(
                         subprocess.Popen(
-                            [*command, "-m", "jobs.worker", *arguments],
+                            [*command, "-m", "jobs", *arguments],
                             env=os.environ | settings,
                             stdin=subprocess.DEVNULL,
                             stdout=log,
@@ -212,16 +215,17 @@ class Job:
         self.start(body, **arguments)
         return self.results()
 
-    def stop(self):
-        """Lets the ranks leave, and returns the exit codes of what was started."""
+    def stop(self, without=None):
+        """Lets the ranks leave, and returns the exit codes of what was started, but for one."""
+        leaving = [process for at, process in enumerate(self._started) if at != without]
         for link in self._links.values():
             link.close()
         deadline = time.monotonic() + 60
-        while not all(map(_has_ended, self._started)):
+        while not all(map(_has_ended, leaving)):
             if time.monotonic() > deadline:
                 self._give_up("the job did not end")
             time.sleep(0.05)
-        codes = [_exit_code(process) for process in self._started]
+        codes = list(map(_exit_code, leaving))
         self.log = self._log.read_text()
         self.kill()
         return codes

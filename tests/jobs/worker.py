@@ -111,7 +111,3 @@ def serve(address, device, layout, emulate, init):
 def forked(environment, arguments):
     os.environ |= environment
     serve(*arguments)
-
-
-if __name__ == "__main__":
-    serve(*sys.argv[1:])

@@ -114,7 +114,9 @@ class Communicator(Ring):
                 return within(watch.seconds + 1, lambda: maker.split(parts))
             except (TimeoutError, RuntimeError) as error:
                 peers = name_ranks([other for other in everyone[0] if other != rank], "or")
-                raise watch.fail(f"{peers} did not connect during set-up ({error!r})") from error
+                raise watch.fail(
+                    f"{peers} did not connect during set-up {watch.reason(error)}"
+                ) from error
 
         super().__init__(split(everyone), watch)
         self.topology = topology or discovery.assemble(

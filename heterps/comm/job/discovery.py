@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import torch
 
@@ -16,7 +16,9 @@ SYSFS = Path("/sys")
 
 # Past one relay, a slower link that is direct is the better way.
 _MOST_LINKS = 2
-_KINDS: tuple[Literal["nvlink", "peer_access"], ...] = ("nvlink", "peer_access")
+
+# NVML's names for the kinds of link, the fastest first.
+CAPABILITIES = {"NVLink": "NVML_P2P_CAPS_INDEX_NVLINK", "PCIe": "NVML_P2P_CAPS_INDEX_WRITE"}
 
 
 class Whereabouts(TypedDict):
@@ -25,10 +27,8 @@ class Whereabouts(TypedDict):
 
 
 class Reach(TypedDict):
-    """A rank's peers on its node, by how it reaches their memory."""
-
-    nvlink: list[int]
-    peer_access: list[int]
+    peers: dict[str, list[int]]
+    """The ranks of the node whose memory a rank reaches, by kind of link."""
     near_card: bool
 
 
@@ -65,8 +65,7 @@ def reach(rank: int, everyone: Sequence[Whereabouts], device: torch.device) -> R
         return [r for r, gpu in peers.items() if gpu == own or _supports(own, gpu, capability)]
 
     return {
-        "nvlink": over("NVML_P2P_CAPS_INDEX_NVLINK"),
-        "peer_access": over("NVML_P2P_CAPS_INDEX_WRITE"),
+        "peers": {kind: over(capability) for kind, capability in CAPABILITIES.items()},
         "near_card": device.type == "cuda" and is_near_card(_bus_address(device)),
     }
 
@@ -113,11 +112,12 @@ def assemble(nodes: Sequence[Sequence[int]], reaches: Sequence[Reach]) -> Topolo
     """
     links: list[tuple[int, int]] = []
     near_card: list[int] = []
+    peers = [its["peers"] for its in reaches]
     for node in nodes:
         every = list(itertools.combinations(node, 2))
         found = (
-            [(a, b) for a, b in every if b in reaches[a][kind] and a in reaches[b][kind]]
-            for kind in _KINDS
+            [(a, b) for a, b in every if b in peers[a][kind] and a in peers[b][kind]]
+            for kind in CAPABILITIES
         )
         links += next((pairs for pairs in found if _joins(node, pairs)), every)
         near_card += [rank for rank in node if reaches[rank]["near_card"]] or node

@@ -139,9 +139,18 @@ def init(
             device, _setting("LOCAL_RANK") if "LOCAL_RANK" in os.environ else None
         )
     world = dist.distributed_c10d._get_default_group()
-    communicator = Communicator(
-        world, device=device, timeout=seconds if made else timeout, rings=rings, topology=topology
-    )
+    try:
+        communicator = Communicator(
+            world,
+            device=device,
+            timeout=seconds if made else timeout,
+            rings=rings,
+            topology=topology,
+        )
+    except Exception:
+        if made:
+            dist.destroy_process_group()
+        raise
     make_usual(communicator, world)
     if made:
         communicator._registered.append(world)

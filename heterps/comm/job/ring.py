@@ -234,10 +234,8 @@ class Ring:
             # NCCL connects to its peers on first use, with no deadline.
             known = use in self._connected or group is self._groups.gloo
             finish() if known else within(watch.seconds, finish)
-        except TimeoutError as error:
-            raise watch.fail(f"{what} {watch.overdue()}") from error
-        except RuntimeError as error:
-            raise watch.fail(f"{what} ({str(error).splitlines()[0]})") from error
+        except (TimeoutError, RuntimeError) as error:
+            raise watch.fail(f"{what} {watch.reason(error)}") from error
         self._connected.add(use)
         if stream is not None and not torch.cuda.is_current_stream_capturing():
             watch.expect(stream.record_event(), functools.partial(has_failed, group, device), what)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import threading
 import time
 import weakref
@@ -112,6 +113,12 @@ class Watch:
 
     def overdue(self) -> str:
         return f"within the timeout of {self.seconds:g} s"
+
+    def reason(self, error: Exception) -> str:
+        """A backend's error in few words. Its first line starts with a place in its source."""
+        if isinstance(error, TimeoutError) or "Timed out" in str(error):
+            return self.overdue()
+        return "(" + re.sub(r"^\[.*?\] *", "", str(error).partition("\n")[0])[:160] + ")"
 
     def expect(self, event: Event, has_failed: Callable[[], bool], what: str) -> None:
         """Fails, from another thread, unless a device reaches the event by the deadline."""

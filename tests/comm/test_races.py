@@ -1,0 +1,189 @@
+"""Ranks as threads or streams of one process. Unlike processes on one GPU, these run together."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import run_python
+
+import heterps
+from heterps.backend import backend_for
+from heterps.backend.exchange import Alarm, Mover
+from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord
+from heterps.comm.exchange.barrier import Barrier, Errand
+from heterps.comm.exchange.local_storage import Window
+from heterps.table.fault import Fault
+
+PATIENCE = 20
+WORDS = 1024
+
+
+class Racer:
+    """Each round it writes the round's number, to its own memory and to the next rank's."""
+
+    def __init__(self, backend, rank, signals, data):
+        self.rank, self.fault, self.aborted = rank, Fault(backend), backend.runtime.mirror(1)
+        self.clock = backend.longs(5).zero_()
+        alarm = Alarm(self.aborted.address, self.fault.words, self.clock.data_ptr())
+        self.mover, count = Mover(backend, alarm), len(data)
+        signals = Window(backend, signals[rank], signals)
+        self.barrier = Barrier(backend, self.mover, signals, range(count), rank)
+        self.barrier.round.fill_(2**24 - 5001)  # The count that travels wraps half way.
+        self.window = Window(backend, data[rank], data)
+        self.places = [
+            data[holder].view().view(torch.int64)[(2 * rank + at) * WORDS :][:WORDS]
+            for at, holder in enumerate((rank, (rank + 1) % count))
+        ]
+        self.size = 2 * count * WORDS
+        self.number, self.wrong = backend.longs(1).zero_(), backend.longs(self.size).zero_()
+        self.stream = torch.cuda.Stream() if backend.device.type == "cuda" else None
+        self.random = random.Random(rank)
+
+    def dawdle(self):
+        if self.stream and self.random.random() < 0.3:
+            torch.cuda._sleep(self.random.randrange(40_000))
+
+    def round(self, waits=True):
+        self.number += 1
+        self.dawdle()
+        for place in self.places:
+            place.copy_(self.number)
+        if waits:
+            self.barrier(7, Errand.PULL, PATIENCE)
+        self.dawdle()
+        self.wrong += self.mover.largest(self.window.addresses, self.size) != self.number
+        if waits:
+            self.barrier(7, Errand.PUSH, PATIENCE)
+
+    def fault_word(self):
+        return FaultWord.unpack(int(self.fault.word))
+
+
+def racers(device, count):
+    backend = backend_for(device)
+    signals, data = ([backend.runtime.share(2**18) for _ in range(count)] for _ in range(2))
+    return [Racer(backend, rank, signals, data) for rank in range(count)]
+
+
+def race_streams(count, waits):
+    """10,000 rounds, as replays mixed with eager calls. Returns the words that were wrong."""
+    (alone,) = racers("cuda", 1)  # Loading a kernel waits for the others, so all load now.
+    torch.cuda._sleep(1), alone.round()
+    ranks, graphs = racers("cuda", count), []
+    for racer in ranks:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=racer.stream):
+            for _ in range(24):
+                racer.round(waits)
+        graphs.append(graph)
+        with torch.cuda.stream(racer.stream):  # Allocating may wait too, so this fills the cache.
+            racer.mover.largest(racer.window.addresses, racer.size) != racer.number  # noqa: B015
+    torch.cuda.synchronize()
+    for _ in range(400):
+        for racer, graph in zip(ranks, graphs, strict=True):
+            with torch.cuda.stream(racer.stream):
+                graph.replay()
+                racer.round(waits)
+    torch.cuda.synchronize()
+    assert [(int(r.number), int(r.fault.word)) for r in ranks] == [(10_000, 0)] * count
+    return sum(int(racer.wrong.sum()) for racer in ranks)
+
+
+def in_own_process(call):
+    """With too few hardware queues, a spinning stream would block the one that it waits for."""
+    code = f"sys.path.append({__file__.rsplit('/', 1)[0]!r}); import test_races; print({call})"
+    return run_python(code, CUDA_DEVICE_MAX_CONNECTIONS="32").strip()
+
+
+def test_barriers_keep_concurrent_streams_exact_for_10000_rounds(gpu):
+    call = "*(test_races.race_streams(n, True) for n in (2, 3, 4, 8)), test_races.race_streams(4, False) > 0"
+    assert in_own_process(call) == "0 0 0 0 True"
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_barriers_keep_concurrent_threads_exact_for_10000_rounds(count, threads):
+    threads(1)
+    ranks = racers("cpu", count)
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda racer: [racer.round() for _ in range(10_000)], ranks))
+    assert [(int(r.wrong.sum()), int(r.fault.word)) for r in ranks] == [(0, 0)] * count
+
+
+def test_a_barrier_gives_up_at_its_deadline_and_tells_the_late_rank(device):
+    first, second, third = racers(device, 3)
+    first.barrier(7, Errand.PUSH, 0.01)
+    assert first.fault_word() == (LATE, 1, Errand.PUSH)
+    first.barrier(7, Errand.PULL, 10**6)  # It no longer waits, and passes the fault on.
+    first.barrier(7, Errand.PULL, 10**6)
+    third.barrier(7, Errand.PULL, 0.01)
+    assert third.fault_word()[:2] == (LATE, 1)
+    second.aborted.words[0] = 1
+    second.barrier(8, Errand.PULL, 10**6)
+    assert second.fault_word().code >= LATE
+
+
+def test_a_barrier_notices_a_peer_in_another_call(device):
+    first, second = racers(device, 2)
+    first.barrier(7, Errand.PULL, 0.01)
+    second.barrier(8, Errand.PULL, PATIENCE)
+    assert second.fault_word() == (OUT_OF_STEP, 0, Errand.PULL)
+
+
+def race_exchanges(device, count, topology=None, steps=150):
+    """Whole pulls and pushes of exactly summable rows. Returns each rank's wrong values."""
+    store, turns, real_barrier = dist.HashStore(), threading.Barrier(count), Barrier.__call__
+    racers(device, 1)[0].round()
+    warm = threading.Event()
+
+    def barrier(*arguments):
+        if warm.is_set():
+            return real_barrier(*arguments)
+        backend_for(device).runtime.synchronize()
+        return turns.wait(10 * PATIENCE)
+
+    def run(rank):
+        group = dist.ProcessGroup(store, rank, count)
+        communicator = heterps.Communicator(
+            group, device=device, timeout=3 * PATIENCE, rings=0, topology=topology
+        )
+        config = heterps.TableConfig("t", 32, rule=heterps.rules.SGD(1), init=heterps.Constant(0))
+        comm, generator = heterps.HeterComm([config], group=communicator), torch.Generator()
+        batches = torch.randint(5000, (steps, count, 2000), generator=generator.manual_seed(0)).to(
+            device
+        )
+        expected, ones = (
+            torch.zeros(5000, device=device),
+            torch.ones(count * 2000, 32, device=device),
+        )
+        wrong, chance = torch.zeros((), dtype=int, device=device), random.Random(rank)
+        for step, keys in enumerate(batches):
+            if step == 10:  # Every kernel is loaded by now.
+                turns.wait(), warm.set(), turns.wait()
+            if device == "cuda":
+                torch.cuda._sleep(chance.randrange(3 * 10**6))
+            wrong += (comm.pull_sparse("t", keys[rank]) != expected[keys[rank], None]).sum()
+            if device == "cuda":
+                torch.cuda._sleep(chance.randrange(3 * 10**6))
+            comm.push_sparse("t", keys[rank], ones[:2000])
+            expected.index_add_(0, keys.flatten(), ones[:, 0], alpha=-1)
+        assert comm.size("t") == len(batches.cpu().unique())
+        return int(wrong), comm
+
+    def on_own_stream(rank):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return run(rank)
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(count) as pool:
+        patch.setattr(Barrier, "__call__", barrier)
+        results = list(pool.map(on_own_stream if device == "cuda" else run, range(count)))
+    return [wrong for wrong, _ in results]
+
+
+RING = heterps.Topology([range(4)], links=[(0, 1), (1, 2), (2, 3), (0, 3)])
+
+
+def test_exchanges_stay_exact_among_concurrent_ranks(device):
+    calls = [f"test_races.race_exchanges({device!r}, 4, {t})" for t in (None, "test_races.RING")]
+    assert in_own_process(", ".join(calls)) == "[0, 0, 0, 0] [0, 0, 0, 0]"

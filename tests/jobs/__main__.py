@@ -1,0 +1,5 @@
+import sys
+
+from jobs.worker import serve
+
+serve(*sys.argv[1:])
