@@ -25,6 +25,7 @@ HPS_FN u32 team_peak(const Vector& row) {
 }
 
 HPS_KERNEL send_rows(SendRowsOp op) {
+  if (op.to.parts.size() == 0) return;  // An empty matrix has no address, and comes with no store.
   const Stored* vectors = op.vectors<Stored>();
   for_rows(op.to, [&](i32 item, Codec codec, char* to) {
     const i32 entry = op.entry(item), number = op.row_of(entry);

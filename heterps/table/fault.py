@@ -12,8 +12,9 @@ from heterps.errors import BatchError, CapacityError, Error
 class Fault:
     """While the word is set, no kernel writes to the tables that share it."""
 
+    # Only an exchange has fatal faults, and it sets these.
     lose_peer: Callable[[FaultWord], Error]
-    """Gives the error for a fatal fault. Only an exchange has those, and it sets this."""
+    knows_of_loss: Callable[[], bool]
 
     @torch.inference_mode(False)
     def __init__(self, backend: Backend) -> None:
@@ -30,8 +31,8 @@ class Fault:
 
     def check_peers(self) -> None:
         """As `check`, for a fatal fault alone. Any other must wait until all ranks can raise it."""
-        if self._mirror.words[0] & LATE:
-            self.check()
+        if (word := int(self._mirror.words[0])) & LATE:
+            raise self.lose_peer(FaultWord.unpack(word))
 
     def check(self, wait: bool = False) -> None:
         """Raises a fault that the device has reached, and clears it."""
@@ -44,6 +45,8 @@ class Fault:
         self.word.zero_()
         self.raised += 1
         if fault.code >= LATE:
+            if self.knows_of_loss():  # Then the rows must be readable.
+                return
             raise self.lose_peer(fault)
         where = "" if fault.rank is None else f"on rank {fault.rank}, "
         if fault.code == BAD_LENGTHS:

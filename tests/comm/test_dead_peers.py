@@ -66,12 +66,12 @@ def outlive(job, victim, moment, fate):
     with pytest.raises(heterps.PeerError) as caught:
         train_for_ever(table, optimizer)
     seconds = time.monotonic() - started
-    with pytest.raises(heterps.PeerError, match="Restart the job"):
-        table.comm.size("t")
     # Each shard has had the whole of the last step, or none of it.
     moved = (before - table.state_dict()["tables.t.vector"]).unique()
     assert moved.max() - moved.min() < 1e-6
     assert moved.max() == 0 or moment == "in push"
+    with pytest.raises(heterps.PeerError, match="Restart the job"):
+        table.comm.size("t")
     return str(caught.value), seconds
 
 

@@ -1,5 +1,6 @@
 """Ranks as threads or streams of one process. Unlike processes on one GPU, these run together."""
 
+import gc
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,7 @@ def race_streams(count, waits):
             for _ in range(24):
                 racer.round(waits)
         graphs.append(graph)
+    for racer in ranks:
         with torch.cuda.stream(racer.stream):  # Allocating may wait too, so this fills the cache.
             racer.mover.largest(racer.window.addresses, racer.size) != racer.number  # noqa: B015
     torch.cuda.synchronize()
@@ -98,8 +100,9 @@ def in_own_process(call):
 
 
 def test_barriers_keep_concurrent_streams_exact_for_10000_rounds(gpu):
-    call = "*(test_races.race_streams(n, True) for n in (2, 3, 4, 8)), test_races.race_streams(4, False) > 0"
-    assert in_own_process(call) == "0 0 0 0 True"
+    calls = [f"test_races.race_streams({count}, waits=True)" for count in (2, 3, 4, 8)]
+    without_barriers = "test_races.race_streams(4, waits=False) > 0"
+    assert in_own_process(", ".join([*calls, without_barriers])) == "0 0 0 0 True"
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -136,6 +139,7 @@ def race_exchanges(device, count, topology=None, steps=150):
     store, turns, real_barrier = dist.HashStore(), threading.Barrier(count), Barrier.__call__
     racers(device, 1)[0].round()
     warm = threading.Event()
+    gc.collect()  # Freeing a table waits for the whole GPU, and so for another rank's barrier.
 
     def barrier(*arguments):
         if warm.is_set():

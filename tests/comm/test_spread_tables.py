@@ -109,7 +109,7 @@ def test_multiples_of_1024_are_spread_evenly(job):
 
 @on_ranks
 def test_buffers_grow_for_a_batch_100_times_the_last_and_all_for_one_owner(job):
-    config = TableConfig("t", 64, rule=rules.SGD(lr=1))
+    config = TableConfig("t", 512, rule=rules.SGD(lr=1))  # A GPU's least window has 2 MiB.
     comm, oracle = spread(job, config), OracleTable(config, 3)
     pull_and_push(job, comm, oracle, [torch.arange(15)] * job.size)
     before = comm.stats()["exchange"]["buffer_growths"]

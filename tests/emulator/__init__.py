@@ -19,7 +19,8 @@ from heterps.backend.host import HostRuntime
 PRELUDE = (Path(__file__).parent / "cuda.h").read_text().replace("#pragma once", "")
 COMPILE = "g++ -x c++ -std=c++17 -O1 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -w"
 CHECKS = (
-    "-fno-gnu-unique -fsanitize=alignment,integer-divide-by-zero -fsanitize-undefined-trap-on-error"
+    "-fno-gnu-unique -fsanitize=null,alignment,integer-divide-by-zero "
+    "-fsanitize-undefined-trap-on-error"
 )
 FAILURES = {1: "the words do not match its parameters", 2: "its threads deadlock"}
 

@@ -197,6 +197,10 @@ class Job:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             if not ready:
                 failures.append(f"ranks {sorted(waiting.values())} did not finish")
+                for rank in waiting.values():  # Each writes its stack to the log.
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(self.pids[rank], signal.SIGUSR1)
+                    time.sleep(0.1)
                 break
             for link in ready:
                 rank = waiting.pop(link)

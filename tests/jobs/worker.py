@@ -1,5 +1,6 @@
 """One rank of a test job. It runs the bodies that it is sent, until the test process hangs up."""
 
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -87,6 +88,7 @@ class Rank:
 
 def serve(address, device, layout, emulate, init):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A launcher must not end the survivors early.
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__, all_threads=False)
     torch.set_num_threads(1)
     rank = Rank(device, layout)
     if layout[0] != "1":  # NCCL then lets the ranks share a GPU.

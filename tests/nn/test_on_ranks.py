@@ -231,7 +231,7 @@ def test_weights_sequences_shared_and_frozen_tables_match_the_oracle(job):
 
 @on_ranks
 def test_gradients_reach_their_keys_when_rows_and_buffers_move_after_forward(job):
-    table = heterps.Embedding(64, name="t", rule=rules.SGD(1), device=job.device, group=job.group)
+    table = heterps.Embedding(256, name="t", rule=rules.SGD(1), device=job.device, group=job.group)
     optimizer, keys = heterps.Optimizer(table), torch.arange(30)
     out = table(keys)
     table.comm.erase("t", keys[:10])

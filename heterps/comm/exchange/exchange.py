@@ -63,13 +63,15 @@ class Exchange:
         self, communicator: Communicator, backend: Backend, fault: Fault, codec: Codec
     ) -> None:
         self.communicator, self.backend, self._fault = communicator, backend, fault
-        self._watch, self._roll_call = communicator._watch, communicator._roll_call
+        self._watch = watch = communicator._watch
+        self._roll_call = communicator._roll_call
         self._name = f"{self._roll_call.number}:"
         self._aborted = self._watch.alarm(backend.runtime)
         self._clock = backend.longs(len(Phase)).zero_()
         self._unpooled = describe_features(backend, [], pooled=False)
         self._own_keys = DedupTally(backend)
-        fault.lose_peer = functools.partial(_lose_peer, self._watch)
+        fault.lose_peer = functools.partial(_lose_peer, watch)
+        fault.knows_of_loss = lambda: watch.told
         rank, topology = communicator.rank, communicator.topology
         linked = [topology.linked(rank, peer) for peer in topology.node_of(rank)]
         self.storage = LocalStorage(backend, communicator._board, linked)

@@ -74,6 +74,8 @@ class Watch:
     def __init__(self, rank: int, seconds: float) -> None:
         self.rank, self.seconds = rank, seconds
         self.failure: str | None = None
+        self.told = False
+        """Whether the user has had an error for the failure."""
         self.closed = False
         self.operation = "set-up"
         """What the user has called, for errors."""
@@ -87,7 +89,7 @@ class Watch:
         if self.closed:
             raise StateError("the Communicator is closed; call heterps.init() again")
         if self.failure is not None:
-            raise PeerError(self.failure)
+            raise self.fail(self.failure)
 
     def alarm(self, runtime: Runtime) -> Mirror:
         """A word that a device can read, and that is set on failure."""
@@ -97,6 +99,11 @@ class Watch:
 
     def fail(self, what: str) -> PeerError:
         """Gives up on the job. The error tells of the first failure."""
+        self._give_up(what)
+        self.told = True
+        return PeerError(self.failure)
+
+    def _give_up(self, what: str) -> None:
         with self._lock:
             if self.failure is None:
                 self.failure = (
@@ -109,7 +116,6 @@ class Watch:
                 for abort in self.on_failure:
                     with contextlib.suppress(TimeoutError, RuntimeError):
                         within(_ABORT_SECONDS, abort)
-        return PeerError(self.failure)
 
     def overdue(self) -> str:
         return f"within the timeout of {self.seconds:g} s"
@@ -145,7 +151,8 @@ class Watch:
             if not each.reached and (late or each.has_failed()):
                 each.reached = each.event.query()
                 if not each.reached:
-                    self.fail(f"{each.what} {self.overdue() if late else '(a network error)'}")
+                    why = self.overdue() if late else "(a network error)"
+                    self._give_up(f"{each.what} {why}")
 
 
 def _patrol(reference: "weakref.ref[Watch]") -> None:
