@@ -73,9 +73,10 @@ def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
         with contextlib.suppress(Exception):  # All ranks then fail to load it, and raise together.
             torch.save(_emptied(batch), file)
     data = bytes.fromhex(communicator._gather(file.getvalue().hex())[lender])
+    gpu = communicator.device if communicator.device.type == "cuda" else torch.device("cuda")
 
     def placed(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" else storage.cuda(communicator.device)
+        return storage if location == "cpu" else storage.to(device=gpu)
 
     try:
         with torch.serialization.safe_globals([SparseBatch]):

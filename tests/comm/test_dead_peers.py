@@ -14,6 +14,7 @@ import torch
 from jobs import LAYOUTS, Job, Shape, with_jobs
 
 import heterps
+from heterps.backend import backend_for
 from heterps.comm.exchange.trip import Trip
 from heterps.comm.job.groups import GroupMaker
 
@@ -31,11 +32,13 @@ MOMENTS = {
 
 
 def train_for_ever(table, optimizer):
+    # Each wait must come back. It also keeps the GPU in the call that the host is in.
+    wait = backend_for(table.device).runtime.synchronize
     while True:
         table(torch.arange(100)).sum().backward()
+        wait()
         optimizer.step()
-        if table.device.type == "cuda":
-            torch.cuda.synchronize()  # As a user's loss.item() would: it must come back.
+        wait()
 
 
 def outlive(job, victim, moment, fate):

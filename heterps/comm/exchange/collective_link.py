@@ -42,7 +42,9 @@ class CollectiveLink(Link):
         self.moving = Phase.ALL_TO_ALL if hop.between_nodes else Phase.INNER_EXCHANGE
         self.waiting = Phase.NODE_BARRIER if hop.between_nodes else Phase.INNER_BARRIER
 
-    def send_keys(self, lists: Sequence[KeyList], dims: Sequence[int]) -> Crossing:
+    def send_keys(
+        self, lists: Sequence[KeyList], dims: Sequence[int], most: list[int] | None
+    ) -> Crossing:
         return _CollectiveCrossing(self, lists, dims)
 
     def largest(self, words: Tensor) -> Tensor:

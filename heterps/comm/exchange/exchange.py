@@ -164,9 +164,9 @@ class Exchange:
 
         With `grouping`, the trip can carry rows to the owners once that stack has been closed.
         """
-        legs, dims = [], [store.format.dim for store in stores]
+        legs, dims, most = [], [store.format.dim for store in stores], None
         for link in self._links:
-            leg = Leg(link.send_keys(lists, dims), list(lists), [], [])
+            leg = Leg(link.send_keys(lists, dims, most), list(lists), [], [])
             for received in leg.crossing.received:
                 count = received.bound if self.backend.runtime.spare_bytes else received.size()
                 distinct = self._dedup(received.keys[:count], received.tables, count)
@@ -177,7 +177,7 @@ class Exchange:
                     grouped = self.backend.grouping(distinct, placement, None)
                     leg.segments.append(grouping.enter_context(grouped))
             legs.append(leg)
-            lists = [distinct.list for distinct in leg.distinct]
+            lists, most = [distinct.list for distinct in leg.distinct], leg.crossing.most
         return Trip(self._roll_call.number, stores, legs)
 
     def gather(self, number: Tensor) -> Tensor:

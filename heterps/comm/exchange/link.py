@@ -45,6 +45,8 @@ class Crossing(ABC):
     """Each sent key's slot."""
     received: list[KeyList]
     """In order of the sender's rank, and then in the order in which it had them."""
+    most: list[int] | None = None
+    """A bound on the keys that all of the node's ranks received together, if one is known."""
 
     @abstractmethod
     def return_rows(self, sources: Sequence[Source]) -> list[Tensor]:
@@ -79,8 +81,10 @@ class Link(ABC):
         self.bytes, self.dedup = ByteTally(station.backend, ranks), DedupTally(station.backend)
 
     @abstractmethod
-    def send_keys(self, lists: Sequence[KeyList], dims: Sequence[int]) -> Crossing:
-        """Hands each distinct key to the next rank on the path to its owner."""
+    def send_keys(
+        self, lists: Sequence[KeyList], dims: Sequence[int], most: list[int] | None
+    ) -> Crossing:
+        """Hands each distinct key to the next rank on its path. `most` is the last crossing's."""
 
     @abstractmethod
     def largest(self, words: Tensor) -> Tensor:

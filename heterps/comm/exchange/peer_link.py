@@ -48,9 +48,16 @@ class PeerLink(Link):
         self._barrier(communicator._roll_call.number, errand, communicator.timeout)
         self.station.fault.check_peers()
 
-    def send_keys(self, lists: Sequence[KeyList], dims: Sequence[int]) -> Crossing:
-        notes = self._board.swap(array("q", [keys.bound for keys in lists]).tobytes())
-        bounds = list(zip(*(array("q", note) for note in notes), strict=True))
+    def send_keys(
+        self, lists: Sequence[KeyList], dims: Sequence[int], most: list[int] | None
+    ) -> Crossing:
+        note = array("q", [most is not None, *(keys.bound for keys in lists)])
+        notes = [array("q", its) for its in self._board.swap(note.tobytes())]
+        relaying, *bounds = zip(*notes, strict=True)
+        totals = list(map(sum, bounds))
+        # Unless a rank has had new keys since, from the network too, the node has no more of them.
+        if most is not None and all(relaying):
+            totals = list(map(min, totals, most))
         sections: list[_Section] = []
         for its, dim in zip(bounds, dims, strict=True):
             start, capacity = sections[-1].end if sections else 0, max(its)
@@ -58,7 +65,7 @@ class PeerLink(Link):
             rows = packets + aligned(PACKET_BYTES * capacity)
             end = rows + aligned(4 * dim * capacity)
             sections.append(_Section(start, packets, rows, end, capacity, dim))
-        return _PeerCrossing(self, lists, sections, list(map(sum, bounds)))
+        return _PeerCrossing(self, lists, sections, totals)
 
     def largest(self, words: Tensor) -> Tensor:
         window = self.window(words.nbytes)
@@ -76,6 +83,7 @@ class _PeerCrossing(Crossing):
     ) -> None:
         """All of the node's keys may have one owner, so `bounds` counts them all."""
         self._link, self._mover, self._sections = link, link.station.mover, sections
+        self.most = bounds
         mover, window, count = self._mover, self._window(), len(link.ranks)
         with timed(mover, Phase.INNER_EXCHANGE):
             self.slots = [
