@@ -1,0 +1,36 @@
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import jobs
+
+import heterps
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S)
+
+
+def test_the_readmes_example_prints_what_it_says(capsys):
+    (example,) = examples("README.md")
+    exec(example, {})
+    assert capsys.readouterr().out == example.rsplit("# ", 1)[1]
+
+
+def test_the_example_for_many_ranks_prints_what_it_says(tmp_path):
+    (script := tmp_path / "train.py").write_text(example := examples("docs/ranks.md")[0])
+    done = subprocess.run(
+        [*jobs.launch_command("torchrun", 2), script],
+        env=os.environ | jobs.ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert example.endswith(f"# {done.stdout.strip()}, on two ranks\n")
+
+
+def test_the_example_of_a_topology_has_the_path_that_it_says():
+    *making, asking = examples("docs/ranks.md")[1].splitlines()
+    exec("\n".join(making), names := {"heterps": heterps})
+    assert repr(eval(asking, names)) == asking.split("# ")[1]
