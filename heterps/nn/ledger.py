@@ -64,6 +64,9 @@ class Ledger:
                 gradients.scale(factor)
             self.shown = self._norm = None
 
+    def expect_backward(self) -> None:
+        """All ranks have begun a training forward."""
+
     def compact(self) -> None:
         """Lets go of the output gradients, keeping their sums."""
         if self._gradients:

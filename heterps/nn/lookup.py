@@ -154,6 +154,8 @@ class Lookup:
                 packed, shares, batch, out = self._prepare(pack, mode)
                 self._exchange.count_given(packed.keys.numel())
                 call.details += repr([share.store.trainable for share in shares])
+            if mode is Mode.TRAIN:
+                self._ledger.expect_backward()
             pulls = []
             for trainable, its_mode in ((True, mode), (False, Mode.READ)):
                 if chosen := [share for share in shares if share.store.trainable is trainable]:

@@ -42,8 +42,10 @@ class SpreadLedger(Ledger):
         store = plan.target.store
         self._unsent.setdefault(store, Gradients(store)).record(plan, grad)
 
-    def compact(self) -> None:
+    def expect_backward(self) -> None:
         self._expecting = True
+
+    def compact(self) -> None:
         if self._unsent:
             self._check_capture()
         for gradients in self._unsent.values():

@@ -1,4 +1,5 @@
 import datetime
+import inspect
 import os
 
 import pytest
@@ -158,6 +159,9 @@ def use_a_vendors_backend(job):
     check_collectives(communicator := heterps.init(device="cpu"), "cpu")
     communicator.close()
     assert dist.is_initialized()
+    if "sort_ranks" in inspect.signature(dist.new_group).parameters:
+        with pytest.raises(ValueError, match=r"ranks \[1, 0\]; give them in ascending order"):
+            heterps.Communicator(dist.new_group([1, 0], sort_ranks=False), device="cpu")
     return communicator.timeout
 
 
@@ -177,6 +181,24 @@ def test_a_group_with_nccl_alone_serves_both_devices(gpu):
     with Job(Shape(gpu, "forked", "2x1"), init=False) as job:
         assert job.run(use_nccl_alone) == [[(100, True)] * 2] * 2
         assert job.stop() == [0, 0]
+
+
+def use_nccl_on_some_ranks(job):
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    _, group = dist.new_group([0, 2]), dist.new_group([0, 1])
+    if job.rank < 2:
+        with heterps.Communicator(group) as communicator:
+            check_collectives(communicator.rings[0], "cuda")
+            assert shard_sizes(communicator, "cuda") == (100, True)
+        assert shard_sizes(group, "cuda") == (100, True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_nccl_serves_some_ranks_while_the_others_do_nothing(gpu):
+    with Job(Shape(gpu, "forked", "3x1"), init=False) as job:
+        job.run(use_nccl_on_some_ranks)
+        assert job.stop() == [0, 0, 0]
 
 
 def differ_in_options(job):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 
@@ -17,6 +18,7 @@ import heterps
 from heterps.backend import backend_for
 from heterps.comm.exchange.trip import Trip
 from heterps.comm.job.groups import GroupMaker
+from heterps.comm.job.watch import Watch
 
 TIMEOUTS = {"cpu": 4, "cuda": 12}
 # Of a deadline that was not kept, the sign is a wait many times as long.
@@ -161,6 +163,15 @@ def wait_in_synchronize(job):
 def test_synchronize_aborts_a_collective_that_a_peer_never_joins(device):
     with Job(Shape(device, "forked", "2x1")) as job:
         job.run(wait_in_synchronize)
+
+
+def test_a_host_that_is_stuck_in_a_backend_is_aborted_at_the_deadline():
+    watch, aborted = Watch(0, 0.05, torch.device("cpu")), threading.Event()
+    watch.on_failure.append(aborted.set)
+    with watch.blocking("rank 1 did not connect"):
+        assert aborted.wait(60)
+    with pytest.raises(heterps.PeerError, match="rank 1 did not connect within the timeout"):
+        watch.check()
 
 
 @pytest.fixture

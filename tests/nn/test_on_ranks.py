@@ -269,6 +269,18 @@ def test_bad_lengths_on_one_rank_stop_the_step_on_all(job):
     assert pair.model.emb.comm.stats()["tables"]["user"]["steps"] == 2
 
 
+@on_ranks(routes=["direct"])
+def test_a_loop_can_skip_a_batch_that_one_rank_refuses(job):
+    table = heterps.Embedding(4, name="t", device=job.device)
+    optimizer, keys = heterps.Optimizer(table), torch.arange(9)
+    with pytest.raises(heterps.PeerError if job.rank else TypeError):
+        table(keys if job.rank else keys.float())
+    table.zero_grad()
+    table(keys).sum().backward()
+    optimizer.step()
+    assert table.comm.stats()["tables"]["t"]["steps"] == 1
+
+
 @on_ranks
 def test_join_lets_five_batches_meet_three_and_none(job):
     for counts in ([5, 3, 4, 3], [0, 2, 2, 1]):

@@ -73,13 +73,20 @@ class LocalStorage:
                     "the exchange's buffers cannot grow while a CUDA graph is being captured; "
                     "first run the step on all ranks without a graph, on batches of the same size"
                 )
-            self._runtime.synchronize()
-            self._swap(b"")  # No peer is using the old window now.
-            self.growths += self._windows.pop(name, None) is not None
+            self._retire(name)
             self._windows[name] = self._open(_roomy(size))
         if capturing:  # The graph holds its address, so it must outlive any larger one.
             self._in_graphs.add(self._windows[name])
         return self._windows[name]
+
+    def _retire(self, name: Hashable) -> None:
+        """CUDA wants a block's peers to unmap it before its owner frees it."""
+        self._runtime.synchronize()
+        old = self._windows.pop(name, None)
+        self.growths += old is not None
+        if old is not None and old not in self._in_graphs:
+            old.blocks = ()
+        self._swap(b"")  # Until this returns, `old.floats` keeps the rank's own block.
 
     def _swap(self, note: bytes) -> list[str]:
         """Raises BackendError on all of the node's ranks, if one has refused."""

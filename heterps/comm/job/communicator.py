@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -76,8 +77,8 @@ class Communicator(Ring):
         self.timeout = timeout_seconds(
             timeout, (parent and group_timeout(parent)) or DEFAULT_SECONDS
         )
-        watch = Watch(rank, self.timeout)
-        self._registered: list[dist.ProcessGroup] = []
+        watch = Watch(rank, self.timeout, self.device)
+        self._releases: list[Callable[[], object]] = []
         self._board: Board | None = None
         self._board_problem: str | None = None
         self._backends: dict[str, str] = {}
@@ -107,15 +108,16 @@ class Communicator(Ring):
         places, options = zip(*heard, strict=True)
         require_same("the Communicator's options", [[its] for its in options])
         maker = GroupMaker(parent, store, watch)
-        self._registered, self._backends = maker.registered, maker.backends
+        self._releases, self._backends = maker.releases, maker.backends
 
         def split(parts: Any) -> Groups:
             try:
-                return within(watch.seconds + 1, lambda: maker.split(parts))
+                return within(watch.seconds + 1, lambda: maker.split(parts), self.device)
             except (TimeoutError, RuntimeError) as error:
                 peers = name_ranks([other for other in everyone[0] if other != rank], "or")
                 raise watch.fail(
-                    f"{peers} did not connect during set-up {watch.reason(error)}"
+                    f"{peers} did not connect during set-up {watch.reason(error)}; between "
+                    "machines, check that $GLOO_SOCKET_IFNAME names a network that joins them"
                 ) from error
 
         super().__init__(split(everyone), watch)
@@ -183,9 +185,8 @@ class Communicator(Ring):
         with contextlib.suppress(PeerError):
             self.synchronize()
         self._watch.closed = True
-        for group in self._registered if self._watch.failure is None else ():
-            with contextlib.suppress(ValueError):  # The user may have destroyed all groups.
-                dist.destroy_process_group(group)
+        for release in self._releases if self._watch.failure is None else ():
+            release()
 
     def __enter__(self) -> Self:
         return self

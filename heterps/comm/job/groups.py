@@ -2,8 +2,9 @@
 
 import contextlib
 import datetime
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,16 @@ def has_failed(group: dist.ProcessGroup, device: torch.device) -> bool:
     return get_error is not None and get_error().name != "SUCCESS"
 
 
+def coalesces(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the backend can start several sends and receives as one."""
+    return type(group) is dist.ProcessGroup and group._get_backend(device).supports_coalescing
+
+
+def destroy(group: dist.ProcessGroup) -> None:
+    with contextlib.suppress(ValueError):  # The user may have destroyed all groups.
+        dist.destroy_process_group(group)
+
+
 @contextlib.contextmanager
 def _without_teardown() -> Iterator[None]:
     """By default, torch ends the whole process on an NCCL error. Ours are raised instead."""
@@ -57,34 +68,61 @@ class GroupMaker:
         self.job_ranks = (
             dist.get_process_group_ranks(parent) if registered else list(range(parent.size()))
         )
-        self.registered: list[dist.ProcessGroup] = []
+        self.releases: list[Callable[[], object]] = []
+        # Our own deadline must come first.
+        self._timeout = datetime.timedelta(seconds=2 * watch.seconds + 60)
+        self._whole_job = registered and self.job_ranks == list(range(dist.get_world_size()))
+        # Ranks outside the group do not call new_group, and torch then needs every member to have
+        # made equally many groups, and the job to have no device_id.
+        self._own_nccl = not self._whole_job and self.backends == {"cuda": "nccl"}
+        if self.backends and not self._own_nccl and self.job_ranks != sorted(self.job_ranks):
+            raise ValueError(f"group has the ranks {self.job_ranks}; give them in ascending order")
 
     def split(self, parts: Sequence[Sequence[int]]) -> Groups:
         """Every rank calls it with the same parts, and gets the groups of its own."""
         own = next(tuple(part) for part in parts if self._watch.rank in part)
-        others = self._other_groups(parts) if self.backends else None
         self._made += 1
+        store = PrefixStore(f"{self._made}/{own[0]}", self._store)
+        others = None
+        if self.backends:
+            with _without_teardown():
+                group = self._nccl(store, own) if self._own_nccl else self._new_group(parts)
+            self._watch.on_failure.append(group.abort)
+            others = dict.fromkeys(self.backends, group)
         if len(own) == 1:
             return Groups(own)
         # Made directly, it needs no entry in torch's global registry.
-        store = PrefixStore(f"gloo/{self._made}/{own[0]}", self._store)
         timeout = datetime.timedelta(seconds=self._watch.seconds)
-        gloo = dist.ProcessGroupGloo(store, own.index(self._watch.rank), len(own), timeout)
-        return Groups(own, gloo, others)
+        place = own.index(self._watch.rank), len(own)
+        return Groups(
+            own, dist.ProcessGroupGloo(PrefixStore("gloo", store), *place, timeout), others
+        )
 
-    def _other_groups(self, parts: Sequence[Sequence[int]]) -> dict[str, dist.ProcessGroup]:
+    def _new_group(self, parts: Sequence[Sequence[int]]) -> dist.ProcessGroup:
         # A rank that is alone makes one too: torch names groups by how many a rank has made.
-        whole_job = len(self.job_ranks) == dist.get_world_size()
         for part in parts:
-            with _without_teardown():
-                group = dist.new_group(
-                    [self.job_ranks[rank] for rank in part],
-                    # Our own deadline must come first.
-                    timeout=datetime.timedelta(seconds=2 * self._watch.seconds + 60),
-                    backend=",".join(map(":".join, self.backends.items())),
-                    use_local_synchronization=not whole_job,
-                )
+            group = dist.new_group(
+                [self.job_ranks[rank] for rank in part],
+                timeout=self._timeout,
+                backend=",".join(map(":".join, self.backends.items())),
+                use_local_synchronization=not self._whole_job,
+            )
             if self._watch.rank in part:
-                self.registered.append(group)
-                self._watch.on_failure.append(group.abort)
-        return dict.fromkeys(self.backends, self.registered[-1])
+                own: dist.ProcessGroup = group
+        self.releases.append(functools.partial(destroy, own))
+        return own
+
+    def _nccl(self, store: Store, ranks: Sequence[int]) -> dist.ProcessGroup:
+        place, kind = (
+            (ranks.index(self._watch.rank), len(ranks)),
+            dist.ProcessGroup.BackendType.NCCL,
+        )
+        options: Any = dist.ProcessGroupNCCL.Options()
+        options._timeout = self._timeout
+        options.global_ranks_in_group = [self.job_ranks[rank] for rank in ranks]
+        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), *place, options)
+        group = dist.ProcessGroup(store, *place)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device("cuda"), kind, nccl)
+        self.releases.append(group.shutdown)
+        return group

@@ -1,16 +1,18 @@
 """Joining a job that torchrun or mpirun has started."""
 
 import datetime
+import functools
 import os
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from heterps.backend import Device, resolve_device
 from heterps.comm.job.communicator import Communicator, make_usual
 from heterps.comm.job.discovery import gpu_id
+from heterps.comm.job.groups import destroy
 from heterps.comm.job.handshake import handshake
 from heterps.comm.job.mpi import Mpi, launched_by_mpi
 from heterps.comm.job.topology import Topology
@@ -63,9 +65,7 @@ def _seat_from_environment(seconds: float) -> _Seat:
         )
     serve = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = _open_store(os.environ["MASTER_ADDR"], port, serve, seconds)
-    # torchrun's store may outlive a failed attempt.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return _Seat(PrefixStore(attempt, store), rank, size, _setting("LOCAL_RANK", rank))
+    return _Seat(store, rank, size, _setting("LOCAL_RANK", rank))
 
 
 def _seat_from_mpi(mpi: Mpi, seconds: float) -> _Seat:
@@ -106,7 +106,10 @@ def _start_group(seat: _Seat, device: torch.device, backend: str | None, seconds
     except AssertionError as error:
         raise ValueError(f"backend={backend!r} is not registered with torch: {error}") from error
     except RuntimeError as error:
-        raise PeerError(f"rank {seat.rank} could not connect during set-up: {error}") from error
+        raise PeerError(
+            f"rank {seat.rank} could not connect during set-up ({error}); between machines, "
+            "check that $GLOO_SOCKET_IFNAME names a network that joins them"
+        ) from error
 
 
 def init(
@@ -153,7 +156,7 @@ def init(
         raise
     make_usual(communicator, world)
     if made:
-        communicator._registered.append(world)
+        communicator._releases.append(functools.partial(destroy, world))
     if mpi is not None:
         watch = communicator._watch
         mpi.has_failed = lambda: watch.failure is not None

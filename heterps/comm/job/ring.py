@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from heterps.comm.job.groups import Groups, has_failed
+from heterps.comm.job.groups import Groups, coalesces, has_failed
 from heterps.comm.job.watch import Watch, name_ranks, within
 from heterps.errors import StateError
 from heterps.table.checks import dense_tensor, whole_number
@@ -140,7 +140,8 @@ class Ring:
             self._grouped = None
         for kind in {*(self._groups.others or ())} - {"cpu"}:
             if ("all_reduce", kind) not in self._connected:  # NCCL sets a group up on all ranks.
-                self.all_reduce(torch.zeros(1, device=kind))
+                own = self._watch.device
+                self.all_reduce(torch.zeros(1, device=own if own.type == kind else kind))
         for device in dict.fromkeys(message.tensor.device for message in messages):
             self._deliver("grouped", [m for m in messages if m.tensor.device == device])
 
@@ -160,17 +161,15 @@ class Ring:
 
     def _deliver(self, name: str, messages: list[_Message]) -> None:
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
-            pairs = zip(messages, used, strict=True)
-            if name != "grouped" or group is self._groups.gloo:
-                return [
-                    (group.send if m.outgoing else group.recv)([t], m.peer, 0) for m, t in pairs
-                ]
-            return dist.batch_isend_irecv(
-                [
-                    dist.P2POp(dist.isend if m.outgoing else dist.irecv, t, None, group, 0, m.peer)
-                    for m, t in pairs
-                ]
-            )
+            device = used[0].device
+            joined = name == "grouped" and group is not self._groups.gloo
+            if joined := joined and coalesces(group, device):
+                group._start_coalescing(device)
+            works = [
+                (group.send if message.outgoing else group.recv)([tensor], message.peer, 0)
+                for message, tensor in zip(messages, used, strict=True)
+            ]
+            return [group._end_coalescing(device)] if joined else works
 
         written = [at for at, message in enumerate(messages) if not message.outgoing]
         peers = sorted({self.ranks[message.peer] for message in messages})
@@ -231,11 +230,15 @@ class Ring:
                     work.wait()
 
         try:
-            # NCCL connects to its peers on first use, with no deadline.
-            known = use in self._connected or group is self._groups.gloo
-            finish() if known else within(watch.seconds, finish)
+            if group is self._groups.gloo:
+                finish()
+            else:
+                # NCCL connects on the host, with no deadline. At first, no abort can reach it.
+                with watch.blocking(what):
+                    finish() if use in self._connected else within(watch.seconds, finish, device)
         except (TimeoutError, RuntimeError) as error:
             raise watch.fail(f"{what} {watch.reason(error)}") from error
+        watch.check()
         self._connected.add(use)
         if stream is not None and not torch.cuda.is_current_stream_capturing():
-            watch.expect(stream.record_event(), functools.partial(has_failed, group, device), what)
+            watch.expect(stream, functools.partial(has_failed, group, device), what)

@@ -8,10 +8,12 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
+
+import torch
 
 from heterps.backend.runtime import Event, Mirror, Runtime
 from heterps.errors import PeerError, StateError
@@ -37,12 +39,19 @@ def timeout_seconds(timeout: Timeout, default: float = DEFAULT_SECONDS) -> float
     return real_number("timeout", default if timeout is None else timeout, 0.001, _MOST_SECONDS)
 
 
-def within(seconds: float, work: Callable[[], T]) -> T:
+def _use(device: torch.device | None) -> None:
+    """A new thread starts on GPU 0, and would open a context there."""
+    if device is not None and device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def within(seconds: float, work: Callable[[], T], device: torch.device | None = None) -> T:
     """Runs work that has no deadline of its own. On TimeoutError, its thread is left behind."""
     outcome: Future[T] = Future()
 
     def run() -> None:
         try:
+            _use(device)
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
@@ -62,6 +71,7 @@ def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
 @dataclass
 class _Awaited:
     event: Event
+    device: torch.device
     deadline: float
     has_failed: Callable[[], bool]
     what: str
@@ -71,8 +81,8 @@ class _Awaited:
 class Watch:
     """After a failure, every wait ends and every later call that needs a peer is refused."""
 
-    def __init__(self, rank: int, seconds: float) -> None:
-        self.rank, self.seconds = rank, seconds
+    def __init__(self, rank: int, seconds: float, device: torch.device) -> None:
+        self.rank, self.seconds, self.device = rank, seconds, device
         self.failure: str | None = None
         self.told = False
         """Whether the user has had an error for the failure."""
@@ -82,6 +92,7 @@ class Watch:
         self.on_failure: list[Callable[[], object]] = []
         self._alarms: weakref.WeakSet[Mirror] = weakref.WeakSet()
         self._awaited: deque[_Awaited] = deque()
+        self._blocked: tuple[float, str] | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -126,13 +137,23 @@ class Watch:
             return self.overdue()
         return "(" + re.sub(r"^\[.*?\] *", "", str(error).partition("\n")[0])[:160] + ")"
 
-    def expect(self, event: Event, has_failed: Callable[[], bool], what: str) -> None:
-        """Fails, from another thread, unless a device reaches the event by the deadline."""
-        self._forget_finished()
-        self._awaited.append(_Awaited(event, time.monotonic() + self.seconds, has_failed, what))
+    @contextlib.contextmanager
+    def blocking(self, what: str) -> Iterator[None]:
+        """Aborts the groups, from another thread, if the host is still here at the deadline."""
         if self._thread is None:
             self._thread = threading.Thread(target=_patrol, args=[weakref.ref(self)], daemon=True)
             self._thread.start()
+        self._blocked = time.monotonic() + self.seconds, what
+        try:
+            yield
+        finally:
+            self._blocked = None
+
+    def expect(self, stream: torch.cuda.Stream, has_failed: Callable[[], bool], what: str) -> None:
+        """Follows `blocking`, and does the same unless the stream's work is done in time."""
+        self._forget_finished()
+        event, deadline = stream.record_event(), time.monotonic() + self.seconds
+        self._awaited.append(_Awaited(event, stream.device, deadline, has_failed, what))
 
     def _forget_finished(self) -> None:
         while self._awaited and self._awaited[0].event.query():
@@ -146,9 +167,12 @@ class Watch:
 
     def _inspect(self) -> None:
         """It asks the device only when there is cause, since that would spoil a graph's capture."""
+        if (blocked := self._blocked) and time.monotonic() > blocked[0]:
+            self._give_up(f"{blocked[1]} {self.overdue()}")
         for each in self._awaited.copy():
             late = time.monotonic() > each.deadline
             if not each.reached and (late or each.has_failed()):
+                _use(each.device)
                 each.reached = each.event.query()
                 if not each.reached:
                     why = self.overdue() if late else "(a network error)"
