@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from heterps.backend import Device, backend_for
 from heterps.comm.exchange.exchange import Exchange, codec_for
-from heterps.comm.job.communicator import Communicator, communicator_for, require_same
+from heterps.comm.job.communicator import Communicator, communicator_for, job_size, require_same
 from heterps.comm.spread_table import SpreadTable
 from heterps.table import snapshot
 from heterps.table.checks import whole_number
@@ -36,6 +37,7 @@ class HeterComm:
     _compression: str | None = None
     _communicator: Communicator | None = None
     _exchange: Exchange | None = None
+    _may_be_early = False
 
     def __init__(
         self,
@@ -54,7 +56,8 @@ class HeterComm:
             device = group.device
         self._open(device)
         self._compression, self._communicator = compression, communicator_for(group, self.device)
-        self._add([Table.seeded(config, seed) for config in configs])
+        self._may_be_early = group is None and not job_size()
+        self._add_new(configs, seed)
         if self._communicator is not None:
             self._exchange = Exchange(self._communicator, self._backend, self._fault, codec)
 
@@ -67,9 +70,14 @@ class HeterComm:
         self._infer = False
         self._rule_changes = 0
 
+    def _add_new(self, configs: Sequence[TableConfig], seed: int) -> None:
+        if (communicator := self._communicator) is not None:
+            communicator._roll_call.call("the set-up of tables")
+            own = [f"device {self.device.type!r}, {seed=} and compression={self._compression!r}"]
+            require_same("their tables", communicator._gather([*own, *map(repr, configs)]))
+        self._add([Table.seeded(config, seed) for config in configs])
+
     def _add(self, tables: list[Table]) -> None:
-        if self._communicator is not None:
-            self._require_same(self._communicator, tables)
         by_layout: dict[RowLayout, list[Table]] = {}
         for table in tables:
             table.frozen |= self._infer
@@ -86,12 +94,17 @@ class HeterComm:
             raise ValueError(f"table={table!r} is unknown; use one of {list(self._shards)}")
         return self._shards[table]
 
-    def _require_same(self, communicator: Communicator, tables: list[Table]) -> None:
-        communicator._roll_call.call("the set-up of tables")
-        own = [f"device {self.device.type!r} and compression={self._compression!r}"]
-        own += [repr(table.config) for table in tables]
-        own += [f"a seed that gives {table.seed}" for table in tables]
-        require_same("their tables", communicator._gather(own))
+    def _warn_if_early(self) -> None:
+        if self._may_be_early and (ranks := job_size()):
+            self._may_be_early = False
+            if ranks > 1:
+                warnings.warn(
+                    f"the tables {list(self._shards)} were built before the process group, so "
+                    f"each of the {ranks} ranks has its own. To share them, call heterps.init() "
+                    "first",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def _together(self, operation: str) -> contextlib.AbstractContextManager[object]:
         """A block that needs no peer, but must be run by all ranks."""
@@ -100,6 +113,7 @@ class HeterComm:
 
     def _table(self, table: str) -> HashTable | SpreadTable:
         if self._exchange is None:
+            self._warn_if_early()
             return self._shard(table)
         with self._exchange.refusing(f"a call on {table!r}"):
             return SpreadTable(self._exchange, self._shard(table))

@@ -17,7 +17,6 @@ from heterps.table import snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig, table_list
 from heterps.table.hash_table import HashTable, check_storage
-from heterps.table.store import Table
 
 _ROW_FIELDS = ("rule", "init", "dtype", "padding_key")
 
@@ -84,7 +83,7 @@ class TableModule(torch.nn.Module):
         for config in self._configs:
             if config.name in shards:
                 _check_shared(config, shards[config.name].config)
-        other.comm._add([Table.seeded(c, seed) for c in self._configs if c.name not in shards])
+        other.comm._add_new([config for config in self._configs if config.name not in shards], seed)
         return other._stand_in
 
     @property

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import dataclasses
 import io
+import operator
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -43,23 +45,36 @@ def join(batches: Iterable[T], *, group: Any = None, empty: T | None = None) -> 
         if any(needs for _, needs in answers):
             borrowed = _borrow(communicator, busy[0], batch)
             latest, unknown = borrowed if unknown else latest, False
-        yield batch if batch is not _ENDED else _emptied(latest) if empty is None else empty
+        yield batch if batch is not _ENDED else _empty_like(latest) if empty is None else empty
+
+
+def _empty_like(batch: Any) -> Any:
+    return _each_emptied(batch, [batch])[0]
+
+
+def _each_emptied(whole: object, parts: list[Any]) -> list[Any]:
+    """Plain values stay beside tensors. By themselves, they may be samples or stand for some."""
+    emptied = list(map(_emptied, parts))
+    if parts and all(map(operator.is_, emptied, parts)):
+        raise TypeError(f"{reprlib.repr(whole)} in a batch has no tensor to empty; {_ADVICE}")
+    return emptied
 
 
 def _emptied(batch: Any) -> Any:
     if isinstance(batch, Tensor):
         return batch.detach()[:0].clone() if batch.dim() else batch
     if isinstance(batch, Mapping):
-        return {name: _emptied(part) for name, part in batch.items()}
+        return dict(zip(batch, _each_emptied(batch, list(batch.values())), strict=True))
     if isinstance(batch, tuple | list):
-        parts = [_emptied(part) for part in batch]
+        parts = _each_emptied(batch, list(batch))
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     if (sparse := as_sparse_batch(batch)) is not None:
         return sparse._map(_emptied)
     if dataclasses.is_dataclass(batch):
+        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
         batch = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(batch, field.name, _emptied(getattr(batch, field.name)))
+        for name, part in _emptied(fields).items():
+            object.__setattr__(batch, name, part)
         return batch
     if isinstance(batch, str | int | float | None):
         return batch
@@ -71,7 +86,7 @@ def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
     file = io.BytesIO()
     if communicator.rank == lender:
         with contextlib.suppress(Exception):  # All ranks then fail to load it, and raise together.
-            torch.save(_emptied(batch), file)
+            torch.save(_empty_like(batch), file)
     data = bytes.fromhex(communicator._gather(file.getvalue().hex())[lender])
     gpu = communicator.device if communicator.device.type == "cuda" else torch.device("cuda")
 

@@ -144,6 +144,7 @@ class Lookup:
         differentiable = torch.is_grad_enabled()
         mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
         if self._exchange is None:
+            self._ledger.comm._warn_if_early()
             packed, shares, batch, out = self._prepare(pack, mode)
             pulls = [
                 pull(store, batch, features, mode if store.trainable else Mode.READ, bound, out)

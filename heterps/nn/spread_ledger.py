@@ -36,6 +36,7 @@ class SpreadLedger(Ledger):
         self._expecting = False
         self._collections = 0  # Since the owners' sums were last discarded.
         self._direct: Trip | None = None
+        self._hashed = (-1, 0)
 
     def record(self, plan: Plan, grad: Tensor) -> None:
         self._captured, self._expecting = self._capturing(), True
@@ -101,12 +102,17 @@ class SpreadLedger(Ledger):
             with self._exchange.together(_STEP) as call:
                 trip = self._check_unsent()
                 held = trip.number if trip else _SUMS if self._unsent else _NOTHING
-                call.values = (held, stepping, plain, self._collections)
-            helds, steppings, plains, collections = map(set, zip(*call.answers, strict=True))
+                call.values = (held, stepping, plain, self._collections, self._rates())
+            helds, steppings, plains, collections, rates = map(set, zip(*call.answers, strict=True))
             if len(collections) > 1:
                 raise PeerError(
                     "the ranks are out of step: only some of them have called zero_grad() since "
                     "the tables' gradients were read; call it on all"
+                )
+            if len(rates) > 1 and all(steppings):
+                raise PeerError(
+                    "the ranks differ in the tables' learning rates; step the scheduler alike on "
+                    "all, with a metric that is the same on all"
                 )
             trip = trip if len(helds) == 1 else None
             # With nothing between backward and step, the sums need not be written out.
@@ -119,6 +125,13 @@ class SpreadLedger(Ledger):
             self._expecting = self._expecting and not self._gradients
             if all(steppings) or not stepping:
                 return
+
+    def _rates(self) -> int:
+        """A digest. Numbers hash alike in every process."""
+        comm = self.comm
+        if self._hashed[0] != comm._rule_changes:
+            self._hashed = comm._rule_changes, hash(tuple(comm._rule(t).lr for t in comm._shards))
+        return self._hashed[1]
 
     def _check_unsent(self) -> Trip | None:
         """Does all that can fail. Returns the trip, if the gradients are those of just one."""

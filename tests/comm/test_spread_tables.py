@@ -194,7 +194,7 @@ def test_differing_configurations_are_refused(job):
         ([TableConfig("t", 4 + odd)], {}, "dim=4.*dim=5"),
         ([TableConfig("t", 4, rule=rules.SGD(1 + odd))], {}, "lr=1.*lr=2"),
         ([PLAIN, TableConfig("u", 4)][: 1 + odd], {}, "name='u'"),
-        ([PLAIN], {"seed": int(odd)}, "seed"),
+        ([PLAIN], {"seed": int(odd)}, "seed=0.*seed=1"),
         ([PLAIN], {"compression": "int16" if odd else None}, "None.*int16"),
     ):
         with pytest.raises(heterps.PeerError, match=f"differ in their tables: rank 0 has .*{told}"):

@@ -314,6 +314,11 @@ def test_join_empties_the_usual_containers_and_asks_for_help_with_others(job):
     ((borrowed, labels),) = heterps.join([(sparse, ones)] * job.rank)
     assert (borrowed.stride(), labels.device) == (2 * job.rank, ones.device)
     assert list(heterps.join("ab"[job.rank :], empty="-")) == list("b-" if job.rank else "ab")
+    for batch in (7, "a file", [1, 2], {"keys": ones, "labels": [1.0, 0.0]}):
+        joined = heterps.join([batch] * (1 + job.rank))
+        next(joined)
+        with contextlib.nullcontext() if job.rank else pytest.raises(TypeError, match="no tensor"):
+            next(joined)
     for batches in ([Sample(sparse, ones)] * job.rank, [object()] * job.rank):
         with pytest.raises(TypeError, match=r"pass join.*empty="):
             list(heterps.join(batches))
@@ -332,6 +337,19 @@ def test_a_rank_that_stops_early_or_is_in_eval_is_out_of_step(job):
         model.zero_grad()
     with pytest.raises(heterps.PeerError, match=r"only some of them have called zero_grad\(\)"):
         heterps.Optimizer(model).step()
+
+
+@on_ranks(routes=["direct"], launchers=["torchrun"])
+def test_a_step_with_differing_rates_is_refused(job):
+    table = heterps.Embedding(1, name="t", rule=SGD, init=heterps.Constant(0), device=job.device)
+    optimizer, keys = heterps.Optimizer(table), torch.arange(9)
+    table(keys).sum().backward()
+    optimizer.param_groups[0]["lr"] = 1 + job.rank
+    with pytest.raises(heterps.PeerError, match="differ in the tables' learning rates"):
+        optimizer.step()
+    optimizer.param_groups[0]["lr"] = 2
+    optimizer.step()
+    torch.testing.assert_close(table(keys).cpu(), torch.full((9, 1), -2.0))
 
 
 @on_ranks(layouts=["2x1"], launchers=["torchrun"])

@@ -36,9 +36,14 @@ _LEAST_NOTE_BYTES = 2**14
 _usual: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
 
 
+def job_size() -> int:
+    """The ranks of the default process group, or 0 if there is none."""
+    return dist.get_world_size() if dist.is_initialized() else 0
+
+
 def _process_group(group: object) -> dist.ProcessGroup | None:
     if group is None:
-        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+        return dist.group.WORLD if job_size() else None
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"group={group!r} must be a torch.distributed process group that holds this rank, "
@@ -188,11 +193,22 @@ class Communicator(Ring):
         for release in self._releases if self._watch.failure is None else ():
             release()
 
+    def _ends_in_step(self) -> bool:
+        """For a rank about to wait for the others at exit. Any that still need it will raise."""
+        if self._watch.closed or self._watch.failure is not None:
+            return self._watch.failure is None
+        try:
+            self._roll_call.call("exit()")
+        except PeerError:
+            return self._watch.failure is not None  # The others are only late, and may be busy.
+        return True
+
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:  # The peers are not coming to close with us.
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not succeeded:  # The peers are not coming to close with us.
             self.abort()
         self.close()
 

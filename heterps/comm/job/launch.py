@@ -158,6 +158,5 @@ def init(
     if made:
         communicator._releases.append(functools.partial(destroy, world))
     if mpi is not None:
-        watch = communicator._watch
-        mpi.has_failed = lambda: watch.failure is not None
+        mpi.ends_well = communicator._ends_in_step
     return communicator

@@ -23,29 +23,34 @@ def launched_by_mpi() -> bool:
 
 class Mpi:
     def __init__(self) -> None:
-        ours = "mpi4py.MPI" not in sys.modules
         try:
             import mpi4py
 
-            if ours:
+            if "mpi4py.MPI" not in sys.modules:
                 mpi4py.rc.finalize = False
             from mpi4py import MPI
+            from mpi4py.run import set_abort_status
         except (ImportError, RuntimeError) as error:
             raise BackendError(
                 f"the job was started by mpirun, and mpi4py cannot be loaded ({error}); "
                 'run `pip install "heterps[mpi]"`, or use torchrun'
             ) from error
         self._mpi: Any = MPI
+        self._abort_at_exit = set_abort_status
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
-        self.has_failed: Callable[[], bool] = lambda: True
-        if ours:
-            atexit.register(self._finalize, os.getpid())
+        self.ends_well: Callable[[], bool] = lambda: False
+        atexit.unregister(Mpi._leave)  # Of several init() calls, the last decides.
+        atexit.register(Mpi._leave, self, os.getpid(), mpi4py.rc.finalize is False)
 
-    def _finalize(self, process: int) -> None:
-        """It waits for all ranks. A rank in trouble leaves without it, and mpirun ends the job."""
-        troubled = self.has_failed() or hasattr(sys, "last_value")
-        if process == os.getpid() and not troubled and not self._mpi.Is_finalized():
+    def _leave(self, process: int, ours: bool) -> None:
+        """MPI_Finalize waits for all ranks. A rank in trouble skips it, and mpirun ends the job."""
+        if process != os.getpid() or self._mpi.Is_finalized():
+            return
+        troubled = hasattr(sys, "last_value") or not self.ends_well()
+        if ours and not troubled:
             self._mpi.Finalize()
+        elif troubled and not ours:  # The user's import has mpi4py finalize, unless it aborts.
+            self._abort_at_exit(1)
 
     def gather(self, note: str, seconds: float) -> list[str]:
         own = np.frombuffer(note.encode().ljust(_NOTE_BYTES), np.uint8)
