@@ -12,6 +12,7 @@ import uuid
 
 import pytest
 import torch
+from helpers import run_python
 from jobs import LAYOUTS, Job, Shape, with_jobs
 
 import heterps
@@ -172,6 +173,16 @@ def test_a_host_that_is_stuck_in_a_backend_is_aborted_at_the_deadline():
         assert aborted.wait(60)
     with pytest.raises(heterps.PeerError, match="rank 1 did not connect within the timeout"):
         watch.check()
+
+
+def test_the_patrol_has_stopped_when_python_ends():
+    code = (
+        "import atexit, threading; atexit.register(lambda: print(threading.active_count()))\n"
+        "import torch; from heterps.comm.job.watch import Watch\n"
+        "with (watch := Watch(0, 60, torch.device('cpu'))).blocking(''):\n"
+        "    print(threading.active_count())"
+    )
+    assert run_python(code).split() == ["2", "1"]
 
 
 @pytest.fixture

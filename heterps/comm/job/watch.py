@@ -141,8 +141,7 @@ class Watch:
     def blocking(self, what: str) -> Iterator[None]:
         """Aborts the groups, from another thread, if the host is still here at the deadline."""
         if self._thread is None:
-            self._thread = threading.Thread(target=_patrol, args=[weakref.ref(self)], daemon=True)
-            self._thread.start()
+            self._thread = _Patrol(self)
         self._blocked = time.monotonic() + self.seconds, what
         try:
             yield
@@ -179,8 +178,22 @@ class Watch:
                     self._give_up(f"{each.what} {why}")
 
 
-def _patrol(reference: "weakref.ref[Watch]") -> None:
-    while (watch := reference()) and watch.failure is None and not watch.closed:
-        watch._inspect()
-        del watch
-        time.sleep(_POLL_SECONDS)
+class _Patrol(threading.Thread):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(name="heterps patrol", daemon=True)
+        self._watch, self._dismissed = weakref.ref(watch), threading.Event()
+        self.start()
+        # It runs at exit too. A thread that is within torch when Python ends aborts the process.
+        weakref.finalize(watch, self._dismiss)
+
+    def run(self) -> None:
+        while not self._dismissed.wait(_POLL_SECONDS) and (watch := self._watch()):
+            if watch.failure is not None or watch.closed:
+                return
+            watch._inspect()
+            del watch
+
+    def _dismiss(self) -> None:
+        self._dismissed.set()
+        if threading.current_thread() is not self:
+            self.join(_ABORT_SECONDS)
