@@ -5,6 +5,8 @@
 
 namespace heterps {
 
+HPS_FN i64 blamed(i64 code, i64 rank) { return code | (rank + 1) << kFaultRankShift; }
+
 enum Phase : i64 { kIdle, kInnerExchange, kInnerBarrier, kAllToAll, kNodeBarrier };
 
 struct Clock {
@@ -27,6 +29,24 @@ struct TickOp {
   HPS_FN void operator()(i64 now) const {
     clock.end(phase, now);
     if (*aborted) raise_fault(fault, kAborted);
+  }
+};
+
+// Carries a fatal fault along with a collective's data, which is rubbish if its sender had one.
+struct SealOp {
+  const i64* seals;  // The address of a 32-bit word in each peer's share.
+  i64 count;
+  i64 opening;  // Whether the shares have arrived, or are about to leave.
+  i64 own_rank;
+  Fault fault;
+
+  HPS_FN void operator()() const {
+    const i64 mine = is_fatal(*fault.word) ? *fault.word : 0;
+    for (i64 peer = 0; peer < count; ++peer) {
+      i32* seal = (i32*)seals[peer];
+      if (!opening) *seal = mine && !fault_rank(mine) ? blamed(mine, own_rank) : mine;
+      if (opening && is_fatal(*seal)) raise_fault(fault, *seal);
+    }
   }
 };
 
@@ -67,7 +87,7 @@ struct BarrierOp {
     const i64 mine = *fault.word;
     return Signal::of(*round + 1, call, mine && !fault_rank(mine) ? blame(mine, own) : mine);
   }
-  HPS_FN i64 blame(i64 code, i64 peer) const { return code | (ranks[peer] + 1) << kFaultRankShift; }
+  HPS_FN i64 blame(i64 code, i64 peer) const { return blamed(code, ranks[peer]); }
 
   // A rank with a fatal fault no longer waits, so its rounds run ahead.
   static HPS_FN bool ends_wait(Signal mine, Signal theirs) {

@@ -54,6 +54,8 @@ inline void barrier(const Context&, const BarrierOp& op) {
   op.clock.end(kInnerBarrier, now());
 }
 
+inline void seal(const Context&, const SealOp& op) { op(); }
+
 // The hosts' own barrier. It may be repeated, so that Python can look up between short waits.
 struct MeetOp {
   i64* rounds;  // Each rank's latest, `stride` words apart.

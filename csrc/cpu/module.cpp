@@ -61,6 +61,7 @@ py::cpp_function operation(const std::string& name, int dim, const std::string& 
   HPS_OFFER(weight_grad) HPS_OFFER(reduce) HPS_OFFER(accumulate) HPS_OFFER(squares)
   HPS_OFFER(probes) HPS_OFFER(partition) HPS_OFFER(survey) HPS_OFFER(receive_keys) HPS_OFFER(aim)
   HPS_OFFER(receive_rows) HPS_OFFER(largest) HPS_OFFER(barrier) HPS_OFFER(tick) HPS_OFFER(meet)
+  HPS_OFFER(seal)
 #define HPS_TRY(Element) \
   if (element == #Element) return element_operation<Element>(name, dim, rule);
   HPS_FOR_EACH_ELEMENT(HPS_TRY)

@@ -1,4 +1,4 @@
-// The barrier among GPUs that share memory, and the clock. Each is one block.
+// The barrier among GPUs that share memory, the clock, and the seals. Each is one block.
 #include "../common/barrier.h"
 #include "block.cuh"
 
@@ -28,6 +28,10 @@ constexpr i64 kUsualWait = 100'000;
 
 HPS_KERNEL tick(TickOp op) {
   if (threadIdx.x == 0) op(now());
+}
+
+HPS_KERNEL seal(SealOp op) {
+  if (threadIdx.x == 0) op();
 }
 
 // A thread for each peer.

@@ -147,6 +147,11 @@ class Mover:
         words = (*peers, call, operation, int(1e9 * seconds), aborted, *fault, clock)
         self._run("barrier", ANY_FORMAT, 1, words)
 
+    def seal(self, seals: Tensor, rank: int, opening: bool) -> None:
+        """Writes this rank's fatal fault, or 0, at those addresses; or takes on one from there."""
+        words = (seals.data_ptr(), seals.numel(), opening, rank, *self._alarm.fault)
+        self._run("seal", ANY_FORMAT, 1, words)
+
     def profiled(self, phase: Phase) -> AbstractContextManager[object]:
         return self._backend.runtime.profiled(_RANGE_NAMES[phase])
 

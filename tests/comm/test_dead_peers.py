@@ -1,5 +1,6 @@
 """A rank is killed or paused. The others must raise by the deadline, and name it."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -12,11 +13,14 @@ import uuid
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import assert_same_bits, copied_state, run_python
 from jobs import LAYOUTS, Job, Shape, with_jobs
 
 import heterps
 from heterps.backend import backend_for
+from heterps.backend.structs import LATE, FaultWord
+from heterps.comm.exchange.barrier import Errand
+from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.trip import Trip
 from heterps.comm.job.groups import GroupMaker
 from heterps.comm.job.watch import Watch
@@ -143,6 +147,41 @@ def test_a_lost_rank_leaves_nothing_behind(shape, moment, fate, victim):
             codes = job.stop(without=victim)
             assert codes == [0] * (shape.ranks - 1)
     assert not [name for name in os.listdir("/dev/shm") if "heterps" in name]
+
+
+def relay_after_a_missed_barrier(job, moment):
+    table = heterps.Embedding(4, name="t", group=job.new_communicator(TIMEOUTS[job.device]))
+    optimizer, original = heterps.Optimizer(table), getattr(*RELAYS[moment])
+    table(torch.arange(100)).sum().backward()
+    before = copied_state(table)
+
+    def miss_barrier(*arguments):  # A GPU's host is ahead, and does not know yet.
+        table.comm._fault.word.fill_(FaultWord(LATE, 7, Errand.PUSH).pack())
+        return original(*arguments)
+
+    def step():
+        if moment == "norm":
+            optimizer.clip_grad_norm_(0.1)
+        optimizer.step()
+        table.comm.stats()
+
+    if job.rank == 0:
+        job.patch.setattr(*RELAYS[moment], miss_barrier)
+        with contextlib.suppress(heterps.PeerError):
+            step()
+    else:
+        with pytest.raises(heterps.PeerError, match="rank 7 did not reach a barrier of a push"):
+            step()
+    assert_same_bits(table.state_dict(), before)
+
+
+RELAYS = {"gradients": (Trip, "carry_sums"), "norm": (Exchange, "gather")}
+
+
+@pytest.mark.parametrize("moment", RELAYS)
+def test_another_node_does_not_apply_what_was_summed_after_a_missed_barrier(device, moment):
+    with Job(Shape(device, "forked", "2x1")) as job:
+        job.run(relay_after_a_missed_barrier, moment=moment)
 
 
 def wait_in_synchronize(job):

@@ -166,6 +166,7 @@ def test_a_steady_step_does_not_wait(gpu, monkeypatch):
     model, batch = ClickModel(gpu), fresh_batch(0, gpu)
     step = stepper(model, model.optimizer(torch.optim.Adam, fused=True), clip=True)
     step(batch)
+    torch.cuda.synchronize()  # A step is steady once its rows exist.
     monkeypatch.setattr(Store, "_wait", lambda _: pytest.fail("the step waited for the GPU"))
     torch.cuda.set_sync_debug_mode("error")
     try:

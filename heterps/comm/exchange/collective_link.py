@@ -1,6 +1,7 @@
 """A hop through all-to-all calls. The host reads the counts once, and stores share each call."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from heterps.backend.exchange import PACKET_FLOATS, Codec, Parts, Phase, Wire
 from heterps.backend.operands import KeyList, Segments, Source
-from heterps.backend.structs import FaultWord
+from heterps.backend.structs import FaultWord, pack_words
 from heterps.comm.exchange.link import Crossing, Link, Station, Terms, Writer
 from heterps.comm.exchange.meter import timed
 from heterps.comm.job.ring import Ring
@@ -27,10 +28,11 @@ class _Side(NamedTuple):
 
 
 class _Packed(NamedTuple):
-    """A buffer with a share for each peer, and in that a section for each store."""
+    """A buffer with a share for each peer, and in that a seal and a section for each store."""
 
     buffer: Tensor
     shares: list[int]
+    seals: Tensor
     wires: list[Wire]
 
 
@@ -48,8 +50,21 @@ class CollectiveLink(Link):
         return _CollectiveCrossing(self, lists, dims)
 
     def largest(self, words: Tensor) -> Tensor:
-        with timed(self.station.mover, self.waiting):
-            return self.ring.all_reduce(words, "max")
+        sealed = torch.nn.functional.pad(words, (0, 1))
+        seal = self.station.backend.constant(pack_words([sealed.data_ptr() + words.nbytes]))
+        with self._sealed(self.waiting, seal, seal):
+            self.ring.all_reduce(sealed, "max")
+        return sealed[:-1]
+
+    @contextlib.contextmanager
+    def _sealed(self, phase: Phase, outgoing: Tensor, incoming: Tensor) -> Iterator[None]:
+        """The host sends on before it knows whether the device's last barrier was passed."""
+        mover, rank = self.station.mover, self.ranks[self.own]
+        mover.seal(outgoing, rank, opening=False)
+        with timed(mover, phase):
+            yield
+        mover.seal(incoming, rank, opening=True)
+        self.station.fault.check_peers()
 
     def swap_counts(self, starts: Tensor) -> tuple[_Side, _Side]:
         """The error word goes with the counts, so that all ranks stop before the same update."""
@@ -73,20 +88,20 @@ class CollectiveLink(Link):
         row_bytes = np.tile([codec.row_bytes(dim) for dim in dims], (len(self.ranks), 1))
         row_bytes[self.own] = [Codec.EXACT.row_bytes(dim) for dim in dims]
         unit = 16 if any(dim % 4 == 0 for dim in dims) else 4  # What kernels move at a time.
-        sizes = -(-side.counts * row_bytes // unit) * unit
+        sizes = np.insert(-(-side.counts * row_bytes // unit) * unit, 0, unit, axis=1)
         buffer = self.station.storage.buffer(name, int(sizes.sum()))
         addresses = buffer.data_ptr() + sizes.cumsum().reshape(sizes.shape) - sizes
-        bases = self.station.backend.constant(addresses.T.tobytes()).view(len(dims), -1)
+        seals, *bases = self.station.backend.constant(addresses.T.tobytes()).view(1 + len(dims), -1)
         wires = [
             Wire(Parts(starts, its, tally=tally), total, codec, self.own)
             for starts, its, total in zip(
                 side.starts, bases, side.counts.sum(0).tolist(), strict=True
             )
         ]
-        return _Packed(buffer, sizes.sum(1).tolist(), wires)
+        return _Packed(buffer, sizes.sum(1).tolist(), seals, wires)
 
     def transfer(self, outgoing: _Packed, incoming: _Packed) -> None:
-        with timed(self.station.mover, self.moving):
+        with self._sealed(self.moving, outgoing.seals, incoming.seals):
             self.ring.all_to_all(outgoing.buffer, outgoing.shares, incoming.shares, incoming.buffer)
 
 
