@@ -34,15 +34,20 @@ class Backend(ABC):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = runtime.device
+        # A step allocates many times, and new_empty has less to parse than torch.empty.
+        self._int, self._long, self._float = (
+            torch.empty(0, dtype=dtype, device=self.device)
+            for dtype in (torch.int32, torch.int64, torch.float32)
+        )
 
     def ints(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.int32, device=self.device)
+        return self._int.new_empty(count)
 
     def longs(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.int64, device=self.device)
+        return self._long.new_empty(count)
 
     def floats(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+        return self._float.new_empty(size=shape)
 
     @abstractmethod
     def upload(self, to: int, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """Keeps each table's rule in step with its parameter group, which schedulers write."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from heterps.nn.stand_in import StandIn
@@ -9,8 +10,8 @@ Group = dict[str, Any]
 _Rates = tuple[float, Any]
 
 
-def _rates(group: Group) -> _Rates:
-    return float(group["lr"]), group["betas"]
+def _rates(groups: list[Group]) -> list[_Rates]:
+    return [(float(group["lr"]), group["betas"]) for group in groups]
 
 
 class TableGroups:
@@ -28,7 +29,7 @@ class TableGroups:
             }
             for number, name in enumerate(comm._shards)
         ]
-        self._seen: list[_Rates | None] = [_rates(group) for group in self.groups]
+        self._seen: Sequence[_Rates | None] = _rates(self.groups)
         self._rule_changes = comm._rule_changes
 
     def forget(self) -> None:
@@ -37,7 +38,7 @@ class TableGroups:
 
     def synchronize(self) -> None:
         """A changed group sets its table's rule; any other group follows its table's."""
-        comm, now = self._comm, list(map(_rates, self.groups))
+        comm, now = self._comm, _rates(self.groups)
         if now == self._seen and self._rule_changes == comm._rule_changes:
             return
         if comm._backend.runtime.capturing():  # The graph would restore these rates in each replay.
@@ -52,4 +53,4 @@ class TableGroups:
             fields = {"lr": lr, "betas": betas} if hasattr(rule, "betas") else {"lr": lr}
             changed[group["name"]] = dataclasses.replace(rule, **fields)
         comm._set_rules(changed)
-        self._seen, self._rule_changes = list(map(_rates, self.groups)), comm._rule_changes
+        self._seen, self._rule_changes = _rates(self.groups), comm._rule_changes

@@ -23,7 +23,7 @@ from heterps.table.config import TableConfig
 from heterps.table.fault import Fault
 from heterps.table.memo import Memo
 from heterps.table.plan import Batch, Mode, describe_features, group_keys, pull, read
-from heterps.table.staging import chunk_rows, staged
+from heterps.table.staging import Chunk, chunk_rows, converted, staged
 from heterps.table.store import Store, Table
 
 
@@ -112,24 +112,23 @@ class HashTable:
     def assign(self, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
         self._check_load(keys, values)
-        rows = len(keys) + 1 if values.device == self.device else chunk_rows(self.config.dim)
-        for chunk in staged(keys, values, self.device, rows):
-            distinct, sources = self._last_of_each(chunk.keys)
-            self._assign(distinct, sources, chunk.values)
+        if values.device == (device := self.device):
+            return self._assign_chunk(converted(keys, values, device))
+        for chunk in staged(keys, values, device, chunk_rows(self.config.dim)):
+            self._assign_chunk(chunk)
 
     def _check_load(self, keys: Tensor, values: Tensor) -> None:
         self._store.check()
-        shape = len(flat("keys", integer_tensor("keys", keys))), self.config.dim
+        shape = flat("keys", integer_tensor("keys", keys)).numel(), self.config.dim
         values, dtype = float_tensor("values", values, shape).detach(), self.config.dtype
-        for extreme in torch.stack(values.aminmax()).tolist() if len(values) else ():
+        for extreme in torch.stack(values.aminmax()).tolist() if shape[0] else ():
             if not abs(extreme) <= torch.finfo(dtype).max:
                 raise ValueError(f"values holds {extreme}; pass numbers that are finite in {dtype}")
 
-    def _last_of_each(self, keys: Tensor) -> tuple[KeyList, Tensor]:
-        """The distinct keys, and the last position of each."""
-        keys = keys.flip(0)
-        distinct = self._store.backend.dedup(keys, self._place(keys).tables, len(keys))
-        return distinct.list, len(keys) - 1 - distinct.first_positions
+    def _assign_chunk(self, chunk: Chunk) -> None:
+        keys = chunk.keys.flip(0)
+        distinct = self._store.backend.dedup(keys, self._place(keys).tables, keys.numel())
+        self._assign(distinct.list, keys.numel() - 1 - distinct.first_positions, chunk.values)
 
     def _assign(self, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
         with self._store.thawed(self._index):

@@ -24,7 +24,7 @@ def chunk_rows(dim: int) -> int:
     return max(CHUNK_BYTES // (8 + 4 * dim), 1)
 
 
-def _converted(keys: Tensor, values: Tensor, device: torch.device) -> Chunk:
+def converted(keys: Tensor, values: Tensor, device: torch.device) -> Chunk:
     return Chunk(as_int64(keys, device), values.detach().to(device, torch.float32).contiguous())
 
 
@@ -40,14 +40,14 @@ def _arrived(keys: Tensor, values: Tensor, event: torch.cuda.Event) -> Chunk:
     current.wait_event(event)
     keys.record_stream(current)
     values.record_stream(current)
-    return _converted(keys, values, keys.device)
+    return converted(keys, values, keys.device)
 
 
 def staged(keys: Tensor, values: Tensor, device: torch.device, rows: int) -> Iterator[Chunk]:
     """int64 keys and float32 values on the device, in order, `rows` at a time."""
     chunks = ((keys[at : at + rows], values[at : at + rows]) for at in range(0, len(keys), rows))
     if device.type == "cpu" or keys.is_cuda or values.is_cuda:
-        yield from (_converted(*chunk, device) for chunk in chunks)
+        yield from (converted(*chunk, device) for chunk in chunks)
         return
     streams = [torch.cuda.Stream(device) for _ in range(_STREAMS)]
     coming: deque[tuple[Tensor, Tensor, torch.cuda.Event]] = deque()
