@@ -27,7 +27,8 @@ lint: $(VENV)/installed
 sanitize: $(VENV)/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no \
-	    --error-exitcode 1 $(BIN)/python tests/every_kernel.py || exit; \
+	    --error-exitcode 1 --target-processes all \
+	    $(BIN)/torchrun --nproc-per-node 3 tests/every_kernel.py || exit; \
 	done
 
 clean:

@@ -1,17 +1,12 @@
 """Small runs that launch every CUDA kernel between them, and return what they computed.
 
-`make sanitize` runs them under compute-sanitizer.
+`make sanitize` runs them under compute-sanitizer, on three ranks.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
-
 import torch
-import torch.distributed as dist
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.comm.exchange.peer_link import PeerLink
 
 
 def run(device):
@@ -55,10 +50,10 @@ def run(device):
     return [result.cpu() for result in results]
 
 
-def run_on_ranks(device, group=None):
+def run_on_ranks(device):
     """Two of the three ranks share a node."""
     topology = heterps.Topology([[0, 2], [1]])
-    with heterps.Communicator(group, device=device, rings=0, topology=topology) as communicator:
+    with heterps.Communicator(device=device, rings=0, topology=topology) as communicator:
         generator, results = torch.Generator().manual_seed(communicator.rank), []
         tables = [TableConfig("a", 16, padding_key=2), TableConfig("b", 3, dtype=torch.float16)]
         for compression in ("bfloat16", "int16"):
@@ -82,24 +77,6 @@ def run_on_ranks(device, group=None):
     return [result.cpu() for result in results]
 
 
-def run_on_threads(device):
-    """A sanitizer runs one kernel at a time, so the hosts wait, and a barrier meets only itself."""
-    store = dist.HashStore()
-
-    def barrier(link, errand):
-        alone = link.station.backend.longs(3).zero_()  # No signals, rank 0, and round 0.
-        at = alone.data_ptr()
-        link.station.mover.barrier((at, at + 8, 1, 0, at + 16), 0, errand, 1)
-        assert alone.tolist() == [0, 0, 1]
-        link._board.swap(b"")
-
-    def run_rank(rank):
-        return run_on_ranks(device, dist.ProcessGroup(store, rank, 3))
-
-    with mock.patch.object(PeerLink, "barrier", barrier), ThreadPoolExecutor(3) as pool:
-        return [result for results in pool.map(run_rank, range(3)) for result in results]
-
-
 def assert_matches(found, expected):
     assert len(found) == len(expected)
     for ours, theirs in zip(found, expected, strict=True):
@@ -108,6 +85,8 @@ def assert_matches(found, expected):
 
 
 if __name__ == "__main__":
-    for each in (run, run_on_threads):
-        assert_matches(each("cuda"), each("cpu"))
+    with heterps.init(backend="gloo") as job:
+        assert_matches(run_on_ranks("cuda"), run_on_ranks("cpu"))
+    if job.rank == 0:
+        assert_matches(run("cuda"), run("cpu"))
     print("The GPU's results match the CPU's.")
