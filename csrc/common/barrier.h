@@ -7,6 +7,11 @@ namespace heterps {
 
 HPS_FN i64 blamed(i64 code, i64 rank) { return code | (rank + 1) << kFaultRankShift; }
 
+// A rank's error word as its peers hear of it. One that blames no rank is that rank's own.
+HPS_FN i64 told_by(i64 rank, i64 word) {
+  return word && !fault_rank(word) ? blamed(word, rank) : word;
+}
+
 enum Phase : i64 { kIdle, kInnerExchange, kInnerBarrier, kAllToAll, kNodeBarrier };
 
 struct Clock {
@@ -32,7 +37,7 @@ struct TickOp {
   }
 };
 
-// Carries a fatal fault along with a collective's data, which is rubbish if its sender had one.
+// Carries the error word along with a collective's data, as a barrier does with its signal.
 struct SealOp {
   const i64* seals;  // The address of a 32-bit word in each peer's share.
   i64 count;
@@ -41,11 +46,10 @@ struct SealOp {
   Fault fault;
 
   HPS_FN void operator()() const {
-    const i64 mine = is_fatal(*fault.word) ? *fault.word : 0;
     for (i64 peer = 0; peer < count; ++peer) {
       i32* seal = (i32*)seals[peer];
-      if (!opening) *seal = mine && !fault_rank(mine) ? blamed(mine, own_rank) : mine;
-      if (opening && is_fatal(*seal)) raise_fault(fault, *seal);
+      if (!opening) *seal = told_by(own_rank, *fault.word);
+      if (opening && *seal) raise_fault(fault, *seal);
     }
   }
 };
@@ -84,8 +88,7 @@ struct BarrierOp {
     return (u64*)signals[holder] + mine.round() % 2 * count + writer;
   }
   HPS_FN Signal next_signal() const {
-    const i64 mine = *fault.word;
-    return Signal::of(*round + 1, call, mine && !fault_rank(mine) ? blame(mine, own) : mine);
+    return Signal::of(*round + 1, call, told_by(ranks[own], *fault.word));
   }
   HPS_FN i64 blame(i64 code, i64 peer) const { return blamed(code, ranks[peer]); }
 

@@ -148,7 +148,7 @@ class Mover:
         self._run("barrier", ANY_FORMAT, 1, words)
 
     def seal(self, seals: Tensor, rank: int, opening: bool) -> None:
-        """Writes this rank's fatal fault, or 0, at those addresses; or takes on one from there."""
+        """Writes this rank's error word at those addresses, or takes on a fault from there."""
         words = (seals.data_ptr(), seals.numel(), opening, rank, *self._alarm.fault)
         self._run("seal", ANY_FORMAT, 1, words)
 

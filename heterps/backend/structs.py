@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 FOREIGN, MISSING = -2, -3
-BAD_LENGTHS, LATE, OUT_OF_STEP, ABORTED = 1, 4, 5, 6
+BAD_LENGTHS, LATE, OUT_OF_STEP = 1, 4, 5
 UNIFORM, NORMAL = 0, 1
 COLUMNS = ("vector", "element_state", "row_state")
 SLOT_BYTES = 16
@@ -41,9 +41,6 @@ class FaultWord(NamedTuple):
     def unpack(word: int) -> "FaultWord":
         rank = (word % 2**24 >> 3) - 1
         return FaultWord(word % 8, None if rank < 0 else rank, word >> 24)
-
-    def pack(self) -> int:
-        return self.code | (0 if self.rank is None else self.rank + 1) << 3 | self.operation << 24
 
 
 class StoreStruct(NamedTuple):

@@ -24,11 +24,6 @@ class Fault:
         self.words = (self.word.data_ptr(), self._mirror.address)
         self.raised = 0
 
-    def adopt(self, fault: FaultWord) -> None:
-        """Takes on a peer's fault. The device must have finished its work, and have none."""
-        self._mirror.words[0] = fault.pack()
-        self.word.fill_(fault.pack())
-
     def check_peers(self) -> None:
         """As `check`, for a fatal fault alone. Any other must wait until all ranks can raise it."""
         if (word := int(self._mirror.words[0])) & LATE:

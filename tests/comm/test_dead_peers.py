@@ -18,7 +18,7 @@ from jobs import LAYOUTS, Job, Shape, with_jobs
 
 import heterps
 from heterps.backend import backend_for
-from heterps.backend.structs import LATE, FaultWord
+from heterps.backend.structs import LATE
 from heterps.comm.exchange.barrier import Errand
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.trip import Trip
@@ -156,7 +156,7 @@ def relay_after_a_missed_barrier(job, moment):
     before = copied_state(table)
 
     def miss_barrier(*arguments):  # A GPU's host is ahead, and does not know yet.
-        table.comm._fault.word.fill_(FaultWord(LATE, 7, Errand.PUSH).pack())
+        table.comm._fault.word.fill_(LATE | (7 + 1) << 3 | Errand.PUSH << 24)  # Rank 7 was late.
         return original(*arguments)
 
     def step():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from heterps.backend.exchange import PACKET_FLOATS, Codec, Parts, Phase, Wire
 from heterps.backend.operands import KeyList, Segments, Source
-from heterps.backend.structs import FaultWord, pack_words
+from heterps.backend.structs import pack_words
 from heterps.comm.exchange.link import Crossing, Link, Station, Terms, Writer
 from heterps.comm.exchange.meter import timed
 from heterps.comm.job.ring import Ring
@@ -21,7 +21,7 @@ from heterps.comm.job.topology import Hop
 class _Side(NamedTuple):
     """The keys that this rank sent, or those that it received."""
 
-    counts: NDArray[np.int64]
+    counts: NDArray[np.int32]
     """[peers, stores]"""
     starts: Tensor
     """[stores, peers + 1]"""
@@ -51,14 +51,24 @@ class CollectiveLink(Link):
 
     def largest(self, words: Tensor) -> Tensor:
         sealed = torch.nn.functional.pad(words, (0, 1))
-        seal = self.station.backend.constant(pack_words([sealed.data_ptr() + words.nbytes]))
+        seal = self._last_column(sealed[None])
         with self._sealed(self.waiting, seal, seal):
             self.ring.all_reduce(sealed, "max")
         return sealed[:-1]
 
+    def _last_column(self, matrix: Tensor) -> Tensor:
+        """Its addresses. The matrix is contiguous."""
+        first, row_bytes = matrix[0, -1].data_ptr(), matrix[0].nbytes
+        return self.station.backend.constant(
+            pack_words(range(first, first + matrix.nbytes, row_bytes))
+        )
+
     @contextlib.contextmanager
     def _sealed(self, phase: Phase, outgoing: Tensor, incoming: Tensor) -> Iterator[None]:
-        """The host sends on before it knows whether the device's last barrier was passed."""
+        """The error word goes with the data, so that all ranks stop before the same update.
+
+        The host cannot send it: it runs ahead, and does not know of a barrier that was missed.
+        """
         mover, rank = self.station.mover, self.ranks[self.own]
         mover.seal(outgoing, rank, opening=False)
         with timed(mover, phase):
@@ -66,18 +76,15 @@ class CollectiveLink(Link):
         mover.seal(incoming, rank, opening=True)
         self.station.fault.check_peers()
 
+    @torch.inference_mode(False)  # gloo writes to `theirs` from a thread of its own.
     def swap_counts(self, starts: Tensor) -> tuple[_Side, _Side]:
-        """The error word goes with the counts, so that all ranks stop before the same update."""
-        fault, peers = self.station.fault, len(self.ranks)
-        ours = torch.cat((starts.diff().T, fault.word.expand(peers, 1)), 1)
-        with timed(self.station.mover, self.waiting):
-            theirs = self.ring.all_to_all(ours)
-        sent, received = torch.stack((ours, theirs)).cpu().numpy()
-        fault.check_peers()
-        if not sent[0, -1] and (faulty := np.flatnonzero(received[:, -1])).size:
-            word = FaultWord.unpack(int(received[faulty[0], -1]))
-            fault.adopt(word._replace(rank=self.ranks[faulty[0]]) if word.rank is None else word)
-            fault.check_peers()
+        both = starts.new_empty(2, len(self.ranks), len(starts) + 1)
+        ours, theirs = both
+        ours[:, :-1] = starts.diff().T
+        with self._sealed(self.waiting, self._last_column(ours), self._last_column(theirs)):
+            self.ring.all_to_all(ours, out=theirs)
+        sent, received = both.cpu().numpy()
+        self.station.fault.check_peers()
         their_starts = torch.zeros_like(starts)
         their_starts[:, 1:] = theirs[:, :-1].T.cumsum(1)
         return _Side(sent[:, :-1], starts), _Side(received[:, :-1], their_starts)
