@@ -4,13 +4,16 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 from cuda.bindings import driver
 from torch import Tensor
 
 from heterps.errors import BackendError
+
+T = TypeVar("T")
 
 # Addresses reserved for each byte mapped, so that the pages seldom move to a larger range.
 _RESERVE_FACTOR = 8
@@ -49,6 +52,22 @@ def release_with(owner: object, device: torch.device, release: Callable[[], obje
                 its_release()
 
     weakref.finalize(owner, finalize).atexit = False
+
+
+def reclaiming(allocate: Callable[[], T]) -> T:
+    """Tries once more if memory is short, since torch may be holding some that it does not use."""
+    try:
+        return allocate()
+    except MemoryError:
+        torch.cuda.empty_cache()
+        return allocate()
+
+
+def view_bytes(owner: object, device: torch.device, address: int, size: int) -> Tensor:
+    """A tensor that keeps the memory's owner alive."""
+    layout = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    holder = SimpleNamespace(owner=owner, __cuda_array_interface__=layout)
+    return torch.as_tensor(holder, device=device)
 
 
 class _Mapping:
@@ -122,23 +141,10 @@ class DeviceRegion:
     def resize(self, size: int) -> None:
         with torch.cuda.device(self._device):
             self._mapping.shrink(size)
-            try:
-                self._mapping.grow(size)
-            except MemoryError:
-                torch.cuda.empty_cache()  # torch may be holding memory that it does not use.
-                self._mapping.grow(size)
+            reclaiming(lambda: self._mapping.grow(size))
         self.size = size
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, object]:
-        return {
-            "shape": (self.size,),
-            "typestr": "|u1",
-            "data": (self.address, False),
-            "version": 2,
-        }
 
     def view(self) -> Tensor:
         if not self.size:
             return torch.empty(0, dtype=torch.uint8, device=self._device)
-        return torch.as_tensor(self, device=self._device)
+        return view_bytes(self, self._device, self.address, self.size)

@@ -9,7 +9,13 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from heterps.backend.device_memory import checked, primary_context, release_with
+from heterps.backend.device_memory import (
+    checked,
+    primary_context,
+    reclaiming,
+    release_with,
+    view_bytes,
+)
 from heterps.errors import BackendError
 
 # The driver packs smaller allocations into one page, and would export the whole page.
@@ -33,24 +39,15 @@ class _Block:
     def __init__(self, device: torch.device, address: int, size: int) -> None:
         self._device, self.address, self.size, self.handle = device, address, size, ""
 
-    @property
-    def __cuda_array_interface__(self) -> dict[str, object]:
-        data = (self.address, False)
-        return {"shape": (self.size,), "typestr": "|u1", "data": data, "version": 2}
-
     def view(self) -> Tensor:
-        return torch.as_tensor(self, device=self._device)
+        return view_bytes(self, self._device, self.address, self.size)
 
 
 def share(device: torch.device, size: int) -> _Block:
     """Not from torch's allocator, whose expandable segments have no IPC handles."""
     size = -(-size // _PAGE) * _PAGE
     with _current(device):
-        try:
-            address = int(checked(driver.cuMemAlloc(size)))
-        except MemoryError:
-            torch.cuda.empty_cache()
-            address = int(checked(driver.cuMemAlloc(size)))
+        address = int(reclaiming(lambda: checked(driver.cuMemAlloc(size))))
         block = _Block(device, address, size)
         release_with(block, device, lambda: driver.cuMemFree(address))
         handle = checked(driver.cuIpcGetMemHandle(address))

@@ -10,7 +10,7 @@ from heterps.backend.operands import Absent, Distinct, KeyList
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.link import Terms
 from heterps.comm.exchange.pull import Share, pull_across
-from heterps.comm.exchange.trip import Trip, summing
+from heterps.comm.exchange.trip import Trip, copying, summing
 from heterps.table.checks import row_matrix
 from heterps.table.hash_table import HashTable
 from heterps.table.plan import Batch, Mode
@@ -98,11 +98,9 @@ class SpreadTable:
         count = distinct.list.size()
         values = chunk.values[len(chunk.keys) - 1 - distinct.first_positions[:count].long()]
         trip = self._route(distinct.list)
-
-        def write(slots: Tensor, to: Tensor) -> None:
-            self._backend.accumulate(distinct.list, values, slots, None, to)
-
-        return trip.targets[0].keys, trip.carry_values(write)
+        return trip.targets[0].keys, trip.carry_values(
+            copying(self._backend, distinct.list, values)
+        )
 
     def erase(self, keys: Tensor) -> None:
         operation = self._operation("erase")

@@ -69,9 +69,12 @@ class Ledger:
 
     def compact(self) -> None:
         """Lets go of the output gradients, keeping their sums."""
-        if self._gradients:
+        self._compact(self._gradients)
+
+    def _compact(self, recorded: dict[Store, Gradients]) -> None:
+        if recorded:
             self._check_capture()
-        for gradients in self._gradients.values():
+        for gradients in recorded.values():
             gradients.compact()
 
     def discard(self) -> None:

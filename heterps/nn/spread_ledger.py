@@ -13,7 +13,7 @@ from heterps.backend.operands import KeyList
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.link import Terms, Writer
 from heterps.comm.exchange.pull import SpreadPlan
-from heterps.comm.exchange.trip import Trip, summing
+from heterps.comm.exchange.trip import Trip, copying, summing
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import PeerError
 from heterps.nn.ledger import Ledger
@@ -47,10 +47,7 @@ class SpreadLedger(Ledger):
         self._expecting = True
 
     def compact(self) -> None:
-        if self._unsent:
-            self._check_capture()
-        for gradients in self._unsent.values():
-            gradients.compact()
+        self._compact(self._unsent)
 
     def discard(self) -> None:
         super().discard()
@@ -176,4 +173,4 @@ class SpreadLedger(Ledger):
         if gradients is None:
             return KeyList(backend.longs(0), backend.ints(0), 0), lambda slots, to: None
         keys, sums = gradients.sums()
-        return keys, lambda slots, to: backend.accumulate(keys, sums, slots, None, to)
+        return keys, copying(backend, keys, sums)

@@ -27,6 +27,10 @@ def summing(backend: Backend, terms: Terms) -> Writer:
     return lambda slots, to: backend.reduce_into(*terms, slots, to)
 
 
+def copying(backend: Backend, keys: KeyList, rows: Tensor) -> Writer:
+    return lambda slots, to: backend.accumulate(keys, rows, slots, None, to)
+
+
 def last_terms(keys: KeyList, segments: Segments) -> Segments:
     """Segments that keep only each key's last occurrence. Waits for the device."""
     count = keys.size()
