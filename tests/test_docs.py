@@ -1,6 +1,4 @@
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import jobs
@@ -20,12 +18,7 @@ def test_the_readmes_example_prints_what_it_says(capsys):
 
 def test_the_example_for_many_ranks_prints_what_it_says(tmp_path):
     (script := tmp_path / "train.py").write_text(example := examples("docs/ranks.md")[0])
-    done = subprocess.run(
-        [*jobs.launch_command("torchrun", 2), script],
-        env=os.environ | jobs.ENVIRONMENT,
-        capture_output=True,
-        text=True,
-    )
+    done = jobs.launch("torchrun", 2, script)
     assert done.returncode == 0, done.stderr
     assert example.endswith(f"# {done.stdout.strip()}, on two ranks\n")
 

@@ -1,9 +1,7 @@
 import json
-import os
-import subprocess
 
 import pytest
-from jobs import ENVIRONMENT, Shape, launch_command, on_ranks
+from jobs import Shape, launch, on_ranks
 
 from heterps import HeterComm
 from heterps.cli import cluster
@@ -19,21 +17,8 @@ from heterps.cli.doctor import doctor
     ],
 )
 def test_doctor_checks_a_job_and_rank_0_reports(shape):
-    done = subprocess.run(
-        [
-            *launch_command(shape.launcher, 4),
-            "-m",
-            "heterps",
-            "doctor",
-            "--cluster",
-            "--json",
-            "--device",
-            shape.device,
-        ],
-        env=os.environ | ENVIRONMENT | {"HETERPS_RANKS_PER_NODE": "2"},
-        capture_output=True,
-        text=True,
-    )
+    command = ["-m", "heterps", "doctor", "--cluster", "--json", "--device", shape.device]
+    done = launch(shape.launcher, 4, *command, HETERPS_RANKS_PER_NODE="2")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {
         "ranks": 4,

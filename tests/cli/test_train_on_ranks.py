@@ -26,20 +26,7 @@ def alone(*arguments: object) -> dict:
 
 
 def launch(launcher: str, ranks: int, *arguments: object) -> subprocess.CompletedProcess[str]:
-    line = [*jobs.launch_command(launcher, ranks), "-m", "heterps", "train", "--json"]
-    with subprocess.Popen(
-        [*line, *map(str, arguments)],
-        env=os.environ | jobs.ENVIRONMENT,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as job:
-        try:
-            output = job.communicate(timeout=jobs.PATIENCE)
-        finally:
-            job.terminate()  # Unlike a kill, this lets the launcher end its ranks.
-    return subprocess.CompletedProcess(line, job.returncode, *output)
+    return jobs.launch(launcher, ranks, "-m", "heterps", "train", "--json", *arguments)
 
 
 def assert_same_as_alone(launcher: str, ranks: int, *arguments: object, within: float) -> dict:

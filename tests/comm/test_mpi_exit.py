@@ -1,8 +1,5 @@
 """MPI_Finalize waits for all ranks, and must not keep a failed job alive."""
 
-import os
-import subprocess
-
 import jobs
 import pytest
 
@@ -35,11 +32,5 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_job_under_mpirun_ends_with_the_right_status(case):
     code, status, printed = CASES[case]
-    line = [*jobs.launch_command("mpirun", 2), "-c", f"import sys, time, heterps\n{code}"]
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(line, env=os.environ | jobs.ENVIRONMENT, **options) as job:
-        try:
-            output, _ = job.communicate(timeout=jobs.PATIENCE)
-        finally:
-            job.terminate()
-    assert (job.returncode, printed in output) == (status, True)
+    job = jobs.launch("mpirun", 2, "-c", f"import sys, time, heterps\n{code}")
+    assert (job.returncode, printed in job.stdout) == (status, True)

@@ -130,6 +130,24 @@ def launch_command(launcher, ranks):
     return ["mpirun", *options, "-n", str(ranks), sys.executable]
 
 
+def launch(launcher, ranks, *arguments, **environment):
+    """Runs Python with these arguments on each rank, to the end."""
+    line = [*launch_command(launcher, ranks), *map(str, arguments)]
+    with subprocess.Popen(
+        line,
+        env=os.environ | ENVIRONMENT | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as job:
+        try:
+            output = job.communicate(timeout=PATIENCE)
+        finally:
+            job.terminate()  # Unlike a kill, this lets the launcher end its ranks.
+    return subprocess.CompletedProcess(line, job.returncode, *output)
+
+
 class Job:
     def __init__(self, shape, emulate=False, environment=None, commands=None, init=True):
         """`commands` stands in for the launcher's. Without `init`, the tests join the job."""
