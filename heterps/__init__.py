@@ -1,6 +1,8 @@
 """Embedding tables for PyTorch recommenders, keyed by raw 64-bit ids."""
 
 from heterps import rules
+from heterps.comm.dense.allreduce import CustomAllreduce
+from heterps.comm.dense.hook import allreduce_hook
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.launch import init
@@ -24,6 +26,7 @@ __all__ = [
     "CapacityError",
     "Communicator",
     "Constant",
+    "CustomAllreduce",
     "Embedding",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
@@ -40,6 +43,7 @@ __all__ = [
     "TableConfig",
     "Topology",
     "Uniform",
+    "allreduce_hook",
     "dedup",
     "init",
     "join",

@@ -50,8 +50,24 @@ def run(device):
     return [result.cpu() for result in results]
 
 
+def run_allreduce(communicator):
+    """One shot, two, and the library, each from ordinary and registered memory, and with a norm."""
+    generator, results = torch.Generator().manual_seed(communicator.rank), []
+    with heterps.CustomAllreduce(communicator, one_shot_bytes=2**13, max_bytes=2**16) as allreduce:
+        for rows, hidden in ((3, 1027), (24, 1027), (33, 1027), (70, 64)):
+            x, residual = torch.randn(2, rows, hidden, generator=generator).half()
+            for own in (
+                x.to(allreduce.device, copy=True),
+                allreduce.buffer(x.shape, x.dtype).copy_(x),
+            ):
+                added, weight = residual.to(own, copy=True), residual[0].to(own, copy=True)
+                results += [allreduce.all_reduce_rms_norm(own, added, weight), added]
+                results.append(allreduce.all_reduce(own, "mean").clone())
+    return results
+
+
 def run_on_ranks(device):
-    """Two of the three ranks share a node."""
+    """Two of the three ranks share a node, and at the end all do."""
     topology = heterps.Topology([[0, 2], [1]])
     with heterps.Communicator(device=device, rings=0, topology=topology) as communicator:
         generator, results = torch.Generator().manual_seed(communicator.rank), []
@@ -74,6 +90,9 @@ def run_on_ranks(device):
                 results += [optimizer.clip_grad_norm_(1.0)] if clips else []
                 optimizer.step()
             results += module.comm._shard("a").export()
+        results += run_allreduce(communicator)
+    with heterps.Communicator(device=device, rings=0) as communicator:
+        results += run_allreduce(communicator)
     return [result.cpu() for result in results]
 
 

@@ -1,3 +1,5 @@
+import ast
+import inspect
 import os
 import subprocess
 import sys
@@ -46,6 +48,17 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def in_own_process(function, *arguments):
+    """Calls a test module's function where CUDA has not started, so that it gets enough queues."""
+    path = Path(inspect.getfile(function))
+    code = (
+        "from heterps.bench.local_ranks import ask_for_queues; ask_for_queues()\n"
+        f"from heterps import *; sys.path.append({str(path.parent)!r}); import {path.stem}\n"
+        f"print(repr({path.stem}.{function.__name__}(*{arguments!r})))"
+    )
+    return ast.literal_eval(run_python(code))
 
 
 class ClickModel(torch.nn.Module):

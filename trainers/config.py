@@ -22,6 +22,7 @@ class TrainConfig:
         lr: Adagrad's rate for the embedding rows.
         dense_lr: Adam's rate for the dense layers.
         seed: Decides the initial weights and the order of the samples.
+        allreduce: What averages the dense gradients: "torch" is DDP's own, and "custom" heterps's.
     """
 
     model: str = "deepfm"
@@ -32,6 +33,7 @@ class TrainConfig:
     lr: float = 0.025
     dense_lr: float = 1e-3
     seed: int = 0
+    allreduce: str = "torch"
 
     def __post_init__(self) -> None:
         for name in ("dim", "epochs", "patience", "batch_size", "lr", "dense_lr"):
@@ -42,3 +44,5 @@ class TrainConfig:
                 raise ValueError(f"{name} is {value}; it must be at most {most}")
         if not 0 <= self.seed < 2**63:
             raise ValueError(f"seed is {self.seed}; it must be from 0 to 2^63-1")
+        if self.allreduce not in ("torch", "custom"):
+            raise ValueError(f"allreduce is {self.allreduce!r}; it must be 'torch' or 'custom'")

@@ -82,7 +82,7 @@ def fit(
 
     Without `valid`, all of `config.epochs` run and the last counts as the best.
     """
-    replica = DistributedDataParallel(model) if model.communicator.world_size > 1 else model
+    replica = _replicate(model, config)
     dense = torch.optim.Adam(model.parameters(), lr=config.dense_lr)
     optimizer = heterps.Optimizer(model, dense=dense)
     random = np.random.default_rng(config.seed)
@@ -124,6 +124,16 @@ def evaluate(model: ClickModel, log: Share) -> Scores:
     if not np.isfinite(logits).all():
         raise DivergedError
     return Scores(auc(labels, logits), log_loss(labels, logits))
+
+
+def _replicate(model: ClickModel, config: TrainConfig) -> torch.nn.Module:
+    if model.communicator.world_size == 1:
+        return model
+    replica = DistributedDataParallel(model)
+    if config.allreduce == "custom":
+        allreduce = heterps.CustomAllreduce(model.communicator)
+        replica.register_comm_hook(allreduce, heterps.allreduce_hook)
+    return replica
 
 
 def _train_epoch(

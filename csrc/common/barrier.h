@@ -59,36 +59,36 @@ struct Signal {
   u64 bits;
 
   static HPS_FN Signal of(i64 round, i64 call, i64 fault) {
-    return {(u64)round << 40 | ((u64)call & 0xFFFF) << 24 | ((u64)fault & 0xFFFFFF)};
+    return {(u64)round << 56 | (u64)(u32)call << 24 | ((u64)fault & 0xFFFFFF)};
   }
-  HPS_FN u64 round() const { return bits >> 40; }
-  HPS_FN u64 call() const { return (bits >> 24) & 0xFFFF; }
+  HPS_FN u64 round() const { return bits >> 56; }
+  HPS_FN u32 call() const { return bits >> 24; }
   HPS_FN i64 fault() const { return bits & 0xFFFFFF; }
 };
 
-// Each rank has two rows of signals, with a word for each peer. A peer can be one round ahead, and
-// then writes the other row. Rounds are only compared for equality, so they may wrap.
+// Ranks meet in lanes, which are independent of one another. For each lane, a rank has two rows of
+// signals, with a word for each peer. A peer can be one round ahead, and then writes the other row.
+// So no signal is more than two rounds old, and rounds may wrap.
 //
 // A fault travels with the signal, so that all ranks stop writing before the same update.
-struct BarrierOp {
+struct Meeting {
   const i64* signals;  // Each peer's address, or 0 if it is not linked to this rank.
   const i64* ranks;    // Each peer's rank in the job.
   i64 count;
   i64 own;
-  i64* round;  // The last one. It lives beside the signals, so that a graph can advance it.
-  i64 call;
-  i64 operation;
-  i64 patience;  // In nanoseconds.
+  i64* rounds;  // Each lane's last. They live on the device, so that a graph can advance them.
   const volatile i64* aborted;
   Fault fault;
-  Clock clock;
+  i64 patience;  // In nanoseconds.
+  i64 operation;
+  i64 call;
 
   HPS_FN bool linked(i64 peer) const { return peer < count && peer != own && signals[peer]; }
-  HPS_FN u64* word(i64 holder, i64 writer, Signal mine) const {
-    return (u64*)signals[holder] + mine.round() % 2 * count + writer;
+  HPS_FN u64* word(i64 lane, i64 holder, i64 writer, Signal mine) const {
+    return (u64*)signals[holder] + (2 * lane + mine.round() % 2) * count + writer;
   }
-  HPS_FN Signal next_signal() const {
-    return Signal::of(*round + 1, call, told_by(ranks[own], *fault.word));
+  HPS_FN Signal signal(i64 round, i64 word) const {
+    return Signal::of(round, call, word ? told_by(ranks[own], word) : 0);
   }
   HPS_FN i64 blame(i64 code, i64 peer) const { return blamed(code, ranks[peer]); }
 
@@ -106,6 +106,11 @@ struct BarrierOp {
   HPS_FN void report(i64 found) const {
     if (found) raise_fault(fault, found | operation << kFaultOperationShift);
   }
+};
+
+// A meeting by itself, in lane 0.
+struct BarrierOp : Meeting {
+  Clock clock;
 };
 
 }  // namespace heterps

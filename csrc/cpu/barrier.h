@@ -34,23 +34,31 @@ bool wait_until(i64 deadline, Done done) {
 inline void tick(const Context&, const TickOp& op) { op(now()); }
 
 // Release and acquire put each rank's earlier writes before its peers' later reads.
-inline void barrier(const Context&, const BarrierOp& op) {
-  const i64 start = now();
-  op.clock.end(kInnerExchange, start);
-  const Signal mine = op.next_signal();
-  for (i64 peer = 0; peer < op.count; ++peer) {
-    if (op.linked(peer)) __atomic_store_n(op.word(peer, op.own, mine), mine.bits, __ATOMIC_RELEASE);
+inline void announce(const Meeting& meeting, Signal mine) {
+  for (i64 peer = 0; peer < meeting.count; ++peer) {
+    if (!meeting.linked(peer)) continue;
+    __atomic_store_n(meeting.word(0, peer, meeting.own, mine), mine.bits, __ATOMIC_RELEASE);
   }
-  for (i64 peer = 0; peer < op.count; ++peer) {
-    if (!op.linked(peer)) continue;
+}
+
+inline void attend(const Meeting& meeting) {
+  const i64 deadline = now() + meeting.patience;
+  const Signal mine = meeting.signal(++*meeting.rounds, *meeting.fault.word);
+  announce(meeting, mine);
+  for (i64 peer = 0; peer < meeting.count; ++peer) {
+    if (!meeting.linked(peer)) continue;
     Signal theirs;
-    wait_until(start + op.patience, [&] {
-      theirs = {__atomic_load_n(op.word(op.own, peer, mine), __ATOMIC_ACQUIRE)};
-      return op.ends_wait(mine, theirs) || *op.aborted;
+    wait_until(deadline, [&] {
+      theirs = {__atomic_load_n(meeting.word(0, meeting.own, peer, mine), __ATOMIC_ACQUIRE)};
+      return meeting.ends_wait(mine, theirs) || *meeting.aborted;
     });
-    op.report(op.verdict(peer, mine, theirs));
+    meeting.report(meeting.verdict(peer, mine, theirs));
   }
-  ++*op.round;
+}
+
+inline void barrier(const Context&, const BarrierOp& op) {
+  op.clock.end(kInnerExchange, now());
+  attend(op);
   op.clock.end(kInnerBarrier, now());
 }
 

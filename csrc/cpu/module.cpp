@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "allreduce.h"
 #include "barrier.h"
 #include "exchange.h"
 #include "index.h"
@@ -46,6 +47,9 @@ template <class Element>
 py::cpp_function element_operation(const std::string& name, int dim, const std::string& rule) {
   HPS_OFFER(pool, <Element>)
   HPS_OFFER(send_rows, <Element>)
+  HPS_OFFER(all_reduce, <Element>)
+  HPS_OFFER(all_reduce_norm, <Element>)
+  HPS_OFFER(add_norm, <Element>)
 #define HPS_TRY(Rule) \
   if (rule == #Rule) return rule_operation<Element, Rule>(name, dim);
   HPS_FOR_EACH_RULE(HPS_TRY)
@@ -55,7 +59,10 @@ py::cpp_function element_operation(const std::string& name, int dim, const std::
 
 py::cpp_function operation(const std::string& name, int dim, const std::string& element,
                            const std::string& rule) {
-  if (dim < 1 || dim > kMaxDim) throw std::invalid_argument("dim is out of range");
+  const bool norms = name == "all_reduce_norm" || name == "add_norm";
+  if (dim < 1 || dim > (norms ? kMaxHidden : kMaxDim)) {
+    throw std::invalid_argument("dim is out of range");
+  }
   HPS_OFFER(offsets) HPS_OFFER(expand) HPS_OFFER(divisors) HPS_OFFER(dedup) HPS_OFFER(group)
   HPS_OFFER(find) HPS_OFFER(erase) HPS_OFFER(list) HPS_OFFER(rehash) HPS_OFFER(settle)
   HPS_OFFER(weight_grad) HPS_OFFER(reduce) HPS_OFFER(accumulate) HPS_OFFER(squares)

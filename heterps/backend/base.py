@@ -210,6 +210,17 @@ class Backend(ABC):
         """An operation that needs no scratch memory, over at most `items` items."""
 
     @abstractmethod
+    def most_crews(self, sharers: int) -> int:
+        """How many crews of an allreduce may run at once, if that many ranks share the device."""
+
+    @abstractmethod
+    def load(self, name: str, row: RowFormat) -> None:
+        """Does ahead of time what an operation's first run would, which may wait for the device."""
+
+    @abstractmethod
+    def _run_crews(self, name: str, row: RowFormat, crews: int, words: Words) -> None: ...
+
+    @abstractmethod
     def _offsets(self, words: Words, bags: Bags, keys: int) -> None: ...
 
     @abstractmethod

@@ -23,12 +23,12 @@ _operation = functools.cache(operation)
 
 
 def _call(name: str, words: Words, row: RowFormat = ANY_FORMAT) -> None:
-    _operation(name, *row)(torch.get_num_threads(), words)
+    _operation(name, row.dim, row.element, row.rule)(torch.get_num_threads(), words)
 
 
 def meet(words: Words) -> None:
     """The hosts' barrier, which ranks use whatever their device. The words are a MeetOp."""
-    _operation("meet", *ANY_FORMAT)(1, words)
+    _call("meet", words)
 
 
 class CpuBackend(Backend):
@@ -39,6 +39,15 @@ class CpuBackend(Backend):
         ctypes.memmove(to, data, len(data))
 
     def _run(self, name: str, row: RowFormat, items: int, words: Words) -> None:
+        _call(name, words, row)
+
+    def most_crews(self, sharers: int) -> int:
+        return 1
+
+    def load(self, name: str, row: RowFormat) -> None:
+        return
+
+    def _run_crews(self, name: str, row: RowFormat, crews: int, words: Words) -> None:
         _call(name, words, row)
 
     def _offsets(self, words: Words, bags: Bags, keys: int) -> None:

@@ -20,6 +20,7 @@ from heterps.backend.operands import (
     Source,
     Words,
     address,
+    ceil_div,
 )
 from heterps.backend.runtime import Runtime
 from heterps.backend.structs import PIECE
@@ -29,6 +30,11 @@ BLOCK = 256  # block.cuh
 _BAG_TILE, _HINT_SPACING = 2048, 32  # bags.cu
 _DEDUP_TILE = 1024  # dedup.cu
 _MAX_DIGIT_BITS, _MAX_ROUNDS = 11, 16  # group.cu
+_CREWS_FITTING = 3  # crew.cuh
+
+# This many blocks keep over a megabyte of loads in flight, which covers a link's latency. More
+# would only take room from the kernels that run beside an allreduce.
+_MOST_CREWS = 96
 
 # Kernels stride over their items, and often the host has only a loose bound on those. This many
 # blocks a multiprocessor balance the load, and cost little if most of them find nothing to do.
@@ -45,10 +51,6 @@ _SHORT_BAG_KEYS, _SHORT_BAG_DIM = 1.5, 256
 _TEAM_KERNELS = frozenset(
     {"assign", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}
 )
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _lanes(dim: int) -> int:
@@ -76,6 +78,9 @@ class Launcher(Runtime):
     multiprocessors: int
 
     @abstractmethod
+    def load(self, kernel: str, row: RowFormat) -> None: ...
+
+    @abstractmethod
     def launch(self, kernel: str, row: RowFormat, blocks: int, words: Words) -> None:
         """Launches on torch's current stream."""
 
@@ -94,7 +99,7 @@ class CudaBackend(Backend):
         self._most_blocks = _BLOCKS_EACH * launcher.multiprocessors
 
     def _blocks(self, threads: int) -> int:
-        return min(_ceil_div(threads, BLOCK), self._most_blocks) or 1
+        return min(ceil_div(threads, BLOCK), self._most_blocks) or 1
 
     def upload(self, to: int, data: bytes) -> None:
         for start in range(0, len(data), 8 * BLOCK):
@@ -106,8 +111,18 @@ class CudaBackend(Backend):
         threads = items * _lanes(row.dim) if name in _TEAM_KERNELS else items
         self._launch(name, row, self._blocks(threads), words)
 
+    def most_crews(self, sharers: int) -> int:
+        multiprocessors = self._launcher.multiprocessors
+        return min(_MOST_CREWS, multiprocessors, _CREWS_FITTING * multiprocessors // sharers) or 1
+
+    def load(self, name: str, row: RowFormat) -> None:
+        self._launcher.load(name, row)
+
+    def _run_crews(self, name: str, row: RowFormat, crews: int, words: Words) -> None:
+        self._launch(name, row, crews, words)
+
     def _offsets(self, words: Words, bags: Bags, keys: int) -> None:
-        tiles = _ceil_div(bags.count, _BAG_TILE) or 1
+        tiles = ceil_div(bags.count, _BAG_TILE) or 1
         tile_sums, bags.hints = self.longs(tiles), self.ints(keys // _HINT_SPACING + 1)
         words = (*words, tile_sums.data_ptr(), bags.hints.data_ptr())
         self._launch("sum_lengths", ANY_FORMAT, tiles, words)
@@ -117,7 +132,7 @@ class CudaBackend(Backend):
         self._launch("expand", ANY_FORMAT, self._blocks(keys), (*words, address(bags.hints)))
 
     def _dedup(self, words: Words, keys: int) -> None:
-        tiles = _ceil_div(keys, _DEDUP_TILE) or 1
+        tiles = ceil_div(keys, _DEDUP_TILE) or 1
         slots, marks = 2 * keys + 2, 2 * tiles * _DEDUP_TILE // 32
         scratch = torch.zeros(2 + slots + marks + tiles, dtype=torch.int32, device=self.device)
         at = scratch.data_ptr()
@@ -129,10 +144,10 @@ class CudaBackend(Backend):
     def _sort(self, ids: Tensor, bound: int, bound_at: int, counter: int = 0) -> _Sort:
         """Sorts positions by their ids, and zeroes the word at `counter`, if there is one."""
         keys, bits = ids.numel(), bound.bit_length() or 1
-        passes = _ceil_div(bits, _MAX_DIGIT_BITS)
-        radix = 1 << _ceil_div(bits, passes)
+        passes = ceil_div(bits, _MAX_DIGIT_BITS)
+        radix = 1 << ceil_div(bits, passes)
         rounds = _MAX_ROUNDS if keys > _SMALL_SORT else _MAX_ROUNDS // 4
-        tiles = _ceil_div(keys, BLOCK * rounds) or 1
+        tiles = ceil_div(keys, BLOCK * rounds) or 1
 
         # Two arrays of entries, each tile's offsets, each digit's total, and two counts.
         scratch = self.ints(4 * keys + (tiles + 1) * radix + 2)
@@ -145,7 +160,7 @@ class CudaBackend(Backend):
             this = (*sort, counter or kept + 4, number, source, target)
             launches += [
                 ("count_digits", tiles, this),
-                ("scan_digits", _ceil_div(radix, 8), (*this, tiles)),
+                ("scan_digits", ceil_div(radix, 8), (*this, tiles)),
                 ("scatter_digits", tiles, this),
             ]
             source, target = target, source
@@ -178,7 +193,7 @@ class CudaBackend(Backend):
         short = keys_a_bag <= _SHORT_BAG_KEYS and row.dim <= _SHORT_BAG_DIM
         kernel = "pool_unborn" if unborn else "pool_short" if short else "pool_long"
         threads = bags if kernel == "pool_short" else bags * _lanes(row.dim)
-        self._launch(kernel, row, _ceil_div(threads, BLOCK) or 1, words)
+        self._launch(kernel, row, ceil_div(threads, BLOCK) or 1, words)
 
     def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
         partials, pieces = self.floats(_most_pieces(segments.count), row.dim), segments.pieces

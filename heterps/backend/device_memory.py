@@ -1,9 +1,10 @@
 """GPU memory that grows in place, by mapping more pages behind a reserved range of addresses."""
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -34,6 +35,15 @@ def checked(result: tuple[Any, ...]) -> Any:
 def primary_context(index: int) -> int:
     checked(driver.cuInit(0))
     return int(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index)))))
+
+
+@contextlib.contextmanager
+def current(device: torch.device) -> Iterator[None]:
+    checked(driver.cuCtxPushCurrent(primary_context(device.index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
 
 
 def release_with(owner: object, device: torch.device, release: Callable[[], object]) -> None:

@@ -12,7 +12,13 @@ from cuda.bindings import driver
 from heterps.backend import ipc, jit
 from heterps.backend.base import ANY_FORMAT
 from heterps.backend.cuda import BLOCK, Launcher
-from heterps.backend.device_memory import DeviceRegion, checked, primary_context, release_with
+from heterps.backend.device_memory import (
+    DeviceRegion,
+    checked,
+    current,
+    primary_context,
+    release_with,
+)
 from heterps.backend.operands import RowFormat, Words
 from heterps.backend.runtime import Event, Mirror, Shared
 
@@ -37,6 +43,24 @@ def _function(index: int, kernel: str, row: RowFormat) -> Any:
 _stream_handle = functools.lru_cache(maxsize=256)(driver.CUstream)
 
 
+class _Sequence:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._index = device, device.index
+        self._last = torch.cuda.current_stream(device)
+        self._handle = self._last.cuda_stream
+
+    def __call__(self) -> None:
+        if torch._C._cuda_getCurrentRawStream(self._index) == self._handle:
+            return
+        stream, capturing = torch.cuda.current_stream(self._device), []
+        for each in (self._last, stream):
+            with torch.cuda.stream(each):
+                capturing.append(torch.cuda.is_current_stream_capturing())
+        if capturing[0] == capturing[1]:  # A graph cannot depend on work outside it.
+            stream.wait_stream(self._last)
+        self._last, self._handle = stream, stream.cuda_stream
+
+
 class Driver(Launcher):
     def __init__(self, device: torch.device) -> None:
         properties = torch.cuda.get_device_properties(device)
@@ -50,6 +74,10 @@ class Driver(Launcher):
     def _side_stream(self) -> torch.cuda.Stream:
         # Its short kernels depend on one another, so each should go ahead of the pull's blocks.
         return torch.cuda.Stream(self.device, priority=-1)
+
+    def load(self, kernel: str, row: RowFormat) -> None:
+        with current(self.device):
+            _function(self._index, kernel, row)
 
     def launch(self, kernel: str, row: RowFormat, blocks: int, words: Words) -> None:
         # torch.cuda.current_stream() would cost as much as the launch.
@@ -111,6 +139,9 @@ class Driver(Launcher):
     def event(self) -> Event:
         event: Event = torch.cuda.current_stream(self.device).record_event()
         return event
+
+    def sequence(self) -> _Sequence:
+        return _Sequence(self.device)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

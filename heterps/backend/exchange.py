@@ -142,9 +142,9 @@ class Mover:
     # Waiting.
 
     def barrier(self, peers: Words, call: int, operation: int, seconds: float) -> None:
-        """`peers` is the first five fields of a BarrierOp."""
+        """`peers` is the first five fields of a Meeting."""
         aborted, fault, clock = self._alarm
-        words = (*peers, call, operation, int(1e9 * seconds), aborted, *fault, clock)
+        words = (*peers, aborted, *fault, int(1e9 * seconds), operation, call, clock)
         self._run("barrier", ANY_FORMAT, 1, words)
 
     def seal(self, seals: Tensor, rank: int, opening: bool) -> None:

@@ -5,6 +5,7 @@ import mmap
 import os
 import secrets
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -87,6 +88,9 @@ class HostRuntime(Runtime):
 
     def event(self) -> _Done:
         return _Done()
+
+    def sequence(self) -> Callable[[], None]:
+        return lambda: None
 
     def synchronize(self) -> None:
         return

@@ -1,9 +1,7 @@
 """GPU memory that other processes on the node can map, through CUDA IPC."""
 
-import contextlib
 import ctypes
 import secrets
-from collections.abc import Iterator
 
 import torch
 from cuda.bindings import driver
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from heterps.backend.device_memory import (
     checked,
-    primary_context,
+    current,
     reclaiming,
     release_with,
     view_bytes,
@@ -26,15 +24,6 @@ _HANDLE_BYTES = 64
 _PROCESS = secrets.token_hex(8)
 
 
-@contextlib.contextmanager
-def _current(device: torch.device) -> Iterator[None]:
-    checked(driver.cuCtxPushCurrent(primary_context(device.index)))
-    try:
-        yield
-    finally:
-        driver.cuCtxPopCurrent()
-
-
 class _Block:
     def __init__(self, device: torch.device, address: int, size: int) -> None:
         self._device, self.address, self.size, self.handle = device, address, size, ""
@@ -46,7 +35,7 @@ class _Block:
 def share(device: torch.device, size: int) -> _Block:
     """Not from torch's allocator, whose expandable segments have no IPC handles."""
     size = -(-size // _PAGE) * _PAGE
-    with _current(device):
+    with current(device):
         address = int(reclaiming(lambda: checked(driver.cuMemAlloc(size))))
         block = _Block(device, address, size)
         release_with(block, device, lambda: driver.cuMemFree(address))
@@ -66,7 +55,7 @@ def attach(device: torch.device, handle: str) -> _Block:
     opened = driver.CUipcMemHandle()
     ctypes.memmove(opened.getPtr(), bytes.fromhex(exported), _HANDLE_BYTES)
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-    with _current(device):
+    with current(device):
         mapped = int(checked(driver.cuIpcOpenMemHandle(opened, flags)))
     block = _Block(device, mapped, int(size))
     release_with(block, device, lambda: driver.cuIpcCloseMemHandle(mapped))

@@ -50,7 +50,7 @@ def kernel_sources() -> dict[str, str]:
 
 def macros(source: str, row: RowFormat) -> tuple[str, ...]:
     """The definitions that specialize a source: only those that it uses."""
-    values = {"HPS_DIM": row.dim, "HPS_ELEMENT": row.element, "HPS_RULE": row.rule}
+    values = {f"HPS_{name.upper()}": value for name, value in row._asdict().items()}
     return tuple(f"-D{name}={v}" for name, v in values.items() if name in source_text(source))
 
 

@@ -4,11 +4,18 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from heterps.backend.structs import FEATURE_BYTES
 
 Words = tuple[int, ...]
+
+ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def address(tensor: Tensor | None) -> int:
@@ -27,6 +34,7 @@ class RowFormat(NamedTuple):
     dim: int = 1
     element: str = "Float32"
     rule: str = "SGD"
+    ranks: int = 1
 
 
 @dataclass(slots=True)

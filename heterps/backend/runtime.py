@@ -1,6 +1,7 @@
 """What a device offers besides kernels: memory that grows, and a view of its progress."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -77,6 +78,10 @@ class Runtime(ABC):
     @abstractmethod
     def event(self) -> Event:
         """Marks the work issued so far."""
+
+    @abstractmethod
+    def sequence(self) -> Callable[[], None]:
+        """A function that puts later work after that of the stream on which it was last called."""
 
     @abstractmethod
     def synchronize(self) -> None:

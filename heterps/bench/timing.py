@@ -41,12 +41,12 @@ def times_us(run: Callable[[int], object], count: int, device: torch.device) -> 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     for event in events:  # An event is created when it is first recorded.
         event.record()
-    torch.cuda.synchronize()
+    events[-1].synchronize()
     events[0].record()
     for i in range(count):
         run(i)
         events[i + 1].record()
-    torch.cuda.synchronize()
+    events[-1].synchronize()
     return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
 

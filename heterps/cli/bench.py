@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,15 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+import heterps
 from heterps.backend import resolve_device
+from heterps.bench import allreduce as allreduce_bench
 from heterps.bench import step as step_bench
 from heterps.bench import table as table_bench
+from heterps.bench.local_ranks import ask_for_queues, on_local_ranks
 from heterps.bench.timing import copy_bandwidth_gb_s, device_name
 from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from heterps.comm.job.launch import launched
 
 app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
 
@@ -37,6 +42,8 @@ def _using(device: str | None, threads: int) -> Iterator[torch.device]:
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
     if isinstance(value, dict):
@@ -55,10 +62,21 @@ def _report(about: dict[str, Any], results: Sequence[Any], units: str, as_json: 
     table = Table(show_header=False)
     for field in rows[0]:
         table.add_row(field.replace("_", " "), *(_cell(row[field]) for row in rows))
+    _print(about, table, units)
+
+
+def _print(about: dict[str, Any], *parts: Table | str) -> None:
     console = Console(markup=False, highlight=False)
     console.print(", ".join(f"{name}: {_cell(value)}" for name, value in about.items()))
-    console.print(table)
-    console.print(units)
+    for part in parts:
+        console.print(part)
+
+
+def _listing(rows: Sequence[dict[str, Any]]) -> Table:
+    table = Table(*(field.removesuffix("_us").replace("_", " ") for field in rows[0]))
+    for row in rows:
+        table.add_row(*map(_cell, row.values()))
+    return table
 
 
 @app.command()
@@ -105,3 +123,52 @@ def table(
         results = [table_bench.measure(dim, rows, chosen) for dim in dims or table_bench.DIMS]
     units = "The last five lines are in billions of keys a second."
     _report({"device": device_name(chosen)}, results, units, as_json)
+
+
+@app.command()
+def allreduce(
+    *,
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            min=2, max=8, help="With no launcher: the ranks, as threads. The default is 4."
+        ),
+    ] = None,
+    largest: Annotated[
+        int, typer.Option(min=2**10, max=2**30, help="The largest message, in bytes.")
+    ] = 2**26,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="float32, float16 or bfloat16. By default float32, and float16 for the norm."
+        ),
+    ] = None,
+    eager: Annotated[bool, typer.Option("--eager", help="On a GPU, use no graphs.")] = False,
+    device: DeviceOption = None,
+    threads: ThreadsOption = 1,
+    as_json: JsonOption = False,
+) -> None:
+    """Time CustomAllreduce beside NCCL or gloo, and its fused norm beside two kernels.
+
+    Under torchrun or mpirun it times that job. Alone, its ranks share one device.
+    """
+    if dtype is not None and dtype not in allreduce_bench.DTYPES:
+        raise ValueError(f"--dtype is {dtype!r}; use any of {', '.join(allreduce_bench.DTYPES)}")
+    measure = functools.partial(allreduce_bench.measure, largest=largest, dtype=dtype, eager=eager)
+    if launched():
+        if ranks is not None:
+            raise ValueError("under a launcher, the job decides the ranks; leave out --ranks")
+        with heterps.init(device=device, rings=0) as job, _using(str(job.device), threads):
+            report = measure(job, local=False)
+        if job.rank != 0:
+            return
+    else:
+        ask_for_queues()
+        with _using(device, threads) as chosen:
+            report = on_local_ranks(ranks or 4, chosen, functools.partial(measure, local=True))[0]
+    about = dataclasses.asdict(report)
+    if as_json:
+        print(json.dumps(about))
+        return
+    tables, note = [_listing(about.pop(name)) for name in ("sums", "norms")], about.pop("note")
+    _print(about, *tables, f"Times are microseconds a call. {note or ''}")

@@ -44,6 +44,9 @@ def train(
     lr: Annotated[float, Option(help="Adagrad's rate, for the embeddings.")] = TrainConfig.lr,
     dense_lr: Annotated[float, Option(help="Adam's rate, for the rest.")] = TrainConfig.dense_lr,
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = TrainConfig.seed,
+    allreduce: Annotated[
+        str, Option(help="On several ranks, what averages dense gradients: torch or custom.")
+    ] = TrainConfig.allreduce,
     device: Annotated[
         str | None,
         Option(help="cpu, cuda (this rank's GPU) or cuda:N; else a GPU if there is one."),
@@ -69,6 +72,7 @@ def train(
         lr=lr,
         dense_lr=dense_lr,
         seed=seed,
+        allreduce=allreduce,
     )
     hints = Hints(label, tuple(ids or ()), tuple(numbers or ()), tuple(ignored or ()))
     if demo and (files or valid or test or hints != Hints()):

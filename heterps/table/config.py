@@ -6,12 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
+from heterps.backend.operands import ELEMENTS
 from heterps.backend.structs import MAX_DIM
 from heterps.table import rules
 from heterps.table.checks import unsupported, whole_number
 from heterps.table.initializers import Initializer, Uniform
-
-ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 
 _DEFAULT_RULE = rules.RowWiseAdagrad()
 _DEFAULT_INIT = Uniform(-0.01, 0.01)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from heterps.backend.operands import RowFormat
+from heterps.backend.operands import ELEMENTS, RowFormat
 from heterps.backend.structs import COLUMNS
-from heterps.table.config import ELEMENTS, TableConfig
+from heterps.table.config import TableConfig
 
 
 @dataclass(frozen=True)

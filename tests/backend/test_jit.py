@@ -14,8 +14,8 @@ needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="n
 
 FORMATS = [
     RowFormat(1, "Float16", "Ftrl"),
-    RowFormat(16, "Float32", "RowWiseAdagrad"),
-    RowFormat(17, "BFloat16", "Adagrad"),
+    RowFormat(16, "Float32", "RowWiseAdagrad", ranks=8),
+    RowFormat(17, "BFloat16", "Adagrad", ranks=3),
     RowFormat(128, "Float32", "SGD"),
     RowFormat(4096, "Float16", "Adam"),
 ]

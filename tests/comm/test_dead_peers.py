@@ -14,7 +14,7 @@ import uuid
 import pytest
 import torch
 from helpers import assert_same_bits, copied_state, run_python
-from jobs import LAYOUTS, Job, Shape, with_jobs
+from jobs import LAYOUTS, SLACK, TIMEOUTS, Job, Shape, with_jobs
 
 import heterps
 from heterps.backend import backend_for
@@ -25,9 +25,6 @@ from heterps.comm.exchange.trip import Trip
 from heterps.comm.job.groups import GroupMaker
 from heterps.comm.job.watch import Watch
 
-TIMEOUTS = {"cpu": 4, "cuda": 12}
-# Of a deadline that was not kept, the sign is a wait many times as long.
-SLACK = 15
 MOMENTS = {
     "before set-up": ("set-up", heterps, "init"),
     "in set-up": ("set-up", GroupMaker, "split"),

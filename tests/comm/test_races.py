@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import run_python
+from helpers import in_own_process
 
 import heterps
 from heterps.backend import backend_for
@@ -32,7 +32,7 @@ class Racer:
         self.mover, count = Mover(backend, alarm), len(data)
         signals = Window(backend, signals[rank], signals)
         self.barrier = Barrier(backend, self.mover, signals, range(count), rank)
-        self.barrier.round.fill_(2**24 - 5001)  # The count that travels wraps half way.
+        self.barrier.round.fill_(2**32 - 5001)  # The count that travels wraps sooner still.
         self.window = Window(backend, data[rank], data)
         self.places = [
             data[holder].view().view(torch.int64)[(2 * rank + at) * WORDS :][:WORDS]
@@ -93,16 +93,14 @@ def race_streams(count, waits):
     return sum(int(racer.wrong.sum()) for racer in ranks)
 
 
-def in_own_process(call):
-    """With too few hardware queues, a spinning stream would block the one that it waits for."""
-    code = f"sys.path.append({__file__.rsplit('/', 1)[0]!r}); import test_races; print({call})"
-    return run_python(code, CUDA_DEVICE_MAX_CONNECTIONS="32").strip()
+def race_every_count():
+    return [race_streams(count, waits=True) for count in (2, 3, 4, 8)], race_streams(4, waits=False)
 
 
 def test_barriers_keep_concurrent_streams_exact_for_10000_rounds(gpu):
-    calls = [f"test_races.race_streams({count}, waits=True)" for count in (2, 3, 4, 8)]
-    without_barriers = "test_races.race_streams(4, waits=False) > 0"
-    assert in_own_process(", ".join([*calls, without_barriers])) == "0 0 0 0 True"
+    with_barriers, without = in_own_process(race_every_count)
+    assert with_barriers == [0, 0, 0, 0]
+    assert without > 0
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -188,6 +186,6 @@ def race_exchanges(device, count, topology=None, steps=150):
 RING = heterps.Topology([range(4)], links=[(0, 1), (1, 2), (2, 3), (0, 3)])
 
 
-def test_exchanges_stay_exact_among_concurrent_ranks(device):
-    calls = [f"test_races.race_exchanges({device!r}, 4, {t})" for t in (None, "test_races.RING")]
-    assert in_own_process(", ".join(calls)) == "[0, 0, 0, 0] [0, 0, 0, 0]"
+@pytest.mark.parametrize("topology", [None, RING], ids=["direct", "ring"])
+def test_exchanges_stay_exact_among_concurrent_ranks(device, topology):
+    assert in_own_process(race_exchanges, device, 4, topology) == [0, 0, 0, 0]

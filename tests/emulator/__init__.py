@@ -50,10 +50,12 @@ class Emulator(HostRuntime, Launcher):
     multiprocessors = 1
     spare_bytes = 2**24
 
-    def launch(self, kernel, row, blocks, words):
+    def load(self, kernel, row):
         source = jit.kernel_sources()[kernel]
-        run = getattr(library(source, jit.macros(source, row)), f"run_{kernel}")
-        failure = run(blocks, array("q", words).tobytes(), 8 * len(words))
+        return getattr(library(source, jit.macros(source, row)), f"run_{kernel}")
+
+    def launch(self, kernel, row, blocks, words):
+        failure = self.load(kernel, row)(blocks, array("q", words).tobytes(), 8 * len(words))
         assert not failure, f"{kernel}: {FAILURES[failure]}"
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <math.h>
+#include <sched.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -122,6 +123,11 @@ static int launch(void (*kernel)(Parameters...), int blocks, const char* words, 
 }  // namespace emulator
 
 static void __syncthreads() { emulator::fibers[threadIdx.x].at_barrier = true; emulator::yield(); }
+static bool __syncthreads_or(bool vote) {
+  static bool any;
+  __syncthreads(), any = false, __syncthreads(), any |= vote, __syncthreads();
+  return any;
+}
 static void __syncwarp(unsigned mask = ~0u) { emulator::exchange(mask, 0); }
 static void __threadfence() {}
 
@@ -160,7 +166,9 @@ template <class T> static void __stcs(T* at, T value) { *at = value; }
 
 static long long now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 template <class T> static void store_release(T* at, T x) { __atomic_store_n(at, x, __ATOMIC_RELEASE); }
-template <class T> static T load_acquire(T* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+template <class T> static T load_acquire(T* at) {
+  return sched_yield(), __atomic_load_n(at, __ATOMIC_ACQUIRE);  // The peer may need this core.
+}
 
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }

@@ -32,6 +32,11 @@ LAYOUTS = ("1x2", "1x3", "2x1", "2x2")
 DEVICES = ("cpu", "cuda")
 PATIENCE = 240
 
+# For tests that lose a rank.
+TIMEOUTS = {"cpu": 4, "cuda": 12}
+# Of a deadline that was not kept, the sign is a wait many times as long.
+SLACK = 15
+
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(
         [
@@ -45,6 +50,9 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
 }
+
+# NCCL lets ranks share a GPU only if it takes them for separate hosts. Nodes always pass for that.
+NCCL_WITHIN_NODES = {"HETERPS_TEST_NCCL": "1"}
 
 
 class Shape(NamedTuple):

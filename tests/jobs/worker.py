@@ -91,7 +91,7 @@ def serve(address, device, layout, emulate, init):
     faulthandler.register(signal.SIGUSR1, sys.__stderr__, all_threads=False)
     torch.set_num_threads(1)
     rank = Rank(device, layout)
-    if layout[0] != "1":  # NCCL then lets the ranks share a GPU.
+    if layout[0] != "1" or os.environ.get("HETERPS_TEST_NCCL"):
         os.environ["NCCL_HOSTID"] = f"host{rank.rank}"
     if emulate == "1":
         emulator.install(pytest.MonkeyPatch())

@@ -7,10 +7,11 @@ import torch
 
 from heterps.backend import Backend
 from heterps.backend.exchange import Mover, Phase
-from heterps.backend.structs import pack_words
+from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord, pack_words
 from heterps.comm.exchange.local_storage import LocalStorage, Window
 from heterps.comm.job.board import Board
-from heterps.errors import BackendError
+from heterps.comm.job.watch import Watch
+from heterps.errors import BackendError, PeerError
 
 
 class Errand(enum.IntEnum):
@@ -19,6 +20,22 @@ class Errand(enum.IntEnum):
     PULL = 0
     PUSH = 1
     NORM = 2
+    ALL_REDUCE = 3
+    ALL_REDUCE_RMS_NORM = 4
+
+
+def lose_peer(watch: Watch, fault: FaultWord) -> PeerError:
+    """The error for a fatal fault."""
+    name = Errand(fault.operation).name.lower()
+    dense = fault.operation >= Errand.ALL_REDUCE
+    barrier = f"a barrier of {name}()" if dense else f"a barrier of a {name}"
+    if fault.code == LATE:
+        return watch.fail(f"rank {fault.rank} did not reach {barrier} {watch.overdue()}")
+    if fault.code == OUT_OF_STEP:
+        how = "with another size, dtype, op or buffer" if dense else "in another call or graph"
+        return watch.fail(f"rank {fault.rank} reached {barrier} {how}")
+    during = f"{name}()" if dense else watch.operation
+    return watch.fail(f"rank {fault.rank} has given up after an error, during {during}")
 
 
 class Barrier:

@@ -12,8 +12,8 @@ from torch import Tensor
 from heterps.backend import Backend
 from heterps.backend.exchange import Alarm, Codec, Mover, Phase
 from heterps.backend.operands import Bags, Distinct, KeyList, Placement
-from heterps.backend.structs import LATE, MAX_KEYS, OUT_OF_STEP, FaultWord
-from heterps.comm.exchange.barrier import Errand
+from heterps.backend.structs import MAX_KEYS
+from heterps.comm.exchange.barrier import lose_peer
 from heterps.comm.exchange.link import Station
 from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.exchange.meter import DedupTally, seconds_by_phase, total_bytes
@@ -22,7 +22,6 @@ from heterps.comm.exchange.setup import open_links
 from heterps.comm.exchange.trip import Leg, Trip
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.roll_call import Values
-from heterps.comm.job.watch import Watch
 from heterps.errors import PeerError, StateError
 from heterps.table.fault import Fault
 from heterps.table.plan import describe_features
@@ -46,15 +45,6 @@ class Call:
     answers: list[Values] = field(default_factory=list)
 
 
-def _lose_peer(watch: Watch, fault: FaultWord) -> PeerError:
-    barrier = f"a barrier of a {Errand(fault.operation).name.lower()}"
-    if fault.code == LATE:
-        return watch.fail(f"rank {fault.rank} did not reach {barrier} {watch.overdue()}")
-    if fault.code == OUT_OF_STEP:
-        return watch.fail(f"rank {fault.rank} reached {barrier} in another call or graph")
-    return watch.fail(f"rank {fault.rank} has given up after an error, during {watch.operation}")
-
-
 class Exchange:
     """A call first checks its input in `together`, and then moves data in `moving`."""
 
@@ -70,7 +60,7 @@ class Exchange:
         self._clock = backend.longs(len(Phase)).zero_()
         self._unpooled = describe_features(backend, [], pooled=False)
         self._own_keys = DedupTally(backend)
-        fault.lose_peer = functools.partial(_lose_peer, watch)
+        fault.lose_peer = functools.partial(lose_peer, watch)
         fault.knows_of_loss = lambda: watch.told
         rank, topology = communicator.rank, communicator.topology
         linked = [topology.linked(rank, peer) for peer in topology.node_of(rank)]
@@ -89,9 +79,7 @@ class Exchange:
         try:
             yield
         except Exception as error:
-            if self._watch.failure is None and not self._watch.closed:
-                with contextlib.suppress(PeerError):
-                    self._roll_call.refuse(operation, error)
+            if self._roll_call.refuse(operation, error):
                 self._settle()
             raise
 
@@ -119,19 +107,8 @@ class Exchange:
         if self._watch.failure is None and not self.backend.runtime.capturing():
             self._fault.check(wait=True)
 
-    @contextlib.contextmanager
-    def moving(self, operation: str) -> Iterator[None]:
-        """A rank that leaves this block early is in no known place, so the job cannot go on."""
-        watch = self._watch
-        outer, watch.operation = watch.operation, operation
-        try:
-            yield
-        except BaseException as error:
-            if not self.backend.runtime.capturing():
-                watch.fail(f"rank {watch.rank} met {error!r} in the middle of {operation}")
-            raise
-        finally:
-            watch.operation = outer
+    def moving(self, operation: str) -> contextlib.AbstractContextManager[None]:
+        return self._watch.moving(operation, self.backend.runtime)
 
     # Moving.
 

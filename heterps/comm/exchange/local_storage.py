@@ -30,8 +30,8 @@ class Window:
     @torch.inference_mode(False)
     def __init__(self, backend: Backend, own: Shared, blocks: Sequence[Shared | None]) -> None:
         self.address, self.size, self.floats = own.address, own.size, own.view().view(torch.float32)
-        self.blocks = blocks
-        self.addresses = backend.constant(pack_words([b.address if b else 0 for b in blocks]))
+        self.blocks, self.bases = blocks, [block.address if block else 0 for block in blocks]
+        self.addresses = backend.constant(pack_words(self.bases))
 
     def matrix(self, offset: int, rows: int, dim: int) -> Tensor:
         return self.floats.as_strided((rows, dim), (dim, 1), offset // 4)
@@ -74,7 +74,7 @@ class LocalStorage:
                     "first run the step on all ranks without a graph, on batches of the same size"
                 )
             self._retire(name)
-            self._windows[name] = self._open(_roomy(size))
+            self._windows[name] = self.open(_roomy(size))
         if capturing:  # The graph holds its address, so it must outlive any larger one.
             self._in_graphs.add(self._windows[name])
         return self._windows[name]
@@ -90,14 +90,15 @@ class LocalStorage:
 
     def _swap(self, note: bytes) -> list[str]:
         """Raises BackendError on all of the node's ranks, if one has refused."""
-        assert self._board is not None
-        notes = self._board.swap(note)
-        for rank, its in zip(self._board.ranks, notes, strict=True):
+        notes = [note] if self._board is None else self._board.swap(note)
+        for at, its in enumerate(notes):
             if its.startswith(_REFUSAL):
-                raise BackendError(f"rank {rank} has no peer memory: {its[1:].decode()}")
+                who = "it" if self._board is None else f"rank {self._board.ranks[at]}"
+                raise BackendError(f"{who} has no peer memory: {its[1:].decode()}")
         return [its.decode() for its in notes]
 
-    def _open(self, size: int) -> Window:
+    def open(self, size: int) -> Window:
+        """A window that is the caller's to keep. All of the node's ranks ask for the same size."""
         try:
             own = self._runtime.share(size)
             self._runtime.synchronize()

@@ -190,8 +190,10 @@ class Communicator(Ring):
         with contextlib.suppress(PeerError):
             self.synchronize()
         self._watch.closed = True
-        for release in self._releases if self._watch.failure is None else ():
-            release()
+        # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
+        if self._watch.failure is None and not self._watch.captured:
+            for release in self._releases:
+                release()
 
     def _ends_in_step(self) -> bool:
         """For a rank about to wait for the others at exit. Any that still need it will raise."""

@@ -210,6 +210,9 @@ class Ring:
                 if used[at] is not tensors[at]:
                     tensors[at].copy_(used[at])
 
+    def _suspects(self, peers: Sequence[int] = ()) -> str:
+        return name_ranks(peers or [rank for rank in self.ranks if rank != self._watch.rank], "or")
+
     def _run(
         self,
         name: str,
@@ -219,9 +222,8 @@ class Ring:
         peers: Sequence[int],
     ) -> None:
         watch, use = self._watch, (name, device.type, *peers)
-        suspects = name_ranks(peers or [rank for rank in self.ranks if rank != watch.rank], "or")
         during = f" during {watch.operation}" if watch.operation else ""
-        what = f"{suspects} did not finish {name}(){during}"
+        what = f"{self._suspects(peers)} did not finish {name}(){during}"
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
         def finish() -> None:
@@ -240,5 +242,7 @@ class Ring:
             raise watch.fail(f"{what} {watch.reason(error)}") from error
         watch.check()
         self._connected.add(use)
-        if stream is not None and not torch.cuda.is_current_stream_capturing():
+        if stream is not None and torch.cuda.is_current_stream_capturing():
+            watch.captured = True
+        elif stream is not None:
             watch.expect(stream, functools.partial(has_failed, group, device), what)

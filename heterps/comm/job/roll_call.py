@@ -4,6 +4,7 @@ Ranks that share a board swap entries on it. The first rank of each board, its l
 with the other leaders over gloo, and posts the whole table on the board.
 """
 
+import contextlib
 import datetime
 import functools
 import hashlib
@@ -76,9 +77,16 @@ class RollCall:
                 )
         return [entry[2 : 2 + len(values)] for entry in entries]
 
-    def refuse(self, operation: str, error: BaseException) -> None:
-        """Answers a roll call in place of `call`, so that the others raise and do not wait."""
-        self._gather(operation, _entry(_REFUSING, f"{type(error).__name__}: {error}"))
+    def refuse(self, operation: str, error: BaseException) -> bool:
+        """Answers a roll call in place of `call`, so that the others raise and do not wait.
+
+        Returns False if the job has already ended for this rank.
+        """
+        if self._watch.failure is not None or self._watch.closed:
+            return False
+        with contextlib.suppress(PeerError):
+            self._gather(operation, _entry(_REFUSING, f"{type(error).__name__}: {error}"))
+        return True
 
     def _gather(self, operation: str, entry: bytes) -> list[tuple[Any, ...]]:
         watch, started = self._watch, time.monotonic()

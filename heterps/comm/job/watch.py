@@ -13,7 +13,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from heterps.backend.runtime import Event, Mirror, Runtime
 from heterps.errors import PeerError, StateError
@@ -78,6 +80,20 @@ class _Awaited:
     reached: bool = False
 
 
+@dataclass
+class Pulse:
+    """Two words that a replayed graph sets around a collective: 1, and whether it is inside."""
+
+    words: NDArray[np.int64]
+    what: str
+    since: float = 0.0
+
+    def stuck_for(self) -> float:
+        if self.words[0] or not self.words[1]:
+            self.words[0], self.since = 0, time.monotonic()
+        return time.monotonic() - self.since
+
+
 class Watch:
     """After a failure, every wait ends and every later call that needs a peer is refused."""
 
@@ -87,11 +103,14 @@ class Watch:
         self.told = False
         """Whether the user has had an error for the failure."""
         self.closed = False
+        self.captured = False
+        """Whether a CUDA graph may hold one of the groups' collectives."""
         self.operation = "set-up"
         """What the user has called, for errors."""
         self.on_failure: list[Callable[[], object]] = []
         self._alarms: weakref.WeakSet[Mirror] = weakref.WeakSet()
         self._awaited: deque[_Awaited] = deque()
+        self._pulses: list[Pulse] = []
         self._blocked: tuple[float, str] | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -138,6 +157,19 @@ class Watch:
         return "(" + re.sub(r"^\[.*?\] *", "", str(error).partition("\n")[0])[:160] + ")"
 
     @contextlib.contextmanager
+    def moving(self, operation: str, runtime: Runtime) -> Iterator[None]:
+        """A rank that leaves this block early is in no known place, so the job cannot go on."""
+        outer, self.operation = self.operation, operation
+        try:
+            yield
+        except BaseException as error:
+            if not runtime.capturing():
+                self.fail(f"rank {self.rank} met {error!r} in the middle of {operation}")
+            raise
+        finally:
+            self.operation = outer
+
+    @contextlib.contextmanager
     def blocking(self, what: str) -> Iterator[None]:
         """Aborts the groups, from another thread, if the host is still here at the deadline."""
         if self._thread is None:
@@ -154,6 +186,10 @@ class Watch:
         event, deadline = stream.record_event(), time.monotonic() + self.seconds
         self._awaited.append(_Awaited(event, stream.device, deadline, has_failed, what))
 
+    def follow(self, pulse: Pulse) -> None:
+        """Goes with `blocking`, and does the same if a replay stays in a collective too long."""
+        self._pulses.append(pulse)
+
     def _forget_finished(self) -> None:
         while self._awaited and self._awaited[0].event.query():
             self._awaited.popleft()
@@ -168,6 +204,9 @@ class Watch:
         """It asks the device only when there is cause, since that would spoil a graph's capture."""
         if (blocked := self._blocked) and time.monotonic() > blocked[0]:
             self._give_up(f"{blocked[1]} {self.overdue()}")
+        for pulse in self._pulses.copy():
+            if pulse.stuck_for() > self.seconds:
+                self._give_up(f"{pulse.what} {self.overdue()}")
         for each in self._awaited.copy():
             late = time.monotonic() > each.deadline
             if not each.reached and (late or each.has_failed()):

@@ -1,0 +1,46 @@
+// Waiting on the GPU for a peer's signal.
+#pragma once
+
+#include "../common/barrier.h"
+#include "block.cuh"
+
+namespace heterps {
+
+#ifdef __CUDA_ARCH__
+HPS_FN i64 now() {
+  i64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+
+// At the scope of the system, these put all that this GPU's earlier kernels wrote, in any GPU's
+// memory, before all that the peer's later kernels read. With __syncthreads() before the one and
+// after the other, that holds for the two blocks' own writes and reads too.
+HPS_FN void store_release(u64* at, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+HPS_FN u64 load_acquire(const u64* at) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+  return value;
+}
+#endif
+
+// The word that says to give up is in host memory, so a wait this short does not read it.
+constexpr i64 kUsualWait = 100'000;
+
+// The fault that follows from the peer's answer to `mine`, or 0.
+HPS_FN i64 wait_for(const Meeting& meeting, i64 lane, i64 peer, Signal mine) {
+  const u64* word = meeting.word(lane, meeting.own, peer, mine);
+  for (const i64 start = now();;) {
+    const i64 waited = now() - start;
+    const Signal theirs = {load_acquire(word)};
+    if (meeting.ends_wait(mine, theirs)) return meeting.verdict(peer, mine, theirs);
+    if (waited <= kUsualWait) continue;
+    // A peer that is in another call may not use this lane, and another lane has then found out.
+    if (const i64 found = *(volatile i64*)meeting.fault.word; is_fatal(found)) return found;
+    if (waited > meeting.patience || *meeting.aborted) return meeting.verdict(peer, mine, theirs);
+  }
+}
+
+}  // namespace heterps

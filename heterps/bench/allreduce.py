@@ -1,0 +1,204 @@
+"""CustomAllreduce beside the group's library, and its fused norm beside two kernels."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import heterps
+from heterps.backend import backend_for
+from heterps.backend.dense import Message, Norm, add_norm
+from heterps.backend.operands import ELEMENTS
+from heterps.bench.timing import BATCHES, device_name, require_close
+from heterps.bench.together import Stopwatch
+from heterps.comm.dense.allreduce import MAX_BYTES
+from heterps.comm.dense.library import library_name
+from heterps.comm.job.discovery import gpu_id
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ELEMENTS}
+_SMALLEST = 2**10
+_HIDDEN, _ROWS, _EPS = 7168, (1, 16, 80, 256), 1e-6
+
+
+@dataclass(frozen=True)
+class SumResult:
+    """Microseconds a call. `custom` has the default settings, and the next three force a path."""
+
+    bytes: int
+    custom_us: float | None
+    one_shot_us: float | None
+    two_shot_us: float
+    registered_us: float
+    library_us: float | None
+
+
+@dataclass(frozen=True)
+class NormResult:
+    rows: int
+    hidden: int
+    fused_us: float
+    unfused_us: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    ranks: int
+    nodes: int
+    library: str | None
+    replayed: bool
+    sum_dtype: str
+    norm_dtype: str
+    fallback: str | None
+    note: str | None
+    sums: list[SumResult]
+    norms: list[NormResult]
+
+
+def _tolerance(dtype: torch.dtype, ranks: int) -> float:
+    """A library may round once for each rank."""
+    return (ranks + 4) * torch.finfo(dtype).eps
+
+
+def _draw(communicator: heterps.Communicator, dtype: torch.dtype, *shape: int) -> Tensor:
+    generator = torch.Generator(communicator.device).manual_seed(communicator.rank + len(shape))
+    return torch.randn(shape, generator=generator, device=communicator.device, dtype=dtype)
+
+
+def _library_mean(tensor: Tensor) -> None:
+    if tensor.is_cuda and "nccl" in dist.get_backend():
+        dist.all_reduce(tensor, dist.ReduceOp.AVG)
+    else:
+        dist.all_reduce(tensor)
+        tensor /= dist.get_world_size()
+
+
+def _measure_sums(
+    usual: heterps.CustomAllreduce,
+    communicator: heterps.Communicator,
+    watch: Stopwatch,
+    dtype: torch.dtype,
+    largest: int,
+    local: bool,
+) -> list[SumResult]:
+    """Each call takes the mean, so that the values stay finite however often it repeats."""
+    one_shot, two_shot = (
+        heterps.CustomAllreduce(communicator, max_bytes=largest, one_shot_bytes=limit)
+        for limit in (largest, 0)
+    )
+    terms = _draw(communicator, dtype, largest // dtype.itemsize)
+    expected = communicator.all_reduce(terms.double()) / communicator.world_size
+    ordinary, registered = terms.repeat(BATCHES), two_shot.buffer(BATCHES * len(terms), dtype)
+
+    def time(name: str, mean: Callable[[Tensor], object], pool: Tensor, count: int) -> float:
+        tensors = pool[: BATCHES * count].view(BATCHES, count).copy_(terms[:count]).unbind()
+        with watch.together():
+            mean(tensors[0])
+        tolerance = _tolerance(dtype, communicator.world_size)
+        require_close(f"the {name} mean", tensors[0], expected[:count], tolerance)
+        median = watch.median_us(lambda batch: mean(tensors[batch]))
+        for allreduce in (usual, one_shot, two_shot):
+            allreduce.check()
+        return median
+
+    def ours(name: str, allreduce: heterps.CustomAllreduce, pool: Tensor, count: int) -> float:
+        return time(name, functools.partial(allreduce.all_reduce, op="mean"), pool, count)
+
+    results, size, spread = [], _SMALLEST, len(communicator.topology.nodes) > 1
+    while size <= largest:
+        count = size // dtype.itemsize
+        results.append(
+            SumResult(
+                size,
+                None if local and size > MAX_BYTES else ours("custom", usual, ordinary, count),
+                None if spread else ours("one-shot", one_shot, ordinary, count),
+                ours("two-shot", two_shot, ordinary, count),
+                ours("registered", two_shot, registered, count),
+                None if local else time("library's", _library_mean, ordinary, count),
+            )
+        )
+        size *= 4
+    return results
+
+
+def _measure_norm(
+    allreduce: heterps.CustomAllreduce,
+    communicator: heterps.Communicator,
+    watch: Stopwatch,
+    dtype: torch.dtype,
+    rows: int,
+) -> NormResult:
+    backend, message = backend_for(communicator.device), Message(0, dtype, _HIDDEN)
+    xs, residuals = _draw(communicator, dtype, 2, BATCHES, rows, _HIDDEN)
+    weight = _draw(communicator, dtype, _HIDDEN)
+    backend.load(message.kernel, message.format(communicator.inner.world_size))
+    backend.load("add_norm", message.format(1))
+
+    def fused(batch: int) -> Tensor:
+        return allreduce.all_reduce_rms_norm(xs[batch], residuals[batch], weight, _EPS)
+
+    def unfused(batch: int, op: str = "mean") -> Tensor:
+        x = allreduce.all_reduce(xs[batch], op)
+        add_norm(backend, x, norm := Norm(residuals[batch], weight, torch.empty_like(x), _EPS))
+        return norm.out
+
+    times, tolerance = [], _tolerance(dtype, communicator.world_size)
+    for checked, timed in ((fused, fused), (functools.partial(unfused, op="sum"), unfused)):
+        added = residuals[0] + communicator.all_reduce(xs[0].double())
+        expected = weight * added / (added.square().mean(-1, keepdim=True) + _EPS).sqrt()
+        torch.empty_like(xs[0])  # Now torch has the memory for the result.
+        with watch.together():
+            out = checked(0)
+        require_close(f"the {timed.__name__} residual", residuals[0], added, tolerance)
+        require_close(f"the {timed.__name__} norm", out, expected, tolerance)
+        del out
+        times.append(watch.median_us(timed))
+        allreduce.check()
+    return NormResult(rows, _HIDDEN, times[0], times[1], times[1] / times[0])
+
+
+def measure(
+    communicator: heterps.Communicator, *, largest: int, dtype: str | None, eager: bool, local: bool
+) -> Report:
+    """All ranks call it. `local` ranks are threads, and have no library to compare with."""
+    device, ranks, nodes = communicator.device, communicator.world_size, communicator.topology.nodes
+    if ranks == 1:
+        raise ValueError("an allreduce needs two ranks or more; start more, or use no launcher")
+    allreduce = heterps.CustomAllreduce(communicator)
+    library, fallback = (
+        library_name(communicator, backend_for(device)),
+        allreduce.stats()["fallback"],
+    )
+    capturable = library != "gloo" or (local and not fallback)
+    watch = Stopwatch(communicator, replay=device.type == "cuda" and capturable and not eager)
+    sum_dtype, norm_dtype = dtype or "float32", dtype or "float16"
+    sums = _measure_sums(allreduce, communicator, watch, DTYPES[sum_dtype], largest, local)
+    row_bytes = _HIDDEN * DTYPES[norm_dtype].itemsize
+    norms = [
+        _measure_norm(allreduce, communicator, watch, DTYPES[norm_dtype], rows)
+        for rows in _ROWS
+        if rows == 1 or rows * row_bytes <= largest
+    ]
+    note = None
+    if local:
+        how = "streams on one card" if device.type == "cuda" else "threads that share Python's lock"
+        note = f"The ranks are {how}, so this says nothing of NVLink, a network or NCCL."
+    elif device.type == "cuda" and len(set(communicator._gather(gpu_id(device)))) < ranks:
+        note = "The ranks take turns on a card, so these times say nothing of speed."
+    return Report(
+        device=device_name(device),
+        ranks=ranks,
+        nodes=len(nodes),
+        library=None if local else library,
+        replayed=watch.replay,
+        sum_dtype=sum_dtype,
+        norm_dtype=norm_dtype,
+        fallback=fallback,
+        note=note,
+        sums=sums,
+        norms=norms,
+    )

@@ -1,0 +1,1 @@
+"""The allreduce for dense tensors."""

@@ -1,0 +1,190 @@
+"""One rank's end of a CustomAllreduce on several: it chooses what carries each call."""
+
+import functools
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Backend
+from heterps.backend.dense import PACK_BYTES, Message, Norm, add_norm
+from heterps.backend.operands import ceil_div
+from heterps.comm.dense.library import Library, library_name
+from heterps.comm.dense.trial import TRIAL_PACKS, try_allreduce
+from heterps.comm.dense.workspace import Place, Plan, Workspace
+from heterps.comm.exchange.barrier import lose_peer
+from heterps.comm.exchange.setup import peer_memory_problem
+from heterps.comm.job.communicator import Communicator, first_problem, require_same
+from heterps.comm.job.discovery import gpu_id
+from heterps.errors import BackendError, CapacityError, StateError
+from heterps.table.fault import Fault
+
+# One shot reads more from peers than two, and saves a meeting. NVLink moves about this much in the
+# time of one, going by its published rate.
+_BYTES_OF_A_MEETING = 2**20
+
+_MOST_PLANS = 1024
+
+
+def one_shot_limit(ranks: int, sum_width: int) -> int:
+    """`sum_width` is the bytes of a gathered sum, over those of a term."""
+    extra = (ranks - 1) * (1 - (1 + sum_width) / ranks)
+    most = 2 * _BYTES_OF_A_MEETING  # Past this, the copy that two shots can save matters more.
+    return min(int(_BYTES_OF_A_MEETING / extra), most) if extra > 0 else most
+
+
+def _describe(message: Message, place: Place | None) -> str:
+    name, dtype = "all_reduce", str(message.dtype).removeprefix("torch.")
+    what = f"{'mean' if message.divisor > 1 else 'sum'} of {message.elements} {dtype}"
+    if message.hidden:
+        name, what = "all_reduce_rms_norm", f"{what} in rows of {message.hidden}"
+    where = "" if place is None else f" at byte {place.offset} of buffer {place.buffer}"
+    return f"{name}({what}{where})"
+
+
+class Team:
+    def __init__(
+        self,
+        communicator: Communicator,
+        backend: Backend,
+        max_bytes: int,
+        one_shot_bytes: int | None,
+    ) -> None:
+        self._communicator, self._backend, self._watch = communicator, backend, communicator._watch
+        self._max_bytes, self._one_shot_bytes = max_bytes, one_shot_bytes
+        self._roll_call, self._spread = (
+            communicator._roll_call,
+            len(communicator.topology.nodes) > 1,
+        )
+        self._roll_call.call("the set-up of CustomAllreduce")
+        self._name = f"{self._roll_call.number}:"
+        options = f"device {backend.device.type!r}, {max_bytes=} and {one_shot_bytes=}"
+        require_same("their CustomAllreduce", communicator._gather([options]))
+
+        self._fault = Fault(backend)
+        self._fault.lose_peer = functools.partial(lose_peer, self._watch)
+        self._library = Library(communicator, communicator, backend)
+        self._on_gloo = library_name(communicator, backend) == "gloo"
+        self._workspace: Workspace | None = None
+        self._plans: dict[tuple[Message, Place | None], Plan] = {}
+        self.calls: Counter[str] = Counter()
+        with self._watch.moving("the set-up of CustomAllreduce", backend.runtime):
+            self.fallback = self._open_workspace()
+        # Kernels notice by themselves that ranks are out of step, but a library may crash on it.
+        # A CPU's host waits in any case, and a roll call notices at once that a peer has exited.
+        self.hosts_meet = (
+            backend.device.type == "cpu" or bool(self.fallback) or (self._spread and self._on_gloo)
+        )
+
+    def _open_workspace(self) -> str | None:
+        """Returns the reason if the job can have none."""
+        communicator, backend = self._communicator, self._backend
+        gpus = communicator._gather(gpu_id(backend.device))
+        lanes = min(communicator._gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
+        packs = max(ceil_div(self._max_bytes, PACK_BYTES), TRIAL_PACKS)
+        opened: list[Workspace] = []
+        instead = f"CustomAllreduce uses {library_name(communicator, backend)} for every call"
+        for attempt in (
+            lambda: opened.append(Workspace(communicator, backend, self._fault, packs, lanes)),
+            lambda: try_allreduce(communicator, backend, opened[0]),
+        ):
+            if problem := peer_memory_problem(communicator, attempt, instead):
+                self._library.all_reduce(backend.floats(1).zero_())  # A capture cannot connect.
+                return problem
+        self._workspace = opened[0]
+        return None
+
+    @property
+    def size(self) -> int:
+        return self._workspace.size if self._workspace else 0
+
+    def check(self) -> None:
+        self._fault.check_peers()
+        self._watch.check()
+
+    def wait(self) -> None:
+        if self._workspace is not None:
+            self._workspace.follow_last_call()
+        self._backend.runtime.event().synchronize()
+
+    def close(self) -> None:
+        self.wait()
+        self._workspace, self._plans = None, {}
+        if not self._watch.told and not self._watch.closed:
+            self.check()
+
+    def register(self, size: int) -> Tensor | None:
+        """Bytes that peers can read, if there is peer memory."""
+        self.check()
+        if self._backend.runtime.capturing():
+            raise StateError("buffer() cannot be captured in a CUDA graph; call it before")
+        self._roll_call.call(f"buffer({size} bytes)", self._name)
+        if self._workspace is None:
+            return None
+        problem = None
+        with self._watch.moving("buffer()", self._backend.runtime):
+            try:
+                window = self._workspace.open_buffer(size)
+            except BackendError as error:
+                problem = str(error)
+            problem = first_problem(self._communicator._gather(problem))
+        if problem:
+            raise CapacityError(f"the buffer could not be made ({problem}); ask for a smaller one")
+        return self._workspace.register(window, size)
+
+    def reduce(self, message: Message, tensor: Tensor, norm: Norm | None = None) -> None:
+        """`tensor` is contiguous. It takes the result, unless there is a norm."""
+        self.check()
+        workspace, (plan, place) = self._workspace, self._plan(message, tensor)
+        words = () if norm is None else norm.words()
+        if workspace and plan and not (self.hosts_meet or self._spread):
+            self.calls[plan.path] += 1
+            workspace.run(plan, tensor, words)
+            return self._fault.check_peers()
+
+        operation, runtime = _describe(message, place), self._backend.runtime
+        if self._on_gloo and runtime.capturing():
+            raise StateError(
+                f"{operation} goes through gloo, which cannot be captured in a CUDA graph; that "
+                "needs NCCL, or else one node with peer memory, and at most max_bytes"
+            )
+        if self.hosts_meet or plan is None:
+            self._roll_call.call(operation, self._name)
+        self.calls[plan.path if plan else "library"] += 1
+        with self._watch.moving(operation, runtime):
+            if workspace and plan:
+                workspace.run(plan, tensor, words)
+            elif message.elements:
+                self._reduce_by_library(message, tensor, norm)
+            self.check()
+
+    def _plan(self, message: Message, tensor: Tensor) -> tuple[Plan | None, Place | None]:
+        """No plan, if the message is the library's."""
+        workspace, size = self._workspace, tensor.nbytes
+        if workspace is None or size > self._max_bytes:
+            return None, None
+        limit = self._one_shot_bytes
+        if limit is None:
+            sum_width = 4 // tensor.itemsize if message.hidden else 1
+            limit = one_shot_limit(self._communicator.world_size, sum_width)
+        # Even from a registered buffer, one shot makes its copy: that costs less than a meeting.
+        one_shot = size <= limit and not self._spread
+        place = None if one_shot or not size else workspace.place(tensor, message.hidden)
+        if (plan := self._plans.get((message, place))) is None:
+            if message.packs > workspace.packs:  # Its rows are padded.
+                return None, None
+            if len(self._plans) == _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[message, place] = workspace.plan(message, one_shot, place)
+        return plan, place
+
+    def _reduce_by_library(self, message: Message, tensor: Tensor, norm: Norm | None) -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            sums = tensor.to(torch.float32, copy=norm is not None)
+            self._library.all_reduce(sums)
+            if norm is not None:
+                return add_norm(self._backend, sums, norm)
+            if message.divisor > 1:
+                sums /= message.divisor
+            if sums is not tensor:
+                tensor.copy_(sums)

@@ -1,0 +1,46 @@
+"""The allreduce's check of itself against the group's library."""
+
+import itertools
+
+import torch
+
+from heterps.backend import Backend
+from heterps.backend.dense import Message
+from heterps.backend.operands import ELEMENTS
+from heterps.comm.dense.library import library_name
+from heterps.comm.dense.workspace import Workspace
+from heterps.comm.job.communicator import Communicator
+from heterps.errors import BackendError
+
+# Several spans, and a last pack that is not whole.
+_ELEMENTS = 8191
+TRIAL_PACKS = Message(_ELEMENTS, torch.float32).packs
+
+# The third call uses the first one's memory again, so stale caches would show.
+_ONE_SHOT = (True, True, True, False, False)
+
+
+def try_allreduce(communicator: Communicator, backend: Backend, workspace: Workspace) -> None:
+    """Raises BackendError on a rank that gets a wrong sum."""
+    cases = list(itertools.product(ELEMENTS, _ONE_SHOT))
+    generator = torch.Generator("cpu").manual_seed(communicator.rank)
+    shape = (len(cases), _ELEMENTS)
+    # Small whole numbers have one sum, in whatever order the library adds them.
+    terms = torch.randint(-99, 100, shape, generator=generator, device="cpu").to(backend.device)
+    expected = communicator.all_reduce(terms.float())
+    tensors = [its.to(dtype) for its, (dtype, _) in zip(terms, cases, strict=True)]
+    messages = {dtype: Message(_ELEMENTS, dtype) for dtype in ELEMENTS}
+    plans = [workspace.plan(messages[dtype], one_shot) for dtype, one_shot in cases]
+    # Loading a kernel waits for the whole GPU, and ranks that share one would wait for each other.
+    for message in messages.values():
+        backend.load(message.kernel, message.format(communicator.inner.world_size))
+    communicator._roll_call.call("the check of CustomAllreduce")
+    for plan, tensor in zip(plans, tensors, strict=True):
+        workspace.run(plan, tensor)
+    backend.runtime.event().synchronize()
+    workspace.fault.check_peers()
+    communicator._roll_call.call("the end of the check of CustomAllreduce")
+    for plan, found, sums in zip(plans, tensors, expected, strict=True):
+        if not torch.equal(found, sums.to(found.dtype)):
+            library = library_name(communicator, backend)
+            raise BackendError(f"a {plan.path} sum of {found.dtype} differed from {library}'s")
