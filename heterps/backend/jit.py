@@ -19,7 +19,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 # Without fused multiply-add, a formula has the same bits in every kernel and on the CPU.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+# Up to 13.0 at least, NVRTC takes a generic lambda for host code unless told that there is none.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

@@ -79,6 +79,8 @@ class Rank:
         torch.manual_seed(0)
         with pytest.MonkeyPatch.context() as self.patch, warnings.catch_warnings():
             self.route = route
+            if route == "direct":  # Else a test might pass on a path that it is not meant for.
+                warnings.filterwarnings("error", "peer memory does not work")
             if route == "collectives":
                 self.forbid_peer_memory()
                 warnings.filterwarnings("ignore", "peer memory does not work")

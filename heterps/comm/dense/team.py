@@ -10,7 +10,7 @@ from heterps.backend import Backend
 from heterps.backend.dense import PACK_BYTES, Message, Norm, add_norm
 from heterps.backend.operands import ceil_div
 from heterps.comm.dense.library import Library, library_name
-from heterps.comm.dense.trial import TRIAL_PACKS, try_allreduce
+from heterps.comm.dense.trial import TRIAL_PACKS, load_kernels, try_allreduce
 from heterps.comm.dense.workspace import Place, Plan, Workspace
 from heterps.comm.exchange.barrier import lose_peer
 from heterps.comm.exchange.setup import peer_memory_problem
@@ -79,6 +79,7 @@ class Team:
     def _open_workspace(self) -> str | None:
         """Returns the reason if the job can have none."""
         communicator, backend = self._communicator, self._backend
+        load_kernels(backend, communicator.inner.world_size)
         gpus = communicator._gather(gpu_id(backend.device))
         lanes = min(communicator._gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
         packs = max(ceil_div(self._max_bytes, PACK_BYTES), TRIAL_PACKS)

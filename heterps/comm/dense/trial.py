@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from heterps.backend import Backend
-from heterps.backend.dense import Message
+from heterps.backend.dense import MOST_RANKS, Message
 from heterps.backend.operands import ELEMENTS
 from heterps.comm.dense.library import library_name
 from heterps.comm.dense.workspace import Workspace
@@ -20,6 +20,13 @@ TRIAL_PACKS = Message(_ELEMENTS, torch.float32).packs
 _ONE_SHOT = (True, True, True, False, False)
 
 
+def load_kernels(backend: Backend, ranks: int) -> None:
+    """Loading waits for the whole GPU, so ranks that share one must not do it within a call."""
+    for dtype in ELEMENTS if ranks <= MOST_RANKS else ():
+        message = Message(_ELEMENTS, dtype)
+        backend.load(message.kernel, message.format(ranks))
+
+
 def try_allreduce(communicator: Communicator, backend: Backend, workspace: Workspace) -> None:
     """Raises BackendError on a rank that gets a wrong sum."""
     cases = list(itertools.product(ELEMENTS, _ONE_SHOT))
@@ -29,11 +36,7 @@ def try_allreduce(communicator: Communicator, backend: Backend, workspace: Works
     terms = torch.randint(-99, 100, shape, generator=generator, device="cpu").to(backend.device)
     expected = communicator.all_reduce(terms.float())
     tensors = [its.to(dtype) for its, (dtype, _) in zip(terms, cases, strict=True)]
-    messages = {dtype: Message(_ELEMENTS, dtype) for dtype in ELEMENTS}
-    plans = [workspace.plan(messages[dtype], one_shot) for dtype, one_shot in cases]
-    # Loading a kernel waits for the whole GPU, and ranks that share one would wait for each other.
-    for message in messages.values():
-        backend.load(message.kernel, message.format(communicator.inner.world_size))
+    plans = [workspace.plan(Message(_ELEMENTS, dtype), one_shot) for dtype, one_shot in cases]
     communicator._roll_call.call("the check of CustomAllreduce")
     for plan, tensor in zip(plans, tensors, strict=True):
         workspace.run(plan, tensor)
