@@ -17,7 +17,8 @@ PACK_BYTES = 16
 SEAL_BYTES = 16
 
 _RUN = 32
-_LEAST_SPAN = 256  # A pack for each of a block's threads.
+# Two packs for each of a block's threads. A meeting's fence slows as more blocks issue one.
+_LEAST_SPAN = 512
 _FLOAT = struct.Struct("=f")
 
 
@@ -139,5 +140,7 @@ class Launch:
 def add_norm(backend: Backend, x: Tensor, norm: Norm) -> None:
     """With no other rank. `x` is float32, or of the residual's dtype."""
     message = Message(x.numel(), norm.out.dtype, x.shape[-1])
-    words = (x.data_ptr(), x.dtype != message.dtype, x.numel() // message.hidden, *norm.words())
-    backend._run_crews("add_norm", message.format(1), Cut.of(message, 2**31, 1).lanes, words)
+    rows = x.numel() // message.hidden
+    words = (x.data_ptr(), x.dtype != message.dtype, rows, *norm.words())
+    crews = min(rows, ceil_div(message.packs, 4 * _RUN))  # Short rows share a block.
+    backend._run_crews("add_norm", message.format(1), crews or 1, words)

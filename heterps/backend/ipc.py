@@ -2,6 +2,7 @@
 
 import ctypes
 import secrets
+import weakref
 
 import torch
 from cuda.bindings import driver
@@ -32,6 +33,10 @@ class _Block:
         return view_bytes(self, self._device, self.address, self.size)
 
 
+# A rank of this process holds its peer's block itself, which then lasts while either needs it.
+_exported: "weakref.WeakValueDictionary[str, _Block]" = weakref.WeakValueDictionary()
+
+
 def share(device: torch.device, size: int) -> _Block:
     """Not from torch's allocator, whose expandable segments have no IPC handles."""
     size = -(-size // _PAGE) * _PAGE
@@ -41,17 +46,18 @@ def share(device: torch.device, size: int) -> _Block:
         release_with(block, device, lambda: driver.cuMemFree(address))
         handle = checked(driver.cuIpcGetMemHandle(address))
     exported = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
-    block.handle = f"{_PROCESS}:{device.index}:{address}:{size}:{exported}"
+    block.handle = f"{_PROCESS}:{device.index}:{size}:{exported}"
+    _exported[block.handle] = block
     block.view().zero_()
     return block
 
 
 def attach(device: torch.device, handle: str) -> _Block:
-    process, index, address, size, exported = handle.split(":")
+    process, index, size, exported = handle.split(":")
     if process == _PROCESS:  # CUDA does not let a process open its own handle.
         if int(index) != device.index:
             raise BackendError("one process holds ranks on two GPUs")
-        return _Block(device, int(address), int(size))
+        return _exported[handle]
     opened = driver.CUipcMemHandle()
     ctypes.memmove(opened.getPtr(), bytes.fromhex(exported), _HANDLE_BYTES)
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS

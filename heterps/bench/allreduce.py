@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,11 +38,14 @@ class SumResult:
 
 @dataclass(frozen=True)
 class NormResult:
+    """`unfused` is all_reduce and a kernel for the rest, by default settings and by one shot."""
+
     rows: int
     hidden: int
     fused_us: float
     unfused_us: float
     speedup: float
+    unfused_one_shot_us: float | None
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,18 @@ def _library_mean(tensor: Tensor) -> None:
         tensor /= dist.get_world_size()
 
 
+class _Allreduces(NamedTuple):
+    usual: heterps.CustomAllreduce
+    one_shot: heterps.CustomAllreduce
+    two_shot: heterps.CustomAllreduce
+
+    def check(self) -> None:
+        for allreduce in self:
+            allreduce.check()
+
+
 def _measure_sums(
-    usual: heterps.CustomAllreduce,
+    allreduces: _Allreduces,
     communicator: heterps.Communicator,
     watch: Stopwatch,
     dtype: torch.dtype,
@@ -86,10 +100,7 @@ def _measure_sums(
     local: bool,
 ) -> list[SumResult]:
     """Each call takes the mean, so that the values stay finite however often it repeats."""
-    one_shot, two_shot = (
-        heterps.CustomAllreduce(communicator, max_bytes=largest, one_shot_bytes=limit)
-        for limit in (largest, 0)
-    )
+    usual, one_shot, two_shot = allreduces
     terms = _draw(communicator, dtype, largest // dtype.itemsize)
     expected = communicator.all_reduce(terms.double()) / communicator.world_size
     ordinary, registered = terms.repeat(BATCHES), two_shot.buffer(BATCHES * len(terms), dtype)
@@ -101,8 +112,7 @@ def _measure_sums(
         tolerance = _tolerance(dtype, communicator.world_size)
         require_close(f"the {name} mean", tensors[0], expected[:count], tolerance)
         median = watch.median_us(lambda batch: mean(tensors[batch]))
-        for allreduce in (usual, one_shot, two_shot):
-            allreduce.check()
+        allreduces.check()
         return median
 
     def ours(name: str, allreduce: heterps.CustomAllreduce, pool: Tensor, count: int) -> float:
@@ -126,7 +136,7 @@ def _measure_sums(
 
 
 def _measure_norm(
-    allreduce: heterps.CustomAllreduce,
+    allreduces: _Allreduces,
     communicator: heterps.Communicator,
     watch: Stopwatch,
     dtype: torch.dtype,
@@ -138,27 +148,33 @@ def _measure_norm(
     backend.load(message.kernel, message.format(communicator.inner.world_size))
     backend.load("add_norm", message.format(1))
 
-    def fused(batch: int) -> Tensor:
-        return allreduce.all_reduce_rms_norm(xs[batch], residuals[batch], weight, _EPS)
+    def fused(batch: int, op: str) -> Tensor:
+        return allreduces.usual.all_reduce_rms_norm(xs[batch], residuals[batch], weight, _EPS)
 
-    def unfused(batch: int, op: str = "mean") -> Tensor:
+    def unfused(allreduce: heterps.CustomAllreduce, batch: int, op: str) -> Tensor:
         x = allreduce.all_reduce(xs[batch], op)
         add_norm(backend, x, norm := Norm(residuals[batch], weight, torch.empty_like(x), _EPS))
         return norm.out
 
-    times, tolerance = [], _tolerance(dtype, communicator.world_size)
-    for checked, timed in ((fused, fused), (functools.partial(unfused, op="sum"), unfused)):
+    def time(name: str, call: Callable[[int, str], Tensor]) -> float:
         added = residuals[0] + communicator.all_reduce(xs[0].double())
         expected = weight * added / (added.square().mean(-1, keepdim=True) + _EPS).sqrt()
         torch.empty_like(xs[0])  # Now torch has the memory for the result.
         with watch.together():
-            out = checked(0)
-        require_close(f"the {timed.__name__} residual", residuals[0], added, tolerance)
-        require_close(f"the {timed.__name__} norm", out, expected, tolerance)
+            out = call(0, "sum")
+        tolerance = _tolerance(dtype, communicator.world_size)
+        require_close(f"the {name} residual", residuals[0], added, tolerance)
+        require_close(f"the {name} norm", out, expected, tolerance)
         del out
-        times.append(watch.median_us(timed))
-        allreduce.check()
-    return NormResult(rows, _HIDDEN, times[0], times[1], times[1] / times[0])
+        median = watch.median_us(lambda batch: call(batch, "mean"))
+        allreduces.check()
+        return median
+
+    one_kernel, one_shot = time("fused", fused), None
+    two_kernels = time("unfused", functools.partial(unfused, allreduces.usual))
+    if len(communicator.topology.nodes) == 1:
+        one_shot = time("unfused", functools.partial(unfused, allreduces.one_shot))
+    return NormResult(rows, _HIDDEN, one_kernel, two_kernels, two_kernels / one_kernel, one_shot)
 
 
 def measure(
@@ -168,18 +184,21 @@ def measure(
     device, ranks, nodes = communicator.device, communicator.world_size, communicator.topology.nodes
     if ranks == 1:
         raise ValueError("an allreduce needs two ranks or more; start more, or use no launcher")
-    allreduce = heterps.CustomAllreduce(communicator)
-    library, fallback = (
-        library_name(communicator, backend_for(device)),
-        allreduce.stats()["fallback"],
+    forced = functools.partial(heterps.CustomAllreduce, communicator, max_bytes=max(largest, 2**16))
+    allreduces = _Allreduces(
+        heterps.CustomAllreduce(communicator),
+        forced(one_shot_bytes=2**30),
+        forced(one_shot_bytes=0),
     )
+    library = library_name(communicator, backend_for(device))
+    fallback = allreduces.usual.stats()["fallback"]
     capturable = library != "gloo" or (local and not fallback)
     watch = Stopwatch(communicator, replay=device.type == "cuda" and capturable and not eager)
     sum_dtype, norm_dtype = dtype or "float32", dtype or "float16"
-    sums = _measure_sums(allreduce, communicator, watch, DTYPES[sum_dtype], largest, local)
+    sums = _measure_sums(allreduces, communicator, watch, DTYPES[sum_dtype], largest, local)
     row_bytes = _HIDDEN * DTYPES[norm_dtype].itemsize
     norms = [
-        _measure_norm(allreduce, communicator, watch, DTYPES[norm_dtype], rows)
+        _measure_norm(allreduces, communicator, watch, DTYPES[norm_dtype], rows)
         for rows in _ROWS
         if rows == 1 or rows * row_bytes <= largest
     ]

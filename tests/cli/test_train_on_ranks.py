@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import jobs
@@ -10,7 +11,10 @@ import torch
 from typer import Typer
 from typer.testing import CliRunner
 
+import heterps
 from heterps.cli.train import train
+from heterps_trainers.config import TrainConfig
+from heterps_trainers.run import run_demo
 
 COUNTS = ("features", "rows", "positives", "held_out_rows", "keys", "epochs", "best_epoch")
 SCORES = ("valid_auc", "valid_logloss", "test_auc", "test_logloss")
@@ -65,6 +69,27 @@ def test_two_ranks_under_torchrun_learn_what_one_does(tmp_path: Path, device: st
     assert torch.device(found["device"]).type == device
     assert (found["rows"], found["held_out_rows"]) == (1281, 128)
     assert found["best_epoch"] < found["epochs"]
+
+
+def test_the_custom_allreduce_learns_what_one_rank_does(tmp_path: Path, device: str) -> None:
+    arguments = [*generated_run(tmp_path), "--device", device, "--allreduce", "custom"]
+    assert_same_as_alone("torchrun", 2, *arguments, within=1e-4)
+
+
+@jobs.on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_the_custom_allreduce_runs_only_if_asked_for(job) -> None:
+    calls, all_reduce = [], heterps.CustomAllreduce.all_reduce
+    job.patch.setattr(
+        heterps.CustomAllreduce, "all_reduce", lambda *call: calls.append(all_reduce(*call))
+    )
+    for config in (TrainConfig(), TrainConfig(allreduce="custom")):
+        run_demo(replace(config, epochs=1, batch_size=2**15), job.communicator)
+        assert bool(calls) == (config.allreduce == "custom")
+
+
+def test_an_unknown_allreduce_is_named() -> None:
+    with pytest.raises(ValueError, match="allreduce is 'ring'; it must be 'torch' or 'custom'"):
+        alone("--demo", "--allreduce", "ring")
 
 
 @needs_mpi

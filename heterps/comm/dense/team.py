@@ -52,10 +52,8 @@ class Team:
     ) -> None:
         self._communicator, self._backend, self._watch = communicator, backend, communicator._watch
         self._max_bytes, self._one_shot_bytes = max_bytes, one_shot_bytes
-        self._roll_call, self._spread = (
-            communicator._roll_call,
-            len(communicator.topology.nodes) > 1,
-        )
+        self._roll_call = communicator._roll_call
+        self._spread = len(communicator.topology.nodes) > 1
         self._roll_call.call("the set-up of CustomAllreduce")
         self._name = f"{self._roll_call.number}:"
         options = f"device {backend.device.type!r}, {max_bytes=} and {one_shot_bytes=}"
@@ -72,9 +70,9 @@ class Team:
             self.fallback = self._open_workspace()
         # Kernels notice by themselves that ranks are out of step, but a library may crash on it.
         # A CPU's host waits in any case, and a roll call notices at once that a peer has exited.
-        self.hosts_meet = (
-            backend.device.type == "cpu" or bool(self.fallback) or (self._spread and self._on_gloo)
-        )
+        on_cpu = backend.device.type == "cpu"
+        self.hosts_meet = on_cpu or bool(self.fallback) or (self._spread and self._on_gloo)
+        self._only_launches = not (on_cpu or self._spread)
 
     def _open_workspace(self) -> str | None:
         """Returns the reason if the job can have none."""
@@ -138,10 +136,9 @@ class Team:
         self.check()
         workspace, (plan, place) = self._workspace, self._plan(message, tensor)
         words = () if norm is None else norm.words()
-        if workspace and plan and not (self.hosts_meet or self._spread):
+        if workspace and plan and self._only_launches:
             self.calls[plan.path] += 1
-            workspace.run(plan, tensor, words)
-            return self._fault.check_peers()
+            return workspace.run(plan, tensor, words)
 
         operation, runtime = _describe(message, place), self._backend.runtime
         if self._on_gloo and runtime.capturing():

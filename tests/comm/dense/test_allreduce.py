@@ -2,6 +2,7 @@ import copy
 import gc
 import math
 import os
+import time
 
 import pytest
 import torch
@@ -343,6 +344,16 @@ def test_closing_frees_the_memory(job):
     allreduce.close()
     with pytest.raises(heterps.StateError, match="closed"):
         allreduce.all_reduce(torch.ones(1, device=job.device))
+
+
+@on_ranks(layouts=["1x3"], **DIRECT)
+def test_a_rank_may_close_while_its_peers_still_read_its_terms(job):
+    for number in range(6):
+        with small(job) as allreduce:
+            tensor = torch.full((1000,), number + job.rank + 0.0, device=job.device)
+            time.sleep(0.05 * (number % 3 == job.rank))
+            allreduce.all_reduce(tensor)
+        assert (tensor == 3 * number + 3).all()
 
 
 def test_alone_a_sum_is_the_tensor_itself(device):
