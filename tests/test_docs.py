@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import jobs
+import pytest
 
 import heterps
 
@@ -16,8 +17,9 @@ def test_the_readmes_example_prints_what_it_says(capsys):
     assert capsys.readouterr().out == example.rsplit("# ", 1)[1]
 
 
-def test_the_example_for_many_ranks_prints_what_it_says(tmp_path):
-    (script := tmp_path / "train.py").write_text(example := examples("docs/ranks.md")[0])
+@pytest.mark.parametrize("page", ["ranks", "allreduce"])
+def test_an_example_for_many_ranks_prints_what_it_says(tmp_path, page):
+    (script := tmp_path / "train.py").write_text(example := examples(f"docs/{page}.md")[0])
     done = jobs.launch("torchrun", 2, script)
     assert done.returncode == 0, done.stderr
     assert example.endswith(f"# {done.stdout.strip()}, on two ranks\n")

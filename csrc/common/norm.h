@@ -63,13 +63,13 @@ struct NormRows {
   }
 };
 
-// finish(number, count, total) does that many rows, where total(r, pack) is what to add to the r-th.
+// finish(first, count, total) does those rows, where total(r, pack) is what to add to the r-th.
 template <class Element, class Crew, class Finish>
 HPS_FN void all_reduce_norm_span(const AllreduceNormOp& op, int ranks, int hidden, Crew& crew,
                                  Finish finish) {
   const NormRows<Element> rows = {op.norm, hidden};
   const u32 width = rows.packs();
-  const auto read = [&](u32 pack) { return rows.row(op.sum.data, pack / width).load(pack % width); };
+  const auto read = [&](u32 at) { return rows.row(op.sum.data, at / width).load(at % width); };
   const auto finish_rows = [&](u32 first, u32 packs, auto total) {
     finish(first / width, packs / width, [&](int r, int pack) { return total(r * width + pack); });
   };

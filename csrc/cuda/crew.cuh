@@ -6,7 +6,7 @@
 
 namespace heterps {
 
-// Blocks wait for one another, so all must be resident, those of every rank that shares the GPU too.
+// Blocks wait for their peers, so all must be resident, with those of any rank that shares the GPU.
 // heterps/backend/cuda.py counts on this many for each multiprocessor.
 constexpr int kCrewsFitting = 3;
 
