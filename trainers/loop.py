@@ -82,7 +82,7 @@ def fit(
 
     Without `valid`, all of `config.epochs` run and the last counts as the best.
     """
-    replica = _replicate(model, config)
+    replica, allreduce = _replicate(model, config)
     dense = torch.optim.Adam(model.parameters(), lr=config.dense_lr)
     optimizer = heterps.Optimizer(model, dense=dense)
     random = np.random.default_rng(config.seed)
@@ -93,6 +93,8 @@ def fit(
         started = time.perf_counter()
         batches = _batches(train, random.permutation(train.total), config.batch_size, model.device)
         loss = _train_epoch(replica, optimizer, batches, model.communicator, on_step) / train.total
+        if allreduce is not None:
+            allreduce.synchronize()  # On a GPU, no later call would tell of the last one's failure.
         seconds = time.perf_counter() - started
         epoch = Epoch(number, seconds, loss, None if valid is None else evaluate(model, valid))
         epochs.append(epoch)
@@ -126,14 +128,16 @@ def evaluate(model: ClickModel, log: Share) -> Scores:
     return Scores(auc(labels, logits), log_loss(labels, logits))
 
 
-def _replicate(model: ClickModel, config: TrainConfig) -> torch.nn.Module:
+def _replicate(
+    model: ClickModel, config: TrainConfig
+) -> tuple[torch.nn.Module, heterps.CustomAllreduce | None]:
     if model.communicator.world_size == 1:
-        return model
-    replica = DistributedDataParallel(model)
+        return model, None
+    replica, allreduce = DistributedDataParallel(model), None
     if config.allreduce == "custom":
         allreduce = heterps.CustomAllreduce(model.communicator)
         replica.register_comm_hook(allreduce, heterps.allreduce_hook)
-    return replica
+    return replica, allreduce
 
 
 def _train_epoch(

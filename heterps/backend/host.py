@@ -65,6 +65,8 @@ class HostRuntime(Runtime):
     def share(self, size: int) -> SharedPages:
         name = f"heterps-{secrets.token_hex(8)}"
         try:
+            if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # Else a later write would kill.
+                raise OSError("the machine has less")
             descriptor = os.memfd_create(name)
             os.ftruncate(descriptor, size)
             return SharedPages(descriptor, f"{name}:/proc/{os.getpid()}/fd/{descriptor}")

@@ -38,14 +38,17 @@ class SumResult:
 
 @dataclass(frozen=True)
 class NormResult:
-    """`unfused` is all_reduce and a kernel for the rest, by default settings and by one shot."""
+    """`unfused` is all_reduce and a kernel for the rest, by default settings and by one shot.
+
+    `speedup` is over the faster of those, so that it shows what the fusing alone gains.
+    """
 
     rows: int
     hidden: int
     fused_us: float
     unfused_us: float
-    speedup: float
     unfused_one_shot_us: float | None
+    speedup: float
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,8 @@ def _measure_norm(
     rows: int,
 ) -> NormResult:
     backend, message = backend_for(communicator.device), Message(0, dtype, _HIDDEN)
-    xs, residuals = _draw(communicator, dtype, 2, BATCHES, rows, _HIDDEN)
+    fresh = _draw(communicator, dtype, 2, BATCHES, rows, _HIDDEN)
+    xs, residuals = inputs = fresh.clone()
     weight = _draw(communicator, dtype, _HIDDEN)
     backend.load(message.kernel, message.format(communicator.inner.world_size))
     backend.load("add_norm", message.format(1))
@@ -157,6 +161,7 @@ def _measure_norm(
         return norm.out
 
     def time(name: str, call: Callable[[int, str], Tensor]) -> float:
+        inputs.copy_(fresh)  # Timing has made the residuals so large that they would hide an error.
         added = residuals[0] + communicator.all_reduce(xs[0].double())
         expected = weight * added / (added.square().mean(-1, keepdim=True) + _EPS).sqrt()
         torch.empty_like(xs[0])  # Now torch has the memory for the result.
@@ -174,7 +179,8 @@ def _measure_norm(
     two_kernels = time("unfused", functools.partial(unfused, allreduces.usual))
     if len(communicator.topology.nodes) == 1:
         one_shot = time("unfused", functools.partial(unfused, allreduces.one_shot))
-    return NormResult(rows, _HIDDEN, one_kernel, two_kernels, two_kernels / one_kernel, one_shot)
+    speedup = min(two_kernels, one_shot or two_kernels) / one_kernel
+    return NormResult(rows, _HIDDEN, one_kernel, two_kernels, one_shot, speedup)
 
 
 def measure(

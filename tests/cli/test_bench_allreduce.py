@@ -27,7 +27,8 @@ def test_alone_its_ranks_share_the_device_and_it_says_so(device):
     assert [its.pop("bytes") for its in report["sums"]] == [1024, 4096, 16384]
     assert all(its.pop("library_us") is None and min(its.values()) > 0 for its in report["sums"])
     (norm,) = report["norms"]
-    assert norm["speedup"] == pytest.approx(norm["unfused_us"] / norm["fused_us"])
+    faster = min(norm["unfused_us"], norm["unfused_one_shot_us"])
+    assert norm["speedup"] == pytest.approx(faster / norm["fused_us"])
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,17 @@ def test_nothing_is_timed_if_an_answer_is_wrong(monkeypatch, owner, name, what):
     monkeypatch.setattr(owner, name, lambda *_, **__: None)
     with pytest.raises(WrongAnswerError, match=what):
         invoke("--ranks", "2")
+
+
+def test_the_unfused_check_notices_a_missing_sum_after_the_fused_timing(monkeypatch):
+    all_reduce = allreduce.heterps.CustomAllreduce.all_reduce
+
+    def skip_rows(self, tensor, op):
+        return tensor if tensor.dim() == 2 else all_reduce(self, tensor, op)
+
+    monkeypatch.setattr(allreduce.heterps.CustomAllreduce, "all_reduce", skip_rows)
+    with pytest.raises(WrongAnswerError, match="unfused residual"):
+        invoke("--dtype", "bfloat16")
 
 
 def test_an_unknown_dtype_is_named():

@@ -13,7 +13,7 @@ from heterps.backend import Device, backend_for
 from heterps.backend.dense import Message, Norm, add_norm
 from heterps.comm.dense import checks
 from heterps.comm.dense.team import Team
-from heterps.comm.job.communicator import Communicator, communicator_for
+from heterps.comm.job.communicator import Communicator, communicator_for, job_size
 from heterps.errors import StateError
 from heterps.table.checks import real_number, whole_number
 
@@ -51,7 +51,7 @@ class CustomAllreduce:
         self.device = self._backend.device
         self._communicator = communicator_for(group, self.device)
         self._team: Team | None = None
-        self._closed = False
+        self._closed, self._may_be_early = False, group is None and not job_size()
         self.rank, self.world_size = 0, 1
         if (communicator := self._communicator) is not None:
             self.rank, self.world_size = communicator.rank, communicator.world_size
@@ -90,8 +90,9 @@ class CustomAllreduce:
             eps = real_number("eps", eps, 0)
         except (TypeError, ValueError) as error:
             self._refuse("all_reduce_rms_norm()", error)
-        x = _contiguous(x)
-        norm = Norm(_contiguous(residual), _contiguous(weight), x.new_empty(x.shape), eps)
+        added = _contiguous(residual)
+        x = _apart(_contiguous(x), added)
+        norm = Norm(added, _apart(_contiguous(weight), added), x.new_empty(x.shape), eps)
         if self._team is None:
             add_norm(self._backend, x, norm)
         else:
@@ -138,7 +139,11 @@ class CustomAllreduce:
         }
 
     def close(self) -> None:
-        """Waits, and frees the memory. It raises a failure that no call has raised yet."""
+        """Waits for this rank's calls, and raises a failure that none has raised yet.
+
+        Peers may still be reading the memory, so it is freed with the Communicator, or when another
+        CustomAllreduce is built after all ranks have closed this one.
+        """
         team, self._team, self._closed = self._team, None, True
         if team is not None:
             team.close()
@@ -151,6 +156,11 @@ class CustomAllreduce:
     def _require_open(self) -> None:
         if self._closed:
             raise StateError("the CustomAllreduce is closed; make another")
+        if self._may_be_early and job_size() > 1:
+            raise StateError(
+                "the CustomAllreduce was built before the process group, so it holds this rank "
+                "alone; build it after heterps.init() or init_process_group()"
+            )
 
     def _refuse(self, operation: str, error: Exception, roll_call: bool = False) -> NoReturn:
         if self._communicator and self._team and (roll_call or self._team.hosts_meet):
@@ -172,7 +182,15 @@ class CustomAllreduce:
 
 
 def _contiguous(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+    """With its values in its memory as they are, and in order."""
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.detach().resolve_neg().contiguous()
+
+
+def _apart(read: Tensor, written: Tensor) -> Tensor:
+    offset = read.data_ptr() - written.data_ptr()
+    return read.detach().clone() if -read.nbytes < offset < written.nbytes else read
 
 
 def _write_back(written: Tensor, tensor: Tensor) -> None:

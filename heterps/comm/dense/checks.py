@@ -1,5 +1,6 @@
 """Checks of the allreduce's arguments."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -52,5 +53,8 @@ def norm_arguments(x: Tensor, residual: Tensor, weight: Tensor, device: torch.de
 def buffer_shape(shape: int | Sequence[int], dtype: object) -> torch.Size:
     if not isinstance(dtype, torch.dtype) or dtype not in ELEMENTS:
         raise TypeError(f"dtype={dtype!r} must be {_DTYPES}")
-    sizes = shape if isinstance(shape, Sequence) else [shape]
-    return torch.Size([whole_number("shape", size, 0, 2**40) for size in sizes])
+    given = shape if isinstance(shape, Sequence) else [shape]
+    sizes = [whole_number("shape", size, 0) for size in given]
+    if math.prod(size or 1 for size in sizes) * dtype.itemsize > 2**40:
+        raise ValueError(f"shape={shape!r} is over a terabyte; ask for a smaller buffer")
+    return torch.Size(sizes)

@@ -17,7 +17,13 @@ def allreduce_hook(state: CustomAllreduce, bucket: GradBucket) -> torch.futures.
     """
     if not isinstance(state, CustomAllreduce):
         raise TypeError(f"the hook's state is {state!r}; register it with a CustomAllreduce")
+    state.check()
     gradients = bucket.buffer()
+    if gradients.is_sparse:
+        raise TypeError(
+            "allreduce_hook cannot average a sparse gradient; in place of the layer that has "
+            "sparse=True, use heterps.Embedding, or sparse=False"
+        )
     future: torch.futures.Future[Tensor] = torch.futures.Future(
         devices=[gradients.device] if gradients.is_cuda else None
     )

@@ -65,6 +65,7 @@ class Team:
         self._on_gloo = library_name(communicator, backend) == "gloo"
         self._workspace: Workspace | None = None
         self._plans: dict[tuple[Message, Place | None], Plan] = {}
+        self._follow_last_call = backend.runtime.sequence()
         self.calls: Counter[str] = Counter()
         with self._watch.moving("the set-up of CustomAllreduce", backend.runtime):
             self.fallback = self._open_workspace()
@@ -77,6 +78,7 @@ class Team:
     def _open_workspace(self) -> str | None:
         """Returns the reason if the job can have none."""
         communicator, backend = self._communicator, self._backend
+        communicator._exports.free_unmapped(communicator._gather)
         load_kernels(backend, communicator.inner.world_size)
         gpus = communicator._gather(gpu_id(backend.device))
         lanes = min(communicator._gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
@@ -91,6 +93,7 @@ class Team:
                 self._library.all_reduce(backend.floats(1).zero_())  # A capture cannot connect.
                 return problem
         self._workspace = opened[0]
+        communicator._exports.keep(self._name, self._workspace, self._workspace.exported)
         return None
 
     @property
@@ -102,15 +105,14 @@ class Team:
         self._watch.check()
 
     def wait(self) -> None:
-        if self._workspace is not None:
-            self._workspace.follow_last_call()
+        self._follow_last_call()
         self._backend.runtime.event().synchronize()
 
     def close(self) -> None:
         self.wait()
         self._workspace, self._plans = None, {}
-        if not self._watch.told and not self._watch.closed:
-            self.check()
+        if not self._watch.told:
+            self._fault.check_peers() if self._watch.closed else self.check()
 
     def register(self, size: int) -> Tensor | None:
         """Bytes that peers can read, if there is peer memory."""
@@ -134,6 +136,7 @@ class Team:
     def reduce(self, message: Message, tensor: Tensor, norm: Norm | None = None) -> None:
         """`tensor` is contiguous. It takes the result, unless there is a norm."""
         self.check()
+        self._follow_last_call()
         workspace, (plan, place) = self._workspace, self._plan(message, tensor)
         words = () if norm is None else norm.words()
         if workspace and plan and self._only_launches:

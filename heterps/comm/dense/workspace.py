@@ -77,9 +77,6 @@ class Workspace:
         self._inter = Library(communicator, communicator.inter, backend)
         self._aborted = communicator._watch.alarm(backend.runtime)
         self._storage = LocalStorage(backend, board, [True] * len(node))
-        if board is not None:
-            mover = Mover(backend, Alarm(self._aborted.address, fault.words, clock=0))
-            try_peer_memory(backend, mover, self._storage, board)
 
         owners = _owners(topology, node)
         terms = lanes * _LANE_BYTES
@@ -107,7 +104,11 @@ class Workspace:
         )
         self._buffers: list[Window] = []
         self._extents: dict[int, tuple[int, int]] = {}
-        self.follow_last_call = backend.runtime.sequence()
+        self.exported = [self._window.own]
+        """This rank's blocks that peers have mapped."""
+        if board is not None:  # Last, since only the ranks at the ends of a bad link raise.
+            mover = Mover(backend, Alarm(self._aborted.address, fault.words, clock=0))
+            try_peer_memory(backend, mover, self._storage, board)
 
     @property
     def size(self) -> int:
@@ -122,6 +123,7 @@ class Workspace:
         """Its bytes."""
         self._extents[window.address] = len(self._buffers), size
         self._buffers.append(window)
+        self.exported.append(window.own)
         return window.floats.view(torch.uint8)[:size]
 
     def place(self, tensor: Tensor, hidden: int) -> Place | None:
@@ -159,7 +161,6 @@ class Workspace:
         return Plan("between_nodes" + suffix, launches, self._outgoing[: size // 4])
 
     def run(self, plan: Plan, tensor: Tensor, norm: Words = ()) -> None:
-        self.follow_last_call()
         plan.launches[0](tensor, norm)
         if plan.crossing is not None:
             # A rail may hold more of a node's ranks than its owner, and those add nothing.

@@ -29,7 +29,8 @@ class Window:
 
     @torch.inference_mode(False)
     def __init__(self, backend: Backend, own: Shared, blocks: Sequence[Shared | None]) -> None:
-        self.address, self.size, self.floats = own.address, own.size, own.view().view(torch.float32)
+        self.own, self.address, self.size = own, own.address, own.size
+        self.floats = own.view().view(torch.float32)
         self.blocks, self.bases = blocks, [block.address if block else 0 for block in blocks]
         self.addresses = backend.constant(pack_words(self.bases))
 

@@ -14,6 +14,7 @@ from heterps.backend import Device, resolve_device
 from heterps.backend.host import HostRuntime
 from heterps.comm.job import discovery
 from heterps.comm.job.board import Board, board_bytes
+from heterps.comm.job.exports import Exports
 from heterps.comm.job.groups import GroupMaker, Groups, group_timeout
 from heterps.comm.job.handshake import handshake
 from heterps.comm.job.ring import Ring
@@ -84,6 +85,7 @@ class Communicator(Ring):
         )
         watch = Watch(rank, self.timeout, self.device)
         self._releases: list[Callable[[], object]] = []
+        self._exports = Exports()
         self._board: Board | None = None
         self._board_problem: str | None = None
         self._backends: dict[str, str] = {}

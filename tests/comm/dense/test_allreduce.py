@@ -1,8 +1,10 @@
 import copy
 import gc
+import itertools
 import math
 import os
 import time
+import weakref
 
 import pytest
 import torch
@@ -15,8 +17,10 @@ from jobs import on_ranks
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.dense import Cut, Message
+from heterps.backend.structs import LATE
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.dense.workspace import Workspace
+from heterps.comm.exchange.barrier import Errand
 
 ONE_SHOT_BYTES, MAX_BYTES = 2**12, 2**16
 TORCHRUN = {"launchers": ["torchrun"]}
@@ -169,6 +173,10 @@ def test_a_buffer_that_one_rank_cannot_have_is_refused_on_all(job):
             patch.setattr(type(backend_for(job.device).runtime), "share", refuse)
         with pytest.raises(heterps.CapacityError, match=r"rank 1 .* no memory is left"):
             allreduce.buffer(10)
+    with pytest.raises(heterps.CapacityError):
+        allreduce.buffer(2**38)
+    with pytest.raises(ValueError, match="over a terabyte"):
+        allreduce.buffer((2**32, 2**32))
     with pytest.raises(heterps.PeerError, match=r"buffer\(40 bytes\)"):
         allreduce.buffer(10 + job.rank % 2)
     assert (allreduce.all_reduce(allreduce.buffer(5000).fill_(1)) == job.size).all()
@@ -261,13 +269,19 @@ def test_all_fall_back_if_the_check_at_the_start_finds_a_wrong_sum(job):
     assert allreduce.stats()["calls"] == {"library": 1}
 
 
-@on_ranks(layouts=["1x2"], **DIRECT)
-def test_all_fall_back_at_once_if_writes_to_a_peer_are_dropped(job):
+@on_ranks(layouts=["1x3"], **DIRECT)
+def test_all_fall_back_at_once_if_one_link_drops_writes(job):
     runtime = type(backend_for(job.device).runtime)
-    job.patch.setattr(runtime, "attach", lambda self, handle: self.share(2**21))
-    with pytest.warns(RuntimeWarning, match="a write by rank 1 did not arrive"):
+    attach, number = runtime.attach, itertools.count()
+
+    def misattach(self, handle):  # Rank 1 attaches rank 0's block, and then rank 2's.
+        return attach(self, handle) if next(number) % 2 else self.share(2**21)
+
+    if job.rank == 1:
+        job.patch.setattr(runtime, "attach", misattach)
+    with pytest.warns(RuntimeWarning, match="on rank 0, a write by rank 1 did not arrive"):
         allreduce = small(job)
-    assert allreduce.all_reduce(torch.ones(1, device=job.device)) == 2
+    assert allreduce.all_reduce(torch.ones(1, device=job.device)) == 3
 
 
 @pytest.mark.parametrize("ranks", [5, 7, 8, 9])
@@ -304,7 +318,10 @@ def test_autograd_learns_of_the_write_and_inference_mode_is_no_obstacle(job):
 @on_ranks(devices=["cuda"], layouts=["1x2"], **DIRECT)
 def test_calls_on_two_streams_keep_their_order(job):
     allreduce, streams = small(job), [torch.cuda.Stream() for _ in range(2)]
-    tensors = [torch.full((3000,), number + job.rank + 0.0, device="cuda") for number in range(20)]
+    lengths = [3000] * 19 + [MAX_BYTES]
+    tensors = [
+        torch.full((its,), n + job.rank + 0.0, device="cuda") for n, its in enumerate(lengths)
+    ]
     torch.cuda.synchronize()
     for number, tensor in enumerate(tensors):
         with torch.cuda.stream(streams[number % 2]):
@@ -328,7 +345,7 @@ def test_what_goes_through_gloo_is_not_captured(job):
 
 
 @on_ranks(layouts=["1x2"], **DIRECT)
-def test_closing_frees_the_memory(job):
+def test_closed_ones_do_not_pile_up(job):
     def held():
         gc.collect()
         job.communicator.barrier()
@@ -354,6 +371,43 @@ def test_a_rank_may_close_while_its_peers_still_read_its_terms(job):
             time.sleep(0.05 * (number % 3 == job.rank))
             allreduce.all_reduce(tensor)
         assert (tensor == 3 * number + 3).all()
+
+
+@on_ranks(layouts=["1x2"], **DIRECT)
+def test_memory_is_freed_only_once_every_rank_has_unmapped_it(job):
+    allreduce = small(job)
+    allreduce.buffer(9)
+    blocks = list(map(weakref.ref, allreduce._team._workspace.exported))
+    for closing in range(2):
+        if job.rank == closing:
+            allreduce.close()
+        small(job)
+        assert [block() is None for block in blocks] == [closing == 1] * 2
+
+
+@on_ranks(layouts=["1x2"], **DIRECT)
+def test_closing_raises_a_failure_that_no_call_has_raised(job):
+    for communicator_first in (False, True):
+        allreduce = heterps.CustomAllreduce(communicator := job.new_communicator(120))
+        job.communicator.barrier()
+        allreduce._team._fault._mirror.words[0] = LATE | (7 + 1) << 3 | Errand.ALL_REDUCE << 24
+        if communicator_first:
+            communicator.close()
+        with pytest.raises(heterps.PeerError, match="rank 7 did not reach"):
+            allreduce.close()
+
+
+@on_ranks(layouts=["1x2"], **DIRECT)
+def test_a_lazily_negated_tensor_keeps_its_sign(job):
+    minus_one = torch.tensor([1j], device=job.device).conj().imag
+    assert small(job).all_reduce(minus_one if job.rank else minus_one.clone()) == -2
+
+
+def test_one_that_was_built_before_the_job_is_refused_in_it(monkeypatch):
+    allreduce = heterps.CustomAllreduce(device="cpu")
+    monkeypatch.setattr("heterps.comm.dense.allreduce.job_size", lambda: 2)
+    with pytest.raises(heterps.StateError, match="built before the process group"):
+        allreduce.all_reduce(torch.ones(1))
 
 
 def test_alone_a_sum_is_the_tensor_itself(device):

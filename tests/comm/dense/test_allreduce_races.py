@@ -175,8 +175,7 @@ def test_concurrent_threads_are_exact_in_every_round(count, threads):
 
 def test_the_race_finds_errors_if_one_shots_share_an_area(threads):
     def keep_the_turn(racer):
-        workspace = racer.team._workspace
-        workspace.follow_last_call = workspace._seating.turns.zero_
+        racer.team._follow_last_call = racer.team._workspace._seating.turns.zero_
 
     def found(racers):
         return any(racer.outcome()[1] for racer in racers)

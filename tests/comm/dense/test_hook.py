@@ -82,3 +82,11 @@ def test_the_hook_needs_its_state():
     model.register_comm_hook(None, heterps.allreduce_hook)
     with pytest.raises(TypeError, match="register it with a CustomAllreduce"):
         model(torch.ones(2)).backward()
+
+
+@pytest.mark.usefixtures("process_group")
+def test_the_hook_names_the_remedy_for_a_sparse_gradient():
+    model = DistributedDataParallel(torch.nn.Embedding(2, 1, sparse=True))
+    model.register_comm_hook(heterps.CustomAllreduce(device="cpu"), heterps.allreduce_hook)
+    with pytest.raises(TypeError, match=r"sparse=True, use heterps\.Embedding"):
+        model(torch.tensor(1)).backward()

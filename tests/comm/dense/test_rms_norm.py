@@ -90,6 +90,15 @@ def test_alone_it_adds_and_norms(device, dtype, shape):
     check_norm(heterps.CustomAllreduce(device=device), dtype, shape, eps=LARGE_EPS)
 
 
+def test_arguments_may_overlap_the_residual(device):
+    whole = drawn(0, torch.float32, 301, 64).to(device)
+    x, residual, weight = whole[:-1], whole[1:], whole[1]
+    added, expected = normed([x.cpu()], residual.cpu(), weight.cpu(), EPS)
+    out = heterps.CustomAllreduce(device=device).all_reduce_rms_norm(x, residual, weight, EPS)
+    assert_rounded_once(residual, added)
+    assert_rounded_once(out, expected)
+
+
 def test_statistics_do_not_overflow_where_float16_would(device):
     x, weight = torch.full((2, 1027), 3e4, device=device).half(), torch.ones(1027, device=device)
     residual = x * torch.tensor([[1], [-1]], device=device)
