@@ -55,8 +55,10 @@ struct NormRows {
   HPS_FN float scale(float squares) const {
     return 1 / sqrtf(squares / hidden + float_of(norm.eps));
   }
-  HPS_FN void write(i64 number, int pack, Sum added, const Pack& weight, float scale) const {
+  HPS_FN void write_residual(i64 number, int pack, const Sum& added) const {
     row(norm.residual, number).store(pack, added.rounded());
+  }
+  HPS_FN void write_out(i64 number, int pack, Sum added, const Pack& weight, float scale) const {
     const Sum weights = Sum::of(weight);
     for (int k = 0; k < Sum::kCount; ++k) added.at[k] = added.at[k] * scale * weights.at[k];
     row(norm.out, number).store(pack, added.rounded());

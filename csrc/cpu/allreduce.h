@@ -60,10 +60,11 @@ void norm_rows(const Context& context, const Norm& norm, i64 count, Total total)
         added[pack] = total(r, pack);
         added[pack].add(Sum::of(rows.row(norm.residual, r).load(pack)));
         squares[pack % 32] += rows.squares(added[pack]);
+        rows.write_residual(r, pack, added[pack]);
       }
       const float scale = rows.scale(std::accumulate(squares, squares + 32, 0.0f));
       for (int pack = 0; pack < rows.packs(); ++pack) {
-        rows.write(r, pack, added[pack], rows.row(norm.weight, 0).load(pack), scale);
+        rows.write_out(r, pack, added[pack], rows.row(norm.weight, 0).load(pack), scale);
       }
     }
   });

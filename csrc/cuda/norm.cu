@@ -35,25 +35,25 @@ HPS_FN void for_held(Body body) {
 }
 
 // Loads come in batches, ahead of their first use, so that their latencies overlap.
-HPS_FN void load_held(const Elements<Element>& row, Pack (&loaded)[kHeld]) {
-  for_held([&](int held, int pack) { loaded[held] = row.load(pack); });
-}
-
 // total(held, pack) is what to add to the residual.
 template <class Total>
 HPS_FN void norm_row(const NormRows<Element>& rows, i64 number, Total total) {
   Pack loaded[kHeld];
   Sum added[kHeld];
   float squares = 0;
-  load_held(rows.row(rows.norm.residual, number), loaded);
+  const Norm& norm = rows.norm;
+  for_held([&](int held, int pack) { loaded[held] = rows.row(norm.residual, number).load(pack); });
   for_held([&](int held, int pack) {
     added[held] = total(held, pack);
     added[held].add(Sum::of(loaded[held]));
     squares += rows.squares(added[held]);
   });
-  load_held(rows.row(rows.norm.weight, 0), loaded);
+  for_held([&](int held, int pack) { loaded[held] = rows.row(norm.weight, 0).load(pack); });
+  for_held([&](int held, int pack) { rows.write_residual(number, pack, added[held]); });
   const float scale = rows.scale(team_sum(squares));
-  for_held([&](int held, int pack) { rows.write(number, pack, added[held], loaded[held], scale); });
+  for_held([&](int held, int pack) {
+    rows.write_out(number, pack, added[held], loaded[held], scale);
+  });
 }
 
 HPS_KERNEL_FITTING(kCrewsFitting) all_reduce_norm(const __grid_constant__ AllreduceNormOp op) {
@@ -74,7 +74,7 @@ HPS_KERNEL_FITTING(kCrewsFitting) add_norm(const __grid_constant__ AddNormOp op)
       norm_row(rows, r, [&](int, int pack) { return rows.wide_values(op.x, r, pack); });
     } else {
       Pack loaded[kHeld];
-      load_held(rows.row(op.x, r), loaded);
+      for_held([&](int held, int pack) { loaded[held] = rows.row(op.x, r).load(pack); });
       norm_row(rows, r, [&](int held, int) { return Sum::of(loaded[held]); });
     }
   }
