@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import heterps
+from heterps.backend.structs import LATE
 
 TESTS = Path(__file__).parent
 
@@ -59,6 +60,11 @@ def in_own_process(function, *arguments):
         f"print(repr({path.stem}.{function.__name__}(*{arguments!r})))"
     )
     return ast.literal_eval(run_python(code))
+
+
+def rank_7_was_late(errand):
+    """The error word that a device would leave."""
+    return LATE | (7 + 1) << 3 | errand << 24
 
 
 class ClickModel(torch.nn.Module):

@@ -22,6 +22,7 @@ from heterps.backend.operands import (
     Source,
     Words,
     address,
+    ceil_div,
     matrix_words,
 )
 from heterps.backend.runtime import Region, Runtime
@@ -137,7 +138,7 @@ class Backend(ABC):
 
     def probe_lengths(self, store: int, slots: int) -> tuple[Tensor, Tensor]:
         """The sum and the longest of the probes that find each key."""
-        runs = -(-slots // PROBE_RUN)
+        runs = ceil_div(slots, PROBE_RUN)
         out = self.longs(2 * runs)
         self._run("probes", ANY_FORMAT, runs, (store, out.data_ptr(), runs))
         return out[0::2].sum(), out[1::2].max()

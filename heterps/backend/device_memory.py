@@ -12,6 +12,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from heterps.backend.operands import ceil_div
 from heterps.errors import BackendError
 
 T = TypeVar("T")
@@ -97,7 +98,7 @@ class _Mapping:
         self.address = self._reserved = self._mapped = 0
 
     def grow(self, size: int) -> None:
-        extra = -(-size // self._page) * self._page - self._mapped
+        extra = ceil_div(size, self._page) * self._page - self._mapped
         if extra <= 0:
             return
         handle = checked(driver.cuMemCreate(extra, self._properties, 0))

@@ -15,6 +15,7 @@ from heterps.backend.device_memory import (
     release_with,
     view_bytes,
 )
+from heterps.backend.operands import ceil_div
 from heterps.errors import BackendError
 
 # The driver packs smaller allocations into one page, and would export the whole page.
@@ -39,7 +40,7 @@ _exported: "weakref.WeakValueDictionary[str, _Block]" = weakref.WeakValueDiction
 
 def share(device: torch.device, size: int) -> _Block:
     """Not from torch's allocator, whose expandable segments have no IPC handles."""
-    size = -(-size // _PAGE) * _PAGE
+    size = ceil_div(size, _PAGE) * _PAGE
     with current(device):
         address = int(reclaiming(lambda: checked(driver.cuMemAlloc(size))))
         block = _Block(device, address, size)

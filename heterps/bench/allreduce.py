@@ -16,7 +16,6 @@ from heterps.backend.operands import ELEMENTS
 from heterps.bench.timing import BATCHES, device_name, require_close
 from heterps.bench.together import Stopwatch
 from heterps.comm.dense.allreduce import MAX_BYTES
-from heterps.comm.dense.library import library_name
 from heterps.comm.job.discovery import gpu_id
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ELEMENTS}
@@ -196,7 +195,7 @@ def measure(
         forced(one_shot_bytes=2**30),
         forced(one_shot_bytes=0),
     )
-    library = library_name(communicator, backend_for(device))
+    library = communicator._library_for(device)
     fallback = allreduces.usual.stats()["fallback"]
     capturable = library != "gloo" or (local and not fallback)
     watch = Stopwatch(communicator, replay=device.type == "cuda" and capturable and not eager)

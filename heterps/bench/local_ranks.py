@@ -30,9 +30,10 @@ def on_local_ranks(
     device: torch.device,
     body: Callable[[heterps.Communicator], T],
     timeout: float | None = None,
+    topology: heterps.Topology | None = None,
 ) -> list[T]:
-    """What `body` returns on each rank."""
-    store, topology = HashStore(), heterps.Topology([range(count)])
+    """What `body` returns on each rank. By default they are one node, with all links."""
+    store, topology = HashStore(), topology or heterps.Topology([range(count)])
     streams = [torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(count)]
 
     def run(rank: int) -> T:
@@ -49,7 +50,7 @@ def on_local_ranks(
                 communicator.abort()
                 raise
 
-    gc.collect()
+    gc.collect()  # A later collection might free something while a kernel waits.
     with ThreadPoolExecutor(count) as pool:
         outcomes = [pool.submit(run, rank) for rank in range(count)]
     errors = [error for outcome in outcomes if (error := outcome.exception())]

@@ -6,7 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from heterps.backend.operands import Absent, Distinct, KeyList
+from heterps.backend.operands import Absent, Distinct, KeyList, ceil_div
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.link import Terms
 from heterps.comm.exchange.pull import Share, pull_across
@@ -80,7 +80,7 @@ class SpreadTable:
         rows = chunk_rows(dim)
         with self._exchange.together(operation) as call:
             self._shard._check_load(keys, values)
-            call.values = (-(-len(keys) // rows),)
+            call.values = (ceil_div(len(keys), rows),)
         nothing = Chunk(self._backend.longs(0), self._backend.floats(0, dim))
         chunks = staged(keys, values, self._backend.device, rows)
         chunks = itertools.chain(chunks, itertools.repeat(nothing))

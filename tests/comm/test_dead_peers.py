@@ -13,12 +13,11 @@ import uuid
 
 import pytest
 import torch
-from helpers import assert_same_bits, copied_state, run_python
+from helpers import assert_same_bits, copied_state, rank_7_was_late, run_python
 from jobs import LAYOUTS, SLACK, TIMEOUTS, Job, Shape, with_jobs
 
 import heterps
 from heterps.backend import backend_for
-from heterps.backend.structs import LATE
 from heterps.comm.exchange.barrier import Errand
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.trip import Trip
@@ -153,7 +152,7 @@ def relay_after_a_missed_barrier(job, moment):
     before = copied_state(table)
 
     def miss_barrier(*arguments):  # A GPU's host is ahead, and does not know yet.
-        table.comm._fault.word.fill_(LATE | (7 + 1) << 3 | Errand.PUSH << 24)  # Rank 7 was late.
+        table.comm._fault.word.fill_(rank_7_was_late(Errand.PUSH))
         return original(*arguments)
 
     def step():

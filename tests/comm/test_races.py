@@ -1,19 +1,18 @@
 """Ranks as threads or streams of one process. Unlike processes on one GPU, these run together."""
 
-import gc
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 from helpers import in_own_process
 
 import heterps
-from heterps.backend import backend_for
+from heterps.backend import backend_for, resolve_device
 from heterps.backend.exchange import Alarm, Mover
 from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord
+from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.exchange.barrier import Barrier, Errand
 from heterps.comm.exchange.local_storage import Window
 from heterps.table.fault import Fault
@@ -134,10 +133,9 @@ def test_a_barrier_notices_a_peer_in_another_call(device):
 
 def race_exchanges(device, count, topology=None, steps=150):
     """Whole pulls and pushes of exactly summable rows. Returns each rank's wrong values."""
-    store, turns, real_barrier = dist.HashStore(), threading.Barrier(count), Barrier.__call__
+    turns, real_barrier = threading.Barrier(count), Barrier.__call__
     racers(device, 1)[0].round()
     warm = threading.Event()
-    gc.collect()  # Freeing a table waits for the whole GPU, and so for another rank's barrier.
 
     def barrier(*arguments):
         if warm.is_set():
@@ -145,11 +143,8 @@ def race_exchanges(device, count, topology=None, steps=150):
         backend_for(device).runtime.synchronize()
         return turns.wait(10 * PATIENCE)
 
-    def run(rank):
-        group = dist.ProcessGroup(store, rank, count)
-        communicator = heterps.Communicator(
-            group, device=device, timeout=3 * PATIENCE, rings=0, topology=topology
-        )
+    def run(communicator):
+        rank = communicator.rank
         config = heterps.TableConfig("t", 32, rule=heterps.rules.SGD(1), init=heterps.Constant(0))
         comm, generator = heterps.HeterComm([config], group=communicator), torch.Generator()
         batches = torch.randint(5000, (steps, count, 2000), generator=generator.manual_seed(0)).to(
@@ -173,13 +168,9 @@ def race_exchanges(device, count, topology=None, steps=150):
         assert comm.size("t") == len(batches.cpu().unique())
         return int(wrong), comm
 
-    def on_own_stream(rank):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return run(rank)
-
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(count) as pool:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Barrier, "__call__", barrier)
-        results = list(pool.map(on_own_stream if device == "cuda" else run, range(count)))
+        results = on_local_ranks(count, resolve_device(device), run, 3 * PATIENCE, topology)
     return [wrong for wrong, _ in results]
 
 

@@ -17,7 +17,6 @@ def allreduce_hook(state: CustomAllreduce, bucket: GradBucket) -> torch.futures.
     """
     if not isinstance(state, CustomAllreduce):
         raise TypeError(f"the hook's state is {state!r}; register it with a CustomAllreduce")
-    state.check()
     gradients = bucket.buffer()
     if gradients.is_sparse:
         raise TypeError(
@@ -34,7 +33,9 @@ def allreduce_hook(state: CustomAllreduce, bucket: GradBucket) -> torch.futures.
     with torch.cuda.stream(state._side_stream) if beside else contextlib.nullcontext():
         if gradients.dtype in ELEMENTS:
             state.all_reduce(gradients, "mean")
-        elif (communicator := state._communicator) is not None:
-            communicator.all_reduce(gradients.div_(communicator.world_size))
+        else:
+            state.check()
+            if (communicator := state._communicator) is not None:
+                communicator.all_reduce(gradients.div_(communicator.world_size))
         future.set_result(gradients)
     return future

@@ -12,10 +12,6 @@ from heterps.comm.job.watch import Pulse
 _ENTERING, _LEAVING = pack_words([1, 1]), pack_words([1, 0])
 
 
-def library_name(communicator: Communicator, backend: Backend) -> str:
-    return communicator._backends.get(backend.device.type, "gloo")
-
-
 class Library:
     def __init__(self, communicator: Communicator, ring: Ring, backend: Backend) -> None:
         self._watch, self._ring, self._backend = communicator._watch, ring, backend

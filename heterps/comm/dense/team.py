@@ -9,7 +9,7 @@ from torch import Tensor
 from heterps.backend import Backend
 from heterps.backend.dense import PACK_BYTES, Message, Norm, add_norm
 from heterps.backend.operands import ceil_div
-from heterps.comm.dense.library import Library, library_name
+from heterps.comm.dense.library import Library
 from heterps.comm.dense.trial import TRIAL_PACKS, load_kernels, try_allreduce
 from heterps.comm.dense.workspace import Place, Plan, Workspace
 from heterps.comm.exchange.barrier import lose_peer
@@ -51,7 +51,11 @@ class Team:
         one_shot_bytes: int | None,
     ) -> None:
         self._communicator, self._backend, self._watch = communicator, backend, communicator._watch
-        self._max_bytes, self._one_shot_bytes = max_bytes, one_shot_bytes
+        self._max_bytes, ranks = max_bytes, communicator.world_size
+        self._one_shot_bytes = {
+            width: one_shot_limit(ranks, width) if one_shot_bytes is None else one_shot_bytes
+            for width in (1, 2)
+        }
         self._roll_call = communicator._roll_call
         self._spread = len(communicator.topology.nodes) > 1
         self._roll_call.call("the set-up of CustomAllreduce")
@@ -62,7 +66,7 @@ class Team:
         self._fault = Fault(backend)
         self._fault.lose_peer = functools.partial(lose_peer, self._watch)
         self._library = Library(communicator, communicator, backend)
-        self._on_gloo = library_name(communicator, backend) == "gloo"
+        self._on_gloo = communicator._library_for(backend.device) == "gloo"
         self._workspace: Workspace | None = None
         self._plans: dict[tuple[Message, Place | None], Plan] = {}
         self._follow_last_call = backend.runtime.sequence()
@@ -84,7 +88,7 @@ class Team:
         lanes = min(communicator._gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
         packs = max(ceil_div(self._max_bytes, PACK_BYTES), TRIAL_PACKS)
         opened: list[Workspace] = []
-        instead = f"CustomAllreduce uses {library_name(communicator, backend)} for every call"
+        instead = f"CustomAllreduce uses {communicator._library_for(backend.device)} for every call"
         for attempt in (
             lambda: opened.append(Workspace(communicator, backend, self._fault, packs, lanes)),
             lambda: try_allreduce(communicator, backend, opened[0]),
@@ -164,12 +168,9 @@ class Team:
         workspace, size = self._workspace, tensor.nbytes
         if workspace is None or size > self._max_bytes:
             return None, None
-        limit = self._one_shot_bytes
-        if limit is None:
-            sum_width = 4 // tensor.itemsize if message.hidden else 1
-            limit = one_shot_limit(self._communicator.world_size, sum_width)
+        sum_width = 4 // tensor.itemsize if message.hidden else 1
         # Even from a registered buffer, one shot makes its copy: that costs less than a meeting.
-        one_shot = size <= limit and not self._spread
+        one_shot = size <= self._one_shot_bytes[sum_width] and not self._spread
         place = None if one_shot or not size else workspace.place(tensor, message.hidden)
         if (plan := self._plans.get((message, place))) is None:
             if message.packs > workspace.packs:  # Its rows are padded.

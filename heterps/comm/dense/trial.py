@@ -7,7 +7,6 @@ import torch
 from heterps.backend import Backend
 from heterps.backend.dense import MOST_RANKS, Message
 from heterps.backend.operands import ELEMENTS
-from heterps.comm.dense.library import library_name
 from heterps.comm.dense.workspace import Workspace
 from heterps.comm.job.communicator import Communicator
 from heterps.errors import BackendError
@@ -45,5 +44,5 @@ def try_allreduce(communicator: Communicator, backend: Backend, workspace: Works
     communicator._roll_call.call("the end of the check of CustomAllreduce")
     for plan, found, sums in zip(plans, tensors, expected, strict=True):
         if not torch.equal(found, sums.to(found.dtype)):
-            library = library_name(communicator, backend)
+            library = communicator._library_for(backend.device)
             raise BackendError(f"a {plan.path} sum of {found.dtype} differed from {library}'s")

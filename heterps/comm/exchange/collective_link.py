@@ -40,7 +40,7 @@ class CollectiveLink(Link):
     def __init__(self, station: Station, hop: Hop, ring: Ring, codec: Codec) -> None:
         super().__init__(station, hop, ring.ranks)
         self.ring, self.codec = ring, codec
-        self.transport = station.communicator._backends.get(station.backend.device.type, "gloo")
+        self.transport = station.communicator._library_for(station.backend.device)
         self.moving = Phase.ALL_TO_ALL if hop.between_nodes else Phase.INNER_EXCHANGE
         self.waiting = Phase.NODE_BARRIER if hop.between_nodes else Phase.INNER_BARRIER
 

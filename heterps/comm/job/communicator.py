@@ -170,6 +170,10 @@ class Communicator(Ring):
         padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
         return [json.loads(its.tobytes()) for its in host.all_gather(padded).numpy()]
 
+    def _library_for(self, device: torch.device) -> str:
+        """What carries the collectives of that device's tensors."""
+        return self._backends.get(device.type, "gloo")
+
     def barrier(self) -> None:
         """Returns when every rank's host has called it. It does not wait for devices."""
         self._roll_call.call("barrier()")

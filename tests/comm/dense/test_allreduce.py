@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from dense_oracle import DTYPES, drawn, misaligned, ordered_sum, terms_of
-from helpers import assert_same_bits
+from helpers import assert_same_bits, rank_7_was_late
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import on_ranks
@@ -17,7 +17,6 @@ from jobs import on_ranks
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.dense import Cut, Message
-from heterps.backend.structs import LATE
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.dense.workspace import Workspace
 from heterps.comm.exchange.barrier import Errand
@@ -390,7 +389,7 @@ def test_closing_raises_a_failure_that_no_call_has_raised(job):
     for communicator_first in (False, True):
         allreduce = heterps.CustomAllreduce(communicator := job.new_communicator(120))
         job.communicator.barrier()
-        allreduce._team._fault._mirror.words[0] = LATE | (7 + 1) << 3 | Errand.ALL_REDUCE << 24
+        allreduce._team._fault._mirror.words[0] = rank_7_was_late(Errand.ALL_REDUCE)
         if communicator_first:
             communicator.close()
         with pytest.raises(heterps.PeerError, match="rank 7 did not reach"):

@@ -7,14 +7,13 @@ import time
 
 import pytest
 import torch
-from helpers import in_own_process
+from helpers import in_own_process, rank_7_was_late
 from jobs import NCCL_WITHIN_NODES, SLACK, TIMEOUTS, Job, Shape
 from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.dense import Message
-from heterps.backend.structs import LATE
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.dense import team
 from heterps.comm.dense.library import Library
@@ -190,7 +189,7 @@ def add_after_a_missed_meeting(job):
     ones, run = torch.ones(5000, device=job.device), Workspace.run
 
     def miss(workspace, *arguments):  # A GPU's host is ahead, and does not know yet.
-        workspace.fault.word.fill_(LATE | (7 + 1) << 3 | Errand.ALL_REDUCE << 24)
+        workspace.fault.word.fill_(rank_7_was_late(Errand.ALL_REDUCE))
         run(workspace, *arguments)
 
     def call():
