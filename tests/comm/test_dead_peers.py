@@ -18,7 +18,8 @@ from jobs import LAYOUTS, SLACK, TIMEOUTS, Job, Shape, with_jobs
 
 import heterps
 from heterps.backend import backend_for
-from heterps.comm.exchange.barrier import Errand
+from heterps.backend.structs import FaultWord
+from heterps.comm.exchange.barrier import Errand, lose_peer
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.trip import Trip
 from heterps.comm.job.groups import GroupMaker
@@ -208,6 +209,13 @@ def test_a_host_that_is_stuck_in_a_backend_is_aborted_at_the_deadline():
         assert aborted.wait(60)
     with pytest.raises(heterps.PeerError, match="rank 1 did not connect within the timeout"):
         watch.check()
+
+
+def test_a_missed_barrier_names_the_users_call():
+    watch = Watch(0, 6, torch.device("cpu"))
+    with watch.moving("step()", backend_for("cpu").runtime):
+        error = lose_peer(watch, FaultWord.unpack(rank_7_was_late(Errand.PUSH)))
+    assert re.match(r"rank 7 did not reach a barrier of a push .* during step\(\)\. ", str(error))
 
 
 def test_the_patrol_has_stopped_when_python_ends():

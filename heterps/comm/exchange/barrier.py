@@ -30,7 +30,9 @@ def lose_peer(watch: Watch, fault: FaultWord) -> PeerError:
     dense = fault.operation >= Errand.ALL_REDUCE
     barrier = f"a barrier of {name}()" if dense else f"a barrier of a {name}"
     if fault.code == LATE:
-        return watch.fail(f"rank {fault.rank} did not reach {barrier} {watch.overdue()}")
+        # On a GPU, the call that finds the fault may come after the one that had it.
+        found = f", as found during {watch.operation}" if watch.operation and not dense else ""
+        return watch.fail(f"rank {fault.rank} did not reach {barrier} {watch.overdue()}{found}")
     if fault.code == OUT_OF_STEP:
         how = "with another size, dtype, op or buffer" if dense else "in another call or graph"
         return watch.fail(f"rank {fault.rank} reached {barrier} {how}")
