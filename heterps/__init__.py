@@ -1,6 +1,7 @@
 """Embedding tables for PyTorch recommenders, keyed by raw 64-bit ids."""
 
 from heterps import rules
+from heterps.checkpoint.reader import read_extra
 from heterps.comm.dense.allreduce import CustomAllreduce
 from heterps.comm.dense.hook import allreduce_hook
 from heterps.comm.heter_comm import HeterComm
@@ -8,7 +9,15 @@ from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.launch import init
 from heterps.comm.job.ring import Ring
 from heterps.comm.job.topology import Path, Topology
-from heterps.errors import BackendError, BatchError, CapacityError, Error, PeerError, StateError
+from heterps.errors import (
+    BackendError,
+    BatchError,
+    CapacityError,
+    CheckpointError,
+    Error,
+    PeerError,
+    StateError,
+)
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.optimizer import Optimizer
@@ -24,6 +33,7 @@ __all__ = [
     "BackendError",
     "BatchError",
     "CapacityError",
+    "CheckpointError",
     "Communicator",
     "Constant",
     "CustomAllreduce",
@@ -48,5 +58,6 @@ __all__ = [
     "init",
     "join",
     "merge_grad",
+    "read_extra",
     "rules",
 ]

@@ -17,6 +17,10 @@ class CapacityError(Error, MemoryError):
     """A table could not grow. It keeps its rows, and can still be read and saved."""
 
 
+class CheckpointError(Error, ValueError):
+    """A checkpoint is missing or damaged, or does not fit the model."""
+
+
 class PeerError(Error):
     """Another rank is dead, late or out of step, or could not take part in a call."""
 

@@ -1,5 +1,5 @@
 """The sparse optimizers that a table can have."""
 
-from heterps.table.rules import SGD, Adagrad, Adam, Ftrl, RowWiseAdagrad
+from heterps.table.rules import SGD, Adagrad, Adam, Ctr, Ftrl, RowWiseAdagrad
 
-__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowWiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "Ctr", "Ftrl", "RowWiseAdagrad"]

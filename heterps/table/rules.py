@@ -1,4 +1,4 @@
-"""The sparse optimizers. Their formulas have the same names in csrc/common/rules.h.
+"""The sparse optimizers. Their formulas are in csrc/common/rules.h and ctr.h.
 
 g is a row's summed gradient. `weight_decay` is decoupled: w is first multiplied by
 1 - lr * weight_decay. Rows that a step does not touch do not move.
@@ -6,14 +6,30 @@ g is a row's summed gradient. `weight_decay` is decoupled: w is first multiplied
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
 
 from heterps.table.checks import real_number
 
-__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowWiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "Ctr", "Ftrl", "RowWiseAdagrad"]
 
 # A smaller eps is 0 in float32, and would make 0/0 of a zero gradient.
-_LEAST = {"eps": 1e-37}
+_LEAST = {"eps": 1e-37, "initial_g2sum": 1e-37}
+
+
+class Kernel(NamedTuple):
+    """A rule's structure in csrc/common, and its floats of state."""
+
+    name: str
+    per_element: int
+    per_row: int
+
+
+def _pair(name: str, value: object) -> tuple[float, float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name}={value!r} must be a pair of numbers")
+    return real_number(name, value[0]), real_number(name, value[1])
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,13 @@ class Rule:
             self._check(name, value)
 
     def _check(self, name: str, value: object) -> None:
-        real_number(name, value, _LEAST.get(name, 0))
+        if not name.endswith("betas"):
+            real_number(name, value, _LEAST.get(name.removeprefix("embedx_"), 0))
+        elif any(real_number(name, beta, 0, 1) == 1 for beta in _pair(name, value)):
+            raise ValueError(f"{name}={value!r} must both be below 1")
+
+    def _kernel(self) -> Kernel:
+        return Kernel(type(self).__name__, self._state_per_element, self._state_per_row)
 
     def _settings(self) -> tuple[float, ...]:
         """The kernel's Settings: by default, the fields in order."""
@@ -77,14 +99,6 @@ class Adam(Rule):
     _state_per_element = 2
     _state_per_row = 1
 
-    def _check(self, name: str, value: object) -> None:
-        if name != "betas":
-            return super()._check(name, value)
-        if not isinstance(value, tuple | list) or len(value) != 2:
-            raise TypeError(f"betas={value!r} must be a pair of numbers")
-        if any(real_number("betas", beta, 0, 1) == 1 for beta in value):
-            raise ValueError(f"betas={value!r} must both be below 1")
-
     def _settings(self) -> tuple[float, ...]:
         return self.lr, self.weight_decay, self.eps, 1 - self.betas[0], 1 - self.betas[1]
 
@@ -99,3 +113,123 @@ class Ftrl(Rule):
     l2: float = 0.0
 
     _state_per_element = 2
+
+
+class _CtrOptimizer(NamedTuple):
+    kernel: str
+    lr: float
+    per_element: int
+    per_part: int
+
+
+_CTR_OPTIMIZERS = {
+    "adagrad": _CtrOptimizer("CtrAdagrad", 0.05, 0, 1),
+    "adam": _CtrOptimizer("CtrAdam", 1e-3, 2, 2),
+    "shared_adam": _CtrOptimizer("CtrSharedAdam", 1e-3, 0, 4),
+}
+_PART_FIELDS = ("initial_g2sum", "betas", "eps", "bounds")
+
+# A Ctr row's state starts with these. That of embed_w follows, and then that of embedx.
+DELTA_SCORE, UNSEEN_DAYS, HAS_EMBEDX = _CTR_STATISTICS = range(3)
+
+
+@dataclass(frozen=True)
+class Ctr(Rule):
+    """The click-through row of Paddle's GPU parameter server. docs/ctr.md has its formulas.
+
+    A row's vector is `embed_w`, and then the table's `dim` elements of `embedx`.
+    """
+
+    lr: float = None  # type: ignore[assignment]
+    """The default is 0.05 for "adagrad", and else 0.001."""
+    _: dataclasses.KW_ONLY
+    optimizer: str = "adagrad"
+    """Or "adam", or "shared_adam"."""
+    initial_g2sum: float = 3.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    bounds: tuple[float, float] = (-10.0, 10.0)
+    embedx_lr_scale: float = 1.0
+    """embedx's rate as a multiple of `lr`, so that a schedule moves both."""
+    embedx_initial_g2sum: float | None = None
+    """This and the next three are embed_w's settings unless they are given."""
+    embedx_betas: tuple[float, float] | None = None
+    embedx_eps: float | None = None
+    embedx_bounds: tuple[float, float] | None = None
+    skip_weight: float = 0.1
+    """score = skip_weight * (show - click) + click_weight * click."""
+    click_weight: float = 1.0
+    embedx_threshold: float = 10.0
+    """The score at which a row gets its embedx, uniform in (0, embedx_range]."""
+    embedx_range: float = 1e-4
+    decay: float = 0.98
+    """What `shrink` multiplies show and click by."""
+    delete_threshold: float = 0.8
+    delete_after_days: float = 30
+    base_threshold: float = 1.5
+    """The least score of a row that is served."""
+    delta_threshold: float = 0.25
+    serve_days: float = 16
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, str) or self.optimizer not in _CTR_OPTIMIZERS:
+            raise ValueError(f"optimizer={self.optimizer!r} must be one of {list(_CTR_OPTIMIZERS)}")
+        if self.lr is None:
+            object.__setattr__(self, "lr", _CTR_OPTIMIZERS[self.optimizer].lr)
+        super().__post_init__()
+
+    def _check(self, name: str, value: object) -> None:
+        if name == "optimizer" or (value is None and name[len("embedx_") :] in _PART_FIELDS):
+            return
+        if name.endswith("bounds"):
+            low, high = _pair(name, value)
+            if low > high:
+                raise ValueError(f"{name}={value!r} must be the lower bound, and then the upper")
+        elif name == "decay":
+            real_number(name, value, 0, 1)
+        else:
+            super()._check(name, value)
+
+    def _kernel(self) -> Kernel:
+        its = _CTR_OPTIMIZERS[self.optimizer]
+        return Kernel(its.kernel, its.per_element, len(_CTR_STATISTICS) + 2 * its.per_part)
+
+    def _settings(self) -> tuple[float, ...]:
+        def part(prefix: str, lr: float) -> tuple[float, ...]:
+            g2sum, betas, eps, bounds = (
+                getattr(self, prefix + name) or getattr(self, name) for name in _PART_FIELDS
+            )
+            return real_number(f"{prefix}lr", lr), g2sum, *betas, eps, *bounds
+
+        both = *part("", self.lr), *part("embedx_", self.lr * self.embedx_lr_scale)
+        return *both, self.skip_weight, self.click_weight, self.embedx_threshold, self.embedx_range
+
+    def _score(self, clicks: Tensor) -> Tensor:
+        show, click = clicks.unbind(1)
+        return self.skip_weight * (show - click) + self.click_weight * click
+
+    def _served(self, clicks: Tensor, row_state: Tensor, delta: bool) -> Tensor:
+        """Which rows a serving base, or a serving delta, holds."""
+        chosen = self._score(clicks) >= self.base_threshold
+        chosen &= row_state[:, UNSEEN_DAYS] <= self.serve_days
+        return chosen & (row_state[:, DELTA_SCORE] >= self.delta_threshold) if delta else chosen
+
+
+def describe(rule: Rule) -> dict[str, Any]:
+    """The rule as JSON holds it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return list(map(float, value))
+        return value if isinstance(value, str | None) else float(value)
+
+    return {"name": type(rule).__name__, **{name: plain(v) for name, v in vars(rule).items()}}
+
+
+def described(description: dict[str, Any]) -> Rule:
+    """Raises ValueError or TypeError unless `describe` could have given it."""
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in description.items()}
+    if (name := fields.pop("name", None)) not in __all__:
+        raise ValueError(f"there is no rule named {name!r}")
+    rule: Rule = globals()[name](**fields)
+    return rule

@@ -1,0 +1,1 @@
+"""Saving, loading, deltas, and moving checkpoints to and from other formats."""

@@ -1,0 +1,143 @@
+"""Writing files that last, and reading them back with their checksums."""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from heterps.errors import CheckpointError
+
+# The unit in which data is moved. Few files, yet a handful in flight take little memory.
+PIECE_BYTES = 2**25
+
+# Below this size, passing the page cache by saves less than it costs in waiting.
+_LEAST_DIRECT = 2**20
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    bytes: int
+    checksum: str
+    """XXH3, 128 bits, of the whole file."""
+
+
+class Buffer:
+    """Reusable memory, aligned as direct reads and writes need it."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(b"")
+
+    def fit(self, size: int) -> memoryview:
+        if size > len(self._memory):
+            room = size + size // 16
+            pages = mmap.mmap(-1, room, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            self._memory = memoryview(pages)
+        return self._memory[:size]
+
+
+def damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(f"{path} {problem}; restore it from a copy, or use another checkpoint")
+
+
+@contextlib.contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    """A descriptor. Errors of the calls that use it name the file."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _transfer(
+    descriptor: int, data: memoryview, move: Callable[[memoryview, int], int], direct: bool
+) -> int:
+    """Calls move(bytes, how many came before) until done or at the end. Returns the count.
+
+    With `direct`, whole pages pass the page cache by, where the file system allows it.
+    """
+    done, pages = 0, len(data) - len(data) % mmap.PAGESIZE
+    if direct and pages >= _LEAST_DIRECT:
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            done = move(data[:pages], 0)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    while done < len(data) and (moved := move(data[done:], done)):
+        done += moved
+    return done
+
+
+def write_file(path: Path, pieces: Iterable[memoryview], direct: bool = False) -> File:
+    """Makes a new file, and syncs it. `direct` is for one piece that lies in a Buffer."""
+    digest, size = xxhash.xxh3_128(), 0
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        for piece in pieces:
+            digest.update(piece)
+            if _transfer(descriptor, piece, lambda b, _: os.write(descriptor, b), direct) < len(
+                piece
+            ):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            size += len(piece)
+        os.fsync(descriptor)
+    return File(path.name, size, digest.hexdigest())
+
+
+def sync_folder(path: Path) -> None:
+    with opened(path, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some network file systems have no such call.
+                raise
+
+
+def check_size(folder: Path, file: File) -> None:
+    path = folder / file.name
+    try:
+        size = path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        raise damaged(path, "is missing") from None
+    if size != file.bytes:
+        raise damaged(path, f"has {size:,} bytes, and was written with {file.bytes:,}")
+
+
+def _check_digest(folder: Path, file: File, digest: str) -> None:
+    if digest != file.checksum:
+        raise damaged(folder / file.name, "does not match its checksum")
+
+
+def read_file(folder: Path, file: File, buffer: Buffer, direct: bool) -> memoryview:
+    """The whole file, checked. `direct` suits one that will not be read again."""
+    check_size(folder, file)
+    data = buffer.fit(file.bytes)
+    with opened(folder / file.name, os.O_RDONLY) as descriptor:
+        size = _transfer(descriptor, data, lambda b, at: os.preadv(descriptor, [b], at), direct)
+    _check_digest(folder, file, xxhash.xxh3_128_hexdigest(data[:size]))
+    return data
+
+
+def map_file(folder: Path, file: File) -> memoryview:
+    """The file, checked, and then mapped: one of any size takes only the page cache's memory."""
+    check_size(folder, file)
+    digest = xxhash.xxh3_128()
+    with opened(folder / file.name, os.O_RDONLY) as descriptor:
+        while piece := os.read(descriptor, _LEAST_DIRECT):
+            digest.update(piece)
+        _check_digest(folder, file, digest.hexdigest())
+        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
