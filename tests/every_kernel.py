@@ -3,6 +3,8 @@
 `make sanitize` runs them under compute-sanitizer, on three ranks.
 """
 
+import warnings
+
 import torch
 
 import heterps
@@ -47,7 +49,32 @@ def run(device):
     table.erase(skewed_keys(50))
     results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
     results.append(torch.tensor(table.stats()["mean_probe"] >= 1))
-    return [result.cpu() for result in results]
+    return [result.cpu() for result in results + run_lifecycle(device=device)]
+
+
+def run_lifecycle(**place):
+    """Admission, expiry, eviction beside a pending lookup, the Ctr row, and a reload."""
+    generator, results = torch.Generator().manual_seed(0), []
+    tables = [
+        TableConfig("a", 4, admit_after=2, max_rows=2500, ttl_steps=2),
+        TableConfig("b", 4, admit_after=3, max_rows=20, eviction="lfu"),
+        TableConfig("c", 3, pooling="cvm", rule=rules.Ctr(optimizer="adam", embedx_threshold=1)),
+    ]
+    module = heterps.EmbeddingBagCollection(tables, **place)
+    optimizer = heterps.Optimizer(module)
+
+    def lookup(samples, length):
+        keys = torch.randint(4000, (3, samples, length), generator=generator)
+        batch = {"a": keys[0], "b": keys[1] % 300, "c": keys[2, :, 0] % 50}
+        return module(batch, click=keys[0, :, 0] % 2).values()
+
+    pending = lookup(5, 1)
+    for samples in (2000, 20, 20, 20):
+        results.append(lookup(samples, 6))
+        results[-1].mean().backward()
+        optimizer.step()
+    module.load_state_dict(module.state_dict())
+    return [result.detach() for result in (pending, *results, *module.state_dict().values())]
 
 
 def run_allreduce(communicator):
@@ -90,6 +117,8 @@ def run_on_ranks(device):
                 results += [optimizer.clip_grad_norm_(1.0)] if clips else []
                 optimizer.step()
             results += module.comm._shard("a").export()
+        with warnings.catch_warnings(action="ignore"):  # Each rank compares its own state_dict().
+            results += run_lifecycle(group=communicator, compression="int16")
         results += run_allreduce(communicator)
     with heterps.Communicator(device=device, rings=0) as communicator:
         results += run_allreduce(communicator)

@@ -12,6 +12,8 @@
 
 namespace heterps {
 
+using u8 = unsigned char;
+using i16 = short;
 using u16 = unsigned short;
 using i32 = int;
 using u32 = unsigned int;
@@ -46,6 +48,8 @@ HPS_FN i32 atomic_cas(i32* at, i32 expected, i32 value) {
 #endif
 
 constexpr float kFloatMax = 3.4028234663852886e38f;
+
+HPS_FN float not_a_number() { return float_of(0x7FC00000u); }
 
 // False for NaN too.
 HPS_FN bool within(float x, float limit) { return fabsf(x) <= limit; }

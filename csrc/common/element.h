@@ -55,6 +55,13 @@ struct Float16 : Rounded<Float16, 13> {
   }
 };
 
+// Not a vector's format: a Ctr row's show and click, which ranks pull as a row of two.
+struct Float64 {
+  using Stored = double;
+  static HPS_FN float load(double x) { return (float)x; }
+  static HPS_FN double nearest(float x) { return x; }
+};
+
 #define HPS_FOR_EACH_ELEMENT(X) X(Float32) X(Float16) X(BFloat16)
 
 }  // namespace heterps

@@ -104,8 +104,6 @@ struct ReceiveKeysOp {
 // How a row is written for the network. An int16 row starts with its largest magnitude.
 enum Codec : i64 { kExact, kBFloat16, kInt16 };
 
-HPS_FN float not_a_number() { return float_of(0x7FC00000u); }
-
 // A row's largest magnitude is the largest of these, which is not finite if any element is not.
 HPS_FN u32 magnitude_bits(float x) { return bits_of(x) & 0x7FFFFFFFu; }
 

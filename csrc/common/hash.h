@@ -25,4 +25,6 @@ HPS_FN i32 owner_of(i64 key, i64 world) { return (i32)high_product(mix(mix((u64)
 HPS_FN u64 key_stream(u64 seed, i64 key) { return mix(mix((u64)key + seed) ^ seed); }
 HPS_FN u64 draw(u64 stream, u64 position) { return mix(stream + kGolden * (position + 1)); }
 
+HPS_FN float unit_interval(u64 bits) { return (float)(u32)(bits & 0xFFFFFFu) * 0x1p-24f; }
+
 }  // namespace heterps

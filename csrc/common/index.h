@@ -1,5 +1,5 @@
 // The index from (table, key) to a row number: open addressing with linear probing.
-// Finding, inserting and erasing are separate operations that never overlap, so nothing waits.
+// Inserting never overlaps with finding or erasing, so nothing waits.
 #pragma once
 
 #include "hash.h"
@@ -20,8 +20,8 @@ HPS_FN Slot* probe(Slot* slots, i64 slot_count, i64 key, i32 table, Stop stop) {
 }
 
 struct Found {
-  Slot* slot;
-  i32 row;  // Or kMissing.
+  Slot* slot = nullptr;
+  i32 row = kMissing;
 };
 
 HPS_FN Found find_key(const Store& store, i64 key, i32 table) {
@@ -43,13 +43,15 @@ HPS_FN void place_key(Slot* slots, i64 slot_count, i64 key, i32 table, i32 row) 
   slot->row = row;
 }
 
-// Of several threads that erase one key, one frees its row.
-HPS_FN void erase_key(const Store& store, i64 key, i32 table) {
-  const Found found = find_key(store, key, table);
-  if (found.row == kMissing || atomic_cas(&found.slot->tag, table + 1, kErased) == kErased) return;
-  store.free_rows[atomic_add(&store.counts->rows, -1) - 1] = found.row;
-  atomic_add(&store.counts->erased, 1);
-  atomic_add(&store.table_counts[table].rows, -1);
+// Takes a key out of the index, but leaves the counts and the free rows to the caller. Of several
+// threads that do so for one key, it is true for one.
+HPS_FN bool unlink(const Store& store, Found found, i32 table, bool recorded) {
+  if (found.row < 0) return false;
+  const bool saved = cell<Marks>(store, kMarks, found.row)->saved;
+  const i32 tag = recorded && saved ? removed_tag(table) : kErased;
+  if (atomic_cas(&found.slot->tag, table + 1, tag) != table + 1) return false;
+  if (store.columns[kOwners]) *cell<Owner>(store, kOwners, found.row) = 0;
+  return true;
 }
 
 HPS_FN i64 row_limit(const Store& store) {
@@ -65,6 +67,12 @@ HPS_FN i32 admit_key(const Store& store, i64 key, i32 table, i64 ticket) {
   }
   const i32 row = store.free_rows[ticket];
   place_key(store.slots, store.slot_count, key, table, row);
+  *cell<Marks>(store, kMarks, row) = {1, 0};
+  if (store.columns[kUsage]) {
+    clear_usage(store, table, row);
+    *cell<i64>(store, kKeys, row) = key;
+    *cell<Owner>(store, kOwners, row) = (Owner)(table + 1);
+  }
   return row;
 }
 

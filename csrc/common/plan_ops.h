@@ -8,10 +8,12 @@
 
 namespace heterps {
 
+enum Pooling : i32 { kSum, kMean, kCvm };
+
 struct alignas(16) Feature {
   i32 table;   // Or kForeign.
-  i32 column;  // Its first column in the pooled output.
-  i32 mean;
+  i32 column;  // Where its vector starts in the pooled output.
+  Pooling pooling;
   i32 source;  // Its place among the batch's features.
 };
 
@@ -78,7 +80,7 @@ struct DivisorsOp {
 
   HPS_FN void operator()(i64 bag) const {
     i32 keys = 0;
-    if (features[bags.feature(bag)].mean) {
+    if (features[bags.feature(bag)].pooling == kMean) {
       for (i32 at = bags.begin(bag), end = bags.begin(bag + 1); at < end; ++at) {
         keys += tables[at] != kPadding;
       }

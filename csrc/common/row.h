@@ -1,14 +1,11 @@
 // What happens to one row: its initial value, its rule's settings, its rounding noise.
 #pragma once
 
+#include "ctr.h"
 #include "element.h"
-#include "hash.h"
-#include "rules.h"
-#include "store.h"
+#include "store_ops.h"
 
 namespace heterps {
-
-HPS_FN float unit_interval(u64 bits) { return (float)(u32)(bits & 0xFFFFFFu) * 0x1p-24f; }
 
 // `stream` is key_stream(table.seed, key). Both backends compile without fused multiply-add, so
 // the uniform case gives the same bits on each.
@@ -36,14 +33,29 @@ HPS_FN const typename Rule::Settings& settings_of(const Table& table) {
 // Starts a row afresh from value(column). Lane `lane` of `lanes` does its share of the columns.
 template <class Element, class Rule, class Value>
 HPS_FN void reset_row(const Store& store, i32 table, i32 row, int dim, int lane, int lanes,
-                      Value value) {
+                      bool assigned, Value value) {
   auto* vector = cells<typename Element::Stored>(store, kVector, row, dim);
   for (int c = lane; c < dim; c += lanes) vector[c] = Element::nearest(value(c));
-  const float start = Rule::initial_state(settings_of<Rule>(store.tables[table]));
+  const auto& settings = settings_of<Rule>(store.tables[table]);
+  const float start = Rule::initial_state(settings);
   float* state = cells<float>(store, kElementState, row, Rule::kPerElement * dim);
   for (int c = lane; c < Rule::kPerElement * dim; c += lanes) state[c] = start;
   state = cells<float>(store, kRowState, row, Rule::kPerRow);
-  for (int c = lane; c < Rule::kPerRow; c += lanes) state[c] = start;
+  for (int c = lane; c < Rule::kPerRow; c += lanes) {
+    if constexpr (Rule::kCountsClicks) state[c] = Rule::initial_row_state(settings, c, assigned);
+    else state[c] = start;
+  }
+  if (Rule::kCountsClicks && lane == 0) *cell<Clicks>(store, kClicks, row) = {0, 0};
+}
+
+template <class Element, class Rule>
+HPS_FN void assign_row(const Store& store, i32 table, i32 row, const float* values, int dim,
+                       int lane, int lanes) {
+  reset_row<Element, Rule>(store, table, row, dim, lane, lanes, true,
+                           [&](int column) { return values[column]; });
+  if (lane != 0) return;
+  mark_changed(store, row);
+  if (store.columns[kUsage]) clear_usage(store, table, row);
 }
 
 template <class Element, class Rule>
@@ -51,9 +63,44 @@ HPS_FN void create_row(const Store& store, i64 key, i32 table, i32 row, int dim,
                        int lanes) {
   const Table& config = store.tables[table];
   const u64 stream = key_stream(config.seed, key);
-  reset_row<Element, Rule>(store, table, row, dim, lane, lanes,
+  reset_row<Element, Rule>(store, table, row, dim, lane, lanes, false,
                            [&](int column) { return initial_value(config, stream, column); });
 }
+
+// One row's update, whichever kind of rule it has.
+template <class Rule>
+struct Update {
+  Rule rule;
+
+  static HPS_FN bool is_void(const Tally& tally, i64 id) {
+    return Rule::kCountsClicks && tally.show(id) == 0.0f;
+  }
+
+  // sum(term) adds up term(gradient, column) over the row.
+  template <class Sum>
+  static HPS_FN Update begin(const Store& store, const Located& target, const Tally& tally, i64 id,
+                             int dim, float* row_state, float mean_square, Sum sum) {
+    const Table& table = store.tables[target.list.tables[id]];
+    if constexpr (Rule::kCountsClicks) {
+      const Visit visit = {cell<Clicks>(store, kClicks, target.rows[id]), tally.show(id),
+                           tally.click(id), (float)tally.samples, dim - 1,
+                           key_stream(table.seed, target.list.keys[id])};
+      return {Rule(settings_of<Rule>(table), row_state, visit, sum)};
+    } else {
+      return {Rule(settings_of<Rule>(table), row_state, mean_square)};
+    }
+  }
+
+  HPS_FN float element(float w, float g, float* state, int column) const {
+    if constexpr (Rule::kCountsClicks) return rule.update(w, g, state, column);
+    else return rule.update(w, g, state);
+  }
+
+  HPS_FN void commit(const Store& store, i32 row) const {
+    if constexpr (Rule::kCountsClicks) rule.commit();
+    mark_changed(store, row);
+  }
+};
 
 // Draws from this stream, by column, round the row in the current step.
 HPS_FN u64 rounding_stream(const Store& store, i64 key, i32 table) {

@@ -13,6 +13,7 @@ struct RuleDefaults {
   static constexpr int kPerElement = 0;  // Floats of state for each element of the vector.
   static constexpr int kPerRow = 0;      // Floats of state for the whole row.
   static constexpr bool kUsesMeanSquare = false;
+  static constexpr bool kCountsClicks = false;  // See ctr.h.
 
   // The value at which all of a new row's state starts.
   template <class Settings>

@@ -15,33 +15,50 @@ constexpr i32 kMissing = -3;  // A key with no row.
 struct alignas(16) Slot {
   i64 key;
   i32 row;
-  i32 tag;  // kEmpty, kErased, or the table's number plus one.
+  i32 tag;  // The table's number plus one, kEmpty, kErased, or a removed_tag.
 };
 constexpr i32 kEmpty = 0;
 constexpr i32 kErased = -1;
+
+// An erased slot whose key some checkpoint holds. It records that until the host lists it.
+HPS_FN i32 removed_tag(i32 table) { return -2 - table; }
 
 enum Initializer : i32 { kUniform, kNormal };
 
 struct Table {
   u64 seed;
   i64 padding_key;
+  i64 max_rows;   // This shard's share.
+  i32 ttl_steps;  // 0 for none.
+  i32 admit_after;
+  i32 by_count;  // Eviction takes the least often used rows, not the least recently used.
   i32 has_padding;
   i32 frozen;
   Initializer initializer;
   float init_offset;
   float init_scale;
-  float settings[7];  // Laid out as the rule's Settings.
+  float settings[18];  // Laid out as the rule's Settings.
+
+  HPS_FN bool creates_on_pull() const { return !frozen && admit_after == 1; }
 };
 
 struct TableCounts {
   i64 rows;
   i64 steps;
   i64 dropped;
+  i64 evicted;
 };
 
 struct StoreCounts {
   i64 rows;
-  i64 erased;  // Slots tagged kErased. They are reclaimed when the index is rebuilt.
+  i64 erased;  // Slots. They are reclaimed when the index is rebuilt.
+  i64 dropped;
+};
+
+// What the host reads. It may see words of two reports, so each must be a bound by itself.
+struct CountsMirror {
+  i64 rows;
+  i64 used_slots;
   i64 dropped;
 };
 
@@ -66,7 +83,29 @@ HPS_FN void raise_fault(const Fault& fault, i64 code) {
   if (!*fault.word || is_fatal(code) > is_fatal(*fault.word)) *fault.word = *fault.mirror = code;
 }
 
-enum Column { kVector, kElementState, kRowState, kColumns };
+// A store has only the columns that its rule and its policies need.
+enum Column {
+  kVector, kElementState, kRowState, kClicks, kUsage,
+  // Those below are not saved. The last three serve sweeps, and come with kUsage.
+  kMarks, kKeys, kOwners, kCandidates, kColumns
+};
+
+struct alignas(16) Clicks {
+  double show, click;
+};
+
+struct alignas(8) Usage {
+  u32 step;  // Of the row's last update, or else the last before it was made. It may wrap.
+  i32 count;
+};
+
+struct alignas(2) Marks {
+  u8 changed;  // Since the checkpoint that the next delta will start from.
+  u8 saved;    // Some checkpoint holds the row.
+};
+
+// The table's number plus one, which is negated while the row is pinned. 0 for a free row.
+using Owner = i16;
 
 // Kernels reach this through a pointer, so a captured graph follows it when the store grows.
 struct Store {
@@ -78,7 +117,7 @@ struct Store {
   const Table* tables;
   TableCounts* table_counts;
   StoreCounts* counts;
-  StoreCounts* counts_mirror;
+  CountsMirror* counts_mirror;
   Fault fault;
   void* columns[kColumns];
 };
@@ -86,6 +125,24 @@ struct Store {
 template <class T>
 HPS_FN T* cells(const Store& store, Column column, i32 row, i64 width) {
   return (T*)store.columns[column] + row * width;
+}
+
+template <class T>
+HPS_FN T* cell(const Store& store, Column column, i64 row) {
+  return (T*)store.columns[column] + row;
+}
+
+HPS_FN void mark_changed(const Store& store, i32 row) {
+  cell<Marks>(store, kMarks, row)->changed = 1;
+}
+
+HPS_FN void clear_usage(const Store& store, i32 table, i32 row) {
+  *cell<Usage>(store, kUsage, row) = {(u32)store.table_counts[table].steps, 0};
+}
+
+HPS_FN void report_counts(const Store& store) {
+  const StoreCounts counts = *store.counts;
+  *store.counts_mirror = {counts.rows, counts.rows + counts.erased, counts.dropped};
 }
 
 }  // namespace heterps

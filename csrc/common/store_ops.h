@@ -18,7 +18,7 @@ struct KeyList {
 };
 
 // Keys with their rows. As an operation: find writes the rows, and insert, given distinct keys,
-// creates those that are kMissing.
+// creates those that are kMissing. Claim is insert for a caller that will write every column.
 struct Located {
   const Store* store;
   KeyList list;
@@ -36,9 +36,11 @@ struct Located {
 struct EraseOp {
   const Store* store;
   KeyList list;
+  i64 recorded;  // Whether the next delta is to tell of it.
 
-  HPS_FN void operator()(i64 i) const {
-    if (!*store->fault.word && list.tables[i] >= 0) erase_key(*store, list.keys[i], list.tables[i]);
+  HPS_FN Found find(i64 i) const {
+    if (*store->fault.word || list.tables[i] < 0) return {};
+    return find_key(*store, list.keys[i], list.tables[i]);
   }
 };
 
@@ -55,20 +57,34 @@ struct RehashOp {
   }
 };
 
-// Lists one table's keys and rows, in no particular order.
+// To list a removal also turns its slot into a plainly erased one.
+enum Listing : i64 { kEveryRow, kChangedRows, kRemovals };
+
+// Lists the keys in a range of slots, with their tables and rows, in no particular order.
 struct ListOp {
   const Store* store;
-  i64 table;
+  i64 begin;
+  i64 end;
+  Listing listing;
+  i64 only_table;  // Negative for all.
   i64* cursor;
   i64* keys;
-  i64* rows;
+  i32* tables;
+  i32* rows;
 
-  HPS_FN void operator()(i64 i) const {
-    const Slot slot = store->slots[i];
-    if (slot.tag != table + 1) return;
-    const i64 at = atomic_add(cursor, 1);
+  HPS_FN i32 table_of(const Slot& slot) const {
+    return listing == kRemovals ? removed_tag(slot.tag) : slot.tag - 1;  // It is its own inverse.
+  }
+  HPS_FN bool wants(const Slot& slot) const {
+    const i32 table = table_of(slot);
+    if (table < 0 || (only_table >= 0 && table != only_table)) return false;
+    return listing != kChangedRows || cell<Marks>(*store, kMarks, slot.row)->changed;
+  }
+  HPS_FN void take(Slot& slot, i64 at) const {
     keys[at] = slot.key;
+    tables[at] = table_of(slot);
     rows[at] = slot.row;
+    if (listing == kRemovals) slot.tag = kErased;
   }
 };
 
@@ -113,11 +129,28 @@ struct SettleOp {
   i64 tables;
   Factor factor;
 
-  HPS_FN void operator()(i64 i) const {
-    if (i == 0) *store->counts_mirror = *store->counts;
-    if (i >= tables || factor.blocks(*store) || store->tables[first_table + i].frozen) return;
-    ++store->table_counts[first_table + i].steps;
+  HPS_FN bool covers(const Store& its, i64 table) const {
+    const bool within_range = table >= first_table && table < first_table + tables;
+    return within_range && !factor.blocks(its) && !its.tables[table].frozen;
   }
+  HPS_FN void operator()(i64 i) const {
+    if (i == 0) report_counts(*store);
+    if (covers(*store, first_table + i)) ++store->table_counts[first_table + i].steps;
+  }
+};
+
+// What a step brings to each distinct key, besides its gradient.
+struct Tally {
+  const float* sums;  // [key][width]: occurrences, and for a Ctr row show and click too.
+  i64 width;
+  const i32* starts;  // With no sums, the occurrences are the lengths of these segments.
+  i64 samples;        // In the step, on all ranks.
+
+  HPS_FN i64 occurrences(i64 id) const {
+    return sums ? (i64)sums[id * width] : starts[id + 1] - starts[id];
+  }
+  HPS_FN float show(i64 id) const { return sums[id * width + 1]; }
+  HPS_FN float click(i64 id) const { return sums[id * width + 2]; }
 };
 
 template <class T>
@@ -143,7 +176,8 @@ struct Source {
   HPS_FN i32 row(i32 entry) const { return entry < 0 ? entry : source.rows[entry]; }
   template <class Stored>
   HPS_FN const Stored* vectors() const {
-    return (const Stored*)(copies ? copies : source.store->columns[kVector]);
+    constexpr Column kRead = sizeof(Stored) == sizeof(double) ? kClicks : kVector;
+    return (const Stored*)(copies ? copies : source.store->columns[kRead]);
   }
 };
 
@@ -154,6 +188,24 @@ struct PoolOp : Source {
   i64 feature_count;
   const float* weights;
   Matrix<float> out;
+  const float* click_copies;  // [row][2], if the vectors are copies.
+
+  // CVM's two columns, which come before the feature's own.
+  HPS_FN void pool_clicks(const Feature& feature, i32 sample) const {
+    if (feature.pooling != kCvm) return;
+    const i64 bag = feature.source * bags.batch + sample;
+    Clicks sum = {0, 0};
+    for (i32 at = bags.begin(bag), end = bags.begin(bag + 1); at < end; ++at) {
+      const i64 its = row(entry(at));
+      if (its < 0) continue;
+      const Clicks clicks = copies ? Clicks{click_copies[2 * its], click_copies[2 * its + 1]}
+                                   : *cell<Clicks>(*source.store, kClicks, its);
+      sum = {sum.show + clicks.show, sum.click + clicks.click};
+    }
+    float* to = out.at({sample, feature.column - 2});
+    to[0] = log1pf((float)sum.show);
+    to[1] = log1pf((float)sum.click) - to[0];
+  }
 };
 
 // The gradient of the pooling weights, from each position's row as forward read it.
@@ -192,10 +244,15 @@ struct ReduceOp {
   }
 };
 
+struct PushOp : ReduceOp {
+  Tally tally;
+};
+
 struct ApplyOp {
   Located target;
   const float* sums;
   Factor factor;
+  Tally tally;
 };
 
 // to[restore[i]] = from[i], added to what is there for the first *kept keys.
@@ -207,14 +264,18 @@ struct AccumulateOp {
   float* to;
 };
 
-// The squares of the sums, frozen tables apart. Key i goes to share i % kNormShares, in order.
+// The squares of the sums that would be applied. Key i goes to share i % kNormShares, in order.
 constexpr i32 kNormShares = 4096;
 
 struct SquaresOp {
-  const Store* store;
-  KeyList list;
+  Located target;  // It has rows only where keys may be waiting for one.
   const float* sums;
   double* shares;
+
+  HPS_FN bool counts(i64 id) const {
+    if (target.rows && target.rows[id] < 0) return false;
+    return !target.store->tables[target.list.tables[id]].frozen;
+  }
 };
 
 }  // namespace heterps

@@ -65,7 +65,7 @@ void read_row(const SendRowsOp& op, int dim, i32 item, float* __restrict out) {
   std::fill_n(out, dim, row == kMissing && op.absent == kMarked ? not_a_number() : 0.0f);
   if (row != kMissing || op.absent != kInitial) return;
   const Table& table = op.source.store->tables[op.source.list.tables[entry]];
-  if (table.frozen) return;
+  if (!table.creates_on_pull()) return;
   const u64 stream = key_stream(table.seed, op.source.list.keys[entry]);
   for (int c = 0; c < dim; ++c) out[c] = unborn_value<Element>(table, stream, c);
 }

@@ -22,13 +22,29 @@ inline void find(const Context& context, const Located& op) {
   });
 }
 
-// These two run on one thread: they read and write shared words for each item.
-inline void erase(const Context&, const EraseOp& op) {
-  for (i64 i = 0; i < op.list.size(); ++i) op(i);
+HPS_FN void erase_found(const Store& store, Found found, i32 table, bool recorded = true) {
+  if (!unlink(store, found, table, recorded)) return;
+  store.free_rows[atomic_add(&store.counts->rows, -1) - 1] = found.row;
+  atomic_add(&store.counts->erased, 1);
+  atomic_add(&store.table_counts[table].rows, -1);
 }
 
-inline void list(const Context&, const ListOp& op) {
-  for (i64 i = 0; i < op.store->slot_count; ++i) op(i);
+// These two run on one thread: they write shared words for each item.
+inline void erase(const Context&, const EraseOp& op) {
+  for (i64 i = 0, end = op.list.size(); i < end; ++i) {
+    if (i + kAhead < end) prefetch_slot(*op.store, op.list, i + kAhead);
+    erase_found(*op.store, op.find(i), op.list.tables[i], op.recorded);
+  }
+}
+
+inline void list(const Context&, const ListOp& given) {
+  const ListOp op = given;
+  Slot* slots = op.store->slots;
+  i64 count = 0;
+  for (i64 i = op.begin; i < op.end; ++i) {
+    if (op.wants(slots[i])) op.take(slots[i], count++);
+  }
+  *op.cursor = count;
 }
 
 inline void rehash(const Context& context, const RehashOp& op) {

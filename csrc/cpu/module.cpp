@@ -8,10 +8,12 @@
 #include "barrier.h"
 #include "exchange.h"
 #include "index.h"
+#include "lifecycle.h"
 #include "plan.h"
 #include "pull.h"
 #include "push.h"
 #include "rows.h"
+#include "transfer.h"
 
 namespace py = pybind11;
 
@@ -37,6 +39,7 @@ py::cpp_function wrap(void (*run)(const Context&, const Op&), int dim) {
 template <class Element, class Rule>
 py::cpp_function rule_operation(const std::string& name, int dim) {
   HPS_OFFER(insert, <Element, Rule>)
+  HPS_OFFER(admit, <Element, Rule>)
   HPS_OFFER(assign, <Element, Rule>)
   HPS_OFFER(push, <Element, Rule>)
   HPS_OFFER(apply, <Element, Rule>)
@@ -53,6 +56,9 @@ py::cpp_function element_operation(const std::string& name, int dim, const std::
 #define HPS_TRY(Rule) \
   if (rule == #Rule) return rule_operation<Element, Rule>(name, dim);
   HPS_FOR_EACH_RULE(HPS_TRY)
+  if constexpr (std::is_same_v<Element, Float32>) {
+    HPS_FOR_EACH_CTR_RULE(HPS_TRY)
+  }
 #undef HPS_TRY
   throw std::invalid_argument("no rule named " + rule);
 }
@@ -68,7 +74,9 @@ py::cpp_function operation(const std::string& name, int dim, const std::string& 
   HPS_OFFER(weight_grad) HPS_OFFER(reduce) HPS_OFFER(accumulate) HPS_OFFER(squares)
   HPS_OFFER(probes) HPS_OFFER(partition) HPS_OFFER(survey) HPS_OFFER(receive_keys) HPS_OFFER(aim)
   HPS_OFFER(receive_rows) HPS_OFFER(largest) HPS_OFFER(barrier) HPS_OFFER(tick) HPS_OFFER(meet)
-  HPS_OFFER(seal)
+  HPS_OFFER(seal) HPS_OFFER(claim) HPS_OFFER(count) HPS_OFFER(pin) HPS_OFFER(sweep)
+  HPS_OFFER(owners) HPS_OFFER(copy_rows)
+  if (element == "Float64") HPS_OFFER(send_rows, <Float64>)
 #define HPS_TRY(Element) \
   if (element == #Element) return element_operation<Element>(name, dim, rule);
   HPS_FOR_EACH_ELEMENT(HPS_TRY)

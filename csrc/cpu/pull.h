@@ -31,12 +31,12 @@ void pool_bag(const PoolOp& op, const typename Element::Stored* vectors, int dim
       for (int c = 0; c < dim; ++c) out[c] += weight * Element::load(vector[c]);
     } else if (row == kMissing && op.absent == kInitial) {
       const Table& table = op.source.store->tables[op.source.list.tables[entry]];
-      if (table.frozen) continue;
+      if (!table.creates_on_pull()) continue;
       const u64 stream = key_stream(table.seed, op.source.list.keys[entry]);
       for (int c = 0; c < dim; ++c) out[c] += weight * unborn_value<Element>(table, stream, c);
     }
   }
-  if (feature.mean && keys > 1) {
+  if (feature.pooling == kMean && keys > 1) {
     for (int c = 0; c < dim; ++c) out[c] /= (float)keys;
   }
 }
@@ -54,6 +54,7 @@ void pool(const Context& context, const PoolOp& op) {
           prefetch(op.out.at({(i32)(sample + kAhead), op.features[f].column}), 4 * context.dim);
         }
         pool_bag<Element>(op, vectors, context.dim, op.features[f], sample);
+        op.pool_clicks(op.features[f], sample);
       }
     }
   });

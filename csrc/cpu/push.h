@@ -52,10 +52,11 @@ inline float sum_of_squares(const float* g, int dim) {
 
 // Updates the row of distinct key `id` by `g`, unless a result is not finite.
 template <class Element, class Rule>
-void update_row(const Store& store, const Located& target, int dim, i64 id, const float* g) {
+void update_row(const Store& store, const Located& target, const Tally& tally, int dim, i64 id,
+                const float* g) {
   constexpr int kStates = Rule::kPerElement;
   const i32 row = target.rows[id], table = target.list.tables[id];
-  if (row < 0 || store.tables[table].frozen) return;
+  if (row < 0 || store.tables[table].frozen || Update<Rule>::is_void(tally, id)) return;
   auto* vector = cells<typename Element::Stored>(store, kVector, row, dim);
   float* state = cells<float>(store, kElementState, row, kStates * dim);
   float* row_state = cells<float>(store, kRowState, row, Rule::kPerRow);
@@ -63,13 +64,19 @@ void update_row(const Store& store, const Located& target, int dim, i64 id, cons
   float new_vector[kMaxDim], new_state[kStates * kMaxDim + 1], new_row_state[Rule::kPerRow + 1];
   std::copy_n(row_state, Rule::kPerRow, new_row_state);
   const float mean_square = Rule::kUsesMeanSquare ? sum_of_squares(g, dim) / dim : 0.0f;
-  const Rule rule(settings_of<Rule>(store.tables[table]), new_row_state, mean_square);
+  auto sum = [&](auto term) {
+    float total = 0.0f;
+    for (int c = 0; c < dim; ++c) total += term(g[c], c);
+    return total;
+  };
+  const auto update =
+      Update<Rule>::begin(store, target, tally, id, dim, new_row_state, mean_square, sum);
   int bad = 0;
   for (int k = 0; k < Rule::kPerRow; ++k) bad |= !within(new_row_state[k], kFloatMax);
   for (int c = 0; c < dim; ++c) {
     float own[kStates + 1];
     for (int k = 0; k < kStates; ++k) own[k] = state[k * dim + c];
-    new_vector[c] = rule.update(Element::load(vector[c]), g[c], own);
+    new_vector[c] = update.element(Element::load(vector[c]), g[c], own, c);
     bad |= !within(new_vector[c], Element::kMax);
     for (int k = 0; k < kStates; ++k) bad |= !within(new_state[k * dim + c] = own[k], kFloatMax);
   }
@@ -79,11 +86,13 @@ void update_row(const Store& store, const Located& target, int dim, i64 id, cons
   for (int c = 0; c < dim; ++c) vector[c] = Element::stochastic(new_vector[c], draw(noise, c));
   for (int c = 0; c < kStates * dim; ++c) state[c] = new_state[c];
   std::copy_n(new_row_state, Rule::kPerRow, row_state);
+  update.commit(store, row);
 }
 
 // Updates every key's row by the gradient that gradient(id, g) writes.
 template <class Element, class Rule, class Gradient>
-void update_rows(const Context& context, const Located& target, i64 work, Gradient gradient) {
+void update_rows(const Context& context, const Located& target, const Tally& tally, i64 work,
+                 Gradient gradient) {
   using Stored = typename Element::Stored;
   const Store store = *target.store;
   const int dim = context.dim, states = Rule::kPerElement * dim;
@@ -95,9 +104,10 @@ void update_rows(const Context& context, const Located& target, i64 work, Gradie
         prefetch(cells<Stored>(store, kVector, next, dim), dim * sizeof(Stored));
         prefetch(cells<float>(store, kElementState, next, states), 4 * states);
         prefetch(cells<float>(store, kRowState, next, Rule::kPerRow), 4 * Rule::kPerRow);
+        prefetch(cell<Marks>(store, kMarks, next), 1);
       }
       gradient(id, g);
-      update_row<Element, Rule>(store, target, dim, id, g);
+      update_row<Element, Rule>(store, target, tally, dim, id, g);
     }
   });
 }
@@ -113,10 +123,10 @@ inline void reduce(const Context& context, const ReduceOp& op) {
 }
 
 template <class Element, class Rule>
-void push(const Context& context, const ReduceOp& op) {
+void push(const Context& context, const PushOp& op) {
   if (*op.target.store->fault.word) return;
   const i64 occurrences = op.segments.starts[op.target.list.size()];
-  update_rows<Element, Rule>(context, op.target, occurrences,
+  update_rows<Element, Rule>(context, op.target, op.tally, occurrences,
                              [&](i64 id, float* g) { sum_segment(op, context.dim, id, g); });
 }
 
@@ -124,7 +134,8 @@ template <class Element, class Rule>
 void apply(const Context& context, const ApplyOp& op) {
   if (op.factor.blocks(*op.target.store)) return;
   const float factor = op.factor.value();
-  update_rows<Element, Rule>(context, op.target, op.target.list.size(), [&](i64 id, float* g) {
+  const i64 count = op.target.list.size();
+  update_rows<Element, Rule>(context, op.target, op.tally, count, [&](i64 id, float* g) {
     for (int c = 0; c < context.dim; ++c) g[c] = factor * op.sums[id * context.dim + c];
   });
 }
@@ -140,12 +151,12 @@ inline void accumulate(const Context& context, const AccumulateOp& op) {
 }
 
 inline void squares(const Context& context, const SquaresOp& op) {
-  const i64 count = op.list.size(), dim = context.dim;
+  const i64 count = op.target.list.size(), dim = context.dim;
   for_ranges(context, kNormShares, count, [&](i64 begin, i64 end) {
     std::fill(op.shares + begin, op.shares + end, 0.0);
     for (i64 base = 0; base < count; base += kNormShares) {
       for (i64 i = base + begin; i < std::min(base + end, count); ++i) {
-        if (op.store->tables[op.list.tables[i]].frozen) continue;
+        if (!op.counts(i)) continue;
         double total = 0.0;
         for (int c = 0; c < dim; ++c) total += (double)op.sums[i * dim + c] * op.sums[i * dim + c];
         op.shares[i - base] += total;

@@ -6,25 +6,25 @@
 
 namespace heterps::cpu {
 
-template <class Element, class Rule>
-void insert(const Context& context, const Located& op) {
-  const Store store = *op.store;
+// Gives a row to each key for which wants(i) is true, and calls made(i, row).
+template <class Wants, class Made>
+void claim_rows(const Context& context, const Store& store, const KeyList& list, Wants wants,
+                Made made) {
   if (*store.fault.word) return;
-  for_ranges(context, op.list.size(), op.list.size(), [&](i64 begin, i64 end) {
+  for_ranges(context, list.size(), list.size(), [&](i64 begin, i64 end) {
     i64 wanted = 0;
-    for (i64 i = begin; i < end; ++i) wanted += op.wants_row(store, i);
+    for (i64 i = begin; i < end; ++i) wanted += wants(i);
     if (!wanted) return;
     i64 ticket = atomic_add(&store.counts->rows, wanted);
     // A table's keys come in runs, so its count is raised once a run.
     i32 run_table = 0;
     i64 run = 0;
     for (i64 i = begin; i < end; ++i) {
-      if (i + kAhead < end) prefetch_slot(store, op.list, i + kAhead);
-      if (!op.wants_row(store, i)) continue;
-      const i32 table = op.list.tables[i];
-      const i32 row = op.rows[i] = admit_key(store, op.list.keys[i], table, ticket++);
+      if (i + kAhead < end) prefetch_slot(store, list, i + kAhead);
+      if (!wants(i)) continue;
+      const i32 table = list.tables[i], row = admit_key(store, list.keys[i], table, ticket++);
       if (row == kMissing) continue;
-      create_row<Element, Rule>(store, op.list.keys[i], table, row, context.dim, 0, 1);
+      made(i, row);
       if (table != run_table) {
         atomic_add(&store.table_counts[run_table].rows, run);
         run_table = table;
@@ -36,6 +36,23 @@ void insert(const Context& context, const Located& op) {
   });
 }
 
+inline void claim(const Context& context, const Located& op) {
+  const Store store = *op.store;
+  claim_rows(context, store, op.list, [&](i64 i) { return op.wants_row(store, i); },
+             [&](i64 i, i32 row) { op.rows[i] = row; });
+}
+
+template <class Element, class Rule>
+void insert(const Context& context, const Located& op) {
+  const Store store = *op.store;
+  claim_rows(context, store, op.list, [&](i64 i) { return op.wants_row(store, i); },
+             [&](i64 i, i32 row) {
+               op.rows[i] = row;
+               create_row<Element, Rule>(store, op.list.keys[i], op.list.tables[i], row,
+                                         context.dim, 0, 1);
+             });
+}
+
 template <class Element, class Rule>
 void assign(const Context& context, const AssignOp& op) {
   const Store store = *op.target.store;
@@ -43,8 +60,8 @@ void assign(const Context& context, const AssignOp& op) {
   for_items(context, op.target.list.size(), [&](i64 i) {
     if (op.target.rows[i] < 0) return;
     const float* values = op.values + (i64)op.sources[i] * context.dim;
-    reset_row<Element, Rule>(store, op.target.list.tables[i], op.target.rows[i], context.dim, 0, 1,
-                             [&](int column) { return values[column]; });
+    assign_row<Element, Rule>(store, op.target.list.tables[i], op.target.rows[i], values,
+                              context.dim, 0, 1);
   });
 }
 

@@ -13,7 +13,7 @@ constexpr int kTile = kBlock * kPerThread;
 constexpr int kTileSlots = 4 * kTile;  // A warp waits for its longest probe, so the load is low.
 
 // The first occurrences among 32 positions, and how many come before them in their tile.
-struct alignas(8) Marks {
+struct alignas(8) Firsts {
   u32 bits;
   i32 before;
 };
@@ -22,7 +22,7 @@ struct DedupScratch {
   u32* finished_tiles;  // Starts at 0.
   u32* slots;           // Start at 0. They hold ~position, so the maximum is the first occurrence.
   i64 slot_count;
-  Marks* marks;
+  Firsts* marks;
   i32* tile_bases;
 };
 
@@ -158,7 +158,7 @@ HPS_KERNEL number_keys(DedupOp op, DedupScratch scratch) {
     const i32 first = op.restore[at];
     if (at >= distinct) op.distinct_tables[at] = kPadding;
     if (first < 0) return;
-    const Marks marks = scratch.marks[first / 32];
+    const Firsts marks = scratch.marks[first / 32];
     const i32 id = scratch.tile_bases[first / kTile] + marks.before +
                    __popc(marks.bits & lanes_below(first % 32));
     op.restore[at] = id;

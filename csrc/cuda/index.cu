@@ -1,6 +1,6 @@
 // Operations on a store's index and its small structures.
-#include "../common/store_ops.h"
-#include "block.cuh"
+#include "../common/lifecycle_ops.h"
+#include "claims.cuh"
 
 using namespace heterps;
 
@@ -9,9 +9,39 @@ HPS_KERNEL find(Located op) {
   for_items(op.list.size(), [&](i64 i) { op.find(store, i); });
 }
 
-HPS_KERNEL erase(EraseOp op) { for_items(op.list.size(), op); }
+HPS_KERNEL claim(Located op) {
+  for_missing_keys(op, [](auto&&... key) { return claim_rows(key...); });
+}
 
-HPS_KERNEL list(ListOp op) { for_items(op.store->slot_count, op); }
+HPS_KERNEL erase(EraseOp op) {
+  const i64 count = op.list.size();
+  for_items_by_warp(count, [&](i64 i) {
+    const i32 table = i < count ? op.list.tables[i] : kPadding;
+    release_rows(*op.store, i < count ? op.find(i) : Found{}, table, op.recorded);
+  });
+}
+
+HPS_KERNEL count(CountOp op) {
+  const Store store = *op.target.store;
+  const i64 keys = op.target.list.size();
+  for_items_by_warp(keys, [&](i64 i) {
+    const Found left = i < keys ? op.count(store, i) : Found{};
+    if (!__any_sync(kWholeWarp, left.row >= 0)) return;
+    release_rows(*op.waiting, left, i < keys ? op.target.list.tables[i] : kPadding);
+  });
+}
+
+HPS_KERNEL pin(PinOp op) { for_items(op.list.size(), op); }
+
+HPS_KERNEL list(ListOp op) {
+  Slot* slots = op.store->slots + op.begin;
+  for_items_by_warp(op.end - op.begin, [&](i64 i) {
+    const bool wanted = i < op.end - op.begin && op.wants(slots[i]);
+    const u32 wanting = __ballot_sync(kWholeWarp, wanted);
+    const i64 at = wanting ? take_tickets(op.cursor, wanting, 1) : 0;
+    if (wanted) op.take(slots[i], at);
+  });
+}
 
 HPS_KERNEL rehash(RehashOp op) { for_items(op.from_count, op); }
 

@@ -78,7 +78,8 @@ struct Bag {
   static HPS_FN Bag number(const PoolOp& op, u32 number) {
     const Feature feature = op.features[op.bags.feature(number)];
     const i32 sample = op.bags.sample(number), bag = feature.source * (i32)op.bags.batch + sample;
-    return {op.bags.begin(bag), op.bags.begin(bag + 1), feature.mean, {sample, feature.column}};
+    const bool mean = feature.pooling == kMean;
+    return {op.bags.begin(bag), op.bags.begin(bag + 1), mean, {sample, feature.column}};
   }
 };
 
@@ -95,6 +96,13 @@ constexpr int kLongBlocks = kLean ? 6 : 1;
 
 HPS_KERNEL_FITTING(kLongBlocks) pool_long(PoolOp op) { pool_by_team<kDepth, false>(op); }
 HPS_KERNEL pool_unborn(PoolOp op) { pool_by_team<1, true>(op); }
+
+HPS_KERNEL pool_cvm(PoolOp op) {
+  pool_by_team<kDepth, false>(op);
+  for_items(op.bags.batch * op.feature_count, [&](i64 number) {
+    op.pool_clicks(op.features[op.bags.feature((i32)number)], op.bags.sample((i32)number));
+  });
+}
 
 // Each lane finds one bag's first row. The team copies the bags that have no second key, several
 // at a time, and then pools the others one by one.

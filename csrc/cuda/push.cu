@@ -25,7 +25,8 @@ HPS_FN void prefetch_row(const Store& store, i32 row) {
 }
 
 // Updates the row of distinct key `id` by `g`, unless a result is not finite.
-HPS_FN void update_row(const Store& store, const Located& target, i64 id, const Vector& g) {
+HPS_FN void update_row(const Store& store, const Located& target, const Tally& tally, i64 id,
+                       const Vector& g) {
   const i32 row = target.rows[id], table = target.list.tables[id];
   if (row < 0) return;
   Stored* vector = cells<Stored>(store, kVector, row, kDim);
@@ -40,22 +41,24 @@ HPS_FN void update_row(const Store& store, const Located& target, i64 id, const 
   for (int k = 0; k < kStates; ++k) states[k].load(state + k * kDim);
 #pragma unroll
   for (int k = 0; k < Rule::kPerRow; ++k) new_row_state[k] = row_state[k];
-  if (store.tables[table].frozen) return;
+  if (store.tables[table].frozen || Update<Rule>::is_void(tally, id)) return;
 
-  float squares = 0.0f;
-  if (Rule::kUsesMeanSquare) {
-    for_elements([&](int i, int) { squares += g[i] * g[i]; });
-    squares = team_sum(squares);
-  }
-  const Rule rule(settings_of<Rule>(store.tables[table]), new_row_state, squares / kDim);
+  auto sum = [&](auto term) {
+    float total = 0.0f;
+    for_elements([&](int i, int c) { total += term(g[i], c); });
+    return team_sum(total);
+  };
+  const float squares = Rule::kUsesMeanSquare ? sum([](float x, int) { return x * x; }) : 0.0f;
+  const auto update =
+      Update<Rule>::begin(store, target, tally, id, kDim, new_row_state, squares / kDim, sum);
   bool finite = true;
 #pragma unroll
   for (int k = 0; k < Rule::kPerRow; ++k) finite &= within(new_row_state[k], kFloatMax);
-  for_elements([&](int i, int) {
+  for_elements([&](int i, int c) {
     float own[kStates + 1];
 #pragma unroll
     for (int k = 0; k < kStates; ++k) own[k] = states[k][i];
-    w[i] = rule.update(Element::load(stored[i]), g[i], own);
+    w[i] = update.element(Element::load(stored[i]), g[i], own, c);
     finite &= within(w[i], Element::kMax);
 #pragma unroll
     for (int k = 0; k < kStates; ++k) finite &= within(states[k][i] = own[k], kFloatMax);
@@ -74,16 +77,18 @@ HPS_FN void update_row(const Store& store, const Located& target, i64 id, const 
   if (team_lane() != 0) return;
 #pragma unroll
   for (int k = 0; k < Rule::kPerRow; ++k) row_state[k] = new_row_state[k];
+  update.commit(store, row);
 }
 
-// Wider shares, or state for each element, would spill under a limit on registers.
-constexpr int kPushBlocks = kStates || kLaneFloats > 4 ? 1 : kLean ? 5 : 4;
+// Wider shares, or more state, would spill under a limit on registers.
+constexpr int kPushBlocks =
+    kStates || Rule::kCountsClicks || kLaneFloats > 4 ? 1 : kLean ? 5 : 4;
 
-HPS_KERNEL_FITTING(kPushBlocks) push(ReduceOp op, ReduceScratch scratch) {
+HPS_KERNEL_FITTING(kPushBlocks) push(PushOp op, ReduceScratch scratch) {
   const Store& store = *op.target.store;
   if (*store.fault.word) return;
   reduce_segments(op, scratch, [&](i32 id) { prefetch_row(store, op.target.rows[id]); },
-                  [&](i32 id, const Vector& sum) { update_row(store, op.target, id, sum); });
+                  [&](i32 id, const Vector& sum) { update_row(store, op.target, op.tally, id, sum); });
 }
 
 HPS_KERNEL apply(ApplyOp op) {
@@ -94,6 +99,6 @@ HPS_KERNEL apply(ApplyOp op) {
     Vector g;
     g.load(op.sums + id * kDim);
     for_elements([&](int i, int) { g[i] *= factor; });
-    update_row(store, op.target, id, g);
+    update_row(store, op.target, op.tally, id, g);
   });
 }

@@ -22,13 +22,13 @@ HPS_KERNEL accumulate(AccumulateOp op) {
 }
 
 HPS_KERNEL squares(SquaresOp op) {
-  const i64 count = op.list.size();
+  const i64 count = op.target.list.size();
   for_items_by_team(kNormShares, [&](i64 share) {
     double total = 0.0;
     for (i64 id = share; id < count; id += kNormShares) {
       Vector sum;
       sum.load(op.sums + id * kDim);
-      if (op.store->tables[op.list.tables[id]].frozen) continue;
+      if (!op.counts(id)) continue;
       for_elements([&](int i, int) { total += (double)sum[i] * sum[i]; });
     }
     total = team_sum(total);

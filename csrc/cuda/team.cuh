@@ -112,7 +112,7 @@ HPS_FN void load_row(const Source& from, const Stored* vectors, i32 entry, i32 r
   if (row >= 0) values.load(vectors + (i64)row * kDim);
   if (!unborn || row != kMissing) return;
   const Table& table = from.source.store->tables[from.source.list.tables[entry]];
-  if (table.frozen) return;
+  if (!table.creates_on_pull()) return;
   const u64 stream = key_stream(table.seed, from.source.list.keys[entry]);
   for_elements([&](int i, int column) {
     values[i] = Element::nearest(initial_value(table, stream, column));

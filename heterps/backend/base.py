@@ -15,11 +15,13 @@ from heterps.backend.operands import (
     Distinct,
     Features,
     KeyList,
+    Listing,
     Placement,
     RowFormat,
     Rows,
     Segments,
     Source,
+    Tally,
     Words,
     address,
     ceil_div,
@@ -122,19 +124,27 @@ class Backend(ABC):
         """Creates the rows that `find` reported missing, and fills in their numbers."""
         self._run("insert", distinct.format, distinct.keys.bound, distinct.words())
 
-    def erase(self, store: int, keys: KeyList) -> None:
-        self._run("erase", ANY_FORMAT, keys.bound, (store, *keys.words()))
+    def claim(self, distinct: Rows) -> None:
+        """As `insert`, but the caller writes the rows."""
+        self._run("claim", ANY_FORMAT, distinct.keys.bound, distinct.words())
+
+    def erase(self, store: int, keys: KeyList, recorded: bool) -> None:
+        self._run("erase", ANY_FORMAT, keys.bound, (store, *keys.words(), recorded))
 
     def rehash(self, old: Region, new: Region) -> None:
         slots = old.size // SLOT_BYTES
         words = (old.address, slots, new.address, new.size // SLOT_BYTES)
         self._run("rehash", ANY_FORMAT, slots, words)
 
-    def list_rows(self, store: int, slots: int, table: int, count: int) -> tuple[Tensor, Tensor]:
-        """The `count` keys of a table and their rows, in no particular order."""
-        out = self.longs(1).zero_(), self.longs(count), self.longs(count)
-        self._run("list", ANY_FORMAT, slots, (store, table, *map(address, out)))
-        return out[1:]
+    def list_keys(
+        self, store: int, slots: range, listing: Listing, table: int | None, most: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Keys, tables and rows, in no particular order. It alone waits for the device."""
+        cursor, out = self.longs(1).zero_(), (self.longs(most), self.ints(most), self.ints(most))
+        choice = (store, slots.start, slots.stop, listing, -1 if table is None else table)
+        self._run("list", ANY_FORMAT, len(slots), (*choice, *map(address, (cursor, *out))))
+        count = int(cursor)
+        return out[0][:count], out[1][:count], out[2][:count]
 
     def probe_lengths(self, store: int, slots: int) -> tuple[Tensor, Tensor]:
         """The sum and the longest of the probes that find each key."""
@@ -148,15 +158,46 @@ class Backend(ABC):
         words = (store, stepped.start, len(stepped), address(factor))
         self._run("settle", ANY_FORMAT, len(stepped), words)
 
+    # Policies. `waiting` is the address of the store of keys that are not yet admitted, or 0.
+
+    def count(self, distinct: Rows, waiting: int, tally: Tally, factor: Tensor | None) -> None:
+        """Credits the keys with a step's occurrences, and admits those that then have enough."""
+        keys = distinct.keys.bound
+        totals = self.ints(keys) if waiting else None
+        words = (*distinct.words(), waiting, *tally.words(), address(factor), address(totals))
+        self._run("count", ANY_FORMAT, keys, words)
+        if waiting:
+            self._run("admit", distinct.format, keys, words)
+
+    def pin(self, store: int, distinct: KeyList, pinned: bool) -> None:
+        self._run("pin", ANY_FORMAT, distinct.bound, (store, *distinct.words(), pinned))
+
+    def sweep(
+        self,
+        stores: tuple[int, int],
+        tables: int,
+        swept: range,
+        factor: Tensor | None,
+        stepping: bool,
+        scratch: Tensor,
+    ) -> None:
+        """As `settle`, on a store and its waiting keys, and then expires and evicts rows."""
+        settle = (stores[0], swept.start, len(swept), address(factor))
+        self._sweep((*settle, stores[1], tables, stepping), tables, scratch)
+
+    @abstractmethod
+    def sweep_scratch(self, tables: int) -> Tensor:
+        """Memory that all of a store's sweeps use."""
+
     # Rows.
 
     def pool(
         self, source: Source, bags: Bags, features: Features, weights: Tensor | None, out: Tensor
     ) -> None:
         words = (*source.words(), *bags.words(), *features.own_words(), address(weights))
-        words += matrix_words(out, features.aligned)
+        words += (*matrix_words(out, features.aligned), address(source.click_copies))
         keys_a_bag = source.rows.keys.keys.numel() / max(bags.count, 1)
-        self._pool(source, bags.batch * features.own_count, keys_a_bag, words)
+        self._pool(source, bags.batch * features.own_count, keys_a_bag, features.any_cvm, words)
 
     def weight_grad(self, placement: Placement, values: Tensor, grad: Tensor, out: Tensor) -> None:
         count, dim = values.shape
@@ -167,6 +208,14 @@ class Backend(ABC):
     def assign(self, distinct: Rows, sources: Tensor, values: Tensor) -> None:
         words = (*distinct.words(), sources.data_ptr(), values.data_ptr())
         self._run("assign", distinct.format, distinct.keys.bound, words)
+
+    @abstractmethod
+    def gather_to_host(self, cells: Tensor, rows: Tensor, out: Tensor) -> None:
+        """out[i] = cells[rows[i]], where `out` is in host memory. Waits for the device."""
+
+    @abstractmethod
+    def scatter_from_host(self, given: Tensor, rows: Tensor, cells: Tensor) -> None:
+        """cells[rows[i]] = given[i], where `given` is in host memory and may then be reused."""
 
     # Gradients.
 
@@ -183,13 +232,15 @@ class Backend(ABC):
         words = (0, *distinct.words(), address(slots), *source, to.data_ptr())
         self._reduce("reduce", RowFormat(to.shape[1]), segments, words)
 
-    def push(self, distinct: Rows, segments: Segments, grad: Tensor) -> None:
+    def push(self, distinct: Rows, segments: Segments, grad: Tensor, tally: Tally) -> None:
         """`reduce` and `apply` in one pass, with the same bits."""
         source = (*segments.words(), *matrix_words(grad, segments.aligned))
-        self._reduce("push", distinct.format, segments, (*distinct.words(), *source, 0))
+        self._reduce(
+            "push", distinct.format, segments, (*distinct.words(), *source, 0, *tally.words())
+        )
 
-    def apply(self, distinct: Rows, sums: Tensor, factor: Tensor | None) -> None:
-        words = (*distinct.words(), sums.data_ptr(), address(factor))
+    def apply(self, distinct: Rows, sums: Tensor, factor: Tensor | None, tally: Tally) -> None:
+        words = (*distinct.words(), sums.data_ptr(), address(factor), *tally.words())
         self._run("apply", distinct.format, distinct.keys.bound, words)
 
     def accumulate(
@@ -198,9 +249,12 @@ class Backend(ABC):
         words = (*distinct.words(), *map(address, (sums, restore, kept, to)))
         self._run("accumulate", RowFormat(sums.shape[1]), distinct.bound, words)
 
-    def sum_of_squares(self, store: int, distinct: KeyList, sums: Tensor) -> Tensor:
+    def sum_of_squares(
+        self, store: int, distinct: KeyList, rows: Tensor | None, sums: Tensor
+    ) -> Tensor:
+        """Frozen tables are left out, and so are keys that are missing in `rows`."""
         shares = torch.empty(NORM_SHARES, dtype=torch.float64, device=self.device)
-        words = (store, *distinct.words(), sums.data_ptr(), shares.data_ptr())
+        words = (store, *distinct.words(), address(rows), sums.data_ptr(), shares.data_ptr())
         self._run("squares", RowFormat(sums.shape[1]), NORM_SHARES, words)
         return shares.sum()
 
@@ -239,7 +293,12 @@ class Backend(ABC):
     def _partition(self, words: Words, slots: Tensor, parts: int, parts_at: int) -> None: ...
 
     @abstractmethod
-    def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None: ...
+    def _pool(
+        self, source: Source, bags: int, keys_a_bag: float, cvm: bool, words: Words
+    ) -> None: ...
 
     @abstractmethod
     def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None: ...
+
+    @abstractmethod
+    def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None: ...

@@ -31,6 +31,20 @@ def meet(words: Words) -> None:
     _call("meet", words)
 
 
+def owners(keys: Tensor, world_size: int) -> Tensor:
+    """The rank of each key. The keys are contiguous, and in host memory whatever the device."""
+    ranks = torch.empty(len(keys), dtype=torch.int32, device="cpu")
+    _call("owners", (keys.data_ptr(), len(keys), world_size, ranks.data_ptr()))
+    return ranks
+
+
+def _copy_rows(cells: Tensor, rows: Tensor, packed: Tensor, scattering: bool) -> None:
+    """torch's indexing does the same, but fetches no row ahead."""
+    row_bytes = cells.shape[1] * cells.element_size()
+    arrays = (cells.data_ptr(), rows.data_ptr(), packed.data_ptr())
+    _call("copy_rows", (*arrays, len(rows), row_bytes, scattering))
+
+
 class CpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__(HostRuntime())
@@ -68,8 +82,20 @@ class CpuBackend(Backend):
     def _partition(self, words: Words, slots: Tensor, parts: int, parts_at: int) -> None:
         _call("partition", words)
 
-    def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
+    def _pool(self, source: Source, bags: int, keys_a_bag: float, cvm: bool, words: Words) -> None:
         _call("pool", words, source.format)
 
     def _reduce(self, name: str, row: RowFormat, segments: Segments, words: Words) -> None:
         _call(name, words, row)
+
+    def sweep_scratch(self, tables: int) -> Tensor:
+        return self.longs(0)
+
+    def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None:
+        _call("sweep", words)
+
+    def gather_to_host(self, cells: Tensor, rows: Tensor, out: Tensor) -> None:
+        _copy_rows(cells, rows, out, scattering=False)
+
+    def scatter_from_host(self, given: Tensor, rows: Tensor, cells: Tensor) -> None:
+        _copy_rows(cells, rows, given, scattering=True)

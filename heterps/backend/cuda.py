@@ -31,6 +31,7 @@ _BAG_TILE, _HINT_SPACING = 2048, 32  # bags.cu
 _DEDUP_TILE = 1024  # dedup.cu
 _MAX_DIGIT_BITS, _MAX_ROUNDS = 11, 16  # group.cu
 _CREWS_FITTING = 3  # crew.cuh
+_SWEEP_WORDS, _SELECTION_WORDS, _HISTOGRAM_WORDS = 4, 8, 1024  # sweep.cu
 
 # This many blocks keep over a megabyte of loads in flight, which covers a link's latency. More
 # would only take room from the kernels that run beside an allreduce.
@@ -39,6 +40,9 @@ _MOST_CREWS = 96
 # Kernels stride over their items, and often the host has only a loose bound on those. This many
 # blocks a multiprocessor balance the load, and cost little if most of them find nothing to do.
 _BLOCKS_EACH = 32
+
+# Most sweeps have nothing to do, and then cost by their blocks. This many keep memory busy.
+_SWEEP_BLOCKS_EACH = 3
 
 # A smaller sort is cut into more tiles, since it is bound by one tile's latency. It also ends
 # sooner than the host can fork and join a stream, so it goes beside the pull only in a graph.
@@ -188,10 +192,11 @@ class CudaBackend(Backend):
             self._launch(kernel, ANY_FORMAT, blocks, its_words)
         self._launch("pack_keys", ANY_FORMAT, grid, (*words, sort.entries, sort.totals))
 
-    def _pool(self, source: Source, bags: int, keys_a_bag: float, words: Words) -> None:
+    def _pool(self, source: Source, bags: int, keys_a_bag: float, cvm: bool, words: Words) -> None:
         row, unborn = source.format, source.absent is Absent.INITIAL
         short = keys_a_bag <= _SHORT_BAG_KEYS and row.dim <= _SHORT_BAG_DIM
         kernel = "pool_unborn" if unborn else "pool_short" if short else "pool_long"
+        kernel = "pool_cvm" if cvm else kernel  # An unborn Ctr row is all zeros.
         threads = bags if kernel == "pool_short" else bags * _lanes(row.dim)
         self._launch(kernel, row, ceil_div(threads, BLOCK) or 1, words)
 
@@ -199,3 +204,20 @@ class CudaBackend(Backend):
         partials, pieces = self.floats(_most_pieces(segments.count), row.dim), segments.pieces
         words = (*words, address(pieces), address(pieces) + 16, partials.data_ptr())
         self._launch(name, row, self._blocks(segments.count * _lanes(row.dim)), words)
+
+    def sweep_scratch(self, tables: int) -> Tensor:
+        return self.longs(_SWEEP_WORDS + 2 * tables * (_SELECTION_WORDS + _HISTOGRAM_WORDS)).zero_()
+
+    def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None:
+        selections = scratch.data_ptr() + 8 * _SWEEP_WORDS
+        words += (scratch.data_ptr(), selections, selections + 16 * _SELECTION_WORDS * tables)
+        self._launch("plan_sweep", ANY_FORMAT, 1, words)
+        self._launch(
+            "sweep", ANY_FORMAT, _SWEEP_BLOCKS_EACH * self._launcher.multiprocessors, words
+        )
+
+    def gather_to_host(self, cells: Tensor, rows: Tensor, out: Tensor) -> None:
+        out.copy_(cells.index_select(0, rows))
+
+    def scatter_from_host(self, given: Tensor, rows: Tensor, cells: Tensor) -> None:
+        cells[rows] = given.to(self.device)

@@ -60,6 +60,7 @@ class Features:
     pooled: bool
     any_mean: bool
     aligned: bool
+    any_cvm: bool = False
 
     def own_words(self) -> Words:
         return self.packed.data_ptr() + FEATURE_BYTES * self.count, self.own_count
@@ -122,6 +123,27 @@ class Rows(NamedTuple):
         return self.store, *self.keys.words(), self.numbers.data_ptr()
 
 
+class Listing(enum.IntEnum):
+    EVERY_ROW = 0
+    CHANGED_ROWS = 1
+    REMOVALS = 2
+    """Of keys that were saved. Each is listed once only."""
+
+
+class Tally(NamedTuple):
+    """What a step brings to each distinct key, besides its gradient."""
+
+    sums: Tensor | None = None
+    """[keys, 1 or 3]: occurrences, show and click."""
+    starts: Tensor | None = None
+    """Of segments whose lengths are the occurrences, if there are no sums."""
+    samples: int = 1
+
+    def words(self) -> Words:
+        width = 0 if self.sums is None else self.sums.shape[1]
+        return address(self.sums), width, address(self.starts), self.samples
+
+
 class Absent(enum.IntEnum):
     """What a key with no row reads."""
 
@@ -139,6 +161,8 @@ class Source(NamedTuple):
     absent: Absent = Absent.ZEROS
     copies: Tensor | None = None
     """Float32 vectors from other ranks, which the rows number in place of the store's own."""
+    click_copies: Tensor | None = None
+    """Their show and click, likewise."""
 
     @property
     def format(self) -> RowFormat:

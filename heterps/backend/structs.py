@@ -7,28 +7,38 @@ from typing import NamedTuple
 FOREIGN, MISSING = -2, -3
 BAD_LENGTHS, LATE, OUT_OF_STEP = 1, 4, 5
 UNIFORM, NORMAL = 0, 1
-COLUMNS = ("vector", "element_state", "row_state")
+SUM, MEAN, CVM = 0, 1, 2
+SAVED_COLUMNS = ("vector", "element_state", "row_state", "clicks", "usage")
+COLUMNS = (*SAVED_COLUMNS, "marks", "keys", "owners", "candidates")
 SLOT_BYTES = 16
 FEATURE_BYTES = 16
 NORM_SHARES = 4096
 PIECE = 32
 PROBE_RUN = 256
 MAX_DIM = 4096
+MOST_SWEPT_TABLES = 1024
 
 # Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has 2 slots a key.
 MAX_KEYS = 2**30 - 2**13
 MAX_ROWS = 2**31 - 1
 
-_SETTINGS = 7
-_TABLE = struct.Struct(f"=Qq3i{2 + _SETTINGS}f")
+_SETTINGS = 18
+_TABLE = struct.Struct(f"=Q2q6i{2 + _SETTINGS}f")
 TABLE_WORDS = _TABLE.size // 8
 
 
 class Feature(NamedTuple):
     table: int
     column: int
-    mean: bool
+    pooling: int
     source: int
+
+
+class Policy(NamedTuple):
+    max_rows: int
+    ttl_steps: int
+    admit_after: int
+    by_count: bool
 
 
 class FaultWord(NamedTuple):
@@ -75,11 +85,11 @@ def pack_features(features: Sequence[Feature]) -> bytes:
 def pack_table(
     seed: int,
     padding_key: int | None,
+    policy: Policy,
     frozen: bool,
     initializer: tuple[int, float, float],
     settings: Sequence[float],
 ) -> bytes:
     unused = (0.0,) * (_SETTINGS - len(settings))
-    return _TABLE.pack(
-        seed, padding_key or 0, padding_key is not None, frozen, *initializer, *settings, *unused
-    )
+    flags = padding_key is not None, frozen
+    return _TABLE.pack(seed, padding_key or 0, *policy, *flags, *initializer, *settings, *unused)

@@ -14,14 +14,14 @@ from heterps.backend import Device, backend_for
 from heterps.comm.exchange.exchange import Exchange, codec_for
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size, require_same
 from heterps.comm.spread_table import SpreadTable
-from heterps.table import snapshot
+from heterps.table import ctr, snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig, table_list
 from heterps.table.fault import Fault
 from heterps.table.hash_table import HashTable, check_storage
-from heterps.table.layout import RowLayout
+from heterps.table.lifecycle import open_stores
 from heterps.table.rules import Rule
-from heterps.table.store import Store, Table
+from heterps.table.store import Place, Store, Table
 
 
 class HeterComm:
@@ -75,18 +75,16 @@ class HeterComm:
             communicator._roll_call.call("the set-up of tables")
             own = [f"device {self.device.type!r}, {seed=} and compression={self._compression!r}"]
             require_same("their tables", communicator._gather([*own, *map(repr, configs)]))
-        self._add([Table.seeded(config, seed) for config in configs])
+        self._add([Table.seeded(config, seed, self._place) for config in configs])
 
     def _add(self, tables: list[Table]) -> None:
-        by_layout: dict[RowLayout, list[Table]] = {}
         for table in tables:
             table.frozen |= self._infer
-            by_layout.setdefault(RowLayout.of(table.config), []).append(table)
         shards: dict[str, HashTable] = {}
-        for alike in by_layout.values():
-            store = Store(self._backend, self._fault, alike)
+        for store in open_stores(self._backend, self._fault, tables):
             self._stores.append(store)
-            shards |= {t.config.name: HashTable._within(store, i) for i, t in enumerate(alike)}
+            for at, table in enumerate(store.tables):
+                shards[table.config.name] = HashTable._within(store, at)
         self._shards |= {table.config.name: shards[table.config.name] for table in tables}
 
     def _shard(self, table: str) -> HashTable:
@@ -119,7 +117,7 @@ class HeterComm:
             return SpreadTable(self._exchange, self._shard(table))
 
     @property
-    def _place(self) -> snapshot.Place:
+    def _place(self) -> Place:
         communicator = self._communicator
         return (0, 1) if communicator is None else (communicator.rank, communicator.world_size)
 
@@ -128,16 +126,24 @@ class HeterComm:
         return self._backend.device
 
     def pull_sparse(self, table: str, keys: Tensor) -> Tensor:
-        """The keys' vectors. Keys with no row get one, or read as zeros if the table is frozen."""
+        """The keys' vectors. Keys with no row get one, unless frozen or waiting for admission."""
         return self._table(table).pull(keys)
 
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
         return self._table(table).find(keys)
 
-    def push_sparse(self, table: str, keys: Tensor, grads: Tensor) -> None:
-        """One update of each distinct key, from the sum of its gradients on all ranks."""
-        self._table(table).push(keys, grads)
+    def push_sparse(
+        self,
+        table: str,
+        keys: Tensor,
+        grads: Tensor,
+        *,
+        show: Tensor | None = None,
+        click: Tensor | None = None,
+    ) -> None:
+        """One step: an update of each distinct key, from the sum of its gradients on all ranks."""
+        self._table(table).push(keys, grads, show=show, click=click)
 
     def build_ps(self, table: str, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, in a frozen table too, and starts their rule state afresh.
@@ -155,7 +161,37 @@ class HeterComm:
         with self._together(f"clear({table!r})"):
             shard = self._shard(table)
             shard._store.check()
-        shard._store.clear(shard._index)
+        shard._store.clear([shard._index])
+
+    def shrink(self) -> None:
+        """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
+        with self._together("shrink()"):
+            self._check_stores()
+        for store in self._stores:
+            ctr.shrink(store)
+            store.sweep()
+
+    def end_day(self) -> None:
+        """Adds a day to the `unseen_days` of each Ctr row."""
+        with self._together("end_day()"):
+            self._check_stores()
+        for store in self._stores:
+            ctr.end_day(store)
+
+    def _check_stores(self) -> None:
+        for store in self._stores:
+            store.check()
+
+    def export_serving(self, table: str, delta: bool = False) -> tuple[Tensor, Tensor]:
+        """This rank's keys of a Ctr table that are worth serving, and their vectors, on the host.
+
+        With `delta`, only those that have gained enough since they were last exported.
+        """
+        with self._together(f"export_serving({table!r}, {bool(delta)})"):
+            shard = self._shard(table)
+            if not shard._store.layout.counts_clicks:
+                raise ValueError(f"table={table!r} has no show or click; it needs rules.Ctr")
+        return ctr.take_served(shard._store, shard._index, bool(delta))
 
     def size(self, table: str) -> int:
         """The number of rows on all ranks. Waits for the device."""

@@ -8,12 +8,10 @@ from torch import Tensor
 
 from heterps.backend.operands import Absent, Distinct, KeyList, ceil_div
 from heterps.comm.exchange.exchange import Exchange
-from heterps.comm.exchange.link import Terms
 from heterps.comm.exchange.pull import Share, pull_across
-from heterps.comm.exchange.trip import Trip, copying, summing
-from heterps.table.checks import row_matrix
+from heterps.comm.exchange.trip import Cargo, Trip, copying
 from heterps.table.hash_table import HashTable
-from heterps.table.plan import Batch, Mode
+from heterps.table.plan import Batch, Located, Mode, Plan, tally
 from heterps.table.staging import Chunk, chunk_rows, staged
 
 
@@ -35,7 +33,7 @@ class SpreadTable:
         operation = self._operation(method)
         with self._exchange.together(operation):
             batch = Batch.unbagged(self._given(keys))
-            out = self._backend.floats(len(keys), self._shard.config.dim)
+            out = self._backend.floats(len(keys), self._shard._width)
         shares = [Share(self._store, self._shard._features(), len(keys))]
         (pulled,) = pull_across(self._exchange, operation, shares, batch, mode, out, absent)
         return out, pulled.placement.tables
@@ -56,27 +54,26 @@ class SpreadTable:
     def _distinct(self, keys: Tensor) -> Distinct:
         return self._exchange.dedup(keys, self._shard._place(keys).tables, len(keys))
 
-    def push(self, keys: Tensor, grads: Tensor) -> None:
+    def push(self, keys: Tensor, grads: Tensor, show: Tensor | None, click: Tensor | None) -> None:
         exchange, backend, operation = self._exchange, self._backend, self._operation("push_sparse")
         with exchange.together(operation):
             keys = self._given(keys)
-            grads = row_matrix("grads", grads, keys, self._shard.config.dim)
+            grads, credits = self._shard._checked_push(keys, grads, show, click)
         with exchange.moving(operation):
             placement = self._shard._place(keys)
             distinct = exchange.dedup(keys, placement.tables, len(keys))
             with backend.grouping(distinct, placement, None) as segments:
                 trip = self._route(distinct.list)
+            tallies = tally(self._store, distinct.list, segments, placement, credits)
+            own = Plan(Located(self._store, distinct.list), segments, tallies)
         with exchange.together(operation):  # A table may fail to grow.
-            rows = trip.targets[0].current_rows()
+            trip.targets[0].prepare_update()
         with exchange.moving(operation):
-            writers = [summing(backend, Terms(distinct.list, segments, grads))]
-            trip.carry_sums(
-                writers, 1, lambda plan, terms: backend.push(rows, plan.segments, terms)
-            )
-            self._store.settle(range(self._shard._index, self._shard._index + 1))
+            trip.carry_sums([Cargo.of(own, grads)], 1, Plan.push)
+            self._store.end_step(range(self._shard._index, self._shard._index + 1))
 
     def assign(self, keys: Tensor, values: Tensor) -> None:
-        operation, dim = self._operation("build_ps"), self._shard.config.dim
+        operation, dim = self._operation("build_ps"), self._shard._width
         rows = chunk_rows(dim)
         with self._exchange.together(operation) as call:
             self._shard._check_load(keys, values)
@@ -110,7 +107,7 @@ class SpreadTable:
             trip = self._exchange.route([self._store], [self._distinct(keys).list])
         # Erasing waits for the device, so after this roll call no rank is still reading keys.
         with self._exchange.together(operation):
-            self._store.erase(trip.targets[0].keys)
+            self._shard._erase(trip.targets[0].keys)
 
     def __len__(self) -> int:
         with self._exchange.together(self._operation("size")) as call:

@@ -11,14 +11,14 @@ from torch import Tensor
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
-from heterps.nn.lookup import Lookup, feature_dims
+from heterps.nn.lookup import Lookup, check_features
 from heterps.nn.stand_in import StandIn
 from heterps.table import snapshot
 from heterps.table.checks import whole_number
-from heterps.table.config import TableConfig, table_list
+from heterps.table.config import POLICIES, TableConfig, table_list
 from heterps.table.hash_table import HashTable, check_storage
 
-_ROW_FIELDS = ("rule", "init", "dtype", "padding_key")
+_ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
 
 
 def _check_shared(mine: TableConfig, theirs: TableConfig) -> None:
@@ -47,6 +47,8 @@ def _check_same_place(share: object, device: Device, group: Any, compression: st
 
 class TableModule(torch.nn.Module):
     _pooled: bool
+    _dense_only = False
+    """Set while a checkpoint, which streams the rows itself, takes or loads the state."""
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class TableModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._configs = table_list(tables)
-        feature_dims(self._configs)
+        check_features(self._configs)
         if share is None:
             comm = HeterComm(
                 self._configs,
@@ -125,11 +127,13 @@ class TableModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with self._without_stand_in():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._dense_only:
+            return
         rank, world_size = place = self.comm._place
         if world_size > 1:
             warnings.warn(
-                f"state_dict() holds only the rows of rank {rank} of {world_size}. Without "
-                "heterps.save, each rank must save its own, and load it at the same world size",
+                f"state_dict() holds only the rows of rank {rank} of {world_size}; use "
+                "heterps.save, which loads at any world size",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -152,6 +156,9 @@ class TableModule(torch.nn.Module):
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs
             )
+        if self._dense_only:
+            unexpected_keys += others
+            return
         loads, unused = [], set(others)
         for its_prefix, shard in self._shards(prefix).items():
             keys = {name: its_prefix + name for name in snapshot.ALL_NAMES}

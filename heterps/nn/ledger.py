@@ -6,6 +6,7 @@ they are not, and whatever it is multiplied by, they are multiplied by when appl
 """
 
 import weakref
+from collections import Counter
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import StateError
 from heterps.table.gradients import Gradients
-from heterps.table.plan import Plan
+from heterps.table.plan import Located, Plan
 from heterps.table.store import Store
 
 
@@ -37,6 +38,8 @@ class Ledger:
         self.shown: Tensor | None = None
         self._norm: Tensor | None = None
         self._gradients: dict[Store, Gradients] = {}
+        self._held: list[Located] = []
+        self._samples: Counter[object] = Counter()
         self._capturing = comm._backend.runtime.capturing
         self._captured = False  # A graph holds a backward, and so far no step.
 
@@ -56,6 +59,22 @@ class Ledger:
         if store not in self._gradients:
             self._gradients[store] = Gradients(store)
         self._gradients[store].record(plan, grad)
+        self._hold(plan)
+
+    def _hold(self, plan: Plan) -> None:
+        if plan.target.store.layout.tally_width:
+            self._held.append(plan.owned)
+            plan.owned.hold()
+
+    def count_samples(self, module: object, samples: int) -> None:
+        self._samples[module] += samples
+
+    def _own_samples(self) -> int:
+        """Modules that share tables look up the same samples."""
+        return max(self._samples.values(), default=0)
+
+    def _all_samples(self) -> int:
+        return self._own_samples()
 
     def _fold_factor(self) -> None:
         """Comes before more gradients, since the factor applies to the earlier ones only."""
@@ -79,6 +98,9 @@ class Ledger:
 
     def discard(self) -> None:
         self._gradients = {}
+        self._samples.clear()
+        while self._held:
+            self._held.pop().release()
         self.shown = self._norm = None
         self.discards += 1
         self._captured = self._captured and not self._capturing()
@@ -128,13 +150,13 @@ class Ledger:
         return factor
 
     def apply(self, factor: Tensor | None) -> None:
-        recorded = self._gradients
+        recorded, samples = self._gradients, self._all_samples()
         self.discard()
         for gradients in recorded.values():
-            gradients.apply(factor)
+            gradients.apply(factor, samples)
         if recorded:
             self._count_step(factor)
 
     def _count_step(self, factor: Tensor | None) -> None:
         for store in self.comm._stores:
-            store.settle(range(len(store.tables)), factor)
+            store.end_step(range(len(store.tables)), factor)

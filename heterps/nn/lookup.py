@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from heterps.backend.operands import Bags, Features
-from heterps.backend.structs import FOREIGN, Feature
+from heterps.backend.structs import CVM, FOREIGN, MEAN, SUM, Feature
 from heterps.comm.exchange.pull import Share, pull_across
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, Packer, missing_feature
 from heterps.nn.ledger import Ledger
+from heterps.table.checks import credits, refuse_credits
 from heterps.table.config import TableConfig
 from heterps.table.gradients import readable
 from heterps.table.memo import Memo
@@ -19,6 +20,9 @@ from heterps.table.plan import Batch, Mode, Pulled, describe_features, pull
 from heterps.table.store import Store
 
 _will_execute = torch._C._will_engine_execute_node
+
+_POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
+_CVM_COLUMNS = 2
 
 _FORWARDS = {
     Mode.READ: "forward in eval()",
@@ -31,7 +35,7 @@ class _Target(NamedTuple):
     store: Store
     table: int
     column: int
-    mean: bool
+    pooling: int
 
 
 class _Route(NamedTuple):
@@ -51,14 +55,17 @@ def _holdable(grad: Tensor) -> Tensor:
     return grad
 
 
+# With the ledger and the output: the pulls, and the module and its samples if a rule needs those.
+_Done = tuple[Ledger, list[Pulled], tuple[object, int] | None, Tensor]
+
+
 class _Record(torch.autograd.Function):
     """Ties an output to the ledger. The anchor makes autograd call backward."""
 
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, weights: Tensor | None, done: tuple[Ledger, list[Pulled], Tensor]
-    ) -> Tensor:
-        ctx.ledger, ctx.pulls, out = done
+    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, done: _Done) -> Tensor:
+        ctx.ledger, ctx.pulls, ctx.samples, out = done
+        ctx.credited = -1  # The ledger's count of discards, when the occurrences were counted.
         return out
 
     @staticmethod
@@ -67,9 +74,14 @@ class _Record(torch.autograd.Function):
         grad = _holdable(grad)
         # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
         wanted = not ctx.needs_input_grad[1] or _will_execute(ctx.next_functions[0][0])
+        again = ctx.credited == ctx.ledger.discards
+        if wanted and not again:
+            ctx.credited = ctx.ledger.discards
+            if ctx.samples:
+                ctx.ledger.count_samples(*ctx.samples)
         for pulled in ctx.pulls:
             if wanted and pulled.plan is not None:
-                ctx.ledger.record(pulled.plan, grad)
+                ctx.ledger.record(pulled.plan.uncredited() if again else pulled.plan, grad)
             if pulled.values is not None:
                 backend = ctx.ledger.comm._backend
                 if weight_grad is None:
@@ -81,18 +93,15 @@ class _Record(torch.autograd.Function):
 _record: Callable[..., Tensor] = _Record.apply
 
 
-def feature_dims(configs: Sequence[TableConfig]) -> dict[str, int]:
-    """Each feature's dim, in configuration order."""
-    dims: dict[str, int] = {}
-    for config in configs:
-        for feature in config.features or ():
-            if feature in dims:
-                raise ValueError(
-                    f"tables: the feature {feature!r} is in two tables; "
-                    "put them in separate modules, or pass the keys under two features"
-                )
-            dims[feature] = config.dim
-    return dims
+def check_features(configs: Sequence[TableConfig]) -> None:
+    seen: set[str] = set()
+    for feature in (feature for config in configs for feature in config.features or ()):
+        if feature in seen:
+            raise ValueError(
+                f"tables: the feature {feature!r} is in two tables; "
+                "put them in separate modules, or pass the keys under two features"
+            )
+        seen.add(feature)
 
 
 class Lookup:
@@ -100,15 +109,22 @@ class Lookup:
         self._ledger, self._pooled = ledger, pooled
         self._backend, self.fault = ledger.comm._backend, ledger.comm._fault
         self._exchange, self._tables = ledger.comm._exchange, repr([c.name for c in configs])
-        self.dims = feature_dims(configs)
-        self._width = sum(self.dims.values()) if pooled else max(self.dims.values())
+        self.dims: dict[str, int] = {}
+        """Each feature's columns in the output, in configuration order."""
         self._targets: dict[str, _Target] = {}
         column = 0
         for config in configs:
-            shard, mean = ledger.comm._shard(config.name), config.pooling == "mean"
+            shard, pooling = ledger.comm._shard(config.name), _POOLINGS[config.pooling]
+            before = _CVM_COLUMNS if pooled and pooling == CVM else 0
             for feature in config.features or ():
-                self._targets[feature] = _Target(shard._store, shard._index, column, mean)
-                column += config.dim
+                self._targets[feature] = _Target(
+                    shard._store, shard._index, column + before, pooling
+                )
+                self.dims[feature] = before + shard._width
+                column += self.dims[feature]
+        self._width = column if pooled else max(self.dims.values())
+        stores = {target.store for target in self._targets.values()}
+        self._clicked = [store for store in stores if store.layout.counts_clicks]
         self.packer = Packer(self._backend, self.dims)
         self._routes: Memo[list[_Route]] = Memo(self._backend.runtime)
 
@@ -119,7 +135,7 @@ class Lookup:
                 raise missing_feature(feature, features)
         routes = []
         for store in dict.fromkeys(target.store for target in self._targets.values()):
-            entries = [Feature(FOREIGN, 0, False, source) for source in range(len(features))]
+            entries = [Feature(FOREIGN, 0, SUM, source) for source in range(len(features))]
             for source, feature in enumerate(features):
                 if (target := self._targets.get(feature)) and target.store is store:
                     entries[source] = Feature(*target[1:], source)
@@ -139,20 +155,26 @@ class Lookup:
         self.fault.check()
         return bags
 
-    def __call__(self, pack: Callable[[], Packed], training: bool) -> tuple[Tensor, Packed, Bags]:
+    def __call__(
+        self,
+        pack: Callable[[], Packed],
+        training: bool,
+        show: Tensor | None = None,
+        click: Tensor | None = None,
+    ) -> tuple[Tensor, Packed, Bags]:
         """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
         differentiable = torch.is_grad_enabled()
         mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
         if self._exchange is None:
             self._ledger.comm._warn_if_early()
-            packed, shares, batch, out = self._prepare(pack, mode)
+            packed, shares, batch, out = self._prepare(pack, mode, show, click)
             pulls = [
                 pull(store, batch, features, mode if store.trainable else Mode.READ, bound, out)
                 for store, features, bound in shares
             ]
         else:
             with self._exchange.together(_FORWARDS[mode], self._tables) as call:
-                packed, shares, batch, out = self._prepare(pack, mode)
+                packed, shares, batch, out = self._prepare(pack, mode, show, click)
                 self._exchange.count_given(packed.keys.numel())
                 call.details += repr([share.store.trainable for share in shares])
             if mode is Mode.TRAIN:
@@ -165,11 +187,12 @@ class Lookup:
         if differentiable:
             # A lasting anchor would tie each backward to the stream of an earlier one.
             anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
-            out = _record(anchor, batch.weights, (self._ledger, pulls, out))
+            samples = None if batch.credits is None else (self, packed.samples)
+            out = _record(anchor, batch.weights, (self._ledger, pulls, samples, out))
         return out, packed, batch.bags
 
     def _prepare(
-        self, pack: Callable[[], Packed], mode: Mode
+        self, pack: Callable[[], Packed], mode: Mode, show: Tensor | None, click: Tensor | None
     ) -> tuple[Packed, list[Share], Batch, Tensor]:
         """All of a lookup that bad input can stop."""
         if torch._C._is_tracing():
@@ -181,11 +204,16 @@ class Lookup:
             store.check()
             bound = count if counts is None else sum(counts[source] for source in sources)
             shares.append(Share(store, features, bound))
+        given = None
+        if not self._clicked:
+            refuse_credits(show, click)
+        elif mode is Mode.TRAIN and any(store.trainable for store in self._clicked):
+            given = credits(show, click, packed.samples, self._backend.device)
         if mode is Mode.TRAIN:
             self._ledger.compact()
         weights = packed.weights if self._pooled else None
         if weights is not None and not torch.is_grad_enabled():
             weights = weights.detach()
-        batch = Batch(packed.keys, self._bags(packed), weights)
+        batch = Batch(packed.keys, self._bags(packed), weights, given)
         out = self._backend.floats(packed.samples if self._pooled else count, self._width)
         return packed, shares, batch, out

@@ -23,14 +23,18 @@ class EmbeddingBagCollection(TableModule):
     `device=None` is the current GPU if there is one. With `share=other`, tables that have the
     names of `other`'s are the same tables. `heterps.Optimizer` updates the rows.
     `group` and `compression` are as for HeterComm. On several ranks, all call forward together.
+
+    To train tables with rules.Ctr, pass each sample's `click`, and its `show` unless that is 1.
     """
 
     _pooled = True
 
     @torch.compiler.disable
-    def forward(self, batch: Any) -> PooledOutput:
+    def forward(
+        self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
+    ) -> PooledOutput:
         lookup = self._lookup
-        values, _, _ = lookup(lambda: lookup.packer.pack(batch), self.training)
+        values, _, _ = lookup(lambda: lookup.packer.pack(batch), self.training, show, click)
         return PooledOutput(values, lookup.dims)
 
 
@@ -40,9 +44,11 @@ class EmbeddingCollection(TableModule):
     _pooled = False
 
     @torch.compiler.disable
-    def forward(self, batch: Any) -> UnpooledOutput:
+    def forward(
+        self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
+    ) -> UnpooledOutput:
         lookup = self._lookup
-        rows, packed, bags = lookup(lambda: lookup.packer.pack(batch), self.training)
+        rows, packed, bags = lookup(lambda: lookup.packer.pack(batch), self.training, show, click)
         return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.fault)
 
 
@@ -68,6 +74,8 @@ class Embedding(TableModule):
         **table: Any,
     ) -> None:
         config = TableConfig(name, dim, features=[name], **table)
+        if config._counts_clicks:
+            raise ValueError("rule=Ctr() needs each sample's click; use EmbeddingCollection")
         super().__init__(
             [config],
             device=device,

@@ -5,15 +5,15 @@ to their owners, and from there on the ledger is that of one process.
 """
 
 import contextlib
+import functools
 
 import torch
 from torch import Tensor
 
 from heterps.backend.operands import KeyList
 from heterps.comm.exchange.exchange import Exchange
-from heterps.comm.exchange.link import Terms, Writer
 from heterps.comm.exchange.pull import SpreadPlan
-from heterps.comm.exchange.trip import Trip, copying, summing
+from heterps.comm.exchange.trip import Cargo, Trip
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import PeerError
 from heterps.nn.ledger import Ledger
@@ -37,11 +37,16 @@ class SpreadLedger(Ledger):
         self._collections = 0  # Since the owners' sums were last discarded.
         self._direct: Trip | None = None
         self._hashed = (-1, 0)
+        self._agreed_samples = 0
 
     def record(self, plan: Plan, grad: Tensor) -> None:
         self._captured, self._expecting = self._capturing(), True
         store = plan.target.store
         self._unsent.setdefault(store, Gradients(store)).record(plan, grad)
+        self._hold(plan)
+
+    def _all_samples(self) -> int:
+        return self._agreed_samples
 
     def expect_backward(self) -> None:
         self._expecting = True
@@ -76,17 +81,15 @@ class SpreadLedger(Ledger):
             return super().prepare(skip)
 
     def apply(self, factor: Tensor | None) -> None:
-        trip, unsent, backend = self._direct, self._unsent, self.comm._backend
+        trip, unsent = self._direct, self._unsent
         self._expecting = False
         super().apply(factor)
         if trip is None:
             return
 
-        def update(plan: Plan, terms: Tensor) -> None:
-            backend.push(plan.target.current_rows(), plan.segments, terms)
-
+        update = functools.partial(Plan.push, samples=self._agreed_samples)
         with self._exchange.moving("step()"):
-            trip.carry_sums(self._writers(trip, unsent), self._share, update)
+            trip.carry_sums(self._cargoes(trip, unsent), self._share, update)
             self._count_step(None)
 
     @property
@@ -99,8 +102,11 @@ class SpreadLedger(Ledger):
             with self._exchange.together(_STEP) as call:
                 trip = self._check_unsent()
                 held = trip.number if trip else _SUMS if self._unsent else _NOTHING
-                call.values = (held, stepping, plain, self._collections, self._rates())
-            helds, steppings, plains, collections, rates = map(set, zip(*call.answers, strict=True))
+                own = self._collections, self._rates(), self._own_samples()
+                call.values = (held, stepping, plain, *own)
+            *agreed, samples = zip(*call.answers, strict=True)
+            helds, steppings, plains, collections, rates = map(set, agreed)
+            self._agreed_samples = sum(samples)
             if len(collections) > 1:
                 raise PeerError(
                     "the ranks are out of step: only some of them have called zero_grad() since "
@@ -139,25 +145,21 @@ class SpreadLedger(Ledger):
         trips = {plan.trip if isinstance(plan, SpreadPlan) else None for plan in plans}
         trip = trips.pop() if len(trips) == 1 else None
         for target in trip.targets if trip else ():
-            target.current_rows()
+            target.prepare_update()
         return trip
 
-    def _writers(self, trip: Trip, unsent: dict[Store, Gradients]) -> list[Writer]:
-        recorded = (unsent[store].first() for store in trip.stores)
-        return [
-            summing(self.comm._backend, Terms(plan.target.keys, plan.segments, grad))
-            for plan, grad in recorded
-        ]
+    def _cargoes(self, trip: Trip, unsent: dict[Store, Gradients]) -> list[Cargo]:
+        return [Cargo.of(*unsent[store].first()) for store in trip.stores]
 
     def _send(self, trip: Trip | None) -> None:
         """Adds every rank's gradients to their owners' sums, by the trip if all have that one."""
         unsent, self._unsent = self._unsent, {}
         self._fold_factor()
         self._collections += 1
-        writers = self._writers(trip, unsent) if trip else []
+        cargoes = self._cargoes(trip, unsent) if trip else []
         if trip is None:
             summed = [self._summed(unsent.get(store)) for store in self.comm._stores]
-            lists, writers = [keys for keys, _ in summed], [writer for _, writer in summed]
+            lists, cargoes = [keys for keys, _ in summed], [cargo for _, cargo in summed]
             with contextlib.ExitStack() as grouping:
                 trip = self._exchange.route(self.comm._stores[:], lists, grouping)
 
@@ -165,12 +167,13 @@ class SpreadLedger(Ledger):
             owned = self._gradients.setdefault(plan.target.store, Gradients(plan.target.store))
             owned.record(plan, terms)
             owned.compact()
+            self._hold(plan)
 
-        trip.carry_sums(writers, self._share, add)
+        trip.carry_sums(cargoes, self._share, add)
 
-    def _summed(self, gradients: Gradients | None) -> tuple[KeyList, Writer]:
+    def _summed(self, gradients: Gradients | None) -> tuple[KeyList, Cargo]:
         backend = self.comm._backend
         if gradients is None:
-            return KeyList(backend.longs(0), backend.ints(0), 0), lambda slots, to: None
-        keys, sums = gradients.sums()
-        return keys, copying(backend, keys, sums)
+            return KeyList(backend.longs(0), backend.ints(0), 0), Cargo()
+        sums = gradients.sums()
+        return sums.target.keys, Cargo.of_sums(sums)

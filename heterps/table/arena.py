@@ -5,7 +5,7 @@ from torch import Tensor
 
 from heterps.backend import Backend
 from heterps.backend.structs import COLUMNS, SLOT_BYTES
-from heterps.table.layout import Column, RowLayout
+from heterps.table.layout import OWNERS, Column, RowLayout
 
 # Linear probing stays short up to a load of 2/3. A rebuilt index starts at 2/5, so that it takes
 # 24 to 40 bytes a row.
@@ -20,7 +20,8 @@ class Arena:
 
     def __init__(self, backend: Backend, layout: RowLayout) -> None:
         self._backend = backend
-        self._regions = {c: backend.runtime.region() for c in (*layout.columns, _FREE_ROWS)}
+        columns = (*layout.columns, *layout.bookkeeping, _FREE_ROWS)
+        self._regions = {column: backend.runtime.region() for column in columns}
         self.index = backend.runtime.region()
         self.capacity = 0
 
@@ -52,9 +53,19 @@ class Arena:
         """Rows stay where they are, and are never held twice."""
         self._backend.runtime.synchronize()
         self._resize(capacity)
-        added = self.free_rows[self.capacity :]
-        torch.arange(self.capacity, capacity, out=added, device=added.device)
-        self.capacity = capacity
+        start, self.capacity = self.capacity, capacity
+        self._free(start)
+
+    def _free(self, start: int) -> None:
+        rows = self.free_rows[start:]
+        torch.arange(start, self.capacity, out=rows, device=rows.device)
+        if OWNERS in self._regions:
+            self.cells(OWNERS)[start:] = 0
+
+    def empty(self) -> None:
+        """Forgets every key, and keeps the memory."""
+        self.index.view().zero_()
+        self._free(0)
 
     def undo_growth(self, capacity: int) -> None:
         """Returns to an earlier capacity. No row may have been made since."""

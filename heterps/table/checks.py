@@ -83,6 +83,26 @@ def row_matrix(name: str, value: object, keys: Tensor, dim: int) -> Tensor:
     return tensor.detach().to(keys.device, torch.float32).contiguous()
 
 
+def credits(show: object, click: object, count: int, device: torch.device) -> Tensor:
+    """[count, 3]: one occurrence, the show, which is 1 by default, and the click."""
+    if click is None:
+        raise ValueError("rules.Ctr counts clicks; pass click=, and show= unless it is always 1")
+    columns = torch.ones(count, 3, dtype=torch.float32, device=device)
+    for at, name, value in ((1, "show", show), (2, "click", click)):
+        if value is None:
+            continue
+        tensor = dense_tensor(name, value)
+        if tensor.is_complex() or tensor.shape not in ((count,), (count, 1)):
+            raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}; pass {count} counts")
+        columns[:, at] = tensor.detach().flatten()
+    return columns
+
+
+def refuse_credits(show: object, click: object) -> None:
+    if show is not None or click is not None:
+        raise ValueError("show and click are for tables with rules.Ctr; leave them out")
+
+
 def unsupported(name: str, value: object, default: object, reason: str) -> None:
     if value != default:
         raise ValueError(f"{name}={value!r} is not supported: {reason}; leave it as {default!r}")

@@ -9,13 +9,14 @@ import torch
 from heterps.backend.operands import ELEMENTS
 from heterps.backend.structs import MAX_DIM
 from heterps.table import rules
-from heterps.table.checks import unsupported, whole_number
-from heterps.table.initializers import Initializer, Uniform
+from heterps.table.checks import whole_number
+from heterps.table.initializers import Constant, Initializer, Uniform
 
 _DEFAULT_RULE = rules.RowWiseAdagrad()
 _DEFAULT_INIT = Uniform(-0.01, 0.01)
 _RULES = tuple(getattr(rules, name) for name in rules.__all__)
-_LIFECYCLE = ("admit_after", "ttl_steps", "max_rows", "eviction")
+POLICIES = ("admit_after", "ttl_steps", "max_rows", "eviction")
+_MOST_STEPS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class TableConfig:
     features: Sequence[str] | None = None
     """The input columns that look this table up. The default is `[name]`."""
     pooling: str = "sum"
-    """"sum", or "mean", which divides by the count of keys, weighted or not."""
+    """"sum", or "mean", which divides by the count of keys, weighted or not. With rules.Ctr, "cvm"
+    is a sum after two columns that come from show and click."""
     rule: rules.Rule = _DEFAULT_RULE
     init: Initializer = _DEFAULT_INIT
     dtype: torch.dtype = torch.float32
@@ -38,16 +40,20 @@ class TableConfig:
     padding_key: int | None = None
     """A key that has no row, reads as zeros and is not counted in a mean."""
     admit_after: int = 1
+    """A key gets its row at the end of the step in which it has occurred this many times."""
     ttl_steps: int | None = None
+    """A row expires once more than this many steps have been applied without it."""
     max_rows: int | None = None
+    """The most rows at the end of a step, over all ranks."""
     eviction: str = "lru"
+    """Which rows make way: "lru" the least recently used, or "lfu" the least often."""
 
     def __post_init__(self) -> None:
         _check_name("name", self.name)
         self._set("dim", whole_number("dim", self.dim, 1, MAX_DIM))
         self._set("features", self._checked_features())
-        if self.pooling not in ("sum", "mean"):
-            raise ValueError(f"pooling={self.pooling!r} must be 'sum' or 'mean'")
+        if self.pooling not in ("sum", "mean", "cvm"):
+            raise ValueError(f"pooling={self.pooling!r} must be 'sum', 'mean' or 'cvm'")
         if type(self.rule) not in _RULES:
             raise TypeError(f"rule={self.rule!r} must be one of heterps.rules, such as rules.SGD()")
         if not isinstance(self.init, Initializer):
@@ -59,9 +65,38 @@ class TableConfig:
         if self.padding_key is not None:
             key = whole_number("padding_key", self.padding_key, -(2**63), 2**64 - 1)
             self._set("padding_key", signed(key))
-        for field in _LIFECYCLE:
-            reason = "every key gets a row and keeps it until it is erased"
-            unsupported(field, getattr(self, field), getattr(TableConfig, field), reason)
+        self._check_policies()
+        if self._counts_clicks:
+            self._check_ctr()
+        elif self.pooling == "cvm":
+            raise ValueError("pooling='cvm' needs show and click; pass rule=rules.Ctr()")
+
+    def _check_policies(self) -> None:
+        self._set("admit_after", whole_number("admit_after", self.admit_after, 1, _MOST_STEPS))
+        for field, most in (("ttl_steps", _MOST_STEPS), ("max_rows", 2**63 - 1)):
+            if (value := getattr(self, field)) is not None:
+                self._set(field, whole_number(field, value, 1, most))
+        if self.eviction not in ("lru", "lfu"):
+            raise ValueError(f"eviction={self.eviction!r} must be 'lru' or 'lfu'")
+
+    def _check_ctr(self) -> None:
+        whole_number("dim", self.dim, 1, MAX_DIM - 1)
+        if self.dtype != torch.float32:
+            raise ValueError(f"dtype={self.dtype} is too coarse for rules.Ctr; use torch.float32")
+        if self.init != _DEFAULT_INIT:
+            raise ValueError(f"init={self.init!r} does not apply to rules.Ctr; leave it out")
+
+    @property
+    def _counts_clicks(self) -> bool:
+        return isinstance(self.rule, rules.Ctr)
+
+    @property
+    def _width(self) -> int:
+        """Of a row's vector, which with Ctr starts with embed_w."""
+        return self.dim + self._counts_clicks
+
+    def _draw(self) -> tuple[int, float, float]:
+        return (Constant() if self._counts_clicks else self.init)._draw()
 
     def _set(self, field: str, value: object) -> None:
         object.__setattr__(self, field, value)

@@ -22,7 +22,8 @@ class Gauge:
 
     @property
     def erased(self) -> int:
-        return int(self.mirror.words[1])
+        """Slots. It is exact only while the device is idle."""
+        return int(self.mirror.words[1]) - self.rows
 
     @property
     def dropped(self) -> int:
@@ -41,9 +42,10 @@ class Gauge:
             self._marks.append((self._runtime.event(), self._offered))
             self._marked = self._offered
 
-    def most_rows(self) -> int:
-        """Waits only if the host is more than STEPS_AHEAD marks ahead of the device."""
+    def least_free(self, capacity: int, usable_slots: int) -> int:
+        """How many keys surely fit. Waits only if the host is over STEPS_AHEAD marks ahead."""
         while self._marks and (len(self._marks) > STEPS_AHEAD or self._marks[0][0].query()):
             event, self._mirrored = self._marks.popleft()
             event.synchronize()
-        return self.rows + self._offered - self._mirrored
+        rows, used_slots, _ = self.mirror.words.tolist()
+        return int(min(capacity - rows, usable_slots - used_slots)) - self._offered + self._mirrored

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.operands import KeyList
+from heterps.backend.operands import KeyList, Tally
 from heterps.errors import StateError
 from heterps.table.plan import Located, Plan
 from heterps.table.store import Store
@@ -35,9 +35,10 @@ class _Recorded:
 
 
 @dataclass(slots=True)
-class _Sums:
+class Sums:
     target: Located
     values: Tensor
+    tallies: Tensor | None
 
 
 def _tighten(backend: Backend, keys: KeyList) -> None:
@@ -57,7 +58,7 @@ class Gradients:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._recorded: list[_Recorded] = []
-        self._sums: _Sums | None = None
+        self._sums: Sums | None = None
 
     def record(self, plan: Plan, grad: Tensor) -> None:
         self._recorded.append(_Recorded(plan, grad, grad._version))
@@ -71,10 +72,6 @@ class Gradients:
     def first(self) -> tuple[Plan, Tensor]:
         return self._recorded[0].plan, readable(self._recorded[0].grad)
 
-    def sums(self) -> tuple[KeyList, Tensor]:
-        sums = self._summed()
-        return sums.target.keys, sums.values
-
     def compact(self) -> None:
         """Adds the recorded gradients to the sums, in the order in which they came."""
         backend, dim = self._store.backend, self._store.format.dim
@@ -82,11 +79,12 @@ class Gradients:
             self._recorded[0].check()
             plan, grad = self.first()
             _fit_sums(backend, plan.target.keys, dim)
-            sums = _Sums(plan.target, backend.reduce(plan.target.keys, plan.segments, grad, dim))
+            values = backend.reduce(plan.target.keys, plan.segments, grad, dim)
+            sums = Sums(plan.target, values, plan.tally_sums())
             self._sums = sums if self._sums is None else self._merged(self._sums, sums)
             del self._recorded[0]
 
-    def _merged(self, old: _Sums, new: _Sums) -> _Sums:
+    def _merged(self, old: Sums, new: Sums) -> Sums:
         backend, dim = self._store.backend, self._store.format.dim
         a, b = old.target.keys, new.target.keys
         if a.bound > _LOOSEST_BOUND * b.bound:
@@ -96,33 +94,42 @@ class Gradients:
         # The old keys come first and are distinct, so they keep their numbers.
         both = backend.dedup(keys, tables, len(keys))
         _fit_sums(backend, both.list, dim)
-        values = backend.floats(both.list.bound, dim)
-        backend.accumulate(a, old.values, both.restore, None, values)
-        backend.accumulate(b, new.values, both.restore[a.bound :], a.exact, values)
-        return _Sums(Located(self._store, both.list), values)
 
-    def _summed(self) -> _Sums:
+        def added(olds: Tensor, news: Tensor) -> Tensor:
+            total = backend.floats(both.list.bound, olds.shape[1])
+            backend.accumulate(a, olds, both.restore, None, total)
+            backend.accumulate(b, news, both.restore[a.bound :], a.exact, total)
+            return total
+
+        merged = Sums(Located(self._store, both.list), added(old.values, new.values), None)
+        if old.tallies is not None and new.tallies is not None:
+            merged.tallies = added(old.tallies, new.tallies)
+        return merged
+
+    def sums(self) -> Sums:
         self.compact()
         if self._sums is None:
             raise StateError("no gradient has been recorded")
         return self._sums
 
     def scale(self, factor: Tensor) -> None:
-        self._summed().values.mul_(factor)
+        self.sums().values.mul_(factor)
 
     def sum_of_squares(self) -> Tensor:
-        return self._store.backend.sum_of_squares(self._store.address, *self.sums())
+        store, sums = self._store, self.sums()
+        rows = sums.target.current_rows().numbers if store.waiting else None
+        return store.backend.sum_of_squares(store.address, sums.target.keys, rows, sums.values)
 
     def prepare(self, factor: Tensor | None) -> None:
         """Does all of `apply` that can fail, and changes no existing row."""
         plan = self.only_plan() if factor is None else None
-        (plan or self._summed()).target.current_rows()
+        (plan or self.sums()).target.prepare_update()
 
-    def apply(self, factor: Tensor | None) -> None:
+    def apply(self, factor: Tensor | None, samples: int) -> None:
         """Gives each row one update, from `factor` times its sum. `prepare` comes first."""
-        backend = self._store.backend
         if self._sums is None:
             plan, grad = self.first()
-            backend.push(plan.target.current_rows(), plan.segments, grad)
-        else:
-            backend.apply(self._sums.target.current_rows(), self._sums.values, factor)
+            return plan.push(grad, samples)
+        rows, tally = self._sums.target.current_rows(), Tally(self._sums.tallies, None, samples)
+        self._store.count(rows, tally, factor)
+        self._store.backend.apply(rows, self._sums.values, factor, tally)

@@ -8,21 +8,34 @@ from torch import Tensor
 
 from heterps.backend import Device, backend_for
 from heterps.backend.operands import Features, KeyList, Placement, Source
-from heterps.backend.structs import Feature
-from heterps.table import snapshot
+from heterps.backend.structs import SUM, Feature
+from heterps.table import ctr, snapshot
 from heterps.table.checks import (
+    credits,
     flat,
     float_tensor,
     integer_tensor,
     key_vector,
+    refuse_credits,
     row_matrix,
     unsupported,
     whole_number,
 )
 from heterps.table.config import TableConfig
 from heterps.table.fault import Fault
+from heterps.table.lifecycle import open_stores
 from heterps.table.memo import Memo
-from heterps.table.plan import Batch, Mode, describe_features, group_keys, pull, read
+from heterps.table.plan import (
+    Batch,
+    Located,
+    Mode,
+    Plan,
+    describe_features,
+    group_keys,
+    pull,
+    read,
+    tally,
+)
 from heterps.table.staging import Chunk, chunk_rows, converted, staged
 from heterps.table.store import Store, Table
 
@@ -49,7 +62,7 @@ class HashTable:
 
     def _open(self, table: Table, device: Device) -> None:
         backend = backend_for(device)
-        self._bind(Store(backend, Fault(backend), [table]), 0)
+        self._bind(open_stores(backend, Fault(backend), [table])[0], 0)
 
     def _bind(self, store: Store, index: int) -> None:
         self._store, self._index = store, index
@@ -74,8 +87,12 @@ class HashTable:
     def device(self) -> torch.device:
         return self._store.backend.device
 
+    @property
+    def _width(self) -> int:
+        return self._store.format.dim
+
     def _features(self) -> Features:
-        backend, feature = self._store.backend, Feature(self._index, 0, mean=False, source=0)
+        backend, feature = self._store.backend, Feature(self._index, 0, SUM, source=0)
         return self._memo.get(None, lambda: describe_features(backend, [feature], pooled=False))
 
     def _keys(self, keys: Tensor) -> Tensor:
@@ -87,9 +104,9 @@ class HashTable:
         return self._store.backend.place(self._store.address, keys, bags, self._features())
 
     def pull(self, keys: Tensor) -> Tensor:
-        """The keys' vectors. Keys with no row get one."""
+        """The keys' vectors. Keys with no row get one, unless they must be admitted first."""
         batch = Batch.unbagged(self._keys(keys))
-        out = self._store.backend.floats(len(keys), self.config.dim)
+        out = self._store.backend.floats(len(keys), self._width)
         pull(self._store, batch, self._features(), Mode.CREATE, len(keys), out)
         return out
 
@@ -97,29 +114,54 @@ class HashTable:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
         store, batch = self._store, Batch.unbagged(self._keys(keys))
         rows = store.find(KeyList(batch.keys, self._place(batch.keys).tables, len(keys)))
-        out = store.backend.floats(len(keys), self.config.dim)
+        out = store.backend.floats(len(keys), self._width)
         read(store.backend, Source(rows, None), batch, self._features(), out)
         return out, rows.numbers >= 0
 
-    def push(self, keys: Tensor, grads: Tensor) -> None:
-        """One update of each distinct key, from the sum of its gradients. Creates missing rows."""
+    def push(
+        self,
+        keys: Tensor,
+        grads: Tensor,
+        *,
+        show: Tensor | None = None,
+        click: Tensor | None = None,
+    ) -> None:
+        """One step: an update of each distinct key, from the sum of its gradients.
+
+        It creates missing rows, or counts keys towards their admission. `show` and `click` are
+        for rules.Ctr, and have a number for each key.
+        """
         store, keys = self._store, self._keys(keys)
-        grads = row_matrix("grads", grads, keys, self.config.dim)
-        distinct, segments = group_keys(store.backend, self._place(keys), keys)
-        store.backend.push(store.locate(distinct), segments, grads)
-        store.settle(range(self._index, self._index + 1))
+        grads, given = self._checked_push(keys, grads, show, click)
+        placement = self._place(keys)
+        distinct, segments = group_keys(store.backend, placement, keys)
+        tallies = tally(store, distinct, segments, placement, given)
+        plan = Plan(Located(store, distinct), segments, tallies)
+        plan.target.prepare_update()
+        plan.push(grads)
+        store.end_step(range(self._index, self._index + 1))
+
+    def _checked_push(
+        self, keys: Tensor, grads: Tensor, show: Tensor | None, click: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients and the credits."""
+        grads = row_matrix("grads", grads, keys, self._width)
+        if self._store.layout.counts_clicks:
+            return grads, credits(show, click, len(keys), self.device)
+        refuse_credits(show, click)
+        return grads, None
 
     def assign(self, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
         self._check_load(keys, values)
         if values.device == (device := self.device):
             return self._assign_chunk(converted(keys, values, device))
-        for chunk in staged(keys, values, device, chunk_rows(self.config.dim)):
+        for chunk in staged(keys, values, device, chunk_rows(self._width)):
             self._assign_chunk(chunk)
 
     def _check_load(self, keys: Tensor, values: Tensor) -> None:
         self._store.check()
-        shape = flat("keys", integer_tensor("keys", keys)).numel(), self.config.dim
+        shape = flat("keys", integer_tensor("keys", keys)).numel(), self._width
         values, dtype = float_tensor("values", values, shape).detach(), self.config.dtype
         for extreme in torch.stack(values.aminmax()).tolist() if shape[0] else ():
             if not abs(extreme) <= torch.finfo(dtype).max:
@@ -133,12 +175,27 @@ class HashTable:
     def _assign(self, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
         with self._store.thawed(self._index):
             rows = self._store.locate_now(distinct)
+        self._table.history.edits += 1
         self._store.backend.assign(rows, sources, values)
 
     def erase(self, keys: Tensor) -> None:
         """Removes the keys' rows, which are then reused. Keys with no row are passed over."""
         keys = self._keys(keys)
-        self._store.erase(KeyList(keys, self._place(keys).tables, len(keys)))
+        self._erase(KeyList(keys, self._place(keys).tables, len(keys)))
+
+    def _erase(self, keys: KeyList) -> None:
+        before = self._store.stamps()
+        self._store.erase(keys)
+        self._table.history.edits += self._store.stamps() != before
+
+    def shrink(self) -> None:
+        """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
+        ctr.shrink(self._store)
+        self._store.sweep()
+
+    def end_day(self) -> None:
+        """Adds a day to the `unseen_days` of each Ctr row."""
+        ctr.end_day(self._store)
 
     def export(self) -> tuple[Tensor, Tensor]:
         """Every key, in ascending order as int64, and its vector."""

@@ -1,11 +1,11 @@
 """A row's columns. Growth and saving move them without knowing what they mean."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
 from heterps.backend.operands import ELEMENTS, RowFormat
-from heterps.backend.structs import COLUMNS
 from heterps.table.config import TableConfig
 
 
@@ -20,27 +20,64 @@ class Column:
         return self.width * self.dtype.itemsize
 
 
+# csrc/common/store.h says what these hold.
+CLICKS = Column("clicks", torch.float64, 2)
+USAGE = Column("usage", torch.int32, 2)
+MARKS = Column("marks", torch.bool, 2)
+CHANGED, SAVED = range(2)
+OWNERS = Column("owners", torch.int16, 1)
+_FOR_SWEEPS = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """Tables with equal layouts can share a store."""
 
     format: RowFormat
     columns: tuple[Column, ...]
+    """Those that are saved."""
+    gated: bool = False
+    """Keys wait to be admitted."""
 
     @staticmethod
     def of(config: TableConfig) -> "RowLayout":
-        rule = config.rule
-        shapes = (
-            (config.dtype, config.dim),
-            (torch.float32, rule._state_per_element * config.dim),
-            (torch.float32, rule._state_per_row),
-        )
-        columns = (Column(name, *shape) for name, shape in zip(COLUMNS, shapes, strict=True))
+        kernel, width = config.rule._kernel(), config._width
+        columns = [
+            Column("vector", config.dtype, width),
+            Column("element_state", torch.float32, kernel.per_element * width),
+            Column("row_state", torch.float32, kernel.per_row),
+            *[CLICKS] * config._counts_clicks,
+            *[USAGE] * (config.ttl_steps is not None or config.max_rows is not None),
+        ]
         return RowLayout(
-            RowFormat(config.dim, ELEMENTS[config.dtype], type(rule).__name__),
+            RowFormat(width, ELEMENTS[config.dtype], kernel.name),
             tuple(column for column in columns if column.width),
+            gated=config.admit_after > 1,
         )
+
+    def column(self, name: str) -> Column:
+        return next(column for column in self.columns if column.name == name)
+
+    @functools.cached_property
+    def bounded(self) -> bool:
+        return USAGE in self.columns
+
+    @functools.cached_property
+    def counts_clicks(self) -> bool:
+        return CLICKS in self.columns
+
+    @functools.cached_property
+    def tally_width(self) -> int:
+        """The floats that go with a key's gradient: its occurrences, and then show and click."""
+        return 3 if self.counts_clicks else int(self.bounded or self.gated)
+
+    @property
+    def bookkeeping(self) -> tuple[Column, ...]:
+        return (MARKS, *_FOR_SWEEPS) if self.bounded else (MARKS,)
 
     @property
     def row_bytes(self) -> int:
         return sum(column.bytes for column in self.columns)
+
+
+WAITING = RowLayout(RowFormat(), (USAGE,))

@@ -1,11 +1,13 @@
 """One batch's plan for one store: made by the pull, and used again by the push."""
 
+import dataclasses
 import enum
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from heterps.backend import Backend, structs
@@ -18,6 +20,7 @@ from heterps.backend.operands import (
     Rows,
     Segments,
     Source,
+    Tally,
 )
 from heterps.backend.structs import Feature
 from heterps.table.store import Store
@@ -43,19 +46,20 @@ class Mode(enum.Enum):
 def describe_features(backend: Backend, features: Sequence[Feature], pooled: bool) -> Features:
     """`features` has an entry for each feature of the batch, FOREIGN ones included."""
     own = [feature for feature in features if feature.table >= 0] if pooled else []
-    each_position = Feature(table=0, column=0, mean=False, source=0)
+    each_position = Feature(table=0, column=0, pooling=structs.SUM, source=0)
     listed = [*features, *own, each_position]
     return Features(
         backend.constant(structs.pack_features(listed)),
         count=len(features),
         own_count=len(own) or 1,
         pooled=pooled,
-        any_mean=any(feature.mean for feature in own),
+        any_mean=any(feature.pooling == structs.MEAN for feature in own),
+        any_cvm=any(feature.pooling == structs.CVM for feature in own),
         aligned=all(feature.column % 4 == 0 for feature in own),
     )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Located:
     """Distinct keys, and the rows that they had in some epoch of their store."""
 
@@ -71,6 +75,18 @@ class Located:
             self.rows, self.epoch = self.store.locate(self.keys), self.store.epoch
         return self.rows
 
+    def hold(self) -> None:
+        """Keeps policies from the rows until `release`, or for as long as this lives."""
+        if self.store.layout.tally_width:
+            self.store.pending.add(self)
+
+    def release(self) -> None:
+        self.store.pending.discard(self)
+
+    def prepare_update(self) -> None:
+        """Does all of an update that can fail."""
+        self.store.expect(self.current_rows())
+
 
 @dataclass(slots=True)
 class Plan:
@@ -78,6 +94,30 @@ class Plan:
 
     target: Located
     segments: Segments
+    tallies: Tensor | None = None
+    """[keys, the layout's tally_width]. With none, each entry of a segment is one occurrence."""
+
+    @property
+    def owned(self) -> Located:
+        """The keys of the lookup whose rows this rank holds."""
+        return self.target
+
+    def tally_sums(self) -> Tensor | None:
+        if self.tallies is None and self.target.store.layout.tally_width:
+            return self.segments.starts.diff().float()[:, None]
+        return self.tallies
+
+    def uncredited(self) -> "Plan":
+        """For a second gradient of the same occurrences."""
+        sums = self.tally_sums()
+        return self if sums is None else dataclasses.replace(self, tallies=torch.zeros_like(sums))
+
+    def push(self, grad: Tensor, samples: int = 1) -> None:
+        """One update of each key. The target's `prepare_update` comes first."""
+        store, rows = self.target.store, self.target.current_rows()
+        tally = Tally(self.tallies, self.segments.starts, samples)
+        store.count(rows, tally, None)
+        store.backend.push(rows, self.segments, grad, tally)
 
 
 @dataclass(slots=True)
@@ -87,6 +127,8 @@ class Batch:
     keys: Tensor
     bags: Bags
     weights: Tensor | None = None
+    credits: Tensor | None = None
+    """[samples, 3]: what each key of a sample adds to its occurrences, show and click."""
 
     @property
     def learns_weights(self) -> bool:
@@ -125,6 +167,20 @@ def read(
     return values
 
 
+def tally(
+    store: Store, keys: KeyList, segments: Segments, placement: Placement, credits: Tensor | None
+) -> Tensor | None:
+    """A plan's tallies, where its segments' lengths do not say enough."""
+    if credits is None or not store.layout.counts_clicks:
+        return None
+    if not placement.features.pooled:  # Its cells name positions.
+        bags = placement.bag_of
+        bags = torch.arange(segments.count, device=credits.device) if bags is None else bags
+        credits = credits[bags % max(len(credits), 1)]
+    by_sample = dataclasses.replace(segments, cells=segments.cells & 0xFFFFFFFF, scales=None)
+    return store.backend.reduce(keys, by_sample, credits, credits.shape[1])
+
+
 def pull(
     store: Store, batch: Batch, features: Features, mode: Mode, bound: int, out: Tensor
 ) -> Pulled:
@@ -142,7 +198,11 @@ def pull(
         values = read(
             backend, Source(target.current_rows(), distinct.restore), batch, features, out
         )
-    return Pulled(placement, values, None if segments is None else Plan(target, segments))
+    if segments is None:
+        return Pulled(placement, values)
+    target.hold()
+    tallies = tally(store, target.keys, segments, placement, batch.credits)
+    return Pulled(placement, values, Plan(target, segments, tallies))
 
 
 def group_keys(backend: Backend, placement: Placement, keys: Tensor) -> tuple[KeyList, Segments]:

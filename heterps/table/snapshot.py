@@ -5,25 +5,31 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from heterps.backend.structs import COLUMNS
+from heterps.backend.structs import SAVED_COLUMNS
 from heterps.table.config import signed
-from heterps.table.store import Store
+from heterps.table.store import Place, Store
 
 Snapshot = dict[str, Tensor]
-ALL_NAMES = ("stamp", "keys", *COLUMNS)
+_WAITING = "waiting_"
+ALL_NAMES = ("stamp", "keys", *SAVED_COLUMNS, f"{_WAITING}keys", f"{_WAITING}usage")
 
 # The entries of "stamp" are: this version, the rank, the world size, the seed, the applied steps.
 _VERSION = 1
-
-Place = tuple[int, int]
-"""A rank, and the world size."""
 
 # Rows cross to the host in chunks, so that a nearly full device can still be saved.
 _CHUNK_BYTES = 2**26
 
 
+def _sides(store: Store) -> list[tuple[str, Store]]:
+    """Each store of keys, and what the names of its tensors start with."""
+    return list(zip(("", _WAITING), store.sides, strict=False))
+
+
 def names(store: Store) -> list[str]:
-    return ["stamp", "keys", *(column.name for column in store.layout.columns)]
+    found = ["stamp"]
+    for prefix, side in _sides(store):
+        found += [f"{prefix}keys", *(prefix + column.name for column in side.layout.columns)]
+    return found
 
 
 def _chunks(store: Store, count: int) -> list[slice]:
@@ -32,14 +38,16 @@ def _chunks(store: Store, count: int) -> list[slice]:
 
 
 def take(store: Store, table: int, place: Place = (0, 1)) -> Snapshot:
-    keys, rows = store.entries(table)
     stamp = (_VERSION, *place, signed(store.tables[table].seed), store.counts()[table].steps)
-    snapshot = {"stamp": torch.tensor(stamp, device="cpu"), "keys": keys.cpu()}
-    for column in store.layout.columns:
-        cells = torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
-        for chunk in _chunks(store, len(keys)):
-            cells[chunk] = store.arena.cells(column)[rows[chunk]]
-        snapshot[column.name] = cells
+    snapshot = {"stamp": torch.tensor(stamp, device="cpu")}
+    for prefix, side in _sides(store):
+        keys, rows = side.entries(table)
+        snapshot[f"{prefix}keys"] = keys.cpu()
+        for column in side.layout.columns:
+            cells = torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
+            for chunk in _chunks(side, len(keys)):
+                cells[chunk] = side.arena.cells(column)[rows[chunk]]
+            snapshot[prefix + column.name] = cells
     return snapshot
 
 
@@ -49,7 +57,7 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place
     if set(snapshot) != set(names(store)):
         raise ValueError(
             f"table {config.name!r} was saved as {list(snapshot)}, and its rule needs "
-            f"{names(store)}; configure the table as it was when saved"
+            f"{names(store)} under its policies; configure the table as it was when saved"
         )
 
     def expect(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -70,31 +78,40 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place
             f"table {config.name!r} was saved by rank {rank} of {world_size}, and this is rank "
             f"{place[0]} of {place[1]}; load it there"
         )
-    count = snapshot["keys"].numel() if isinstance(snapshot["keys"], Tensor) else 0
-    keys = expect("keys", torch.int64, count)
-    if not (keys[1:] > keys[:-1]).all():
-        raise ValueError(f"table {config.name!r}: the saved keys are not distinct and ascending")
-    if config.padding_key is not None and (keys == config.padding_key).any():
-        raise ValueError(
-            f"table {config.name!r}: padding_key={config.padding_key} has a saved row; "
-            "configure the table as it was when saved"
-        )
-    for column in store.layout.columns:
-        if not expect(column.name, column.dtype, count, column.width).isfinite().all():
-            raise ValueError(f"table {config.name!r}: the saved {column.name} is not finite")
+    for prefix, side in _sides(store):
+        given = snapshot[f"{prefix}keys"]
+        count = given.numel() if isinstance(given, Tensor) else 0
+        keys = expect(f"{prefix}keys", torch.int64, count)
+        if not (keys[1:] > keys[:-1]).all():
+            raise ValueError(
+                f"table {config.name!r}: the saved keys are not distinct and ascending"
+            )
+        if config.padding_key is not None and (keys == config.padding_key).any():
+            raise ValueError(
+                f"table {config.name!r}: padding_key={config.padding_key} has a saved row; "
+                "configure the table as it was when saved"
+            )
+        for column in side.layout.columns:
+            if not expect(prefix + column.name, column.dtype, count, column.width).isfinite().all():
+                raise ValueError(f"table {config.name!r}: the saved {column.name} is not finite")
 
 
 def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
     """Replaces the table's rows by those of a checked snapshot."""
-    backend, saved = store.backend, snapshot["keys"]
-    store.make_way(table, len(saved))
+    device, sides = store.backend.device, _sides(store)
+    for prefix, side in sides:
+        side.make_way({table: len(snapshot[f"{prefix}keys"])}, cleared=[table])
+    store.clear([table])
     *_, seed, steps = snapshot["stamp"].tolist()
     store.tables[table].seed = seed % 2**64
     store.upload_settings()
-    store.table_counts[table, 1] = steps
     with store.thawed(table):
-        for chunk in _chunks(store, len(saved)):
-            keys = saved[chunk].to(backend.device).contiguous()
-            rows = store.locate_now(store.key_list(table, keys)).numbers
-            for column in store.layout.columns:
-                store.arena.cells(column)[rows] = snapshot[column.name][chunk].to(backend.device)
+        for prefix, side in sides:
+            side.table_counts[table, Store.STEPS] = steps
+            for chunk in _chunks(side, len(snapshot[f"{prefix}keys"])):
+                keys = snapshot[f"{prefix}keys"][chunk].to(device).contiguous()
+                rows = side.locate_now(side.key_list(table, keys), blank=True).numbers
+                for column in side.layout.columns:
+                    side.arena.cells(column)[rows] = snapshot[prefix + column.name][chunk].to(
+                        device
+                    )

@@ -3,35 +3,49 @@
 import contextlib
 import hashlib
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Backend, structs
-from heterps.backend.operands import KeyList, Rows
-from heterps.errors import CapacityError, StateError
-from heterps.table.arena import Arena
+from heterps.backend.operands import KeyList, Listing, Rows, Tally
 from heterps.table.config import TableConfig
 from heterps.table.fault import Fault
-from heterps.table.gauge import STEPS_AHEAD, Gauge
-from heterps.table.layout import RowLayout
+from heterps.table.history import History
+from heterps.table.layout import WAITING, RowLayout
+from heterps.table.room import Room, count_missing
 from heterps.table.rules import Rule
 
-# Headroom in batches of new keys: the steps in flight, this one, and one before growing again.
-_SPARE_BATCHES = STEPS_AHEAD + 2
-_INDEX_BYTES_A_ROW = 44
+# A scan lists this many slots at a time, so that its memory does not grow with the tables.
+_SCAN_SLOTS = 2**20
 
-# The arena grows in place, so a small margin is enough to make growth rare.
-_GROWTH_MARGIN = 1 / 8
+Place = tuple[int, int]
+"""A rank, and the world size."""
 
 
 class TableCounts(NamedTuple):
     rows: int
     steps: int
     dropped: int
+    evicted: int
+
+
+class Listed(NamedTuple):
+    """Some of a table's keys, in no particular order, and their rows."""
+
+    table: int
+    keys: Tensor
+    rows: Tensor
+
+
+class Pending(Protocol):
+    """Keys for which a gradient is still to come, or to be applied."""
+
+    keys: KeyList
 
 
 @dataclass
@@ -41,58 +55,76 @@ class Table:
     config: TableConfig
     seed: int
     rule: Rule
+    max_rows: int | None
+    """This shard's share."""
     frozen: bool = False
+    history: History = field(default_factory=History, init=False)
 
     @staticmethod
-    def seeded(config: TableConfig, seed: int) -> "Table":
+    def seeded(config: TableConfig, seed: int, place: Place = (0, 1)) -> "Table":
         digest = hashlib.blake2b(f"{seed}:{config.name}".encode(), digest_size=8).digest()
-        return Table(config, int.from_bytes(digest, "little"), config.rule)
+        (rank, ranks), most = place, config.max_rows
+        if most is not None and most < ranks:
+            raise ValueError(f"max_rows={most} leaves some of the {ranks} ranks no row; raise it")
+        share = None if most is None else most // ranks + (rank < most % ranks)
+        return Table(config, int.from_bytes(digest, "little"), config.rule, share)
 
     def pack(self) -> bytes:
         config = self.config
+        policy = structs.Policy(
+            self.max_rows or structs.MAX_ROWS,
+            config.ttl_steps or 0,
+            config.admit_after,
+            config.eviction == "lfu",
+        )
         return structs.pack_table(
-            self.seed, config.padding_key, self.frozen, config.init._draw(), self.rule._settings()
+            self.seed,
+            config.padding_key,
+            policy,
+            self.frozen,
+            config._draw(),
+            self.rule._settings(),
         )
 
 
-def _count_missing(rows: Rows) -> int:
-    return int((rows.numbers[: rows.keys.size()] == structs.MISSING).sum())
+class Store(Room):
+    """It keeps every key. lifecycle.py has the stores that do not."""
 
+    ROWS, STEPS, DROPPED, EVICTED = range(len(TableCounts._fields))
 
-class Store:
+    waiting: "Store | None" = None
+    """The counts of keys that are not yet admitted."""
+
     @torch.inference_mode(False)
-    def __init__(self, backend: Backend, fault: Fault, tables: Sequence[Table]) -> None:
-        self.backend, self.fault, self.tables = backend, fault, list(tables)
-        self.layout = RowLayout.of(tables[0].config)
-        self.format = self.layout.format
-        self.growths = self.rehashes = self.relocations = 0
+    def __init__(
+        self, backend: Backend, fault: Fault, tables: Sequence[Table], layout: RowLayout
+    ) -> None:
+        shares = [table.max_rows for table in tables]
+        super().__init__(backend, layout, sum(filter(None, shares)) if all(shares) else None)
+        self.fault, self.tables = fault, list(tables)
+        self.relocations = 0
         self.trainable = True
-        self._arena: Arena | None = Arena(backend, self.layout)
-        self._gauge = Gauge(backend.runtime)
         self._struct = backend.longs(structs.STORE_WORDS)
         self._settings = backend.longs(structs.TABLE_WORDS * len(tables))
-        self._counts = backend.longs(3).zero_()
-        self.table_counts = backend.longs(3 * len(tables)).zero_().view(-1, 3)
+        self.table_counts = backend.longs(len(TableCounts._fields) * len(tables)).zero_()
+        self.table_counts = self.table_counts.view(len(tables), -1)
         self.address = self._struct.data_ptr()
-        self._erasures = 0
-        self._limit = 0  # The most rows that fit now.
-        self._capture_keys = self._replay_keys = 0
+        self.pending: weakref.WeakSet[Pending] = weakref.WeakSet()
+        """No policy removes the rows of these keys."""
+        self._moves = 0
         self._promised: dict[int, int] = {}
         self._warned = False
-        self.arena.rebuild_index(0)
         self._upload_struct()
         self.upload_settings()
 
     @property
-    def arena(self) -> Arena:
-        if self._arena is None:
-            raise StateError(f"{self._names()} is closed; make a new one")
-        return self._arena
+    def sides(self) -> list["Store"]:
+        return [self, self.waiting] if self.waiting else [self]
 
     @property
     def epoch(self) -> int:
         """Row numbers found in an earlier epoch must be found again."""
-        return self._erasures + self.fault.raised
+        return self._moves + self.fault.raised
 
     def _names(self) -> str:
         others = f" (with {len(self.tables) - 1} more of its kind)" * (len(self.tables) > 1)
@@ -104,11 +136,14 @@ class Store:
         self.fault.check()
 
     def close(self) -> None:
-        self._arena = None
+        for side in self.sides:
+            side._arena = None
 
     def upload_settings(self) -> None:
         self.trainable = not all(table.frozen for table in self.tables)
-        self.backend.upload(self._settings.data_ptr(), b"".join(t.pack() for t in self.tables))
+        packed = b"".join(table.pack() for table in self.tables)
+        for side in self.sides:
+            self.backend.upload(side._settings.data_ptr(), packed)
 
     @contextlib.contextmanager
     def thawed(self, table: int) -> Iterator[None]:
@@ -153,53 +188,130 @@ class Store:
         return self.backend.find(self.address, self.format, keys)
 
     def locate(self, distinct: KeyList) -> Rows:
-        """The rows of distinct keys, created where they are missing."""
+        """The rows of distinct keys, created where they are missing and need no admission."""
         rows = self.find(distinct)
-        if self.backend.runtime.capturing():
-            self._capture_keys += distinct.bound
-        else:
-            self._make_room(rows)
+        self._make_room(rows)
         self.backend.insert(rows)
         return rows
 
-    def locate_now(self, distinct: KeyList) -> Rows:
-        """As `locate`, for a load: it waits for the device, and leaves no headroom."""
+    def locate_now(self, distinct: KeyList, blank: bool = False) -> Rows:
+        """For a load: it admits all, waits for the device, and leaves no headroom.
+
+        With `blank`, the caller will write every column.
+        """
         rows = self.find(distinct)
-        self._top_up(self.rows() + _count_missing(rows), 0)
+        self._top_up(self.rows() + count_missing(rows), 0)
         self._gauge.offer(distinct.bound)
-        self.backend.insert(rows)
+        (self.backend.claim if blank else self.backend.insert)(rows)
+        if self.waiting:
+            self._moves += 1
+            self.waiting.erase(distinct)
         return rows
 
     def erase(self, keys: KeyList) -> None:
-        self.backend.erase(self.address, keys)
-        self._erasures += 1
+        """Their counts towards admission go too. Waits for the device."""
+        for side in self.sides:
+            side.erase_own(keys, recorded=True)
+
+    def erase_own(self, keys: KeyList, recorded: bool) -> None:
+        """Unless `recorded`, no delta will tell of it."""
+        self.backend.erase(self.address, keys, recorded)
+        self._moves += 1
         self._wait()
 
-    def clear(self, table: int) -> None:
-        self.erase(self.key_list(table, self.entries(table)[0]))
+    def clear(self, tables: Collection[int]) -> None:
+        for table in tables:
+            self.tables[table].history.edits += 1
+            self.tables[table].history.lose_track()
+        for side in self.sides:
+            side._clear(tables)
 
-    def make_way(self, table: int, rows: int) -> None:
-        """Clears a table for this many rows. If they cannot fit, the old ones stay."""
-        old = self.counts()[table].rows
-        self.reserve(self.rows() - old + rows, erasing=old)
-        self.clear(table)
+    def _clear(self, tables: Collection[int]) -> None:
+        going = self.rows_of(tables)
+        self._moves += 1
+        if going == self.rows():  # Then the index need not be rebuilt beside itself.
+            self.collect_removals()
+            self.arena.empty()
+            self._counts[:2] = self.table_counts[:, self.ROWS] = 0
+        elif going:
+            for table, keys, _ in self.scan(Listing.EVERY_ROW):
+                if table in tables:
+                    self.backend.erase(self.address, self.key_list(table, keys), False)
+        self._wait()
+
+    def rows_of(self, tables: Collection[int]) -> int:
+        counts = self.counts()
+        return sum(counts[table].rows for table in tables)
+
+    def make_way(
+        self, final: Mapping[int, int], cleared: Collection[int], erasing: int = 0
+    ) -> None:
+        """Makes room for tables to end with this many rows, after clearing some and erasing."""
+        rows, going = self.rows(), self.rows_of(cleared)
+        erasing += going if going < rows else 0
+        self.reserve(rows - self.rows_of(final) + sum(final.values()), erasing=erasing)
+
+    def promise(self, table: int, rows: int) -> None:
+        """Makes room for one table to reach `rows`, besides what the others were promised."""
+        promised = {**self._promised, table: rows}
+        self.reserve(sum(max(c.rows, promised.get(i, 0)) for i, c in enumerate(self.counts())))
+        self._promised = promised
 
     def entries(self, table: int) -> tuple[Tensor, Tensor]:
         """A table's keys in ascending order, and their rows."""
-        count = self.counts()[table].rows
-        keys, rows = self.backend.list_rows(self.address, self.arena.slots, table, count)
+        everywhere, count = range(self.arena.slots), self.counts()[table].rows
+        keys, _, rows = self.backend.list_keys(
+            self.address, everywhere, Listing.EVERY_ROW, table, count
+        )
         keys, order = keys.sort()
-        return keys, rows[order]
+        return keys, rows[order].long()
 
-    # Counts.
+    def scan(self, listing: Listing, only: int | None = None) -> Iterator[Listed]:
+        """Meanwhile rows may be erased, but none may be made."""
+        slots = self.arena.slots
+        for start in range(0, slots, _SCAN_SLOTS):
+            some = range(start, min(start + _SCAN_SLOTS, slots))
+            keys, tables, rows = self.backend.list_keys(
+                self.address, some, listing, only, len(some)
+            )
+            if not len(keys):
+                continue
+            if only is not None or len(self.tables) == 1:
+                yield Listed(only or 0, keys, rows)
+                continue
+            tables, order = tables.sort(stable=True)
+            present, counts = (
+                its.tolist() for its in tables.unique_consecutive(return_counts=True)
+            )
+            yield from map(Listed, present, keys[order].split(counts), rows[order].split(counts))
 
-    def settle(self, stepped: range = range(0), factor: Tensor | None = None) -> None:
+    def collect_removals(self) -> None:
+        counts = self.counts()
+        if self._gauge.erased and any(table.history.saved for table in self.tables):
+            for table, keys, _ in self.scan(Listing.REMOVALS):
+                history = self.tables[table].history
+                history.note_removals(self.layout is WAITING, keys, counts[table].rows)
+
+    # A step. All but the last do nothing in a store with no policies.
+
+    def expect(self, rows: Rows) -> None:
+        """Makes room for the keys that `count` may admit."""
+
+    def count(self, rows: Rows, tally: Tally, factor: Tensor | None) -> None:
+        """Credits the keys with their occurrences. It comes just before their update."""
+
+    def sweep(self) -> None:
+        """Applies the policies now."""
+
+    def end_step(self, stepped: range, factor: Tensor | None = None) -> None:
         """Counts an applied step of some tables, and has the device report its counts."""
         self.backend.settle(self.address, stepped, factor)
         self._warn_of_drops()
 
+    # Counts.
+
     def _report(self) -> None:
-        self.settle()
+        self.backend.settle(self.address, range(0), None)
         self._gauge.mark()
 
     def counts(self) -> list[TableCounts]:
@@ -207,10 +319,15 @@ class Store:
         self._wait()
         return [TableCounts(*counts) for counts in self.table_counts.tolist()]
 
-    def rows(self) -> int:
-        """Waits for the device."""
-        self._wait()
-        return self._gauge.rows
+    def waiting_counts(self) -> list[int]:
+        return (
+            [its.rows for its in self.waiting.counts()] if self.waiting else [0] * len(self.tables)
+        )
+
+    def stamps(self) -> list[tuple[int, ...]]:
+        """For each table, numbers of which one differs after any change to its rows."""
+        each = zip(self.tables, self.counts(), self.waiting_counts(), strict=True)
+        return [(table.history.edits, *counts, waiting) for table, counts, waiting in each]
 
     def stats(self) -> list[dict[str, int | float]]:
         """Each table's own counts, and then those of the store. Waits for the device."""
@@ -222,21 +339,27 @@ class Store:
             "load_factor": rows / arena.slots,
             "mean_probe": int(probes) / max(rows, 1),
             "longest_probe": int(longest),
-            "bytes": arena.bytes,
+            "bytes": sum(side.arena.bytes for side in self.sides),
             "growths": self.growths,
             "rehashes": self.rehashes,
             "relocations": self.relocations,
         }
         return [
-            {"rows": own.rows, "steps": own.steps, "dropped_updates": own.dropped, **shared}
-            for own in counts
+            {
+                "rows": own.rows,
+                "steps": own.steps,
+                "dropped_updates": own.dropped,
+                "evicted": own.evicted,
+                "waiting": waiting,
+                **shared,
+            }
+            for own, waiting in zip(counts, self.waiting_counts(), strict=True)
         ]
 
     def _wait(self) -> None:
         self.check()
         self._report()
         self.fault.check(wait=True)
-        self._update_limit()
         self._warn_of_drops()
 
     def _warn_of_drops(self) -> None:
@@ -248,83 +371,3 @@ class Store:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    # Growth.
-
-    def _update_limit(self) -> None:
-        self._limit = min(self.arena.capacity, self.arena.usable_slots - self._gauge.erased)
-
-    def _top_up(self, rows: int, keys: int) -> None:
-        """Makes room for `rows`, with headroom for later batches of this many keys."""
-        row_bytes = self.layout.row_bytes + _INDEX_BYTES_A_ROW
-        spare = min(_SPARE_BATCHES * keys, self.backend.runtime.spare_bytes // row_bytes)
-        if rows + spare > self._limit:
-            self.reserve(rows, spare)
-
-    def _surely_fits(self, keys: int) -> bool:
-        if self._gauge.most_rows() + (STEPS_AHEAD + 1) * keys <= self._limit:
-            return True
-        if self._gauge.unmarked:  # The answer will have come before the bound reaches the limit.
-            self._report()
-        return self._gauge.most_rows() + keys <= self._limit
-
-    def _make_room(self, rows: Rows) -> None:
-        keys = rows.keys.bound
-        # Once there is a graph, replays that the gauge knows nothing of may have added rows.
-        if self._capture_keys or self._replay_keys or not self._surely_fits(keys):
-            self._top_up(self.rows() + _count_missing(rows), keys)
-        self._gauge.offer(keys)
-
-    def prepare_replay(self) -> None:
-        """Makes room for the keys that a captured graph may bring."""
-        self.check()
-        self._replay_keys = keys = max(self._replay_keys, self._capture_keys)
-        self._capture_keys = 0
-        if not self._surely_fits(keys):
-            self._top_up(self.rows() + keys, keys)
-        self._gauge.offer(keys)
-
-    def promise(self, table: int, rows: int) -> None:
-        """Makes room for one table to reach `rows`, besides what the others were promised."""
-        promised = {**self._promised, table: rows}
-        self.reserve(sum(max(c.rows, promised.get(i, 0)) for i, c in enumerate(self.counts())))
-        self._promised = promised
-
-    def reserve(self, rows: int, spare: int = 0, erasing: int = 0) -> None:
-        """Makes room for this many rows in all, and for `spare` more if memory allows.
-
-        `erasing` more keys are about to go, and will each leave an erased slot in the index.
-        """
-        if rows > structs.MAX_ROWS:
-            raise CapacityError(
-                f"{self._names()} cannot hold {rows:,} rows; the limit is {structs.MAX_ROWS:,}"
-            )
-        self._wait()
-        try:
-            try:
-                self._grow(min(rows + spare, structs.MAX_ROWS), erasing, _GROWTH_MARGIN)
-            except MemoryError:
-                self._grow(rows, erasing, 0)
-        except MemoryError as error:
-            raise CapacityError(
-                f"{self._names()} cannot grow to {rows:,} rows of {self.layout.row_bytes} bytes: "
-                f"{error}. Its rows are intact; erase keys, or use a smaller dim, dtype or rule"
-            ) from error
-        finally:
-            self._upload_struct()
-            self._wait()
-
-    def _grow(self, rows: int, erasing: int, margin: float) -> None:
-        """Raises MemoryError unchanged, so that a smaller attempt has all the memory."""
-        arena, before = self.arena, self.arena.capacity
-        try:
-            if rows > before:
-                arena.grow(min(max(rows, int(before * (1 + margin))), structs.MAX_ROWS))
-            if rows + erasing > arena.usable_slots - self._gauge.erased:
-                arena.rebuild_index(rows, erasing)
-                self._counts[1].zero_()
-                self.rehashes += 1
-        except MemoryError:
-            arena.undo_growth(before)
-            raise
-        self.growths += rows > before

@@ -16,6 +16,7 @@ FORMATS = [
     RowFormat(1, "Float16", "Ftrl"),
     RowFormat(16, "Float32", "RowWiseAdagrad", ranks=8),
     RowFormat(17, "BFloat16", "Adagrad", ranks=3),
+    RowFormat(9, "Float32", "CtrSharedAdam"),
     RowFormat(128, "Float32", "SGD"),
     RowFormat(4096, "Float16", "Adam"),
 ]

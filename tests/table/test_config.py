@@ -31,8 +31,14 @@ def test_defaults():
         ("init", heterps.Normal(0, 1e38), ValueError),
         ("dtype", torch.float64, ValueError),
         ("padding_key", 2**64, ValueError),
-        ("admit_after", 2, ValueError),
-        ("max_rows", 10, ValueError),
+        ("pooling", "cvm", ValueError),
+        ("admit_after", 0, ValueError),
+        ("admit_after", 1.5, TypeError),
+        ("ttl_steps", 0, ValueError),
+        ("ttl_steps", 2**31, ValueError),
+        ("max_rows", -1, ValueError),
+        ("max_rows", 1e6, TypeError),
+        ("eviction", "fifo", ValueError),
     ],
 )
 def test_a_bad_field_is_named(field, value, error):

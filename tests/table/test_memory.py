@@ -139,7 +139,10 @@ def memory_budget(device, live_regions, monkeypatch):
 
 @pytest.mark.parametrize("spare", [0, 30_000, 50_000, 100_000])
 def test_a_load_that_runs_out_of_memory_keeps_the_old_rows(device, memory_budget, spare):
-    source, module = (heterps.Embedding(4, name="t", device=device) for _ in range(2))
+    tables = [TableConfig("t", 4), TableConfig("neighbour", 4)]
+    source, module = (heterps.EmbeddingCollection(tables, device=device) for _ in range(2))
+    for each in (source, module):  # With nothing else in it, the index would be emptied in place.
+        each.comm.build_ps("neighbour", torch.arange(1), torch.ones(1, 4))
     source.comm.build_ps("t", torch.arange(1000), torch.ones(1000, 4))
     module.comm.build_ps("t", torch.arange(1000) + 5000, torch.zeros(1000, 4))
     saved, before = source.state_dict(), copied_state(module)

@@ -12,7 +12,7 @@ from torch import Tensor
 from heterps.backend.exchange import PACKET_FLOATS, Codec, Parts, Phase, Wire
 from heterps.backend.operands import KeyList, Segments, Source
 from heterps.backend.structs import pack_words
-from heterps.comm.exchange.link import Crossing, Link, Station, Terms, Writer
+from heterps.comm.exchange.link import Crossing, Lane, Link, Station, Terms, Writer
 from heterps.comm.exchange.meter import timed
 from heterps.comm.job.ring import Ring
 from heterps.comm.job.topology import Hop
@@ -28,7 +28,7 @@ class _Side(NamedTuple):
 
 
 class _Packed(NamedTuple):
-    """A buffer with a share for each peer, and in that a seal and a section for each store."""
+    """A buffer with a share for each peer, and in that a seal and a section for each lane."""
 
     buffer: Tensor
     shares: list[int]
@@ -45,9 +45,9 @@ class CollectiveLink(Link):
         self.waiting = Phase.NODE_BARRIER if hop.between_nodes else Phase.INNER_BARRIER
 
     def send_keys(
-        self, lists: Sequence[KeyList], dims: Sequence[int], most: list[int] | None
+        self, lists: Sequence[KeyList], lanes: Sequence[Lane], most: list[int] | None
     ) -> Crossing:
-        return _CollectiveCrossing(self, lists, dims)
+        return _CollectiveCrossing(self, lists)
 
     def largest(self, words: Tensor) -> Tensor:
         sealed = torch.nn.functional.pad(words, (0, 1))
@@ -90,19 +90,24 @@ class CollectiveLink(Link):
         return _Side(sent[:, :-1], starts), _Side(received[:, :-1], their_starts)
 
     def pack(
-        self, name: str, side: _Side, dims: Sequence[int], codec: Codec, tally: Tensor | None
+        self, name: str, side: _Side, lanes: Sequence[Lane], codec: Codec, tally: Tensor | None
     ) -> _Packed:
-        row_bytes = np.tile([codec.row_bytes(dim) for dim in dims], (len(self.ranks), 1))
-        row_bytes[self.own] = [Codec.EXACT.row_bytes(dim) for dim in dims]
-        unit = 16 if any(dim % 4 == 0 for dim in dims) else 4  # What kernels move at a time.
-        sizes = np.insert(-(-side.counts * row_bytes // unit) * unit, 0, unit, axis=1)
+        codecs = [Codec.EXACT if lane.counts else codec for lane in lanes]
+        widths = [its.row_bytes(lane.dim) for its, lane in zip(codecs, lanes, strict=True)]
+        row_bytes = np.tile(widths, (len(self.ranks), 1))
+        row_bytes[self.own] = [Codec.EXACT.row_bytes(lane.dim) for lane in lanes]
+        unit = 16 if any(lane.dim % 4 == 0 for lane in lanes) else 4  # What kernels move at a time.
+        counts = side.counts[:, [lane.store for lane in lanes]]
+        sizes = np.insert(-(-counts * row_bytes // unit) * unit, 0, unit, axis=1)
         buffer = self.station.storage.buffer(name, int(sizes.sum()))
         addresses = buffer.data_ptr() + sizes.cumsum().reshape(sizes.shape) - sizes
-        seals, *bases = self.station.backend.constant(addresses.T.tobytes()).view(1 + len(dims), -1)
+        seals, *bases = self.station.backend.constant(addresses.T.tobytes()).view(
+            1 + len(lanes), -1
+        )
         wires = [
-            Wire(Parts(starts, its, tally=tally), total, codec, self.own)
-            for starts, its, total in zip(
-                side.starts, bases, side.counts.sum(0).tolist(), strict=True
+            Wire(Parts(side.starts[lane.store], base, tally=tally), total, its, self.own)
+            for lane, its, base, total in zip(
+                lanes, codecs, bases, counts.sum(0).tolist(), strict=True
             )
         ]
         return _Packed(buffer, sizes.sum(1).tolist(), seals, wires)
@@ -113,8 +118,8 @@ class CollectiveLink(Link):
 
 
 class _CollectiveCrossing(Crossing):
-    def __init__(self, link: CollectiveLink, lists: Sequence[KeyList], dims: Sequence[int]) -> None:
-        self._link, self._mover, self._dims = link, link.station.mover, dims
+    def __init__(self, link: CollectiveLink, lists: Sequence[KeyList]) -> None:
+        self._link, self._mover = link, link.station.mover
         backend, mover, peers = link.station.backend, self._mover, len(link.ranks)
         starts = backend.ints(len(lists) * (peers + 1)).view(len(lists), -1)
         packets = [backend.floats(keys.bound, PACKET_FLOATS) for keys in lists]
@@ -123,44 +128,46 @@ class _CollectiveCrossing(Crossing):
             for keys, its, to in zip(lists, starts, packets, strict=True)
         ]
         self._sent, self._received = link.swap_counts(starts)
-        widths = [PACKET_FLOATS] * len(lists)
-        incoming = self._forward(packets, widths, Codec.EXACT, link.bytes.keys)
+        lanes = [Lane(store, PACKET_FLOATS) for store in range(len(lists))]
+        incoming = self._forward(packets, lanes, Codec.EXACT, link.bytes.keys)
         self.received = [mover.receive_keys(wire.parts, wire.bound) for wire in incoming]
 
     def _forward(
-        self, matrices: Sequence[Tensor], dims: Sequence[int], codec: Codec, tally: Tensor
+        self, matrices: Sequence[Tensor], lanes: Sequence[Lane], codec: Codec, tally: Tensor
     ) -> list[Wire]:
-        outgoing = self._link.pack("send", self._sent, dims, codec, None)
-        incoming = self._link.pack("receive", self._received, dims, codec, tally)
+        outgoing = self._link.pack("send", self._sent, lanes, codec, None)
+        incoming = self._link.pack("receive", self._received, lanes, codec, tally)
         for matrix, wire in zip(matrices, outgoing.wires, strict=True):
             self._mover.send_matrix(matrix, wire)
         self._link.transfer(outgoing, incoming)
         return incoming.wires
 
-    def _unpacked(self, wires: Sequence[Wire]) -> list[Tensor]:
-        return list(map(self._mover.receive_rows, wires, self._dims))
+    def _unpacked(self, lanes: Sequence[Lane], wires: Sequence[Wire]) -> list[Tensor]:
+        return list(map(self._mover.receive_rows, wires, [lane.dim for lane in lanes]))
 
-    def return_rows(self, sources: Sequence[Source]) -> list[Tensor]:
+    def return_rows(self, lanes: Sequence[Lane], sources: Sequence[Source]) -> list[Tensor]:
         link = self._link
-        outgoing = link.pack("send", self._received, self._dims, link.codec, link.bytes.pulled)
-        incoming = link.pack("receive", self._sent, self._dims, link.codec, None)
+        outgoing = link.pack("send", self._received, lanes, link.codec, link.bytes.pulled)
+        incoming = link.pack("receive", self._sent, lanes, link.codec, None)
         for source, wire in zip(sources, outgoing.wires, strict=True):
             self._mover.send_rows(source, wire)
         link.transfer(outgoing, incoming)
-        return self._unpacked(incoming.wires)
+        return self._unpacked(lanes, incoming.wires)
 
     def send_rows(
-        self, writers: Sequence[Writer], groups: Sequence[tuple[KeyList, Segments]], exact: bool
+        self,
+        lanes: Sequence[Lane],
+        writers: Sequence[Writer],
+        groups: Sequence[tuple[KeyList, Segments]],
+        exact: bool,
     ) -> list[Terms]:
-        link = self._link
-        matrices = list(
-            map(link.station.backend.floats, self._sent.counts.sum(0).tolist(), self._dims)
-        )
-        for write, slots, matrix in zip(writers, self.slots, matrices, strict=True):
-            write(slots, matrix)
+        link, sent = self._link, self._sent.counts.sum(0).tolist()
+        matrices = [link.station.backend.floats(sent[lane.store], lane.dim) for lane in lanes]
+        for lane, write, matrix in zip(lanes, writers, matrices, strict=True):
+            write(self.slots[lane.store], matrix)
         codec = Codec.EXACT if exact else link.codec
-        arrived = self._unpacked(self._forward(matrices, self._dims, codec, link.bytes.pushed))
-        return [Terms(*group, matrix) for group, matrix in zip(groups, arrived, strict=True)]
+        arrived = self._unpacked(lanes, self._forward(matrices, lanes, codec, link.bytes.pushed))
+        return [Terms(*groups[lane.store], its) for lane, its in zip(lanes, arrived, strict=True)]
 
     def release(self) -> None:
         """The terms are this rank's own memory."""

@@ -19,7 +19,7 @@ from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.exchange.meter import DedupTally, seconds_by_phase, total_bytes
 from heterps.comm.exchange.peer_link import PeerLink
 from heterps.comm.exchange.setup import open_links
-from heterps.comm.exchange.trip import Leg, Trip
+from heterps.comm.exchange.trip import Leg, Trip, push_lanes
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.roll_call import Values
 from heterps.errors import PeerError, StateError
@@ -141,9 +141,9 @@ class Exchange:
 
         With `grouping`, the trip can carry rows to the owners once that stack has been closed.
         """
-        legs, dims, most = [], [store.format.dim for store in stores], None
+        legs, lanes, most = [], push_lanes(stores), None
         for link in self._links:
-            leg = Leg(link.send_keys(lists, dims, most), list(lists), [], [])
+            leg = Leg(link.send_keys(lists, lanes, most), list(lists), [], [])
             for received in leg.crossing.received:
                 count = received.bound if self.backend.runtime.spare_bytes else received.size()
                 distinct = self._dedup(received.keys[:count], received.tables, count)

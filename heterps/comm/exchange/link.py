@@ -1,4 +1,4 @@
-"""One hop of the exchange, whatever carries it. Each list has an entry for each store."""
+"""One hop of the exchange, whatever carries it. Lists have an entry for each store or lane."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -30,6 +30,15 @@ class Station(NamedTuple):
     storage: LocalStorage
 
 
+class Lane(NamedTuple):
+    """Rows of `dim` floats, one for each key of the list at `store`."""
+
+    store: int
+    dim: int
+    counts: bool = False
+    """They go beside the vectors or gradients, and are never compressed."""
+
+
 class Terms(NamedTuple):
     """Distinct keys, and for each the rows of `matrix` that add up to its sum."""
 
@@ -49,7 +58,7 @@ class Crossing(ABC):
     """A bound on the keys that all of the node's ranks received together, if one is known."""
 
     @abstractmethod
-    def return_rows(self, sources: Sequence[Source]) -> list[Tensor]:
+    def return_rows(self, lanes: Sequence[Lane], sources: Sequence[Source]) -> list[Tensor]:
         """Answers each received key with a row. Returns the answers to the sent keys, by slot.
 
         They are valid until the link is next used.
@@ -57,7 +66,11 @@ class Crossing(ABC):
 
     @abstractmethod
     def send_rows(
-        self, writers: Sequence[Writer], groups: Sequence[tuple[KeyList, Segments]], exact: bool
+        self,
+        lanes: Sequence[Lane],
+        writers: Sequence[Writer],
+        groups: Sequence[tuple[KeyList, Segments]],
+        exact: bool,
     ) -> list[Terms]:
         """Sends a row for each sent key. `groups` has the received keys' segments.
 
@@ -82,9 +95,12 @@ class Link(ABC):
 
     @abstractmethod
     def send_keys(
-        self, lists: Sequence[KeyList], dims: Sequence[int], most: list[int] | None
+        self, lists: Sequence[KeyList], lanes: Sequence[Lane], most: list[int] | None
     ) -> Crossing:
-        """Hands each distinct key to the next rank on its path. `most` is the last crossing's."""
+        """Hands each distinct key to the next rank on its path.
+
+        `lanes` are the widest that will follow, and `most` is the last crossing's.
+        """
 
     @abstractmethod
     def largest(self, words: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from heterps.backend.exchange import PACKET_BYTES, Parts, Phase, Wire
 from heterps.backend.operands import KeyList, Segments, Source
 from heterps.comm.exchange.barrier import Barrier, Errand
-from heterps.comm.exchange.link import Crossing, Link, Station, Terms, Writer
+from heterps.comm.exchange.link import Crossing, Lane, Link, Station, Terms, Writer
 from heterps.comm.exchange.local_storage import Window, aligned
 from heterps.comm.exchange.meter import timed
 from heterps.comm.job.board import Board
@@ -28,9 +28,12 @@ class _Section(NamedTuple):
     starts: int
     packets: int
     rows: int
+    counts: int
     end: int
     capacity: int
-    dim: int
+
+    def offset(self, lane: Lane) -> int:
+        return self.counts if lane.counts else self.rows
 
 
 class PeerLink(Link):
@@ -49,7 +52,7 @@ class PeerLink(Link):
         self.station.fault.check_peers()
 
     def send_keys(
-        self, lists: Sequence[KeyList], dims: Sequence[int], most: list[int] | None
+        self, lists: Sequence[KeyList], lanes: Sequence[Lane], most: list[int] | None
     ) -> Crossing:
         note = array("q", [most is not None, *(keys.bound for keys in lists)])
         notes = [array("q", its) for its in self._board.swap(note.tobytes())]
@@ -59,12 +62,14 @@ class PeerLink(Link):
         if most is not None and all(relaying):
             totals = list(map(min, totals, most))
         sections: list[_Section] = []
-        for its, dim in zip(bounds, dims, strict=True):
+        dims = {(lane.store, lane.counts): lane.dim for lane in lanes}
+        for store, its in enumerate(bounds):
             start, capacity = sections[-1].end if sections else 0, max(its)
             packets = start + aligned(4 * (len(self.ranks) + 1))
             rows = packets + aligned(PACKET_BYTES * capacity)
-            end = rows + aligned(4 * dim * capacity)
-            sections.append(_Section(start, packets, rows, end, capacity, dim))
+            counts = rows + aligned(4 * dims[store, False] * capacity)
+            end = counts + aligned(4 * dims.get((store, True), 0) * capacity)
+            sections.append(_Section(start, packets, rows, counts, end, capacity))
         return _PeerCrossing(self, lists, sections, totals)
 
     def largest(self, words: Tensor) -> Tensor:
@@ -108,37 +113,43 @@ class _PeerCrossing(Crossing):
         """It may have been replaced by a larger one since the keys were sent."""
         return self._link.window(self._sections[-1].end)
 
-    def _peers_rows(self, window: Window, tally: Tensor) -> list[Parts]:
-        return [
-            Parts(starts, window.addresses, at.rows, firsts, tally)
-            for at, (starts, firsts) in zip(self._sections, self._places, strict=True)
-        ]
+    def _peers_rows(self, window: Window, lane: Lane, tally: Tensor) -> Parts:
+        starts, firsts = self._places[lane.store]
+        return Parts(
+            starts, window.addresses, self._sections[lane.store].offset(lane), firsts, tally
+        )
 
-    def _own_rows(self, window: Window) -> list[Tensor]:
-        return [window.matrix(at.rows, at.capacity, at.dim) for at in self._sections]
+    def _own_rows(self, window: Window, lane: Lane) -> Tensor:
+        section = self._sections[lane.store]
+        return window.matrix(section.offset(lane), section.capacity, lane.dim)
 
-    def return_rows(self, sources: Sequence[Source]) -> list[Tensor]:
+    def return_rows(self, lanes: Sequence[Lane], sources: Sequence[Source]) -> list[Tensor]:
         link, window = self._link, self._window()
         with timed(self._mover, Phase.INNER_EXCHANGE):
-            parts = self._peers_rows(window, link.bytes.pulled)
-            for source, its, keys in zip(sources, parts, self.received, strict=True):
-                self._mover.send_rows(source, Wire(its, keys.bound))
+            for lane, source in zip(lanes, sources, strict=True):
+                parts = self._peers_rows(window, lane, link.bytes.pulled)
+                self._mover.send_rows(source, Wire(parts, self.received[lane.store].bound))
             link.barrier(Errand.PULL)
-        return self._own_rows(window)
+        return [self._own_rows(window, lane) for lane in lanes]
 
     def send_rows(
-        self, writers: Sequence[Writer], groups: Sequence[tuple[KeyList, Segments]], exact: bool
+        self,
+        lanes: Sequence[Lane],
+        writers: Sequence[Writer],
+        groups: Sequence[tuple[KeyList, Segments]],
+        exact: bool,
     ) -> list[Terms]:
-        link, window = self._link, self._window()
+        link, window, arrived = self._link, self._window(), []
         with timed(self._mover, Phase.INNER_EXCHANGE):
-            for write, slots, rows in zip(writers, self.slots, self._own_rows(window), strict=True):
-                write(slots, rows)
+            for lane, write in zip(lanes, writers, strict=True):
+                write(self.slots[lane.store], self._own_rows(window, lane))
             link.barrier(Errand.PUSH)
-            parts = self._peers_rows(window, link.bytes.pushed)
-            return [
-                Terms(keys, *self._mover.aim(segments, keys, its, window.floats, at.dim))
-                for (keys, segments), its, at in zip(groups, parts, self._sections, strict=True)
-            ]
+            for lane in lanes:
+                keys, segments = groups[lane.store]
+                parts = self._peers_rows(window, lane, link.bytes.pushed)
+                aimed = self._mover.aim(segments, keys, parts, window.floats, lane.dim)
+                arrived.append(Terms(keys, *aimed))
+        return arrived
 
     def release(self) -> None:
         """No rank may write to its window again until all have read it."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from heterps.backend.operands import Absent, Features
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.trip import Trip
-from heterps.table.plan import Batch, Located, Mode, Plan, Pulled, place, read
+from heterps.table.plan import Batch, Located, Mode, Plan, Pulled, place, read, tally
 from heterps.table.store import Store
 
 
@@ -22,11 +22,15 @@ class Share(NamedTuple):
     bound: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class SpreadPlan(Plan):
     """Its target is this rank's distinct keys, which have their rows elsewhere."""
 
     trip: Trip
+
+    @property
+    def owned(self) -> Located:
+        return self.trip.targets[self.trip.stores.index(self.target.store)]
 
 
 def pull_across(
@@ -65,11 +69,20 @@ def pull_across(
         with exchange.moving(operation):
             if not mode.creates:
                 found = [target.store.find(target.keys) for target in trip.targets]
-            pulls = []
-            for at, source in enumerate(trip.bring_back(found, absent)):
-                source = source._replace(restore=distinct[at].restore)
-                values = read(backend, source, batch, shares[at].features, out)
-                own = Located(stores[at], distinct[at].list)
-                plan = SpreadPlan(own, segments[at], trip) if training else None
-                pulls.append(Pulled(placements[at], values, plan))
-            return pulls
+            values = [
+                read(backend, source._replace(restore=its.restore), batch, share.features, out)
+                for source, its, share in zip(
+                    trip.bring_back(found, absent), distinct, shares, strict=True
+                )
+            ]
+    if not training:
+        return list(map(Pulled, placements, values))
+    with exchange.moving(operation):  # The segments are only now complete.
+        plans = []
+        for store, its, groups, placement in zip(
+            stores, distinct, segments, placements, strict=True
+        ):
+            tallies = tally(store, its.list, groups, placement, batch.credits)
+            plans.append(SpreadPlan(Located(store, its.list), groups, tallies, trip=trip))
+            plans[-1].owned.hold()
+    return list(map(Pulled, placements, values, plans))

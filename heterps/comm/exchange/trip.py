@@ -8,10 +8,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.operands import Absent, Distinct, KeyList, Rows, Segments, Source
-from heterps.comm.exchange.link import Crossing, Terms, Writer
+from heterps.backend.operands import Absent, Distinct, KeyList, RowFormat, Rows, Segments, Source
+from heterps.comm.exchange.link import Crossing, Lane, Terms, Writer
+from heterps.table.gradients import Sums
 from heterps.table.plan import Located, Plan
 from heterps.table.store import Store
+
+_CLICKS = RowFormat(2, "Float64")
 
 
 class Leg(NamedTuple):
@@ -31,6 +34,39 @@ def copying(backend: Backend, keys: KeyList, rows: Tensor) -> Writer:
     return lambda slots, to: backend.accumulate(keys, rows, slots, None, to)
 
 
+def _row_lanes(stores: Sequence[Store]) -> list[Lane]:
+    return [Lane(at, store.format.dim) for at, store in enumerate(stores)]
+
+
+def push_lanes(stores: Sequence[Store]) -> list[Lane]:
+    """Each store's gradients, and then the tallies of those that need them."""
+    widths = enumerate(store.layout.tally_width for store in stores)
+    return _row_lanes(stores) + [Lane(at, width, counts=True) for at, width in widths if width]
+
+
+class Cargo(NamedTuple):
+    """What a rank pushes to one store."""
+
+    grads: Writer = lambda slots, to: None
+    tallies: Writer = lambda slots, to: None
+
+    @staticmethod
+    def of(plan: Plan, grad: Tensor) -> "Cargo":
+        write = summing(plan.target.store.backend, Terms(plan.target.keys, plan.segments, grad))
+        return Cargo._with_tallies(write, plan.target, plan.tally_sums())
+
+    @staticmethod
+    def of_sums(sums: Sums) -> "Cargo":
+        write = copying(sums.target.store.backend, sums.target.keys, sums.values)
+        return Cargo._with_tallies(write, sums.target, sums.tallies)
+
+    @staticmethod
+    def _with_tallies(grads: Writer, target: Located, tallies: Tensor | None) -> "Cargo":
+        if tallies is None:
+            return Cargo(grads)
+        return Cargo(grads, copying(target.store.backend, target.keys, tallies))
+
+
 def last_terms(keys: KeyList, segments: Segments) -> Segments:
     """Segments that keep only each key's last occurrence. Waits for the device."""
     count = keys.size()
@@ -48,23 +84,30 @@ class Trip:
 
     def bring_back(self, found: Sequence[Rows], absent: Absent) -> list[Source]:
         """From the targets' rows, the vectors of the keys that this rank set out with."""
-        sources = [Source(rows, None, absent) for rows in found]
+        lanes, sources = _row_lanes(self.stores), [Source(rows, None, absent) for rows in found]
+        for at, store in enumerate(self.stores):
+            if store.layout.counts_clicks:
+                lanes.append(Lane(at, _CLICKS.dim, counts=True))
+                sources.append(Source(found[at]._replace(format=_CLICKS), None))
         for leg in reversed(self._legs):
             asked = [
-                s._replace(restore=d.restore) for s, d in zip(sources, leg.distinct, strict=True)
+                source._replace(restore=leg.distinct[lane.store].restore)
+                for lane, source in zip(lanes, sources, strict=True)
             ]
-            answers = zip(
-                found, leg.sent, leg.crossing.slots, leg.crossing.return_rows(asked), strict=True
-            )
-            sources = [
-                Source(rows._replace(keys=keys, numbers=slots), None, copies=vectors)
-                for rows, keys, slots, vectors in answers
-            ]
-        return sources
+            answers = leg.crossing.return_rows(lanes, asked)
+            for at, (lane, vectors) in enumerate(zip(lanes, answers, strict=True)):
+                keys, slots = leg.sent[lane.store], leg.crossing.slots[lane.store]
+                rows = sources[at].rows._replace(keys=keys, numbers=slots)
+                sources[at] = Source(rows, None, copies=vectors)
+        for lane, clicks in zip(lanes, sources, strict=True):
+            if lane.counts:
+                sources[lane.store] = sources[lane.store]._replace(click_copies=clicks.copies)
+        return sources[: len(found)]
 
     @contextlib.contextmanager
     def _carry(
         self,
+        lanes: Sequence[Lane],
         writers: Sequence[Writer],
         choose: Callable[[KeyList, Segments], Segments],
         exact: bool,
@@ -74,24 +117,32 @@ class Trip:
                 (distinct.list, choose(distinct.list, segments))
                 for distinct, segments in zip(leg.distinct, leg.segments, strict=True)
             ]
-            arrived = leg.crossing.send_rows(writers, groups, exact)
+            arrived = leg.crossing.send_rows(lanes, writers, groups, exact)
             writers = [summing(self.stores[0].backend, terms) for terms in arrived]
         yield arrived
         for leg in self._legs:
             leg.crossing.release()
 
     def carry_sums(
-        self, writers: Sequence[Writer], scale: float, take: Callable[[Plan, Tensor], None]
+        self, cargoes: Sequence[Cargo], scale: float, take: Callable[[Plan, Tensor], None]
     ) -> None:
         """Sums gradients at each hop, in order of rank. `take` must use its matrix at once."""
-        with self._carry(writers, lambda _, segments: segments, exact=False) as arrived:
-            for target, (_, segments, matrix) in zip(self.targets, arrived, strict=True):
+        lanes, backend = push_lanes(self.stores), self.stores[0].backend
+        writers = [cargoes[lane.store][lane.counts] for lane in lanes]
+        with self._carry(lanes, writers, lambda _, segments: segments, exact=False) as arrived:
+            tallies = {
+                lane.store: backend.reduce(*terms, lane.dim)
+                for lane, terms in zip(lanes, arrived, strict=True)
+                if lane.counts
+            }
+            for at, target in enumerate(self.targets):
+                _, segments, matrix = arrived[at]
                 if scale != 1:
-                    scales = target.store.backend.floats(segments.count).fill_(scale)
+                    scales = backend.floats(segments.count).fill_(scale)
                     segments = dataclasses.replace(segments, scales=scales)
-                take(Plan(target, segments), matrix)
+                take(Plan(target, segments, tallies.get(at)), matrix)
 
     def carry_values(self, write: Writer) -> Tensor:
         """One row for each target of the only store, as one of the ranks gave it."""
-        with self._carry([write], last_terms, exact=True) as (terms,):
+        with self._carry(_row_lanes(self.stores), [write], last_terms, exact=True) as (terms,):
             return self.stores[0].backend.reduce(*terms, self.stores[0].format.dim)

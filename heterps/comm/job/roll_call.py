@@ -22,7 +22,7 @@ from heterps.errors import PeerError
 Values = tuple[int, ...]
 
 # A status, a digest of the call, the caller's values, and a text for errors.
-_VALUES = 5
+_VALUES = 6
 _ENTRY = struct.Struct(f"=q8s{_VALUES}q136s")
 ENTRY_BYTES = _ENTRY.size
 _PRESENT, _REFUSING, _ABSENT, _UNKNOWN = range(4)

@@ -1,0 +1,296 @@
+// Expiring and evicting rows. Most steps have nothing to do here, so it is two launches in all.
+//
+// The rows of each table that has a duty are gathered in a list of candidates. Passes over that
+// list then expire rows, narrow down the victims' Order by one digit at a time, and evict them.
+// Blocks take tiles of this work by ticket, in order. A tile waits only for earlier tickets, which
+// running blocks hold, so the grid need not be resident at once.
+#include "../common/lifecycle_ops.h"
+#include "claims.cuh"
+#include "wait.cuh"
+
+using namespace heterps;
+
+constexpr int kDigitBits = 11, kRadix = 1 << kDigitBits;
+constexpr int kOwnerLoads = 4, kLoadOwners = 8;  // Each thread has 64 bytes in flight.
+constexpr int kGatherTile = kBlock * kOwnerLoads * kLoadOwners;
+constexpr int kListTile = 2048;
+constexpr u64 kMostPasses = 2 + 2 * ((64 + kDigitBits - 1) / kDigitBits);
+
+// Only a bug could make a tile wait this long, and a trap is better than a hang.
+constexpr i64 kPatience = 300'000'000'000;
+
+enum Stage : i32 { kExpire, kNarrow, kEvict };
+
+// One table's sweep. heterps/backend/cuda.py knows the size of this and of Sweep.
+struct Selection {
+  u64 passes;  // Finished so far. kMostPasses once there is no more to do.
+  i32 first, count;  // Its candidates.
+  i32 first_tile, tiles;
+  u32 arrivals;
+  Stage stage;
+  // The victims are the rows whose Order, less its `open` lowest bits, is below the prefix, and
+  // `need` of those where it is equal.
+  Order prefix;
+  i64 need;
+  i64 open;
+
+  HPS_FN int digit_bits() const { return least<int>(open > 64 ? open - 64 : open, kDigitBits); }
+  HPS_FN Order decided(Order order) const {
+    if (open >= 64) return {order.major >> (open - 64), 0};
+    return {order.major, order.minor >> open};
+  }
+  HPS_FN int digit(Order order) const {
+    const u64 half = open > 64 ? order.major : order.minor;
+    return (int)(half >> (open - digit_bits()) % 64) & ((1 << digit_bits()) - 1);
+  }
+  HPS_FN void start_narrowing(const Policy& policy) {
+    stage = kNarrow, prefix = {}, need = policy.surplus(), open = policy.order_bits();
+  }
+};
+static_assert(sizeof(Selection) == 64, "");
+
+struct Sweep {
+  u64 gathered;
+  u32 next_ticket, list_tiles;
+  u32 gather_tiles[2];
+};
+static_assert(sizeof(Sweep) == 24, "");
+
+struct SweepScratch {
+  Sweep* sweep;
+  Selection* selections;  // [side][table]
+  u32* histograms;        // [side][table][digit]. All 0 between passes.
+};
+
+HPS_KERNEL plan_sweep(SweepOp op, SweepScratch scratch) {
+  i64 rows = 0;  // Each side has half of the bits.
+  i32 tiles = 0;
+  for (i32 at = threadIdx.x; at - (i32)threadIdx.x < 2 * op.tables; at += kBlock) {
+    const int side = at >= op.tables, table = at - side * (i32)op.tables;
+    const Duty duty = table < op.tables ? op.begin(side, table) : Duty{};
+    Selection own = {};
+    i64 its_rows = 0;
+    if (duty.any()) {
+      const Policy policy(*op.store(side), table);
+      its_rows = policy.rows();
+      if (!duty.expires) own.start_narrowing(policy);
+    }
+    own.tiles = (i32)ceil_div<i64>(its_rows, kListTile);
+    const Scan<i64> row_scan = block_scan(its_rows << 32 * side);
+    const Scan<i32> tile_scan = block_scan(own.tiles);
+    own.first = (i32)((rows + row_scan.before) >> 32 * side);
+    own.first_tile = tiles + tile_scan.before;
+    rows += row_scan.total, tiles += tile_scan.total;
+    if (table < op.tables) scratch.selections[at] = own;
+  }
+  if (threadIdx.x) return;
+  Sweep sweep = {0, 0, (u32)tiles, {}};
+  for (int side = 0; side < 2; ++side) {
+    if (!(u32)(rows >> 32 * side)) continue;
+    sweep.gather_tiles[side] = (u32)ceil_div<i64>(op.store(side)->capacity, kGatherTile);
+  }
+  *scratch.sweep = sweep;
+}
+
+// What thread 0 gives. All that the block wrote before is ahead of it, and all that it reads after
+// is behind.
+template <class Body>
+HPS_FN u64 from_leader(Body body) {
+  __shared__ u64 result;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    result = body();
+    __threadfence();
+  }
+  __syncthreads();
+  return result;
+}
+
+HPS_FN u64 wait_until(const u64* word, u64 least_value) {
+  return from_leader([&] {
+    for (const i64 start = now();;) {
+      if (const u64 value = *(const volatile u64*)word; value >= least_value) return value;
+      if (now() - start > kPatience) __trap();
+    }
+  });
+}
+
+struct alignas(16) Owners {
+  Owner items[kLoadOwners];
+};
+
+// Counts the tile's rows by table, takes that much of each table's list, and fills it in.
+HPS_FN void gather(const Store& store, Selection* selections, i32 tables, i64 tile) {
+  __shared__ i32 cursors[kMostSweptTables];
+  __shared__ bool wanted[kMostSweptTables];
+  Owners owners[kOwnerLoads] = {};
+  auto first_row = [&](int k) {
+    return tile * kGatherTile + (k * kBlock + threadIdx.x) * kLoadOwners;
+  };
+  const i64 capacity = store.capacity;
+#pragma unroll
+  for (int k = 0; k < kOwnerLoads; ++k) {  // A load may pass the column's end, but not its page's.
+    if (first_row(k) < capacity) owners[k] = *(Owners*)cell<Owner>(store, kOwners, first_row(k));
+  }
+  auto for_candidates = [&](auto body) {
+#pragma unroll
+    for (int k = 0; k < kOwnerLoads; ++k) {
+#pragma unroll
+      for (int e = 0; e < kLoadOwners; ++e) {
+        const i32 table = owners[k].items[e] - 1;
+        const i64 row = first_row(k) + e;
+        if (row < capacity && table >= 0 && wanted[table]) body(table, row);
+      }
+    }
+  };
+  for (i32 t = threadIdx.x; t < tables; t += kBlock) {
+    cursors[t] = 0;
+    wanted[t] = selections[t].tiles;
+  }
+  __syncthreads();
+  bool any = false;
+  for_candidates([&](i32 table, i64) { atomicAdd(cursors + table, 1), any = true; });
+  __syncthreads();
+  for (i32 t = threadIdx.x; t < tables; t += kBlock) {
+    if (cursors[t]) cursors[t] = selections[t].first + atomicAdd(&selections[t].count, cursors[t]);
+  }
+  __syncthreads();
+  if (!any) return;
+  i32* candidates = (i32*)store.columns[kCandidates];
+  for_candidates([&](i32 table, i64 row) { candidates[atomicAdd(cursors + table, 1)] = (i32)row; });
+}
+
+// Calls body(row, value(row)) for the tile's candidates that have not expired. Loads go first, so
+// that they overlap.
+template <class Value, class Body>
+HPS_FN void for_tile(const Store& store, const Selection& its, i32 tile, Value value, Body body) {
+  constexpr int kEach = kListTile / kBlock;
+  const i32* candidates = (const i32*)store.columns[kCandidates] + its.first;
+  if ((i64)tile * kListTile >= its.count) return;
+  const i32 left = its.count - tile * kListTile;
+  i32 rows[kEach];
+  bool alive[kEach];
+  decltype(value(0)) values[kEach];
+#pragma unroll
+  for (int k = 0; k < kEach; ++k) {
+    rows[k] = candidates[tile * kListTile + least<i32>(k * kBlock + threadIdx.x, left - 1)];
+  }
+#pragma unroll
+  for (int k = 0; k < kEach; ++k) {
+    alive[k] = *cell<Owner>(store, kOwners, rows[k]);
+    values[k] = value(rows[k]);
+  }
+#pragma unroll
+  for (int k = 0; k < kEach; ++k) {
+    if (k * kBlock + (i32)threadIdx.x < left && alive[k]) body(rows[k], values[k]);
+  }
+}
+
+// Victims are few among the candidates, so they are packed before warps erase them.
+template <class Doomed>
+HPS_FN void evict(const Policy& policy, const Selection& its, i32 tile, Doomed doomed) {
+  __shared__ i32 victims[kListTile], count;
+  const Store& store = policy.store;
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  for_tile(store, its, tile, doomed, [&](i32 row, bool chosen) {
+    if (chosen) victims[atomicAdd(&count, 1)] = row;
+  });
+  __syncthreads();
+  for (i32 at = threadIdx.x; at - warp_lane() < count; at += kBlock) {
+    Found found;
+    if (at < count) found = find_key(store, policy.key(victims[at]), policy.table);
+    release_rows(store, found, policy.table);
+  }
+  if (threadIdx.x == 0 && count) atomic_add(&store.table_counts[policy.table].evicted, count);
+}
+
+HPS_FN void count_digits(const Policy& policy, const Selection& its, i32 tile, u32* histogram) {
+  __shared__ u32 counts[kRadix];
+  for (int d = threadIdx.x; d < kRadix; d += kBlock) counts[d] = 0;
+  __syncthreads();
+  auto order_of = [&](i32 row) { return policy.order(row); };
+  for_tile(policy.store, its, tile, order_of, [&](i32, Order order) {
+    const Order decided = its.decided(order);
+    if (decided < its.prefix || its.prefix < decided) return;
+    atomicAdd(counts + its.digit(order), 1u);
+  });
+  __syncthreads();
+  for (int d = threadIdx.x; d < kRadix; d += kBlock) {
+    if (counts[d]) atomicAdd(histogram + d, counts[d]);
+  }
+}
+
+// Adds to the prefix the digit within which the victims end. `was` is a copy of `its`.
+HPS_FN void choose_digit(const Selection& was, Selection& its, u32* histogram) {
+  constexpr int kShare = kRadix / kBlock;
+  u32 counts[kShare], own = 0;
+#pragma unroll
+  for (int k = 0; k < kShare; ++k) own += counts[k] = __ldcg(histogram + kShare * threadIdx.x + k);
+#pragma unroll
+  for (int k = 0; k < kShare; ++k) histogram[kShare * threadIdx.x + k] = 0;
+  Scan<u32> scan = block_scan(own);
+  if (scan.total <= was.need) {  // Pinned rows may leave too few candidates.
+    if (threadIdx.x == 0) its.stage = kEvict;
+    return;
+  }
+#pragma unroll
+  for (int k = 0; k < kShare; scan.before += counts[k++]) {
+    if (was.need <= scan.before || was.need > scan.before + counts[k]) continue;
+    u64& half = was.open > 64 ? its.prefix.major : its.prefix.minor;
+    half = half << was.digit_bits() | (kShare * threadIdx.x + k);
+    its.open = was.open - was.digit_bits();
+    its.need = was.need - scan.before;
+    if (its.need == counts[k]) its.stage = kEvict;
+  }
+}
+
+// The last tile of a pass to finish sets up the next.
+HPS_FN void run_pass(const Policy& policy, Selection& its, i32 tile, u64 pass, u32* histogram) {
+  const Selection was = its;
+  if (was.stage == kNarrow) {
+    count_digits(policy, was, tile, histogram);
+  } else {
+    evict(policy, was, tile, [&](i32 row) {
+      if (was.stage == kExpire) return policy.expired(row);
+      return !(was.prefix < was.decided(policy.order(row)));
+    });
+  }
+  const u32 last = was.tiles - 1;
+  if (from_leader([&] { return atomicInc(&its.arrivals, last); }) != last) return;
+  if (was.stage == kNarrow) choose_digit(was, its, histogram);
+  if (was.stage == kExpire && threadIdx.x == 0) its.start_narrowing(policy);
+  from_leader([&] {
+    return *(volatile u64*)&its.passes = was.stage == kEvict || !its.need ? kMostPasses : pass + 1;
+  });
+}
+
+HPS_KERNEL sweep(SweepOp op, SweepScratch scratch) {
+  Sweep& sweep = *scratch.sweep;
+  const u32 tiles = sweep.list_tiles, firsts = sweep.gather_tiles[0];
+  const u32 gathers = firsts + sweep.gather_tiles[1];
+  const i32 tables = (i32)op.tables;
+  while (tiles) {
+    const u32 ticket = (u32)from_leader([&] { return atomicAdd(&sweep.next_ticket, 1u); });
+    if (ticket < gathers) {
+      const int side = ticket >= firsts;
+      gather(*op.store(side), scratch.selections + side * tables, tables, ticket - side * firsts);
+      from_leader([&] { return atomicAdd(&sweep.gathered, 1ull); });
+      continue;
+    }
+    const u64 pass = (ticket - gathers) / tiles;
+    const i32 tile = (ticket - gathers) % tiles;
+    if (pass >= kMostPasses) return;
+    i32 at = 0;
+    for (i32 high = 2 * tables; high - at > 1;) {
+      const i32 middle = (at + high) / 2;
+      (scratch.selections[middle].first_tile <= tile ? at : high) = middle;
+    }
+    Selection& its = scratch.selections[at];
+    if (pass == 0) wait_until(&sweep.gathered, gathers);
+    if (pass > 0 && wait_until(&its.passes, pass) == kMostPasses) continue;
+    const Policy policy(*op.store(at / tables), at % tables);
+    run_pass(policy, its, tile - its.first_tile, pass, scratch.histograms + (i64)at * kRadix);
+  }
+}

@@ -1,0 +1,163 @@
+"""A store's memory as the device sees it, and its growth ahead of need."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from heterps.backend import Backend, structs
+from heterps.backend.operands import Rows
+from heterps.errors import CapacityError, StateError
+from heterps.table.arena import Arena
+from heterps.table.gauge import STEPS_AHEAD, Gauge
+from heterps.table.layout import RowLayout
+
+# Headroom in batches of new keys: the steps in flight, this one, and one before growing again.
+_SPARE_BATCHES = STEPS_AHEAD + 2
+_INDEX_BYTES_A_ROW = 44
+
+# The arena grows in place, so a small margin is enough to make growth rare.
+_GROWTH_MARGIN = 1 / 8
+
+
+def count_missing(rows: Rows) -> int:
+    return int((rows.numbers[: rows.keys.size()] == structs.MISSING).sum())
+
+
+class Room(ABC):
+    """`most_rows` is what the tables' policies keep at the end of a step, if they all have one."""
+
+    @torch.inference_mode(False)
+    def __init__(self, backend: Backend, layout: RowLayout, most_rows: int | None) -> None:
+        self.backend, self.layout, self.format = backend, layout, layout.format
+        self.growths = self.rehashes = 0
+        self._arena: Arena | None = Arena(backend, layout)
+        self._gauge = Gauge(backend.runtime)
+        self._counts = backend.longs(3).zero_()
+        self._most_rows = most_rows
+        self._capture_keys = self._replay_keys = self._largest_batch = 0
+        self.arena.rebuild_index(0)
+
+    @abstractmethod
+    def check(self) -> None: ...
+
+    @abstractmethod
+    def _names(self) -> str: ...
+
+    @abstractmethod
+    def _upload_struct(self) -> None: ...
+
+    @abstractmethod
+    def _report(self) -> None:
+        """Has the device copy its counts to the gauge."""
+
+    @abstractmethod
+    def _wait(self) -> None:
+        """Makes the gauge exact."""
+
+    @abstractmethod
+    def collect_removals(self) -> None:
+        """Comes before the index's erased slots are dropped."""
+
+    @property
+    def arena(self) -> Arena:
+        if self._arena is None:
+            raise StateError(f"{self._names()} is closed; make a new one")
+        return self._arena
+
+    def rows(self) -> int:
+        """Waits for the device."""
+        self._wait()
+        return self._gauge.rows
+
+    def _spare(self, keys: int) -> int:
+        row_bytes = self.layout.row_bytes + _INDEX_BYTES_A_ROW
+        return min(_SPARE_BATCHES * keys, self.backend.runtime.spare_bytes // row_bytes)
+
+    def _top_up(self, rows: int, keys: int) -> None:
+        """Makes room for `rows`, with headroom for later batches of this many keys."""
+        arena, spare = self.arena, self._spare(keys)
+        self._largest_batch = max(self._largest_batch, keys)
+        if rows + spare > min(arena.capacity, arena.usable_slots - self._gauge.erased):
+            self.reserve(rows, spare)
+
+    def _surely_free(self) -> int:
+        arena = self.arena
+        return self._gauge.least_free(arena.capacity, arena.usable_slots)
+
+    def _surely_fits(self, keys: int) -> bool:
+        if (STEPS_AHEAD + 1) * keys <= self._surely_free():
+            return True
+        if self._gauge.unmarked:  # The answer will have come before the bound reaches the limit.
+            self._report()
+        return keys <= self._surely_free()
+
+    def _make_room(self, rows: Rows) -> None:
+        """For those of the keys that are missing."""
+        keys = rows.keys.bound
+        if self.backend.runtime.capturing():
+            self._capture_keys += keys
+            return
+        # Once there is a graph, replays that the gauge knows nothing of may have added rows.
+        if self._capture_keys or self._replay_keys or not self._surely_fits(keys):
+            self._top_up(self.rows() + count_missing(rows), keys)
+        self._gauge.offer(keys)
+
+    def prepare_replay(self) -> None:
+        """Makes room for the keys that a captured graph may bring."""
+        self.check()
+        self._replay_keys = keys = max(self._replay_keys, self._capture_keys)
+        self._capture_keys = 0
+        if not self._surely_fits(keys):
+            self._top_up(self.rows() + keys, keys)
+        self._gauge.offer(keys)
+
+    def reserve(self, rows: int, spare: int = 0, erasing: int = 0) -> None:
+        """Makes room for this many rows in all, and for `spare` more if memory allows.
+
+        `erasing` more keys are about to go, and will each leave an erased slot in the index.
+        """
+        if rows > structs.MAX_ROWS:
+            raise CapacityError(
+                f"{self._names()} cannot hold {rows:,} rows; the limit is {structs.MAX_ROWS:,}"
+            )
+        self._wait()
+        try:
+            try:
+                wanted = min(rows + spare, structs.MAX_ROWS)
+                self._grow(wanted, erasing, min(self._roomy(wanted), structs.MAX_ROWS))
+            except MemoryError:
+                self._grow(rows, erasing, rows)
+        except MemoryError as error:
+            raise CapacityError(
+                f"{self._names()} cannot grow to {rows:,} rows of {self.layout.row_bytes} bytes: "
+                f"{error}. Its rows are intact; erase keys, or use a smaller dim, dtype or rule"
+            ) from error
+        finally:
+            self._upload_struct()
+            self._wait()
+
+    def _roomy(self, rows: int) -> int:
+        """The capacity to grow to. Past `most_rows`, it is all that a step can ever need."""
+        capacity = max(rows, int(self.arena.capacity * (1 + _GROWTH_MARGIN)))
+        if self._most_rows is None or capacity <= self._most_rows:
+            return capacity
+        final = self._most_rows + self._largest_batch + self._spare(self._largest_batch)
+        return final if rows <= final else capacity
+
+    def _grow(self, rows: int, erasing: int, capacity: int) -> None:
+        """Raises MemoryError unchanged, so that a smaller attempt has all the memory."""
+        arena, before = self.arena, self.arena.capacity
+        rehashing = rows + erasing > arena.usable_slots - self._gauge.erased
+        if rehashing:
+            self.collect_removals()
+        try:
+            if rows > before:
+                arena.grow(capacity)
+            if rehashing:
+                arena.rebuild_index(rows, erasing)
+                self._counts[1].zero_()
+                self.rehashes += 1
+        except MemoryError:
+            arena.undo_growth(before)
+            raise
+        self.growths += rows > before
