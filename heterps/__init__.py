@@ -1,7 +1,9 @@
 """Embedding tables for PyTorch recommenders, keyed by raw 64-bit ids."""
 
 from heterps import rules
+from heterps.checkpoint.load import load
 from heterps.checkpoint.reader import read_extra
+from heterps.checkpoint.save import save, save_delta
 from heterps.comm.dense.allreduce import CustomAllreduce
 from heterps.comm.dense.hook import allreduce_hook
 from heterps.comm.heter_comm import HeterComm
@@ -57,7 +59,10 @@ __all__ = [
     "dedup",
     "init",
     "join",
+    "load",
     "merge_grad",
     "read_extra",
     "rules",
+    "save",
+    "save_delta",
 ]

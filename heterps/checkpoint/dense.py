@@ -1,0 +1,165 @@
+"""The state of a model's dense half, and of its optimizer."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heterps.errors import CheckpointError
+from heterps.nn.base import TableModule
+from heterps.nn.optimizer import Optimizer
+
+State = dict[str, Any]
+
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; pass a heterps.Optimizer")
+
+
+@contextlib.contextmanager
+def _without_rows(module: torch.nn.Module) -> Iterator[None]:
+    tables = [each for each in module.modules() if isinstance(each, TableModule)]
+    try:
+        for each in tables:
+            each._dense_only = True
+        yield
+    finally:
+        for each in tables:
+            each._dense_only = False
+
+
+def _is_sharded(value: object) -> bool:
+    return hasattr(value, "full_tensor")
+
+
+def gathered(value: Any) -> Any:
+    """With whole tensors in place of those that FSDP2 has sharded. All ranks call it."""
+    if type(value) is dict:
+        return {key: gathered(item) for key, item in value.items()}
+    return value.full_tensor() if _is_sharded(value) else value
+
+
+def _sharded_like(live: Any, saved: Any) -> Any:
+    if not _is_sharded(live) or not isinstance(saved, Tensor) or saved.shape != live.shape:
+        return saved
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
+
+
+def _listed(names: set[str]) -> str:
+    return ", ".join(map(repr, sorted(names)[:4])) + " and more" * (len(names) > 4)
+
+
+def require_same_names(path: Path, what: str, saved: set[str], live: set[str]) -> None:
+    for names, problem in ((live - saved, "lacks the model's"), (saved - live, "has the unknown")):
+        if names:
+            raise CheckpointError(
+                f"{path} {problem} {what} {_listed(names)}; build the model as it was when saved, "
+                "or pass strict=False to load what the two have in common"
+            )
+
+
+class DenseModel:
+    """Its names leave out those of DDP's and torch.compile's wrappers."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        with _without_rows(module):
+            self._live = module.state_dict()
+        wrapped = {
+            f"{name}.module".lstrip(".")
+            for name, each in module.named_modules(remove_duplicate=False)
+            if isinstance(each, _PARALLEL)
+        }
+
+        def plain(name: str) -> str:
+            parts = name.split(".")
+            return ".".join(
+                part
+                for at, part in enumerate(parts)
+                if part != "_orig_mod" and ".".join(parts[: at + 1]) not in wrapped
+            )
+
+        self._names = {plain(name): name for name in self._live}
+
+    def state(self) -> State:
+        return {plain: self._live[name] for plain, name in self._names.items()}
+
+    def check(self, path: Path, saved: State, strict: bool) -> None:
+        if strict:
+            require_same_names(path, "dense state", set(saved), set(self._names))
+        for name, live in self.state().items():
+            if (
+                name not in saved
+                or not isinstance(live, Tensor)
+                or torch.nn.parameter.is_lazy(live)
+            ):
+                continue
+            shape = list(getattr(saved[name], "shape", [None]))
+            if shape != list(live.shape):
+                raise CheckpointError(
+                    f"{path} has {name!r} with the shape {shape}, and the model has "
+                    f"{list(live.shape)}; build the model as it was when saved"
+                )
+
+    def restore(self, saved: State) -> None:
+        state: Any = OrderedDict(
+            (name, _sharded_like(self._live[name], saved[plain]))
+            for plain, name in self._names.items()
+            if plain in saved
+        )
+        state._metadata = getattr(self._live, "_metadata", None)
+        with _without_rows(self._module):
+            self._module.load_state_dict(state, strict=False)
+
+
+class DenseOptimizer:
+    """The state is torch's, with the tables' groups kept apart and by name."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._dense = optimizer.dense if isinstance(optimizer, Optimizer) else optimizer
+        self._kind = None if self._dense is None else type(self._dense).__name__
+
+    def state(self) -> State:
+        state = self._optimizer.state_dict()
+        groups, count = state["param_groups"], len(self._dense.param_groups if self._dense else ())
+        tables = {group["name"]: group for group in groups[count:]}
+        return {**state, "param_groups": groups[:count], "tables": tables, "kind": self._kind}
+
+    def check(self, path: Path, saved: State) -> None:
+        def shape(state: State) -> str:
+            return f"{state['kind']} over {[len(its['params']) for its in state['param_groups']]}"
+
+        if (theirs := shape(saved)) != (ours := shape(self.state())):
+            raise CheckpointError(
+                f"{path} has the dense optimizer {theirs} parameters, and this one is {ours}; "
+                "build it as it was when saved, or load with no optimizer"
+            )
+
+    def restore(self, saved: State) -> None:
+        """The tables' own rates have been restored before."""
+        tables = [saved["tables"].get(name, its) for name, its in self.state()["tables"].items()]
+        groups = self._dense.param_groups if self._dense else ()
+        parameters = [parameter for group in groups for parameter in group["params"]]
+
+        def owned(parameter: Tensor, value: Any) -> Any:
+            """torch would keep a mapped tensor that is already on the parameter's device."""
+            moves = not isinstance(value, Tensor) or (value.dim() and parameter.is_cuda)
+            return _sharded_like(parameter, value if moves else value.clone())
+
+        state = {key: value for key, value in saved.items() if key not in ("tables", "kind")}
+        state["param_groups"] = [*saved["param_groups"], *tables]
+        state["state"] = {
+            number: {key: owned(parameters[number], value) for key, value in its.items()}
+            for number, its in saved["state"].items()
+        }
+        self._optimizer.load_state_dict(state)

@@ -1,0 +1,177 @@
+"""One saved table on its way into this rank's shard, from a world of any size."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from heterps.backend.cpu import owners
+from heterps.checkpoint import manifest
+from heterps.checkpoint.files import damaged
+from heterps.checkpoint.manifest import Part, SavedTable, Shard
+from heterps.checkpoint.reader import Checkpoint, Columns
+from heterps.checkpoint.tensors import Shape
+from heterps.errors import CheckpointError
+from heterps.table import rules
+from heterps.table.hash_table import HashTable
+from heterps.table.history import Link
+from heterps.table.layout import CHANGED, MARKS, SAVED, USAGE, WAITING, Column
+from heterps.table.store import Place, Store
+
+_REMOVALS = ("removed", "waiting_removed")
+
+
+class Inflow:
+    def __init__(
+        self, checkpoint: Checkpoint, saved: SavedTable, shard: HashTable, place: Place
+    ) -> None:
+        """Raises unless the table can take what was saved."""
+        self._checkpoint, self.saved, self._place = checkpoint, saved, place
+        self.store, self.index, self.table = shard._store, shard._index, shard._table
+        self.lr = self._checked_rule()
+        (rank, ranks), sources = place, len(saved.shards)
+        # Ranks own ranges of a hash, so each needs only the shards whose ranges meet its own.
+        first, end = rank * sources // ranks, -(-(rank + 1) * sources // ranks)
+        self._shards = saved.shards[first:end]
+        self._removed: list[tuple[bool, Tensor]] = []
+
+    def _misfit(self, what: str, saved: object, own: object) -> CheckpointError:
+        return CheckpointError(
+            f"{self._checkpoint.path / manifest.NAME} has table {self.saved.name!r} with {what} "
+            f"{saved}, and the model has {own}; configure the table as it was when saved"
+        )
+
+    def _checked_rule(self) -> float:
+        """Returns the rate to go on with."""
+        saved, config = self.saved, self.table.config
+        if saved.rule is None:
+            if saved.dim != config._width:
+                raise self._misfit("vectors of", saved.dim, config._width)
+            return self.table.rule.lr
+        try:
+            rule = rules.described(saved.rule)
+        except (ValueError, TypeError) as error:
+            raise damaged(self._checkpoint.path / manifest.NAME, f"is damaged: {error}") from None
+        for what, theirs, ours in (
+            ("dim", saved.dim, config.dim),
+            ("dtype", f"torch.{saved.dtype}", str(config.dtype)),
+            ("the rule", rule._kernel().name, self.store.format.rule),
+        ):
+            if theirs != ours:
+                raise self._misfit(what, theirs, ours)
+        return rule.lr
+
+    def parts(self) -> list[Part]:
+        """Removals come first, since an admitted key leaves the waiting."""
+        own = [part for shard in self._shards for part in shard.parts]
+        return sorted(own, key=lambda part: part.content not in _REMOVALS)
+
+    def _side(self, part: Part) -> Store | None:
+        """A table that admits all keys has no use for counts of waiting ones."""
+        return self.store.waiting if part.content.startswith("waiting") else self.store
+
+    def _share(self, counts: list[int]) -> int:
+        """From a count for each saved shard, what this rank is to get, or a little more."""
+        rank, ranks = self._place
+        if len(counts) == ranks:
+            return counts[rank]
+        mean = sum(counts) // ranks
+        return min(sum(counts), mean + 6 * math.isqrt(mean) + 6)
+
+    def final_rows(self, side: Store) -> int:
+        waiting = side.layout is WAITING
+        return self._share([its.waiting if waiting else its.rows for its in self.saved.shards])
+
+    def removals(self, side: Store) -> int:
+        """The slots that a partial delta leaves erased."""
+
+        def count(shard: Shard) -> int:
+            removals = (part for part in shard.parts if part.content in _REMOVALS)
+            return sum(part.count for part in removals if self._side(part) is side)
+
+        return self._share(list(map(count, self.saved.shards)))
+
+    def check(self, part: Part, columns: Columns) -> None:
+        side, config = self._side(part), self.table.config
+        if side is None or part.content in _REMOVALS:
+            return
+        path = self._checkpoint.folder / part.file.name
+        expected = {c.name: Shape(c.dtype, (part.count, c.width)) for c in side.layout.columns}
+        if self.saved.rule is None and side is self.store:
+            dtype = getattr(torch, self.saved.dtype)
+            expected = {"vector": expected["vector"]._replace(dtype=dtype)}
+        elif side is self.store and USAGE.name not in columns:  # It was saved with no policy.
+            expected.pop(USAGE.name, None)
+        if self.saved.tracked:
+            expected["changed"] = Shape(torch.bool, (part.count,))
+        for name, shape in expected.items():
+            if name not in columns or Shape.of(columns[name]) != shape:
+                raise damaged(path, f"lacks its {name}, which is {shape}")
+        if config.padding_key is not None and (columns["keys"] == config.padding_key).any():
+            raise CheckpointError(
+                f"{path} has a row for padding_key={config.padding_key} of table {config.name!r}; "
+                "configure the table as it was when saved"
+            )
+        if self.saved.rule is None and not columns["vector"].to(config.dtype).isfinite().all():
+            raise CheckpointError(f"{path} has values that overflow {config.dtype}; use float32")
+
+    def _own(self, columns: Columns) -> Columns:
+        rank, ranks = self._place
+        if len(self.saved.shards) % ranks == 0:
+            return columns
+        chosen = (owners(columns["keys"], ranks) == rank).nonzero()[:, 0]
+        return {name: column.index_select(0, chosen) for name, column in columns.items()}
+
+    def take(self, part: Part, columns: Columns) -> None:
+        """The part has been checked."""
+        if (side := self._side(part)) is None:
+            return
+        columns = self._own(columns)
+        if part.content in _REMOVALS and self.saved.whole:
+            self._removed.append((side.layout is WAITING, columns["keys"].clone()))
+            return
+        keys = side.key_list(self.index, columns["keys"].to(side.backend.device))
+        if part.content in _REMOVALS:
+            return side.erase_own(keys, recorded=False)
+        with self.store.thawed(self.index):
+            rows = side.locate_now(keys, blank=True)
+        if self.saved.rule is None:
+            values = columns["vector"].to(side.backend.device, torch.float32)
+            sources = torch.arange(len(values), dtype=torch.int32, device=values.device)
+            side.backend.assign(rows, sources, values)
+        marks = torch.zeros(keys.bound, MARKS.width, dtype=MARKS.dtype, device="cpu")
+        marks[:, CHANGED], marks[:, SAVED] = columns.get("changed", False), True
+        for column, cells in self._cells(side, columns, marks):
+            side.backend.scatter_from_host(cells, rows.numbers, side.arena.cells(column))
+
+    def _cells(
+        self, side: Store, columns: Columns, marks: Tensor
+    ) -> Iterator[tuple[Column, Tensor]]:
+        yield MARKS, marks
+        for column in side.layout.columns:
+            if column.name in columns and self.saved.rule is not None:
+                yield column, columns[column.name]
+            elif column is USAGE:  # As if the rows had just been made.
+                fresh = torch.tensor([self.saved.steps, 0], device="cpu").int()
+                yield column, fresh.repeat(len(marks), 1)
+
+    def finish(self) -> None:
+        """Sets all that is not in the rows, but for the rate."""
+        saved, (rank, ranks) = self.saved, self._place
+        self.table.seed = self.table.seed if saved.seed is None else saved.seed
+        for side in self.store.sides:
+            side.table_counts[self.index, Store.STEPS] = saved.steps
+        heirs = saved.shards[rank::ranks]
+        self.store.table_counts[self.index, Store.DROPPED] = sum(its.dropped for its in heirs)
+        self.store.table_counts[self.index, Store.EVICTED] = sum(its.evicted for its in heirs)
+
+    def join_chain(self, stamp: tuple[int, ...]) -> None:
+        its, history = self._checkpoint.manifest, self.table.history
+        history.restart()
+        earlier = its.parents if its.kind == "full" else []
+        if earlier and not self.saved.tracked:
+            history.lose_track()
+        for waiting, keys in self._removed:
+            history.removed.setdefault(waiting, []).append(keys)
+        history.link = Link(its.chain, its.number, [*earlier, its.id], bool(its.parents), stamp)

@@ -1,0 +1,186 @@
+"""heterps.load. All that can refuse a checkpoint comes before the first change to the model."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from heterps.checkpoint import manifest
+from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
+from heterps.checkpoint.files import check_size
+from heterps.checkpoint.folder import PathLike
+from heterps.checkpoint.inflow import Inflow
+from heterps.checkpoint.reader import Checkpoint, open_checkpoint
+from heterps.checkpoint.subject import Model, Subject
+from heterps.errors import CheckpointError
+from heterps.table.store import Store
+
+
+def load(
+    path: PathLike,
+    model: Model,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    strict: bool = True,
+) -> Any:
+    """Loads a checkpoint, or applies a delta, at any world size. Returns its `extra`.
+
+    All ranks call it. A checkpoint that is damaged or does not fit raises CheckpointError, and the
+    model stays as it was. Unless `strict`, tables and dense state that only one side has are left.
+    """
+    subject = Subject(model, "load()")
+    with ExitStack() as stack:
+        with subject.together():
+            check_optimizer(optimizer)
+            checkpoint = stack.enter_context(open_checkpoint(path))
+            for file in checkpoint.manifest.files():
+                check_size(checkpoint.folder, file)
+            tables = _Tables(subject, checkpoint, strict)
+            restores = _dense_restores(subject, checkpoint, optimizer, strict)
+            extra = checkpoint.extra(subject.rank, subject.world_size)
+        tables.load()
+        with subject.together():
+            for restore in restores:
+                restore()
+    return extra
+
+
+def _dense_restores(
+    subject: Subject, checkpoint: Checkpoint, optimizer: torch.optim.Optimizer | None, strict: bool
+) -> list[Callable[[], None]]:
+    """Reads and checks the dense state. Returns what will load it."""
+    its, path, restores = checkpoint.manifest, checkpoint.path / manifest.NAME, []
+    if subject.module is not None:
+        model = DenseModel(subject.module)
+        weights = checkpoint.value(its.dense, take=lambda mapped: mapped) if its.dense else {}
+        model.check(checkpoint.folder / its.dense.name if its.dense else path, weights, strict)
+        restores.append(lambda: model.restore(weights))
+    if optimizer is not None and its.optimizer:
+        dense = DenseOptimizer(optimizer)
+        state = checkpoint.value(its.optimizer, take=lambda mapped: mapped)
+        dense.check(checkpoint.folder / its.optimizer.name, state)
+        restores.append(lambda: dense.restore(state))
+    elif optimizer is not None and strict:
+        raise CheckpointError(f"{path} was saved with no optimizer; pass none, or strict=False")
+    return restores
+
+
+class _Tables:
+    def __init__(self, subject: Subject, checkpoint: Checkpoint, strict: bool) -> None:
+        self._subject, self._checkpoint = subject, checkpoint
+        self._path = checkpoint.path / manifest.NAME
+        saved = {table.name: table for table in checkpoint.manifest.tables}
+        if strict:
+            require_same_names(self._path, "tables", set(saved), set(subject.tables))
+        place = subject.rank, subject.world_size
+        self._inflows = [
+            Inflow(checkpoint, saved[name], shard, place)
+            for name, shard in subject.tables.items()
+            if name in saved
+        ]
+        self._by_store: dict[Store, list[Inflow]] = {}
+        for inflow in self._inflows:
+            self._by_store.setdefault(inflow.store, []).append(inflow)
+        self._delta = checkpoint.manifest.kind == "delta"
+
+    def load(self) -> None:
+        subject = self._subject
+        with subject.together():
+            own = self._checkpoint.manifest.id, self._problem(), self._are_empty()
+        ids, problems, empties = zip(*subject.gather(own), strict=True)
+        if len(set(ids)) > 1:
+            raise CheckpointError(
+                f"the ranks have found different checkpoints, this one at {self._path}; "
+                "give all the same folder, and let no other job save there meanwhile"
+            )
+        if problem := next(filter(None, problems), None):
+            raise CheckpointError(f"{self._path} {problem}")
+        # Empty tables can be emptied again, so their parts need not be read twice.
+        at_once = all(empties) and not self._delta
+        if not at_once:
+            subject.run(self._read(take=False, once=False))
+        with subject.together():
+            self._make_room()
+        try:
+            with subject.together():
+                self._clear()
+            subject.run(self._read(take=True, once=at_once))
+        except BaseException:
+            if at_once:
+                self._clear()
+            raise
+        with subject.together():
+            self._finish()
+
+    def _are_empty(self) -> bool:
+        return not any(
+            side.rows_of([inflow.index for inflow in inflows])
+            for store, inflows in self._by_store.items()
+            for side in store.sides
+        )
+
+    def _problem(self) -> str | None:
+        """Why a delta does not apply."""
+        delta = self._checkpoint.manifest
+        for store, inflows in self._by_store.items() if self._delta else ():
+            stamps = store.stamps()
+            for inflow in inflows:
+                link, table = inflow.table.history.link, f"table {inflow.saved.name!r}"
+                if link is None or link.chain != delta.chain:
+                    return f"is a delta, and {table} does not hold its base; load that first"
+                if link.parents[-1] not in delta.parents:
+                    where = (
+                        f"is number {delta.number} of its chain, and {table} is at {link.number}"
+                    )
+                    if delta.number <= link.number:
+                        return f"{where}; load each delta once, and in the order of saving"
+                    if delta.number == link.number + 1:
+                        return f"{where} of another branch; load the checkpoint that it follows"
+                    return f"{where}; load the deltas that come between"
+                if link.stamp != stamps[inflow.index]:
+                    return (
+                        f"is a delta, and {table} has changed since its parent; "
+                        "load the base and its deltas again"
+                    )
+        return None
+
+    def _make_room(self) -> None:
+        for store, inflows in self._by_store.items():
+            for side in store.sides:
+                side.collect_removals()
+                final = {inflow.index: inflow.final_rows(side) for inflow in inflows}
+                cleared = [inflow.index for inflow in inflows if inflow.saved.whole]
+                removals = sum(its.removals(side) for its in inflows if not its.saved.whole)
+                side.make_way(final, cleared, removals)
+
+    def _clear(self) -> None:
+        for inflow in self._inflows:  # A load that is cut short must not pass for a checkpoint.
+            inflow.table.history.restart()
+        for store, inflows in self._by_store.items():
+            store.clear([inflow.index for inflow in inflows if inflow.saved.whole])
+
+    def _read(self, take: bool, once: bool) -> Iterator[None]:
+        inflows = [inflow for inflow in self._inflows for _ in inflow.parts()]
+        parts = (part for inflow in self._inflows for part in inflow.parts())
+        for (part, columns), inflow in zip(
+            self._checkpoint.stream(parts, once), inflows, strict=True
+        ):
+            inflow.check(part, columns)
+            if take:
+                inflow.take(part, columns)
+            yield
+
+    def _finish(self) -> None:
+        for inflow in self._inflows:
+            inflow.finish()
+        rules = {
+            its.saved.name: dataclasses.replace(its.table.rule, lr=its.lr) for its in self._inflows
+        }
+        for comm in self._subject.comms:
+            comm._set_rules({name: rule for name, rule in rules.items() if name in comm._shards})
+        for store, inflows in self._by_store.items():
+            stamps = store.stamps()
+            for inflow in inflows:
+                inflow.join_chain(stamps[inflow.index])

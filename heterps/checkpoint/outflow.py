@@ -1,0 +1,96 @@
+"""Writes a store's keys and rows as parts, with memory that does not grow with the store."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heterps.backend.operands import Listing
+from heterps.checkpoint import files
+from heterps.checkpoint.parts import PartWriter
+from heterps.checkpoint.tensors import Shape
+from heterps.table.layout import CHANGED, MARKS, WAITING
+from heterps.table.store import Listed, Store
+
+# Keys that have been listed and wait for their table's part to fill, over all tables.
+_MOST_LISTED = 2**21
+
+
+class Outlet(NamedTuple):
+    """What to write of one table."""
+
+    number: int
+    """Its place in the manifest."""
+    listing: Listing
+    tracked: bool
+    """Also the marks of changed rows."""
+    removals: bool
+
+
+def write_store(writer: PartWriter, store: Store, outlets: Sequence[Outlet]) -> Iterator[None]:
+    """Yields after each part. `outlets` has an entry for each of the store's tables."""
+    for side in store.sides:
+        for listing in {outlet.listing for outlet in outlets}:
+            chosen = (its for its in side.scan(listing) if outlets[its.table].listing is listing)
+            part_rows = max(files.PIECE_BYTES // (8 + side.layout.row_bytes), 1)
+            for listed in _in_parts(chosen, part_rows):
+                _write_rows(writer, side, listed, outlets[listed.table])
+                yield
+        for table, outlet in enumerate(outlets):
+            if outlet.removals:
+                yield from _write_removals(writer, side, table, outlet.number)
+
+
+def _in_parts(found: Iterator[Listed], part_rows: int) -> Iterator[Listed]:
+    held: defaultdict[int, list[Listed]] = defaultdict(list)
+    counts: defaultdict[int, int] = defaultdict(int)
+
+    def release(table: int, whole_parts: bool) -> Iterator[Listed]:
+        _, *columns = zip(*held.pop(table), strict=True)
+        keys, rows = map(torch.cat, columns)
+        end = len(keys) - (len(keys) % part_rows if whole_parts else 0)
+        if counts.pop(table) > end:
+            held[table], counts[table] = [Listed(table, keys[end:], rows[end:])], len(keys) - end
+        for at in range(0, end, part_rows):
+            yield Listed(table, keys[at : at + part_rows], rows[at : at + part_rows])
+
+    for table, keys, rows in found:
+        held[table].append(Listed(table, keys.clone(), rows.clone()))  # Not the scan's buffers.
+        counts[table] += len(keys)
+        if counts[table] >= part_rows:
+            yield from release(table, whole_parts=True)
+        if sum(counts.values()) > _MOST_LISTED:
+            yield from release(max(counts, key=counts.__getitem__), whole_parts=False)
+    for table in list(held):
+        yield from release(table, whole_parts=False)
+
+
+def _write_rows(writer: PartWriter, side: Store, listed: Listed, outlet: Outlet) -> None:
+    count, columns = len(listed.keys), side.layout.columns
+    shapes = {"keys": Shape.of(listed.keys)}
+    shapes |= {column.name: Shape(column.dtype, (count, column.width)) for column in columns}
+    if outlet.tracked:
+        shapes["changed"] = Shape(torch.bool, (count,))
+
+    def fill(part: dict[str, Tensor]) -> None:
+        part["keys"].copy_(listed.keys)
+        for column in columns:
+            side.backend.gather_to_host(side.arena.cells(column), listed.rows, part[column.name])
+        if outlet.tracked:
+            part["changed"].copy_(side.arena.cells(MARKS)[listed.rows, CHANGED])
+
+    writer.fill(outlet.number, "waiting" if side.layout is WAITING else "rows", shapes, fill)
+
+
+def _write_removals(writer: PartWriter, side: Store, table: int, number: int) -> Iterator[None]:
+    waiting = side.layout is WAITING
+    recorded = side.tables[table].history.removed.get(waiting, ())
+    found = (Listed(table, keys, keys) for keys in recorded)
+    for _, keys, _ in _in_parts(found, max(files.PIECE_BYTES // 32, 1)):
+        keys = keys.unique().to(side.backend.device)
+        gone = keys[side.find(side.key_list(table, keys)).numbers < 0]  # Some have come back.
+        if len(gone):
+            writer.write(number, "waiting_removed" if waiting else "removed", {"keys": gone})
+        yield

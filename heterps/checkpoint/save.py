@@ -1,0 +1,223 @@
+"""heterps.save and heterps.save_delta."""
+
+import contextlib
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from heterps.backend.operands import Listing
+from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, gathered
+from heterps.checkpoint.files import File, write_file
+from heterps.checkpoint.folder import Draft, PathLike, as_path, drafting
+from heterps.checkpoint.manifest import Manifest, SavedTable, Shard, from_json, parts_folder
+from heterps.checkpoint.outflow import Outlet, write_store
+from heterps.checkpoint.parts import PartWriter
+from heterps.checkpoint.subject import Model, Subject
+from heterps.checkpoint.tree import Packed
+from heterps.errors import CheckpointError, StateError
+from heterps.table import rules
+from heterps.table.config import POLICIES
+from heterps.table.history import Link
+from heterps.table.layout import CHANGED, MARKS, SAVED
+from heterps.table.store import Table
+
+
+def save(
+    path: PathLike,
+    model: Model,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra: Any = None,
+) -> None:
+    """Writes the tables, the dense model and the optimizer to the folder `path`.
+
+    All ranks call it, with a folder that all can reach. It holds the whole of the old checkpoint
+    until it holds the whole of the new. `extra` is for `load` to return: numbers, strings, bytes,
+    tensors and arrays, in lists, tuples, sets and dictionaries.
+    """
+    _Save(model, delta=False).run(path, optimizer, extra)
+
+
+def save_delta(
+    path: PathLike,
+    model: Model,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra: Any = None,
+) -> None:
+    """As `save`, but of the tables only the rows that have changed and the keys that have gone.
+
+    It applies to the last delta, or else to the first checkpoint that the model saved or loaded,
+    and to each full checkpoint since. Each delta needs a folder of its own.
+    """
+    _Save(model, delta=True).run(path, optimizer, extra)
+
+
+def _shared_link(tables: list[Table]) -> Link | None:
+    """Tables that were saved apart may have a checkpoint in common, or none."""
+    links = [table.history.link for table in tables if table.history.link]
+    if len(links) < len(tables):
+        return None
+    common = set.intersection(*(set(link.parents) for link in links))
+    parents = [parent for parent in links[0].parents if parent in common]
+    number, has_delta = max(its.number for its in links), any(its.has_delta for its in links)
+    return Link(links[0].chain, number, parents, has_delta) if parents else None
+
+
+class _Save:
+    def __init__(self, model: Model, delta: bool) -> None:
+        self._delta = delta
+        self._subject = Subject(model, "save_delta()" if delta else "save()")
+        self._tables = [shard._table for shard in self._subject.tables.values()]
+        self._link: Link | None = None
+
+    def run(self, path: PathLike, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
+        subject = self._subject
+        with subject.together():
+            target, states = as_path(path), self._states(optimizer)
+            for side in (side for store in subject.stores for side in store.sides):
+                side.collect_removals()
+        self._agree_on_history()
+        states = gathered(states)
+        with contextlib.ExitStack() as stack:
+            with subject.together():
+                values = {name: Packed(name, state) for name, state in states.items()}
+                values = values if subject.rank == 0 else {}
+                values[f"extra-rank{subject.rank}"] = Packed("extra", extra)
+                draft = self._begin(stack, target) if subject.rank == 0 else None
+            checkpoint: str = subject.gather(draft and draft.id)[0]
+            news = subject.gather(self._write(target / parts_folder(checkpoint), values))
+            with subject.together():
+                if draft:
+                    draft.commit(self._manifest(checkpoint, news))
+        self._remember(checkpoint)
+
+    def _states(self, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+        check_optimizer(optimizer)
+        states = {}
+        if self._subject.module is not None:
+            states["dense"] = DenseModel(self._subject.module).state()
+        if optimizer is not None:
+            states["optimizer"] = DenseOptimizer(optimizer).state()
+        return states
+
+    def _agree_on_history(self) -> None:
+        link = _shared_link(self._tables)
+        own = [link and link.parents, [table.history.whole for table in self._tables]]
+        parents, wholes = zip(*self._subject.gather(own), strict=True)
+        self._link = link if all(its == parents[0] for its in parents) else None
+        for table, *whole in zip(self._tables, *wholes, strict=True):
+            if any(whole):
+                table.history.lose_track()
+        if self._delta and self._link is None:
+            raise StateError(
+                "a delta needs a parent, and these tables have not been saved or loaded together; "
+                "call heterps.save first"
+            )
+
+    def _begin(self, stack: contextlib.ExitStack, target: Path) -> Draft:
+        draft = stack.enter_context(drafting(target))
+        if self._delta and self._link and (old := draft.replaces):
+            earlier = old.chain == self._link.chain and old.number <= self._link.number
+            if earlier or old.kind == "full":
+                raise CheckpointError(
+                    f"{target} holds a checkpoint that this delta cannot stand in for; "
+                    "give each delta a folder of its own"
+                )
+        return draft
+
+    def _outlet(self, number: int) -> Outlet:
+        partial = not self._tables[number].history.whole
+        if self._delta:
+            listing = Listing.CHANGED_ROWS if partial else Listing.EVERY_ROW
+            return Outlet(number, listing, tracked=False, removals=partial)
+        # Then a job that resumes from here can still write the delta that followers wait for.
+        tracked = partial and self._link is not None and self._link.has_delta
+        return Outlet(number, Listing.EVERY_ROW, tracked, removals=tracked)
+
+    def _write(self, folder: Path, values: dict[str, Packed]) -> dict[str, Any]:
+        """Returns this rank's shards and other files, as JSON."""
+        subject = self._subject
+        outlets = {name: self._outlet(number) for number, name in enumerate(subject.tables)}
+        with PartWriter(folder, subject.rank) as writer:
+            with subject.together():
+                if not folder.is_dir():
+                    raise CheckpointError(
+                        f"rank {subject.rank} cannot see {folder}, which rank 0 has made; give "
+                        "all ranks the same path, on a file system that they share"
+                    )
+                files = {
+                    name: write_file(folder / f"{name}.safetensors", value.pieces())
+                    for name, value in values.items()
+                }
+            subject.run(
+                itertools.chain.from_iterable(
+                    write_store(writer, store, [outlets[t.config.name] for t in store.tables])
+                    for store in subject.stores
+                )
+            )
+            with subject.together():
+                shards, steps = {}, {}
+                for store in subject.stores:
+                    for table, own, waiting in zip(
+                        store.tables, store.counts(), store.waiting_counts(), strict=True
+                    ):
+                        parts = writer.parts(outlets[name := table.config.name].number)
+                        shard = Shard(own.rows, waiting, own.dropped, own.evicted, parts)
+                        shards[name], steps[name] = dataclasses.asdict(shard), own.steps
+        described = {name: dataclasses.asdict(file) for name, file in files.items()}
+        return {"shards": shards, "steps": steps, "files": described}
+
+    def _manifest(self, checkpoint: str, news: list[dict[str, Any]]) -> Manifest:
+        files = {name: File(**file) for its in news for name, file in its["files"].items()}
+        link = self._link
+        return Manifest(
+            id=checkpoint,
+            chain=link.chain if link else checkpoint,
+            tables=[self._described(number, news) for number in range(len(self._tables))],
+            kind="delta" if self._delta else "full",
+            number=link.number + 1 if link else 0,
+            parents=link.parents if link and (self._delta or link.has_delta) else [],
+            world_size=len(news),
+            dense=files.get("dense"),
+            optimizer=files.get("optimizer"),
+            extras=[files[f"extra-rank{rank}"] for rank in range(len(news))],
+        )
+
+    def _described(self, number: int, news: list[dict[str, Any]]) -> SavedTable:
+        table, outlet = self._tables[number], self._outlet(number)
+        config = table.config
+        options = ("features", "pooling", "padding_key", *POLICIES)
+        return SavedTable(
+            name=config.name,
+            dim=config.dim,
+            dtype=str(config.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            shards=[from_json(Shard, its["shards"][config.name]) for its in news],
+            rule=rules.describe(table.rule),
+            seed=table.seed,
+            steps=news[0]["steps"][config.name],
+            options={"init": repr(config.init), **{its: getattr(config, its) for its in options}},
+            whole=outlet.listing is Listing.EVERY_ROW,
+            tracked=outlet.tracked,
+        )
+
+    def _remember(self, checkpoint: str) -> None:
+        """The links go first and come back last, so that an interruption leaves no wrong one."""
+        link = self._link or Link(checkpoint, -1, [], has_delta=False)
+        restarts = self._delta or not link.parents
+        for table in self._tables:
+            table.history.link = None
+            if restarts:
+                table.history.restart()
+        for store in self._subject.stores:
+            for side in store.sides:
+                side.arena.cells(MARKS)[:, SAVED] = True
+                if restarts:
+                    side.arena.cells(MARKS)[:, CHANGED] = False
+            parents = [checkpoint] if restarts else [*link.parents, checkpoint]
+            has_delta = self._delta or link.has_delta
+            for table, stamp in zip(store.tables, store.stamps(), strict=True):
+                table.history.link = Link(link.chain, link.number + 1, parents, has_delta, stamp)

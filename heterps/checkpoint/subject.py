@@ -1,0 +1,66 @@
+"""What is being saved or loaded, and the ranks that do so together."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from heterps.comm.heter_comm import HeterComm
+from heterps.nn.base import TableModule
+from heterps.table.config import distinct_names
+from heterps.table.hash_table import HashTable
+
+Model = torch.nn.Module | HeterComm
+
+_ENDED = object()
+
+
+def _comms(model: object) -> list[HeterComm]:
+    if isinstance(model, HeterComm):
+        return [model]
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch module or a HeterComm")
+    comms = list(dict.fromkeys(m.comm for m in model.modules() if isinstance(m, TableModule)))
+    if not comms:
+        raise ValueError("model holds no heterps embedding module; use torch.save for it")
+    if len({comm._place for comm in comms}) > 1:
+        raise ValueError("model's tables are spread over different groups; give each its own path")
+    return comms
+
+
+class Subject:
+    def __init__(self, model: Model, operation: str) -> None:
+        self.comms, self._operation = _comms(model), operation
+        distinct_names("the model's tables", [name for c in self.comms for name in c._shards])
+        self.tables: dict[str, HashTable] = {
+            name: shard for comm in self.comms for name, shard in comm._shards.items()
+        }
+        self.stores = [store for comm in self.comms for store in comm._stores]
+        self.module = None if isinstance(model, HeterComm) else model
+        self.rank, self.world_size = self.comms[0]._place
+        self._exchange = self.comms[0]._exchange
+        self.comms[0]._warn_if_early()
+
+    def together(self) -> contextlib.AbstractContextManager[object]:
+        """A block that needs no peer. It raises on all ranks or on none."""
+        return self.comms[0]._together(self._operation)
+
+    def gather(self, news: Any) -> list[Any]:
+        """Each rank's news, which must be JSON."""
+        if self._exchange is None:
+            return [news]
+        with self._exchange.moving(self._operation):
+            return self._exchange.communicator._gather(news)
+
+    def run(self, work: Iterator[object]) -> None:
+        """The ranks meet after each piece of work, so that no wait grows with the tables."""
+        if self._exchange is None:
+            for _ in work:
+                pass
+            return
+        busy = True
+        while busy:
+            with self._exchange.together(self._operation) as call:
+                call.values = (next(work, _ENDED) is not _ENDED,)
+            busy = any(its for (its,) in call.answers)
