@@ -6,7 +6,7 @@ import torch
 import typer
 
 import heterps
-from heterps.cli import bench
+from heterps.cli import bench, checkpoint
 from heterps.cli.doctor import doctor
 from heterps.cli.train import train
 
@@ -18,6 +18,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(checkpoint.inspect)
+app.command()(checkpoint.verify)
+app.command()(checkpoint.diff)
+app.command()(checkpoint.export)
+app.command("import")(checkpoint.import_)
 app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 

@@ -1,0 +1,1 @@
+"""What the commands do with checkpoints, with no model. `import heterps` loads none of it."""

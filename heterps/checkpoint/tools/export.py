@@ -1,0 +1,179 @@
+"""`heterps export`: tables as Parquet files."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+import xxhash
+
+from heterps.checkpoint.files import opened, sync_folder
+from heterps.checkpoint.folder import new_id
+from heterps.checkpoint.manifest import Content
+from heterps.checkpoint.reader import Columns
+from heterps.checkpoint.tools import parquet
+from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
+from heterps.checkpoint.tools.columns import Layout, rows_in_a_piece, rule_of, width_of
+from heterps.table import rules
+
+_SUFFIX = ".parquet"
+# Few readers know float16, and Parquet has no bfloat16. float32 holds both exactly.
+_TYPES = {torch.float64: pa.float64(), torch.int32: pa.int32()}
+
+
+class Exported(NamedTuple):
+    table: str
+    rows: int
+    left_out: int
+    """Rows under the serving thresholds."""
+    waiting: int
+    removed: int
+    file: str
+
+
+def _file_names(names: Sequence[str]) -> list[str]:
+    """Distinct even where case is ignored. Readers of folders skip what starts with . or _."""
+    stems = [re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).lstrip("._-")[:100] for name in names]
+    uses = Counter(stem.lower() for stem in stems)
+
+    def distinct(name: str, stem: str) -> str:
+        if stem == name and uses[stem.lower()] == 1:
+            return stem
+        return f"{stem or 'table'}+{xxhash.xxh3_64_hexdigest(ascii(name).encode())}"
+
+    return [distinct(*pair) + _SUFFIX for pair in zip(names, stems, strict=True)]
+
+
+def _schema(layout: Layout, with_status: bool) -> pa.Schema:
+    fields = [(parquet.KEY, pa.int64())]
+    for name, shape in layout.items():
+        if name != "keys":  # Older readers fail on a null among lists of a fixed size.
+            size = -1 if with_status else shape.sizes[0]
+            fields.append((name, pa.list_(_TYPES.get(shape.dtype, pa.float32()), size)))
+    return pa.schema(fields + [(parquet.STATUS, pa.string())] * with_status)
+
+
+def _batch(schema: pa.Schema, content: Content, columns: Columns) -> pa.RecordBatch:
+    count = len(columns["keys"])
+
+    def array(field: pa.Field) -> pa.Array:
+        if field.name == parquet.KEY:
+            return pa.array(columns["keys"].numpy())
+        if field.name == parquet.STATUS:
+            return pa.repeat(parquet.STATUSES[content], count)
+        if (cells := columns.get(field.name)) is None:
+            return pa.nulls(count, field.type)
+        flat = pa.array((cells if cells.dtype in _TYPES else cells.float()).numpy().ravel())
+        if pa.types.is_fixed_size_list(field.type):
+            return pa.FixedSizeListArray.from_arrays(flat, cells.shape[1])
+        return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * cells.shape[1], flat)
+
+    return pa.RecordBatch.from_arrays(list(map(array, schema)), schema=schema)
+
+
+def _pieces(entries: Entries, names: Sequence[str] | None = None) -> Iterator[Columns]:
+    step = rows_in_a_piece(entries.layout)
+    for start in range(0, len(entries.keys), step):
+        yield entries.take(slice(start, start + step), names)
+
+
+def _served(entries: Entries, rule: rules.Rule | None, delta: bool) -> Iterator[Columns]:
+    for columns in _pieces(entries, ("keys", "vector", "clicks", "row_state")):
+        chosen: torch.Tensor | slice = slice(None)
+        if isinstance(rule, rules.Ctr):
+            chosen = rule._served(columns["clicks"], columns["row_state"], delta)
+        yield {name: columns[name][chosen] for name in ("keys", "vector")}
+
+
+def _removed(entries: Entries) -> Iterator[Columns]:
+    return ({"keys": keys} for keys in torch.from_numpy(entries.removed).split(2**20))
+
+
+def _write(chain: Chain, name: str, path: Path, serving: bool, delta: bool) -> Exported:
+    table, rows, whole = chain.tables[name], chain.entries(name), chain.is_whole(name)
+    sections: dict[Content, Iterator[Columns]] = {"rows": _pieces(rows), "removed": _removed(rows)}
+    layout, with_status = rows.layout, not whole
+    if serving:
+        rule = rule_of(table)
+        whole = whole and not (delta and isinstance(rule, rules.Ctr))
+        sections["rows"], layout = _served(rows, rule, not whole), {"vector": layout["vector"]}
+        table = dataclasses.replace(
+            table, dim=width_of(table), rule=None, seed=None, steps=0, shards=[]
+        )
+    else:
+        waiting = chain.entries(name, "waiting")
+        sections |= {"waiting": _pieces(waiting), "waiting_removed": _removed(waiting)}
+        if len(waiting.keys):
+            layout, with_status = layout | waiting.layout, True
+    notes = parquet.metadata(dataclasses.replace(table, whole=whole), chain.last.manifest)
+    schema, counts = _schema(layout, with_status).with_metadata(notes), Counter[Content]()
+    options = {"use_dictionary": [parquet.STATUS], "write_page_checksum": True}
+    with pq.ParquetWriter(path, schema, **options) as writer:
+        for content, pieces in sections.items():
+            for columns in pieces:
+                if count := len(columns["keys"]):
+                    writer.write_batch(_batch(schema, content, columns))
+                    counts[content] += count
+    with opened(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+    left_out = len(rows.keys) - counts["rows"]
+    return Exported(name, counts["rows"], left_out, counts["waiting"], counts["removed"], path.name)
+
+
+def _check_free(out: Path, one_file: bool, force: bool) -> None:
+    if not out.exists():
+        return
+    if out.is_dir() == one_file:
+        raise ValueError(f"{out} is a {'folder' if one_file else 'file'}; use another name")
+    standing = [out] if one_file else sorted(out.iterdir())
+    if foreign := [path for path in standing if not one_file and not parquet.is_export(path)]:
+        raise ValueError(f"{foreign[0]} is not part of an export; export to a new folder")
+    if standing and not force:
+        raise ValueError(f"{out} exists; replace it with --force, or use another name")
+
+
+@contextlib.contextmanager
+def _scratch(out: Path) -> Iterator[Path]:
+    """A hidden folder on the output's file system."""
+    (folder := out.parent / f".heterps-export-{new_id()}").mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def export(
+    chain: Chain, out: Path, tables: Sequence[str], *, serving: bool, delta: bool, force: bool
+) -> list[Exported]:
+    """`out` is one file if it ends in .parquet, and else a folder. It appears whole."""
+    names, one_file = choose_tables([chain.last], tables), out.suffix.lower() == _SUFFIX
+    if delta and not serving:
+        raise ValueError("--delta chooses among the rows that are served; add --serving")
+    if not names:
+        raise ValueError(f"{chain.last.path} has no tables; there is nothing to export")
+    if one_file and len(names) > 1:
+        raise ValueError(f"{out} can hold one of {names}; choose with --table, or give a folder")
+    _check_free(out, one_file, force)
+    files, target = [out.name] if one_file else _file_names(names), out.resolve()
+    with _scratch(target) as scratch:
+        (new := scratch / "new").mkdir()
+        done = [
+            _write(chain, name, new / file, serving, delta)
+            for name, file in zip(names, files, strict=True)
+        ]
+        sync_folder(new)
+        _check_free(out, one_file, force)
+        if target.is_dir():  # A rename cannot replace a folder that has files.
+            target.rename(scratch / "old")
+        (new / out.name if one_file else new).replace(target)
+        sync_folder(target.parent)
+    return done

@@ -1,0 +1,169 @@
+"""Reads Parquet files: exports with all their columns, and others' keys and vectors."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from heterps.checkpoint.manifest import Content, SavedTable
+from heterps.checkpoint.tensors import Shape
+from heterps.checkpoint.tools import parquet
+from heterps.checkpoint.tools.blocks import Block, Note, Origin
+from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_vector(kind: pa.DataType) -> bool:
+    return _is_list(kind) and pa.types.is_floating(kind.value_type)
+
+
+def _column(path: Path, schema: pa.Schema, role: str, given: str | None) -> str:
+    """The one that is given, or that has the role's name, or else the only one that could be."""
+    fits: Callable[[pa.DataType], bool] = pa.types.is_integer if role == "key" else _is_vector
+    fitting = [str(field.name) for field in schema if fits(field.type)]
+    if given is None and (role in schema.names or len(fitting) == 1):
+        given = role if role in schema.names else fitting[0]
+    if given is None or given not in fitting or schema.names.count(given) > 1:
+        found = ", ".join(f"{field.name!r} ({str(field.type)!r})" for field in schema)
+        kind = "integers" if role == "key" else "lists of floats"
+        raise ValueError(f"{path} has {found}; name one column of {kind} with --{role}-column")
+    return given
+
+
+def _refuse_any(bad: pa.Array | np.ndarray, origin: Origin, problem: str, width: int = 1) -> None:
+    if (marks := np.asarray(bad)).any():
+        row = int(marks.argmax()) // width
+        raise ValueError(f"{origin(row)}: {problem}; correct or remove the row")
+
+
+def _cells(name: str, column: pa.Array, shape: Shape, origin: Origin) -> Tensor:
+    _refuse_any(column.is_null(), origin, f"{name!r} is null")
+    if not shape.sizes:
+        return torch.from_numpy(column.to_numpy().astype(np.int64))  # uint64 keeps its bits.
+    (width,) = shape.sizes
+    ragged = np.asarray(pc.list_value_length(column)) != width
+    _refuse_any(ragged, origin, f"{name!r} does not have the table's {width} elements")
+    flat = column.flatten()
+    _refuse_any(flat.is_null(), origin, f"{name!r} has a null element", width)
+    return torch.from_numpy(flat.to_numpy().copy()).view(-1, width).to(shape.dtype)
+
+
+def _foreign_table(path: Path, file: pq.ParquetFile, name: str, vector: str) -> SavedTable | None:
+    """None if there is no row to tell the dim."""
+    kind = file.schema_arrow.field(vector).type
+    dim = getattr(kind, "list_size", None)
+    if dim is None:
+        if (first := next(file.iter_batches(1, columns=[vector]), None)) is None:
+            return None
+        if not (dim := len(first[0][0].as_py() or ())):
+            raise ValueError(f"{path}, row 0: {vector!r} is empty; correct or remove the row")
+    return SavedTable(name, dim, "float16" if kind.value_type == pa.float16() else "float32", [])
+
+
+def _check_export(path: Path, schema: pa.Schema, table: SavedTable) -> None:
+    if not table.whole:
+        raise ValueError(
+            f"{path} holds only the changes to table {table.name!r}; export its base and its "
+            "deltas together, and import that"
+        )
+    for name, shape in layout_of(table, "rows", "usage" in schema.names).items():
+        fits = pa.types.is_floating if shape.dtype.is_floating_point else pa.types.is_integer
+        kind = schema.field(name).type if schema.names.count(name) == 1 else pa.null()
+        if name != "keys" and not (_is_list(kind) and fits(kind.value_type)):
+            raise ValueError(
+                f"{path} lacks the {name!r} that it was exported with; export it again, or take "
+                "the vectors alone with --vector-column"
+            )
+
+
+def _sections(
+    batch: pa.RecordBatch, origin: Origin, with_status: bool
+) -> Iterator[tuple[Content, pa.RecordBatch, Origin]]:
+    if not with_status:
+        yield "rows", batch, origin
+        return
+    contents: tuple[Content, ...] = ("rows", "waiting")
+    known = pa.array([parquet.STATUSES[content] for content in contents])
+    codes = np.asarray(pc.index_in(batch[parquet.STATUS].cast(pa.string()), known).fill_null(-1))
+    _refuse_any(codes < 0, origin, "its status is neither 'row' nor 'waiting'")
+    for code, content in enumerate(contents):
+        if (chosen := codes == code).any():
+            yield content, batch.filter(chosen), origin[chosen]
+
+
+def _read_file(
+    path: Path, note: Note, name: str, key_column: str | None, vector_column: str | None
+) -> Iterator[Block]:
+    options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+    with pq.ParquetFile(path, **options) as file:
+        schema = file.schema_arrow
+        sources = {"keys": _column(path, schema, "key", key_column)}
+        sources["vector"] = _column(path, schema, "vector", vector_column)
+        table = None if vector_column else parquet.described_table(path, schema)
+        extras = schema.names if table else ()
+        if table:
+            _check_export(path, schema, table)
+        elif not (table := _foreign_table(path, file, name, sources["vector"])):
+            return
+        usage, with_status = "usage" in extras, parquet.STATUS in extras
+        layout = layout_of(table, "rows", usage)
+        used = [sources.get(its, its) for its in layout] + [parquet.STATUS] * with_status
+        if others := [its for its in schema.names if its not in used]:
+            note(f"left out the columns {others}")
+        if schema.field(sources["vector"]).type.value_type == pa.float64():
+            note("rounded float64 to float32")
+        where, start = f"{path}, row", 0
+        if not file.metadata.num_rows:
+            yield Block(table, {"keys": torch.arange(0)}, Origin(where, np.arange(0)))
+        for batch in file.iter_batches(rows_in_a_piece(layout), columns=used):
+            numbers = np.arange(start, start := start + len(batch))
+            for content, rows, origin in _sections(batch, Origin(where, numbers), with_status):
+                # Rows have none if it is there for the waiting keys alone.
+                has_usage = usage and rows["usage"].null_count < len(rows)
+                if content == "waiting" and not usage:
+                    raise ValueError(f"{origin(0)}: a waiting key has no 'usage'; remove the row")
+                columns = {
+                    its: _cells(sources.get(its, its), rows[sources.get(its, its)], shape, origin)
+                    for its, shape in layout_of(table, content, has_usage).items()
+                }
+                yield Block(table, columns, origin, content)
+
+
+def read_parquet(
+    files: Sequence[Path],
+    note: Note,
+    *,
+    default_name: str,
+    name: str | None = None,
+    key_column: str | None = None,
+    vector_column: str | None = None,
+) -> Iterator[Block]:
+    """Files that do not name their table are pieces of one."""
+    first = None
+    for path in files:
+        try:
+            for block in _read_file(path, note, default_name, key_column, vector_column):
+                first = first or block.table.name
+                if name is None:
+                    yield block
+                elif block.table.name == first:
+                    yield dataclasses.replace(
+                        block, table=dataclasses.replace(block.table, name=name)
+                    )
+                else:
+                    raise ValueError(
+                        f"--name cannot name both {first!r} and {block.table.name!r}; give one file"
+                    )
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(
+                f"{path} cannot be read as Parquet ({str(error)!r:.200}); write or copy it again"
+            ) from None

@@ -1,0 +1,55 @@
+"""What export and import agree on: a table's Parquet file. docs/commands.md describes it."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from heterps.checkpoint.manifest import Manifest, SavedTable, Shard, from_json
+from heterps.checkpoint.tools.columns import check_table
+
+KEY, STATUS = "key", "status"
+STATUSES = {
+    "rows": "row",
+    "waiting": "waiting",
+    "removed": "removed",
+    "waiting_removed": "waiting_removed",
+}
+
+_NOTE, _VERSION = b"heterps", 1
+_FIELDS = ("name", "dim", "dtype", "rule", "seed", "steps", "options", "whole")
+_COUNTERS = ("dropped", "evicted")
+
+
+def metadata(table: SavedTable, source: Manifest) -> dict[bytes, str]:
+    fields = {name: getattr(table, name) for name in _FIELDS}
+    fields |= {name: sum(getattr(shard, name) for shard in table.shards) for name in _COUNTERS}
+    return {_NOTE: json.dumps({"version": _VERSION, "checkpoint": source.id, **fields})}
+
+
+def is_export(path: Path) -> bool:
+    try:
+        return path.is_file() and _NOTE in (pq.read_schema(path).metadata or {})
+    except (pa.ArrowException, OSError):
+        return False
+
+
+def described_table(path: Path, schema: pa.Schema) -> SavedTable | None:
+    """With one shard, which has only the counters. None if another program wrote the file."""
+    if _NOTE not in (schema.metadata or {}):
+        return None
+    try:
+        fields = json.loads(schema.metadata[_NOTE])
+        if fields["version"] != _VERSION:
+            raise ValueError(f"it has version {fields['version']!r:.20}")
+        shard = Shard(0, **{name: fields[name] for name in _COUNTERS})
+        table = SavedTable(**{name: fields[name] for name in _FIELDS}, shards=[shard])
+        check_table(from_json(SavedTable, dataclasses.asdict(table)))
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(
+            f"{path}: its heterps metadata cannot be read ({error}); upgrade heterps, or take "
+            "the vectors alone with --vector-column"
+        ) from None
+    return table
