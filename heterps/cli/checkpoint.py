@@ -18,7 +18,7 @@ from heterps.checkpoint.tools.text import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
 
 Checkpoints = Annotated[
-    list[Path], Argument(metavar="CKPT [DELTA]...", help="A checkpoint, then its deltas in order.")
+    list[Path], Argument(metavar="CKPT", help="A checkpoint, then its deltas in order.")
 ]
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
@@ -122,7 +122,7 @@ def export(
 def import_(
     sources: Annotated[
         list[Path],
-        Argument(metavar="SOURCE...", help="Parquet, a weight matrix, or Paddle's text model."),
+        Argument(metavar="SOURCE", help="Parquet, a weight matrix, or Paddle's text model."),
     ],
     out: Annotated[Path, Argument(metavar="OUT", help="The checkpoint's folder.")],
     *,
@@ -161,7 +161,7 @@ def import_(
         int | None, Option(min=1, max=MAX_DIM, help="Paddle: the dim of rows that have -1.")
     ] = None,
 ) -> None:
-    """Make a checkpoint from Parquet, a weight matrix or Paddle's text model."""
+    """Make a checkpoint from Parquet, a matrix or a Paddle model."""
     from heterps.checkpoint.tools.sources import import_files
 
     options = {

@@ -11,8 +11,18 @@ from numpy.typing import NDArray
 
 from heterps.checkpoint.manifest import Content, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns, open_checkpoint
-from heterps.checkpoint.tools.columns import check_tables, layout_in, layout_of, read_part
+from heterps.checkpoint.tools.columns import (
+    Layout,
+    check_tables,
+    layout_of,
+    read_part,
+    rule_of,
+    width_of,
+)
 from heterps.errors import CheckpointError
+from heterps.table import snapshot
+from heterps.table.config import TableConfig
+from heterps.table.hash_table import HashTable
 
 Integers = NDArray[np.int64]
 
@@ -30,36 +40,55 @@ def repeated(keys: Integers) -> int | None:
     return int(twice[0]) if len(twice) else None
 
 
+def _has_usage(checkpoint: Checkpoint, table: SavedTable) -> bool:
+    if parts := table.parts("rows"):
+        return "usage" in read_part(checkpoint, table, parts[0])
+    return any(table.options.get(name) is not None for name in ("ttl_steps", "max_rows"))
+
+
+def _as_loaded(columns: Columns, saved: SavedTable, last: SavedTable, layout: Layout) -> Columns:
+    """A base may have been imported, or saved with no policy. A load then starts what it lacks."""
+    if missing := layout.keys() - columns.keys():
+        fresh = {"usage": torch.tensor([[saved.steps, 0]], device="cpu").int()}
+        if missing - {"usage"} and (rule := rule_of(last)):
+            trial = HashTable(TableConfig(last.name, last.dim, rule=rule), device="cpu")
+            vector = torch.zeros(1, width_of(last), device="cpu")
+            trial.assign(torch.arange(1, device="cpu"), vector)
+            fresh |= snapshot.take(trial._store, trial._index)
+        columns |= {name: fresh[name].expand(len(columns["keys"]), -1) for name in missing}
+    if any(columns[name].shape[1:] != shape.sizes for name, shape in layout.items()):
+        raise CheckpointError(
+            f"table {last.name!r} changes its dim or rule along the chain; use other checkpoints"
+        )
+    return columns
+
+
 class Entries:
     """A table's rows, or its waiting keys. Only keys take memory; the rest stays in its files."""
 
     def __init__(self, layers: list[tuple[Checkpoint, SavedTable]], content: Content) -> None:
+        self.layout = layout_of(last := layers[-1][1], content, _has_usage(*layers[-1]))
         self._parts: list[Columns] = []
         kept: list[bool] = []
         for checkpoint, table in layers:
-            removals = [] if table.whole else table.parts(_REMOVALS[content])
-            for part in removals + table.parts(content):
+            for part in [] if table.whole else table.parts(_REMOVALS[content]):
                 self._parts.append(read_part(checkpoint, table, part))
-                kept.append(part.content == content)
-        filled = list(itertools.compress(self._parts, kept))
-        checkpoint, table = layers[-1]
-        self.layout = layout_of(table, content, any("usage" in its for its in filled))
-        if any(layout_in(its) != self.layout for its in filled):
-            raise CheckpointError(
-                f"the rows of table {table.name!r} do not all have the same columns in the files "
-                f"up to {checkpoint.path}; load them, and save a full checkpoint"
-            )
+                kept.append(False)
+            for part in table.parts(content):
+                columns = read_part(checkpoint, table, part)
+                self._parts.append(_as_loaded(columns, table, last, self.layout))
+                kept.append(True)
 
         keys = joined([its["keys"].numpy() for its in self._parts])
         counts = np.array([len(its["keys"]) for its in self._parts], np.int64)
         self._starts = np.concatenate([[0], counts.cumsum()])
         places = keys.argsort(kind="stable")
         keys = keys[places]
-        last = np.ones(len(keys), bool)  # A key's last mention decides.
-        last[:-1] = keys[1:] != keys[:-1]
+        final = np.ones(len(keys), bool)  # A key's last mention decides.
+        final[:-1] = keys[1:] != keys[:-1]
         present = np.array(kept, bool).repeat(counts)[places]
-        self.keys, self._places = keys[last & present], places[last & present]
-        self.removed = keys[:0] if layers[0][1].whole else keys[last & ~present]
+        self.keys, self._places = keys[final & present], places[final & present]
+        self.removed = keys[:0] if layers[0][1].whole else keys[final & ~present]
         """With no base under the deltas, the keys that they remove from it."""
 
     def take(self, which: slice | Integers, names: Collection[str] | None = None) -> Columns:
@@ -76,7 +105,7 @@ class Entries:
             targets = order[bounds[part] : bounds[part + 1]]
             rows = torch.from_numpy(places[targets] - self._starts[part])
             for name, cells in taken.items():
-                cells[torch.from_numpy(targets)] = self._parts[part][name].index_select(0, rows)
+                cells[torch.from_numpy(targets)] = self._parts[part][name][rows].to(cells.dtype)
         return taken
 
 

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
+from heterps.backend.cpu import owners
 from heterps.checkpoint.files import damaged
 from heterps.checkpoint.manifest import NAME, Part, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns
@@ -30,20 +29,9 @@ def _noting(problems: list[str]) -> Iterator[None]:
         problems.append(str(error))
 
 
-def owners(keys: Integers, world_size: int) -> Integers:
-    """`owner_of` in csrc/common/hash.h."""
-    x = keys.view(np.uint64)
-    for _ in range(2):
-        x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-        x ^= x >> 31
-    high = (x >> 32) * world_size + ((x & 0xFFFFFFFF) * world_size >> 32)
-    return np.asarray(high >> 32, np.int64)
-
-
 def _checked_part(checkpoint: Checkpoint, table: SavedTable, rank: int, part: Part) -> Columns:
     path, columns = checkpoint.folder / part.file.name, read_part(checkpoint, table, part)
-    keys = columns["keys"].numpy()
+    keys = columns["keys"]
     if bad := first_not_finite(columns):
         key = shown_key(int(keys[bad[1]]))
         raise damaged(path, f"has a value that is not finite in the {bad[0]} of key {key}")
