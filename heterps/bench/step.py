@@ -9,18 +9,25 @@ from torch import Tensor
 
 import heterps
 from heterps.bench import baselines
-from heterps.bench.timing import BATCHES, median_us, medians_us, require_close, times_us
+from heterps.bench.timing import (
+    BATCHES,
+    WrongAnswerError,
+    median_us,
+    medians_us,
+    require_close,
+    times_us,
+)
 from heterps.bench.workloads import REFERENCE_GB_S, Workload, scramble
 
 _STEPS = 100
 _BASELINE_STEPS = 16
 _NEW_SHARE = 10  # One distinct key in this many is new.
-_EAGER_RATIO, _EAGER_US, _NEW_KEYS_RATIO = 1.15, 500.0, 1.25
+_EAGER_RATIO, _EAGER_US, _NEW_KEYS_RATIO, _POLICIES_RATIO = 1.15, 500.0, 1.25, 1.3
 
 
 @dataclass
 class StepResult:
-    """Times are microseconds a step. `new_keys_us` is replayed where `replay_us` is."""
+    """Times are microseconds a step. The two after `replay_us` are replayed where it is."""
 
     workload: str
     keys: int
@@ -29,6 +36,9 @@ class StepResult:
     eager_us: float
     replay_us: float | None
     new_keys_us: float
+    policies_us: float
+    admitted_a_step: float
+    evicted_a_step: float
     torch_us: float
     fbgemm_us: float | None
     targets_us: dict[str, float]
@@ -38,12 +48,19 @@ class StepResult:
 class _Subject:
     """The workload's module, filled from `weights`, with a fixed output gradient."""
 
-    def __init__(self, workload: Workload, weights: Tensor, generator: torch.Generator) -> None:
+    def __init__(
+        self, workload: Workload, weights: Tensor, generator: torch.Generator, policed: bool = False
+    ) -> None:
         self.workload, device = workload, weights.device
         tables = len(workload.rows)
         configs = [
             heterps.TableConfig(
-                f"t{t}", workload.dim, features=workload.features[t::tables], rule=workload.rule
+                f"t{t}",
+                workload.dim,
+                features=workload.features[t::tables],
+                rule=workload.rule,
+                admit_after=2 if policed else 1,
+                max_rows=workload.most_rows(t) if policed else None,
             )
             for t in range(tables)
         ]
@@ -108,8 +125,12 @@ class _Subject:
 
         return replay
 
-    def size(self) -> int:
-        return sum(int(table["rows"]) for table in self.module.comm.stats()["tables"].values())
+    def runner(self, example: Tensor) -> Callable[[Tensor], object]:
+        """A step on some keys: replayed on a GPU, and else eager."""
+        return self.replayer(example) if example.is_cuda else lambda k: self.step(self.batch(k))
+
+    def counts(self, name: str) -> list[int]:
+        return [int(table[name]) for table in self.module.comm.stats()["tables"].values()]
 
 
 def _with_new_keys(workload: Workload, step: int, generator: torch.Generator) -> tuple[Tensor, int]:
@@ -125,11 +146,41 @@ def _new_keys_us(
 ) -> float:
     """The mean, so that growth counts."""
     batches = [_with_new_keys(subject.workload, step, generator) for step in range(_STEPS)]
-    before = subject.size()
+    before = sum(subject.counts("rows"))
     times = times_us(lambda step: run(batches[step][0]), _STEPS, generator.device)
-    added, new = subject.size() - before, sum(count for _, count in batches)
+    added, new = sum(subject.counts("rows")) - before, sum(count for _, count in batches)
     require_close("the count of new rows", torch.tensor(added), torch.tensor(new), 0)
     return statistics.fmean(times)
+
+
+def _with_returning_keys(workload: Workload, step: int, generator: torch.Generator) -> Tensor:
+    """As `_with_new_keys`, but each new key comes in two batches running, and so is admitted."""
+    touched, restore = workload.draw(generator).unique(return_inverse=True)
+    new = touched[::_NEW_SHARE].clone()
+    rows = new.new_tensor(workload.rows)
+    starts = (rows.cumsum(0) - rows)[torch.searchsorted(rows.cumsum(0), new, right=True)]
+    place = torch.arange(len(new), device=new.device) - torch.searchsorted(new, starts)
+    touched[::_NEW_SHARE] = starts + place + (1 + (step + place % 2) // 2) * sum(workload.rows)
+    return scramble(touched[restore])
+
+
+def _policies(
+    workload: Workload, weights: Tensor, generator: torch.Generator
+) -> tuple[float, float, float]:
+    """The mean step while full tables admit and evict, and how many rows come and go in one."""
+    subject = _Subject(workload, weights, generator, policed=True)
+    batches = [_with_returning_keys(workload, step, generator) for step in range(BATCHES + _STEPS)]
+    subject.step(subject.batch(batches[0]))
+    run = subject.runner(batches[0])
+    for keys in batches[1:BATCHES]:
+        run(keys)
+    before = [sum(subject.counts(name)) for name in ("rows", "evicted")]
+    times = times_us(lambda step: run(batches[BATCHES + step]), _STEPS, generator.device)
+    rows, evicted = subject.counts("rows"), sum(subject.counts("evicted")) - before[1]
+    subject.module.comm.close()
+    if not evicted or any(count > workload.most_rows(t) for t, count in enumerate(rows)):
+        raise WrongAnswerError(f"{evicted} rows were evicted, and the tables have {rows}")
+    return statistics.fmean(times), (sum(rows) - before[0] + evicted) / _STEPS, evicted / _STEPS
 
 
 def _targets_us(
@@ -143,6 +194,7 @@ def _targets_us(
         "replay": workload.target_us * REFERENCE_GB_S / bandwidth_gb_s,
         "eager": max(_EAGER_RATIO * replay_us, _EAGER_US),
         "new_keys": _NEW_KEYS_RATIO * replay_us,
+        "policies": _POLICIES_RATIO * replay_us,
     }
 
 
@@ -158,18 +210,22 @@ def measure(workload: Workload, device: torch.device, bandwidth_gb_s: float) -> 
     runs = [lambda i: subject.step(batches[i]), *filter(None, [fbgemm])]
     eager_us, *others = medians_us(runs, _STEPS, device)
     replay_us, fbgemm_us = None, others[0] if others else None
+    run = subject.runner(batches[0].values())
     if device.type == "cuda":
-        replay = subject.replayer(batches[0].values())
-        replay_us = median_us(lambda i: replay(batches[i].values()), _STEPS, device)
-        new_keys_us = _new_keys_us(subject, replay, generator)
-    else:
-        new_keys_us = _new_keys_us(subject, lambda k: subject.step(subject.batch(k)), generator)
+        replay_us = median_us(lambda i: run(batches[i].values()), _STEPS, device)
+    new_keys_us = _new_keys_us(subject, run, generator)
     subject.module.comm.close()
+    policies_us, admitted, evicted = _policies(workload, weights, generator)
     torch_step = baselines.torch_step(workload, weights, numbers, subject.grad)
 
     distinct = statistics.fmean(len(batch.unique()) for batch in numbers)
     targets = _targets_us(workload, bandwidth_gb_s, replay_us, fbgemm_us)
-    measured = {"replay": replay_us or 0.0, "eager": eager_us, "new_keys": new_keys_us}
+    measured = {
+        "replay": replay_us or 0.0,
+        "eager": eager_us,
+        "new_keys": new_keys_us,
+        "policies": policies_us,
+    }
     return StepResult(
         workload=workload.name,
         keys=len(numbers[0]),
@@ -178,6 +234,9 @@ def measure(workload: Workload, device: torch.device, bandwidth_gb_s: float) -> 
         eager_us=eager_us,
         replay_us=replay_us,
         new_keys_us=new_keys_us,
+        policies_us=policies_us,
+        admitted_a_step=admitted,
+        evicted_a_step=evicted,
         torch_us=median_us(torch_step, _BASELINE_STEPS, device),
         fbgemm_us=fbgemm_us,
         targets_us=targets,

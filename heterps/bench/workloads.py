@@ -58,6 +58,10 @@ class Workload:
         """The rows of all the tables are numbered in one sequence."""
         return range(sum(self.rows[:table]), sum(self.rows[: table + 1]))
 
+    def most_rows(self, table: int) -> int:
+        """A `max_rows` that the table has reached, unless one batch has more keys for it."""
+        return max(self.rows[table], self.batch * self.bag_lengths[table])
+
     def lengths(self, device: torch.device) -> Tensor:
         each = torch.tensor(self.bag_lengths, dtype=torch.int32, device=device)
         return each.repeat_interleave(self.batch)

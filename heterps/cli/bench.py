@@ -6,6 +6,7 @@ import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -16,6 +17,7 @@ from rich.table import Table
 import heterps
 from heterps.backend import resolve_device
 from heterps.bench import allreduce as allreduce_bench
+from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import step as step_bench
 from heterps.bench import table as table_bench
 from heterps.bench.local_ranks import ask_for_queues, on_local_ranks
@@ -123,6 +125,24 @@ def table(
         results = [table_bench.measure(dim, rows, chosen) for dim in dims or table_bench.DIMS]
     units = "The last five lines are in billions of keys a second."
     _report({"device": device_name(chosen)}, results, units, as_json)
+
+
+@app.command()
+def checkpoint(
+    folder: Annotated[
+        Path, typer.Argument(exists=True, file_okay=False, help="On the disk to be measured.")
+    ] = Path(),
+    rows: Annotated[int, typer.Option(min=1)] = checkpoint_bench.ROWS,
+    dim: Annotated[int, typer.Option(min=1)] = checkpoint_bench.DIM,
+    device: DeviceOption = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="The default is torch's.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time saving and loading a table, beside the disk's sequential rates."""
+    with _using(device, threads or torch.get_num_threads()) as chosen:
+        result = checkpoint_bench.measure(rows, dim, folder, chosen)
+    units = "Rates are GB a second, and shares are of the disk's."
+    _report({"device": device_name(chosen)}, [result], units, as_json)
 
 
 @app.command()

@@ -24,6 +24,7 @@ def test_bench_step_reports_each_workload(device):
     assert [result["workload"] for result in report["results"]] == ["sequence", "multihot", "cpu16"]
     assert [result["keys"] for result in report["results"]] == [2100, 16 * 214, 8 * 26]
     assert all((r["replay_us"] is None) == (device == "cpu") for r in report["results"])
+    assert all(r["admitted_a_step"] > 0 < r["evicted_a_step"] for r in report["results"])
 
 
 def test_bench_step_times_nothing_if_the_answer_is_wrong(monkeypatch):
@@ -38,6 +39,18 @@ def test_bench_table_runs_at_half_load(device):
     ]
     assert (result["dim"], result["keys_a_call"], result["load_factor"]) == (16, 125, 0.5)
     assert "assign new" in invoke(f"bench table 16 --rows 4000 --device {device}")
+
+
+def test_bench_checkpoint_reports_shares_and_leaves_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("heterps.bench.checkpoint._BLOCK_BYTES", 2**16)
+    command = f"bench checkpoint {tmp_path} --rows 3000 --dim 4 --device {device} --json"
+    (result,) = json.loads(invoke(command))["results"]
+    assert 3000 * (8 + 4 * 4 + 4) < result["bytes"] < 90_000
+    assert result["load_share"] == pytest.approx(result["load"] / result["disk_read"])
+    monkeypatch.setattr(heterps, "load", lambda path, table: None)
+    with pytest.raises(WrongAnswerError, match="differs"):
+        invoke(command)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_unknown_workload_is_named():
