@@ -9,6 +9,7 @@ import torch
 
 import heterps
 from heterps.backend.structs import LATE
+from heterps.table import snapshot
 
 TESTS = Path(__file__).parent
 
@@ -17,6 +18,12 @@ def rows_of(module, table):
     """A table's keys and vectors, through the module's state_dict."""
     state = module.state_dict()
     return state[f"tables.{table}.keys"], state[f"tables.{table}.vector"].float()
+
+
+def table_state(holder, table=None):
+    """This rank's tensors of one table, as `state_dict()` names them. It takes any holder of it."""
+    shard = holder if table is None else getattr(holder, "comm", holder)._shard(table)
+    return snapshot.take(shard._store, shard._index)
 
 
 def copied_state(model):
@@ -67,12 +74,16 @@ def rank_7_was_late(errand):
     return LATE | (7 + 1) << 3 | errand << 24
 
 
+POLICY = {"admit_after": 2, "max_rows": 700, "ttl_steps": 9}
+
+
 class ClickModel(torch.nn.Module):
     """Two stores, a table that two features share, mean pooling, and a dense layer."""
 
-    def __init__(self, device, rule=None, seed=0, dtype=torch.float32, **place):
+    def __init__(self, device, rule=None, seed=0, dtype=torch.float32, policy=None, **place):
         super().__init__()
         options = {"rule": rule or heterps.rules.Adagrad(initial_accumulator=0.1), "dtype": dtype}
+        options |= policy or {}
         tables = [
             heterps.TableConfig("user", 4, **options),
             heterps.TableConfig("item", 8, features=["item", "history"], pooling="mean", **options),

@@ -33,14 +33,18 @@ def owner(key, world_size):
     return mix(mix(key & MASK)) * world_size >> 64
 
 
-def initial_row(config, seed, key):
-    """The formula that docs/architecture.md gives, for Uniform."""
-    if isinstance(config.init, Constant):
-        return np.full(config.dim, config.init.value)
+def row_words(config, seed, key, columns):
+    """The random words that docs/architecture.md gives."""
     digest = hashlib.blake2b(f"{seed}:{config.name}".encode(), digest_size=8).digest()
     table_seed = int.from_bytes(digest, "little")
     stream = np.uint64(mix(mix((key + table_seed) & MASK) ^ table_seed))
-    words = mix(stream + np.uint64(0x9E3779B97F4A7C15) * np.arange(1, config.dim + 1, dtype="u8"))
+    return mix(stream + np.uint64(0x9E3779B97F4A7C15) * np.arange(1, columns + 1, dtype="u8"))
+
+
+def initial_row(config, seed, key):
+    if isinstance(config.init, Constant):
+        return np.full(config.dim, config.init.value)
+    words = row_words(config, seed, key, config.dim)
     share = (words >> 40).astype("f4") / np.float32(2**24)
     low, high = config.init.low, config.init.high
     return (np.float32(low) + np.float32(high - low) * share).astype("f8")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ClickModel, assert_same_bits, click_batch, copied_state, train
+from helpers import POLICY, ClickModel, assert_same_bits, click_batch, copied_state, train
 
 import heterps
 from heterps.table.store import Store
@@ -77,6 +77,49 @@ def test_replays_match_eager_steps_through_growth_and_a_schedule(gpu, clip, look
     after = model.emb.comm.stats()["tables"]["item"]
     assert after["growths"] > before["growths"]
     assert after["rehashes"] > before["rehashes"]
+
+
+@pytest.mark.parametrize(("clip", "lookups"), [(False, 1), (True, 2)])
+def test_replays_admit_and_evict_as_eager_steps_do_and_leave_a_delta(gpu, clip, lookups, tmp_path):
+    model, twin, follower = (ClickModel(gpu, policy=POLICY) for _ in range(3))
+    optimizer, static = model.optimizer(), fresh_batch(0, gpu)
+    graph = captured(stepper(model, optimizer, clip, lookups), static)
+    eager = stepper(twin, twin.optimizer(), clip, lookups)
+    eager(static)
+    for number in range(1, 200):
+        if number == 9:
+            heterps.save(tmp_path / "base", model)
+        refill(static, fresh_batch(number // 2, gpu))
+        eager(static)
+        optimizer.prepare_replay()
+        graph.replay()
+    assert_same_bits(model.state_dict(), twin.state_dict())
+    stats = model.emb.comm.stats()["tables"]["item"]
+    assert stats["evicted"] > 10 * stats["rows"] > 0
+    assert stats["rehashes"] > 2
+    heterps.save_delta(tmp_path / "delta", model)
+    for name in ("base", "delta"):
+        heterps.load(tmp_path / name, follower)
+    assert_same_bits(follower.state_dict(), model.state_dict())
+
+
+def test_replays_of_ctr_rows_match_eager_steps(gpu):
+    config = heterps.TableConfig("user", 8, rule=heterps.rules.Ctr(), pooling="cvm")
+    modules = [heterps.EmbeddingBagCollection([config], device=gpu) for _ in range(2)]
+    optimizers, keys = list(map(heterps.Optimizer, modules)), torch.arange(500, device=gpu) % 9
+
+    def step(which):
+        modules[which]({"user": keys}, click=keys % 2).values().square().mean().backward()
+        optimizers[which].step()
+
+    graph = captured(step, 0)
+    step(1)
+    for _ in range(5):
+        keys += 2
+        optimizers[0].prepare_replay()
+        graph.replay()
+        step(1)
+    assert_same_bits(*map(copied_state, modules))
 
 
 def test_a_replay_with_no_room_is_flagged_and_can_be_repeated(gpu):
@@ -162,8 +205,9 @@ def test_a_table_collected_during_a_capture_does_not_spoil_it(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_steady_step_does_not_wait(gpu, monkeypatch):
-    model, batch = ClickModel(gpu), fresh_batch(0, gpu)
+@pytest.mark.parametrize("policy", [None, POLICY], ids=["plain", "policed"])
+def test_a_steady_step_does_not_wait(gpu, monkeypatch, policy):
+    model, batch = ClickModel(gpu, policy=policy), fresh_batch(0, gpu)
     step = stepper(model, model.optimizer(torch.optim.Adam, fused=True), clip=True)
     step(batch)
     torch.cuda.synchronize()  # A step is steady once its rows exist.

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ClickModel, assert_same_bits, copied_state
+from helpers import POLICY, ClickModel, assert_same_bits, copied_state
 from jobs import on_ranks
 
 import heterps
@@ -14,8 +14,8 @@ def keys_for(job, number, samples=300):
 
 
 class Loop:
-    def __init__(self, job, clips=False, lookups=1):
-        self.model = ClickModel("cuda", group=job.group)
+    def __init__(self, job, clips=False, lookups=1, policy=None):
+        self.model = ClickModel("cuda", policy=policy, group=job.group)
         self.optimizer = self.model.optimizer(fused=True)
         self.keys, self.clips, self.lookups = keys_for(job, 0), clips, lookups
 
@@ -40,7 +40,7 @@ class Loop:
 
 @on_one_node
 def test_replays_have_the_bits_of_eager_steps_through_growth(job):
-    for options in ({}, {"clips": True, "lookups": 2}):
+    for options in ({}, {"clips": True, "lookups": 2}, {"policy": POLICY}):
         eager, replayed = Loop(job, **options), Loop(job, **options)
         eager.step()
         graph = replayed.captured()

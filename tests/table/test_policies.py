@@ -1,0 +1,165 @@
+"""Admission, expiry and eviction in tables without autograd."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_bits, table_state
+from oracle import AWKWARD_KEYS
+from row_oracle import PolicedOracle
+
+import heterps
+from heterps import HashTable, TableConfig, rules
+
+pytestmark = pytest.mark.usefixtures("row_order")
+
+POLICIES = [
+    {"admit_after": 3},
+    {"ttl_steps": 2},
+    {"ttl_steps": 17, "admit_after": 2},
+    {"max_rows": 1},
+    {"max_rows": 100},
+    {"max_rows": 70, "eviction": "lfu"},
+    {"max_rows": 64, "eviction": "lfu", "ttl_steps": 5, "admit_after": 2},
+]
+
+
+def push(table, keys):
+    table.push(torch.tensor(keys), torch.ones(len(keys), table.config.dim))
+
+
+def keys_of(table):
+    return table.export()[0].tolist()
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
+def test_drifting_keys_give_the_oracles_rows_and_counts(device, policy):
+    config = TableConfig("t", 4, **policy)
+    table, oracle = HashTable(config, device=device), PolicedOracle(config)
+    for step in range(40):
+        keys = ((torch.rand(60) ** 3 * 300).long() + 5 * step).tolist() + AWKWARD_KEYS[step % 7 :]
+        np.testing.assert_allclose(table.pull(torch.tensor(keys)).cpu(), oracle.pull(keys), 0, 2e-5)
+        grads = torch.randn(len(keys), 4)
+        table.push(torch.tensor(keys), grads)
+        oracle.push(keys, grads)
+        oracle.assert_state(table_state(table))
+    stats = table.stats()
+    assert (stats["evicted"], stats["waiting"]) == (oracle.evicted, len(oracle.waiting))
+    assert stats["evicted"] or stats["waiting"]
+
+
+@pytest.mark.parametrize("eviction", ["lru", "lfu"])
+def test_large_tables_of_one_store_evict_exactly_the_oracles_victims(device, eviction):
+    """Many rows tie in age and count, and each table has several tiles of them."""
+    configs = [
+        TableConfig(f"t{most}", 1, rule=rules.SGD(), max_rows=most, eviction=eviction, ttl_steps=3)
+        for most in (9000, 5, 10**6, 2500)
+    ]
+    comm, oracles = heterps.HeterComm(configs, device=device), list(map(PolicedOracle, configs))
+    for size in (12_000, 500, 500, 500, 700, 3000):
+        for oracle in oracles:
+            keys = torch.randint(40_000, (min(size, 2 * oracle.config.max_rows),))
+            comm.push_sparse(oracle.config.name, keys, torch.ones(len(keys), 1))
+            oracle.push(keys.tolist(), torch.ones(len(keys), 1))
+    assert len(comm._stores) == 1
+    for oracle in oracles:
+        oracle.assert_state(table_state(comm, oracle.config.name))
+        assert oracle.evicted
+
+
+def test_a_key_reads_zeros_until_the_end_of_the_step_that_admits_it(device):
+    table = HashTable(TableConfig("t", 2, admit_after=3), device=device)
+    initial = HashTable(TableConfig("t", 2), device=device).pull(torch.tensor([7]))
+    for _ in range(5):  # Reading does not count.
+        assert not table.pull(torch.tensor([7, 7, 7])).any()
+    push(table, [7, 7])
+    assert (len(table), table.stats()["waiting"]) == (0, 1)
+    push(table, [7])
+    assert (len(table), table.stats()["waiting"]) == (1, 0)
+    assert_same_bits(table.pull(torch.tensor([7])), initial)
+
+
+def test_erase_clear_and_assign_end_a_keys_wait(device):
+    comm = heterps.HeterComm([TableConfig("t", 2, admit_after=2)], device=device)
+    table = comm._shard("t")
+    push(table, [1, 2, 3])
+    table.erase(torch.tensor([1]))
+    table.assign(torch.tensor([2]), torch.ones(1, 2))
+    assert table_state(table)["waiting_keys"].tolist() == [3]
+    push(table, [1])
+    assert keys_of(table) == [2]
+    comm.clear("t")
+    push(table, [1, 3])
+    assert keys_of(table) == []
+
+
+def test_expiry_comes_in_batches_and_shrink_does_not_wait_for_one(device):
+    table = HashTable(TableConfig("t", 2, ttl_steps=80), device=device)
+    push(table, [1])
+    push(table, [2])
+    for _ in range(80):
+        push(table, [0])
+    assert keys_of(table) == [0, 1, 2]
+    table.shrink()
+    assert (keys_of(table), table.stats()["steps"]) == ([0, 2], 82)
+    for _ in range(8):
+        push(table, [0])
+    assert keys_of(table) == [0]
+
+
+def test_a_frozen_table_neither_counts_nor_loses_rows(device):
+    config = TableConfig("t", 2, admit_after=2, max_rows=4, ttl_steps=1)
+    comm = heterps.HeterComm([config], device=device)
+    comm.build_ps("t", torch.arange(10), torch.ones(10, 2))
+    comm.freeze("t")
+    before = table_state(comm, "t")
+    for _ in range(3):
+        push(comm._shard("t"), [20, 20])
+    comm.shrink()
+    assert_same_bits(table_state(comm, "t"), before)
+    comm.freeze("t", False)
+    comm.shrink()
+    assert comm.size("t") == 4
+
+
+def test_freed_rows_are_reused_and_waiting_keys_are_bounded(device):
+    table = HashTable(TableConfig("t", 8, admit_after=2, max_rows=2000), device=device)
+    sizes = []
+    for step in range(400):
+        twice, once = torch.arange(100) + 100 * step, -1 - torch.arange(100) - 100 * step
+        table.push(torch.cat((twice, twice, once)), torch.ones(300, 8))
+        sizes += [table.stats()] if step % 100 == 99 else []
+    assert all(1900 < its["rows"] <= 2000 and 1900 < its["waiting"] <= 2000 for its in sizes)
+    assert len({its["capacity"] for its in sizes}) == 1
+    assert sizes[-1]["bytes"] < 1.1 * sizes[0]["bytes"]
+    assert sizes[-1]["rehashes"] > sizes[0]["rehashes"]
+
+
+def test_a_copy_goes_on_alike_with_its_counts(device):
+    table = HashTable(TableConfig("t", 2, admit_after=2, max_rows=9, eviction="lfu"), device=device)
+    batches = torch.randint(30, (8, 12)).tolist()
+    for keys in batches[:4]:
+        push(table, keys)
+    twin = copy.deepcopy(table)
+    for keys in batches[4:]:
+        push(table, keys)
+        push(twin, keys)
+    assert_same_bits(table_state(twin), table_state(table))
+
+
+def test_order_survives_the_wrap_of_the_stored_step(device):
+    table = HashTable(TableConfig("t", 2, max_rows=3, ttl_steps=4), device=device)
+    table._store.table_counts[0, table._store.STEPS] = 2**32 - 3
+    for key in range(6):
+        push(table, [key])
+        assert keys_of(table) == list(range(max(key - 2, 0), key + 1))
+
+
+def test_more_tables_than_one_sweep_takes(device):
+    configs = [TableConfig(f"t{n}", 1, max_rows=2 + n % 2) for n in range(1030)]
+    module = heterps.EmbeddingBagCollection(configs, device=device)
+    module({config.name: torch.arange(5) for config in configs}).values().sum().backward()
+    heterps.Optimizer(module).step()
+    rows = [its["rows"] for its in module.comm.stats()["tables"].values()]
+    assert (len(module.comm._stores), rows) == (2, [config.max_rows for config in configs])
