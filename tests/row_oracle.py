@@ -59,7 +59,7 @@ class PolicedOracle(OracleTable):
             step, count = usage[key]
             return count if config.eviction == "lfu" else 0, step, mix(key & MASK)
 
-        surplus = left - (most - most // 32) if left > most else 0
+        surplus = left - (most - most // 16) if left > most else 0
         return expired | set(sorted(free - expired, key=order)[:surplus])
 
     def assign(self, keys, values):

@@ -12,7 +12,6 @@
 
 namespace heterps {
 
-using u8 = unsigned char;
 using i16 = short;
 using u16 = unsigned short;
 using i32 = int;

@@ -67,7 +67,7 @@ HPS_FN i32 admit_key(const Store& store, i64 key, i32 table, i64 ticket) {
   }
   const i32 row = store.free_rows[ticket];
   place_key(store.slots, store.slot_count, key, table, row);
-  *cell<Marks>(store, kMarks, row) = {1, 0};
+  *cell<Marks>(store, kMarks, row) = {true, false};
   if (store.columns[kUsage]) {
     clear_usage(store, table, row);
     *cell<i64>(store, kKeys, row) = key;

@@ -47,6 +47,11 @@ struct CountOp {
     use_row(store, table, row, count);
     mark_changed(store, row);
   }
+  // Admission may run while the step's update does, and a fault must not stop that halfway.
+  HPS_FN Store beside_update(Store store) const {
+    store.fault.word = store.fault.mirror = &target.store->counts->shortage;
+    return store;
+  }
   HPS_FN bool admits(const Store& store, i64 i) const {
     return totals[i] && totals[i] >= store.tables[target.list.tables[i]].admit_after;
   }
@@ -78,7 +83,7 @@ struct Order {
 
 // A sweep reads all of a table's rows, so it removes many: an eviction frees this share of
 // max_rows, and expiry is checked this many times in ttl_steps.
-constexpr i64 kEvictedShare = 32;
+constexpr i64 kEvictedShare = 16;
 constexpr i64 kExpiryChecks = 8;
 
 // One table's policies, as they stand after its latest step.
@@ -130,6 +135,12 @@ struct SweepOp {
   i64 stepping;  // Otherwise no step is counted, and expiry does not wait for its turn.
 
   HPS_FN const Store* store(int side) const { return side ? waiting : settle.store; }
+
+  HPS_FN void raise_shortage() const {
+    i64& shortage = settle.store->counts->shortage;
+    if (shortage) raise_fault(settle.store->fault, shortage);
+    shortage = 0;
+  }
 
   HPS_FN Duty begin(int side, i32 table) const {
     const Store* its = store(side);

@@ -78,9 +78,9 @@ struct Update {
 
   // sum(term) adds up term(gradient, column) over the row.
   template <class Sum>
-  static HPS_FN Update begin(const Store& store, const Located& target, const Tally& tally, i64 id,
-                             int dim, float* row_state, float mean_square, Sum sum) {
-    const Table& table = store.tables[target.list.tables[id]];
+  static HPS_FN Update begin(const Store& store, const Table& table, const Located& target,
+                             const Tally& tally, i64 id, int dim, float* row_state,
+                             float mean_square, Sum sum) {
     if constexpr (Rule::kCountsClicks) {
       const Visit visit = {cell<Clicks>(store, kClicks, target.rows[id]), tally.show(id),
                            tally.click(id), (float)tally.samples, dim - 1,
@@ -96,9 +96,8 @@ struct Update {
     else return rule.update(w, g, state);
   }
 
-  HPS_FN void commit(const Store& store, i32 row) const {
+  HPS_FN void commit() const {
     if constexpr (Rule::kCountsClicks) rule.commit();
-    mark_changed(store, row);
   }
 };
 

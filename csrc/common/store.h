@@ -53,6 +53,7 @@ struct StoreCounts {
   i64 rows;
   i64 erased;  // Slots. They are reclaimed when the index is rebuilt.
   i64 dropped;
+  i64 shortage;  // A fault of admission, until the step is over.
 };
 
 // What the host reads. It may see words of two reports, so each must be a bound by itself.
@@ -100,8 +101,8 @@ struct alignas(8) Usage {
 };
 
 struct alignas(2) Marks {
-  u8 changed;  // Since the checkpoint that the next delta will start from.
-  u8 saved;    // Some checkpoint holds the row.
+  bool changed;  // Since the checkpoint that the next delta will start from.
+  bool saved;    // Some checkpoint holds the row.
 };
 
 // The table's number plus one, which is negated while the row is pinned. 0 for a free row.
@@ -133,7 +134,7 @@ HPS_FN T* cell(const Store& store, Column column, i64 row) {
 }
 
 HPS_FN void mark_changed(const Store& store, i32 row) {
-  cell<Marks>(store, kMarks, row)->changed = 1;
+  cell<Marks>(store, kMarks, row)->changed = true;
 }
 
 HPS_FN void clear_usage(const Store& store, i32 table, i32 row) {

@@ -244,10 +244,6 @@ struct ReduceOp {
   }
 };
 
-struct PushOp : ReduceOp {
-  Tally tally;
-};
-
 struct ApplyOp {
   Located target;
   const float* sums;

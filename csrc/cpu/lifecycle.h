@@ -24,7 +24,7 @@ inline void count(const Context& context, const CountOp& op) {
 
 template <class Element, class Rule>
 void admit(const Context& context, const CountOp& op) {
-  const Store store = *op.target.store, waiting = *op.waiting;
+  const Store store = op.beside_update(*op.target.store), waiting = op.beside_update(*op.waiting);
   const KeyList& list = op.target.list;
   claim_rows(context, store, list, [&](i64 i) { return op.admits(store, i); }, [&](i64 i, i32 row) {
     create_row<Element, Rule>(store, list.keys[i], list.tables[i], row, context.dim, 0, 1);
@@ -78,6 +78,7 @@ inline void sweep(const Context&, const SweepOp& op) {
       if (begins[table]) sweep_table({store, table}, duties[table], begins[table], ends[table]);
     }
   }
+  op.raise_shortage();
 }
 
 }  // namespace heterps::cpu

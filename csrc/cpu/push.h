@@ -57,6 +57,7 @@ void update_row(const Store& store, const Located& target, const Tally& tally, i
   constexpr int kStates = Rule::kPerElement;
   const i32 row = target.rows[id], table = target.list.tables[id];
   if (row < 0 || store.tables[table].frozen || Update<Rule>::is_void(tally, id)) return;
+  mark_changed(store, row);
   auto* vector = cells<typename Element::Stored>(store, kVector, row, dim);
   float* state = cells<float>(store, kElementState, row, kStates * dim);
   float* row_state = cells<float>(store, kRowState, row, Rule::kPerRow);
@@ -69,8 +70,8 @@ void update_row(const Store& store, const Located& target, const Tally& tally, i
     for (int c = 0; c < dim; ++c) total += term(g[c], c);
     return total;
   };
-  const auto update =
-      Update<Rule>::begin(store, target, tally, id, dim, new_row_state, mean_square, sum);
+  const auto update = Update<Rule>::begin(store, store.tables[table], target, tally, id, dim,
+                                          new_row_state, mean_square, sum);
   int bad = 0;
   for (int k = 0; k < Rule::kPerRow; ++k) bad |= !within(new_row_state[k], kFloatMax);
   for (int c = 0; c < dim; ++c) {
@@ -86,7 +87,7 @@ void update_row(const Store& store, const Located& target, const Tally& tally, i
   for (int c = 0; c < dim; ++c) vector[c] = Element::stochastic(new_vector[c], draw(noise, c));
   for (int c = 0; c < kStates * dim; ++c) state[c] = new_state[c];
   std::copy_n(new_row_state, Rule::kPerRow, row_state);
-  update.commit(store, row);
+  update.commit();
 }
 
 // Updates every key's row by the gradient that gradient(id, g) writes.
@@ -121,6 +122,10 @@ inline void reduce(const Context& context, const ReduceOp& op) {
     }
   });
 }
+
+struct PushOp : ReduceOp {
+  Tally tally;
+};
 
 template <class Element, class Rule>
 void push(const Context& context, const PushOp& op) {

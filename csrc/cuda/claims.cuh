@@ -39,7 +39,7 @@ HPS_FN void for_missing_keys(const Located& op, Claim claim) {
   for_items_by_warp(count, [&](i64 i) {
     const bool wanted = i < count && op.wants_row(store, i);
     const i64 key = wanted ? op.list.keys[i] : 0;
-    const i32 row = claim(store, wanted, key, wanted ? op.list.tables[i] : kPadding);
+    const i32 table = wanted ? op.list.tables[i] : kPadding, row = claim(store, wanted, key, table);
     if (wanted) op.rows[i] = row;
   });
 }

@@ -41,7 +41,10 @@ HPS_FN void update_row(const Store& store, const Located& target, const Tally& t
   for (int k = 0; k < kStates; ++k) states[k].load(state + k * kDim);
 #pragma unroll
   for (int k = 0; k < Rule::kPerRow; ++k) new_row_state[k] = row_state[k];
-  if (store.tables[table].frozen || Update<Rule>::is_void(tally, id)) return;
+  // Loads that come after the team's shuffles would be waited for, one after another.
+  const Table& config = store.tables[table];
+  if (config.frozen || Update<Rule>::is_void(tally, id)) return;
+  if (team_lane() == 0) mark_changed(store, row);
 
   auto sum = [&](auto term) {
     float total = 0.0f;
@@ -50,7 +53,8 @@ HPS_FN void update_row(const Store& store, const Located& target, const Tally& t
   };
   const float squares = Rule::kUsesMeanSquare ? sum([](float x, int) { return x * x; }) : 0.0f;
   const auto update =
-      Update<Rule>::begin(store, target, tally, id, kDim, new_row_state, squares / kDim, sum);
+      Update<Rule>::begin(store, config, target, tally, id, kDim, new_row_state, squares / kDim,
+                          sum);
   bool finite = true;
 #pragma unroll
   for (int k = 0; k < Rule::kPerRow; ++k) finite &= within(new_row_state[k], kFloatMax);
@@ -77,18 +81,20 @@ HPS_FN void update_row(const Store& store, const Located& target, const Tally& t
   if (team_lane() != 0) return;
 #pragma unroll
   for (int k = 0; k < Rule::kPerRow; ++k) row_state[k] = new_row_state[k];
-  update.commit(store, row);
+  update.commit();
 }
 
 // Wider shares, or more state, would spill under a limit on registers.
 constexpr int kPushBlocks =
     kStates || Rule::kCountsClicks || kLaneFloats > 4 ? 1 : kLean ? 5 : 4;
 
-HPS_KERNEL_FITTING(kPushBlocks) push(PushOp op, ReduceScratch scratch) {
+// The tally is a parameter of its own. As a part of `op`, it makes the compiler take the loads of
+// gradients in turn, which costs a step 6% on an H200.
+HPS_KERNEL_FITTING(kPushBlocks) push(ReduceOp op, Tally tally, ReduceScratch scratch) {
   const Store& store = *op.target.store;
   if (*store.fault.word) return;
   reduce_segments(op, scratch, [&](i32 id) { prefetch_row(store, op.target.rows[id]); },
-                  [&](i32 id, const Vector& sum) { update_row(store, op.target, op.tally, id, sum); });
+                  [&](i32 id, const Vector& g) { update_row(store, op.target, tally, id, g); });
 }
 
 HPS_KERNEL apply(ApplyOp op) {

@@ -24,18 +24,18 @@ HPS_KERNEL insert(Located op) {
   for_missing_keys(op, [](auto&&... key) { return create_rows(key...); });
 }
 
+// Either kind of claim is a long chain of loads, so each has every other block.
 HPS_KERNEL admit(CountOp op) {
-  const Store& store = *op.target.store;
-  const i64 count = op.target.list.size();
-  for_items_by_warp(count, [&](i64 i) {
-    const bool placed = i < count && op.totals[i];
-    if (!__any_sync(kWholeWarp, placed)) return;
-    const bool admitted = placed && op.admits(store, i);
-    const i64 key = placed ? op.target.list.keys[i] : 0;
-    const i32 table = placed ? op.target.list.tables[i] : kPadding;
-    op.start_use(*op.waiting, claim_rows(*op.waiting, placed && !admitted, key, table), i);
-    op.start_use(store, create_rows(store, admitted, key, table), i);
-  });
+  const bool admitting = blockIdx.x % 2;
+  const Store store = op.beside_update(admitting ? *op.target.store : *op.waiting);
+  const i64 count = op.target.list.size(), first = (i64)(blockIdx.x / 2) * kBlock + threadIdx.x;
+  for (i64 i = first; i - warp_lane() < count; i += grid_threads() / 2) {
+    const bool wanted = i < count && op.totals[i] && op.admits(store, i) == admitting;
+    const i64 key = wanted ? op.target.list.keys[i] : 0;
+    const i32 table = wanted ? op.target.list.tables[i] : kPadding;
+    op.start_use(store, admitting ? create_rows(store, wanted, key, table)
+                                  : claim_rows(store, wanted, key, table), i);
+  }
 }
 
 HPS_KERNEL assign(AssignOp op) {

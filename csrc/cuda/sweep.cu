@@ -11,9 +11,12 @@
 using namespace heterps;
 
 constexpr int kDigitBits = 11, kRadix = 1 << kDigitBits;
-constexpr int kOwnerLoads = 4, kLoadOwners = 8;  // Each thread has 64 bytes in flight.
-constexpr int kGatherTile = kBlock * kOwnerLoads * kLoadOwners;
-constexpr int kListTile = 2048;
+constexpr int kGroup = 8;   // Rows whose owners one load brings.
+constexpr int kGroups = 4;  // A thread has this many such loads in flight.
+constexpr int kGatherChunk = kBlock * kGroup;
+constexpr int kListChunk = 2048;
+// A ticket costs several trips to memory. A tile is every nth chunk, and a block gets about one.
+constexpr i64 kMostTiles = 384;
 constexpr u64 kMostPasses = 2 + 2 * ((64 + kDigitBits - 1) / kDigitBits);
 
 // Only a bug could make a tile wait this long, and a trap is better than a hang.
@@ -53,8 +56,9 @@ struct Sweep {
   u64 gathered;
   u32 next_ticket, list_tiles;
   u32 gather_tiles[2];
+  u64 finished_tiles;  // Of the selections that have no more to do.
 };
-static_assert(sizeof(Sweep) == 24, "");
+static_assert(sizeof(Sweep) == 32, "");
 
 struct SweepScratch {
   Sweep* sweep;
@@ -75,7 +79,7 @@ HPS_KERNEL plan_sweep(SweepOp op, SweepScratch scratch) {
       its_rows = policy.rows();
       if (!duty.expires) own.start_narrowing(policy);
     }
-    own.tiles = (i32)ceil_div<i64>(its_rows, kListTile);
+    own.tiles = (i32)least(ceil_div<i64>(its_rows, kListChunk), kMostTiles);
     const Scan<i64> row_scan = block_scan(its_rows << 32 * side);
     const Scan<i32> tile_scan = block_scan(own.tiles);
     own.first = (i32)((rows + row_scan.before) >> 32 * side);
@@ -84,24 +88,26 @@ HPS_KERNEL plan_sweep(SweepOp op, SweepScratch scratch) {
     if (table < op.tables) scratch.selections[at] = own;
   }
   if (threadIdx.x) return;
-  Sweep sweep = {0, 0, (u32)tiles, {}};
+  Sweep sweep = {0, 0, (u32)tiles, {}, 0};
   for (int side = 0; side < 2; ++side) {
     if (!(u32)(rows >> 32 * side)) continue;
-    sweep.gather_tiles[side] = (u32)ceil_div<i64>(op.store(side)->capacity, kGatherTile);
+    const i64 chunks = ceil_div<i64>(op.store(side)->capacity, kGatherChunk);
+    sweep.gather_tiles[side] = (u32)least(chunks, kMostTiles);
   }
   *scratch.sweep = sweep;
+  op.raise_shortage();  // After the scans' barriers, so that the step has been counted.
 }
 
-// What thread 0 gives. All that the block wrote before is ahead of it, and all that it reads after
-// is behind.
-template <class Body>
+// What thread 0 gives. If fenced, all that the block wrote before is ahead of it, and all that the
+// block reads after is behind.
+template <bool kFenced = true, class Body>
 HPS_FN u64 from_leader(Body body) {
   __shared__ u64 result;
   __syncthreads();
   if (threadIdx.x == 0) {
-    __threadfence();
+    if (kFenced) __threadfence();
     result = body();
-    __threadfence();
+    if (kFenced) __threadfence();
   }
   __syncthreads();
   return result;
@@ -116,65 +122,91 @@ HPS_FN u64 wait_until(const u64* word, u64 least_value) {
   });
 }
 
-struct alignas(16) Owners {
-  Owner items[kLoadOwners];
+// A group's load may pass the end of the column, but stays within its page.
+struct alignas(16) Group {
+  u32 pairs[kGroup / 2];
+
+  HPS_FN bool has_any(const bool* wanted) const {
+    bool any = false;
+#pragma unroll
+    for (const u32 pair : pairs) any |= wanted[place(pair & 0xFFFF)] | wanted[place(pair >> 16)];
+    return any;
+  }
+  // In `wanted`, which is false at both ends: for free rows, and for pinned ones.
+  static HPS_FN u32 place(u32 owner) { return least<u32>(owner, kMostSweptTables + 1); }
 };
 
-// Counts the tile's rows by table, takes that much of each table's list, and fills it in.
-HPS_FN void gather(const Store& store, Selection* selections, i32 tables, i64 tile) {
-  __shared__ i32 cursors[kMostSweptTables];
-  __shared__ bool wanted[kMostSweptTables];
-  Owners owners[kOwnerLoads] = {};
-  auto first_row = [&](int k) {
-    return tile * kGatherTile + (k * kBlock + threadIdx.x) * kLoadOwners;
-  };
-  const i64 capacity = store.capacity;
-#pragma unroll
-  for (int k = 0; k < kOwnerLoads; ++k) {  // A load may pass the column's end, but not its page's.
-    if (first_row(k) < capacity) owners[k] = *(Owners*)cell<Owner>(store, kOwners, first_row(k));
+// Calls body(table, first row, rows) for each run of wanted rows in the group that starts at `row`.
+template <class Body>
+HPS_FN void for_runs(const Store& store, i64 row, const bool* wanted, Body body) {
+  const u16* owners = cell<u16>(store, kOwners, 0);
+  for (const i64 end = least(row + kGroup, store.capacity); row < end;) {
+    const u32 owner = owners[row];
+    const i32 first = (i32)row;
+    while (++row < end && owners[row] == owner) continue;
+    if (wanted[Group::place(owner)]) body(owner - 1, first, (i32)row - first);
   }
-  auto for_candidates = [&](auto body) {
-#pragma unroll
-    for (int k = 0; k < kOwnerLoads; ++k) {
-#pragma unroll
-      for (int e = 0; e < kLoadOwners; ++e) {
-        const i32 table = owners[k].items[e] - 1;
-        const i64 row = first_row(k) + e;
-        if (row < capacity && table >= 0 && wanted[table]) body(table, row);
-      }
-    }
-  };
-  for (i32 t = threadIdx.x; t < tables; t += kBlock) {
-    cursors[t] = 0;
-    wanted[t] = selections[t].tiles;
-  }
-  __syncthreads();
-  bool any = false;
-  for_candidates([&](i32 table, i64) { atomicAdd(cursors + table, 1), any = true; });
-  __syncthreads();
-  for (i32 t = threadIdx.x; t < tables; t += kBlock) {
-    if (cursors[t]) cursors[t] = selections[t].first + atomicAdd(&selections[t].count, cursors[t]);
-  }
-  __syncthreads();
-  if (!any) return;
-  i32* candidates = (i32*)store.columns[kCandidates];
-  for_candidates([&](i32 table, i64 row) { candidates[atomicAdd(cursors + table, 1)] = (i32)row; });
 }
 
-// Calls body(row, value(row)) for the tile's candidates that have not expired. Loads go first, so
+// Counts the tile's rows by table, takes that much of each table's list, and fills it in. Each
+// thread notes which of 64 groups have any, and goes back to those alone.
+HPS_FN void gather(const Store& store, Selection* selections, i32 tables, i32 tile, i32 tiles) {
+  __shared__ i32 cursors[kMostSweptTables];
+  __shared__ bool wanted[kMostSweptTables + 2];
+  const Group* groups = (const Group*)store.columns[kOwners];
+  i32* candidates = (i32*)store.columns[kCandidates];
+  const i64 capacity = store.capacity, stride = (i64)tiles * kGatherChunk;
+  for (i32 at = threadIdx.x; at < kMostSweptTables + 2; at += kBlock) {
+    wanted[at] = at > 0 && at <= tables && selections[at - 1].tiles;
+  }
+  for (i64 start = (i64)tile * kGatherChunk; start < capacity; start += 64 * stride) {
+    const i64 own = start + threadIdx.x * kGroup;
+    u64 noted = 0;
+    auto for_noted_runs = [&](auto body) {
+      for (u64 rest = noted; rest; rest &= rest - 1) {
+        for_runs(store, own + (__ffsll(rest) - 1) * stride, wanted, body);
+      }
+      __syncthreads();
+    };
+    for (i32 t = threadIdx.x; t < tables; t += kBlock) cursors[t] = 0;
+    __syncthreads();
+    for (int done = 0; done < 64 && own + done * stride < capacity; done += kGroups) {
+      Group loaded[kGroups] = {};
+#pragma unroll
+      for (int k = 0; k < kGroups; ++k) {
+        const i64 row = own + (done + k) * stride;
+        if (row < capacity) loaded[k] = groups[row / kGroup];
+      }
+#pragma unroll
+      for (int k = 0; k < kGroups; ++k) noted |= (u64)loaded[k].has_any(wanted) << (done + k);
+    }
+    for_noted_runs([&](i32 table, i32, i32 rows) { atomicAdd(cursors + table, rows); });
+    for (i32 t = threadIdx.x; t < tables; t += kBlock) {
+      if (!cursors[t]) continue;
+      cursors[t] = selections[t].first + atomicAdd(&selections[t].count, cursors[t]);
+    }
+    __syncthreads();
+    for_noted_runs([&](i32 table, i32 first, i32 rows) {
+      i32* to = candidates + atomicAdd(cursors + table, rows);
+      for (i32 k = 0; k < rows; ++k) to[k] = first + k;
+    });
+  }
+}
+
+// Calls body(row, value(row)) for the chunk's candidates that have not expired. Loads go first, so
 // that they overlap.
 template <class Value, class Body>
-HPS_FN void for_tile(const Store& store, const Selection& its, i32 tile, Value value, Body body) {
-  constexpr int kEach = kListTile / kBlock;
-  const i32* candidates = (const i32*)store.columns[kCandidates] + its.first;
-  if ((i64)tile * kListTile >= its.count) return;
-  const i32 left = its.count - tile * kListTile;
+HPS_FN void for_candidates(const Store& store, const Selection& its, i64 chunk, Value value,
+                           Body body) {
+  constexpr int kEach = kListChunk / kBlock;
+  const i32* candidates = (const i32*)store.columns[kCandidates] + its.first + chunk * kListChunk;
+  const i32 left = (i32)(its.count - chunk * kListChunk);
   i32 rows[kEach];
   bool alive[kEach];
   decltype(value(0)) values[kEach];
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
-    rows[k] = candidates[tile * kListTile + least<i32>(k * kBlock + threadIdx.x, left - 1)];
+    rows[k] = candidates[least<i32>(k * kBlock + threadIdx.x, left - 1)];
   }
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
@@ -190,20 +222,23 @@ HPS_FN void for_tile(const Store& store, const Selection& its, i32 tile, Value v
 // Victims are few among the candidates, so they are packed before warps erase them.
 template <class Doomed>
 HPS_FN void evict(const Policy& policy, const Selection& its, i32 tile, Doomed doomed) {
-  __shared__ i32 victims[kListTile], count;
+  __shared__ i32 victims[kListChunk], count;
   const Store& store = policy.store;
-  if (threadIdx.x == 0) count = 0;
-  __syncthreads();
-  for_tile(store, its, tile, doomed, [&](i32 row, bool chosen) {
-    if (chosen) victims[atomicAdd(&count, 1)] = row;
-  });
-  __syncthreads();
-  for (i32 at = threadIdx.x; at - warp_lane() < count; at += kBlock) {
-    Found found;
-    if (at < count) found = find_key(store, policy.key(victims[at]), policy.table);
-    release_rows(store, found, policy.table);
+  for (i64 chunk = tile; chunk * kListChunk < its.count; chunk += its.tiles) {
+    __syncthreads();  // The chunk before may still be reading the count.
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    for_candidates(store, its, chunk, doomed, [&](i32 row, bool chosen) {
+      if (chosen) victims[atomicAdd(&count, 1)] = row;
+    });
+    __syncthreads();
+    for (i32 at = threadIdx.x; at - warp_lane() < count; at += kBlock) {
+      Found found;
+      if (at < count) found = find_key(store, policy.key(victims[at]), policy.table);
+      release_rows(store, found, policy.table);
+    }
+    if (threadIdx.x == 0 && count) atomic_add(&store.table_counts[policy.table].evicted, count);
   }
-  if (threadIdx.x == 0 && count) atomic_add(&store.table_counts[policy.table].evicted, count);
 }
 
 HPS_FN void count_digits(const Policy& policy, const Selection& its, i32 tile, u32* histogram) {
@@ -211,11 +246,13 @@ HPS_FN void count_digits(const Policy& policy, const Selection& its, i32 tile, u
   for (int d = threadIdx.x; d < kRadix; d += kBlock) counts[d] = 0;
   __syncthreads();
   auto order_of = [&](i32 row) { return policy.order(row); };
-  for_tile(policy.store, its, tile, order_of, [&](i32, Order order) {
-    const Order decided = its.decided(order);
-    if (decided < its.prefix || its.prefix < decided) return;
-    atomicAdd(counts + its.digit(order), 1u);
-  });
+  for (i64 chunk = tile; chunk * kListChunk < its.count; chunk += its.tiles) {
+    for_candidates(policy.store, its, chunk, order_of, [&](i32, Order order) {
+      const Order decided = its.decided(order);
+      if (decided < its.prefix || its.prefix < decided) return;
+      atomicAdd(counts + its.digit(order), 1u);
+    });
+  }
   __syncthreads();
   for (int d = threadIdx.x; d < kRadix; d += kBlock) {
     if (counts[d]) atomicAdd(histogram + d, counts[d]);
@@ -247,7 +284,8 @@ HPS_FN void choose_digit(const Selection& was, Selection& its, u32* histogram) {
 }
 
 // The last tile of a pass to finish sets up the next.
-HPS_FN void run_pass(const Policy& policy, Selection& its, i32 tile, u64 pass, u32* histogram) {
+HPS_FN void run_pass(const Policy& policy, Sweep& sweep, Selection& its, i32 tile, u64 pass,
+                     u32* histogram) {
   const Selection was = its;
   if (was.stage == kNarrow) {
     count_digits(policy, was, tile, histogram);
@@ -262,20 +300,31 @@ HPS_FN void run_pass(const Policy& policy, Selection& its, i32 tile, u64 pass, u
   if (was.stage == kNarrow) choose_digit(was, its, histogram);
   if (was.stage == kExpire && threadIdx.x == 0) its.start_narrowing(policy);
   from_leader([&] {
-    return *(volatile u64*)&its.passes = was.stage == kEvict || !its.need ? kMostPasses : pass + 1;
+    const bool finished = was.stage == kEvict || !its.need;
+    if (finished) atomicAdd(&sweep.finished_tiles, (u64)was.tiles);
+    return *(volatile u64*)&its.passes = finished ? kMostPasses : pass + 1;
   });
 }
 
-HPS_KERNEL sweep(SweepOp op, SweepScratch scratch) {
+HPS_KERNEL_FITTING(3) sweep(SweepOp op, SweepScratch scratch) {
   Sweep& sweep = *scratch.sweep;
   const u32 tiles = sweep.list_tiles, firsts = sweep.gather_tiles[0];
   const u32 gathers = firsts + sweep.gather_tiles[1];
   const i32 tables = (i32)op.tables;
-  while (tiles) {
-    const u32 ticket = (u32)from_leader([&] { return atomicAdd(&sweep.next_ticket, 1u); });
+  if (!tiles) return;
+  __shared__ i32 first_tiles[2 * kMostSweptTables];
+  for (i32 at = threadIdx.x; at < 2 * tables; at += kBlock) {
+    first_tiles[at] = scratch.selections[at].first_tile;
+  }
+  while (true) {
+    const u32 ticket = (u32)from_leader<false>([&] {
+      const u32 next = atomicAdd(&sweep.next_ticket, 1u);
+      return *(volatile u64*)&sweep.finished_tiles == tiles ? ~0u : next;
+    });
     if (ticket < gathers) {
       const int side = ticket >= firsts;
-      gather(*op.store(side), scratch.selections + side * tables, tables, ticket - side * firsts);
+      gather(*op.store(side), scratch.selections + side * tables, tables, ticket - side * firsts,
+             sweep.gather_tiles[side]);
       from_leader([&] { return atomicAdd(&sweep.gathered, 1ull); });
       continue;
     }
@@ -285,12 +334,12 @@ HPS_KERNEL sweep(SweepOp op, SweepScratch scratch) {
     i32 at = 0;
     for (i32 high = 2 * tables; high - at > 1;) {
       const i32 middle = (at + high) / 2;
-      (scratch.selections[middle].first_tile <= tile ? at : high) = middle;
+      (first_tiles[middle] <= tile ? at : high) = middle;
     }
+    const Policy policy(*op.store(at / tables), at % tables);
     Selection& its = scratch.selections[at];
     if (pass == 0) wait_until(&sweep.gathered, gathers);
     if (pass > 0 && wait_until(&its.passes, pass) == kMostPasses) continue;
-    const Policy policy(*op.store(at / tables), at % tables);
-    run_pass(policy, its, tile - its.first_tile, pass, scratch.histograms + (i64)at * kRadix);
+    run_pass(policy, sweep, its, tile - first_tiles[at], pass, scratch.histograms + at * kRadix);
   }
 }

@@ -4,7 +4,9 @@
 and nothing here waits for that device.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -160,14 +162,18 @@ class Backend(ABC):
 
     # Policies. `waiting` is the address of the store of keys that are not yet admitted, or 0.
 
-    def count(self, distinct: Rows, waiting: int, tally: Tally, factor: Tensor | None) -> None:
-        """Credits the keys with a step's occurrences, and admits those that then have enough."""
-        keys = distinct.keys.bound
-        totals = self.ints(keys) if waiting else None
+    @contextlib.contextmanager
+    def counting(
+        self, distinct: Rows, waiting: int, tally: Tally, factor: Tensor | None
+    ) -> Iterator[None]:
+        """Credits the keys with a step's occurrences, and admits those that then have enough.
+
+        The `with` block is for their update, beside which it may run. `sweep` must follow.
+        """
+        totals = self.ints(distinct.keys.bound) if waiting else None
         words = (*distinct.words(), waiting, *tally.words(), address(factor), address(totals))
-        self._run("count", ANY_FORMAT, keys, words)
-        if waiting:
-            self._run("admit", distinct.format, keys, words)
+        with self._count(words, distinct, bool(waiting)):
+            yield
 
     def pin(self, store: int, distinct: KeyList, pinned: bool) -> None:
         self._run("pin", ANY_FORMAT, distinct.bound, (store, *distinct.words(), pinned))
@@ -302,3 +308,8 @@ class Backend(ABC):
 
     @abstractmethod
     def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None: ...
+
+    @abstractmethod
+    def _count(
+        self, words: Words, distinct: Rows, admits: bool
+    ) -> AbstractContextManager[None]: ...

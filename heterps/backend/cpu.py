@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heterps.backend.base import ANY_FORMAT, Backend
 from heterps.backend.host import HostRuntime
-from heterps.backend.operands import Bags, Distinct, RowFormat, Segments, Source, Words
+from heterps.backend.operands import Bags, Distinct, RowFormat, Rows, Segments, Source, Words
 
 try:
     from heterps.backend._cpu import operation
@@ -99,3 +99,9 @@ class CpuBackend(Backend):
 
     def scatter_from_host(self, given: Tensor, rows: Tensor, cells: Tensor) -> None:
         _copy_rows(cells, rows, given, scattering=True)
+
+    def _count(self, words: Words, distinct: Rows, admits: bool) -> AbstractContextManager[None]:
+        _call("count", words)
+        if admits:
+            _call("admit", words, distinct.format)
+        return nullcontext()

@@ -16,6 +16,7 @@ from heterps.backend.operands import (
     Bags,
     Distinct,
     RowFormat,
+    Rows,
     Segments,
     Source,
     Words,
@@ -90,7 +91,7 @@ class Launcher(Runtime):
 
     @abstractmethod
     def beside(
-        self, launches: list[tuple[str, int, Words]], overlap: bool
+        self, launches: list[tuple[str, int, Words]], overlap: bool, row: RowFormat = ANY_FORMAT
     ) -> AbstractContextManager[None]:
         """Launches kernels that end before the work after the `with` block begins."""
 
@@ -221,3 +222,10 @@ class CudaBackend(Backend):
 
     def scatter_from_host(self, given: Tensor, rows: Tensor, cells: Tensor) -> None:
         cells[rows] = given.to(self.device)
+
+    def _count(self, words: Words, distinct: Rows, admits: bool) -> AbstractContextManager[None]:
+        keys = distinct.keys.bound
+        blocks = self._blocks(keys if keys <= _SMALL_SORT else keys // 4)  # Most keys repeat.
+        launches = [("count", blocks, words), *[("admit", 2 * blocks, words)] * admits]
+        overlap = keys > _SMALL_SORT or self.runtime.capturing()
+        return self._launcher.beside(launches, overlap, distinct.format)

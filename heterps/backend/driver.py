@@ -102,17 +102,19 @@ class Driver(Launcher):
             checked(result)
 
     @contextlib.contextmanager
-    def beside(self, launches: list[tuple[str, int, Words]], overlap: bool) -> Iterator[None]:
+    def beside(
+        self, launches: list[tuple[str, int, Words]], overlap: bool, row: RowFormat = ANY_FORMAT
+    ) -> Iterator[None]:
         if not overlap:
             for kernel, blocks, words in launches:
-                self.launch(kernel, ANY_FORMAT, blocks, words)
+                self.launch(kernel, row, blocks, words)
             yield
             return
         main, side = torch.cuda.current_stream(self.device), self._side_stream
         side.wait_stream(main)
         try:
             for kernel, blocks, words in launches:
-                self._launch(kernel, ANY_FORMAT, blocks, words, side.cuda_stream)
+                self._launch(kernel, row, blocks, words, side.cuda_stream)
             yield
         finally:
             main.wait_stream(side)

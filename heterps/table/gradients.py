@@ -131,5 +131,5 @@ class Gradients:
             plan, grad = self.first()
             return plan.push(grad, samples)
         rows, tally = self._sums.target.current_rows(), Tally(self._sums.tallies, None, samples)
-        self._store.count(rows, tally, factor)
-        self._store.backend.apply(rows, self._sums.values, factor, tally)
+        with self._store.counting(rows, tally, factor):
+            self._store.backend.apply(rows, self._sums.values, factor, tally)

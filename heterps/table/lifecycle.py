@@ -1,6 +1,7 @@
 """Stores whose tables admit, expire or evict rows."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from torch import Tensor
 
@@ -46,8 +47,10 @@ class PolicedStore(Store):
             self._make_room(rows)
             self.waiting._make_room(rows)
 
-    def count(self, rows: Rows, tally: Tally, factor: Tensor | None) -> None:
-        self.backend.count(rows, self._waiting_address, tally, factor)
+    def counting(
+        self, rows: Rows, tally: Tally, factor: Tensor | None
+    ) -> AbstractContextManager[None]:
+        return self.backend.counting(rows, self._waiting_address, tally, factor)
 
     def end_step(self, stepped: range, factor: Tensor | None = None) -> None:
         self._sweep(stepped, factor, stepping=True)

@@ -116,8 +116,8 @@ class Plan:
         """One update of each key. The target's `prepare_update` comes first."""
         store, rows = self.target.store, self.target.current_rows()
         tally = Tally(self.tallies, self.segments.starts, samples)
-        store.count(rows, tally, None)
-        store.backend.push(rows, self.segments, grad, tally)
+        with store.counting(rows, tally, None):
+            store.backend.push(rows, self.segments, grad, tally)
 
 
 @dataclass(slots=True)

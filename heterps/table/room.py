@@ -32,7 +32,7 @@ class Room(ABC):
         self.growths = self.rehashes = 0
         self._arena: Arena | None = Arena(backend, layout)
         self._gauge = Gauge(backend.runtime)
-        self._counts = backend.longs(3).zero_()
+        self._counts = backend.longs(4).zero_()
         self._most_rows = most_rows
         self._capture_keys = self._replay_keys = self._largest_batch = 0
         self.arena.rebuild_index(0)

@@ -5,6 +5,7 @@ import hashlib
 import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -22,6 +23,8 @@ from heterps.table.rules import Rule
 
 # A scan lists this many slots at a time, so that its memory does not grow with the tables.
 _SCAN_SLOTS = 2**20
+
+_NOTHING = contextlib.nullcontext()
 
 Place = tuple[int, int]
 """A rank, and the world size."""
@@ -295,10 +298,13 @@ class Store(Room):
     # A step. All but the last do nothing in a store with no policies.
 
     def expect(self, rows: Rows) -> None:
-        """Makes room for the keys that `count` may admit."""
+        """Makes room for the keys that `counting` may admit."""
 
-    def count(self, rows: Rows, tally: Tally, factor: Tensor | None) -> None:
-        """Credits the keys with their occurrences. It comes just before their update."""
+    def counting(
+        self, rows: Rows, tally: Tally, factor: Tensor | None
+    ) -> AbstractContextManager[None]:
+        """Credits the keys with their occurrences, while the `with` block updates their rows."""
+        return _NOTHING
 
     def sweep(self) -> None:
         """Applies the policies now."""

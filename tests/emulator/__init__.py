@@ -59,10 +59,10 @@ class Emulator(HostRuntime, Launcher):
         assert not failure, f"{kernel}: {FAILURES[failure]}"
 
     @contextlib.contextmanager
-    def beside(self, launches, overlap):
+    def beside(self, launches, overlap, row=ANY_FORMAT):
         yield
         for kernel, blocks, words in launches:
-            self.launch(kernel, ANY_FORMAT, blocks, words)
+            self.launch(kernel, row, blocks, words)
 
 
 def install(monkeypatch):

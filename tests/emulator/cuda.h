@@ -173,6 +173,7 @@ template <class T> static T load_acquire(T* at) {
 
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
+static int __ffsll(unsigned long long x) { return __builtin_ffsll(x); }
 static int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;

@@ -130,7 +130,7 @@ def test_freed_rows_are_reused_and_waiting_keys_are_bounded(device):
         twice, once = torch.arange(100) + 100 * step, -1 - torch.arange(100) - 100 * step
         table.push(torch.cat((twice, twice, once)), torch.ones(300, 8))
         sizes += [table.stats()] if step % 100 == 99 else []
-    assert all(1900 < its["rows"] <= 2000 and 1900 < its["waiting"] <= 2000 for its in sizes)
+    assert all(1875 <= its["rows"] <= 2000 and 1875 <= its["waiting"] <= 2000 for its in sizes)
     assert len({its["capacity"] for its in sizes}) == 1
     assert sizes[-1]["bytes"] < 1.1 * sizes[0]["bytes"]
     assert sizes[-1]["rehashes"] > sizes[0]["rehashes"]
