@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from heterps.nn.stand_in import StandIn
+from heterps.table.rules import Adam
 
 Group = dict[str, Any]
 _Rates = tuple[float, Any]
@@ -50,7 +51,7 @@ class TableGroups:
                 lr = rule.lr
                 if lr != seen[0]:
                     group["lr"] = lr
-            fields = {"lr": lr, "betas": betas} if hasattr(rule, "betas") else {"lr": lr}
+            fields = {"lr": lr, "betas": betas} if isinstance(rule, Adam) else {"lr": lr}
             changed[group["name"]] = dataclasses.replace(rule, **fields)
         comm._set_rules(changed)
         self._seen, self._rule_changes = _rates(self.groups), comm._rule_changes
