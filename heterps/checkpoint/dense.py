@@ -54,6 +54,17 @@ def _sharded_like(live: Any, saved: Any) -> Any:
     return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
 
 
+def _placed_like(live: State, saved: State) -> State:
+    """A group. A CUDA graph follows a rate only if that is a tensor on the device."""
+
+    def placed(own: object, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(own.device if isinstance(own, Tensor) else "cpu", copy=True)
+
+    return {key: placed(live.get(key), value) for key, value in saved.items()}
+
+
 def _listed(names: set[str]) -> str:
     return ", ".join(map(repr, sorted(names)[:4])) + " and more" * (len(names) > 4)
 
@@ -101,6 +112,7 @@ class DenseModel:
                 name not in saved
                 or not isinstance(live, Tensor)
                 or torch.nn.parameter.is_lazy(live)
+                or name.rpartition(".")[2] == "_extra_state"  # Its module may take any shape.
             ):
                 continue
             shape = list(getattr(saved[name], "shape", [None]))
@@ -147,7 +159,8 @@ class DenseOptimizer:
 
     def restore(self, saved: State) -> None:
         """The tables' own rates have been restored before."""
-        tables = [saved["tables"].get(name, its) for name, its in self.state()["tables"].items()]
+        live = self.state()
+        tables = [saved["tables"].get(name, its) for name, its in live["tables"].items()]
         groups = self._dense.param_groups if self._dense else ()
         parameters = [parameter for group in groups for parameter in group["params"]]
 
@@ -157,7 +170,13 @@ class DenseOptimizer:
             return _sharded_like(parameter, value if moves else value.clone())
 
         state = {key: value for key, value in saved.items() if key not in ("tables", "kind")}
-        state["param_groups"] = [*saved["param_groups"], *tables]
+        state["param_groups"] = list(
+            map(
+                _placed_like,
+                [*live["param_groups"], *live["tables"].values()],
+                [*saved["param_groups"], *tables],
+            )
+        )
         state["state"] = {
             number: {key: owned(parameters[number], value) for key, value in its.items()}
             for number, its in saved["state"].items()
