@@ -66,7 +66,9 @@ class Packed:
             )
         if tensor.is_meta:
             raise ValueError(f"{where} is on the meta device, and has no values to save")
-        name = where if where not in self._tensors else f"{where}#{len(self._tensors)}"
+        name = where
+        while name in self._tensors:
+            name += f"#{len(self._tensors)}"
         self._tensors[name] = tensor
         return name
 
