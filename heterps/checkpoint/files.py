@@ -48,6 +48,27 @@ def damaged(path: Path, problem: str) -> CheckpointError:
     return CheckpointError(f"{path} {problem}; restore it from a copy, or use another checkpoint")
 
 
+class DiskError(OSError, CheckpointError):
+    """The file system has failed. It may be caught as either."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+@contextlib.contextmanager
+def disk_errors(operation: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" at {error.filename}" if error.filename else ""
+        raise DiskError(
+            error.errno,
+            f"{operation} failed{where}: {error.strerror or error}; check the path, its "
+            "permissions and the free space, and call it again",
+            error.filename,
+        ) from error
+
+
 @contextlib.contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
     """A descriptor. Errors of the calls that use it name the file."""
@@ -89,9 +110,8 @@ def write_file(path: Path, pieces: Iterable[memoryview], direct: bool = False) -
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         for piece in pieces:
             digest.update(piece)
-            if _transfer(descriptor, piece, lambda b, _: os.write(descriptor, b), direct) < len(
-                piece
-            ):
+            written = _transfer(descriptor, piece, lambda b, _: os.write(descriptor, b), direct)
+            if written < len(piece):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             size += len(piece)
         os.fsync(descriptor)

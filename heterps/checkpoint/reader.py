@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from heterps.checkpoint import tensors, tree
-from heterps.checkpoint.files import Buffer, File, damaged, map_file, read_file
+from heterps.checkpoint.files import Buffer, File, damaged, disk_errors, map_file, read_file
 from heterps.checkpoint.folder import PathLike, as_path, locked
 from heterps.checkpoint.manifest import Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
@@ -92,5 +92,5 @@ def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
 
 def read_extra(path: PathLike) -> Any:
     """The `extra` that rank 0 gave to `save` or `save_delta`. It needs no model and no peer."""
-    with open_checkpoint(path) as checkpoint:
+    with disk_errors("read_extra()"), open_checkpoint(path) as checkpoint:
         return checkpoint.extra()

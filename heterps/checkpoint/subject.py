@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
+from heterps.checkpoint.files import DiskError, disk_errors
+from heterps.comm.exchange.exchange import Call
 from heterps.comm.heter_comm import HeterComm
+from heterps.errors import CheckpointError
 from heterps.nn.base import TableModule
 from heterps.table.config import distinct_names
 from heterps.table.hash_table import HashTable
@@ -42,9 +45,34 @@ class Subject:
         self._exchange = self.comms[0]._exchange
         self.comms[0]._warn_if_early()
 
-    def together(self) -> contextlib.AbstractContextManager[object]:
-        """A block that needs no peer. It raises on all ranks or on none."""
-        return self.comms[0]._together(self._operation)
+    @contextlib.contextmanager
+    def together(self) -> Iterator[Call]:
+        """A block that needs no peer. It raises on all ranks or on none.
+
+        A CheckpointError is raised as such on all, so that all can turn to another checkpoint.
+        """
+        if self._exchange is None:
+            with disk_errors(self._operation):
+                yield Call()
+            return
+        refusal = None
+        with self._exchange.together(self._operation) as call:
+            call.values = (False,)  # For the block to set.
+            try:
+                with disk_errors(self._operation):
+                    yield call
+            except CheckpointError as error:
+                refusal = error
+            call.values += (refusal is not None,)
+        if any(refused for _, refused in call.answers):
+            raise self._shared(refusal)
+
+    def _shared(self, own: CheckpointError | None) -> CheckpointError:
+        """This rank's error, or else the first other's. A roll call has no room for a path."""
+        news = self.gather(own and [isinstance(own, OSError), getattr(own, "errno", 0), str(own)])
+        rank, (of_disk, number, text) = next(its for its in enumerate(news) if its[1])
+        text = f"on rank {rank}, {text}"
+        return own or (DiskError(number, text) if of_disk else CheckpointError(text))
 
     def gather(self, news: Any) -> list[Any]:
         """Each rank's news, which must be JSON."""
@@ -55,12 +83,8 @@ class Subject:
 
     def run(self, work: Iterator[object]) -> None:
         """The ranks meet after each piece of work, so that no wait grows with the tables."""
-        if self._exchange is None:
-            for _ in work:
-                pass
-            return
         busy = True
         while busy:
-            with self._exchange.together(self._operation) as call:
+            with self.together() as call:
                 call.values = (next(work, _ENDED) is not _ENDED,)
-            busy = any(its for (its,) in call.answers)
+            busy = any(values[0] for values in call.answers or [call.values])
