@@ -113,6 +113,8 @@ def drafting(path: Path) -> Iterator[Draft]:
                 f"another process is saving to {path}; give each job a folder of its own"
             ) from None
         draft = Draft(path, _standing(path))
+        if draft.replaces:  # Its save may have died before the rename was on the disk.
+            sync_folder(path)
         # Killed saves may have filled the disk. But a manifest that cannot be read may need them.
         if draft.replaces or not (path / manifests.NAME).exists():
             _tidy(path, keep=draft.replaces.folder if draft.replaces else "")
