@@ -19,7 +19,7 @@ from heterps.table.history import Link
 from heterps.table.layout import CHANGED, MARKS, SAVED, USAGE, WAITING, Column
 from heterps.table.store import Place, Store
 
-_REMOVALS = ("removed", "waiting_removed")
+REMOVALS = ("removed", "waiting_removed")
 
 
 class Inflow:
@@ -63,9 +63,7 @@ class Inflow:
         return rule.lr
 
     def parts(self) -> list[Part]:
-        """Removals come first, since an admitted key leaves the waiting."""
-        own = [part for shard in self._shards for part in shard.parts]
-        return sorted(own, key=lambda part: part.content not in _REMOVALS)
+        return [part for shard in self._shards for part in shard.parts]
 
     def _side(self, part: Part) -> Store | None:
         """A table that admits all keys has no use for counts of waiting ones."""
@@ -87,14 +85,14 @@ class Inflow:
         """The slots that a partial delta leaves erased."""
 
         def count(shard: Shard) -> int:
-            removals = (part for part in shard.parts if part.content in _REMOVALS)
+            removals = (part for part in shard.parts if part.content in REMOVALS)
             return sum(part.count for part in removals if self._side(part) is side)
 
         return self._share(list(map(count, self.saved.shards)))
 
     def check(self, part: Part, columns: Columns) -> None:
         side, config = self._side(part), self.table.config
-        if side is None or part.content in _REMOVALS:
+        if side is None or part.content in REMOVALS:
             return
         path = self._checkpoint.folder / part.file.name
         expected = {c.name: Shape(c.dtype, (part.count, c.width)) for c in side.layout.columns}
@@ -128,11 +126,11 @@ class Inflow:
         if (side := self._side(part)) is None:
             return
         columns = self._own(columns)
-        if part.content in _REMOVALS and self.saved.whole:
+        if part.content in REMOVALS and self.saved.whole:
             self._removed.append((side.layout is WAITING, columns["keys"].clone()))
             return
         keys = side.key_list(self.index, columns["keys"].to(side.backend.device))
-        if part.content in _REMOVALS:
+        if part.content in REMOVALS:
             return side.erase_own(keys, recorded=False)
         with self.store.thawed(self.index):
             rows = side.locate_now(keys, blank=True)

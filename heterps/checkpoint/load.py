@@ -11,7 +11,7 @@ from heterps.checkpoint import manifest
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
 from heterps.checkpoint.files import check_size
 from heterps.checkpoint.folder import PathLike
-from heterps.checkpoint.inflow import Inflow
+from heterps.checkpoint.inflow import REMOVALS, Inflow
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.subject import Model, Subject
 from heterps.errors import CheckpointError
@@ -115,7 +115,8 @@ class _Tables:
             self._finish()
 
     def _are_empty(self) -> bool:
-        return not any(
+        """Of rows, and of a place in a chain."""
+        return not any(inflow.table.history.link for inflow in self._inflows) and not any(
             side.rows_of([inflow.index for inflow in inflows])
             for store, inflows in self._by_store.items()
             for side in store.sides
@@ -162,11 +163,11 @@ class _Tables:
             store.clear([inflow.index for inflow in inflows if inflow.saved.whole])
 
     def _read(self, take: bool, once: bool) -> Iterator[None]:
-        inflows = [inflow for inflow in self._inflows for _ in inflow.parts()]
-        parts = (part for inflow in self._inflows for part in inflow.parts())
-        for (part, columns), inflow in zip(
-            self._checkpoint.stream(parts, once), inflows, strict=True
-        ):
+        """All removals come first, since any table's new rows may need their room."""
+        work = [(inflow, part) for inflow in self._inflows for part in inflow.parts()]
+        work.sort(key=lambda its: its[1].content not in REMOVALS)
+        stream = self._checkpoint.stream((part for _, part in work), once)
+        for (part, columns), (inflow, _) in zip(stream, work, strict=True):
             inflow.check(part, columns)
             if take:
                 inflow.take(part, columns)
