@@ -39,11 +39,17 @@ def _is_sharded(value: object) -> bool:
     return hasattr(value, "full_tensor")
 
 
-def gathered(value: Any) -> Any:
-    """With whole tensors in place of those that FSDP2 has sharded. All ranks call it."""
+def gathered(value: Any, keep: bool) -> Any:
+    """With whole tensors on the host, or else None, for those that FSDP2 has sharded.
+
+    All ranks call it. A device holds one whole tensor at a time.
+    """
     if type(value) is dict:
-        return {key: gathered(item) for key, item in value.items()}
-    return value.full_tensor() if _is_sharded(value) else value
+        return {key: gathered(item, keep) for key, item in value.items()}
+    if not _is_sharded(value):
+        return value
+    whole = value.full_tensor()
+    return whole.cpu() if keep else None
 
 
 def _sharded_like(live: Any, saved: Any) -> Any:

@@ -81,7 +81,7 @@ class _Save:
             for side in (side for store in subject.stores for side in store.sides):
                 side.collect_removals()
         self._agree_on_history()
-        states = gathered(states)
+        states = gathered(states, keep=subject.rank == 0)
         with contextlib.ExitStack() as stack:
             with subject.together():
                 values = {name: Packed(name, state) for name, state in states.items()}
