@@ -14,7 +14,7 @@ from heterps.checkpoint.folder import PathLike
 from heterps.checkpoint.inflow import REMOVALS, Inflow
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.subject import Model, Subject
-from heterps.errors import CheckpointError
+from heterps.errors import CheckpointError, StateError
 from heterps.table.store import Store
 
 
@@ -107,9 +107,14 @@ class _Tables:
             with subject.together():
                 self._clear()
             subject.run(self._read(take=True, once=at_once))
-        except BaseException:
+        except BaseException as error:
             if at_once:
                 self._clear()
+            elif isinstance(error, CheckpointError):  # That would promise an unchanged model.
+                raise StateError(
+                    f"the tables hold only a part of {self._checkpoint.path}, and must be loaded "
+                    f"again from a full checkpoint. It passed its check, but then: {error}"
+                ) from error
             raise
         with subject.together():
             self._finish()
