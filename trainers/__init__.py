@@ -6,4 +6,7 @@ these, and shows its progress (`display`).
 
 Each rank holds a part of the samples (`share`), and the ranks read the files together (`lockstep`).
 One process is a job of one rank.
+
+A run starts anew or from a checkpoint (`origin`), and saves (`keeper`) its `learner` with a
+`record` of itself into a `folder`. A signal stops it between two steps (`lookout`).
 """

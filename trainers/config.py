@@ -1,12 +1,21 @@
 """The settings of a training run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import heterps
 
 # A row has at most 4096 columns, and one of them is the linear weight.
 _MAX_DIM = 4095
 # torch's Adam fails where its step would overflow float32.
 _MAX_DENSE_LR = 1e30
+
+_LIFECYCLE = ("admit_after", "ttl_steps", "max_rows", "eviction")
+# The settings that --init cannot change, and those that --resume cannot.
+FIXED_IN_MODEL = ("model", "dim")
+FIXED_IN_RUN = (*FIXED_IN_MODEL, "batch_size", "lr", "dense_lr", "seed", *_LIFECYCLE)
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class TrainConfig:
         dense_lr: Adam's rate for the dense layers.
         seed: Decides the initial weights and the order of the samples.
         allreduce: What averages the dense gradients: "torch" is DDP's own, and "custom" heterps's.
+        admit_after, ttl_steps, max_rows, eviction: Those of each table's `heterps.TableConfig`.
     """
 
     model: str = "deepfm"
@@ -34,6 +44,10 @@ class TrainConfig:
     dense_lr: float = 1e-3
     seed: int = 0
     allreduce: str = "torch"
+    admit_after: int = 1
+    ttl_steps: int | None = None
+    max_rows: int | None = None
+    eviction: str = "lru"
 
     def __post_init__(self) -> None:
         for name in ("dim", "epochs", "patience", "batch_size", "lr", "dense_lr"):
@@ -46,3 +60,43 @@ class TrainConfig:
             raise ValueError(f"seed is {self.seed}; it must be from 0 to 2^63-1")
         if self.allreduce not in ("torch", "custom"):
             raise ValueError(f"allreduce is {self.allreduce!r}; it must be 'torch' or 'custom'")
+        heterps.TableConfig("any", 1, **self.lifecycle)  # It raises now, and not after the reading.
+
+    @property
+    def lifecycle(self) -> dict[str, Any]:
+        """The arguments of `heterps.TableConfig` that bound a table."""
+        return {name: getattr(self, name) for name in _LIFECYCLE}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks for, apart from the data.
+
+    Attributes:
+        config: The settings.
+        given: Those that the user chose, and "label" if so. A checkpoint overrules the others.
+        out: The folder to save in.
+        save_every: Steps between saves. By default the clock decides.
+        resume: Whether to go on with the run in `out`, if there is one.
+        init: A checkpoint whose model a new run starts from.
+    """
+
+    config: TrainConfig = field(default_factory=TrainConfig)
+    given: frozenset[str] = frozenset()
+    out: Path | None = None
+    save_every: int | None = None
+    resume: bool = False
+    init: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.save_every is not None and self.save_every < 1:
+            raise ValueError(f"save_every is {self.save_every}; it must be at least 1")
+        if self.out is None and (self.resume or self.save_every):
+            option = "--resume" if self.resume else "--save-every"
+            raise ValueError(f"{option} needs the run's folder; give --out DIR")
+
+
+def describe_setting(config: TrainConfig, name: str) -> str:
+    """Returns a setting as the command line has it, such as "--dense-lr 0.001"."""
+    option, value = "--" + name.replace("_", "-"), getattr(config, name)
+    return f"no {option}" if value is None else f"{option} {value}"

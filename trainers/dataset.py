@@ -1,7 +1,7 @@
 """Gathers the samples of a run: for training, for early stopping and for the final test."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -25,12 +25,17 @@ _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
 
 @dataclass(frozen=True)
 class Dataset:
-    """One rank's share of logs with the same features, read by the same schema."""
+    """One rank's share of logs with the same features, read by the same schema.
+
+    Attributes:
+        unused: The columns of the training files that the schema leaves out.
+    """
 
     schema: Schema
     train: Share
     valid: Share | None = None
     test: Share | None = None
+    unused: tuple[str, ...] = field(default=(), kw_only=True)
 
     def with_validation(self, seed: int) -> Self:
         """Holds out a seeded share of the training samples, if needed and if there are enough."""
@@ -45,12 +50,14 @@ def read_dataset(
     train: Sequence[Path],
     valid: Path | None = None,
     test: Path | None = None,
-    hints: Hints | None = None,
+    hints: Hints | Schema | None = None,
     *,
     place: Place = ALONE,
     on_block: Callable[[int], None] = lambda checksum: None,
 ) -> Dataset:
     """Reads one rank's rows of the files, by a schema inferred from the first training rows.
+
+    If `hints` is a whole schema, nothing is inferred.
 
     Rows are numbered through all training files, and anew in each of the other two. `on_block` is
     called after each block of rows, with a checksum of all of them, this rank's or not.
@@ -70,13 +77,15 @@ def read_dataset(
             on_block(block.checksum())
         return Share(ClickLog.concatenate(logs), place.rows(0, total), total)
 
-    sample, blocks = _take_sample(_training_blocks(train))
-    schema = infer_schema(sample, hints or Hints())
+    is_known = isinstance(hints, Schema)
+    sample, blocks = _take_sample(_training_blocks(train), 1 if is_known else SAMPLE_ROWS)
+    schema = hints if isinstance(hints, Schema) else infer_schema(sample, hints or Hints())
     return Dataset(
         schema,
         train=collect(blocks),
         valid=collect(read_delimited(valid)) if valid else None,
         test=collect(read_delimited(test)) if test else None,
+        unused=tuple(sorted(sample[0].columns.keys() - schema.columns)),
     )
 
 
@@ -91,9 +100,9 @@ def _check_path(path: Path, place: Place) -> None:
         raise DataError(path, None, "there is no such file")
 
 
-def _take_sample(blocks: Iterator[Block]) -> tuple[list[Cells], Iterator[Block]]:
+def _take_sample(blocks: Iterator[Block], wanted: int) -> tuple[list[Cells], Iterator[Block]]:
     """Returns the first rows, whichever rank holds them, and all the blocks again."""
-    taken, sample, wanted = [], [], SAMPLE_ROWS
+    taken, sample = [], []
     while wanted and (block := next(blocks, None)) is not None:
         taken.append(block)
         sample.append(block.parse(np.arange(min(wanted, len(block)))))

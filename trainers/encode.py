@@ -23,9 +23,8 @@ _FORMATTED_NUMBER = (
 
 def encode(cells: Cells, schema: Schema) -> ClickLog:
     """Returns one sample for each row. Columns are found by name, and others are left alone."""
-    wanted = [schema.label, *(feature.name for feature in schema.features)]
-    if absent := [name for name in wanted if name not in cells.columns]:
-        problem = f"the header lacks {quote_names(absent)}, which the training files have"
+    if absent := [name for name in schema.columns if name not in cells.columns]:
+        problem = f"the header lacks {quote_names(absent)}, which the model reads"
         raise DataError(cells.path, None, problem)
     labels = _labels(cells, schema.label)
     columns = {feature.name: _ENCODERS[feature.kind](cells, feature) for feature in schema.features}

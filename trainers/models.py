@@ -33,7 +33,8 @@ class ClickModel(torch.nn.Module):
         super().__init__()
         rule = heterps.rules.Adagrad(lr=config.lr, initial_accumulator=_INITIAL_ACCUMULATOR)
         tables = [
-            heterps.TableConfig(name, row_dim, pooling="mean", rule=rule) for name in features
+            heterps.TableConfig(name, row_dim, pooling="mean", rule=rule, **config.lifecycle)
+            for name in features
         ]
         self.features = tuple(features)
         self.communicator = communicator

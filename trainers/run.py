@@ -1,23 +1,44 @@
 """A whole run, from files or generated data to a report. All ranks make it together."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 import heterps
 
-from .config import TrainConfig
+from .checksum import checksum
+from .config import Request
 from .dataset import Dataset, read_dataset
 from .demo import generate_demo
 from .display import Display
+from .folder import Folder, check_writable, claim
+from .keeper import FolderKeeper, Keeper, MemoryKeeper
 from .lockstep import reading_together
+from .lookout import Lookout, StoppedError
 from .loop import evaluate, fit
 from .models import build_model
+from .origin import Origin
 from .report import Report, describe_hardware
 from .schema import Hints
 from .share import Place
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What a run has before it has its rows."""
+
+    request: Request
+    communicator: heterps.Communicator
+    display: Display
+    lookout: Lookout
+    origin: Origin
+
+    @property
+    def place(self) -> Place:
+        return Place(self.communicator.rank, self.communicator.world_size)
 
 
 def run_files(
@@ -25,36 +46,89 @@ def run_files(
     valid: Path | None,
     test: Path | None,
     hints: Hints,
-    config: TrainConfig,
+    request: Request,
     communicator: heterps.Communicator,
 ) -> Report:
     """Trains on click logs."""
-    display = Display(quiet=communicator.rank != 0)
-    place = Place(communicator.rank, communicator.world_size)
-    with display.bar("reading"), reading_together(communicator) as meet:
-        dataset = read_dataset(train, valid, test, hints, place=place, on_block=meet)
-    return _run(dataset, config, communicator, display)
+    with _open(request, hints, communicator) as job:
+        with (
+            job.display.bar("reading"),
+            job.lookout.nothing_to_lose(),
+            reading_together(communicator) as meet,
+        ):
+
+            def on_block(its_checksum: int) -> None:
+                meet(its_checksum)
+                job.lookout.check()
+
+            dataset = read_dataset(
+                train, valid, test, job.origin.schema or hints, place=job.place, on_block=on_block
+            )
+        return _run(dataset, job)
 
 
-def run_demo(config: TrainConfig, communicator: heterps.Communicator) -> Report:
+def run_demo(request: Request, communicator: heterps.Communicator) -> Report:
     """Trains on a generated log."""
-    display = Display(quiet=communicator.rank != 0)
-    display.note("The data is synthetic: its scores say nothing about real click logs.")
-    demo = generate_demo(config.seed, Place(communicator.rank, communicator.world_size))
-    report = _run(demo.dataset, config, communicator, display)
+    with _open(request, Hints(), communicator) as job:
+        job.display.note("The data is synthetic: its scores say nothing about real click logs.")
+        demo = generate_demo(job.origin.config.seed, job.place)
+        report = _run(demo.dataset, job)
     return replace(report, synthetic=True, best_possible_auc=demo.best_possible_auc)
 
 
-def _run(
-    dataset: Dataset, config: TrainConfig, communicator: heterps.Communicator, display: Display
-) -> Report:
+@contextmanager
+def _open(request: Request, hints: Hints, communicator: heterps.Communicator) -> Iterator[_Job]:
+    with Lookout(communicator) as lookout, ExitStack() as claims:
+        with reading_together(communicator) as meet:
+            if request.out is not None:
+                if communicator.rank == 0:
+                    claims.enter_context(claim(request.out))
+                meet(0)
+                check_writable(request.out)
+            origin = Origin(request, hints)
+        try:
+            yield _Job(
+                request, communicator, Display(quiet=communicator.rank != 0), lookout, origin
+            )
+            lookout.check()  # Else a script that runs day after day would go on to the next.
+        except StoppedError as stop:
+            raise StoppedError(stop.signal, _describe_saves(origin.folder)) from None
+
+
+def _describe_saves(folder: Folder | None) -> str:
+    if folder is None:
+        return "Nothing is saved without --out."
+    if folder.newest and folder.is_changed:
+        saves = f"The run is saved in {folder.path}, at {folder.newest.progress}."
+    else:
+        saves = f"There was nothing new to save in {folder.path}."
+    return f"{saves} To go on, run the same command with --resume."
+
+
+def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
+    folder, checksums = job.origin.folder, {}
+    if folder is not None:
+        logs = {"training": dataset.train, "validation": dataset.valid}
+        checksums = {name: checksum(log, job.communicator) for name, log in logs.items() if log}
+    with reading_together(job.communicator):
+        start = job.origin.start(dataset.schema, checksums)
+    for note in start.notes:
+        job.display.note(note)
+    if folder is None:
+        return MemoryKeeper(start.source)
+    return FolderKeeper(folder, start.run, start.source, job.request.save_every, job.lookout)
+
+
+def _run(dataset: Dataset, job: _Job) -> Report:
+    communicator, display, config = job.communicator, job.display, job.origin.config
+    keeper = _choose_keeper(dataset, job)
     rows = dataset.train.total
     positives = int(communicator.all_reduce(torch.tensor([dataset.train.own.positives])))
     model = build_model(dataset.train.own.features, config, communicator)
     dataset = dataset.with_validation(config.seed)
     train, valid = dataset.train, dataset.valid
 
-    display.show_schema(dataset.schema)
+    display.show_schema(dataset.schema, dataset.unused)
     if train.total < rows:
         display.note(f"No --valid file: holding out {rows - train.total:,} of {rows:,} rows.")
     elif valid is None:
@@ -64,12 +138,22 @@ def _run(
     hardware = describe_hardware(str(model.device), communicator.world_size)
     display.note(f"Training {config.model} on {hardware}.")
 
-    with display.bar("epoch 1", total=train.total):
+    with display.bar("training", total=train.total):
         history = fit(
-            model, train, valid, config, on_step=display.advance, on_epoch=display.end_epoch
+            model,
+            train,
+            valid,
+            config,
+            keeper=keeper,
+            lookout=job.lookout,
+            on_step=display.show_progress,
+            on_epoch=display.end_epoch,
         )
-    best = history.best
-    test = None if dataset.test is None else evaluate(model, dataset.test)
+    best, test = history.best, None
+    if job.request.out is not None:
+        display.note(f"The model of epoch {best.number} is saved in {job.request.out}.")
+    if dataset.test is not None:
+        test = evaluate(model, dataset.test, on_batch=job.lookout.glance)
 
     return Report(
         model=config.model,

@@ -1,8 +1,9 @@
 """Decides what each column of a click log is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +52,11 @@ class Schema:
     label: str
     features: tuple[Feature, ...]
 
+    @property
+    def columns(self) -> list[str]:
+        """The names of the label and the features."""
+        return [self.label, *(feature.name for feature in self.features)]
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -98,6 +104,34 @@ def infer_schema(sample: Sequence[Cells], hints: Hints) -> Schema:
     if not features:
         raise DataError(first.path, None, "there is no column to learn from, besides the label")
     return Schema(column_name(hints.label), tuple(features))
+
+
+def conform_schema(saved: Schema, hints: Hints) -> Schema:
+    """Returns a trained model's schema, if the hints leave every cell with the keys that it had."""
+
+    def refuse(flag: str, name: str, fact: str) -> NoReturn:
+        raise ValueError(
+            f"{flag} {quote(name)} does not fit the saved model, {fact}; leave the option out, "
+            "or train a new model"
+        )
+
+    if column_name(hints.label) != saved.label:
+        refuse("--label", hints.label, f"whose label is {quote(saved.label)}")
+    features = {feature.name: feature for feature in saved.features}
+    for name in map(column_name, hints.ignored):
+        if name in features or name == saved.label:
+            refuse("--ignore", name, "which reads that column")
+    for flag, names, kinds in (
+        ("--id", hints.ids, [Kind.ID]),
+        ("--number", hints.numbers, [Kind.NUMBER, Kind.COUNT]),
+    ):
+        for name in map(column_name, names):
+            if name not in features:
+                refuse(flag, name, "which has no such feature")
+            if features[name].kind not in kinds:
+                refuse(flag, name, f"which reads that column as {features[name].kind}s")
+            features[name] = replace(features[name], kind=kinds[0], declared=True)
+    return replace(saved, features=tuple(features.values()))
 
 
 def parse_numbers(texts: pa.Array) -> NDArray[np.float64]:

@@ -8,10 +8,11 @@ from typer import Argument, Option
 
 import heterps
 from heterps.comm.job.launch import launched
-from heterps_trainers.config import TrainConfig
+from heterps_trainers.config import Request, TrainConfig
 
 
 def train(
+    context: typer.Context,
     files: Annotated[
         list[Path] | None,
         Argument(metavar="FILE", help="CSV with a header, or raw Criteo; plain or gzipped."),
@@ -32,6 +33,22 @@ def train(
     ignored: Annotated[
         list[str] | None, Option("--ignore", metavar="COL", help="Leave COL out of the model.")
     ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Save the run, and its best epoch, in DIR.")
+    ] = None,
+    save_every: Annotated[
+        int | None,
+        Option(metavar="N", help="Save every N steps, not every 5 minutes; and after each epoch."),
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out, if there is one.")
+    ] = False,
+    init: Annotated[
+        Path | None,
+        Option(
+            metavar="CKPT", help="Start from the model, columns and settings of an earlier run."
+        ),
+    ] = None,
     model: Annotated[str, Option(help="The model to train.")] = TrainConfig.model,
     dim: Annotated[int, Option(help="Width of each embedding.")] = TrainConfig.dim,
     epochs: Annotated[int, Option(help="Most passes over the data.")] = TrainConfig.epochs,
@@ -44,6 +61,18 @@ def train(
     lr: Annotated[float, Option(help="Adagrad's rate, for the embeddings.")] = TrainConfig.lr,
     dense_lr: Annotated[float, Option(help="Adam's rate, for the rest.")] = TrainConfig.dense_lr,
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = TrainConfig.seed,
+    admit_after: Annotated[
+        int, Option(metavar="N", help="An id gets a row once it has been seen N times.")
+    ] = TrainConfig.admit_after,
+    ttl_steps: Annotated[
+        int | None, Option(metavar="N", help="Drop a row after more than N steps without it.")
+    ] = TrainConfig.ttl_steps,
+    max_rows: Annotated[
+        int | None, Option(metavar="N", help="Most rows in each column's table, over all ranks.")
+    ] = TrainConfig.max_rows,
+    eviction: Annotated[
+        str, Option(help="Which rows a full table drops: lru (the stalest) or lfu (the rarest).")
+    ] = TrainConfig.eviction,
     allreduce: Annotated[
         str, Option(help="On several ranks, what averages dense gradients: torch or custom.")
     ] = TrainConfig.allreduce,
@@ -55,11 +84,13 @@ def train(
 ) -> None:
     """Train a click model, and report its AUC and log loss.
 
-    Under torchrun or mpirun, the ranks share the rows and the tables.
+    Under torchrun or mpirun, the ranks share the rows and the tables. With --out, SIGTERM and
+    Ctrl-C save before leaving.
     """
     # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers.learner import DivergedError
     from heterps_trainers.lockstep import InputError
-    from heterps_trainers.loop import DivergedError
+    from heterps_trainers.lookout import StoppedError
     from heterps_trainers.run import run_demo, run_files
     from heterps_trainers.schema import Hints
 
@@ -73,7 +104,13 @@ def train(
         dense_lr=dense_lr,
         seed=seed,
         allreduce=allreduce,
+        admit_after=admit_after,
+        ttl_steps=ttl_steps,
+        max_rows=max_rows,
+        eviction=eviction,
     )
+    given = frozenset(name for name in ("label", *vars(config)) if _is_given(context, name))
+    request = Request(config, given, out, save_every, resume, init)
     hints = Hints(label, tuple(ids or ()), tuple(numbers or ()), tuple(ignored or ()))
     if demo and (files or valid or test or hints != Hints()):
         raise ValueError("--demo generates its own data; give it no files or columns")
@@ -84,15 +121,22 @@ def train(
     with join(device=device) as communicator:
         try:
             if files:
-                report = run_files(files, valid, test, hints, config, communicator)
+                report = run_files(files, valid, test, hints, request, communicator)
             else:
-                report = run_demo(config, communicator)
-            text, failed = report.to_json() if as_json else report.to_text(), False
+                report = run_demo(request, communicator)
+            text, status = report.to_json() if as_json else report.to_text(), 0
         except (InputError, DivergedError) as error:  # All ranks raise these, so one can speak.
-            text, failed = f"heterps: {error}", True
+            text, status = f"heterps: {error}", 1
+        except StoppedError as stop:
+            text, status = f"heterps: {stop}", 128 + stop.signal
         if communicator.rank == 0:
-            typer.echo(text, err=failed)
+            typer.echo(text, err=status != 0)
         # A launcher ends all ranks once one fails, which must not be before rank 0 has printed.
         communicator.barrier()
-    if failed:
-        raise typer.Exit(1)
+    if status:
+        raise typer.Exit(status)
+
+
+def _is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import heterps
 from heterps.cli.train import train
-from heterps_trainers.config import TrainConfig
+from heterps_trainers.config import Request, TrainConfig
 from heterps_trainers.run import run_demo
 
 COUNTS = ("features", "rows", "positives", "held_out_rows", "keys", "epochs", "best_epoch")
@@ -83,7 +83,7 @@ def test_the_custom_allreduce_runs_only_if_asked_for(job) -> None:
         heterps.CustomAllreduce, "all_reduce", lambda *call: calls.append(all_reduce(*call))
     )
     for config in (TrainConfig(), TrainConfig(allreduce="custom")):
-        run_demo(replace(config, epochs=1, batch_size=2**15), job.communicator)
+        run_demo(Request(replace(config, epochs=1, batch_size=2**15)), job.communicator)
         assert bool(calls) == (config.allreduce == "custom")
 
 

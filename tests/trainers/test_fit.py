@@ -7,7 +7,8 @@ import torch
 import heterps
 from heterps_trainers.clicklog import Bags, ClickLog
 from heterps_trainers.config import TrainConfig
-from heterps_trainers.loop import DivergedError, evaluate, fit
+from heterps_trainers.learner import DivergedError
+from heterps_trainers.loop import evaluate, fit
 from heterps_trainers.models import build_model
 from heterps_trainers.share import Share
 

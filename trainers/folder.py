@@ -1,0 +1,105 @@
+"""The folder of `--out`: a checkpoint of the best epoch, with any later state in `latest/`.
+
+A save goes to one of the two, is atomic, and holds all that the run needs to go on. So whenever the
+run is killed, the newer of the two can be resumed, and the best epoch that it names is in place.
+"""
+
+import copy
+import fcntl
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import heterps
+
+from .learner import Learner
+from .record import Record, read_record
+
+_MANIFEST = "manifest.json"
+_LOCK = "train.lock"
+
+
+class Folder:
+    """The saves in a folder, which need not exist.
+
+    Attributes:
+        path: The folder, and the checkpoint of the best epoch.
+        best: The record there, if any.
+        newest: The record of the last save, if any.
+        is_changed: Whether this object has saved.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._latest = path, path / "latest"
+        self.best, latest = (
+            read_record(its) if (its / _MANIFEST).exists() else None for its in (path, self._latest)
+        )
+        is_later = latest and (self.best is None or latest.serial > self.best.serial)
+        self.newest = latest if is_later else self.best
+        self.is_changed = False
+
+    @property
+    def newest_path(self) -> Path:
+        """The checkpoint of the last save."""
+        return self.path if self.newest is self.best else self._latest
+
+    def save(self, learner: Learner, run: Record) -> None:
+        """Saves the learner, with its own progress in place of `run`'s. All ranks call it."""
+        serial = self.newest.serial + 1 if self.newest else 1
+        record = replace(run, progress=copy.deepcopy(learner.progress), serial=serial)
+        is_best = record.progress.is_at_best
+        path = self.path if is_best else self._latest
+        heterps.save(path, learner.model, learner.optimizer, extra=record.to_extra())
+        self.newest, self.is_changed = record, True
+        if is_best:
+            self.best = record
+            if learner.model.communicator.rank == 0:
+                self._remove_latest()
+
+    def _remove_latest(self) -> None:
+        """It is out of date, so it does no harm if it stays. Without a manifest, it is not read."""
+        with suppress(OSError):
+            (self._latest / _MANIFEST).unlink(missing_ok=True)
+            for parts in self._latest.glob("parts-*"):
+                shutil.rmtree(parts)
+            self._latest.rmdir()
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it. One rank calls it."""
+    with _explained(path):
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / _LOCK).open("a")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"another run is saving to {path}; stop it, or give another --out"
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+
+
+def check_writable(path: Path) -> None:
+    """Raises now what this rank's first save would. It follows `claim`."""
+    if not (path / _LOCK).exists():
+        raise ValueError(f"not all ranks see {path}; give --out a folder that they share")
+    with _explained(path):
+        for folder in filter(Path.exists, (path, path / "latest")):
+            tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(
+            f"cannot save to {path} ({error}); give --out a folder that can be written"
+        ) from error

@@ -1,0 +1,111 @@
+"""Where a run starts from, and when and where it keeps what it has learnt."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any, Protocol
+
+import heterps
+
+from .folder import Folder
+from .learner import Learner
+from .lookout import Lookout
+from .models import ClickModel
+from .record import Record
+
+SAVE_SECONDS = 300.0
+
+
+class Keeper(Protocol):
+    """What the loop calls, on all ranks together."""
+
+    def begin(self, learner: Learner) -> None:
+        """Puts a new learner where the run starts."""
+
+    def end_step(self, learner: Learner) -> None:
+        """Saves, if it is time."""
+
+    def end_epoch(self, learner: Learner) -> None:
+        """Keeps the model, at least if this epoch is the best so far."""
+
+    def save(self, learner: Learner) -> None:
+        """Saves whatever has not been saved."""
+
+    def restore_best(self, model: ClickModel) -> None:
+        """Gives the model the weights of the best epoch."""
+
+
+class MemoryKeeper:
+    """For a run without `--out`: it holds a copy of the best epoch, and saves nothing."""
+
+    def __init__(self, source: Path | None = None) -> None:
+        self._source = source
+        self._best: dict[str, Any] = {}
+
+    def begin(self, learner: Learner) -> None:
+        if self._source is not None:
+            learner.load(self._source)
+
+    def end_step(self, learner: Learner) -> None:
+        pass
+
+    def end_epoch(self, learner: Learner) -> None:
+        if learner.progress.is_at_best and learner.progress.best.valid is not None:
+            with warnings.catch_warnings():
+                # Each rank restores its own copy, so its own rows are all that it needs.
+                warnings.filterwarnings("ignore", r"state_dict\(\) holds only", RuntimeWarning)
+                self._best = copy.deepcopy(learner.model.state_dict())
+
+    def save(self, learner: Learner) -> None:
+        pass
+
+    def restore_best(self, model: ClickModel) -> None:
+        model.load_state_dict(self._best)
+
+
+class FolderKeeper:
+    """Saves after each epoch, and every `save_every` steps or else every `SAVE_SECONDS`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        run: Record,
+        source: Path | None,
+        save_every: int | None,
+        lookout: Lookout,
+    ) -> None:
+        """`run` is the run at its start, and `source` holds its weights then, unless it is new."""
+        self._folder, self._run, self._source = folder, run, source
+        self._save_every, self._lookout = save_every, lookout
+        self._saved_steps, self._saved_at = run.progress.steps, lookout.seconds
+
+    def begin(self, learner: Learner) -> None:
+        if self._source is not None:
+            learner.load(self._source)
+        learner.progress = copy.deepcopy(self._run.progress)
+        if self._run.is_finished and self._folder.newest and not self._folder.newest.is_finished:
+            self._folder.save(learner, self._run)  # A lower --epochs or --patience has ended it.
+
+    def end_step(self, learner: Learner) -> None:
+        if self._save_every is None:
+            is_due = self._lookout.seconds >= self._saved_at + SAVE_SECONDS
+        else:
+            is_due = learner.progress.steps % self._save_every == 0
+        if is_due:
+            self._save(learner)
+
+    def end_epoch(self, learner: Learner) -> None:
+        self._save(learner)
+
+    def save(self, learner: Learner) -> None:
+        if learner.progress.steps > self._saved_steps:
+            self._save(learner)
+
+    def restore_best(self, model: ClickModel) -> None:
+        heterps.load(self._folder.path, model)
+
+    def _save(self, learner: Learner) -> None:
+        learner.settle()
+        self._folder.save(learner, self._run)
+        self._lookout.meet()  # Heard of a step later, a signal from meanwhile would cost a save.
+        self._saved_steps, self._saved_at = learner.progress.steps, self._lookout.seconds

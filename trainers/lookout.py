@@ -1,0 +1,110 @@
+"""Turns SIGTERM or Ctrl-C, on any rank, into an error that all ranks raise between two steps."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import torch
+
+import heterps
+
+# A meeting of the ranks costs a round of the network, which a short step would feel.
+_MEETING_SECONDS = 0.1
+# A launcher may pass on a signal that its ranks have had too. No finger is as quick as that echo.
+_ECHO_SECONDS = 0.2
+# Takes the progress bar off a terminal, and shows the cursor that the bar hides.
+_CLEAR_BAR = "\r\x1b[2K\x1b[?25h"
+
+
+class StoppedError(heterps.Error):
+    """Some rank got a signal. All ranks raise it together.
+
+    Attributes:
+        signal: The signal's number.
+    """
+
+    def __init__(self, number: int, outcome: str = "") -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}. {outcome}".rstrip())
+        self.signal = number
+
+
+class Lookout:
+    """Catches the signals, within a `with` block. All ranks call its methods together.
+
+    Attributes:
+        seconds: A clock that reads the same on all ranks. It moves when they meet.
+    """
+
+    def __init__(self, communicator: heterps.Communicator) -> None:
+        self._communicator = communicator
+        self._handlers: dict[int, Any] = {}
+        self._signal, self._signalled_at, self._at_once = 0, 0.0, False
+        self._made_at, self.seconds = time.monotonic(), 0.0
+        self._glances, self._stride, self._heard = 0, 1, 0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def meet(self) -> None:
+        """Sets the clock, and hears of the others' signals. It waits for hosts, not devices."""
+        news = [self._signal, time.monotonic() - self._made_at]
+        if self._communicator.world_size > 1:
+            own = torch.tensor(news, dtype=torch.float64)
+            news = self._communicator.all_reduce(own, "max").tolist()
+        number, self.seconds = news
+        self._glances, self._heard = 0, int(number)
+
+    def check(self) -> None:
+        """Raises `StoppedError` if any rank has had a signal."""
+        self.meet()
+        if self._heard:
+            raise StoppedError(self._heard)
+
+    def glance(self) -> None:
+        """A `check` for every step. Several ranks skip some, if their steps are short."""
+        self._glances += 1
+        if self._glances < self._stride and not self._heard:
+            return
+        before = self.seconds
+        self.check()
+        if self._communicator.world_size > 1:
+            pace = max(self.seconds - before, 1e-6) / self._stride
+            self._stride = max(1, min(int(_MEETING_SECONDS / pace), 2 * self._stride))
+
+    @contextmanager
+    def nothing_to_lose(self) -> Iterator[None]:
+        """In this block a lone rank raises wherever it is, as in a wait for a silent pipe."""
+        self._at_once = self._communicator.world_size == 1
+        try:
+            self.check()
+            yield
+        finally:
+            self._at_once = False
+
+    def _handle(self, number: int, frame: object) -> None:
+        if not self._signal:
+            self._signal, self._signalled_at = number, time.monotonic()
+            if self._at_once:
+                raise StoppedError(number)
+            if number == signal.SIGINT and self._communicator.rank == 0:
+                _say("Stopping. Ctrl-C again leaves at once, without saving.")
+        elif number == signal.SIGINT and time.monotonic() > self._signalled_at + _ECHO_SECONDS:
+            _say("heterps: stopped by a second Ctrl-C. Earlier saves are intact.")
+            os._exit(128 + number)  # An exception would first wait for writes and for peers.
+
+
+def _say(text: str) -> None:
+    """The signal may have come in the middle of a write to sys.stderr, or have ended its reader."""
+    with suppress(OSError):
+        os.write(2, f"{_CLEAR_BAR if os.isatty(2) else ''}{text}\n".encode())

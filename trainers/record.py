@@ -1,0 +1,77 @@
+"""What the trainer writes into a checkpoint, beside the model and the optimizer."""
+
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import heterps
+
+from .config import FIXED_IN_RUN, TrainConfig
+from .metrics import Scores
+from .progress import Epoch, Progress
+from .schema import Feature, Kind, Schema
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run, as of one save.
+
+    Attributes:
+        config: Its settings.
+        schema: How it reads its files.
+        checksums: Those of its "training" rows and, if it was given any, its "validation" rows.
+        parent: The `identity` of the run whose model it started from, if any.
+        progress: How far it had come.
+        serial: Counts the saves into one folder, so that the newest can be told.
+    """
+
+    config: TrainConfig
+    schema: Schema
+    checksums: dict[str, int]
+    parent: int | None
+    progress: Progress
+    serial: int = 0
+
+    @property
+    def identity(self) -> int:
+        """A number that all saves of one run share."""
+        settings = [getattr(self.config, name) for name in FIXED_IN_RUN]
+        return zlib.crc32(repr((settings, sorted(self.checksums.items()), self.parent)).encode())
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run had no step left to make."""
+        return self.progress.is_finished(self.config)
+
+    def to_extra(self) -> dict[str, Any]:
+        """Returns plain values, for `heterps.save`."""
+        fields = asdict(self)
+        for feature in fields["schema"]["features"]:
+            feature["kind"] = feature["kind"].value
+        return {"trainer": _VERSION, **fields}
+
+
+def read_record(path: Path) -> Record:
+    """Returns the record in a checkpoint. It needs no other rank."""
+    extra = heterps.read_extra(path)
+    if not isinstance(extra, dict) or "trainer" not in extra:
+        raise ValueError(f"{path} holds a checkpoint that `heterps train` did not write")
+    if extra["trainer"] != _VERSION:
+        raise ValueError(f"{path} was written by a later `heterps train`; upgrade heterps")
+    schema, progress = extra["schema"], extra["progress"]
+    features = (Feature(**its | {"kind": Kind(its["kind"])}) for its in schema["features"])
+    epochs = [
+        Epoch(**its | {"valid": its["valid"] and Scores(**its["valid"])})
+        for its in progress["epochs"]
+    ]
+    return Record(
+        TrainConfig(**extra["config"]),
+        Schema(schema["label"], tuple(features)),
+        extra["checksums"],
+        extra["parent"],
+        Progress(**progress | {"epochs": epochs}),
+        extra["serial"],
+    )
