@@ -1,0 +1,108 @@
+"""Runs of `heterps train` that save, and what they leave behind."""
+
+import json
+import shutil
+import signal
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_bits
+from typer import Typer
+from typer.testing import CliRunner
+
+import heterps
+from heterps.cli.train import train
+from heterps_trainers.folder import Folder
+from heterps_trainers.learner import Learner
+from heterps_trainers.models import build_model
+from heterps_trainers.record import read_record
+
+# With these, a log of 1,200 rows has 5 steps in an epoch, and is overfitted within a few.
+SETTINGS = {"batch_size": 250, "lr": 0.2, "dense_lr": 0.01, "dim": 4}
+OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+
+app = Typer()
+app.command()(train)
+
+
+def write_log(path, rows=1200, seed=0, first_item=0):
+    """Odd users tend to click. The items are noise."""
+    random = np.random.default_rng(seed)
+    users, items = random.integers(0, 20, rows), first_item + random.integers(0, 500, rows)
+    labels = (users + (random.random(rows) < 0.25)) % 2
+    cells = np.stack([labels, users, items, users % 3, items % 5], axis=1)
+    np.savetxt(path, cells, "%d,%d,%d,a%d|b%d", header="label,user,item,tags", comments="")
+    return path
+
+
+def run(*arguments, status=0):
+    line = ["--device=cpu", *map(str, arguments), "--json"]
+    result = CliRunner().invoke(app, line, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def report(*arguments):
+    return json.loads(run(*arguments).stdout) | {"samples_per_s": None}
+
+
+def refusal(*arguments):
+    result = run(*arguments, status=1)
+    assert not result.stdout
+    return result.stderr.splitlines()[-1]
+
+
+def copies_after_each_save(out, *arguments):
+    """A save is atomic, so these are all the states that a kill can leave."""
+    copies, save = [], heterps.save
+
+    def copied(*positional, **named):
+        save(*positional, **named)
+        copies.append(shutil.copytree(out, out.with_name(f"copy-{len(copies)}")))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(heterps, "save", copied)
+        return report(*arguments, "--out", out), copies
+
+
+def progress_in(folder):
+    return Folder(folder).newest.progress
+
+
+def load(path):
+    """A checkpoint's model and optimizer."""
+    record = read_record(path)
+    model = build_model(
+        record.schema.columns[1:], record.config, heterps.Communicator(device="cpu")
+    )
+    optimizer = heterps.Optimizer(model, dense=torch.optim.Adam(model.parameters()))
+    heterps.load(path, model, optimizer)
+    return model, optimizer
+
+
+def assert_same_run(folder, expected):
+    """Both the best epoch and the last state, in all but the time that they took."""
+    for paths in ((folder, expected), (Folder(folder).newest_path, Folder(expected).newest_path)):
+        states, histories = [], []
+        for path in paths:
+            model, optimizer = load(path)
+            states.append([model.state_dict(), optimizer.state_dict()["state"]])
+            progress = read_record(path).progress
+            epochs = [replace(epoch, seconds=0) for epoch in progress.epochs]
+            histories.append(asdict(replace(progress, epochs=epochs, seconds=0)))
+        assert_same_bits(*states)
+        assert histories[0] == histories[1]
+
+
+def signal_in_step(patch, step, number):
+    """This process gets a real signal in the middle of a step, counted from 1."""
+    original = Learner.step
+
+    def signalled(learner, samples):
+        if learner.progress.steps + 1 == step:
+            signal.raise_signal(number)
+        original(learner, samples)
+
+    patch.setattr(Learner, "step", signalled)
