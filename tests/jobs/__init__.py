@@ -8,8 +8,10 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import itertools
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import socket
@@ -122,10 +124,16 @@ def on_ranks(body=None, **choice):
     return with_jobs(**choice)(test)
 
 
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+# Each worker has its own, below the range from which the kernel gives ports to anyone who asks.
+_PORTS = itertools.cycle(random.Random().sample(range(10_000 + _WORKER % 64, 32_000, 64), 300))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def launch_command(launcher, ranks):
