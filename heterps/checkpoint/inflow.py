@@ -168,8 +168,10 @@ class Inflow:
         its, history = self._checkpoint.manifest, self.table.history
         history.restart()
         earlier = its.parents if its.kind == "full" else []
-        if earlier and not self.saved.tracked:
+        forgotten = not self.store.waiting and any(its.waiting for its in self.saved.shards)
+        if forgotten or (earlier and not self.saved.tracked):
             history.lose_track()
-        for waiting, keys in self._removed:
-            history.removed.setdefault(waiting, []).append(keys)
+        else:
+            for waiting, keys in self._removed:
+                history.removed.setdefault(waiting, []).append(keys)
         history.link = Link(its.chain, its.number, [*earlier, its.id], bool(its.parents), stamp)

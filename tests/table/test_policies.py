@@ -163,3 +163,33 @@ def test_more_tables_than_one_sweep_takes(device):
     heterps.Optimizer(module).step()
     rows = [its["rows"] for its in module.comm.stats()["tables"].values()]
     assert (len(module.comm._stores), rows) == (2, [config.max_rows for config in configs])
+
+
+def test_admission_with_no_room_is_flagged_after_a_whole_step(device, monkeypatch):
+    """As in a graph that is replayed without prepare_replay()."""
+    table = HashTable(TableConfig("t", 2, rule=rules.SGD(1), admit_after=2), device=device)
+    table.assign(torch.arange(4), torch.zeros(4, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr(table._store, "expect", lambda rows: None)
+        push(table, list(range(500)) * 2)
+    with pytest.raises(heterps.CapacityError, match="no room"):
+        len(table)
+    assert (table.stats()["steps"], keys_of(table)) == (1, [0, 1, 2, 3])
+    assert (table.export()[1] == -2).all()
+    push(table, list(range(500)) * 2)
+    assert len(table) == 500
+
+
+def test_a_delta_tells_of_counts_that_a_table_without_admission_dropped(device, tmp_path):
+    gated, plain = (
+        heterps.HeterComm([TableConfig("t", 2, admit_after=count)], device=device)
+        for count in (2, 1)
+    )
+    push(gated._shard("t"), [1, 1, 2])
+    heterps.save(tmp_path / "base", gated)
+    heterps.load(tmp_path / "base", plain)
+    push(plain._shard("t"), [2])
+    heterps.save_delta(tmp_path / "delta", plain)
+    heterps.load(tmp_path / "delta", gated)
+    state = table_state(gated, "t")
+    assert (state["keys"].tolist(), state["waiting_keys"].tolist()) == ([1, 2], [])
