@@ -11,8 +11,10 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S)
 
 
-def test_the_readmes_example_prints_what_it_says(capsys):
-    (example,) = examples("README.md")
+@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md", "docs/ctr.md"])
+def test_an_example_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
+    (example,) = examples(page)
+    monkeypatch.chdir(tmp_path)
     exec(example, {})
     assert capsys.readouterr().out == example.rsplit("# ", 1)[1]
 
