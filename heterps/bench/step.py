@@ -1,5 +1,6 @@
 """Times forward, backward and step through the public modules."""
 
+import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from heterps.bench.workloads import REFERENCE_GB_S, Workload, scramble
 
 _STEPS = 100
 _BASELINE_STEPS = 16
+# Runs of _STEPS. The GPU workloads' large tables evict only once in a hundred steps or more.
+_POLICY_ROUNDS = {"cpu": 1, "cuda": 10}
 _NEW_SHARE = 10  # One distinct key in this many is new.
 _EAGER_RATIO, _EAGER_US, _NEW_KEYS_RATIO, _POLICIES_RATIO = 1.15, 500.0, 1.25, 1.3
 
@@ -169,18 +172,23 @@ def _policies(
 ) -> tuple[float, float, float]:
     """The mean step while full tables admit and evict, and how many rows come and go in one."""
     subject = _Subject(workload, weights, generator, policed=True)
-    batches = [_with_returning_keys(workload, step, generator) for step in range(BATCHES + _STEPS)]
-    subject.step(subject.batch(batches[0]))
-    run = subject.runner(batches[0])
-    for keys in batches[1:BATCHES]:
-        run(keys)
+    batches = (_with_returning_keys(workload, step, generator) for step in itertools.count())
+    subject.step(subject.batch(first := next(batches)))
+    run = subject.runner(first)
+
+    def timed(steps: int) -> list[float]:
+        keys = list(itertools.islice(batches, steps))
+        return times_us(lambda step: run(keys[step]), steps, generator.device)
+
+    timed(BATCHES)
     before = [sum(subject.counts(name)) for name in ("rows", "evicted")]
-    times = times_us(lambda step: run(batches[BATCHES + step]), _STEPS, generator.device)
+    times = [each for _ in range(_POLICY_ROUNDS[generator.device.type]) for each in timed(_STEPS)]
     rows, evicted = subject.counts("rows"), sum(subject.counts("evicted")) - before[1]
     subject.module.comm.close()
     if not evicted or any(count > workload.most_rows(t) for t, count in enumerate(rows)):
         raise WrongAnswerError(f"{evicted} rows were evicted, and the tables have {rows}")
-    return statistics.fmean(times), (sum(rows) - before[0] + evicted) / _STEPS, evicted / _STEPS
+    admitted = sum(rows) - before[0] + evicted
+    return statistics.fmean(times), admitted / len(times), evicted / len(times)
 
 
 def _targets_us(
