@@ -57,7 +57,7 @@ class PolicedOracle(OracleTable):
 
         def order(key):
             step, count = usage[key]
-            return count if config.eviction == "lfu" else 0, step, mix(key & MASK)
+            return count * (config.eviction == "lfu" and usage is self.usage), step, mix(key & MASK)
 
         surplus = left - (most - most // 16) if left > most else 0
         return expired | set(sorted(free - expired, key=order)[:surplus])

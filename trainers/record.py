@@ -58,7 +58,10 @@ def read_record(path: Path) -> Record:
     """Returns the record in a checkpoint. It needs no other rank."""
     extra = heterps.read_extra(path)
     if not isinstance(extra, dict) or "trainer" not in extra:
-        raise ValueError(f"{path} holds a checkpoint that `heterps train` did not write")
+        raise ValueError(
+            f"{path} holds a checkpoint that `heterps train` did not write; give the --out of an "
+            "earlier run, or load this one with heterps.load"
+        )
     if extra["trainer"] != _VERSION:
         raise ValueError(f"{path} was written by a later `heterps train`; upgrade heterps")
     schema, progress = extra["schema"], extra["progress"]

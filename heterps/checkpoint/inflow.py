@@ -17,7 +17,8 @@ from heterps.table import rules
 from heterps.table.hash_table import HashTable
 from heterps.table.history import Link
 from heterps.table.layout import CHANGED, MARKS, SAVED, USAGE, WAITING, Column
-from heterps.table.store import Place, Store
+from heterps.table.store import Store
+from heterps.table.table import Place
 
 REMOVALS = ("removed", "waiting_removed")
 

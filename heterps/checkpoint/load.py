@@ -117,7 +117,22 @@ class _Tables:
                 ) from error
             raise
         with subject.together():
+            rows = self._count_rows()
+        self._require_all_rows(subject.gather(rows))
+        with subject.together():
             self._finish()
+
+    def _count_rows(self) -> list[int]:
+        counts = {store: store.counts() for store in self._by_store}
+        return [counts[inflow.store][inflow.index].rows for inflow in self._inflows]
+
+    def _require_all_rows(self, by_rank: list[list[int]]) -> None:
+        for inflow, *rows in zip(self._inflows, *by_rank, strict=True):
+            if sum(rows) != (saved := sum(shard.rows for shard in inflow.saved.shards)):
+                raise StateError(
+                    f"table {inflow.saved.name!r} now has {sum(rows):,} rows, and {self._path} "
+                    f"says {saved:,}; run `heterps verify`, and load a full checkpoint"
+                )
 
     def _are_empty(self) -> bool:
         """Of rows, and of a place in a chain."""

@@ -22,7 +22,7 @@ from heterps.table import rules
 from heterps.table.config import POLICIES
 from heterps.table.history import Link
 from heterps.table.layout import CHANGED, MARKS, SAVED
-from heterps.table.store import Table
+from heterps.table.table import Table
 
 
 def save(

@@ -21,7 +21,8 @@ from heterps.table.fault import Fault
 from heterps.table.hash_table import HashTable, check_storage
 from heterps.table.lifecycle import open_stores
 from heterps.table.rules import Rule
-from heterps.table.store import Place, Store, Table
+from heterps.table.store import Store
+from heterps.table.table import Place, Table
 
 
 class HeterComm:

@@ -5,8 +5,8 @@ norm of the recorded gradients, worked out when it is first read. So it is not f
 they are not, and whatever it is multiplied by, they are multiplied by when applied.
 """
 
+import itertools
 import weakref
-from collections import Counter
 
 import torch
 from torch import Tensor
@@ -39,7 +39,8 @@ class Ledger:
         self._norm: Tensor | None = None
         self._gradients: dict[Store, Gradients] = {}
         self._held: list[Located] = []
-        self._samples: Counter[object] = Counter()
+        self.module_numbers = itertools.count()
+        self._samples: dict[int, dict[int, int]] = {}
         self._capturing = comm._backend.runtime.capturing
         self._captured = False  # A graph holds a backward, and so far no step.
 
@@ -66,12 +67,14 @@ class Ledger:
             self._held.append(plan.owned)
             plan.owned.hold()
 
-    def count_samples(self, module: object, samples: int) -> None:
-        self._samples[module] += samples
+    def count_samples(self, module: int, samples: int) -> None:
+        """Lookups in one backward pass are of the same samples, such as positives and negatives."""
+        passes, this = self._samples.setdefault(module, {}), torch._C._current_graph_task_id()
+        passes[this] = max(passes.get(this, 0), samples)
 
     def _own_samples(self) -> int:
-        """Modules that share tables look up the same samples."""
-        return max(self._samples.values(), default=0)
+        """Of the modules that share these tables and were used, the one built first decides."""
+        return sum(self._samples[min(self._samples)].values()) if self._samples else 0
 
     def _all_samples(self) -> int:
         return self._own_samples()

@@ -56,7 +56,7 @@ def _holdable(grad: Tensor) -> Tensor:
 
 
 # With the ledger and the output: the pulls, and the module and its samples if a rule needs those.
-_Done = tuple[Ledger, list[Pulled], tuple[object, int] | None, Tensor]
+_Done = tuple[Ledger, list[Pulled], tuple[int, int] | None, Tensor]
 
 
 class _Record(torch.autograd.Function):
@@ -106,7 +106,7 @@ def check_features(configs: Sequence[TableConfig]) -> None:
 
 class Lookup:
     def __init__(self, ledger: Ledger, configs: Sequence[TableConfig], pooled: bool) -> None:
-        self._ledger, self._pooled = ledger, pooled
+        self._ledger, self._pooled, self._number = ledger, pooled, next(ledger.module_numbers)
         self._backend, self.fault = ledger.comm._backend, ledger.comm._fault
         self._exchange, self._tables = ledger.comm._exchange, repr([c.name for c in configs])
         self.dims: dict[str, int] = {}
@@ -187,7 +187,7 @@ class Lookup:
         if differentiable:
             # A lasting anchor would tie each backward to the stream of an earlier one.
             anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
-            samples = None if batch.credits is None else (self, packed.samples)
+            samples = None if batch.credits is None else (self._number, packed.samples)
             out = _record(anchor, batch.weights, (self._ledger, pulls, samples, out))
         return out, packed, batch.bags
 

@@ -74,7 +74,8 @@ class Embedding(TableModule):
         **table: Any,
     ) -> None:
         config = TableConfig(name, dim, features=[name], **table)
-        if config._counts_clicks:
+        shared = share.comm._shards.get(name) if isinstance(share, TableModule) else None
+        if (config if shared is None else shared.config)._counts_clicks:
             raise ValueError("rule=Ctr() needs each sample's click; use EmbeddingCollection")
         super().__init__(
             [config],

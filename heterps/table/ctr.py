@@ -40,8 +40,8 @@ def shrink(store: Store) -> None:
         store.arena.cells(CLICKS)[rows] = clicks
         stale = _state(store)[rows, UNSEEN_DAYS] > rule.delete_after_days
         gone = keys[stale | (rule._score(clicks) < rule.delete_threshold)]
-        for pending in store.pending:
-            its, count = pending.keys, pending.keys.size()
+        for its in store.holds.lists():
+            count = its.size()
             gone = gone[~torch.isin(gone, its.keys[:count][its.tables[:count] == table])]
         store.erase(store.key_list(table, gone))
         store.table_counts[table, store.EVICTED] += len(gone)

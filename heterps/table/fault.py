@@ -51,6 +51,5 @@ class Fault:
             )
         raise CapacityError(
             f"{where}a replayed graph found no room for a new key; call Optimizer.prepare_replay() "
-            "before each replay, or reserve rows with comm.reserve(). The tables have taken no "
-            "step since"
+            "before each replay. The tables have taken no step since"
         )

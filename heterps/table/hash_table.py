@@ -37,7 +37,8 @@ from heterps.table.plan import (
     tally,
 )
 from heterps.table.staging import Chunk, chunk_rows, converted, staged
-from heterps.table.store import Store, Table
+from heterps.table.store import Store
+from heterps.table.table import Table
 
 
 def check_storage(storage: object) -> None:

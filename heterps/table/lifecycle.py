@@ -10,7 +10,8 @@ from heterps.backend.operands import KeyList, Rows, Tally
 from heterps.backend.structs import MOST_SWEPT_TABLES
 from heterps.table.fault import Fault
 from heterps.table.layout import WAITING, RowLayout
-from heterps.table.store import Store, Table
+from heterps.table.store import Store
+from heterps.table.table import Table
 
 
 def open_stores(backend: Backend, fault: Fault, tables: Sequence[Table]) -> list[Store]:
@@ -55,19 +56,23 @@ class PolicedStore(Store):
     def end_step(self, stepped: range, factor: Tensor | None = None) -> None:
         self._sweep(stepped, factor, stepping=True)
         self._warn_of_drops()
+        if self.layout.bounded:
+            self.holds.end_step(self._names())
 
     def sweep(self) -> None:
         self._sweep(range(len(self.tables)), None, stepping=False)
 
     def _sweep(self, tables: range, factor: Tensor | None, stepping: bool) -> None:
-        pinned = [pending.keys for pending in self.pending] if self.layout.bounded else []
-        for keys in pinned:
-            self.backend.pin(self.address, keys, True)
+        pinned = self.holds.lists() if self.layout.bounded else []
         stores = self.address, self._waiting_address
-        self.backend.sweep(stores, len(self.tables), tables, factor, stepping, self._scratch)
-        for keys in pinned:
-            self.backend.pin(self.address, keys, False)
         self._moves += 1
+        try:
+            for keys in pinned:
+                self.backend.pin(self.address, keys, True)
+            self.backend.sweep(stores, len(self.tables), tables, factor, stepping, self._scratch)
+        finally:
+            for keys in pinned:
+                self.backend.pin(self.address, keys, False)
 
     def prepare_replay(self) -> None:
         super().prepare_replay()

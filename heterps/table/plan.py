@@ -78,10 +78,10 @@ class Located:
     def hold(self) -> None:
         """Keeps policies from the rows until `release`, or for as long as this lives."""
         if self.store.layout.tally_width:
-            self.store.pending.add(self)
+            self.store.holds.add(self)
 
     def release(self) -> None:
-        self.store.pending.discard(self)
+        self.store.holds.release(self)
 
     def prepare_update(self) -> None:
         """Does all of an update that can fail."""

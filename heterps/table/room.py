@@ -34,7 +34,7 @@ class Room(ABC):
         self._gauge = Gauge(backend.runtime)
         self._counts = backend.longs(4).zero_()
         self._most_rows = most_rows
-        self._capture_keys = self._replay_keys = self._largest_batch = 0
+        self._capture_keys = self._replay_keys = self._largest_batch = self._kept = 0
         self.arena.rebuild_index(0)
 
     @abstractmethod
@@ -105,11 +105,18 @@ class Room(ABC):
     def prepare_replay(self) -> None:
         """Makes room for the keys that a captured graph may bring."""
         self.check()
+        if not self._gauge.unmarked:  # A count has been taken, perhaps before the last replay.
+            self._gauge.offer(self._replay_keys)
         self._replay_keys = keys = max(self._replay_keys, self._capture_keys)
         self._capture_keys = 0
         if not self._surely_fits(keys):
             self._top_up(self.rows() + keys, keys)
         self._gauge.offer(keys)
+
+    def keep_room(self, rows: int) -> None:
+        """As `reserve`, and later rebuilds of the index keep that room."""
+        self.reserve(rows)
+        self._kept = rows
 
     def reserve(self, rows: int, spare: int = 0, erasing: int = 0) -> None:
         """Makes room for this many rows in all, and for `spare` more if memory allows.
@@ -123,7 +130,7 @@ class Room(ABC):
         self._wait()
         try:
             try:
-                wanted = min(rows + spare, structs.MAX_ROWS)
+                wanted = min(max(rows + spare, self._kept), structs.MAX_ROWS)
                 self._grow(wanted, erasing, min(self._roomy(wanted), structs.MAX_ROWS))
             except MemoryError:
                 self._grow(rows, erasing, rows)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from heterps.backend.structs import SAVED_COLUMNS
 from heterps.table.config import signed
-from heterps.table.store import Place, Store
+from heterps.table.store import Store
+from heterps.table.table import Place
 
 Snapshot = dict[str, Tensor]
 _WAITING = "waiting_"

@@ -1,33 +1,26 @@
 """The tables of one row layout. They share an index, an arena, headroom and launches."""
 
 import contextlib
-import hashlib
 import warnings
-import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Backend, structs
 from heterps.backend.operands import KeyList, Listing, Rows, Tally
-from heterps.table.config import TableConfig
 from heterps.table.fault import Fault
-from heterps.table.history import History
+from heterps.table.holds import Holds
 from heterps.table.layout import WAITING, RowLayout
 from heterps.table.room import Room, count_missing
-from heterps.table.rules import Rule
+from heterps.table.table import Table
 
 # A scan lists this many slots at a time, so that its memory does not grow with the tables.
 _SCAN_SLOTS = 2**20
 
 _NOTHING = contextlib.nullcontext()
-
-Place = tuple[int, int]
-"""A rank, and the world size."""
 
 
 class TableCounts(NamedTuple):
@@ -43,51 +36,6 @@ class Listed(NamedTuple):
     table: int
     keys: Tensor
     rows: Tensor
-
-
-class Pending(Protocol):
-    """Keys for which a gradient is still to come, or to be applied."""
-
-    keys: KeyList
-
-
-@dataclass
-class Table:
-    """A table's configuration, and the settings that may change while it lives."""
-
-    config: TableConfig
-    seed: int
-    rule: Rule
-    max_rows: int | None
-    """This shard's share."""
-    frozen: bool = False
-    history: History = field(default_factory=History, init=False)
-
-    @staticmethod
-    def seeded(config: TableConfig, seed: int, place: Place = (0, 1)) -> "Table":
-        digest = hashlib.blake2b(f"{seed}:{config.name}".encode(), digest_size=8).digest()
-        (rank, ranks), most = place, config.max_rows
-        if most is not None and most < ranks:
-            raise ValueError(f"max_rows={most} leaves some of the {ranks} ranks no row; raise it")
-        share = None if most is None else most // ranks + (rank < most % ranks)
-        return Table(config, int.from_bytes(digest, "little"), config.rule, share)
-
-    def pack(self) -> bytes:
-        config = self.config
-        policy = structs.Policy(
-            self.max_rows or structs.MAX_ROWS,
-            config.ttl_steps or 0,
-            config.admit_after,
-            config.eviction == "lfu",
-        )
-        return structs.pack_table(
-            self.seed,
-            config.padding_key,
-            policy,
-            self.frozen,
-            config._draw(),
-            self.rule._settings(),
-        )
 
 
 class Store(Room):
@@ -112,8 +60,7 @@ class Store(Room):
         self.table_counts = backend.longs(len(TableCounts._fields) * len(tables)).zero_()
         self.table_counts = self.table_counts.view(len(tables), -1)
         self.address = self._struct.data_ptr()
-        self.pending: weakref.WeakSet[Pending] = weakref.WeakSet()
-        """No policy removes the rows of these keys."""
+        self.holds = Holds(backend.runtime)
         self._moves = 0
         self._promised: dict[int, int] = {}
         self._warned = False
@@ -144,8 +91,8 @@ class Store(Room):
 
     def upload_settings(self) -> None:
         self.trainable = not all(table.frozen for table in self.tables)
-        packed = b"".join(table.pack() for table in self.tables)
         for side in self.sides:
+            packed = b"".join(table.pack(side.layout is WAITING) for table in self.tables)
             self.backend.upload(side._settings.data_ptr(), packed)
 
     @contextlib.contextmanager
@@ -257,7 +204,10 @@ class Store(Room):
     def promise(self, table: int, rows: int) -> None:
         """Makes room for one table to reach `rows`, besides what the others were promised."""
         promised = {**self._promised, table: rows}
-        self.reserve(sum(max(c.rows, promised.get(i, 0)) for i, c in enumerate(self.counts())))
+        for side in self.sides:
+            side.keep_room(
+                sum(max(c.rows, promised.get(i, 0)) for i, c in enumerate(side.counts()))
+            )
         self._promised = promised
 
     def entries(self, table: int) -> tuple[Tensor, Tensor]:
@@ -290,10 +240,16 @@ class Store(Room):
 
     def collect_removals(self) -> None:
         counts = self.counts()
-        if self._gauge.erased and any(table.history.saved for table in self.tables):
+        if not self._gauge.erased or not any(table.history.saved for table in self.tables):
+            return
+        try:
             for table, keys, _ in self.scan(Listing.REMOVALS):
                 history = self.tables[table].history
                 history.note_removals(self.layout is WAITING, keys, counts[table].rows)
+        except BaseException:  # The index has already forgotten what it listed.
+            for each in self.tables:
+                each.history.lose_track()
+            raise
 
     # A step. All but the last do nothing in a store with no policies.
 
@@ -373,7 +329,9 @@ class Store(Room):
             self._warned = True
             warnings.warn(
                 f"{self._names()}: an update was dropped because its result was not finite; "
-                "stats() counts these. Lower the rate, or clip the gradients",
+                "stats() counts these. Lower the rate, or clip the gradients"
+                + ". A negative show or click is dropped too"
+                * self.layout.counts_clicks,
                 RuntimeWarning,
                 stacklevel=2,
             )

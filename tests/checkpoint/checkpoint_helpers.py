@@ -104,7 +104,7 @@ class Training:
             model = self.model.state_dict()
         model = {name.replace("_orig_mod.", ""): its for name, its in model.items()}
         whole = {"model": model, "optimizer": optimizer["state"], "rates": rates}
-        return on_host({**whole, "tables": table_state(self.comm)})
+        return on_host({**whole, "tables": table_counts(self.comm)})
 
 
 def on_host(value):
@@ -115,7 +115,7 @@ def on_host(value):
     return value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
 
 
-def table_state(comm):
+def table_counts(comm):
     counts = ("rows", "steps", "dropped_updates", "evicted", "waiting")
     return {
         name: {"lr": comm._rule(name).lr, **{count: stats[count] for count in counts}}

@@ -19,7 +19,7 @@ from checkpoint_helpers import (
     refused,
     saved_table,
     stored_keys,
-    table_state,
+    table_counts,
     use_small_pieces,
 )
 from helpers import assert_same_bits
@@ -61,7 +61,9 @@ class Chain:
     def assert_level(self, comm):
         def state(its):
             shards = its._shards.values()
-            return [snapshot.take(shard._store, shard._index) for shard in shards], table_state(its)
+            return [snapshot.take(shard._store, shard._index) for shard in shards], table_counts(
+                its
+            )
 
         assert_same_bits(state(comm), state(self.source))
 
@@ -184,6 +186,25 @@ def test_removals_outlast_rebuilds_of_the_index(chain):
     delta = chain.delta()
     assert contents(delta) == ([], [1, 3])
     assert stored_keys(delta, "u", "removed") == [2]
+
+
+def test_removals_are_not_lost_if_listing_them_fails(chain, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    chain.source.erase("t", torch.arange(5))
+    with monkeypatch.context() as patch:
+        patch.setattr(history.History, "note_removals", fail)
+        with pytest.raises(torch.OutOfMemoryError):
+            push(chain.source, range(100, 1000))
+    assert saved_table(chain.delta(), "t").whole
+
+
+def test_a_delta_that_leaves_another_count_of_rows_is_reported(chain, monkeypatch):
+    monkeypatch.setattr(history.History, "note_removals", lambda *_: None)
+    chain.source.erase("t", torch.arange(5))
+    with pytest.raises(heterps.StateError, match=r"now has 20 rows.* says 15"):
+        chain.delta()
 
 
 def test_a_key_that_is_removed_and_made_again_is_sent_afresh(chain):

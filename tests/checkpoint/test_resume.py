@@ -21,7 +21,7 @@ from checkpoint_helpers import (
     refused,
     saved_table,
     stored_keys,
-    table_state,
+    table_counts,
     use_small_pieces,
     with_another_process,
 )
@@ -140,7 +140,7 @@ def test_a_heter_comm_is_a_model_and_its_awkward_keys_stay_apart(device, tmp_pat
     pull(target, range(5), "u")
     assert heterps.load(str(tmp_path), target) is None
     assert stored_keys(tmp_path) == sorted(AWKWARD)
-    assert table_state(target) == table_state(source)
+    assert table_counts(target) == table_counts(source)
     for each in (source, target):
         push(each, [*AWKWARD, 99])
     assert_same_bits(exported(target), exported(source))

@@ -226,6 +226,30 @@ def test_a_sequence_credits_each_key_with_its_sample(device):
     )  # Three samples, not six.
 
 
+def test_weights_and_a_mean_scale_the_gradient_but_not_the_counts(device):
+    config = TableConfig("t", 1, rule=rules.Ctr(), pooling="mean")
+    module = heterps.EmbeddingBagCollection([config], device=device)
+    batch = {"t": (torch.tensor([1, 2]), torch.tensor([2]), torch.tensor([4.0, 1.0]))}
+    module(batch, click=torch.ones(1)).values().sum().backward()
+    heterps.Optimizer(module).step()
+    state = table_state(module, "t")
+    assert state["clicks"].tolist() == [[1, 1], [1, 1]]
+    assert state["vector"][:, 0].tolist() == pytest.approx([-0.05 * 2, -0.05 / 2])
+
+
+def test_more_lookups_of_the_same_samples_do_not_scale_the_gradient(device):
+    bags = one_slot(device)
+    negatives = heterps.EmbeddingBagCollection([TableConfig("t", 3)], share=bags)
+    keys, click = torch.arange(48), torch.zeros(48)
+    calls = (negatives, slice(8, 48)), (bags, slice(4)), (bags, slice(4, 8))
+    outs = [module({"t": keys[some]}, click=click[some]).values() for module, some in calls]
+    (sum(out.sum() for out in outs) / 4).backward()
+    heterps.Optimizer(bags).step()
+    torch.testing.assert_close(table_state(bags, "t")["vector"][:, 0], torch.full((48,), -0.05))
+    with pytest.raises(ValueError, match="EmbeddingCollection"):
+        heterps.Embedding(3, name="t", share=bags)
+
+
 def test_admission_and_eviction_apply_to_ctr_rows(device):
     module = one_slot(device, admit_after=2, max_rows=2)
     for keys in ([1, 1, 2, 2, 3], [2, 3], [3]):

@@ -103,6 +103,23 @@ def test_replays_admit_and_evict_as_eager_steps_do_and_leave_a_delta(gpu, clip, 
     assert_same_bits(follower.state_dict(), model.state_dict())
 
 
+def test_a_graph_does_not_pin_for_a_lookup_made_outside_it(gpu):
+    model, twin = (ClickModel(gpu, policy={"max_rows": 700}) for _ in range(2))
+    optimizer, static, graph = model.optimizer(), fresh_batch(0, gpu), torch.cuda.CUDAGraph()
+    step, eager = stepper(model, optimizer), stepper(twin, twin.optimizer())
+    step(static), eager(static)
+    outside = model.emb(static), twin.emb(static)
+    with torch.cuda.graph(graph):
+        step(static)
+    del outside
+    for number in range(1, 5):
+        refill(static, fresh_batch(number, gpu))
+        eager(static)
+        optimizer.prepare_replay()
+        graph.replay()
+    assert_same_bits(model.state_dict(), twin.state_dict())
+
+
 def test_replays_of_ctr_rows_match_eager_steps(gpu):
     config = heterps.TableConfig("user", 8, rule=heterps.rules.Ctr(), pooling="cvm")
     modules = [heterps.EmbeddingBagCollection([config], device=gpu) for _ in range(2)]

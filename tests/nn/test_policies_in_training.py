@@ -35,7 +35,7 @@ class Trained:
 def follow_the_oracles(device, rank=0, ranks=1, **place):
     """Steps of one, two and three micro-batches; every other one reads the norm first."""
     configs = [
-        TableConfig("a", 4, rule=SGD, admit_after=4, max_rows=17, eviction="lfu"),
+        TableConfig("a", 4, rule=SGD, admit_after=3, max_rows=17, eviction="lfu"),
         TableConfig("plain", 4, rule=SGD),
         TableConfig("b", 3, rule=SGD, ttl_steps=2, features=["b", "b2"]),
         TableConfig("c", 4, rule=SGD, admit_after=2, max_rows=31),
@@ -181,3 +181,14 @@ def test_a_shared_table_has_its_owners_policies(device):
     assert table_state(sharer, "t")["keys"].tolist() == [1]
     with pytest.raises(ValueError, match="max_rows=5 differs"):
         heterps.Embedding(2, name="t", share=owner, max_rows=5)
+
+
+def test_a_lookup_that_never_gets_a_backward_is_warned_of(device, recwarn):
+    trained = Trained(device, max_rows=4)
+    kept = trained.loss(1)
+    for key in range(2, 34):
+        trained.step(key)
+    assert not recwarn.list
+    with pytest.warns(RuntimeWarning, match="no_grad"):
+        trained.step(34)
+    assert (trained.keys()[0], kept.requires_grad) == (1, True)

@@ -193,3 +193,25 @@ def test_a_delta_tells_of_counts_that_a_table_without_admission_dropped(device, 
     heterps.load(tmp_path / "delta", gated)
     state = table_state(gated, "t")
     assert (state["keys"].tolist(), state["waiting_keys"].tolist()) == ([1, 2], [])
+
+
+def test_dead_keys_just_short_of_admission_do_not_keep_newcomers_out(device):
+    table = HashTable(
+        TableConfig("t", 2, admit_after=3, max_rows=64, eviction="lfu"), device=device
+    )
+    push(table, list(range(100, 164)) * 2)
+    for step in range(3):
+        push(table, [1, *range(1000 + 8 * step, 1008 + 8 * step)])
+    assert keys_of(table) == [1]
+
+
+def test_a_reserve_covers_waiting_keys_and_outlasts_rebuilds(device):
+    comm = heterps.HeterComm([TableConfig("t", 1, admit_after=2, max_rows=10)], device=device)
+    comm.reserve("t", 2000)
+    before = [side.stats()[0] for side in comm._stores[0].sides]
+    for start in range(0, 8000, 200):
+        push(comm._shard("t"), [*range(start, start + 200), *range(start, start + 100)])
+    for side, old in zip(comm._stores[0].sides, before, strict=True):
+        new = side.stats()[0]
+        assert new["rehashes"] > old["rehashes"]
+        assert (new["index_slots"], new["capacity"]) == (old["index_slots"], 2000)

@@ -1,10 +1,9 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from commands import refusal, report, row, succeed, tables, train, trained, vectors
+from helpers import run_python
 
 import heterps
 from heterps import TableConfig, rules
@@ -90,5 +89,5 @@ def test_bad_arguments_are_refused():
 
 
 def test_the_other_commands_do_not_load_pyarrow():
-    code = "import sys, heterps.cli; sys.exit('pyarrow' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    code = "import heterps.cli; print('pyarrow' in sys.modules)"
+    assert run_python(code) == "False\n"
