@@ -78,7 +78,8 @@ def resume(job, case, folder):
 
 @with_another_process()
 @pytest.mark.parametrize("case", CASES)
-def test_a_new_process_resumes_to_the_bit(job, case, tmp_path):
+def test_a_new_process_resumes_to_the_bit(job, case, tmp_path, threads):
+    threads(1)  # As in the other process: torch's BatchNorm rounds by the number of threads.
     straight, first = (Scheduled(job.shape.device, **CASES[case]) for _ in range(2))
     first.train(range(10)).save(tmp_path / "checkpoint", first.progress())
     assert job.run(resume, case=case, folder=tmp_path) == [straight.train(range(20)).progress()]
