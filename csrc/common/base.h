@@ -33,7 +33,9 @@ HPS_FN float float_of(u32 bits) { return __uint_as_float(bits); }
 HPS_FN u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 HPS_FN i64 atomic_add(i64* at, i64 amount) { return (i64)atomicAdd((u64*)at, (u64)amount); }
 HPS_FN i32 atomic_cas(i32* at, i32 expected, i32 value) { return atomicCAS(at, expected, value); }
+HPS_FN i32 atomic_peek(const i32* at) { return *at; }  // It may be stale.
 #else
+HPS_FN i32 atomic_peek(const i32* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 HPS_FN u32 bits_of(float x) { u32 bits; memcpy(&bits, &x, 4); return bits; }
 HPS_FN float float_of(u32 bits) { float x; memcpy(&x, &bits, 4); return x; }
 HPS_FN u64 high_product(u64 a, u64 b) { return (u64)(((unsigned __int128)a * b) >> 64); }

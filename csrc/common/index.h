@@ -34,10 +34,13 @@ HPS_FN Found find_key(const Store& store, i64 key, i32 table) {
   return {slot, row};
 }
 
-// The key must be absent, and no other thread may be placing it.
+// The key must be absent, and no other thread may be placing it. An erased slot that it takes
+// still counts as erased, which only brings the next rebuild forward.
 HPS_FN void place_key(Slot* slots, i64 slot_count, i64 key, i32 table, i32 row) {
   Slot* slot = probe(slots, slot_count, key, table, [&](Slot& at) {
-    return atomic_cas(&at.tag, kEmpty, table + 1) == kEmpty;
+    // A plain load passes over a line's slots at once. If it is stale, the swap fails.
+    const i32 seen = atomic_peek(&at.tag);
+    return (seen == kEmpty || seen == kErased) && atomic_cas(&at.tag, seen, table + 1) == seen;
   });
   slot->key = key;
   slot->row = row;

@@ -126,10 +126,11 @@ HPS_FN u64 wait_until(const u64* word, u64 least_value) {
 struct alignas(16) Group {
   u32 pairs[kGroup / 2];
 
+  HPS_FN u32 owner(int k) const { return pairs[k / 2] >> 16 * (k % 2) & 0xFFFF; }
   HPS_FN bool has_any(const bool* wanted) const {
     bool any = false;
 #pragma unroll
-    for (const u32 pair : pairs) any |= wanted[place(pair & 0xFFFF)] | wanted[place(pair >> 16)];
+    for (int k = 0; k < kGroup; ++k) any |= wanted[place(owner(k))];
     return any;
   }
   // In `wanted`, which is false at both ends: for free rows, and for pinned ones.
@@ -138,13 +139,19 @@ struct alignas(16) Group {
 
 // Calls body(table, first row, rows) for each run of wanted rows in the group that starts at `row`.
 template <class Body>
-HPS_FN void for_runs(const Store& store, i64 row, const bool* wanted, Body body) {
-  const u16* owners = cell<u16>(store, kOwners, 0);
-  for (const i64 end = least(row + kGroup, store.capacity); row < end;) {
-    const u32 owner = owners[row];
-    const i32 first = (i32)row;
-    while (++row < end && owners[row] == owner) continue;
-    if (wanted[Group::place(owner)]) body(owner - 1, first, (i32)row - first);
+HPS_FN void for_runs(const Group* groups, i64 row, i64 capacity, const bool* wanted, Body body) {
+  const Group group = groups[row / kGroup];
+  const i32 valid = (i32)least<i64>(capacity - row, kGroup);
+  i32 length = 0;
+#pragma unroll
+  for (int k = 0; k < kGroup; ++k) {
+    const u32 owner = group.owner(k);
+    ++length;
+    if (k + 1 < valid && group.owner((k + 1) % kGroup) == owner) continue;
+    if (k < valid && wanted[Group::place(owner)]) {
+      body(owner - 1, (i32)row + k + 1 - length, length);
+    }
+    length = 0;
   }
 }
 
@@ -164,7 +171,7 @@ HPS_FN void gather(const Store& store, Selection* selections, i32 tables, i32 ti
     u64 noted = 0;
     auto for_noted_runs = [&](auto body) {
       for (u64 rest = noted; rest; rest &= rest - 1) {
-        for_runs(store, own + (__ffsll(rest) - 1) * stride, wanted, body);
+        for_runs(groups, own + (__ffsll(rest) - 1) * stride, capacity, wanted, body);
       }
       __syncthreads();
     };
