@@ -1,12 +1,12 @@
 """One saved table on its way into this rank's shard, from a world of any size."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from heterps.backend.cpu import owners
+from heterps.backend.operands import ceil_div
 from heterps.checkpoint import manifest
 from heterps.checkpoint.files import damaged
 from heterps.checkpoint.manifest import Part, SavedTable, Shard
@@ -18,7 +18,7 @@ from heterps.table.hash_table import HashTable
 from heterps.table.history import Link
 from heterps.table.layout import CHANGED, MARKS, SAVED, USAGE, WAITING, Column
 from heterps.table.store import Store
-from heterps.table.table import Place
+from heterps.table.table import Place, ample_share
 
 REMOVALS = ("removed", "waiting_removed")
 
@@ -33,7 +33,7 @@ class Inflow:
         self.lr = self._checked_rule()
         (rank, ranks), sources = place, len(saved.shards)
         # Ranks own ranges of a hash, so each needs only the shards whose ranges meet its own.
-        first, end = rank * sources // ranks, -(-(rank + 1) * sources // ranks)
+        first, end = rank * sources // ranks, ceil_div((rank + 1) * sources, ranks)
         self._shards = saved.shards[first:end]
         self._removed: list[tuple[bool, Tensor]] = []
 
@@ -73,10 +73,7 @@ class Inflow:
     def _share(self, counts: list[int]) -> int:
         """From a count for each saved shard, what this rank is to get, or a little more."""
         rank, ranks = self._place
-        if len(counts) == ranks:
-            return counts[rank]
-        mean = sum(counts) // ranks
-        return min(sum(counts), mean + 6 * math.isqrt(mean) + 6)
+        return counts[rank] if len(counts) == ranks else ample_share(sum(counts), ranks)
 
     def final_rows(self, side: Store) -> int:
         waiting = side.layout is WAITING

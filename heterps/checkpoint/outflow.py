@@ -26,7 +26,10 @@ class Outlet(NamedTuple):
     listing: Listing
     tracked: bool
     """Also the marks of changed rows."""
-    removals: bool
+
+    @property
+    def removals(self) -> bool:
+        return self.tracked or self.listing is Listing.CHANGED_ROWS
 
 
 def write_store(writer: PartWriter, store: Store, outlets: Sequence[Outlet]) -> Iterator[None]:

@@ -133,10 +133,10 @@ class _Save:
         partial = not self._tables[number].history.whole
         if self._delta:
             listing = Listing.CHANGED_ROWS if partial else Listing.EVERY_ROW
-            return Outlet(number, listing, tracked=False, removals=partial)
+            return Outlet(number, listing, tracked=False)
         # Then a job that resumes from here can still write the delta that followers wait for.
         tracked = partial and self._link is not None and self._link.has_delta
-        return Outlet(number, Listing.EVERY_ROW, tracked, removals=tracked)
+        return Outlet(number, Listing.EVERY_ROW, tracked)
 
     def _write(self, folder: Path, values: dict[str, Packed]) -> dict[str, Any]:
         """Returns this rank's shards and other files, as JSON."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from heterps.table.hash_table import HashTable, check_storage
 from heterps.table.lifecycle import open_stores
 from heterps.table.rules import Rule
 from heterps.table.store import Store
-from heterps.table.table import Place, Table
+from heterps.table.table import Place, Table, ample_share
 
 
 class HeterComm:
@@ -201,10 +200,8 @@ class HeterComm:
     def reserve(self, table: str, rows: int) -> None:
         """Makes room for the table to hold this many rows, on all ranks, without growing."""
         with self._together(f"reserve({table!r}, {rows!r})"):
-            shard, ranks = self._shard(table), self._place[1]
-            share = whole_number("rows", rows, 0)
-            if ranks > 1:  # A rank's share varies by its square root; this allows six times that.
-                share = min(rows, rows // ranks + 6 * math.isqrt(rows // ranks) + 6)
+            shard = self._shard(table)
+            share = ample_share(whole_number("rows", rows, 0), self._place[1])
             shard._store.promise(shard._index, share)
 
     def set_lr(self, table: str, lr: float) -> None:

@@ -185,9 +185,12 @@ class HashTable:
         self._erase(KeyList(keys, self._place(keys).tables, len(keys)))
 
     def _erase(self, keys: KeyList) -> None:
+        history = self._table.history
+        if history.link is None:  # No checkpoint to differ from, and each stamp is a wait.
+            return self._store.erase(keys)
         before = self._store.stamps()
         self._store.erase(keys)
-        self._table.history.edits += self._store.stamps() != before
+        history.edits += self._store.stamps() != before
 
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""

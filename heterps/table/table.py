@@ -1,6 +1,7 @@
 """One table of a store: its configuration, and all that may change while it lives but its rows."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 
 from heterps.backend import structs
@@ -10,6 +11,12 @@ from heterps.table.rules import Rule
 
 Place = tuple[int, int]
 """A rank, and the world size."""
+
+
+def ample_share(keys: int, ranks: int) -> int:
+    """A rank's share of some keys varies by its square root; this allows six times that."""
+    mean = keys // ranks
+    return min(keys, mean + 6 * math.isqrt(mean) + 6)
 
 
 @dataclass

@@ -22,12 +22,12 @@ from checkpoint_helpers import (
     table_counts,
     use_small_pieces,
 )
-from helpers import assert_same_bits
+from helpers import assert_same_bits, table_state
 from oracle import owner
 
 import heterps
 from heterps.checkpoint.manifest import read_manifest
-from heterps.table import history, snapshot
+from heterps.table import history
 
 
 class Chain:
@@ -60,10 +60,7 @@ class Chain:
 
     def assert_level(self, comm):
         def state(its):
-            shards = its._shards.values()
-            return [snapshot.take(shard._store, shard._index) for shard in shards], table_counts(
-                its
-            )
+            return [table_state(its, name) for name in its._shards], table_counts(its)
 
         assert_same_bits(state(comm), state(self.source))
 

@@ -53,14 +53,7 @@ def out(tmp_path: Path) -> Path:
 def started(command: list, log: Path, out: Path, *options: str) -> Iterator[subprocess.Popen]:
     """`heterps train` in processes of its own, which would never end by themselves."""
     arguments = ["train", log, *OPTIONS, *ENDLESS, *options, "--device=cpu", "--out", out]
-    with subprocess.Popen(
-        [*command, *map(str, arguments)],
-        env=os.environ | jobs.ENVIRONMENT,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
+    with jobs.piped([*command, *map(str, arguments)]) as process:
         try:
             yield process
         finally:

@@ -146,17 +146,22 @@ def launch_command(launcher, ranks):
     return ["mpirun", *options, "-n", str(ranks), sys.executable]
 
 
-def launch(launcher, ranks, *arguments, **environment):
-    """Runs Python with these arguments on each rank, to the end."""
-    line = [*launch_command(launcher, ranks), *map(str, arguments)]
-    with subprocess.Popen(
+def piped(line, **environment):
+    """Starts a command in a job's environment, with its output captured."""
+    return subprocess.Popen(
         line,
         env=os.environ | ENVIRONMENT | environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-    ) as job:
+    )
+
+
+def launch(launcher, ranks, *arguments, **environment):
+    """Runs Python with these arguments on each rank, to the end."""
+    line = [*launch_command(launcher, ranks), *map(str, arguments)]
+    with piped(line, **environment) as job:
         try:
             output = job.communicate(timeout=PATIENCE)
         finally:
