@@ -1,7 +1,7 @@
 """Writing a shard's parts. Threads hash, write and sync some while the next is being filled."""
 
 import itertools
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -25,8 +25,9 @@ class PartWriter:
         self._folder, self._rank = folder, rank
         self._threads = ThreadPoolExecutor(IN_FLIGHT, "heterps-save")
         self._buffers = itertools.cycle([Buffer() for _ in range(IN_FLIGHT)])
-        self._busy: deque[Future[File]] = deque()
-        self._parts: dict[int, list[tuple[Future[File], Content, int]]] = {}
+        self._busy: deque[tuple[Future[File], int, Content, int]] = deque()
+        self._begun: Counter[int] = Counter()
+        self._written: defaultdict[int, list[Part]] = defaultdict(list)
 
     def fill(
         self,
@@ -37,13 +38,21 @@ class PartWriter:
     ) -> None:
         """`fill` writes the part's tensors, which lie in the file's own bytes."""
         if len(self._busy) == IN_FLIGHT:
-            self._busy.popleft().result()
+            self._finish_oldest()
         data = tensors.lay_out(shapes, next(self._buffers))
         fill(tensors.parse(data)[0])
-        own = self._parts.setdefault(table, [])
-        path = self._folder / f"table{table}-rank{self._rank}-{len(own)}-{content}.safetensors"
-        self._busy.append(self._threads.submit(write_file, path, [data], direct=True))
-        own.append((self._busy[-1], content, shapes["keys"].sizes[0]))
+        name = f"table{table}-rank{self._rank}-{self._begun[table]}-{content}.safetensors"
+        file = self._threads.submit(write_file, self._folder / name, [data], direct=True)
+        self._busy.append((file, table, content, shapes["keys"].sizes[0]))
+        self._begun[table] += 1
+
+    def _finish_oldest(self) -> None:
+        """Lets its future go. Kept, the small blocks of each would break up the C heap, whose
+        holes then no longer fit a part's temporaries, so that it would grow with the tables.
+        """
+        file, table, content, count = self._busy[0]
+        self._written[table].append(Part(file.result(), content, count))
+        self._busy.popleft()
 
     def write(self, table: int, content: Content, columns: Mapping[str, Tensor]) -> None:
         """`columns` has "keys", which are distinct, and at most about PIECE_BYTES in all."""
@@ -55,9 +64,10 @@ class PartWriter:
         self.fill(table, content, {name: Shape.of(its) for name, its in columns.items()}, copy)
 
     def parts(self, table: int) -> list[Part]:
-        """Waits until they are on the disk."""
-        own = self._parts.get(table, ())
-        return [Part(file.result(), content, count) for file, content, count in own]
+        """Waits until the parts of all tables are on the disk."""
+        while self._busy:
+            self._finish_oldest()
+        return list(self._written[table])
 
     def __enter__(self) -> Self:
         return self

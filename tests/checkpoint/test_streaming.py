@@ -1,6 +1,8 @@
 """The memory that a save or a load needs does not grow with the tables."""
 
 import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -57,6 +59,24 @@ def test_saves_and_loads_take_less_memory_than_the_keys_alone(job, tmp_path):
     (extras,) = job.run(extra_bytes, folder=tmp_path)
     assert len(list(read_manifest(tmp_path / f"delta{ROWS}").files())) > 100
     assert max(extras.values()) < 8 * ROWS, extras
+
+
+def test_a_writer_keeps_only_the_futures_of_parts_in_flight(tmp_path, monkeypatch):
+    futures, submit = weakref.WeakSet(), ThreadPoolExecutor.submit
+
+    def watched(*arguments, **options):
+        futures.add(future := submit(*arguments, **options))
+        return future
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", watched)
+    counts = range(1, 10 * parts.IN_FLIGHT)
+    with parts.PartWriter(tmp_path) as writer:
+        for count in counts:
+            writer.write(count % 2, "removed", {"keys": torch.arange(count)})
+        # Besides, a thread may not yet have let go of the one that it has just finished.
+        assert parts.IN_FLIGHT <= len(futures) <= 2 * parts.IN_FLIGHT
+        assert [part.count for part in writer.parts(1)] == list(counts[0::2])
+        assert [part.count for part in writer.parts(0)] == list(counts[1::2])
 
 
 def test_the_parts_in_flight_take_half_of_the_allowance_at_most():
