@@ -92,7 +92,7 @@ class Communicator(Ring):
         if parent is None or size == 1:
             self.topology, groups = Topology([[0]]), [Groups((0,))] * (2 + rings)
             super().__init__(groups[0], watch)
-            self._roll_call = RollCall([[0]], None, None, watch)
+            self._roll_call = RollCall([[0]], None, groups[0], watch)
         else:
             groups = self._connect(parent, watch, rings, topology)
         node = self.topology.node_of(rank)
@@ -160,11 +160,11 @@ class Communicator(Ring):
             cells = [[rank] for rank in range(self.world_size)]
         elif memory is not None:
             self._board = Board(memory, node, [processes[rank] for rank in node], self._watch)
-        self._roll_call = RollCall(cells, self._board, self._groups.gloo, self._watch)
+        self._roll_call = RollCall(cells, self._board, self._groups, self._watch)
 
     def _gather(self, news: Any) -> list[Any]:
         """Each rank's news, which travels as JSON."""
-        host = Ring(self._groups._replace(others=None), self._watch)
+        host = Ring(Groups(self.ranks, self._groups.gloo), self._watch)
         own = json.dumps(news).encode()
         longest = host.all_reduce(torch.tensor([len(own)], device="cpu"), "max")
         padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
@@ -195,7 +195,7 @@ class Communicator(Ring):
             return
         with contextlib.suppress(PeerError):
             self.synchronize()
-        self._watch.closed = True
+        self._watch.close()
         # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
         if self._watch.failure is None and not self._watch.captured:
             for release in self._releases:

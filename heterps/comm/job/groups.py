@@ -5,7 +5,8 @@ import datetime
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,13 +15,22 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from heterps.comm.job.watch import Watch
 
 
-class Groups(NamedTuple):
+@dataclass
+class Groups:
     """Some ranks' groups. A rank that is alone has none."""
 
     ranks: tuple[int, ...]
     gloo: Any = None
     """For the device types that the user's group leaves to gloo, or does not serve."""
     others: dict[str, dist.ProcessGroup] | None = None
+
+    def release_gloo(self) -> None:
+        """Its threads are joined as it goes, so nothing else may keep it between calls.
+
+        They drop a call's tensors after the call has returned. That takes the GIL, and a thread
+        that is waiting for it when Python ends aborts the process.
+        """
+        self.gloo = None
 
 
 def group_timeout(group: dist.ProcessGroup) -> float | None:
@@ -94,9 +104,10 @@ class GroupMaker:
         # Made directly, it needs no entry in torch's global registry.
         timeout = datetime.timedelta(seconds=self._watch.seconds)
         place = own.index(self._watch.rank), len(own)
-        return Groups(
-            own, dist.ProcessGroupGloo(PrefixStore("gloo", store), *place, timeout), others
-        )
+        gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), *place, timeout)
+        groups = Groups(own, gloo, others)
+        self._watch.on_close.append(groups.release_gloo)
+        return groups
 
     def _new_group(self, parts: Sequence[Sequence[int]]) -> dist.ProcessGroup:
         # A rank that is alone makes one too: torch names groups by how many a rank has made.

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from heterps.comm.job.board import Board
+from heterps.comm.job.groups import Groups
 from heterps.comm.job.watch import Watch, name_ranks
 from heterps.errors import PeerError
 
@@ -47,10 +48,10 @@ def _absence(reason: str) -> bytes:
 
 class RollCall:
     def __init__(
-        self, cells: Sequence[Sequence[int]], board: Board | None, gloo: Any, watch: Watch
+        self, cells: Sequence[Sequence[int]], board: Board | None, groups: Groups, watch: Watch
     ) -> None:
         """`cells` lists the ranks of each board. A rank with no board is in a cell of its own."""
-        self._cells, self._board, self._gloo, self._watch = cells, board, gloo, watch
+        self._cells, self._board, self._groups, self._watch = cells, board, groups, watch
         self._cell = next(cell for cell in cells if watch.rank in cell)
         self._ranks = [rank for cell in cells for rank in cell]
         # Each step waits a little longer than the one before, to hear who was missing there.
@@ -130,17 +131,14 @@ class RollCall:
         )
 
     def _between_leaders(self, own: bytes, deadline: float) -> bytes:
-        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
+        gloo, sent = self._groups.gloo, torch.frombuffer(bytearray(own), dtype=torch.uint8)
         parts = {cell[0]: bytearray(ENTRY_BYTES * len(cell)) for cell in self._cells}
         works: dict[int, list[Any]] = {}
         reasons: dict[int, str] = {}
         for leader in (leader for leader in parts if leader != self._watch.rank):
             into = torch.frombuffer(parts[leader], dtype=torch.uint8)
             try:
-                works[leader] = [
-                    self._gloo.recv([into], leader, _TAG),
-                    self._gloo.send([sent], leader, _TAG),
-                ]
+                works[leader] = [gloo.recv([into], leader, _TAG), gloo.send([sent], leader, _TAG)]
             except RuntimeError:
                 reasons[leader] = "has exited, or cannot be reached"
         for leader, its in works.items():

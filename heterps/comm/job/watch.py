@@ -1,5 +1,6 @@
 """A rank's deadline, and what becomes of the rank once a peer has failed."""
 
+import atexit
 import contextlib
 import datetime
 import os
@@ -108,12 +109,21 @@ class Watch:
         self.operation = "set-up"
         """What the user has called, for errors."""
         self.on_failure: list[Callable[[], object]] = []
+        self.on_close: list[Callable[[], object]] = []
         self._alarms: weakref.WeakSet[Mirror] = weakref.WeakSet()
         self._awaited: deque[_Awaited] = deque()
         self._pulses: list[Pulse] = []
         self._blocked: tuple[float, str] | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        _open.add(self)
+
+    def close(self) -> None:
+        self.closed = True
+        if self in _open:
+            _open.discard(self)
+            for release in self.on_close:
+                release()
 
     def check(self) -> None:
         if self.closed:
@@ -215,6 +225,17 @@ class Watch:
                 if not each.reached:
                     why = self.overdue() if late else "(a network error)"
                     self._give_up(f"{each.what} {why}")
+
+
+# A forked child has none of the threads that closing would wait for.
+_open: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@atexit.register  # On import, so that it runs after the handlers that may still need a peer.
+def _close_all() -> None:
+    for watch in list(_open):
+        watch.close()
 
 
 class _Patrol(threading.Thread):
