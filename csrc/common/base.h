@@ -12,7 +12,7 @@
 
 namespace heterps {
 
-using i16 = short;
+using u8 = unsigned char;
 using u16 = unsigned short;
 using i32 = int;
 using u32 = unsigned int;

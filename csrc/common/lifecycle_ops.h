@@ -68,7 +68,7 @@ struct PinOp {
 
   HPS_FN void operator()(i64 i) const {
     const i32 table = list.tables[i], row = find_key(*store, list.keys[i], table).row;
-    if (row >= 0) *cell<Owner>(*store, kOwners, row) = (Owner)(pinned ? -table - 1 : table + 1);
+    if (row >= 0) *cell<Owner>(*store, kOwners, row) = (Owner)(pinned ? 0 : table + 1);
   }
 };
 
@@ -106,19 +106,20 @@ struct Policy {
   }
   HPS_FN i64 oldest() const { return least<i64>(steps, 0xFFFFFFFF); }
   HPS_FN i64 age(Usage usage) const { return least<i64>((u32)steps - usage.step, oldest()); }
-  HPS_FN bool expired(i32 row) const { return age(*cell<Usage>(store, kUsage, row)) > ttl_steps; }
+  HPS_FN bool expired(Usage usage) const { return age(usage) > ttl_steps; }
 
+  HPS_FN Usage usage(i32 row) const { return *cell<Usage>(store, kUsage, row); }
   HPS_FN i64 key(i32 row) const { return *cell<i64>(store, kKeys, row); }
   HPS_FN int order_bits() const { return 64 + step_bits + (by_count ? 31 : 0); }
-  HPS_FN Order order(i32 row) const {
-    const Usage usage = *cell<Usage>(store, kUsage, row);
+  HPS_FN Order order(Usage usage, i64 key) const {
     const u64 count = by_count ? (u64)(usage.count & kMostCount) << step_bits : 0;
-    return {count | (u64)(oldest() - age(usage)), mix((u64)key(row))};
+    return {count | (u64)(oldest() - age(usage)), mix((u64)key)};
   }
+  HPS_FN Order order(i32 row) const { return order(usage(row), key(row)); }
 };
 
-// A store with policies has at most this many tables: a sweep counts them in shared memory.
-constexpr i32 kMostSweptTables = 1024;
+// A store with policies has at most this many tables, so that an Owner can name each.
+constexpr i32 kMostSweptTables = 255;
 
 // What a sweep has to do for one table.
 struct Duty {

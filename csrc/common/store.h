@@ -105,8 +105,8 @@ struct alignas(2) Marks {
   bool saved;    // Some checkpoint holds the row.
 };
 
-// The table's number plus one, which is negated while the row is pinned. 0 for a free row.
-using Owner = i16;
+// The table's number plus one, or 0 for a row that is free or pinned. A sweep reads every row's.
+using Owner = u8;
 
 // Kernels reach this through a pointer, so a captured graph follows it when the store grows.
 struct Store {

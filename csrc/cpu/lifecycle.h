@@ -46,7 +46,8 @@ inline void evict(const Policy& policy, const i32* begin, const i32* end) {
 
 inline void sweep_table(const Policy& policy, Duty duty, i32* begin, i32* end) {
   if (duty.expires) {
-    i32* alive = std::partition(begin, end, [&](i32 row) { return policy.expired(row); });
+    i32* alive =
+        std::partition(begin, end, [&](i32 row) { return policy.expired(policy.usage(row)); });
     evict(policy, begin, alive);
     begin = alive;
   }

@@ -11,10 +11,12 @@
 using namespace heterps;
 
 constexpr int kDigitBits = 11, kRadix = 1 << kDigitBits;
-constexpr int kGroup = 8;   // Rows whose owners one load brings.
+constexpr int kGroup = 16;  // Rows whose owners one load brings.
 constexpr int kGroups = 4;  // A thread has this many such loads in flight.
 constexpr int kGatherChunk = kBlock * kGroup;
-constexpr int kListChunk = 2048;
+// A multiprocessor takes about 10 us over the largest chunk's scattered loads, so when candidates
+// are few, they are spread over more blocks.
+constexpr i64 kLeastChunk = 256, kListChunk = 2048;
 // A ticket costs several trips to memory. A tile is every nth chunk, and a block gets about one.
 constexpr i64 kMostTiles = 384;
 constexpr u64 kMostPasses = 2 + 2 * ((64 + kDigitBits - 1) / kDigitBits);
@@ -42,10 +44,12 @@ struct Selection {
     if (open >= 64) return {order.major >> (open - 64), 0};
     return {order.major, order.minor >> open};
   }
+  HPS_FN bool needs_minor(u64 major) const { return open <= 64 && major == prefix.major; }
   HPS_FN int digit(Order order) const {
     const u64 half = open > 64 ? order.major : order.minor;
     return (int)(half >> (open - digit_bits()) % 64) & ((1 << digit_bits()) - 1);
   }
+  HPS_FN i32 chunk_rows() const { return (i32)least(ceil_div<i64>(count, tiles), kListChunk); }
   HPS_FN void start_narrowing(const Policy& policy) {
     stage = kNarrow, prefix = {}, need = policy.surplus(), open = policy.order_bits();
   }
@@ -79,12 +83,14 @@ HPS_KERNEL plan_sweep(SweepOp op, SweepScratch scratch) {
       its_rows = policy.rows();
       if (!duty.expires) own.start_narrowing(policy);
     }
-    own.tiles = (i32)least(ceil_div<i64>(its_rows, kListChunk), kMostTiles);
     const Scan<i64> row_scan = block_scan(its_rows << 32 * side);
-    const Scan<i32> tile_scan = block_scan(own.tiles);
     own.first = (i32)((rows + row_scan.before) >> 32 * side);
+    rows += row_scan.total;
+    const i64 chunk = least(kLeastChunk + ((rows >> 32) + (u32)rows) / kMostTiles, kListChunk);
+    own.tiles = (i32)least(ceil_div(its_rows, chunk), kMostTiles);
+    const Scan<i32> tile_scan = block_scan(own.tiles);
     own.first_tile = tiles + tile_scan.before;
-    rows += row_scan.total, tiles += tile_scan.total;
+    tiles += tile_scan.total;
     if (table < op.tables) scratch.selections[at] = own;
   }
   if (threadIdx.x) return;
@@ -122,121 +128,147 @@ HPS_FN u64 wait_until(const u64* word, u64 least_value) {
   });
 }
 
-// A group's load may pass the end of the column, but stays within its page.
-struct alignas(16) Group {
-  u32 pairs[kGroup / 2];
+// The owners of kGroup rows. A set of these rows is a mask.
+struct Group {
+  u64 low, high;
 
-  HPS_FN u32 owner(int k) const { return pairs[k / 2] >> 16 * (k % 2) & 0xFFFF; }
-  HPS_FN bool has_any(const bool* wanted) const {
-    bool any = false;
-#pragma unroll
-    for (int k = 0; k < kGroup; ++k) any |= wanted[place(owner(k))];
-    return any;
+  // The load may pass the end of the column, but stays within its page. It is marked as a stream,
+  // so that the column does not push the next step's rows out of the cache.
+  static HPS_FN Group at(const Owner* owners, i64 row) {
+    const uint4 loaded = __ldcs((const uint4*)(owners + row));
+    return {(u64)loaded.y << 32 | loaded.x, (u64)loaded.w << 32 | loaded.z};
   }
-  // In `wanted`, which is false at both ends: for free rows, and for pinned ones.
-  static HPS_FN u32 place(u32 owner) { return least<u32>(owner, kMostSweptTables + 1); }
+  HPS_FN u32 owner(int k) const { return (u32)((k < 8 ? low : high) >> 8 * (k % 8)) & 0xFF; }
+  template <class Test>
+  HPS_FN u32 rows_where(Test test) const {
+    u32 rows = 0;
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) rows |= (u32)test(owner(k)) << k;
+    return rows;
+  }
 };
 
-// Calls body(table, first row, rows) for each run of wanted rows in the group that starts at `row`.
-template <class Body>
-HPS_FN void for_runs(const Group* groups, i64 row, i64 capacity, const bool* wanted, Body body) {
-  const Group group = groups[row / kGroup];
-  const i32 valid = (i32)least<i64>(capacity - row, kGroup);
-  i32 length = 0;
-#pragma unroll
-  for (int k = 0; k < kGroup; ++k) {
-    const u32 owner = group.owner(k);
-    ++length;
-    if (k + 1 < valid && group.owner((k + 1) % kGroup) == owner) continue;
-    if (k < valid && wanted[Group::place(owner)]) {
-      body(owner - 1, (i32)row + k + 1 - length, length);
-    }
-    length = 0;
-  }
-}
+// A thread's share of the owners: group k starts at row `first + k * stride`.
+struct Share {
+  const Owner* owners;
+  const bool* wanted;  // By Owner.
+  i64 first, stride, capacity;
 
-// Counts the tile's rows by table, takes that much of each table's list, and fills it in. Each
-// thread notes which of 64 groups have any, and goes back to those alone.
+  HPS_FN u64 all_groups() const {
+    const i64 count = first < capacity ? ceil_div(capacity - first, stride) : 0;
+    return count < 64 ? (1ull << count) - 1 : ~0ull;
+  }
+
+  // Calls body(table, a group's first row, the table's rows in it) for each wanted table in each of
+  // these groups. Returns the groups that had any.
+  template <class Body>
+  HPS_FN u64 visit(u64 groups, Body body) const {
+    u64 noted = 0;
+    while (groups) {
+      int places[kGroups];
+      Group loaded[kGroups] = {};
+#pragma unroll
+      for (int k = 0; k < kGroups; ++k, groups &= groups - 1) {
+        places[k] = __ffsll(groups) - 1;
+        if (groups) loaded[k] = Group::at(owners, first + places[k] * stride);
+      }
+#pragma unroll
+      for (int k = 0; k < kGroups; ++k) {
+        u32 rest = loaded[k].rows_where([&](u32 owner) { return wanted[owner]; });
+        if (!rest) continue;
+        noted |= 1ull << places[k];
+        const i64 row = first + places[k] * stride;
+        rest &= (1u << least<i64>(capacity - row, kGroup)) - 1;
+        while (rest) {
+          const u32 one = loaded[k].owner(__ffs(rest) - 1);
+          const u32 rows = rest & loaded[k].rows_where([&](u32 owner) { return owner == one; });
+          body(one - 1, (i32)row, rows);
+          rest ^= rows;
+        }
+      }
+    }
+    return noted;
+  }
+};
+
+// Counts the tile's rows by table, takes that much of each table's list, and fills it in. A thread
+// counts 64 groups at a time, and goes back only to those that had any.
 HPS_FN void gather(const Store& store, Selection* selections, i32 tables, i32 tile, i32 tiles) {
   __shared__ i32 cursors[kMostSweptTables];
-  __shared__ bool wanted[kMostSweptTables + 2];
-  const Group* groups = (const Group*)store.columns[kOwners];
+  __shared__ bool wanted[kMostSweptTables + 1];
+  const Owner* owners = (const Owner*)store.columns[kOwners];
   i32* candidates = (i32*)store.columns[kCandidates];
   const i64 capacity = store.capacity, stride = (i64)tiles * kGatherChunk;
-  for (i32 at = threadIdx.x; at < kMostSweptTables + 2; at += kBlock) {
+  for (i32 at = threadIdx.x; at <= kMostSweptTables; at += kBlock) {
     wanted[at] = at > 0 && at <= tables && selections[at - 1].tiles;
   }
   for (i64 start = (i64)tile * kGatherChunk; start < capacity; start += 64 * stride) {
-    const i64 own = start + threadIdx.x * kGroup;
-    u64 noted = 0;
-    auto for_noted_runs = [&](auto body) {
-      for (u64 rest = noted; rest; rest &= rest - 1) {
-        for_runs(groups, own + (__ffsll(rest) - 1) * stride, capacity, wanted, body);
-      }
-      __syncthreads();
-    };
+    const Share share = {owners, wanted, start + threadIdx.x * kGroup, stride, capacity};
     for (i32 t = threadIdx.x; t < tables; t += kBlock) cursors[t] = 0;
     __syncthreads();
-    for (int done = 0; done < 64 && own + done * stride < capacity; done += kGroups) {
-      Group loaded[kGroups] = {};
-#pragma unroll
-      for (int k = 0; k < kGroups; ++k) {
-        const i64 row = own + (done + k) * stride;
-        if (row < capacity) loaded[k] = groups[row / kGroup];
-      }
-#pragma unroll
-      for (int k = 0; k < kGroups; ++k) noted |= (u64)loaded[k].has_any(wanted) << (done + k);
-    }
-    for_noted_runs([&](i32 table, i32, i32 rows) { atomicAdd(cursors + table, rows); });
+    const u64 noted = share.visit(share.all_groups(), [&](i32 table, i32, u32 rows) {
+      atomicAdd(cursors + table, __popc(rows));
+    });
+    __syncthreads();
     for (i32 t = threadIdx.x; t < tables; t += kBlock) {
       if (!cursors[t]) continue;
       cursors[t] = selections[t].first + atomicAdd(&selections[t].count, cursors[t]);
     }
     __syncthreads();
-    for_noted_runs([&](i32 table, i32 first, i32 rows) {
-      i32* to = candidates + atomicAdd(cursors + table, rows);
-      for (i32 k = 0; k < rows; ++k) to[k] = first + k;
+    share.visit(noted, [&](i32 table, i32 first, u32 rows) {
+      i32* to = candidates + atomicAdd(cursors + table, __popc(rows));
+      for (; rows; rows &= rows - 1) *to++ = first + __ffs(rows) - 1;
     });
+    __syncthreads();
   }
 }
 
-// Calls body(row, value(row)) for the chunk's candidates that have not expired. Loads go first, so
-// that they overlap.
-template <class Value, class Body>
-HPS_FN void for_candidates(const Store& store, const Selection& its, i64 chunk, Value value,
-                           Body body) {
+// Calls body(row, usage, order) for the chunk's candidates that have not expired. Scattered loads
+// bound a pass, so they overlap, and an order's minor is right only where the selection needs it.
+template <class Body>
+HPS_FN void for_candidates(const Policy& policy, const Selection& its, i64 chunk, Body body) {
   constexpr int kEach = kListChunk / kBlock;
-  const i32* candidates = (const i32*)store.columns[kCandidates] + its.first + chunk * kListChunk;
-  const i32 left = (i32)(its.count - chunk * kListChunk);
+  const i64 start = chunk * its.chunk_rows();
+  const i32* candidates = cell<i32>(policy.store, kCandidates, its.first + start);
+  const i32 count = (i32)least<i64>(its.count - start, its.chunk_rows());
   i32 rows[kEach];
-  bool alive[kEach];
-  decltype(value(0)) values[kEach];
+  Owner alive[kEach];
+  Usage usages[kEach] = {};
+  i64 keys[kEach] = {};
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
-    rows[k] = candidates[least<i32>(k * kBlock + threadIdx.x, left - 1)];
+    alive[k] = k * kBlock + (i32)threadIdx.x < count;
+    rows[k] = alive[k] ? candidates[k * kBlock + threadIdx.x] : kPadding;
   }
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
-    alive[k] = *cell<Owner>(store, kOwners, rows[k]);
-    values[k] = value(rows[k]);
+    if (alive[k]) usages[k] = policy.usage(rows[k]);
+    if (alive[k] && policy.ttl_steps) alive[k] = *cell<Owner>(policy.store, kOwners, rows[k]);
   }
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
-    if (k * kBlock + (i32)threadIdx.x < left && alive[k]) body(rows[k], values[k]);
+    if (alive[k] && its.needs_minor(policy.order(usages[k], 0).major)) {
+      keys[k] = policy.key(rows[k]);
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < kEach; ++k) {
+    if (alive[k]) body(rows[k], usages[k], policy.order(usages[k], keys[k]));
   }
 }
 
 // Victims are few among the candidates, so they are packed before warps erase them.
-template <class Doomed>
-HPS_FN void evict(const Policy& policy, const Selection& its, i32 tile, Doomed doomed) {
+HPS_FN void evict(const Policy& policy, const Selection& its, i32 tile) {
   __shared__ i32 victims[kListChunk], count;
   const Store& store = policy.store;
-  for (i64 chunk = tile; chunk * kListChunk < its.count; chunk += its.tiles) {
+  for (i64 chunk = tile; chunk * its.chunk_rows() < its.count; chunk += its.tiles) {
     __syncthreads();  // The chunk before may still be reading the count.
     if (threadIdx.x == 0) count = 0;
     __syncthreads();
-    for_candidates(store, its, chunk, doomed, [&](i32 row, bool chosen) {
-      if (chosen) victims[atomicAdd(&count, 1)] = row;
+    for_candidates(policy, its, chunk, [&](i32 row, Usage usage, Order order) {
+      const bool doomed =
+          its.stage == kExpire ? policy.expired(usage) : !(its.prefix < its.decided(order));
+      if (doomed) victims[atomicAdd(&count, 1)] = row;
     });
     __syncthreads();
     for (i32 at = threadIdx.x; at - warp_lane() < count; at += kBlock) {
@@ -252,9 +284,8 @@ HPS_FN void count_digits(const Policy& policy, const Selection& its, i32 tile, u
   __shared__ u32 counts[kRadix];
   for (int d = threadIdx.x; d < kRadix; d += kBlock) counts[d] = 0;
   __syncthreads();
-  auto order_of = [&](i32 row) { return policy.order(row); };
-  for (i64 chunk = tile; chunk * kListChunk < its.count; chunk += its.tiles) {
-    for_candidates(policy.store, its, chunk, order_of, [&](i32, Order order) {
+  for (i64 chunk = tile; chunk * its.chunk_rows() < its.count; chunk += its.tiles) {
+    for_candidates(policy, its, chunk, [&](i32, Usage, Order order) {
       const Order decided = its.decided(order);
       if (decided < its.prefix || its.prefix < decided) return;
       atomicAdd(counts + its.digit(order), 1u);
@@ -297,10 +328,7 @@ HPS_FN void run_pass(const Policy& policy, Sweep& sweep, Selection& its, i32 til
   if (was.stage == kNarrow) {
     count_digits(policy, was, tile, histogram);
   } else {
-    evict(policy, was, tile, [&](i32 row) {
-      if (was.stage == kExpire) return policy.expired(row);
-      return !(was.prefix < was.decided(policy.order(row)));
-    });
+    evict(policy, was, tile);
   }
   const u32 last = was.tiles - 1;
   if (from_leader([&] { return atomicInc(&its.arrivals, last); }) != last) return;

@@ -16,7 +16,7 @@ NORM_SHARES = 4096
 PIECE = 32
 PROBE_RUN = 256
 MAX_DIM = 4096
-MOST_SWEPT_TABLES = 1024
+MOST_SWEPT_TABLES = 255
 
 # Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has 2 slots a key.
 MAX_KEYS = 2**30 - 2**13

@@ -25,7 +25,7 @@ CLICKS = Column("clicks", torch.float64, 2)
 USAGE = Column("usage", torch.int32, 2)
 MARKS = Column("marks", torch.bool, 2)
 CHANGED, SAVED = range(2)
-OWNERS = Column("owners", torch.int16, 1)
+OWNERS = Column("owners", torch.uint8, 1)
 _FOR_SWEEPS = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
 
 

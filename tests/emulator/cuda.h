@@ -26,6 +26,7 @@
 using std::max;
 
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace emulator {
@@ -163,6 +164,7 @@ template <class T> static T atomicCAS(T* at, T old, T value) {
   return swap_in(at, *at == old ? value : *at);
 }
 template <class T> static T __ldcg(const T* at) { return *at; }
+template <class T> static T __ldcs(const T* at) { return *at; }
 template <class T> static void __stcs(T* at, T value) { *at = value; }
 
 static long long now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same_bits, table_state
-from oracle import AWKWARD_KEYS
+from oracle import AWKWARD_KEYS, mix
 from row_oracle import PolicedOracle
 
 import heterps
@@ -66,6 +66,16 @@ def test_large_tables_of_one_store_evict_exactly_the_oracles_victims(device, evi
     for oracle in oracles:
         oracle.assert_state(table_state(comm, oracle.config.name))
         assert oracle.evicted
+
+
+@pytest.mark.parametrize("most", [300_000, 1_000_000])
+def test_victims_are_exact_when_a_block_has_many_candidates(gpu, most):
+    table = HashTable(TableConfig("t", 1, rule=rules.SGD(), max_rows=most), device=gpu)
+    oldest, newer, newest = torch.randperm(most + 1).split([most // 32, most - most // 32, 1])
+    for keys in (oldest, newer, newest):
+        table.push(keys, torch.ones(len(keys), 1))
+    ordered = oldest.tolist() + sorted(newer.tolist(), key=mix) + newest.tolist()
+    assert keys_of(table) == sorted(ordered[1 + most // 16 :])
 
 
 def test_a_key_reads_zeros_until_the_end_of_the_step_that_admits_it(device):
@@ -162,7 +172,7 @@ def test_more_tables_than_one_sweep_takes(device):
     module({config.name: torch.arange(5) for config in configs}).values().sum().backward()
     heterps.Optimizer(module).step()
     rows = [its["rows"] for its in module.comm.stats()["tables"].values()]
-    assert (len(module.comm._stores), rows) == (2, [config.max_rows for config in configs])
+    assert (len(module.comm._stores), rows) == (5, [config.max_rows for config in configs])
 
 
 def test_admission_with_no_room_is_flagged_after_a_whole_step(device, monkeypatch):
