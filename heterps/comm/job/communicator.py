@@ -200,6 +200,7 @@ class Communicator(Ring):
         if self._watch.failure is None and not self._watch.captured:
             for release in self._releases:
                 release()
+            self._releases.clear()  # A group's threads and sockets last until nothing holds it.
 
     def _ends_in_step(self) -> bool:
         """For a rank about to wait for the others at exit. Any that still need it will raise."""

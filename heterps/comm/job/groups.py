@@ -28,7 +28,8 @@ class Groups:
         """Its threads are joined as it goes, so nothing else may keep it between calls.
 
         They drop a call's tensors after the call has returned. That takes the GIL, and a thread
-        that is waiting for it when Python ends aborts the process.
+        that is waiting for it when Python ends aborts the process. A failed call's traceback keeps
+        the group for as long as it lives.
         """
         self.gloo = None
 

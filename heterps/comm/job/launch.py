@@ -19,6 +19,10 @@ from heterps.comm.job.topology import Topology
 from heterps.comm.job.watch import Timeout, timeout_seconds, within
 from heterps.errors import PeerError
 
+# The store that this process last served. It outlasts close(), because a rank that closed sooner
+# may already be joining again through it.
+_served: list[TCPStore] = []
+
 
 class _Seat(NamedTuple):
     store: Store
@@ -49,12 +53,15 @@ def _open_store(host: str, port: int, serve: bool, seconds: float) -> TCPStore:
         return TCPStore(host, port, None, serve, timeout, False, multi_tenant=True)
 
     try:
-        return within(seconds, connect)
+        store = within(seconds, connect)
     except (TimeoutError, RuntimeError) as error:
         raise PeerError(
             f"the store of rank 0 at {host}:{port} could not be {'opened' if serve else 'reached'} "
             f"during set-up ({error!r}); check MASTER_ADDR and MASTER_PORT, and that rank 0 runs"
         ) from error
+    if serve:
+        _served[:] = [store]
+    return store
 
 
 def _seat_from_environment(seconds: float) -> _Seat:
