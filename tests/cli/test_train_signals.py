@@ -153,7 +153,9 @@ def test_a_signal_ends_the_wait_for_a_silent_pipe(out: Path, tmp_path: Path) -> 
     assert f"There was nothing new to save in {out}" in result.stderr
 
 
-def test_a_killed_process_is_resumed_to_the_bit(log: Path, out: Path) -> None:
+def test_a_killed_process_is_resumed_to_the_bit(log: Path, out: Path, threads) -> None:
+    # torch's dense layers round by the number of threads, so this process takes the other's.
+    threads(int(jobs.ENVIRONMENT["OMP_NUM_THREADS"]))
     with started([sys.executable, "-m", "heterps"], log, out, "--save-every=1") as process:
         read_until(process, "epoch 3:")
         while not any(out.glob("latest/parts-*")):
