@@ -6,8 +6,7 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
-from helpers import python_command
-from jobs import on_ranks
+from jobs import Job, Shape, on_ranks
 
 import heterps
 
@@ -32,30 +31,6 @@ before = gloo_threads()
 communicator = heterps.Communicator(device="cpu", rings=0)
 ours = gloo_threads() - before
 atexit.register(lambda: os.write(1, b"sum %d\\n" % communicator.all_reduce(torch.tensor(1))))
-"""
-
-
-CLOSES = """
-import os, sys
-
-sys.path.append(sys.argv[1])
-import torch, heterps
-from test_closing import gloo_threads, still_running
-
-before = gloo_threads()
-with heterps.init(device="cpu", rings=0) as communicator:
-    ours = gloo_threads() - before
-    torch.distributed.all_reduce(torch.ones(1))
-os.write(1, f"left {len(still_running(ours))} of {len(ours)}\\n".encode())
-"""
-
-JOINS_TWICE = """
-import time, torch, heterps
-
-for _ in range(2):
-    with heterps.init(device="cpu", timeout=60) as communicator:
-        print(int(communicator.all_reduce(torch.ones(1))))
-        time.sleep(communicator.rank == 0)
 """
 
 
@@ -115,22 +90,30 @@ def test_exit_ends_the_threads_after_the_users_handlers(tmp_path):
     assert all(int(line[3]) >= 2 for line in lines[:2])
 
 
-def test_close_ends_the_threads_of_the_default_group_that_init_made(tmp_path):
-    (script := tmp_path / "closes.py").write_text(CLOSES)
-    result = jobs.launch("torchrun", 2, script, Path(__file__).parent)
-    assert result.returncode == 0, result.stderr
-    lines = [line.split() for line in result.stdout.splitlines()]
-    assert [line[:2] for line in lines] == [["left", "0"]] * 2
-    assert all(int(line[3]) >= 4 for line in lines)
+def use_the_default_group_and_close(job):
+    before = gloo_threads()
+    with heterps.init(device="cpu", rings=0) as communicator:
+        ours = gloo_threads() - before
+        torch.distributed.all_reduce(torch.ones(1))
+    assert len(ours) >= 4
+    assert not still_running(ours)
+    del communicator  # Held until here, or dropping it might be what ends them.
+
+
+def test_close_ends_the_threads_of_the_default_group_that_init_made():
+    with Job(Shape("cpu", "torchrun", "1x2"), init=False) as job:
+        job.run(use_the_default_group_and_close)
+        assert job.stop() == [0]
+
+
+def join_twice(job):
+    for _ in range(2):
+        with heterps.init(device="cpu", timeout=60) as communicator:
+            assert communicator.all_reduce(torch.ones(1)) == 2
+            time.sleep(job.rank == 0)
 
 
 def test_a_rank_may_join_again_before_the_rank_that_serves_the_store_has_closed():
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
-    ranks = [jobs.piped(python_command(JOINS_TWICE), RANK=rank, **job) for rank in "01"]
-    try:
-        outputs = [rank.communicate(timeout=jobs.PATIENCE) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], outputs
-    assert [printed.split() for printed, _ in outputs] == [["2", "2"]] * 2
+    with Job(Shape("cpu", "forked", "1x2"), init=False) as job:
+        job.run(join_twice)
+        assert job.stop() == [0, 0]
