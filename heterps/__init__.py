@@ -28,6 +28,7 @@ from heterps.table.config import TableConfig
 from heterps.table.distinct import dedup, merge_grad
 from heterps.table.hash_table import HashTable
 from heterps.table.initializers import Constant, Normal, Uniform
+from heterps.table.storage import Storage
 
 __version__ = "0.1.0"
 
@@ -52,6 +53,7 @@ __all__ = [
     "Ring",
     "SparseBatch",
     "StateError",
+    "Storage",
     "TableConfig",
     "Topology",
     "Uniform",

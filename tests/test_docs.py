@@ -11,7 +11,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md", "docs/ctr.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/checkpoints.md", "docs/ctr.md", "docs/tiers.md"]
+)
 def test_an_example_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
     (example,) = examples(page)
     monkeypatch.chdir(tmp_path)

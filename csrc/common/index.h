@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hash.h"
-#include "store.h"
+#include "tiers.h"
 
 namespace heterps {
 
@@ -54,6 +54,7 @@ HPS_FN bool unlink(const Store& store, Found found, i32 table, bool recorded) {
   const i32 tag = recorded && saved ? removed_tag(table) : kErased;
   if (atomic_cas(&found.slot->tag, table + 1, tag) != table + 1) return false;
   if (store.columns[kOwners]) *cell<Owner>(store, kOwners, found.row) = 0;
+  if (store.tiers) give_up_place(store, found.row);
   return true;
 }
 

@@ -34,6 +34,7 @@ HPS_FN const typename Rule::Settings& settings_of(const Table& table) {
 template <class Element, class Rule, class Value>
 HPS_FN void reset_row(const Store& store, i32 table, i32 row, int dim, int lane, int lanes,
                       bool assigned, Value value) {
+  if (store.tiers) return;  // The row is started in its frame.
   auto* vector = cells<typename Element::Stored>(store, kVector, row, dim);
   for (int c = lane; c < dim; c += lanes) vector[c] = Element::nearest(value(c));
   const auto& settings = settings_of<Rule>(store.tables[table]);

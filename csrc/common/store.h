@@ -87,8 +87,8 @@ HPS_FN void raise_fault(const Fault& fault, i64 code) {
 // A store has only the columns that its rule and its policies need.
 enum Column {
   kVector, kElementState, kRowState, kClicks, kUsage,
-  // Those below are not saved. The last three serve sweeps, and come with kUsage.
-  kMarks, kKeys, kOwners, kCandidates, kColumns
+  // Those below are not saved. Three serve sweeps, and come with kUsage. The last serves tiers.
+  kMarks, kKeys, kOwners, kCandidates, kPlaces, kColumns
 };
 
 struct alignas(16) Clicks {
@@ -108,6 +108,8 @@ struct alignas(2) Marks {
 // The table's number plus one, or 0 for a row that is free or pinned. A sweep reads every row's.
 using Owner = u8;
 
+struct Tiers;
+
 // Kernels reach this through a pointer, so a captured graph follows it when the store grows.
 struct Store {
   Slot* slots;
@@ -120,6 +122,7 @@ struct Store {
   StoreCounts* counts;
   CountsMirror* counts_mirror;
   Fault fault;
+  const Tiers* tiers;  // If it has any, they hold the columns before kUsage.
   void* columns[kColumns];
 };
 

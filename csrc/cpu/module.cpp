@@ -6,6 +6,7 @@
 
 #include "allreduce.h"
 #include "barrier.h"
+#include "disk.h"
 #include "exchange.h"
 #include "index.h"
 #include "lifecycle.h"
@@ -13,6 +14,7 @@
 #include "pull.h"
 #include "push.h"
 #include "rows.h"
+#include "tiers.h"
 #include "transfer.h"
 
 namespace py = pybind11;
@@ -40,6 +42,7 @@ template <class Element, class Rule>
 py::cpp_function rule_operation(const std::string& name, int dim) {
   HPS_OFFER(insert, <Element, Rule>)
   HPS_OFFER(admit, <Element, Rule>)
+  HPS_OFFER(bear, <Element, Rule>)
   HPS_OFFER(assign, <Element, Rule>)
   HPS_OFFER(push, <Element, Rule>)
   HPS_OFFER(apply, <Element, Rule>)
@@ -75,7 +78,8 @@ py::cpp_function operation(const std::string& name, int dim, const std::string& 
   HPS_OFFER(probes) HPS_OFFER(partition) HPS_OFFER(survey) HPS_OFFER(receive_keys) HPS_OFFER(aim)
   HPS_OFFER(receive_rows) HPS_OFFER(largest) HPS_OFFER(barrier) HPS_OFFER(tick) HPS_OFFER(meet)
   HPS_OFFER(seal) HPS_OFFER(claim) HPS_OFFER(count) HPS_OFFER(pin) HPS_OFFER(sweep)
-  HPS_OFFER(owners) HPS_OFFER(copy_rows)
+  HPS_OFFER(owners) HPS_OFFER(copy_rows) HPS_OFFER(seat) HPS_OFFER(swap) HPS_OFFER(pass_marks)
+  HPS_OFFER(read_records)
   if (element == "Float64") HPS_OFFER(send_rows, <Float64>)
 #define HPS_TRY(Element) \
   if (element == #Element) return element_operation<Element>(name, dim, rule);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/row.h"
+#include "../common/tier_ops.h"
 #include "index.h"
 
 namespace heterps::cpu {
@@ -51,6 +52,16 @@ void insert(const Context& context, const Located& op) {
                create_row<Element, Rule>(store, op.list.keys[i], op.list.tables[i], row,
                                          context.dim, 0, 1);
              });
+}
+
+template <class Element, class Rule>
+void bear(const Context& context, const BearOp& op) {
+  const Store store = *op.target.store;
+  for_items(context, op.size(), [&](i64 j) {
+    const i64 i = op.item(j);
+    create_row<Element, Rule>(store, op.target.list.keys[i], op.target.list.tables[i],
+                              op.target.rows[i], context.dim, 0, 1);
+  });
 }
 
 template <class Element, class Rule>

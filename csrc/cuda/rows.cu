@@ -1,5 +1,6 @@
 // Creating rows, and assigning to them.
 #include "../common/lifecycle_ops.h"
+#include "../common/tier_ops.h"
 #include "claims.cuh"
 #include "team.cuh"
 
@@ -36,6 +37,15 @@ HPS_KERNEL admit(CountOp op) {
     op.start_use(store, admitting ? create_rows(store, wanted, key, table)
                                   : claim_rows(store, wanted, key, table), i);
   }
+}
+
+HPS_KERNEL bear(BearOp op) {
+  const Store store = *op.target.store;
+  for_items_by_team(op.size(), [&](i64 j) {
+    const i64 i = op.item(j);
+    create_row<Element, Rule>(store, op.target.list.keys[i], op.target.list.tables[i],
+                              op.target.rows[i], kDim, team_lane(), kLanes);
+  });
 }
 
 HPS_KERNEL assign(AssignOp op) {

@@ -133,10 +133,9 @@ class Backend(ABC):
     def erase(self, store: int, keys: KeyList, recorded: bool) -> None:
         self._run("erase", ANY_FORMAT, keys.bound, (store, *keys.words(), recorded))
 
-    def rehash(self, old: Region, new: Region) -> None:
-        slots = old.size // SLOT_BYTES
-        words = (old.address, slots, new.address, new.size // SLOT_BYTES)
-        self._run("rehash", ANY_FORMAT, slots, words)
+    def rehash(self, old: Region, slots: range, new: Region) -> None:
+        source = (old.address + SLOT_BYTES * slots.start, len(slots))
+        self._run("rehash", ANY_FORMAT, len(slots), (*source, new.address, new.size // SLOT_BYTES))
 
     def list_keys(
         self, store: int, slots: range, listing: Listing, table: int | None, most: int
@@ -308,6 +307,12 @@ class Backend(ABC):
 
     @abstractmethod
     def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None: ...
+
+    @abstractmethod
+    def _seat(self, words: Words, rows: int, buckets: Tensor) -> None: ...
+
+    @abstractmethod
+    def _swap(self, words: Words) -> None: ...
 
     @abstractmethod
     def _count(

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -36,6 +37,18 @@ def owners(keys: Tensor, world_size: int) -> Tensor:
     ranks = torch.empty(len(keys), dtype=torch.int32, device="cpu")
     _call("owners", (keys.data_ptr(), len(keys), world_size, ranks.data_ptr()))
     return ranks
+
+
+def read_records(
+    descriptor: int, offsets: Tensor, entries: Tensor, to: Tensor, buffers: Tensor
+) -> None:
+    """to[entries[i]] = the bytes at offsets[i], which ascend. A thread for each aligned buffer."""
+    error = torch.zeros(1, dtype=torch.int64, device="cpu")
+    source = (descriptor, offsets.data_ptr(), entries.data_ptr(), len(offsets))
+    memory = (to.data_ptr(), to.shape[1], buffers.data_ptr(), buffers.shape[1], len(buffers))
+    _call("read_records", (*source, *memory, error.data_ptr()))
+    if number := int(error):
+        raise OSError(number, os.strerror(number))
 
 
 def _copy_rows(cells: Tensor, rows: Tensor, packed: Tensor, scattering: bool) -> None:
@@ -93,6 +106,12 @@ class CpuBackend(Backend):
 
     def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None:
         _call("sweep", words)
+
+    def _seat(self, words: Words, rows: int, buckets: Tensor) -> None:
+        _call("seat", words)
+
+    def _swap(self, words: Words) -> None:
+        _call("swap", words)
 
     def gather_to_host(self, cells: Tensor, rows: Tensor, out: Tensor) -> None:
         _copy_rows(cells, rows, out, scattering=False)

@@ -53,8 +53,12 @@ _SMALL_SORT = 2**18
 # bags have one key, and a row is too narrow to keep a team busy.
 _SHORT_BAG_KEYS, _SHORT_BAG_DIM = 1.5, 256
 
+# These keep the bus busy. More would spread over more addresses than the GPU keeps translations
+# for, and take multiprocessors from the dense work that a prefetch runs beside.
+_SWAP_BLOCKS = 16
+
 _TEAM_KERNELS = frozenset(
-    {"assign", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}
+    {"assign", "bear", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}
 )
 
 
@@ -216,6 +220,14 @@ class CudaBackend(Backend):
         self._launch(
             "sweep", ANY_FORMAT, _SWEEP_BLOCKS_EACH * self._launcher.multiprocessors, words
         )
+
+    def _seat(self, words: Words, rows: int, buckets: Tensor) -> None:
+        words, blocks = (*words, buckets.data_ptr()), self._blocks(rows // 4)  # Most keys repeat.
+        for kernel in ("touch_frames", "line_up", "assign_frames"):
+            self._launch(kernel, ANY_FORMAT, blocks, words)
+
+    def _swap(self, words: Words) -> None:
+        self._launch("swap", ANY_FORMAT, _SWAP_BLOCKS, words)
 
     def gather_to_host(self, cells: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(cells.index_select(0, rows))

@@ -1,10 +1,12 @@
-"""GPU memory that grows in place, by mapping more pages behind a reserved range of addresses."""
+"""GPU memory, or pinned host memory, that grows in place behind a reserved range of addresses."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -19,6 +21,11 @@ T = TypeVar("T")
 
 # Addresses reserved for each byte mapped, so that the pages seldom move to a larger range.
 _RESERVE_FACTOR = 8
+
+# Only whole blocks are given back, so those of a region that shrinks are at most this share of it.
+_BLOCK_SHARE = 128
+
+_KINDS = driver.CUmemLocationType
 
 _deferred: list[tuple[torch.device, Callable[[], object]]] = []
 
@@ -81,30 +88,64 @@ def view_bytes(owner: object, device: torch.device, address: int, size: int) -> 
     return torch.as_tensor(holder, device=device)
 
 
+def _nodes(index: int) -> list[int]:
+    """The host's NUMA nodes, with the GPU's own first."""
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
+    own = max(
+        checked(driver.cuDeviceGetAttribute(attribute, checked(driver.cuDeviceGet(index)))), 0
+    )
+    others = {int(path.name[4:]) for path in Path("/sys/devices/system/node").glob("node[0-9]*")}
+    return [own, *sorted(others - {own})]
+
+
+def _located(description: Any, kind: Any, number: int) -> Any:
+    description.location.type, description.location.id = kind, number
+    return description
+
+
 class _Mapping:
     """A range of addresses, and the blocks of memory behind its start."""
 
-    def __init__(self, index: int) -> None:
-        self._properties = driver.CUmemAllocationProp()
-        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._access = driver.CUmemAccessDesc()
-        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for location in (self._properties.location, self._access.location):
-            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            location.id = index
+    def __init__(self, index: int, on_host: bool, shrinks: bool) -> None:
+        users = homes = [(_KINDS.CU_MEM_LOCATION_TYPE_DEVICE, index)]
+        if on_host:
+            homes = [(_KINDS.CU_MEM_LOCATION_TYPE_HOST_NUMA, node) for node in _nodes(index)]
+            users = [*users, homes[0]]
+        self._homes = [_located(driver.CUmemAllocationProp(), *home) for home in homes]
+        self._access = [_located(driver.CUmemAccessDesc(), *user) for user in users]
+        for home in self._homes:
+            home.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        for access in self._access:
+            access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self._page = int(checked(driver.cuMemGetAllocationGranularity(self._properties, least)))
+        self._page = int(checked(driver.cuMemGetAllocationGranularity(self._homes[0], least)))
+        self._on_host, self._share = on_host, _BLOCK_SHARE if shrinks else 1
         self._blocks: list[tuple[Any, int, int]] = []  # Handle, offset and size.
         self.address = self._reserved = self._mapped = 0
 
     def grow(self, size: int) -> None:
-        extra = ceil_div(size, self._page) * self._page - self._mapped
-        if extra <= 0:
-            return
-        handle = checked(driver.cuMemCreate(extra, self._properties, 0))
+        before, pages = self._mapped, ceil_div(size, self._page)
+        end, block = pages * self._page, ceil_div(pages, self._share) * self._page
         try:
-            if self._mapped + extra > self._reserved:
-                self._move(_RESERVE_FACTOR * (self._mapped + extra))
+            while self._mapped < end:
+                self._add(min(block, end - self._mapped), end)
+        except BaseException:
+            self.shrink(before)
+            raise
+
+    def _create(self, size: int) -> Any:
+        if not self._on_host:
+            return checked(driver.cuMemCreate(size, self._homes[0], 0))
+        for home in self._homes:
+            with contextlib.suppress(MemoryError):
+                return checked(driver.cuMemCreate(size, home, 0))
+        raise MemoryError("the host has no more memory to pin; lower host_bytes")
+
+    def _add(self, extra: int, end: int) -> None:
+        handle = self._create(extra)
+        try:
+            if end > self._reserved:
+                self._move(_RESERVE_FACTOR * end)
             self._map(self.address, handle, self._mapped, extra)
         except BaseException:
             driver.cuMemRelease(handle)
@@ -125,7 +166,7 @@ class _Mapping:
 
     def _map(self, base: int, handle: Any, offset: int, size: int) -> None:
         checked(driver.cuMemMap(base + offset, size, 0, handle, 0))
-        checked(driver.cuMemSetAccess(base + offset, size, [self._access], 1))
+        checked(driver.cuMemSetAccess(base + offset, size, self._access, len(self._access)))
 
     def _move(self, reserved: int) -> None:
         base = int(checked(driver.cuMemAddressReserve(reserved, 0, 0, 0)))
@@ -139,9 +180,9 @@ class _Mapping:
 
 
 class DeviceRegion:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_host: bool, shrinks: bool) -> None:
         self._device = device
-        self._mapping = _Mapping(device.index)
+        self._mapping = _Mapping(device.index, on_host, shrinks)
         self.size = 0
         release_with(self, device, self._mapping.release)
 
@@ -159,3 +200,13 @@ class DeviceRegion:
         if not self.size:
             return torch.empty(0, dtype=torch.uint8, device=self._device)
         return view_bytes(self, self._device, self.address, self.size)
+
+    def host_view(self) -> Tensor:
+        if not self.size:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        memory = (ctypes.c_char * self.size).from_address(self.address)
+        vars(memory)["owner"] = self
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def discard(self, start: int, end: int) -> None:
+        return

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from cuda.bindings import driver
+from torch import Tensor
 
 from heterps.backend import ipc, jit
 from heterps.backend.base import ANY_FORMAT
@@ -61,7 +62,22 @@ class _Sequence:
         self._last, self._handle = stream, stream.cuda_stream
 
 
+class _Lane:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def entered(self, after: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+        for event in after:
+            self._stream.wait_event(event)
+        return torch.cuda.stream(self._stream)
+
+    def rejoin(self) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+
 class Driver(Launcher):
+    is_host = False
+
     def __init__(self, device: torch.device) -> None:
         properties = torch.cuda.get_device_properties(device)
         self.device = device
@@ -119,8 +135,23 @@ class Driver(Launcher):
         finally:
             main.wait_stream(side)
 
-    def region(self) -> DeviceRegion:
-        return DeviceRegion(self.device)
+    def region(self, on_host: bool = False, shrinks: bool = False) -> DeviceRegion:
+        return DeviceRegion(self.device, on_host, shrinks)
+
+    @functools.cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device, priority=-1)
+
+    def lane(self) -> _Lane:
+        return _Lane(self.device)
+
+    def copied(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            return tensor.to(self.device)
+        with torch.cuda.stream(self._copy_stream):
+            copy = tensor.to(self.device)  # It returns once the copy is whole.
+        copy.record_stream(torch.cuda.current_stream(self.device))
+        return copy
 
     def share(self, size: int) -> Shared:
         return ipc.share(self.device, size)

@@ -4,13 +4,15 @@ import contextlib
 import mmap
 import os
 import secrets
+import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from heterps.backend.runtime import Mirror, Runtime
+from heterps.backend.runtime import Event, Mirror, Runtime
 from heterps.errors import BackendError
 
 
@@ -34,6 +36,37 @@ class HostRegion:
     def view(self) -> Tensor:
         return torch.frombuffer(self._pages, dtype=torch.uint8)[: self.size]
 
+    host_view = view
+
+    def discard(self, start: int, end: int) -> None:
+        first = start + -start % mmap.PAGESIZE
+        if (size := end - end % mmap.PAGESIZE - first) > 0:
+            self._pages.madvise(mmap.MADV_DONTNEED, first, size)
+
+
+class FileRegion(HostRegion):
+    """The pages of a file with no name, which the system writes out when memory is short."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder, self._file = folder, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def resize(self, size: int) -> None:
+        descriptor, length = self._file.fileno(), max(size, 1)
+        try:
+            os.posix_fallocate(
+                descriptor, 0, length
+            )  # A write to a hole in a full disk would kill.
+            pages = mmap.mmap(descriptor, length)
+        except OSError as error:
+            os.ftruncate(descriptor, max(self.size, 1))
+            raise MemoryError(f"cannot write {size:,} bytes in {self._folder}: {error}") from error
+        os.ftruncate(descriptor, length)
+        pages.madvise(mmap.MADV_RANDOM)
+        self._pages, self.size = pages, size
+        self.address = torch.frombuffer(pages, dtype=torch.uint8).data_ptr()
+
 
 class SharedPages:
     """A file in memory that has no name, so that nothing is left behind if the job is killed."""
@@ -48,19 +81,33 @@ class SharedPages:
 
 
 class _Done:
+    """An event or a lane."""
+
     def query(self) -> bool:
         return True
 
     def synchronize(self) -> None:
         return
 
+    def entered(self, after: Sequence[Event]) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    rejoin = synchronize
+
 
 class HostRuntime(Runtime):
     device = torch.device("cpu")
     spare_bytes = 0
+    is_host = True
 
-    def region(self) -> HostRegion:
+    def region(self, on_host: bool = False, shrinks: bool = False) -> HostRegion:
         return HostRegion()
+
+    def lane(self) -> _Done:
+        return _Done()
+
+    def copied(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
 
     def share(self, size: int) -> SharedPages:
         name = f"heterps-{secrets.token_hex(8)}"

@@ -118,6 +118,10 @@ class Rows(NamedTuple):
     format: RowFormat
     keys: KeyList
     numbers: Tensor
+    entries: Tensor | None = None
+    """If the numbers are frames, the rows' own. If they are of copies, the copies' memory."""
+    clock: int = 0
+    """When the frames were given."""
 
     def words(self) -> Words:
         return self.store, *self.keys.words(), self.numbers.data_ptr()

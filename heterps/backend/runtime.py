@@ -1,7 +1,7 @@
 """What a device offers besides kernels: memory that grows, and a view of its progress."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -23,6 +23,12 @@ class Region(Protocol):
     def view(self) -> Tensor:
         """The bytes, valid until the next resize."""
 
+    def host_view(self) -> Tensor:
+        """The same as a CPU tensor, if the region is in host memory."""
+
+    def discard(self, start: int, end: int) -> None:
+        """These bytes will not be read again."""
+
 
 class Shared(Protocol):
     """Memory that several processes map. It lasts as long as this object and its views."""
@@ -41,6 +47,16 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
+class Lane(Protocol):
+    """A queue whose work the device may run beside other work."""
+
+    def entered(self, after: Sequence[Event]) -> AbstractContextManager[object]:
+        """Takes the work of a `with` block, on any thread."""
+
+    def rejoin(self) -> None:
+        """Puts the caller's later work after the lane's."""
+
+
 class Mirror:
     """Words that the device writes and the host reads without waiting."""
 
@@ -55,9 +71,19 @@ class Runtime(ABC):
     spare_bytes: int
     """How much one allocation may exceed the need, to save the host a wait for an exact count."""
 
+    is_host: bool
+    """Its memory is the host's, whose pages are zeroed, and taken only when first written."""
+
     @abstractmethod
-    def region(self) -> Region:
-        """An empty region."""
+    def region(self, on_host: bool = False, shrinks: bool = False) -> Region:
+        """An empty region that kernels reach. Unless it `shrinks`, it can only undo a growth."""
+
+    @abstractmethod
+    def lane(self) -> Lane: ...
+
+    @abstractmethod
+    def copied(self, tensor: Tensor) -> Tensor:
+        """On the device. A copy from the host does not wait for the device's other work."""
 
     @abstractmethod
     def share(self, size: int) -> Shared:

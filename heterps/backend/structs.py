@@ -8,8 +8,9 @@ FOREIGN, MISSING = -2, -3
 BAD_LENGTHS, LATE, OUT_OF_STEP = 1, 4, 5
 UNIFORM, NORMAL = 0, 1
 SUM, MEAN, CVM = 0, 1, 2
-SAVED_COLUMNS = ("vector", "element_state", "row_state", "clicks", "usage")
-COLUMNS = (*SAVED_COLUMNS, "marks", "keys", "owners", "candidates")
+MOVING_COLUMNS = ("vector", "element_state", "row_state", "clicks")
+SAVED_COLUMNS = (*MOVING_COLUMNS, "usage")
+COLUMNS = (*SAVED_COLUMNS, "marks", "keys", "owners", "candidates", "places")
 SLOT_BYTES = 16
 FEATURE_BYTES = 16
 NORM_SHARES = 4096
@@ -65,6 +66,7 @@ class StoreStruct(NamedTuple):
     counts_mirror: int
     fault_word: int
     fault_mirror: int
+    tiers: int
     columns: Sequence[int]
 
     def pack(self) -> bytes:

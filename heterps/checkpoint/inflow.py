@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend.cpu import owners
-from heterps.backend.operands import ceil_div
+from heterps.backend.operands import KeyList, ceil_div
 from heterps.checkpoint import manifest
 from heterps.checkpoint.files import damaged
 from heterps.checkpoint.manifest import Part, SavedTable, Shard
@@ -130,16 +130,20 @@ class Inflow:
         keys = side.key_list(self.index, columns["keys"].to(side.backend.device))
         if part.content in REMOVALS:
             return side.erase_own(keys, recorded=False)
+        for some, listed in side.pieces(keys):
+            self._put(side, listed, {name: column[some] for name, column in columns.items()})
+
+    def _put(self, side: Store, keys: KeyList, columns: Columns) -> None:
         with self.store.thawed(self.index):
             rows = side.locate_now(keys, blank=True)
         if self.saved.rule is None:
             values = columns["vector"].to(side.backend.device, torch.float32)
             sources = torch.arange(len(values), dtype=torch.int32, device=values.device)
-            side.backend.assign(rows, sources, values)
+            side.start(rows, sources, values)
         marks = torch.zeros(keys.bound, MARKS.width, dtype=MARKS.dtype, device="cpu")
         marks[:, CHANGED], marks[:, SAVED] = columns.get("changed", False), True
         for column, cells in self._cells(side, columns, marks):
-            side.backend.scatter_from_host(cells, rows.numbers, side.arena.cells(column))
+            side.put(rows, column, cells)
 
     def _cells(
         self, side: Store, columns: Columns, marks: Tensor

@@ -11,7 +11,7 @@ from heterps.backend.operands import Listing
 from heterps.checkpoint import files
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.tensors import Shape
-from heterps.table.layout import CHANGED, MARKS, WAITING
+from heterps.table.layout import CHANGED, WAITING
 from heterps.table.store import Listed, Store
 
 # Keys that have been listed and wait for their table's part to fill, over all tables.
@@ -79,10 +79,9 @@ def _write_rows(writer: PartWriter, side: Store, listed: Listed, outlet: Outlet)
 
     def fill(part: dict[str, Tensor]) -> None:
         part["keys"].copy_(listed.keys)
-        for column in columns:
-            side.backend.gather_to_host(side.arena.cells(column), listed.rows, part[column.name])
+        side.gather_to_host(listed, {column: part[column.name] for column in columns})
         if outlet.tracked:
-            part["changed"].copy_(side.arena.cells(MARKS)[listed.rows, CHANGED])
+            part["changed"].copy_(side.marks()[listed.rows, CHANGED])
 
     writer.fill(outlet.number, "waiting" if side.layout is WAITING else "rows", shapes, fill)
 

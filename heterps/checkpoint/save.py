@@ -21,7 +21,7 @@ from heterps.errors import CheckpointError, StateError
 from heterps.table import rules
 from heterps.table.config import POLICIES
 from heterps.table.history import Link
-from heterps.table.layout import CHANGED, MARKS, SAVED
+from heterps.table.layout import CHANGED, SAVED
 from heterps.table.table import Table
 
 
@@ -214,9 +214,9 @@ class _Save:
                 table.history.restart()
         for store in self._subject.stores:
             for side in store.sides:
-                side.arena.cells(MARKS)[:, SAVED] = True
+                side.marks()[:, SAVED] = True
                 if restarts:
-                    side.arena.cells(MARKS)[:, CHANGED] = False
+                    side.marks()[:, CHANGED] = False
             parents = [checkpoint] if restarts else [*link.parents, checkpoint]
             has_delta = self._delta or link.has_delta
             for table, stamp in zip(store.tables, store.stamps(), strict=True):

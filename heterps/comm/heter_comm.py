@@ -3,25 +3,31 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Device, backend_for
-from heterps.comm.exchange.exchange import Exchange, codec_for
+from heterps.comm.exchange.exchange import Call, Exchange, codec_for
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size, require_same
+from heterps.comm.passes import Passes, checked_keys
 from heterps.comm.spread_table import SpreadTable
 from heterps.table import ctr, snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig, table_list
-from heterps.table.fault import Fault
-from heterps.table.hash_table import HashTable, check_storage
+from heterps.table.hash_table import HashTable
 from heterps.table.lifecycle import open_stores
 from heterps.table.rules import Rule
-from heterps.table.store import Store
+from heterps.table.site import Site
+from heterps.table.storage import Storage, check_storage
+from heterps.table.store import Store, tier_stats
 from heterps.table.table import Place, Table, ample_share
+from heterps.table.tiers.budget import refuse_copy
+from heterps.table.tiers.passes import Pass
+
+_SET_UP = "the set-up of tables"
 
 
 class HeterComm:
@@ -30,6 +36,7 @@ class HeterComm:
     `group` is a process group or a Communicator; None is the default process group if there is one.
     All ranks make the same calls in the same order, apart from `stats` and `close`, and a rank with
     no keys passes none. `compression` may be "bfloat16" or "int16", for rows that leave their node.
+    `storage` has this rank's budgets; with none, all of its rows are on the device.
 
     `table` is always a name. Keys, values and gradients are as for HashTable.
     """
@@ -45,7 +52,7 @@ class HeterComm:
         *,
         device: Device = None,
         seed: int = 0,
-        storage: None = None,
+        storage: Storage | None = None,
         group: Any = None,
         compression: str | None = None,
     ) -> None:
@@ -54,16 +61,28 @@ class HeterComm:
         codec = codec_for(compression)
         if device is None and isinstance(group, Communicator):
             device = group.device
-        self._open(device)
+        self._backend = backend_for(device)
         self._compression, self._communicator = compression, communicator_for(group, self.device)
         self._may_be_early = group is None and not job_size()
+        with self._refusing():
+            self._open(storage)
         self._add_new(configs, seed)
         if self._communicator is not None:
-            self._exchange = Exchange(self._communicator, self._backend, self._fault, codec)
+            self._exchange = Exchange(self._communicator, self._site, codec)
 
-    def _open(self, device: Device) -> None:
-        self._backend = backend_for(device)
-        self._fault = Fault(self._backend)
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """One rank alone may find its storage unusable. The others then raise at a roll call."""
+        try:
+            yield
+        except Exception as error:
+            if self._communicator is not None:
+                self._communicator._roll_call.refuse(_SET_UP, error)
+            raise
+
+    def _open(self, storage: Storage | None) -> None:
+        self._storage, self._site = storage, Site.on(self._backend, storage, self._place[0])
+        self._fault, self._passes = self._site.fault, Passes(self._site.background)
         self._stores: list[Store] = []
         self._shards: dict[str, HashTable] = {}
         self._frozen: set[str] = set()
@@ -72,16 +91,20 @@ class HeterComm:
 
     def _add_new(self, configs: Sequence[TableConfig], seed: int) -> None:
         if (communicator := self._communicator) is not None:
-            communicator._roll_call.call("the set-up of tables")
+            communicator._roll_call.call(_SET_UP)
             own = [f"device {self.device.type!r}, {seed=} and compression={self._compression!r}"]
             require_same("their tables", communicator._gather([*own, *map(repr, configs)]))
-        self._add([Table.seeded(config, seed, self._place) for config in configs])
+        tables = [Table.seeded(config, seed, self._place) for config in configs]
+        with self._refusing():
+            self._add(tables)
+        if communicator is not None:
+            communicator._roll_call.call(_SET_UP)
 
     def _add(self, tables: list[Table]) -> None:
         for table in tables:
             table.frozen |= self._infer
         shards: dict[str, HashTable] = {}
-        for store in open_stores(self._backend, self._fault, tables):
+        for store in open_stores(self._site, tables):
             self._stores.append(store)
             for at, table in enumerate(store.tables):
                 shards[table.config.name] = HashTable._within(store, at)
@@ -104,10 +127,10 @@ class HeterComm:
                     stacklevel=2,
                 )
 
-    def _together(self, operation: str) -> contextlib.AbstractContextManager[object]:
+    def _together(self, operation: str) -> contextlib.AbstractContextManager[Call]:
         """A block that needs no peer, but must be run by all ranks."""
         exchange = self._exchange
-        return contextlib.nullcontext() if exchange is None else exchange.together(operation)
+        return contextlib.nullcontext(Call()) if exchange is None else exchange.together(operation)
 
     def _table(self, table: str) -> HashTable | SpreadTable:
         if self._exchange is None:
@@ -127,7 +150,9 @@ class HeterComm:
 
     def pull_sparse(self, table: str, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one, unless frozen or waiting for admission."""
-        return self._table(table).pull(keys)
+        values = self._table(table).pull(keys)
+        self._site.background.resume()
+        return values
 
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
@@ -162,6 +187,45 @@ class HeterComm:
             shard = self._shard(table)
             shard._store.check()
         shard._store.clear([shard._index])
+
+    def begin_pass(self, keys: Mapping[str, Tensor]) -> None:
+        """Brings the rows of each table's keys to the device, and keeps them until `end_pass`.
+
+        Keys may repeat, and be in host memory. Any rank may give any key. No row is created.
+        """
+        rows = self._pass("begin_pass()", keys, lambda: self._passes.require(begun=False))
+        try:
+            with self._together("begin_pass()"):
+                self._passes.begin(rows)
+        except BaseException:
+            self._passes.end()
+            raise
+
+    def prepare_pass(self, keys: Mapping[str, Tensor]) -> None:
+        """Brings the next pass's rows nearer in the background, while the present one is used."""
+        self._passes.prepare(self._pass("prepare_pass()", keys, lambda: None))
+
+    def end_pass(self) -> None:
+        """Lets the pass's rows go. Each is written back once another row needs its room."""
+        with self._together("end_pass()"):
+            self._check_stores()
+            self._passes.require(begun=True)
+        self._passes.end()
+
+    def _pass(self, operation: str, given: object, check: Callable[[], None]) -> Pass:
+        with self._together(operation) as call:
+            self._check_stores()
+            check()
+            keys = checked_keys(given)
+            for table in keys:
+                self._shard(table)
+            call.details = repr(tables := sorted(keys))
+            call.values = (self._site.tiered,)
+        rows = Pass()
+        for table in tables if any(its for (its,) in call.answers or [call.values]) else ():
+            for owned in self._table(table)._owned(keys[table]):
+                rows.add(self._shards[table]._store, owned)
+        return rows
 
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
@@ -243,11 +307,13 @@ class HeterComm:
     def stats(self) -> dict[str, Any]:
         """This rank's counts, which it may read alone. Waits for the device.
 
-        "tables" has each table's `HashTable.stats()` by name, and "exchange" is None on one rank.
+        "tables" has each table's `HashTable.stats()` by name, "tiers" is of all the tables, and
+        "exchange" is None on one rank.
         """
         by_store = {store: store.stats() for store in self._stores}
         return {
             "tables": {name: by_store[s._store][s._index] for name, s in self._shards.items()},
+            "tiers": tier_stats(self._stores),
             "exchange": None if self._exchange is None else self._exchange.stats(),
         }
 
@@ -255,6 +321,7 @@ class HeterComm:
         """Frees all rows and buffers. Later calls are refused."""
         for store in self._stores:
             store.close()
+        self._passes.close()
         if self._exchange is not None:
             self._exchange.close()
 
@@ -264,13 +331,15 @@ class HeterComm:
                 "tables that are spread over ranks cannot be pickled or copied; build the module "
                 "again on all ranks, and load each rank's state_dict() into it"
             )
+        refuse_copy(self._site.budget)
         shards = self._shards.values()
         rows = [snapshot.take(shard._store, shard._index) for shard in shards]
         return self.device, [shard._table for shard in shards], rows, self._frozen, self._infer
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         device, tables, rows, frozen, infer = state
-        self._open(device)
+        self._backend = backend_for(device)
+        self._open(None)
         self._frozen, self._infer = set(frozen), infer
         self._add([dataclasses.replace(table) for table in tables])
         for shard, saved in zip(self._shards.values(), rows, strict=True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from heterps.backend.operands import Absent, Distinct, KeyList, ceil_div
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.pull import Share, pull_across
 from heterps.comm.exchange.trip import Cargo, Trip, copying
-from heterps.table.hash_table import HashTable
-from heterps.table.plan import Batch, Located, Mode, Plan, tally
+from heterps.table.hash_table import PASS_KEYS, HashTable
+from heterps.table.plan import Batch, Located, Mode, Plan, prepare_updates, tally
 from heterps.table.staging import Chunk, chunk_rows, staged
 
 
@@ -67,7 +68,7 @@ class SpreadTable:
             tallies = tally(self._store, distinct.list, segments, placement, credits)
             own = Plan(Located(self._store, distinct.list), segments, tallies)
         with exchange.together(operation):  # A table may fail to grow.
-            trip.targets[0].prepare_update()
+            prepare_updates(trip.targets)
         with exchange.moving(operation):
             trip.carry_sums([Cargo.of(own, grads)], 1, Plan.push)
             self._store.end_step(range(self._shard._index, self._shard._index + 1))
@@ -108,6 +109,19 @@ class SpreadTable:
         # Erasing waits for the device, so after this roll call no rank is still reading keys.
         with self._exchange.together(operation):
             self._shard._erase(trip.targets[0].keys)
+
+    def _owned(self, keys: Tensor) -> Iterator[KeyList]:
+        """Of the keys that any rank gives, this rank's, some at a time."""
+        operation = f"a pass over {self._shard.config.name!r}"
+        with self._exchange.together(operation) as call:
+            call.values = (ceil_div(len(keys), PASS_KEYS),)
+        for number in range(max(call.answers)[0]):
+            with self._exchange.together(operation):
+                some = self._given(keys[number * PASS_KEYS : (number + 1) * PASS_KEYS])
+            with self._exchange.moving(operation):
+                trip = self._exchange.route([self._store], [self._distinct(some).list])
+                trip.release()
+            yield trip.targets[0].keys
 
     def __len__(self) -> int:
         with self._exchange.together(self._operation("size")) as call:

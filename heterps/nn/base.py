@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,12 +11,17 @@ from torch import Tensor
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
+from heterps.nn.inputs import Packed
 from heterps.nn.lookup import Lookup, check_features
+from heterps.nn.prefetch import one_ahead
 from heterps.nn.stand_in import StandIn
 from heterps.table import snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import POLICIES, TableConfig, table_list
-from heterps.table.hash_table import HashTable, check_storage
+from heterps.table.hash_table import HashTable
+from heterps.table.storage import Storage
+
+T = TypeVar("T")
 
 _ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
 
@@ -33,12 +38,16 @@ def _check_shared(mine: TableConfig, theirs: TableConfig) -> None:
             )
 
 
-def _check_same_place(share: object, device: Device, group: Any, compression: str | None) -> None:
+def _check_same_place(
+    share: object, device: Device, storage: object, group: Any, compression: str | None
+) -> None:
     if not isinstance(share, TableModule):
         raise TypeError(f"share is a {type(share).__name__}; pass a heterps embedding module")
     comm = share.comm
     if device is not None and resolve_device(device) != comm.device:
         raise ValueError(f"device={device!r} differs from share's, {comm.device}; leave it out")
+    if storage not in (None, comm._storage):
+        raise ValueError(f"storage={storage!r} differs from share's; leave it out")
     if group is not None and communicator_for(group, comm.device) is not comm._communicator:
         raise ValueError(f"group={group!r} differs from share's; leave it out")
     if compression not in (None, comm._compression):
@@ -56,7 +65,7 @@ class TableModule(torch.nn.Module):
         *,
         device: Device = None,
         seed: int = 0,
-        storage: None = None,
+        storage: Storage | None = None,
         group: Any = None,
         compression: str | None = None,
         share: "TableModule | None" = None,
@@ -75,8 +84,7 @@ class TableModule(torch.nn.Module):
             )
             self._stand_in = StandIn.of(comm)
         else:
-            check_storage(storage)
-            _check_same_place(share, device, group, compression)
+            _check_same_place(share, device, storage, group, compression)
             self._stand_in = self._join(share, whole_number("seed", seed))
         self._lookup = Lookup(self._stand_in.ledger, self._configs, self._pooled)
 
@@ -95,6 +103,24 @@ class TableModule(torch.nn.Module):
     @property
     def device(self) -> torch.device:
         return self.comm.device
+
+    def _pack(self, batch: Any) -> Packed:
+        return self._lookup.packer.pack(batch)
+
+    @torch.compiler.disable
+    def prefetch(self, batch: Any) -> None:
+        """Copies, plans and routes a batch, and fetches its rows, behind the dense work before it.
+
+        Give forward the same tensors, unchanged. No result depends on it, and no row is created.
+        On several ranks, all call it together.
+        """
+        self._lookup.prefetch(batch, self._pack, self.training)
+
+    def prefetching(
+        self, batches: Iterable[T], select: Callable[[T], Any] = lambda batch: batch
+    ) -> Iterator[T]:
+        """Yields a loader's batches, and prefetches `select(batch)` of each next one."""
+        return one_ahead(batches, lambda batch: self.prefetch(select(batch)))
 
     def extra_repr(self) -> str:
         tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)

@@ -14,7 +14,7 @@ from torch import Tensor
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import StateError
 from heterps.table.gradients import Gradients
-from heterps.table.plan import Located, Plan
+from heterps.table.plan import Located, Plan, prepare_updates
 from heterps.table.store import Store
 
 
@@ -147,9 +147,9 @@ class Ledger:
         if skip is not None:
             usual = 1.0 if factor is None else factor
             factor = torch.where(skip.to(self.comm.device), torch.nan, usual).float()
-        for store, gradients in self._gradients.items():
+        for store in self._gradients:
             store.check()
-            gradients.prepare(factor)
+        prepare_updates([gradients.target(factor) for gradients in self._gradients.values()])
         return factor
 
     def apply(self, factor: Tensor | None) -> None:

@@ -8,18 +8,17 @@ from torch import Tensor
 
 from heterps.backend.operands import Bags, Features
 from heterps.backend.structs import CVM, FOREIGN, MEAN, SUM, Feature
-from heterps.comm.exchange.pull import Share, pull_across
+from heterps.comm.exchange.pull import Share, by_trainable, pull_across
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, Packer, missing_feature
 from heterps.nn.ledger import Ledger
+from heterps.nn.prefetch import NO_BATCH, Prefetcher
+from heterps.nn.record import record
 from heterps.table.checks import credits, refuse_credits
 from heterps.table.config import TableConfig
-from heterps.table.gradients import readable
 from heterps.table.memo import Memo
-from heterps.table.plan import Batch, Mode, Pulled, describe_features, pull
+from heterps.table.plan import Batch, Mode, describe_features, pull
 from heterps.table.store import Store
-
-_will_execute = torch._C._will_engine_execute_node
 
 _POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
 _CVM_COLUMNS = 2
@@ -44,53 +43,6 @@ class _Route(NamedTuple):
     store: Store
     features: Features
     sources: list[int]
-
-
-def _holdable(grad: Tensor) -> Tensor:
-    """A gradient that can be kept until the step."""
-    grad = grad.detach() if grad.requires_grad else grad
-    # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
-    if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
-        return grad.clone()
-    return grad
-
-
-# With the ledger and the output: the pulls, and the module and its samples if a rule needs those.
-_Done = tuple[Ledger, list[Pulled], tuple[int, int] | None, Tensor]
-
-
-class _Record(torch.autograd.Function):
-    """Ties an output to the ledger. The anchor makes autograd call backward."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, done: _Done) -> Tensor:
-        ctx.ledger, ctx.pulls, ctx.samples, out = done
-        ctx.credited = -1  # The ledger's count of discards, when the occurrences were counted.
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
-        weight_grad = None
-        grad = _holdable(grad)
-        # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
-        wanted = not ctx.needs_input_grad[1] or _will_execute(ctx.next_functions[0][0])
-        again = ctx.credited == ctx.ledger.discards
-        if wanted and not again:
-            ctx.credited = ctx.ledger.discards
-            if ctx.samples:
-                ctx.ledger.count_samples(*ctx.samples)
-        for pulled in ctx.pulls:
-            if wanted and pulled.plan is not None:
-                ctx.ledger.record(pulled.plan.uncredited() if again else pulled.plan, grad)
-            if pulled.values is not None:
-                backend = ctx.ledger.comm._backend
-                if weight_grad is None:
-                    weight_grad = backend.floats(len(pulled.values)).zero_()
-                backend.weight_grad(pulled.placement, pulled.values, readable(grad), weight_grad)
-        return None, weight_grad, None
-
-
-_record: Callable[..., Tensor] = _Record.apply
 
 
 def check_features(configs: Sequence[TableConfig]) -> None:
@@ -127,6 +79,7 @@ class Lookup:
         self._clicked = [store for store in stores if store.layout.counts_clicks]
         self.packer = Packer(self._backend, self.dims)
         self._routes: Memo[list[_Route]] = Memo(self._backend.runtime)
+        self._prefetcher = Prefetcher(ledger.comm._site, self._exchange, self.dims, pooled)
 
     def _route(self, features: tuple[str, ...]) -> list[_Route]:
         present = set(features)
@@ -147,63 +100,78 @@ class Lookup:
     def _bags(self, packed: Packed) -> Bags:
         if packed.lengths is None:
             return Bags(packed.keys.numel(), packed.samples)
-        if packed.keys.numel() and not packed.samples:
-            raise ValueError("lengths is empty, so it does not add up to the number of keys")
         bags = self._backend.bags(
             packed.lengths, packed.samples, packed.keys.numel(), packed.ends, self.fault.words
         )
         self.fault.check()
         return bags
 
-    def __call__(
-        self,
-        pack: Callable[[], Packed],
-        training: bool,
-        show: Tensor | None = None,
-        click: Tensor | None = None,
-    ) -> tuple[Tensor, Packed, Bags]:
-        """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
-        differentiable = torch.is_grad_enabled()
-        mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
-        if self._exchange is None:
-            self._ledger.comm._warn_if_early()
-            packed, shares, batch, out = self._prepare(pack, mode, show, click)
-            pulls = [
-                pull(store, batch, features, mode if store.trainable else Mode.READ, bound, out)
-                for store, features, bound in shares
-            ]
-        else:
-            with self._exchange.together(_FORWARDS[mode], self._tables) as call:
-                packed, shares, batch, out = self._prepare(pack, mode, show, click)
-                self._exchange.count_given(packed.keys.numel())
-                call.details += repr([share.store.trainable for share in shares])
-            if mode is Mode.TRAIN:
-                self._ledger.expect_backward()
-            pulls = []
-            for trainable, its_mode in ((True, mode), (False, Mode.READ)):
-                if chosen := [share for share in shares if share.store.trainable is trainable]:
-                    arguments = (chosen, batch, its_mode, out, its_mode.absent)
-                    pulls += pull_across(self._exchange, _FORWARDS[mode], *arguments)
-        if differentiable:
-            # A lasting anchor would tie each backward to the stream of an earlier one.
-            anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
-            samples = None if batch.credits is None else (self._number, packed.samples)
-            out = _record(anchor, batch.weights, (self._ledger, pulls, samples, out))
-        return out, packed, batch.bags
-
-    def _prepare(
-        self, pack: Callable[[], Packed], mode: Mode, show: Tensor | None, click: Tensor | None
-    ) -> tuple[Packed, list[Share], Batch, Tensor]:
-        """All of a lookup that bad input can stop."""
-        if torch._C._is_tracing():
-            raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
-        packed = pack()
+    def _shares(self, packed: Packed) -> list[Share]:
         routes = self._routes.get(packed.features, lambda: self._route(packed.features))
         count, counts, shares = packed.keys.numel(), packed.counts, []
         for store, features, sources in routes:
             store.check()
             bound = count if counts is None else sum(counts[source] for source in sources)
             shares.append(Share(store, features, bound))
+        if count and not packed.samples:
+            raise ValueError("lengths is empty, so it does not add up to the number of keys")
+        return shares
+
+    def prefetch(self, given: Any, pack: Callable[[Any], Packed], training: bool) -> None:
+        with self._ledger.comm._together("prefetch()") as call:
+            contents, packed = self._prefetcher.pack(given, pack)
+            shares, call.details = self._shares(packed), f"{self._tables} {training}"
+        self._prefetcher.add(contents, packed, shares, training)
+
+    def __call__(
+        self,
+        given: Any,
+        pack: Callable[[Any], Packed],
+        training: bool,
+        show: Tensor | None = None,
+        click: Tensor | None = None,
+    ) -> tuple[Tensor, Packed, Bags]:
+        """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
+        differentiable, prefetcher = torch.is_grad_enabled(), self._prefetcher
+        mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
+        if self._exchange is None:
+            self._ledger.comm._warn_if_early()
+            packed, number = prefetcher.find(given, pack)
+            shares, batch, out = self._prepare(packed, mode, show, click)
+            planned, pulls = prefetcher.take(number, training).planned, []
+            for store, features, bound in shares:
+                its_mode = mode if store.trainable else Mode.READ
+                pulls.append(pull(store, batch, features, its_mode, bound, out, planned.get(store)))
+        else:
+            with self._exchange.together(_FORWARDS[mode], self._tables) as call:
+                packed, number = prefetcher.find(given, pack)
+                shares, batch, out = self._prepare(packed, mode, show, click)
+                self._exchange.count_given(packed.keys.numel())
+                call.details += repr([share.store.trainable for share in shares])
+                call.values = (number,)
+            if mode is Mode.TRAIN:
+                self._ledger.expect_backward()
+            agreed = len(set(call.answers)) == 1
+            routed, pulls = prefetcher.take(number if agreed else NO_BATCH, training).routed, []
+            for trainable, chosen in by_trainable(shares):
+                its_mode = mode if trainable else Mode.READ
+                arguments = (chosen, batch, its_mode, out, its_mode.absent, routed.get(trainable))
+                pulls += pull_across(self._exchange, _FORWARDS[mode], *arguments)
+        prefetcher.advance()
+        if differentiable:
+            # A lasting anchor would tie each backward to the stream of an earlier one.
+            anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
+            samples = None if batch.credits is None else (self._number, packed.samples)
+            out = record(anchor, batch.weights, (self._ledger, pulls, samples, out))
+        return out, packed, batch.bags
+
+    def _prepare(
+        self, packed: Packed, mode: Mode, show: Tensor | None, click: Tensor | None
+    ) -> tuple[list[Share], Batch, Tensor]:
+        """All of a lookup that bad input can stop."""
+        if torch._C._is_tracing():
+            raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
+        shares, count = self._shares(packed), packed.keys.numel()
         given = None
         if not self._clicked:
             refuse_credits(show, click)
@@ -216,4 +184,4 @@ class Lookup:
             weights = weights.detach()
         batch = Batch(packed.keys, self._bags(packed), weights, given)
         out = self._backend.floats(packed.samples if self._pooled else count, self._width)
-        return packed, shares, batch, out
+        return shares, batch, out

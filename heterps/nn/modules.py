@@ -11,6 +11,7 @@ from heterps.nn.inputs import Packed
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.table.checks import as_int64, integer_tensor
 from heterps.table.config import TableConfig
+from heterps.table.storage import Storage
 
 
 class EmbeddingBagCollection(TableModule):
@@ -22,7 +23,8 @@ class EmbeddingBagCollection(TableModule):
 
     `device=None` is the current GPU if there is one. With `share=other`, tables that have the
     names of `other`'s are the same tables. `heterps.Optimizer` updates the rows.
-    `group` and `compression` are as for HeterComm. On several ranks, all call forward together.
+    `storage`, `group` and `compression` are as for HeterComm. On several ranks, all call forward
+    together.
 
     To train tables with rules.Ctr, pass each sample's `click`, and its `show` unless that is 1.
     """
@@ -34,7 +36,7 @@ class EmbeddingBagCollection(TableModule):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> PooledOutput:
         lookup = self._lookup
-        values, _, _ = lookup(lambda: lookup.packer.pack(batch), self.training, show, click)
+        values, _, _ = lookup(batch, self._pack, self.training, show, click)
         return PooledOutput(values, lookup.dims)
 
 
@@ -48,7 +50,7 @@ class EmbeddingCollection(TableModule):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> UnpooledOutput:
         lookup = self._lookup
-        rows, packed, bags = lookup(lambda: lookup.packer.pack(batch), self.training, show, click)
+        rows, packed, bags = lookup(batch, self._pack, self.training, show, click)
         return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.fault)
 
 
@@ -67,7 +69,7 @@ class Embedding(TableModule):
         name: str,
         device: Device = None,
         seed: int = 0,
-        storage: None = None,
+        storage: Storage | None = None,
         group: Any = None,
         compression: str | None = None,
         share: TableModule | None = None,
@@ -88,11 +90,11 @@ class Embedding(TableModule):
         )
         self.name, self.dim = name, config.dim
 
+    def _pack(self, batch: Any) -> Packed:
+        flat = as_int64(integer_tensor("keys", batch), self.device).view(-1)
+        return Packed((self.name,), flat.numel(), flat)
+
     @torch.compiler.disable
     def forward(self, keys: Tensor) -> Tensor:
-        def pack() -> Packed:
-            flat = as_int64(integer_tensor("keys", keys), self.device).view(-1)
-            return Packed((self.name,), flat.numel(), flat)
-
-        rows, _, _ = self._lookup(pack, self.training)
+        rows, _, _ = self._lookup(keys, self._pack, self.training)
         return rows.view(*keys.shape, self.dim)

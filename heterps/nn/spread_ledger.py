@@ -18,7 +18,7 @@ from heterps.comm.heter_comm import HeterComm
 from heterps.errors import PeerError
 from heterps.nn.ledger import Ledger
 from heterps.table.gradients import Gradients
-from heterps.table.plan import Plan
+from heterps.table.plan import Plan, prepare_updates
 from heterps.table.store import Store
 
 _STEP = "step(), or a read of the tables' .grad"
@@ -143,8 +143,7 @@ class SpreadLedger(Ledger):
         plans = [gradients.only_plan() for gradients in self._unsent.values()]
         trips = {plan.trip if isinstance(plan, SpreadPlan) else None for plan in plans}
         trip = trips.pop() if len(trips) == 1 else None
-        for target in trip.targets if trip else ():
-            target.prepare_update()
+        prepare_updates(trip.targets if trip else ())
         return trip
 
     def _cargoes(self, trip: Trip, unsent: dict[Store, Gradients]) -> list[Cargo]:

@@ -1,16 +1,26 @@
 """The memory of a store: its rows, its list of free rows, and its index."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from heterps.backend import Backend
-from heterps.backend.structs import COLUMNS, SLOT_BYTES
-from heterps.table.layout import OWNERS, Column, RowLayout
+from heterps.backend.runtime import Region
+from heterps.backend.structs import SLOT_BYTES
+from heterps.backend.tiers import UNBORN
+from heterps.table.columns import Columns, copied
+from heterps.table.interrupts import uninterrupted
+from heterps.table.layout import OWNERS, PLACES, Column, RowLayout
+from heterps.table.site import Site
+from heterps.table.tiers.budget import Tier
 
 # Linear probing stays short up to a load of 2/3. A rebuilt index starts at 2/5, so that it takes
-# 24 to 40 bytes a row.
-_MAX_LOAD, _FRESH_LOAD = 2 / 3, 2 / 5
+# 24 to 40 bytes a row. With tiers its memory is the frames' loss, and it takes 20 to 27.
+_LOADS, _TIERED_LOADS = (2 / 3, 2 / 5), (4 / 5, 3 / 5)
 _LEAST_SLOTS = 64
+
+# The host gives up an old index this many slots at a time, as it fills the new one in order.
+_REHASH_SLOTS = 2**17
 
 _FREE_ROWS = Column("free_rows", torch.int32, 1)
 
@@ -18,12 +28,18 @@ _FREE_ROWS = Column("free_rows", torch.int32, 1)
 class Arena:
     """Each method that changes a size waits for the device, and may raise MemoryError."""
 
-    def __init__(self, backend: Backend, layout: RowLayout) -> None:
-        self._backend = backend
-        columns = (*layout.columns, *layout.bookkeeping, _FREE_ROWS)
-        self._regions = {column: backend.runtime.region() for column in columns}
-        self.index = backend.runtime.region()
+    def __init__(self, site: Site, layout: RowLayout) -> None:
+        self._backend, self._budget, self.tier = site.backend, site.budget, Tier.DEVICE
+        self._max_load, self._fresh_load = _TIERED_LOADS if site.tiered else _LOADS
+        columns = [*layout.columns, *layout.bookkeeping, _FREE_ROWS]
+        if site.tiered and layout.moving:
+            columns = [*(column for column in columns if column not in layout.moving), PLACES]
+        self.columns = Columns(columns, functools.partial(self._region, self.tier))
+        self.index = self._region(self.tier)
         self.capacity = 0
+
+    def _region(self, tier: Tier) -> Region:
+        return self._backend.runtime.region() if self._budget is None else self._budget.region(tier)
 
     @property
     def slots(self) -> int:
@@ -31,19 +47,15 @@ class Arena:
 
     @property
     def usable_slots(self) -> int:
-        return int(self.slots * _MAX_LOAD)
+        return int(self.slots * self._max_load)
 
     @property
     def bytes(self) -> int:
-        return self.index.size + sum(region.size for region in self._regions.values())
-
-    def column_addresses(self) -> list[int]:
-        addresses = {column.name: region.address for column, region in self._regions.items()}
-        return [addresses.get(name, 0) for name in COLUMNS]
+        return self.index.size + self.columns.bytes
 
     def cells(self, column: Column) -> Tensor:
         """[capacity, width], valid until the arena grows."""
-        return self._regions[column].view().view(column.dtype).view(-1, column.width)
+        return self.columns.cells(column)
 
     @property
     def free_rows(self) -> Tensor:
@@ -52,15 +64,16 @@ class Arena:
     def grow(self, capacity: int) -> None:
         """Rows stay where they are, and are never held twice."""
         self._backend.runtime.synchronize()
-        self._resize(capacity)
+        self.columns.resize(capacity)
         start, self.capacity = self.capacity, capacity
         self._free(start)
 
     def _free(self, start: int) -> None:
         rows = self.free_rows[start:]
         torch.arange(start, self.capacity, out=rows, device=rows.device)
-        if OWNERS in self._regions:
-            self.cells(OWNERS)[start:] = 0
+        for column, free in ((OWNERS, 0), (PLACES, UNBORN)):
+            if column in self.columns:
+                self.cells(column)[start:] = free
 
     def empty(self) -> None:
         """Forgets every key, and keeps the memory."""
@@ -70,19 +83,37 @@ class Arena:
     def undo_growth(self, capacity: int) -> None:
         """Returns to an earlier capacity. No row may have been made since."""
         self._backend.runtime.synchronize()
-        self._resize(capacity)
+        self.columns.resize(capacity)
         self.capacity = capacity
 
-    def _resize(self, capacity: int) -> None:
-        for column, region in self._regions.items():
-            region.resize(capacity * column.bytes)
+    def slots_for(self, rows: int, erasing: int = 0) -> int:
+        return int(
+            max(rows / self._fresh_load, (rows + erasing + 1) / self._max_load, _LEAST_SLOTS)
+        )
 
-    def rebuild_index(self, rows: int, erasing: int = 0) -> None:
-        """Moves the keys to an index that suits this many rows, leaving erased slots behind."""
-        slots = max(rows / _FRESH_LOAD, (rows + erasing + 1) / _MAX_LOAD, _LEAST_SLOTS)
-        index = self._backend.runtime.region()
-        index.resize(SLOT_BYTES * int(slots))
-        index.view().zero_()
-        self._backend.rehash(self.index, index)
+    def bytes_during(self, capacity: int, slots: int | None) -> int:
+        """The most that it takes while it grows, and perhaps rebuilds its index with `slots`."""
+        indexes = self.index.size, SLOT_BYTES * (slots or 0)
+        both = max(indexes) if self._backend.runtime.is_host else sum(indexes)
+        return capacity * self.columns.row_bytes + both
+
+    def rebuild_index(self, slots: int) -> None:
+        """Moves the keys to a new index, leaving erased slots behind."""
+        runtime, index = self._backend.runtime, self._region(self.tier)
+        index.resize(SLOT_BYTES * slots)
+        if not runtime.is_host:
+            index.view().zero_()
+        step = _REHASH_SLOTS if runtime.is_host else max(self.slots, 1)
+        with uninterrupted():
+            for start in range(0, self.slots, step):
+                some = range(start, min(start + step, self.slots))
+                self._backend.rehash(self.index, some, index)
+                self.index.discard(SLOT_BYTES * some.start, SLOT_BYTES * some.stop)
+            runtime.synchronize()
+            self.index = index
+
+    def move(self, tier: Tier) -> None:
+        region = functools.partial(self._region, tier)
+        columns, index = self.columns.copy(region), copied(self.index, region)
         self._backend.runtime.synchronize()
-        self.index = index
+        self.columns, self.index, self.tier = columns, index, tier

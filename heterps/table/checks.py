@@ -101,8 +101,3 @@ def credits(show: object, click: object, count: int, device: torch.device) -> Te
 def refuse_credits(show: object, click: object) -> None:
     if show is not None or click is not None:
         raise ValueError("show and click are for tables with rules.Ctr; leave them out")
-
-
-def unsupported(name: str, value: object, default: object, reason: str) -> None:
-    if value != default:
-        raise ValueError(f"{name}={value!r} is not supported: {reason}; leave it as {default!r}")

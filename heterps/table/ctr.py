@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from heterps.backend.operands import Listing
+from heterps.backend.operands import Listing, Rows
 from heterps.table.layout import CHANGED, CLICKS, MARKS
 from heterps.table.rules import DELTA_SCORE, UNSEEN_DAYS, Ctr
 from heterps.table.store import Listed, Store
@@ -23,23 +23,29 @@ def _rows(store: Store, only: int | None = None) -> Iterator[tuple[Ctr, Listed]]
             yield table.rule, listed
 
 
-def _state(store: Store) -> Tensor:
-    return store.arena.cells(store.layout.column("row_state"))
+def _changing(store: Store, listed: Listed) -> Iterator[tuple[Rows, Tensor]]:
+    """Marks the rows as changed, and gives them in pieces, each with the column of rule state."""
+    for rows in store.visit(listed):
+        marks, numbers = store.cells(rows, MARKS)
+        marks[numbers, CHANGED] = True
+        yield rows, store.cells(rows, store.layout.column("row_state"))[0]
 
 
 def end_day(store: Store) -> None:
-    for _, (_, _, rows) in _rows(store):
-        store.arena.cells(MARKS)[rows, CHANGED] = True
-        _state(store)[rows, UNSEEN_DAYS] += 1
+    for _, listed in _rows(store):
+        for rows, state in _changing(store, listed):
+            state[rows.numbers, UNSEEN_DAYS] += 1
 
 
 def shrink(store: Store) -> None:
-    for rule, (table, keys, rows) in _rows(store):
-        store.arena.cells(MARKS)[rows, CHANGED] = True
-        clicks = store.arena.cells(CLICKS)[rows] * rule.decay
-        store.arena.cells(CLICKS)[rows] = clicks
-        stale = _state(store)[rows, UNSEEN_DAYS] > rule.delete_after_days
-        gone = keys[stale | (rule._score(clicks) < rule.delete_threshold)]
+    for rule, listed in _rows(store):
+        faded = []
+        for rows, state in _changing(store, listed):
+            cells, numbers = store.cells(rows, CLICKS)
+            cells[numbers] = clicks = cells[numbers] * rule.decay
+            stale = state[numbers, UNSEEN_DAYS] > rule.delete_after_days
+            faded.append(stale | (rule._score(clicks) < rule.delete_threshold))
+        table, gone = listed.table, listed.keys[torch.cat(faded)]
         for its in store.holds.lists():
             count = its.size()
             gone = gone[~torch.isin(gone, its.keys[:count][its.tables[:count] == table])]
@@ -49,18 +55,19 @@ def shrink(store: Store) -> None:
 
 def take_served(store: Store, table: int, delta: bool) -> tuple[Tensor, Tensor]:
     """The keys that a serving base or delta holds, ascending, and their vectors, on the host."""
-    vector = store.layout.columns[0]
+    vector, state = store.layout.columns[0], store.layout.column("row_state")
     keys = [torch.empty(0, dtype=torch.int64, device="cpu")]
     vectors = [torch.empty(0, vector.width, dtype=vector.dtype, device="cpu")]
     served = []
-    for rule, (_, its_keys, rows) in _rows(store, table):
-        chosen = rule._served(store.arena.cells(CLICKS)[rows], _state(store)[rows], delta)
-        served.append(rows[chosen])
-        keys.append(its_keys[chosen].cpu())
-        vectors.append(store.arena.cells(vector)[served[-1]].cpu())
+    for rule, listed in _rows(store, table):
+        clicks, states = store.gather(listed, CLICKS, state)
+        chosen = rule._served(clicks, states, delta)
+        served.append(Listed(table, listed.keys[chosen], listed.rows[chosen]))
+        keys.append(served[-1].keys.cpu())
+        vectors.append(store.gather(served[-1], vector)[0].cpu())
     ascending, order = torch.cat(keys).sort()
     ordered = torch.cat(vectors)[order]
-    for rows in served:
-        store.arena.cells(MARKS)[rows, CHANGED] = True
-        _state(store)[rows, DELTA_SCORE] = 0
+    for listed in served:
+        for rows, states in _changing(store, listed):
+            states[rows.numbers, DELTA_SCORE] = 0
     return ascending, ordered

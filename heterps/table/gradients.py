@@ -120,13 +120,13 @@ class Gradients:
         rows = sums.target.current_rows().numbers if store.waiting else None
         return store.backend.sum_of_squares(store.address, sums.target.keys, rows, sums.values)
 
-    def prepare(self, factor: Tensor | None) -> None:
-        """Does all of `apply` that can fail, and changes no existing row."""
+    def target(self, factor: Tensor | None) -> Located:
+        """The keys that `apply` will update."""
         plan = self.only_plan() if factor is None else None
-        (plan or self.sums()).target.prepare_update()
+        return (plan or self.sums()).target
 
     def apply(self, factor: Tensor | None, samples: int) -> None:
-        """Gives each row one update, from `factor` times its sum. `prepare` comes first."""
+        """Gives each row one update, from `factor` times its sum. `prepare_updates` comes first."""
         if self._sums is None:
             plan, grad = self.first()
             return plan.push(grad, samples)

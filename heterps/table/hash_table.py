@@ -1,6 +1,7 @@
 """One shard of one table."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,11 +19,9 @@ from heterps.table.checks import (
     key_vector,
     refuse_credits,
     row_matrix,
-    unsupported,
     whole_number,
 )
 from heterps.table.config import TableConfig
-from heterps.table.fault import Fault
 from heterps.table.lifecycle import open_stores
 from heterps.table.memo import Memo
 from heterps.table.plan import (
@@ -32,17 +31,19 @@ from heterps.table.plan import (
     Plan,
     describe_features,
     group_keys,
+    prepare_updates,
     pull,
     read,
     tally,
 )
+from heterps.table.site import Site
 from heterps.table.staging import Chunk, chunk_rows, converted, staged
+from heterps.table.storage import Storage
 from heterps.table.store import Store
 from heterps.table.table import Table
+from heterps.table.tiers.budget import refuse_copy
 
-
-def check_storage(storage: object) -> None:
-    unsupported("storage", storage, None, "all rows are kept in the device's own memory")
+PASS_KEYS = 2**20
 
 
 class HashTable:
@@ -50,20 +51,23 @@ class HashTable:
 
     Keys are one-dimensional int64, uint64 or int32 tensors, and may repeat. Values and gradients
     are [keys, dim]. Inputs on another device are copied; results are float32, on `device`.
-    `pull`, `find` and `push` do not wait for a GPU unless the table must grow.
+    `pull`, `find` and `push` do not wait for a GPU unless the table must grow, or has tiers.
     """
 
     def __init__(
-        self, config: TableConfig, *, device: Device = None, seed: int = 0, storage: None = None
+        self,
+        config: TableConfig,
+        *,
+        device: Device = None,
+        seed: int = 0,
+        storage: Storage | None = None,
     ) -> None:
         if not isinstance(config, TableConfig):
             raise TypeError(f"config={config!r} must be a TableConfig")
-        check_storage(storage)
-        self._open(Table.seeded(config, whole_number("seed", seed)), device)
+        self._open(Table.seeded(config, whole_number("seed", seed)), device, storage)
 
-    def _open(self, table: Table, device: Device) -> None:
-        backend = backend_for(device)
-        self._bind(open_stores(backend, Fault(backend), [table])[0], 0)
+    def _open(self, table: Table, device: Device, storage: Storage | None = None) -> None:
+        self._bind(open_stores(Site.on(backend_for(device), storage), [table])[0], 0)
 
     def _bind(self, store: Store, index: int) -> None:
         self._store, self._index = store, index
@@ -114,7 +118,7 @@ class HashTable:
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
         store, batch = self._store, Batch.unbagged(self._keys(keys))
-        rows = store.find(KeyList(batch.keys, self._place(batch.keys).tables, len(keys)))
+        rows = store.read(KeyList(batch.keys, self._place(batch.keys).tables, len(keys)))
         out = store.backend.floats(len(keys), self._width)
         read(store.backend, Source(rows, None), batch, self._features(), out)
         return out, rows.numbers >= 0
@@ -138,7 +142,7 @@ class HashTable:
         distinct, segments = group_keys(store.backend, placement, keys)
         tallies = tally(store, distinct, segments, placement, given)
         plan = Plan(Located(store, distinct), segments, tallies)
-        plan.target.prepare_update()
+        prepare_updates([plan.target])
         plan.push(grads)
         store.end_step(range(self._index, self._index + 1))
 
@@ -174,10 +178,7 @@ class HashTable:
         self._assign(distinct.list, keys.numel() - 1 - distinct.first_positions, chunk.values)
 
     def _assign(self, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
-        with self._store.thawed(self._index):
-            rows = self._store.locate_now(distinct)
-        self._table.history.edits += 1
-        self._store.backend.assign(rows, sources, values)
+        self._store.assign(self._index, distinct, sources, values)
 
     def erase(self, keys: Tensor) -> None:
         """Removes the keys' rows, which are then reused. Keys with no row are passed over."""
@@ -192,6 +193,12 @@ class HashTable:
         self._store.erase(keys)
         history.edits += self._store.stamps() != before
 
+    def _owned(self, keys: Tensor) -> Iterator[KeyList]:
+        """Some keys at a time, so that a long list on the host needs little of the device."""
+        for some in keys.split(PASS_KEYS):
+            some = self._keys(some)
+            yield KeyList(some, self._place(some).tables, len(some))
+
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
         ctr.shrink(self._store)
@@ -203,13 +210,13 @@ class HashTable:
 
     def export(self) -> tuple[Tensor, Tensor]:
         """Every key, in ascending order as int64, and its vector."""
-        keys, rows = self._store.entries(self._index)
-        return keys, self._store.arena.cells(self._store.layout.columns[0])[rows].float()
+        listed = self._store.entries(self._index)
+        return listed.keys, self._store.gather(listed, self._store.layout.columns[0])[0].float()
 
     def __len__(self) -> int:
         return self._store.counts()[self._index].rows
 
-    def stats(self) -> dict[str, int | float]:
+    def stats(self) -> dict[str, Any]:
         """Counts of this table, then of the memory that it shares with the tables of its kind."""
         return self._store.stats()[self._index]
 
@@ -218,6 +225,7 @@ class HashTable:
         self._store.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
+        refuse_copy(self._store.budget)
         return self._table, self.device, snapshot.take(self._store, self._index)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:

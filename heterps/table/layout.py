@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from heterps.backend.operands import ELEMENTS, RowFormat
+from heterps.backend.structs import MOVING_COLUMNS
 from heterps.table.config import TableConfig
 
 
@@ -26,6 +27,7 @@ USAGE = Column("usage", torch.int32, 2)
 MARKS = Column("marks", torch.bool, 2)
 CHANGED, SAVED = range(2)
 OWNERS = Column("owners", torch.uint8, 1)
+PLACES = Column("places", torch.int32, 1)
 _FOR_SWEEPS = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
 
 
@@ -70,6 +72,15 @@ class RowLayout:
     def tally_width(self) -> int:
         """The floats that go with a key's gradient: its occurrences, and then show and click."""
         return 3 if self.counts_clicks else int(self.bounded or self.gated)
+
+    @functools.cached_property
+    def moving(self) -> tuple[Column, ...]:
+        """Those that go from tier to tier. The others stay with the index."""
+        return tuple(column for column in self.columns if column.name in MOVING_COLUMNS)
+
+    @property
+    def looked_up(self) -> tuple[Column, ...]:
+        return (self.columns[0], *[CLICKS] * self.counts_clicks)
 
     @property
     def bookkeeping(self) -> tuple[Column, ...]:

@@ -5,43 +5,39 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor
 
-from heterps.backend import Backend
-from heterps.backend.operands import KeyList, Rows, Tally
+from heterps.backend.operands import Rows, Tally
 from heterps.backend.structs import MOST_SWEPT_TABLES
-from heterps.table.fault import Fault
 from heterps.table.layout import WAITING, RowLayout
+from heterps.table.site import Site
 from heterps.table.store import Store
 from heterps.table.table import Table
+from heterps.table.tiers.store import TieredStore
 
 
-def open_stores(backend: Backend, fault: Fault, tables: Sequence[Table]) -> list[Store]:
+def open_stores(site: Site, tables: Sequence[Table]) -> list[Store]:
     """As few as can hold the tables."""
     by_layout: dict[RowLayout, list[Table]] = {}
     for table in tables:
         by_layout.setdefault(RowLayout.of(table.config), []).append(table)
-    stores = []
+    plain, policed = (TieredStore, _TieredPolicedStore) if site.tiered else (Store, PolicedStore)
+    stores: list[Store] = []
     for layout, alike in by_layout.items():
         if not (layout.bounded or layout.gated):
-            stores.append(Store(backend, fault, alike, layout))
+            stores.append(plain(site, alike, layout))
             continue
         for at in range(0, len(alike), MOST_SWEPT_TABLES):
-            stores.append(PolicedStore(backend, fault, alike[at : at + MOST_SWEPT_TABLES], layout))
+            stores.append(policed(site, alike[at : at + MOST_SWEPT_TABLES], layout))
     return stores
 
 
 class PolicedStore(Store):
     """The device applies the policies at the end of each step, and the host need not know."""
 
-    def __init__(
-        self, backend: Backend, fault: Fault, tables: Sequence[Table], layout: RowLayout
-    ) -> None:
-        super().__init__(backend, fault, tables, layout)
-        self.waiting = Store(backend, fault, tables, WAITING) if layout.gated else None
+    def __init__(self, site: Site, tables: Sequence[Table], layout: RowLayout) -> None:
+        super().__init__(site, tables, layout)
+        self.waiting = Store(site, tables, WAITING) if layout.gated else None
         self._waiting_address = self.waiting.address if self.waiting else 0
-        self._scratch = backend.sweep_scratch(len(tables))
-
-    def locate(self, distinct: KeyList) -> Rows:
-        return self.find(distinct) if self.waiting else super().locate(distinct)
+        self._scratch = self.backend.sweep_scratch(len(tables))
 
     def expect(self, rows: Rows) -> None:
         if self.waiting:
@@ -79,3 +75,7 @@ class PolicedStore(Store):
         if self.waiting:
             self.waiting.prepare_replay()
         self._moves += 1
+
+
+class _TieredPolicedStore(TieredStore, PolicedStore):
+    pass

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from heterps.backend import Backend, structs
 from heterps.backend.operands import (
     Absent,
     Bags,
+    Distinct,
     Features,
     KeyList,
     Placement,
@@ -23,6 +24,7 @@ from heterps.backend.operands import (
     Tally,
 )
 from heterps.backend.structs import Feature
+from heterps.errors import CapacityError
 from heterps.table.store import Store
 
 
@@ -68,11 +70,17 @@ class Located:
     rows: Rows | None = None
     epoch: int = -1
 
+    @property
+    def stands(self) -> bool:
+        store = self.store
+        return self.rows is not None and self.epoch == store.epoch and store.keeps(self.rows)
+
     def current_rows(self) -> Rows:
         """Finds the rows, and creates the missing ones, if rows may have moved since last time."""
-        if self.rows is None or self.epoch != self.store.epoch:
-            self.store.relocations += self.rows is not None
-            self.rows, self.epoch = self.store.locate(self.keys), self.store.epoch
+        if self.rows is None or not self.stands:
+            again = self.rows is not None
+            self.store.relocations += again
+            self.rows, self.epoch = self.store.locate(self.keys, again), self.store.epoch
         return self.rows
 
     def hold(self) -> None:
@@ -83,9 +91,25 @@ class Located:
     def release(self) -> None:
         self.store.holds.release(self)
 
-    def prepare_update(self) -> None:
-        """Does all of an update that can fail."""
-        self.store.expect(self.current_rows())
+
+def locate_together(targets: Sequence[Located]) -> list[Rows]:
+    """Under a budget, one store may take the memory in which another has just located its rows."""
+    for _ in range(3):
+        found = [target.current_rows() for target in targets]
+        if all(target.stands for target in targets):
+            return found
+    raise CapacityError(
+        f"the rows of one batch do not fit on the device at once, under {targets[0].store.budget}. "
+        "The tables' rows are intact; use a smaller batch, or raise device_bytes"
+    )
+
+
+def prepare_updates(targets: Sequence[Located]) -> None:
+    """Does all of their updates that can fail."""
+    for target in targets:
+        target.store.expect(target.current_rows())
+    if targets and targets[0].store.budget is not None:
+        locate_together(targets)
 
 
 @dataclass(slots=True)
@@ -113,7 +137,7 @@ class Plan:
         return self if sums is None else dataclasses.replace(self, tallies=torch.zeros_like(sums))
 
     def push(self, grad: Tensor, samples: int = 1) -> None:
-        """One update of each key. The target's `prepare_update` comes first."""
+        """One update of each key. `prepare_updates` comes first."""
         store, rows = self.target.store, self.target.current_rows()
         tally = Tally(self.tallies, self.segments.starts, samples)
         with store.counting(rows, tally, None):
@@ -181,20 +205,46 @@ def tally(
     return store.backend.reduce(keys, by_sample, credits, credits.shape[1])
 
 
+class Planned(NamedTuple):
+    """The part of a pull that depends on the keys alone."""
+
+    placement: Placement
+    distinct: Distinct
+    segments: Segments | None
+    """For training."""
+
+
+def plan_ahead(store: Store, batch: Batch, features: Features, bound: int, trains: bool) -> Planned:
+    backend, placement = store.backend, place(store, batch, features, Mode.TRAIN)
+    distinct = backend.dedup(batch.keys, placement.tables, bound)
+    grouping = backend.grouping(distinct, placement, batch.weights) if trains else nullcontext()
+    with grouping as segments:
+        return Planned(placement, distinct, segments)
+
+
 def pull(
-    store: Store, batch: Batch, features: Features, mode: Mode, bound: int, out: Tensor
+    store: Store,
+    batch: Batch,
+    features: Features,
+    mode: Mode,
+    bound: int,
+    out: Tensor,
+    planned: Planned | None = None,
 ) -> Pulled:
     """Writes the store's part of `out`. At most `bound` of the keys belong to the store."""
-    backend, placement = store.backend, place(store, batch, features, mode)
+    backend = store.backend
+    placement = planned.placement if planned else place(store, batch, features, mode)
     if not mode.creates:
-        rows = store.find(KeyList(batch.keys, placement.tables, batch.keys.numel()))
-        return Pulled(
-            placement, read(backend, Source(rows, None, mode.absent), batch, features, out)
-        )
-    distinct = backend.dedup(batch.keys, placement.tables, bound)
+        keys = KeyList(batch.keys, placement.tables, batch.keys.numel())
+        rows = store.read(planned.distinct.list, distinct=True) if planned else store.read(keys)
+        source = Source(rows, planned.distinct.restore if planned else None, mode.absent)
+        return Pulled(placement, read(backend, source, batch, features, out))
+    distinct = planned.distinct if planned else backend.dedup(batch.keys, placement.tables, bound)
     target = Located(store, distinct.list)
-    grouping = backend.grouping(distinct, placement, batch.weights) if mode is Mode.TRAIN else None
-    with grouping or nullcontext() as segments:
+    grouping: AbstractContextManager[Segments | None] = nullcontext(planned and planned.segments)
+    if mode is Mode.TRAIN and not planned:
+        grouping = backend.grouping(distinct, placement, batch.weights)
+    with grouping as segments:
         values = read(
             backend, Source(target.current_rows(), distinct.restore), batch, features, out
         )

@@ -1,19 +1,26 @@
 """A store's memory as the device sees it, and its growth ahead of need."""
 
+import contextlib
 from abc import ABC, abstractmethod
 
 import torch
 
-from heterps.backend import Backend, structs
+from heterps.backend import structs
 from heterps.backend.operands import Rows
 from heterps.errors import CapacityError, StateError
 from heterps.table.arena import Arena
 from heterps.table.gauge import STEPS_AHEAD, Gauge
 from heterps.table.layout import RowLayout
+from heterps.table.site import Site
+from heterps.table.tiers.budget import Index, Need, Tier
+from heterps.table.tiers.shares import Demand
 
 # Headroom in batches of new keys: the steps in flight, this one, and one before growing again.
 _SPARE_BATCHES = STEPS_AHEAD + 2
 _INDEX_BYTES_A_ROW = 44
+
+# Headroom takes at most this share of a budget.
+_SPARE_SHARE = 32
 
 # The arena grows in place, so a small margin is enough to make growth rare.
 _GROWTH_MARGIN = 1 / 8
@@ -27,15 +34,20 @@ class Room(ABC):
     """`most_rows` is what the tables' policies keep at the end of a step, if they all have one."""
 
     @torch.inference_mode(False)
-    def __init__(self, backend: Backend, layout: RowLayout, most_rows: int | None) -> None:
+    def __init__(self, site: Site, layout: RowLayout, most_rows: int | None) -> None:
+        backend, self.background, self.budget = site.backend, site.background, site.budget
         self.backend, self.layout, self.format = backend, layout, layout.format
         self.growths = self.rehashes = 0
-        self._arena: Arena | None = Arena(backend, layout)
+        self._arena: Arena | None = Arena(site, layout)
         self._gauge = Gauge(backend.runtime)
         self._counts = backend.longs(4).zero_()
         self._most_rows = most_rows
         self._capture_keys = self._replay_keys = self._largest_batch = self._kept = 0
-        self.arena.rebuild_index(0)
+        self.arena.rebuild_index(self.arena.slots_for(0))
+        self._spare_bytes = backend.runtime.spare_bytes
+        if self.budget is not None:
+            self._spare_bytes = min(self._spare_bytes, self.budget.device_bytes // _SPARE_SHARE)
+            self.budget.admit(self)
 
     @abstractmethod
     def check(self) -> None: ...
@@ -70,8 +82,8 @@ class Room(ABC):
         return self._gauge.rows
 
     def _spare(self, keys: int) -> int:
-        row_bytes = self.layout.row_bytes + _INDEX_BYTES_A_ROW
-        return min(_SPARE_BATCHES * keys, self.backend.runtime.spare_bytes // row_bytes)
+        row_bytes = self.arena.columns.row_bytes + _INDEX_BYTES_A_ROW
+        return min(_SPARE_BATCHES * keys, self._spare_bytes // row_bytes)
 
     def _top_up(self, rows: int, keys: int) -> None:
         """Makes room for `rows`, with headroom for later batches of this many keys."""
@@ -131,13 +143,17 @@ class Room(ABC):
         try:
             try:
                 wanted = min(max(rows + spare, self._kept), structs.MAX_ROWS)
-                self._grow(wanted, erasing, min(self._roomy(wanted), structs.MAX_ROWS))
+                self._grow(rows, wanted, erasing, min(self._roomy(wanted), structs.MAX_ROWS))
             except MemoryError:
-                self._grow(rows, erasing, rows)
+                self._grow(rows, rows, erasing, rows)
         except MemoryError as error:
+            if isinstance(error, CapacityError):
+                raise
+            more = "" if self.budget is None else "give it more storage, "
             raise CapacityError(
                 f"{self._names()} cannot grow to {rows:,} rows of {self.layout.row_bytes} bytes: "
-                f"{error}. Its rows are intact; erase keys, or use a smaller dim, dtype or rule"
+                f"{error}. Its rows are intact; {more}erase keys, or use a smaller dim, dtype or "
+                "rule"
             ) from error
         finally:
             self._upload_struct()
@@ -151,20 +167,45 @@ class Room(ABC):
         final = self._most_rows + self._largest_batch + self._spare(self._largest_batch)
         return final if rows <= final else capacity
 
-    def _grow(self, rows: int, erasing: int, capacity: int) -> None:
+    def _grow(self, needed: int, rows: int, erasing: int, capacity: int) -> None:
         """Raises MemoryError unchanged, so that a smaller attempt has all the memory."""
         arena, before = self.arena, self.arena.capacity
-        rehashing = rows + erasing > arena.usable_slots - self._gauge.erased
-        if rehashing:
+        slots = None
+        if rows + erasing > arena.usable_slots - self._gauge.erased:
+            slots = arena.slots_for(rows, erasing)
             self.collect_removals()
+        capacity = capacity if rows > before else before
+        peak = arena.bytes_during(capacity, slots)
+        if self.budget is not None:
+            self.budget.arrange({self: Need(0, needed, capacity, peak)})
         try:
             if rows > before:
                 arena.grow(capacity)
-            if rehashing:
-                arena.rebuild_index(rows, erasing)
+            if slots is not None:
+                arena.rebuild_index(slots)
                 self._counts[1].zero_()
                 self.rehashes += 1
         except MemoryError:
             arena.undo_growth(before)
             raise
         self.growths += rows > before
+        if self.budget is not None and peak > arena.bytes:
+            self._upload_struct()
+            with contextlib.suppress(MemoryError):  # The old index's memory can be used again.
+                self.budget.arrange({self: Need(rows=needed)})
+
+    # What a budget asks.
+
+    def index(self) -> Index:
+        return Index(self.arena.bytes, self.arena.tier)
+
+    def demand(self, need: Need) -> Demand | None:
+        self.background.join()
+        return None
+
+    def move_index(self, tier: Tier) -> None:
+        self.arena.move(tier)
+        self._upload_struct()
+
+    def resize(self, frames: int | None, berths: int | None, growing: bool) -> None:
+        return  # It has neither.

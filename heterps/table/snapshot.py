@@ -7,7 +7,7 @@ from torch import Tensor
 
 from heterps.backend.structs import SAVED_COLUMNS
 from heterps.table.config import signed
-from heterps.table.store import Store
+from heterps.table.store import Listed, Store
 from heterps.table.table import Place
 
 Snapshot = dict[str, Tensor]
@@ -42,13 +42,16 @@ def take(store: Store, table: int, place: Place = (0, 1)) -> Snapshot:
     stamp = (_VERSION, *place, signed(store.tables[table].seed), store.counts()[table].steps)
     snapshot = {"stamp": torch.tensor(stamp, device="cpu")}
     for prefix, side in _sides(store):
-        keys, rows = side.entries(table)
+        _, keys, rows = side.entries(table)
         snapshot[f"{prefix}keys"] = keys.cpu()
-        for column in side.layout.columns:
-            cells = torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
-            for chunk in _chunks(side, len(keys)):
-                cells[chunk] = side.arena.cells(column)[rows[chunk]]
-            snapshot[prefix + column.name] = cells
+        cells = {
+            column: torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
+            for column in side.layout.columns
+        }
+        for chunk in _chunks(side, len(keys)):
+            outs = {column: its[chunk] for column, its in cells.items()}
+            side.gather_to_host(Listed(table, keys[chunk], rows[chunk]), outs)
+        snapshot |= {prefix + column.name: its for column, its in cells.items()}
     return snapshot
 
 
@@ -111,8 +114,7 @@ def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
             side.table_counts[table, Store.STEPS] = steps
             for chunk in _chunks(side, len(snapshot[f"{prefix}keys"])):
                 keys = snapshot[f"{prefix}keys"][chunk].to(device).contiguous()
-                rows = side.locate_now(side.key_list(table, keys), blank=True).numbers
-                for column in side.layout.columns:
-                    side.arena.cells(column)[rows] = snapshot[prefix + column.name][chunk].to(
-                        device
-                    )
+                for some, listed in side.pieces(side.key_list(table, keys)):
+                    rows = side.locate_now(listed, blank=True)
+                    for column in side.layout.columns:
+                        side.put(rows, column, snapshot[prefix + column.name][chunk][some])

@@ -4,18 +4,19 @@ import contextlib
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from heterps.backend import Backend, structs
+from heterps.backend import structs
 from heterps.backend.operands import KeyList, Listing, Rows, Tally
-from heterps.table.fault import Fault
 from heterps.table.holds import Holds
-from heterps.table.layout import WAITING, RowLayout
+from heterps.table.layout import MARKS, WAITING, Column, RowLayout
 from heterps.table.room import Room, count_missing
+from heterps.table.site import Site
 from heterps.table.table import Table
+from heterps.table.tiers.usage import Usage, describe_tiers
 
 # A scan lists this many slots at a time, so that its memory does not grow with the tables.
 _SCAN_SLOTS = 2**20
@@ -47,19 +48,17 @@ class Store(Room):
     """The counts of keys that are not yet admitted."""
 
     @torch.inference_mode(False)
-    def __init__(
-        self, backend: Backend, fault: Fault, tables: Sequence[Table], layout: RowLayout
-    ) -> None:
-        shares = [table.max_rows for table in tables]
-        super().__init__(backend, layout, sum(filter(None, shares)) if all(shares) else None)
-        self.fault, self.tables = fault, list(tables)
+    def __init__(self, site: Site, tables: Sequence[Table], layout: RowLayout) -> None:
+        backend, shares = site.backend, [table.max_rows for table in tables]
+        self.fault, self.tables = site.fault, list(tables)
+        super().__init__(site, layout, sum(filter(None, shares)) if all(shares) else None)
         self.relocations = 0
         self.trainable = True
-        self._struct = backend.longs(structs.STORE_WORDS)
+        self._words = backend.longs(structs.STORE_WORDS)
         self._settings = backend.longs(structs.TABLE_WORDS * len(tables))
         self.table_counts = backend.longs(len(TableCounts._fields) * len(tables)).zero_()
         self.table_counts = self.table_counts.view(len(tables), -1)
-        self.address = self._struct.data_ptr()
+        self.address = self._words.data_ptr()
         self.holds = Holds(backend.runtime)
         self._moves = 0
         self._promised: dict[int, int] = {}
@@ -83,11 +82,15 @@ class Store(Room):
     def check(self) -> None:
         """Raises what stands in the way of using the store."""
         _ = self.arena
+        self.background.join()
         self.fault.check()
 
     def close(self) -> None:
+        self.background.join()
         for side in self.sides:
             side._arena = None
+            if self.budget is not None:
+                self.budget.dismiss(side)
 
     def upload_settings(self) -> None:
         self.trainable = not all(table.frozen for table in self.tables)
@@ -112,8 +115,11 @@ class Store(Room):
         self.upload_settings()
 
     def _upload_struct(self) -> None:
+        self.backend.upload(self.address, self._struct().pack())
+
+    def _struct(self) -> structs.StoreStruct:
         arena = self.arena
-        struct = structs.StoreStruct(
+        return structs.StoreStruct(
             arena.index.address,
             arena.slots,
             arena.usable_slots,
@@ -125,9 +131,9 @@ class Store(Room):
             self._gauge.mirror.address,
             self.fault.words[0],
             self.fault.words[1],
-            arena.column_addresses(),
+            0,
+            arena.columns.addresses(),
         )
-        self.backend.upload(self.address, struct.pack())
 
     # Keys and rows.
 
@@ -137,26 +143,88 @@ class Store(Room):
     def find(self, keys: KeyList) -> Rows:
         return self.backend.find(self.address, self.format, keys)
 
-    def locate(self, distinct: KeyList) -> Rows:
+    def read(self, keys: KeyList, distinct: bool = False) -> Rows:
+        """As `find`, for a caller that will read the rows at once."""
+        return self.find(keys)
+
+    def locate(self, distinct: KeyList, again: bool = False) -> Rows:
         """The rows of distinct keys, created where they are missing and need no admission."""
         rows = self.find(distinct)
-        self._make_room(rows)
-        self.backend.insert(rows)
+        if not self.waiting:
+            self._make_room(rows)
+            self.backend.insert(rows)
         return rows
 
+    def keeps(self, rows: Rows) -> bool:
+        """Whether rows that were located in this epoch are still where they were."""
+        return True
+
+    def stage(self, distinct: KeyList) -> None:
+        """Brings the keys' rows to the device, if that takes none from the latest lookup."""
+
+    def stages_at_once(self, distinct: KeyList) -> bool:
+        """Whether `stage` would not wait."""
+        return True
+
     def locate_now(self, distinct: KeyList, blank: bool = False) -> Rows:
-        """For a load: it admits all, waits for the device, and leaves no headroom.
+        """For one of a load's `pieces`: it admits all, waits, and leaves no headroom.
 
         With `blank`, the caller will write every column.
         """
         rows = self.find(distinct)
         self._top_up(self.rows() + count_missing(rows), 0)
         self._gauge.offer(distinct.bound)
-        (self.backend.claim if blank else self.backend.insert)(rows)
+        rows = self._insert_now(rows, blank)
         if self.waiting:
             self._moves += 1
             self.waiting.erase(distinct)
         return rows
+
+    def _insert_now(self, rows: Rows, blank: bool) -> Rows:
+        (self.backend.claim if blank else self.backend.insert)(rows)
+        return rows
+
+    # Cells.
+
+    def pieces(self, distinct: KeyList) -> Iterator[tuple[slice, KeyList]]:
+        """Parts whose rows fit on the device at once."""
+        yield slice(None), distinct
+
+    def visit(self, listed: Listed) -> Iterator[Rows]:
+        """The rows, in pieces whose `cells` may be written."""
+        yield Rows(self.address, self.format, self.key_list(listed.table, listed.keys), listed.rows)
+
+    def cells(self, rows: Rows, column: Column) -> tuple[Tensor, Tensor]:
+        """A column on the device, and where in it the rows are that have just been located."""
+        return self.marks() if column is MARKS else self.arena.cells(column), rows.numbers
+
+    def marks(self) -> Tensor:
+        return self.arena.cells(MARKS)
+
+    def put(self, rows: Rows, column: Column, given: Tensor) -> None:
+        cells, numbers = self.cells(rows, column)
+        self.backend.scatter_from_host(given.cpu().contiguous(), numbers, cells)
+
+    def assign(self, table: int, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
+        """Starts each key's row afresh from the row of `values` that `sources` names."""
+        for some, keys in self.pieces(distinct):
+            with self.thawed(table):
+                rows = self.locate_now(keys)
+            self.tables[table].history.edits += 1
+            self.start(rows, sources[some], values)
+
+    def start(self, rows: Rows, sources: Tensor, values: Tensor) -> None:
+        """As `assign`, for rows that have just been located."""
+        self.backend.assign(rows, sources, values)
+
+    def gather(self, listed: Listed, *columns: Column) -> list[Tensor]:
+        return [self.arena.cells(column)[listed.rows] for column in columns]
+
+    def gather_to_host(self, listed: Listed, outs: Mapping[Column, Tensor]) -> None:
+        for column, out in outs.items():
+            self.backend.gather_to_host(self.arena.cells(column), listed.rows, out)
+
+    # Removing keys, and listing them.
 
     def erase(self, keys: KeyList) -> None:
         """Their counts towards admission go too. Waits for the device."""
@@ -181,13 +249,16 @@ class Store(Room):
         self._moves += 1
         if going == self.rows():  # Then the index need not be rebuilt beside itself.
             self.collect_removals()
-            self.arena.empty()
-            self._counts[:2] = self.table_counts[:, self.ROWS] = 0
+            self._empty()
         elif going:
             for table, keys, _ in self.scan(Listing.EVERY_ROW):
                 if table in tables:
                     self.backend.erase(self.address, self.key_list(table, keys), False)
         self._wait()
+
+    def _empty(self) -> None:
+        self.arena.empty()
+        self._counts[:2] = self.table_counts[:, self.ROWS] = 0
 
     def rows_of(self, tables: Collection[int]) -> int:
         counts = self.counts()
@@ -210,18 +281,20 @@ class Store(Room):
             )
         self._promised = promised
 
-    def entries(self, table: int) -> tuple[Tensor, Tensor]:
+    def entries(self, table: int) -> Listed:
         """A table's keys in ascending order, and their rows."""
         everywhere, count = range(self.arena.slots), self.counts()[table].rows
         keys, _, rows = self.backend.list_keys(
             self.address, everywhere, Listing.EVERY_ROW, table, count
         )
         keys, order = keys.sort()
-        return keys, rows[order].long()
+        return Listed(table, keys, rows[order])
 
     def scan(self, listing: Listing, only: int | None = None) -> Iterator[Listed]:
         """Meanwhile rows may be erased, but none may be made."""
         slots = self.arena.slots
+        if listing is Listing.CHANGED_ROWS:
+            self.marks()
         for start in range(0, slots, _SCAN_SLOTS):
             some = range(start, min(start + _SCAN_SLOTS, slots))
             keys, tables, rows = self.backend.list_keys(
@@ -291,20 +364,26 @@ class Store(Room):
         each = zip(self.tables, self.counts(), self.waiting_counts(), strict=True)
         return [(table.history.edits, *counts, waiting) for table, counts, waiting in each]
 
-    def stats(self) -> list[dict[str, int | float]]:
+    def usage(self) -> list[Usage]:
+        """By tier. Waits for the device."""
+        return [Usage(self.rows()), Usage(), Usage()]
+
+    def stats(self) -> list[dict[str, Any]]:
         """Each table's own counts, and then those of the store. Waits for the device."""
         counts, arena, rows = self.counts(), self.arena, self._gauge.rows
         probes, longest = self.backend.probe_lengths(self.address, arena.slots)
+        tiers = tier_stats([self])
         shared = {
             "capacity": arena.capacity,
             "index_slots": arena.slots,
             "load_factor": rows / arena.slots,
             "mean_probe": int(probes) / max(rows, 1),
             "longest_probe": int(longest),
-            "bytes": sum(side.arena.bytes for side in self.sides),
+            "bytes": tiers["device"]["bytes"] + tiers["host"]["bytes"],
             "growths": self.growths,
             "rehashes": self.rehashes,
             "relocations": self.relocations,
+            "tiers": tiers,
         }
         return [
             {
@@ -335,3 +414,10 @@ class Store(Room):
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def tier_stats(stores: Sequence[Store]) -> dict[str, dict[str, Any]]:
+    """Of stores that have one budget, or none."""
+    usages = [store.usage() for store in stores]
+    indexes = [side.index() for store in stores for side in store.sides]
+    return describe_tiers(usages, indexes, stores[0].budget)

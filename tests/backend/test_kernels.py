@@ -73,7 +73,7 @@ def test_row_numbers_change_no_bit(device, dtype, permute_rows):
         model.loss({"user": keys, "item": keys, "history": keys}).backward()
         norm = optimizer.clip_grad_norm_(0.01)
         optimizer.step()
-        return copied_state(model) | {"norm": norm}, model.emb.comm._stores[0].entries(0)[1]
+        return copied_state(model) | {"norm": norm}, model.emb.comm._stores[0].entries(0).rows
 
     keys = torch.arange(5000, device=device)
     expected, rows = run()

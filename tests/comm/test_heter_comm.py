@@ -104,7 +104,7 @@ def test_bad_tables_are_refused():
         HeterComm([CONFIGS[0], CONFIGS[0]])
     with pytest.raises(TypeError, match="list of TableConfig"):
         HeterComm(CONFIGS[0])
-    with pytest.raises(ValueError, match="storage="):
+    with pytest.raises(TypeError, match="storage="):
         HeterComm(CONFIGS, storage="disk")
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heterps.backend import Backend
 from heterps.backend.exchange import Alarm, Codec, Mover, Phase
 from heterps.backend.operands import Bags, Distinct, KeyList, Placement
 from heterps.backend.structs import MAX_KEYS
@@ -23,8 +22,8 @@ from heterps.comm.exchange.trip import Leg, Trip, push_lanes
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.roll_call import Values
 from heterps.errors import PeerError, StateError
-from heterps.table.fault import Fault
 from heterps.table.plan import describe_features
+from heterps.table.site import Site
 from heterps.table.store import Store
 
 _CODECS = {None: Codec.EXACT, "bfloat16": Codec.BFLOAT16, "int16": Codec.INT16}
@@ -49,9 +48,8 @@ class Exchange:
     """A call first checks its input in `together`, and then moves data in `moving`."""
 
     @torch.inference_mode(False)
-    def __init__(
-        self, communicator: Communicator, backend: Backend, fault: Fault, codec: Codec
-    ) -> None:
+    def __init__(self, communicator: Communicator, site: Site, codec: Codec) -> None:
+        backend, fault, self._background = site.backend, site.fault, site.background
         self.communicator, self.backend, self._fault = communicator, backend, fault
         self._watch = watch = communicator._watch
         self._roll_call = communicator._roll_call
@@ -88,6 +86,7 @@ class Exchange:
         """Runs a block that needs no peer, and then a roll call. It raises on all ranks or none."""
         call = Call(details)
         with self.refusing(operation):
+            self._background.join()
             self._fault.check()
             self._watch.check()
             if not self._capturable and self.backend.runtime.capturing():

@@ -7,10 +7,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from heterps.backend.operands import Absent, Features
+from heterps.backend.operands import Absent, Distinct, Features, Placement, Segments
 from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.trip import Trip
-from heterps.table.plan import Batch, Located, Mode, Plan, Pulled, place, read, tally
+from heterps.table.plan import (
+    Batch,
+    Located,
+    Mode,
+    Plan,
+    Pulled,
+    locate_together,
+    place,
+    read,
+    tally,
+)
 from heterps.table.store import Store
 
 
@@ -20,6 +30,12 @@ class Share(NamedTuple):
     store: Store
     features: Features
     bound: int
+
+
+def by_trainable(shares: Sequence[Share]) -> list[tuple[bool, list[Share]]]:
+    """Frozen stores make a trip of their own, which no gradient follows."""
+    groups = ((kind, [s for s in shares if s.store.trainable is kind]) for kind in (True, False))
+    return [(kind, chosen) for kind, chosen in groups if chosen]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -33,6 +49,47 @@ class SpreadPlan(Plan):
         return self.trip.targets[self.trip.stores.index(self.target.store)]
 
 
+class Routed(NamedTuple):
+    """The part of a pull that depends on the keys alone. The lists are by store."""
+
+    placements: list[Placement]
+    distinct: list[Distinct]
+    segments: list[Segments]
+    trip: Trip
+
+
+def _route(
+    exchange: Exchange,
+    shares: Sequence[Share],
+    batch: Batch,
+    mode: Mode,
+    grouping: contextlib.ExitStack | None,
+) -> Routed:
+    """The segments, which are for training, are complete once `grouping` has been closed."""
+    placements = [place(store, batch, features, mode) for store, features, _ in shares]
+    distinct = [
+        exchange.dedup(batch.keys, placement.tables, share.bound)
+        for placement, share in zip(placements, shares, strict=True)
+    ]
+    segments = [
+        grouping.enter_context(exchange.backend.grouping(its, placement, batch.weights))
+        for its, placement in zip(distinct, placements, strict=True)
+        if grouping is not None
+    ]
+    stores, lists = [share.store for share in shares], [its.list for its in distinct]
+    return Routed(placements, distinct, segments, exchange.route(stores, lists, grouping))
+
+
+def route_ahead(
+    exchange: Exchange, operation: str, shares: Sequence[Share], batch: Batch, trains: bool
+) -> Routed:
+    """For a later `pull_across`. A roll call has come before."""
+    with exchange.moving(operation), contextlib.ExitStack() as grouping:
+        routed = _route(exchange, shares, batch, Mode.TRAIN, grouping if trains else None)
+        routed.trip.release()
+    return routed
+
+
 def pull_across(
     exchange: Exchange,
     operation: str,
@@ -41,34 +98,23 @@ def pull_across(
     mode: Mode,
     out: Tensor,
     absent: Absent,
+    routed: Routed | None = None,
 ) -> list[Pulled]:
     """Writes the stores' parts of `out`. A roll call has come before."""
-    backend, stores, training = (
-        exchange.backend,
-        [share.store for share in shares],
-        mode is Mode.TRAIN,
-    )
+    backend, training = exchange.backend, mode is Mode.TRAIN
     with contextlib.ExitStack() as grouping:
         with exchange.moving(operation):
-            placements = [place(store, batch, features, mode) for store, features, _ in shares]
-            distinct = [
-                exchange.dedup(batch.keys, placement.tables, share.bound)
-                for placement, share in zip(placements, shares, strict=True)
-            ]
-            segments = [
-                grouping.enter_context(backend.grouping(its, placement, batch.weights))
-                for its, placement in zip(distinct, placements, strict=True)
-                if training
-            ]
-            trip = exchange.route(
-                stores, [its.list for its in distinct], grouping if training else None
-            )
+            if routed is None:
+                routed = _route(exchange, shares, batch, mode, grouping if training else None)
+            else:  # A peer may still be pooling from where the rows will be written.
+                routed.trip.release()
+        placements, distinct, segments, trip = routed
         if mode.creates:
             with exchange.together(operation):  # A table may fail to grow.
-                found = [target.current_rows() for target in trip.targets]
+                found = locate_together(trip.targets)
         with exchange.moving(operation):
             if not mode.creates:
-                found = [target.store.find(target.keys) for target in trip.targets]
+                found = [target.store.read(target.keys, distinct=True) for target in trip.targets]
             values = [
                 read(backend, source._replace(restore=its.restore), batch, share.features, out)
                 for source, its, share in zip(
@@ -80,7 +126,7 @@ def pull_across(
     with exchange.moving(operation):  # The segments are only now complete.
         plans = []
         for store, its, groups, placement in zip(
-            stores, distinct, segments, placements, strict=True
+            trip.stores, distinct, segments, placements, strict=True
         ):
             tallies = tally(store, its.list, groups, placement, batch.credits)
             plans.append(SpreadPlan(Located(store, its.list), groups, tallies, trip=trip))

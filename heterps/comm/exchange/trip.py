@@ -120,6 +120,10 @@ class Trip:
             arrived = leg.crossing.send_rows(lanes, writers, groups, exact)
             writers = [summing(self.stores[0].backend, terms) for terms in arrived]
         yield arrived
+        self.release()
+
+    def release(self) -> None:
+        """Once all ranks are past it, none still reads what came before, so the links are free."""
         for leg in self._legs:
             leg.crossing.release()
 

@@ -1,0 +1,248 @@
+"""A store's rows on disk: one file of segments, each written whole and reused once it is empty.
+
+A segment holds its records' row numbers, and then the records. A record is live while its row's
+place names it, so memory holds nothing more for it than that place.
+"""
+
+import contextlib
+import errno
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from heterps.backend.cpu import read_records
+from heterps.backend.operands import ceil_div
+from heterps.backend.tiers import UNBORN, VACANT
+from heterps.errors import BackendError, CapacityError
+from heterps.table.tiers.folder import Folder
+from heterps.table.tiers.level import SPAN
+
+Numbers = NDArray[np.int64]
+
+_BLOCK = 4096  # csrc/cpu/disk.h
+_MOST_SEGMENT_BYTES = 2**20
+_READERS, _READ_BYTES = 64, 2**15
+
+# The file grows to this many times its live records before any are repacked. A record is then
+# written about 1.7 times, and a write costs far less than the random read that goes with it.
+_MOST_SIZE = 1.5
+_LEAST_SEGMENTS = 4
+
+# On a full disk, repacking goes on while this share of the file is dead.
+_LEAST_DEAD = 1 / 16
+
+
+def _as_place(address: Tensor) -> Tensor:
+    """From a record's number to its place, or back."""
+    return UNBORN - 1 - address
+
+
+def _aligned(count: int, size: int) -> Tensor:
+    pages = mmap.mmap(-1, count * size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=torch.uint8).view(count, size)
+
+
+def _runs(segments: Numbers) -> list[slice]:
+    ends = [*np.flatnonzero(np.diff(segments) != 1) + 1, len(segments)]
+    return list(map(slice, [0, *ends], ends))
+
+
+class Disk:
+    """`places` gives the store's column of them, and `rows` counts those that are on disk."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        record_bytes: int,
+        segment_bytes: int,
+        working_bytes: int,
+        places: Callable[[], Tensor],
+        rows: Tensor,
+    ) -> None:
+        self._record_bytes, self._places, self._rows = record_bytes, places, rows
+        size = max(min(segment_bytes, _MOST_SEGMENT_BYTES), 4 + record_bytes)
+        self._segment_bytes = ceil_div(size, _BLOCK) * _BLOCK
+        self.segment_rows = self._segment_bytes // (4 + record_bytes)
+        self._batch = max(working_bytes // self._segment_bytes, _LEAST_SEGMENTS)
+        self.batch_rows = self._batch * self.segment_rows
+        self._read_bytes = max(_READ_BYTES, (ceil_div(record_bytes, _BLOCK) + 1) * _BLOCK)
+        self._live: Numbers = np.zeros(0, np.int64)
+        """For each segment. It may count erased rows, which only the device has seen go."""
+        self.fetched = self.written = 0
+        self._path, self._descriptor = folder.new_file()
+        self.close = weakref.finalize(self, _close, self._path, self._descriptor, os.getpid())
+
+    @property
+    def bytes(self) -> int:
+        return len(self._live) * self._segment_bytes
+
+    # Reading.
+
+    def _read(self, offsets: Tensor, entries: Tensor, to: Tensor) -> None:
+        buffers = _aligned(min(_READERS, len(offsets)), self._read_bytes)
+        try:
+            read_records(self._descriptor, offsets, entries, to, buffers)
+        except OSError as error:
+            raise BackendError(
+                f"{self._path} cannot be read: {error.strerror}; check the disk, and load a "
+                "checkpoint"
+            ) from error
+
+    def read(self, places: Tensor, entries: Tensor, to: Tensor) -> None:
+        """to[entries[i]] = the record at places[i]. All are on the host."""
+        addresses, order = _as_place(places.long()).sort()
+        segments, within = addresses // self.segment_rows, addresses % self.segment_rows
+        starts = segments * self._segment_bytes + 4 * self.segment_rows
+        self._read(starts + within * self._record_bytes, entries[order], to)
+
+    def forget(self, places: Tensor) -> None:
+        """Their rows have been given other places."""
+        self._drop(places)
+        self._rows -= len(places)
+        self.fetched += len(places)
+
+    def _drop(self, places: Tensor) -> None:
+        np.subtract.at(self._live, _as_place(places).numpy() // self.segment_rows, 1)
+
+    # Writing.
+
+    def append(self, rows: Tensor, records: Tensor, chosen: Tensor) -> None:
+        """Writes records[chosen], at most `batch_rows`, and makes those the rows' places."""
+        self._write(self._allocate(ceil_div(len(rows), self.segment_rows)), rows, records, chosen)
+        self._rows += len(rows)
+        self.written += len(rows)
+
+    def _parts(self, segments: Tensor) -> tuple[Tensor, Tensor]:
+        """Their row numbers and their records."""
+        count = self.segment_rows
+        records = segments[:, 4 * count : (4 + self._record_bytes) * count]
+        return segments[:, : 4 * count].view(torch.int32), records.unflatten(1, (count, -1))
+
+    def _addresses(self, segments: Numbers) -> Tensor:
+        within = np.arange(self.segment_rows)
+        return torch.from_numpy(segments[:, None] * self.segment_rows + within).view(-1)
+
+    def _write(self, segments: Numbers, rows: Tensor, records: Tensor, chosen: Tensor) -> None:
+        buffer, each = _aligned(len(segments), self._segment_bytes), self.segment_rows
+        numbers, slots = self._parts(buffer)
+        padded = torch.nn.functional.pad(rows, (0, numbers.numel() - len(rows)), value=VACANT)
+        numbers.copy_(padded.view(-1, each))
+        for to, some in zip(slots, chosen.split(each), strict=True):
+            torch.index_select(records, 0, some, out=to[: len(some)])
+        try:
+            for run in _runs(segments):
+                data = buffer[run].view(-1).numpy().data
+                offset = int(segments[run][0]) * self._segment_bytes
+                while data:
+                    written = os.pwrite(self._descriptor, data, offset)
+                    data, offset = data[written:], offset + written
+        except OSError as error:
+            raise self._full(error) from error
+        places = self._places()
+        new = _as_place(self._addresses(segments)[: len(rows)])
+        places[rows.to(places.device)] = new.to(places)
+        self._live[segments] = (numbers != VACANT).sum(1).numpy()
+
+    def _full(self, error: OSError) -> CapacityError:
+        return CapacityError(
+            f"the disk tier is full: {self._path} cannot be written ({error.strerror}). The rows "
+            "are intact, and can be read and saved; free some space, or erase keys"
+        )
+
+    # Space.
+
+    def _empty(self) -> Numbers:
+        return np.flatnonzero(self._live == 0)
+
+    def _allowed(self, more: int) -> int:
+        full = int(self._live.sum()) / self.segment_rows + more
+        return int(_MOST_SIZE * full) + _LEAST_SEGMENTS
+
+    def _allocate(self, count: int) -> Numbers:
+        """One more is always left empty, so that a full disk can still be repacked."""
+        self._recount()
+        while (short := count + 1 - len(self._empty())) > 0:
+            if len(self._live) + short <= self._allowed(count):
+                try:
+                    self._lengthen(len(self._live) + short)
+                    continue
+                except OSError as error:
+                    dead = len(self._live) - self._live.sum() / self.segment_rows
+                    if dead < max(count + 2, _LEAST_DEAD * len(self._live)):
+                        raise self._full(error) from error
+            self._repack(self._emptiest())
+        return self._empty()[:count]
+
+    def _lengthen(self, segments: int) -> None:
+        size = segments * self._segment_bytes
+        try:
+            if segments * self.segment_rows > 2**31 + UNBORN:
+                raise OSError(errno.EFBIG, "a file holds at most 2^31 records")
+            os.posix_fallocate(self._descriptor, self.bytes, size - self.bytes)
+        except OSError as error:
+            unsupported = error.errno in (errno.EINVAL, errno.EOPNOTSUPP)
+            os.ftruncate(self._descriptor, size if unsupported else self.bytes)
+            if not unsupported:
+                raise
+        self._live = np.pad(self._live, (0, segments - len(self._live)))
+
+    def _emptiest(self) -> Numbers:
+        partial = np.flatnonzero((self._live > 0) & (self._live < self.segment_rows))
+        return partial[np.argsort(self._live[partial], kind="stable")[: self._batch]]
+
+    def _repack(self, segments: Numbers) -> None:
+        """Moves their live records, in order, to as many of the lowest empty segments as exist."""
+        # The file is read as pieces of a block, which then join into long reads.
+        buffer, blocks = _aligned(len(segments), self._segment_bytes), self._segment_bytes // _BLOCK
+        numbers = torch.from_numpy(segments[:, None] * blocks + np.arange(blocks)).view(-1)
+        offsets, entries = (numbers * _BLOCK).sort()
+        self._read(offsets, entries, buffer.view(-1, _BLOCK))
+        rows, records = (part.flatten(0, 1) for part in self._parts(buffer))
+        places, old = self._places(), _as_place(self._addresses(segments))
+        live = (rows != VACANT) & (places[rows.clamp(min=0).to(places.device)].cpu() == old)
+        self._live[segments] = live.view(len(segments), -1).sum(1).numpy()
+        empty = self._empty()
+        if len(chosen := live.nonzero()[: len(empty) * self.segment_rows, 0]):
+            into = empty[: ceil_div(len(chosen), self.segment_rows)]
+            self._write(into, rows[chosen], records, chosen)
+            self._drop(old[chosen])
+
+    def _recount(self) -> None:
+        """Once an eighth of the records that it counts have been erased."""
+        if self._live.sum() * 7 <= int(self._rows) * 8:
+            return
+        live = np.zeros_like(self._live)
+        for places in self._places().split(SPAN):
+            addresses = _as_place(places[places < UNBORN]).cpu().numpy()
+            live += np.bincount(addresses // self.segment_rows, minlength=len(live))
+        self._live = live
+
+    def tidy(self) -> None:
+        """Gives space back, if the file is far larger than its live records."""
+        self._recount()
+        allowed = self._allowed(0) if self._live.any() else 0
+        if len(self._live) <= (allowed and allowed * 5 // 4 + self._batch):
+            return
+        with contextlib.suppress(CapacityError):
+            while np.count_nonzero(self._live) >= max(allowed - 1, 1):
+                self._repack(self._emptiest())
+            while len(late := np.flatnonzero(self._live[allowed:]) + allowed):
+                self._repack(late[: min(self._batch, np.count_nonzero(self._empty() < allowed))])
+            self._live = self._live[:allowed]
+            os.ftruncate(self._descriptor, self.bytes)
+
+
+def _close(path: os.PathLike[str], descriptor: int, process: int) -> None:
+    if os.getpid() != process:
+        return
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.stat(path), os.fstat(descriptor)):  # Else another job has the name.
+            os.unlink(path)
+        os.ftruncate(descriptor, 0)  # A forked child may have it open too.
+    os.close(descriptor)
