@@ -3,6 +3,7 @@
 `make sanitize` runs them under compute-sanitizer, on three ranks.
 """
 
+import tempfile
 import warnings
 
 import torch
@@ -49,7 +50,31 @@ def run(device):
     table.erase(skewed_keys(50))
     results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
     results.append(torch.tensor(table.stats()["mean_probe"] >= 1))
-    return [result.cpu() for result in results + run_lifecycle(device=device)]
+    return [result.cpu() for result in results + run_lifecycle(device=device) + run_tiers(device)]
+
+
+def run_tiers(device):
+    """Rows of whole and ragged chunks that go through all tiers, some of them in a pass."""
+    generator = torch.Generator().manual_seed(0)
+    tables = [TableConfig("a", 32), TableConfig("b", 35, dtype=torch.float16, rule=rules.SGD())]
+    with tempfile.TemporaryDirectory() as folder:
+        storage = heterps.Storage(200_000, 100_000, folder)
+        module = heterps.EmbeddingBagCollection(tables, device=device, storage=storage)
+        optimizer, results = heterps.Optimizer(module), []
+        keys = torch.randint(2000, (6, 2, 300), generator=generator)
+        for step, (a, b) in enumerate(keys):
+            if step == 4:
+                module.comm.begin_pass({"a": keys[0, 0, :100]})
+                module.comm.erase("b", keys[0, 1])
+            module.prefetch(batch := {"a": a, "b": b})
+            results.append(module(batch).values())
+            results[-1].square().sum().backward()
+            optimizer.step()
+        assert all(tier["rows"] for tier in module.comm.stats()["tiers"].values())
+        results += module.state_dict().values()
+        heterps.save(f"{folder}/saved", module)
+        module.comm.close()
+    return [result.detach() for result in results]
 
 
 def run_lifecycle(**place):
