@@ -9,4 +9,6 @@ One process is a job of one rank.
 
 A run starts anew or from a checkpoint (`origin`), and saves (`keeper`) its `learner` with a
 `record` of itself into a `folder`. A signal stops it between two steps (`lookout`).
+
+With `budgets`, a run first claims its `scratch` space, and at the end reports its `tiers`.
 """

@@ -15,10 +15,15 @@ from .share import Share
 
 @dataclass(frozen=True)
 class Batch:
-    """This rank's part of a batch. It may be empty."""
+    """This rank's part of a batch. It may be empty.
+
+    Attributes:
+        total: The number of samples on all ranks.
+    """
 
     features: heterps.SparseBatch
     labels: torch.Tensor
+    total: int
 
 
 def cut(order: NDArray[np.int64], batch_size: int) -> Iterator[NDArray[np.int64]]:
@@ -33,7 +38,7 @@ def load_batch(log: Share, samples: NDArray[np.int64], device: torch.device) -> 
     bags = log.own.batch(held)
     keys, lengths = _upload(bags.keys, device), _upload(bags.lengths.ravel(), device)
     features = heterps.SparseBatch(log.own.features, keys, lengths)
-    return Batch(features, _upload(log.own.labels[held], device))
+    return Batch(features, _upload(log.own.labels[held], device), len(samples))
 
 
 def _upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 
 import heterps
 
+from .budgets import NO_BUDGETS, Budgets
+
 # A row has at most 4096 columns, and one of them is the linear weight.
 _MAX_DIM = 4095
 # torch's Adam fails where its step would overflow float32.
@@ -79,6 +81,7 @@ class Request:
         save_every: Steps between saves. By default the clock decides.
         resume: Whether to go on with the run in `out`, if there is one.
         init: A checkpoint whose model a new run starts from.
+        budgets: What each rank's tables may take. They are no setting of the run.
     """
 
     config: TrainConfig = field(default_factory=TrainConfig)
@@ -87,6 +90,7 @@ class Request:
     save_every: int | None = None
     resume: bool = False
     init: Path | None = None
+    budgets: Budgets = NO_BUDGETS
 
     def __post_init__(self) -> None:
         if self.save_every is not None and self.save_every < 1:

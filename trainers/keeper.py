@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 import heterps
 
+from .config import TrainConfig
 from .folder import Folder
 from .learner import Learner
+from .lockstep import InputError
 from .lookout import Lookout
 from .models import ClickModel
 from .record import Record
@@ -61,6 +63,33 @@ class MemoryKeeper:
 
     def restore_best(self, model: ClickModel) -> None:
         model.load_state_dict(self._best)
+
+
+class ScratchKeeper(MemoryKeeper):
+    """For a run with budgets and no `--out`, where a copy of the tables in memory would break them.
+
+    The best epoch is a checkpoint in `folder`, which all ranks share and the caller removes.
+    """
+
+    def __init__(self, folder: Path, config: TrainConfig, source: Path | None = None) -> None:
+        super().__init__(source)
+        self._folder, self._config = folder, config
+
+    def end_epoch(self, learner: Learner) -> None:
+        progress = learner.progress
+        may_be_left = progress.best.valid is not None and not progress.is_finished(self._config)
+        if not (progress.is_at_best and may_be_left):
+            return
+        try:
+            heterps.save(self._folder, learner.model)
+        except heterps.CheckpointError as error:  # All ranks raise it.
+            raise InputError(
+                f"cannot keep the best epoch in {self._folder.parent} ({error}); free some space, "
+                "or give --out"
+            ) from error
+
+    def restore_best(self, model: ClickModel) -> None:
+        heterps.load(self._folder, model)
 
 
 class FolderKeeper:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 
-from .batches import load_batch
+from .batches import Batch, cut, load_batch
 from .config import TrainConfig
 from .models import ClickModel
 from .progress import Progress
@@ -44,7 +45,7 @@ class Learner:
         if self._replica is not model:
             # DDP lays out its buckets anew after its first backward, and sums them in another order
             # from then on. With that one spent on no samples, a resumed step rounds as any other.
-            self._backward(np.empty(0, np.int64))
+            self._backward(load_batch(train, np.empty(0, np.int64), model.device))
             self.optimizer.zero_grad()
 
     def load(self, path: Path) -> None:
@@ -53,15 +54,20 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = self._config.lr if "name" in group else self._config.dense_lr
 
-    def step(self, samples: NDArray[np.int64]) -> None:
+    def batches(self, order: NDArray[np.int64]) -> Iterator[Batch]:
+        """Cuts these samples up for `step`. Rows below the device are fetched a batch ahead."""
+        batches = map(self._load, cut(order, self._config.batch_size))
+        if not self.model.budgets.has_tiers_below(self.model.device):
+            return batches
+        return self.model.embeddings.prefetching(batches, lambda batch: batch.features)
+
+    def step(self, batch: Batch) -> None:
         """Learns from one batch, without waiting for the device."""
-        if self._loss is None:
-            self._started, self._loss = time.perf_counter(), self._own_loss()
-        self._loss += self._backward(samples)
+        self._unsettle().add_(self._backward(batch))
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.progress.steps += 1
-        self.progress.samples += len(samples)
+        self.progress.samples += batch.total
 
     def settle(self) -> None:
         """Waits for the steps made so far, and raises if they have ruined the model."""
@@ -77,13 +83,22 @@ class Learner:
         if not sound or not math.isfinite(sum(self.progress.losses)):
             raise DivergedError
 
+    def _load(self, samples: NDArray[np.int64]) -> Batch:
+        self._unsettle()  # Batching counts as training time.
+        return load_batch(self._train, samples, self.model.device)
+
+    def _unsettle(self) -> torch.Tensor:
+        """Starts the clock, unless it runs. Returns this rank's sum of the loss."""
+        if self._loss is None:
+            self._started, self._loss = time.perf_counter(), self._own_loss()
+        return self._loss
+
     def _own_loss(self) -> torch.Tensor:
         """The sums may be those of another number of ranks. Each goes to one of these."""
         own = self.progress.losses[self._communicator.rank :: self._communicator.world_size]
         return torch.full((1,), sum(own), dtype=torch.float64, device=self.model.device)
 
-    def _backward(self, samples: NDArray[np.int64]) -> torch.Tensor:
-        batch = load_batch(self._train, samples, self.model.device)
+    def _backward(self, batch: Batch) -> torch.Tensor:
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
             self._replica(batch.features), batch.labels, reduction="sum"
         )

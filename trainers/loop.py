@@ -49,8 +49,8 @@ def fit(
             lookout.check()
             model.train()
             order, next_shuffle = progress.order(train.total)
-            for samples in cut(order[progress.samples :], config.batch_size):
-                learner.step(samples)
+            for batch in learner.batches(order[progress.samples :]):
+                learner.step(batch)
                 on_step(progress)
                 keeper.end_step(learner)
                 lookout.glance()

@@ -6,6 +6,7 @@ import torch
 
 import heterps
 
+from .budgets import NO_BUDGETS, Budgets
 from .config import TrainConfig
 
 # Adagrad's first step on a row would otherwise have full size however slight the evidence, and ids
@@ -21,6 +22,7 @@ class ClickModel(torch.nn.Module):
     Attributes:
         embeddings: The tables; a list of ids is pooled by its mean.
         communicator: The ranks over which the tables are spread.
+        budgets: What this rank's part of them may take.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class ClickModel(torch.nn.Module):
         row_dim: int,
         config: TrainConfig,
         communicator: heterps.Communicator,
+        budgets: Budgets,
     ) -> None:
         super().__init__()
         rule = heterps.rules.Adagrad(lr=config.lr, initial_accumulator=_INITIAL_ACCUMULATOR)
@@ -37,9 +40,13 @@ class ClickModel(torch.nn.Module):
             for name in features
         ]
         self.features = tuple(features)
-        self.communicator = communicator
+        self.communicator, self.budgets = communicator, budgets
         self.embeddings = heterps.EmbeddingBagCollection(
-            tables, device=communicator.device, seed=config.seed, group=communicator
+            tables,
+            device=communicator.device,
+            seed=config.seed,
+            storage=budgets.storage(),
+            group=communicator,
         )
 
     @property
@@ -59,9 +66,13 @@ class DeepFM(ClickModel):
     """
 
     def __init__(
-        self, features: Sequence[str], config: TrainConfig, communicator: heterps.Communicator
+        self,
+        features: Sequence[str],
+        config: TrainConfig,
+        communicator: heterps.Communicator,
+        budgets: Budgets,
     ) -> None:
-        super().__init__(features, 1 + config.dim, config, communicator)
+        super().__init__(features, 1 + config.dim, config, communicator, budgets)
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         self.mlp = torch.nn.Sequential(
             torch.nn.Linear(len(features) * config.dim, _HIDDEN_WIDTH),
@@ -82,11 +93,14 @@ MODELS = {"deepfm": DeepFM}
 
 
 def build_model(
-    features: Sequence[str], config: TrainConfig, communicator: heterps.Communicator
+    features: Sequence[str],
+    config: TrainConfig,
+    communicator: heterps.Communicator,
+    budgets: Budgets = NO_BUDGETS,
 ) -> ClickModel:
     """Returns a new model whose weights depend on `config.seed` alone. All ranks call it."""
     if config.model not in MODELS:
         raise ValueError(f"model is {config.model!r}; choose from: {', '.join(MODELS)}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return MODELS[config.model](features, config, communicator)
+        return MODELS[config.model](features, config, communicator, budgets)

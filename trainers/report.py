@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
+from .tiers import Tier
+
 
 @dataclass(frozen=True)
 class Report:
@@ -23,6 +25,7 @@ class Report:
         best_epoch: The epoch that the scores come from.
         samples_per_s: Samples trained on in a second, without reading and validation.
         best_possible_auc: For synthetic data, the test AUC of the true click probabilities.
+        tiers: With budgets, the "device", the "host" and the "disk" at the end of the run.
     """
 
     model: str
@@ -43,6 +46,7 @@ class Report:
     test_auc: float | None
     test_logloss: float | None
     best_possible_auc: float | None = None
+    tiers: dict[str, Tier] | None = None
 
     def to_json(self) -> str:
         """Returns one JSON object, on one line."""
@@ -64,6 +68,7 @@ class Report:
             lines["test"] = describe_scores(self.test_auc, self.test_logloss)
         if self.best_possible_auc is not None:
             lines["best possible"] = f"AUC {self.best_possible_auc:.4f}"
+        lines |= {f"{name} tier": str(tier) for name, tier in (self.tiers or {}).items()}
         return "\n".join(f"{name:<15}{value}" for name, value in lines.items())
 
 

@@ -1,7 +1,7 @@
 """A whole run, from files or generated data to a report. All ranks make it together."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,26 +15,35 @@ from .dataset import Dataset, read_dataset
 from .demo import generate_demo
 from .display import Display
 from .folder import Folder, check_writable, claim
-from .keeper import FolderKeeper, Keeper, MemoryKeeper
-from .lockstep import reading_together
+from .keeper import FolderKeeper, Keeper, MemoryKeeper, ScratchKeeper
+from .lockstep import fitting_together, opening_together, reading_together
 from .lookout import Lookout, StoppedError
 from .loop import evaluate, fit
-from .models import build_model
+from .models import ClickModel, build_model
 from .origin import Origin
 from .report import Report, describe_hardware
 from .schema import Hints
+from .scratch import reserve, temporary_folder
 from .share import Place
+from .tiers import measure_tiers
 
 
 @dataclass(frozen=True)
 class _Job:
-    """What a run has before it has its rows."""
+    """What a run has before it has its rows.
+
+    Attributes:
+        reservation: Holds the disk, until it is closed to make way for the model.
+        scratch: A temporary folder for the best epoch, if there are budgets and no `--out`.
+    """
 
     request: Request
     communicator: heterps.Communicator
     display: Display
     lookout: Lookout
     origin: Origin
+    reservation: ExitStack
+    scratch: Path | None
 
     @property
     def place(self) -> Place:
@@ -86,10 +95,14 @@ def _open(request: Request, hints: Hints, communicator: heterps.Communicator) ->
                 meet(0)
                 check_writable(request.out)
             origin = Origin(request, hints)
+        reservation, scratch = claims.enter_context(ExitStack()), None
+        if request.budgets:
+            reservation.enter_context(reserve(request.budgets, communicator))
+            if request.out is None:
+                scratch = claims.enter_context(temporary_folder(request.budgets.disk, communicator))
+        display = Display(quiet=communicator.rank != 0)
         try:
-            yield _Job(
-                request, communicator, Display(quiet=communicator.rank != 0), lookout, origin
-            )
+            yield _Job(request, communicator, display, lookout, origin, reservation, scratch)
             lookout.check()  # Else a script that runs day after day would go on to the next.
         except StoppedError as stop:
             raise StoppedError(stop.signal, _describe_saves(origin.folder)) from None
@@ -114,17 +127,31 @@ def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
         start = job.origin.start(dataset.schema, checksums)
     for note in start.notes:
         job.display.note(note)
+    if job.scratch is not None:
+        return ScratchKeeper(job.scratch, job.origin.config, start.source)
     if folder is None:
         return MemoryKeeper(start.source)
     return FolderKeeper(folder, start.run, start.source, job.request.save_every, job.lookout)
 
 
 def _run(dataset: Dataset, job: _Job) -> Report:
-    communicator, display, config = job.communicator, job.display, job.origin.config
+    communicator, budgets = job.communicator, job.request.budgets
     keeper = _choose_keeper(dataset, job)
+    features, config = dataset.train.own.features, job.origin.config
+    if not budgets:
+        return _train(build_model(features, config, communicator), dataset, keeper, job)
+    job.reservation.close()
+    with opening_together(budgets, communicator):
+        model = build_model(features, config, communicator, budgets)
+    # The disk's files go now: after an error, a launcher may kill this rank as it exits.
+    with closing(model.embeddings.comm), fitting_together(budgets, communicator):
+        return _train(model, dataset, keeper, job)
+
+
+def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Report:
+    communicator, display, config = job.communicator, job.display, job.origin.config
     rows = dataset.train.total
     positives = int(communicator.all_reduce(torch.tensor([dataset.train.own.positives])))
-    model = build_model(dataset.train.own.features, config, communicator)
     dataset = dataset.with_validation(config.seed)
     train, valid = dataset.train, dataset.valid
 
@@ -173,4 +200,5 @@ def _run(dataset: Dataset, job: _Job) -> Report:
         valid_logloss=best.valid.logloss if best.valid else None,
         test_auc=test.auc if test else None,
         test_logloss=test.logloss if test else None,
+        tiers=measure_tiers(model) if model.budgets else None,
     )

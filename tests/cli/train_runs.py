@@ -100,9 +100,9 @@ def signal_in_step(patch, step, number):
     """This process gets a real signal in the middle of a step, counted from 1."""
     original = Learner.step
 
-    def signalled(learner, samples):
+    def signalled(learner, batch):
         if learner.progress.steps + 1 == step:
             signal.raise_signal(number)
-        original(learner, samples)
+        original(learner, batch)
 
     patch.setattr(Learner, "step", signalled)
