@@ -24,6 +24,11 @@ def require_close(what: str, found: torch.Tensor, expected: torch.Tensor, tolera
         raise WrongAnswerError(f"{what} is off by {error:.3g} of its largest value")
 
 
+def require_same(what: str, found: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(found, expected):
+        raise WrongAnswerError(f"{what} should be the same to the bit, and is not")
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

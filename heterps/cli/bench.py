@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,8 +22,12 @@ from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import step as step_bench
 from heterps.bench import table as table_bench
 from heterps.bench.local_ranks import ask_for_queues, on_local_ranks
+from heterps.bench.tiers import disk as disk_bench
+from heterps.bench.tiers import large as large_bench
+from heterps.bench.tiers import step as tier_step_bench
 from heterps.bench.timing import copy_bandwidth_gb_s, device_name
 from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
 
 app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
@@ -143,6 +148,71 @@ def checkpoint(
         result = checkpoint_bench.measure(rows, dim, folder, chosen)
     units = "Rates are GB a second, and shares are of the disk's."
     _report({"device": device_name(chosen)}, [result], units, as_json)
+
+
+_TIER_UNITS = {
+    "step": "Times are microseconds a step.",
+    "disk": "Rates are rows a second.",
+    "large": "Peaks are over the process's size at the start.",
+}
+
+
+@app.command()
+def tiers(
+    part: Annotated[
+        str,
+        typer.Argument(
+            help="step: a tenth of the rows on the device. disk: nearly all on disk. "
+            "large: the memory that a large table takes."
+        ),
+    ] = "step",
+    *,
+    disk: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="A folder on the disk to be used.")
+    ] = Path(),
+    scale: Annotated[
+        float | None,
+        typer.Option(
+            min=1e-4, max=100, help="Multiplies the sizes. By default 1, or 0.02 for step on a CPU."
+        ),
+    ] = None,
+    device_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For large. On a GPU the default is 16GB.")
+    ] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For large. On a GPU the default is 96GB.")
+    ] = None,
+    device: DeviceOption = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="The default is torch's.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time a table that is larger than its device, beside one that fits or the disk's own rate."""
+    if part not in _TIER_UNITS:
+        raise ValueError(f"there is no part {part!r}; use any of {', '.join(_TIER_UNITS)}")
+    given = {"--device-memory": device_memory, "--host-memory": host_memory}
+    if part != "large" and any(given.values()):
+        raise ValueError(f"{part} chooses its own budgets; give none, or run large")
+    result: object
+    with (
+        _using(device, threads or torch.get_num_threads()) as chosen,
+        tempfile.TemporaryDirectory(prefix="heterps-bench-", dir=disk) as folder,
+    ):
+        scale = scale or (0.02 if (part, chosen.type) == ("step", "cpu") else 1.0)
+        if part == "step":
+            result = tier_step_bench.measure(scale, chosen)
+        elif part == "disk":
+            result = disk_bench.measure(round(disk_bench.ROWS * scale), Path(folder), chosen)
+        else:
+            on_device, on_host = (
+                round(usual * scale) if size is None else parse_size(option, size)
+                for (option, size), usual in zip(
+                    given.items(), large_bench.BUDGETS[chosen.type], strict=True
+                )
+            )
+            storage = heterps.Storage(on_device, on_host, folder)
+            rows = round(large_bench.ROWS[chosen.type] * scale)
+            result = large_bench.measure(rows, storage, chosen)
+    _report({"device": device_name(chosen), "scale": scale}, [result], _TIER_UNITS[part], as_json)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Benchmarks of tables that are larger than their device."""
