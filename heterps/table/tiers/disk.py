@@ -89,10 +89,17 @@ class Disk:
         try:
             read_records(self._descriptor, offsets, entries, to, buffers)
         except OSError as error:
-            raise BackendError(
-                f"{self._path} cannot be read: {error.strerror}; check the disk, and load a "
-                "checkpoint"
-            ) from error
+            raise self._damaged(error.strerror) from error
+
+    def _damaged(self, reason: str | None) -> BackendError:
+        return BackendError(
+            f"{self._path} cannot be read: {reason}; check the disk, and load a checkpoint"
+        )
+
+    def _check_length(self) -> None:
+        """Before any change. One past the end of a cut file would make lost rows read as zeros."""
+        if os.fstat(self._descriptor).st_size < self.bytes:
+            raise self._damaged("it has been truncated")
 
     def read(self, places: Tensor, entries: Tensor, to: Tensor) -> None:
         """to[entries[i]] = the record at places[i]. All are on the host."""
@@ -166,6 +173,7 @@ class Disk:
 
     def _allocate(self, count: int) -> Numbers:
         """One more is always left empty, so that a full disk can still be repacked."""
+        self._check_length()
         self._recount()
         while (short := count + 1 - len(self._empty())) > 0:
             if len(self._live) + short <= self._allowed(count):
@@ -229,6 +237,8 @@ class Disk:
         allowed = self._allowed(0) if self._live.any() else 0
         if len(self._live) <= (allowed and allowed * 5 // 4 + self._batch):
             return
+        if allowed:
+            self._check_length()
         with contextlib.suppress(CapacityError):
             while np.count_nonzero(self._live) >= max(allowed - 1, 1):
                 self._repack(self._emptiest())
