@@ -1,0 +1,212 @@
+import errno
+import gc
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import assert_same_bits, python_command
+from tier_helpers import (
+    DIM,
+    KEYS,
+    ROWS,
+    Run,
+    assert_same_rows,
+    on_two_ranks,
+    storage_over,
+    table,
+    tiers,
+    twins,
+    update,
+)
+
+import heterps
+from heterps.table.tiers.disk import Disk
+from heterps.table.tiers.level import Level
+
+with_a_disk = pytest.mark.parametrize("lower", ["host+disk", "disk"])
+
+
+def files(folder):
+    return sorted(path for path in Path(folder).glob("rank*/*"))
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in files(folder))
+
+
+@with_a_disk
+def test_the_file_stays_bounded_under_churn_and_shrinks_with_the_table(device, tmp_path, lower):
+    comm, twin = pair = twins(device, storage_over(lower, tmp_path))
+    whole = ROWS * DIM * 4
+    for _ in range(5):
+        update(pair, torch.randperm(ROWS))
+        assert whole / 2 < tiers(comm, "bytes")["disk"] == size_of(tmp_path) < 1.7 * whole
+    assert tiers(comm, "written")["disk"] > 3 * ROWS
+    for its in pair:
+        its.erase("t", KEYS[KEYS % 10 > 0])
+    assert 0 < size_of(tmp_path) < whole / 4
+    assert_same_rows(comm, twin)
+    comm.clear("t")
+    assert size_of(tmp_path) == 0
+
+
+def test_closed_or_dropped_tables_leave_no_file_descriptor_or_thread(device, tmp_path):
+    def use(close):
+        run = Run(device, storage_over("disk", tmp_path), rows=1500).train(range(3), prefetch=True)
+        assert tiers(run, "fetched")["disk"]
+        assert size_of(tmp_path)
+        if close:
+            run.comm.close()
+            assert not files(tmp_path)
+
+    def fetchers():
+        return {its for its in threading.enumerate() if its.name.startswith("heterps-fetch")}
+
+    use(close=True)
+    gc.collect()
+    descriptors, threads = psutil.Process().num_fds(), fetchers()
+    for close in (True, False) * 2:
+        use(close)
+    gc.collect()
+    for thread in fetchers() - threads:
+        thread.join(60)
+    assert fetchers() <= threads
+    assert psutil.Process().num_fds() <= descriptors
+    assert not files(tmp_path)
+
+
+def test_a_folder_has_one_user_and_a_killed_one_leaves_nothing_in_the_way(device, tmp_path):
+    code = (
+        "from tier_helpers import *\n"
+        f"run = Run('cpu', storage_over('disk', {str(tmp_path)!r}, 2**20))\n"
+        "print('open', flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(python_command(code), **pipes) as other:
+        try:
+            assert other.stdout.readline() == b"open\n"
+            size = size_of(tmp_path)
+            with pytest.raises(heterps.StateError, match="in use by another job"):
+                table(device, storage_over("disk", tmp_path))
+        finally:
+            other.kill()
+    assert size_of(tmp_path) == size > 0
+    (notes := tmp_path / "rank0" / "notes").touch()
+    comm, twin = pair = twins(device, storage_over("disk", tmp_path), keys=KEYS[:0])
+    assert size_of(tmp_path) == 0
+    update(pair, KEYS[:2000])
+    with pytest.raises(heterps.StateError, match="in use by another job or Storage"):
+        table(device, storage_over("disk", tmp_path))
+    assert_same_rows(comm, twin)
+    comm.close()
+    assert files(tmp_path) == [notes]
+    table(device, storage_over("disk", tmp_path), KEYS[:0])
+
+
+@on_two_ranks
+def test_all_ranks_raise_if_one_finds_its_folder_in_use(job, tmp_path):
+    holder = table(job.device, storage_over("disk", tmp_path / "held"))
+    assert {path.parent.name for path in files(tmp_path / "held")} == {"rank0", "rank1"}
+    folder, error = [("free", heterps.PeerError), ("held", heterps.StateError)][job.rank]
+    with pytest.raises(error, match="in use"):
+        table(job.device, storage_over("disk", tmp_path / folder))
+    update([holder, table(job.device)], KEYS[::10], batch=100)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_workers_do_no_harm(device, tmp_path):
+    comms = list(twins(device, storage_over("disk", tmp_path)))
+
+    def close_scratch_files(_):  # What the worker's collector or its exit would do.
+        frames = comms[0]._shard("t")._store.frames
+        frames.lower.disk.close()
+        comms[0]._site.budget.folder().close()
+
+    loader = torch.utils.data.DataLoader(
+        KEYS.split(200),
+        batch_size=None,
+        num_workers=2,
+        multiprocessing_context="fork",
+        worker_init_fn=close_scratch_files,
+        collate_fn=torch.Tensor.tolist,
+    )
+    for keys in loader:
+        update(comms, torch.tensor(keys))
+    assert tiers(comms[0], "bytes")["disk"] == size_of(tmp_path) > 0
+    assert_same_rows(*comms)
+    with pytest.raises(heterps.StateError, match="in use"):
+        table(device, storage_over("disk", tmp_path))
+
+
+@with_a_disk
+@pytest.mark.parametrize("call", ["posix_fallocate", "pwrite"])
+def test_a_full_disk_makes_no_rows_and_loses_none(device, tmp_path, monkeypatch, lower, call):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    comm, twin = pair = twins(device, storage_over(lower, tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, full)
+        with pytest.raises(heterps.CapacityError, match=r"disk tier is full.*No space"):
+            update(pair, KEYS + ROWS)
+        assert_same_rows(comm, twin)
+        for keys in (KEYS[::40], KEYS):
+            assert_same_bits(comm.find("t", keys), twin.find("t", keys))
+        heterps.save(tmp_path / "saved", comm)
+    heterps.load(tmp_path / "saved", loaded := table(device))
+    assert_same_rows(loaded, twin)
+    update(pair, KEYS[:2000] * 3)
+    assert_same_rows(comm, twin)
+
+
+def test_a_truncated_file_is_named(device, tmp_path):
+    comm = table(device, storage_over("disk", tmp_path))
+    heterps.save(tmp_path / "whole", comm)
+    (file,) = files(tmp_path)
+    os.truncate(file, 4096)
+    for read in (
+        lambda: comm.pull_sparse("t", KEYS[::20]),
+        lambda: heterps.save(tmp_path / "saved", comm),
+    ):
+        with pytest.raises(heterps.BackendError, match=f"{file.name} cannot be read"):
+            read()
+    heterps.load(tmp_path / "whole", comm)
+    assert_same_rows(comm, table(device))
+
+
+@with_a_disk
+@pytest.mark.parametrize(
+    ("owner", "call"),
+    [(os, "pwrite"), (Disk, "append"), (Disk, "forget"), (Level, "release"), (Level, "shrink")],
+    ids=lambda its: getattr(its, "__name__", its),
+)
+def test_ctrl_c_in_the_middle_of_a_move_loses_nothing(
+    device, tmp_path, monkeypatch, lower, owner, call
+):
+    def interrupted(*arguments):
+        result = original(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    comm, twin = pair = twins(device, storage_over(lower, tmp_path), keys=KEYS[:2000])
+    original, interruptions = getattr(owner, call), 0
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for keys in KEYS.view(200, -1).T:  # Half of each batch is new.
+            with monkeypatch.context() as patch:
+                patch.setattr(owner, call, interrupted)
+                try:
+                    comm.pull_sparse("t", keys)
+                except KeyboardInterrupt:
+                    interruptions += 1
+            update(pair, keys)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert interruptions
+    assert sum(tiers(comm, "rows").values()) == ROWS
+    assert_same_rows(comm, twin)
