@@ -134,7 +134,8 @@ struct Part {
   }
 };
 
-constexpr int kInFlight = 4;
+// Few blocks run, so each keeps many chunks on their way. With 4, an H200 takes a tenth longer.
+constexpr int kInFlight = 8;
 
 // A thread reads a chunk of a berth before it writes there, so no other need wait for it.
 HPS_KERNEL swap(SwapOp op) {

@@ -55,7 +55,7 @@ _SHORT_BAG_KEYS, _SHORT_BAG_DIM = 1.5, 256
 
 # These keep the bus busy. More would spread over more addresses than the GPU keeps translations
 # for, and take multiprocessors from the dense work that a prefetch runs beside.
-_SWAP_BLOCKS = 16
+_SWAP_BLOCKS = 12
 
 _TEAM_KERNELS = frozenset(
     {"assign", "bear", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}

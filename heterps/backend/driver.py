@@ -71,8 +71,8 @@ class _Lane:
             self._stream.wait_event(event)
         return torch.cuda.stream(self._stream)
 
-    def rejoin(self) -> None:
-        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+    def rejoin(self, at: Any = None) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_event(at or self._stream.record_event())
 
 
 class Driver(Launcher):

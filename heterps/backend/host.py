@@ -92,7 +92,8 @@ class _Done:
     def entered(self, after: Sequence[Event]) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
-    rejoin = synchronize
+    def rejoin(self, at: Event | None = None) -> None:
+        return
 
 
 class HostRuntime(Runtime):

@@ -53,8 +53,8 @@ class Lane(Protocol):
     def entered(self, after: Sequence[Event]) -> AbstractContextManager[object]:
         """Takes the work of a `with` block, on any thread."""
 
-    def rejoin(self) -> None:
-        """Puts the caller's later work after the lane's."""
+    def rejoin(self, at: Event | None = None) -> None:
+        """Puts the caller's later work after the lane's, or after one of its events."""
 
 
 class Mirror:

@@ -1,6 +1,7 @@
 """The operations that move rows between tiers, and the constants of csrc/common/tiers.h."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -52,18 +53,27 @@ class Ferry:
         ):  # A failure to compile must not come halfway through a move.
             backend.load(kernel, row if kernel == "bear" else ANY_FORMAT)
 
-    def bring(self, rows: Tensor, to: Rows, use: Use, reach: Reach, guard: Guard) -> None:
-        """Writes the distinct rows' frames to `to`. There must be enough that may be taken."""
+    def seat(
+        self, rows: Tensor, to: Rows, use: Use, reach: Reach, guard: Guard
+    ) -> Callable[[], None]:
+        """Writes the distinct rows' frames to `to`. There must be enough that may be taken.
+
+        Returns what moves the rows there, which must come before any other work on the store.
+        """
         backend, keys, turn = self._backend, to.keys, self._turn.data_ptr()
         moves = backend.ints(5 * keys.bound).view(5, -1)
-        lines = _lines(moves)
         source = (self._store, rows.data_ptr(), address(keys.exact), keys.bound)
         rules = (use, reach, guard.clock, guard.kept, PINNED * guard.pins)
-        words = (*source, to.numbers.data_ptr(), *rules, turn, *lines)
+        words = (*source, to.numbers.data_ptr(), *rules, turn, *_lines(moves))
         backend._seat(words, keys.bound, self._buckets)
-        backend._swap((self._tiers, *lines, turn, keys.bound))
-        if reach is Reach.UNBORN_TOO:
-            backend._run("bear", to.format, keys.bound, (*to.words(), lines[0], turn + 4))
+
+        def move() -> None:
+            backend._swap((self._tiers, *_lines(moves), turn, keys.bound))
+            if reach is Reach.UNBORN_TOO:
+                words = (*to.words(), moves.data_ptr(), turn + 4)
+                backend._run("bear", to.format, keys.bound, words)
+
+        return move
 
     def write_back(self, moves: Tensor) -> None:
         """[4, count]: the frames, VACANT for each, their rows, and the berths to copy them to."""

@@ -112,7 +112,7 @@ class Ledger:
         if self.shown is None and self._gradients:
             self._check_capture()
             for store in self._gradients:
-                store.check()
+                store.check(updating=True)
             self._show_norm()
         return self.shown
 
@@ -148,7 +148,7 @@ class Ledger:
             usual = 1.0 if factor is None else factor
             factor = torch.where(skip.to(self.comm.device), torch.nan, usual).float()
         for store in self._gradients:
-            store.check()
+            store.check(updating=True)
         prepare_updates([gradients.target(factor) for gradients in self._gradients.values()])
         return factor
 

@@ -1,6 +1,5 @@
 """The batches that a module has been told of, and what has been done for them ahead of forward."""
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -15,6 +14,7 @@ from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.pull import Routed, Share, by_trainable, route_ahead
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, as_sparse_batch
+from heterps.table.interrupts import uninterrupted
 from heterps.table.plan import Batch, Planned, plan_ahead
 from heterps.table.site import Site
 from heterps.table.store import Store
@@ -167,13 +167,14 @@ class Prefetcher:
     def _start(self, ahead: _Ahead) -> None:
         ahead.plans, ahead.trainable = Plans({}, {}), [its.store.trainable for its in ahead.shares]
         with self._background.aside(), torch.no_grad():
-            later = []
-            for store, keys in self._plan(ahead, ahead.plans):
-                if store.stages_at_once(keys):
-                    store.stage(keys)
-                else:
-                    later.append(functools.partial(store.stage, keys))
-        self._background.resume(later)
+            owned = self._plan(ahead, ahead.plans)
+            with uninterrupted():
+                stagings = [store.stage(keys) for store, keys in owned]
+                if any(map(any, stagings)):
+                    self._background.begin_moves()
+                for move in filter(None, (staging.move for staging in stagings)):
+                    move()
+        self._background.resume([its.waiting for its in stagings if its.waiting])
 
     def _plan(self, ahead: _Ahead, plans: Plans) -> list[tuple[Store, KeyList]]:
         """Returns the distinct keys whose rows this rank holds."""

@@ -139,7 +139,8 @@ class SpreadLedger(Ledger):
     def _check_unsent(self) -> Trip | None:
         """Does all that can fail. Returns the trip, if the gradients are those of just one."""
         self._check_capture()
-        self.comm._check_stores()
+        for store in self.comm._stores:
+            store.check(updating=True)
         plans = [gradients.only_plan() for gradients in self._unsent.values()]
         trips = {plan.trip if isinstance(plan, SpreadPlan) else None for plan in plans}
         trip = trips.pop() if len(trips) == 1 else None

@@ -13,13 +13,14 @@ _ENDED = object()
 
 
 class Background:
-    """Every use of the tables begins with `join`. So the work needs no lock, and sees no update."""
+    """Every use of the tables begins with `join`. So the work needs no lock."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._busy = self._stopping = False
+        self._busy = self._stopping = self._only_moves = False
         self._running: futures.Future[None] | None = None
         self._planned: list[Event] = []
+        self._gate: Event | None = None
         self.chores: Iterator[object] | None = None
         """Work that may stop after any piece, and goes on at the next `resume`."""
 
@@ -38,17 +39,32 @@ class Background:
     def aside(self) -> Iterator[None]:
         """The device may run the block's work beside what the caller gives it next."""
         self.join()
-        with self._lanes[0].entered([self._runtime.event()]):
-            try:
-                yield
-            finally:
-                self._busy, self._planned = True, [self._runtime.event()]
+        self._gate = None
+        try:
+            with self._lanes[0].entered([self._runtime.event()]):
+                try:
+                    yield
+                finally:
+                    self._busy, self._planned = True, [self._runtime.event()]
+        finally:
+            self._only_moves = self._gate is not None
+            if self._gate is not None:
+                self._lanes[0].rejoin(self._gate)
+
+    def begin_moves(self) -> None:
+        """The rest of an `aside` block only moves rows, and the caller's work waits for the start.
+
+        Beside kernels that fill a GPU, a chain of small ones advances by one for each of them, and
+        the moves would come last.
+        """
+        self._gate = self._runtime.event()
 
     def resume(self, urgent: Sequence[Callable[[], None]] = ()) -> None:
         """Has the thread do all of `urgent`, and then chores until the next `join`."""
         if not urgent and (self.chores is None or self._running is not None):
             return
         self._stop()
+        self._only_moves = False
         self._busy, after = True, [*self._planned, self._runtime.event()]
         self._running = self._thread.submit(self._run, after, urgent)
 
@@ -69,9 +85,12 @@ class Background:
             self._running, self._stopping = None, False
             running.result()
 
-    def join(self) -> None:
-        """Waits for the thread's present piece, and puts later work after all that was issued."""
-        if not self._busy:
+    def join(self, moves: bool = True) -> None:
+        """Waits for the thread's present piece, and puts later work after all that was issued.
+
+        An update need not wait for `moves`, which leave the frames of the lookups that stand.
+        """
+        if not self._busy or (self._only_moves and not moves):
             return
         try:
             self._stop()

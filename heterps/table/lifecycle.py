@@ -59,6 +59,7 @@ class PolicedStore(Store):
         self._sweep(range(len(self.tables)), None, stepping=False)
 
     def _sweep(self, tables: range, factor: Tensor | None, stepping: bool) -> None:
+        self.background.join(moves=self.layout.bounded)  # It may free places.
         pinned = self.holds.lists() if self.layout.bounded else []
         stores = self.address, self._waiting_address
         self._moves += 1

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -37,6 +37,13 @@ class Listed(NamedTuple):
     table: int
     keys: Tensor
     rows: Tensor
+
+
+class Staging(NamedTuple):
+    move: Callable[[], None] | None = None
+    """Must come next. It does not wait, and may run beside an update of the latest lookups."""
+    waiting: Callable[[], None] | None = None
+    """Waits for the device or the disk, and may be left out."""
 
 
 class Store(Room):
@@ -79,10 +86,10 @@ class Store(Room):
         others = f" (with {len(self.tables) - 1} more of its kind)" * (len(self.tables) > 1)
         return f"table {self.tables[0].config.name!r}{others}"
 
-    def check(self) -> None:
-        """Raises what stands in the way of using the store."""
+    def check(self, updating: bool = False) -> None:
+        """Raises what stands in the way of using the store, or only of updating located rows."""
         _ = self.arena
-        self.background.join()
+        self.background.join(moves=not updating)
         self.fault.check()
 
     def close(self) -> None:
@@ -159,12 +166,9 @@ class Store(Room):
         """Whether rows that were located in this epoch are still where they were."""
         return True
 
-    def stage(self, distinct: KeyList) -> None:
-        """Brings the keys' rows to the device, if that takes none from the latest lookup."""
-
-    def stages_at_once(self, distinct: KeyList) -> bool:
-        """Whether `stage` would not wait."""
-        return True
+    def stage(self, distinct: KeyList) -> Staging:
+        """Begins to bring the keys' rows to the device, and returns what is left to do."""
+        return Staging()
 
     def locate_now(self, distinct: KeyList, blank: bool = False) -> Rows:
         """For one of a load's `pieces`: it admits all, waits, and leaves no headroom.

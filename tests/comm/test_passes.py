@@ -48,7 +48,6 @@ def test_a_pass_stays_on_the_device_while_other_keys_come_and_go(device, tmp_pat
     assert_same_rows(comm, twin)
 
 
-@pytest.mark.xfail(reason="frames that the index takes lose their pinned rows", strict=True)
 def test_a_pass_stays_on_the_device_while_the_table_grows(device, tmp_path):
     comm = table(device, storage_over("disk", tmp_path, 2**20))
     size = tiers(comm, "rows")["device"] * 2 // 3

@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 from heterps import SparseBatch, TableConfig
+from heterps.backend.cuda import CudaBackend
 
 
 @pytest.fixture(params=["untiered", "host", "host+disk"])
@@ -243,3 +244,26 @@ def test_prefetching_under_ddp(job):
         states.append(model.state_dict())
     assert_same_bits(*states)
     assert below(model.emb, "fetched") > below(model.emb, "hits")
+
+
+@pytest.mark.parametrize("options", [{}, {"max_rows": 4000}, {"admit_after": 2}], ids=str)
+@pytest.mark.parametrize("late", ["moves", "dense work"])
+def test_no_bit_depends_on_which_stream_is_late(gpu, monkeypatch, options, late):
+    swap, backward, aside = CudaBackend._swap, Run.backward, []
+
+    def slow_swap(backend, words):
+        if torch.cuda.current_stream() != torch.cuda.default_stream():
+            aside.append(torch.cuda._sleep(10**7 * (late == "moves")))
+        swap(backend, words)
+
+    def slow_backward(run, out):
+        torch.cuda._sleep(10**7 * (late == "dense work"))
+        backward(run, out)
+
+    twin = Run(gpu, **options).train(range(30))
+    monkeypatch.setattr(CudaBackend, "_swap", slow_swap)
+    monkeypatch.setattr(Run, "backward", slow_backward)
+    run = Run(gpu, heterps.Storage(2**21, 2**26), **options).train(range(30), prefetch=True)
+    run.assert_like(twin)
+    assert len(aside) >= 30
+    assert tiers(run, "fetched")["host"] > 300

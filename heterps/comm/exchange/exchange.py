@@ -86,7 +86,7 @@ class Exchange:
         """Runs a block that needs no peer, and then a roll call. It raises on all ranks or none."""
         call = Call(details)
         with self.refusing(operation):
-            self._background.join()
+            self._background.join(moves=False)
             self._fault.check()
             self._watch.check()
             if not self._capturable and self.backend.runtime.capturing():

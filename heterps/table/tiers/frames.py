@@ -1,5 +1,6 @@
 """A tiered store's frames on the device, and bringing rows into them."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -23,11 +24,13 @@ from heterps.backend.tiers import (
     Reach,
     Use,
 )
+from heterps.errors import CapacityError
 from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import MARKS, Column, RowLayout
 from heterps.table.tiers.budget import Budget
 from heterps.table.tiers.level import SPAN, Level
 from heterps.table.tiers.lower import Lower
+from heterps.table.tiers.row_set import RowSet
 
 _STATES = Column("states", torch.int32, 1)
 
@@ -70,6 +73,8 @@ class Frames:
         self._clock = self.kept_from = _KEPT_LOOKUPS + 1
         self._earlier: deque[int] = deque(maxlen=_KEPT_LOOKUPS)
         self.pinned = self.disk_hits = 0
+        self._pass: RowSet | None = None
+        self._has_lost_pins = False
 
     def upload(self, store: structs.StoreStruct) -> None:
         """After any change of size."""
@@ -133,12 +138,19 @@ class Frames:
         self._earlier.clear()
         self.kept_from = self._clock + 1
 
-    def bring(self, rows: Rows, use: Use, reach: Reach, guard: Guard) -> Rows:
-        """Passes over the rows that are on disk, and does not wait."""
+    def seat(
+        self, rows: Rows, use: Use, reach: Reach, guard: Guard
+    ) -> tuple[Rows, Callable[[], None]]:
+        """The first half of `bring`, and the second."""
         frames = self._backend.ints(rows.keys.bound)
         to = Rows(self._cache, rows.format, rows.keys, frames, rows.numbers, self._clock)
+        return to, self._ferry.seat(rows.numbers, to, use, reach, guard)
+
+    def bring(self, rows: Rows, use: Use, reach: Reach, guard: Guard) -> Rows:
+        """Passes over the rows that are on disk, and does not wait."""
         with uninterrupted():
-            self._ferry.bring(rows.numbers, to, use, reach, guard)
+            to, move = self.seat(rows, use, reach, guard)
+            move()
         return to
 
     def holds_unborn(self, count: int) -> bool:
@@ -164,9 +176,25 @@ class Frames:
                 to.numbers[some] = self.bring(chosen, use, reach, guard).numbers
         return to
 
+    def pin(self, chosen: RowSet, count: int) -> None:
+        """There are that many frames."""
+        self._pass, self.pinned, self._has_lost_pins = chosen, count, False
+        # The rows that are here already are pinned first, so that none makes way for another.
+        for rows in chosen.pieces(SPAN):
+            self.bring(rows, Use.PASS, Reach.FRAMES_ONLY, self.guard(0))
+        for rows in chosen.pieces(SPAN):
+            census = self.census(rows)
+            self.fetch(rows, Use.PASS, census._replace(pinned=census.rows))
+
+    def repin(self) -> None:
+        """Brings back the pass's rows whose frames were given up, if there is room."""
+        if self._has_lost_pins and self._pass is not None and self.pinned <= self.level.size:
+            with contextlib.suppress(CapacityError):
+                self.pin(self._pass, self.pinned)
+
     def unpin(self) -> None:
         self.level.cells(_STATES).bitwise_and_(~PINNED)
-        self.pinned = 0
+        self._pass, self.pinned = None, 0
         self._forget_lookups()  # Their counts left out their pinned rows.
 
     def pass_marks(self) -> None:
@@ -241,6 +269,7 @@ class Frames:
         level, lower = self.level, self.lower
         self._forget_lookups()
         self.pass_marks()
+        self._has_lost_pins = True
         for start in range(size, level.size, SPAN):
             occupied = level.occupied(start, SPAN)
             for frames in occupied.split(lower.berths.size) if len(occupied) else ():

@@ -50,10 +50,10 @@ def share_out(
     """None if the demands cannot be met."""
     parts = _EVEN_SHARE * len(demands)
 
-    def frame_goals(its: Demand) -> list[int]:
+    def frame_goals(its: Demand, holding: bool) -> list[int]:
         even = device_bytes // parts // its.frame_bytes
         ample = min(max(its.wanted * 5 // 4, even), its.capacity)
-        held = 0 if disk else its.framed  # These could go nowhere but to the berths.
+        held = its.framed if holding else 0
         return [its.needed, min(its.wanted, its.capacity), max(ample, held), its.capacity]
 
     def berth_goals(its: Demand, frames: int) -> list[int]:
@@ -62,9 +62,12 @@ def share_out(
             return [1, min(even, max(beyond, its.capacity // 16)), beyond]
         return [max(its.berthed + max(its.framed - frames, 0), its.rows - frames), 0, beyond]
 
-    units = [its.frame_bytes for its in demands]
-    if (frames := _divide(device_bytes, units, list(map(frame_goals, demands)))) is None:
-        return None
-    units = [its.berth_bytes for its in demands]
-    berths = _divide(host_bytes, units, list(map(berth_goals, demands, frames)))
-    return None if berths is None else list(map(Size, frames, berths))
+    # With no disk, and berths that are nearly full, the stores must keep the frames that they use.
+    for holding in (False,) if disk else (False, True):
+        goals = [frame_goals(its, holding) for its in demands]
+        if (frames := _divide(device_bytes, [its.frame_bytes for its in demands], goals)) is None:
+            break
+        goals = list(map(berth_goals, demands, frames))
+        if (berths := _divide(host_bytes, [its.berth_bytes for its in demands], goals)) is not None:
+            return list(map(Size, frames, berths))
+    return None

@@ -1,5 +1,6 @@
 """A store whose index is whole, and whose rows are in frames, in berths or on disk."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -13,7 +14,7 @@ from heterps.errors import CapacityError, StateError
 from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import MARKS, PLACES, Column, RowLayout
 from heterps.table.site import Site
-from heterps.table.store import Listed, Store
+from heterps.table.store import Listed, Staging, Store
 from heterps.table.table import Table
 from heterps.table.tiers.budget import Budget, Need
 from heterps.table.tiers.frames import Frames
@@ -128,6 +129,7 @@ class TieredStore(Store):
 
     def _fetch(self, distinct: Rows, use: Use, insisting: bool = True) -> Rows:
         frames, keys = self.frames, self._count(distinct.keys)
+        frames.repin()
         if self._surely_seats(keys):
             self.wanted = keys
             return frames.bring(distinct, use, Reach.UNBORN_TOO, frames.guard(keys))
@@ -157,6 +159,7 @@ class TieredStore(Store):
             raise
 
     def locate(self, distinct: KeyList, again: bool = False) -> Rows:
+        self.background.join()
         use, size = Use.AGAIN if again else Use.LOOKUP, self.frames.level.size
         keys, rows = self._count(distinct), self.find(distinct)
         if self.waiting:
@@ -184,14 +187,16 @@ class TieredStore(Store):
         except CapacityError:
             return self.frames.copies(rows)
 
-    def stages_at_once(self, distinct: KeyList) -> bool:
-        return not self.backend.runtime.is_host and self.frames.surely_seat(distinct.bound)
+    def stage(self, distinct: KeyList) -> Staging:
+        frames = self.frames
+        if self.backend.runtime.is_host or not frames.surely_seat(distinct.bound):
+            return Staging(waiting=functools.partial(self._stage_slowly, distinct))
+        guard = frames.guard(distinct.bound)
+        _, move = frames.seat(self.find(distinct), Use.AHEAD, Reach.BERTHS_TOO, guard)
+        return Staging(move=move)
 
-    def stage(self, distinct: KeyList) -> None:
+    def _stage_slowly(self, distinct: KeyList) -> None:
         frames, rows = self.frames, self.find(distinct)
-        if self.stages_at_once(distinct):
-            frames.bring(rows, Use.AHEAD, Reach.BERTHS_TOO, frames.guard(distinct.bound))
-            return
         census = frames.census(rows)
         if frames.keeps_latest(census.rows - census.pinned):
             frames.fetch(rows, Use.AHEAD, census)

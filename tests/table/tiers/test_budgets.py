@@ -52,10 +52,7 @@ def test_two_models_share_one_storage(device, tmp_path, lower):
     second.train(range(6, 9)).assert_like(twin.train(range(6, 9)))
 
 
-KEEPS_ITS_FRAMES = pytest.mark.xfail(reason="with no disk, a store keeps its frames", strict=True)
-
-
-@pytest.mark.parametrize("lower", [pytest.param("host", marks=KEEPS_ITS_FRAMES), "host+disk"])
+@pytest.mark.parametrize("lower", ["host", "host+disk"])
 def test_a_later_model_gets_its_share_of_the_device(device, tmp_path, lower):
     storage = storage_over(lower, tmp_path, 2**21)
     first, second = (tiers(its, "rows") for its in [table(device, storage) for _ in range(2)])
