@@ -19,6 +19,9 @@ from heterps.table.tiers.budget import Tier
 _LOADS, _TIERED_LOADS = (2 / 3, 2 / 5), (4 / 5, 3 / 5)
 _LEAST_SLOTS = 64
 
+# Where a budget allows no more, it starts at this share of its highest load.
+_TIGHT_SHARE = 15 / 16
+
 # The host gives up an old index this many slots at a time, as it fills the new one in order.
 _REHASH_SLOTS = 2**17
 
@@ -86,20 +89,21 @@ class Arena:
         self.columns.resize(capacity)
         self.capacity = capacity
 
-    def slots_for(self, rows: int, erasing: int = 0) -> int:
-        return int(
-            max(rows / self._fresh_load, (rows + erasing + 1) / self._max_load, _LEAST_SLOTS)
-        )
+    def slots_for(self, rows: int, erasing: int = 0, tight: bool = False) -> int:
+        load = self._max_load * _TIGHT_SHARE if tight else self._fresh_load
+        return int(max(rows / load, (rows + erasing + 1) / self._max_load, _LEAST_SLOTS))
 
-    def bytes_during(self, capacity: int, slots: int | None) -> int:
+    def bytes_during(self, capacity: int, slots: int | None, tight: bool) -> int:
         """The most that it takes while it grows, and perhaps rebuilds its index with `slots`."""
         indexes = self.index.size, SLOT_BYTES * (slots or 0)
-        both = max(indexes) if self._backend.runtime.is_host else sum(indexes)
+        both = max(indexes) if tight or self._backend.runtime.is_host else sum(indexes)
         return capacity * self.columns.row_bytes + both
 
-    def rebuild_index(self, slots: int) -> None:
+    def rebuild_index(self, slots: int, tight: bool = False) -> None:
         """Moves the keys to a new index, leaving erased slots behind."""
         runtime, index = self._backend.runtime, self._region(self.tier)
+        if tight and not runtime.is_host:  # The old one waits in host memory.
+            self.index = copied(self.index, functools.partial(runtime.region, on_host=True))
         index.resize(SLOT_BYTES * slots)
         if not runtime.is_host:
             index.view().zero_()

@@ -2,6 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +25,13 @@ _SPARE_SHARE = 32
 
 # The arena grows in place, so a small margin is enough to make growth rare.
 _GROWTH_MARGIN = 1 / 8
+
+
+class _Growth(NamedTuple):
+    rows: int
+    capacity: int
+    tight: bool = False
+    """The index gets no more slots than it must, and is not on the device twice."""
 
 
 def count_missing(rows: Rows) -> int:
@@ -141,11 +149,16 @@ class Room(ABC):
             )
         self._wait()
         try:
-            try:
-                wanted = min(max(rows + spare, self._kept), structs.MAX_ROWS)
-                self._grow(rows, wanted, erasing, min(self._roomy(wanted), structs.MAX_ROWS))
-            except MemoryError:
-                self._grow(rows, rows, erasing, rows)
+            wanted = min(max(rows + spare, self._kept), structs.MAX_ROWS)
+            attempts = [
+                _Growth(wanted, min(self._roomy(wanted), structs.MAX_ROWS)),
+                _Growth(rows, rows),
+                *[_Growth(rows, rows, tight=True)] * (self.budget is not None),
+            ]
+            for attempt in attempts[:-1]:
+                with contextlib.suppress(MemoryError):
+                    return self._grow(attempt, rows, erasing)
+            self._grow(attempts[-1], rows, erasing)
         except MemoryError as error:
             if isinstance(error, CapacityError):
                 raise
@@ -167,22 +180,22 @@ class Room(ABC):
         final = self._most_rows + self._largest_batch + self._spare(self._largest_batch)
         return final if rows <= final else capacity
 
-    def _grow(self, needed: int, rows: int, erasing: int, capacity: int) -> None:
+    def _grow(self, growth: _Growth, needed: int, erasing: int) -> None:
         """Raises MemoryError unchanged, so that a smaller attempt has all the memory."""
-        arena, before = self.arena, self.arena.capacity
+        arena, before, (rows, capacity, tight) = self.arena, self.arena.capacity, growth
         slots = None
         if rows + erasing > arena.usable_slots - self._gauge.erased:
-            slots = arena.slots_for(rows, erasing)
+            slots = arena.slots_for(rows, erasing, tight)
             self.collect_removals()
         capacity = capacity if rows > before else before
-        peak = arena.bytes_during(capacity, slots)
+        peak = arena.bytes_during(capacity, slots, tight)
         if self.budget is not None:
             self.budget.arrange({self: Need(0, needed, capacity, peak)})
         try:
             if rows > before:
                 arena.grow(capacity)
             if slots is not None:
-                arena.rebuild_index(slots)
+                arena.rebuild_index(slots, tight)
                 self._counts[1].zero_()
                 self.rehashes += 1
         except MemoryError:

@@ -84,13 +84,6 @@ class Disk:
 
     # Reading.
 
-    def _read(self, offsets: Tensor, entries: Tensor, to: Tensor) -> None:
-        buffers = _aligned(min(_READERS, len(offsets)), self._read_bytes)
-        try:
-            read_records(self._descriptor, offsets, entries, to, buffers)
-        except OSError as error:
-            raise self._damaged(error.strerror) from error
-
     def _damaged(self, reason: str | None) -> BackendError:
         return BackendError(
             f"{self._path} cannot be read: {reason}; check the disk, and load a checkpoint"
@@ -106,7 +99,30 @@ class Disk:
         addresses, order = _as_place(places.long()).sort()
         segments, within = addresses // self.segment_rows, addresses % self.segment_rows
         starts = segments * self._segment_bytes + 4 * self.segment_rows
-        self._read(starts + within * self._record_bytes, entries[order], to)
+        offsets = starts + within * self._record_bytes
+        buffers = _aligned(min(_READERS, len(offsets)), self._read_bytes)
+        try:
+            read_records(self._descriptor, offsets, entries[order], to, buffers)
+        except OSError as error:
+            raise self._damaged(error.strerror) from error
+
+    def _read_segments(self, segments: Numbers) -> Tensor:
+        buffer = _aligned(len(segments), self._segment_bytes)
+        try:
+            self._transfer(os.preadv, buffer, segments)
+        except OSError as error:
+            raise self._damaged(error.strerror) from error
+        return buffer
+
+    def _transfer(self, move: Callable[..., int], buffer: Tensor, segments: Numbers) -> None:
+        """Neighbouring segments go in one call."""
+        memory = buffer.numpy()
+        for run in _runs(segments):
+            data, offset = memory[run].reshape(-1).data, int(segments[run][0]) * self._segment_bytes
+            while data:
+                if not (moved := move(self._descriptor, [data], offset)):
+                    raise OSError(errno.ENODATA, os.strerror(errno.ENODATA))
+                data, offset = data[moved:], offset + moved
 
     def forget(self, places: Tensor) -> None:
         """Their rows have been given other places."""
@@ -143,12 +159,7 @@ class Disk:
         for to, some in zip(slots, chosen.split(each), strict=True):
             torch.index_select(records, 0, some, out=to[: len(some)])
         try:
-            for run in _runs(segments):
-                data = buffer[run].view(-1).numpy().data
-                offset = int(segments[run][0]) * self._segment_bytes
-                while data:
-                    written = os.pwrite(self._descriptor, data, offset)
-                    data, offset = data[written:], offset + written
+            self._transfer(os.pwritev, buffer, segments)
         except OSError as error:
             raise self._full(error) from error
         places = self._places()
@@ -172,7 +183,7 @@ class Disk:
         return int(_MOST_SIZE * full) + _LEAST_SEGMENTS
 
     def _allocate(self, count: int) -> Numbers:
-        """One more is always left empty, so that a full disk can still be repacked."""
+        """At least one more is left empty, so that a full disk can still be repacked."""
         self._check_length()
         self._recount()
         while (short := count + 1 - len(self._empty())) > 0:
@@ -181,11 +192,19 @@ class Disk:
                     self._lengthen(len(self._live) + short)
                     continue
                 except OSError as error:
-                    dead = len(self._live) - self._live.sum() / self.segment_rows
-                    if dead < max(count + 2, _LEAST_DEAD * len(self._live)):
+                    if self._dead() < max(count + 2, _LEAST_DEAD * len(self._live)):
                         raise self._full(error) from error
             self._repack(self._emptiest())
+        # A repacking moves only as much as the empty segments take, so some are kept for it.
+        grown = len(self._live) + count > self._allowed(0)
+        ample = count + min(self._batch // 2, self._dead() / 4) if grown else 0
+        while len(self._empty()) < ample and len(emptiest := self._emptiest()) > 1:
+            self._repack(emptiest)
         return self._empty()[:count]
+
+    def _dead(self) -> float:
+        """In segments."""
+        return len(self._live) - int(self._live.sum()) / self.segment_rows
 
     def _lengthen(self, segments: int) -> None:
         size = segments * self._segment_bytes
@@ -201,16 +220,18 @@ class Disk:
         self._live = np.pad(self._live, (0, segments - len(self._live)))
 
     def _emptiest(self) -> Numbers:
-        partial = np.flatnonzero((self._live > 0) & (self._live < self.segment_rows))
-        return partial[np.argsort(self._live[partial], kind="stable")[: self._batch]]
+        """Those whose records the empty segments can take, and one more."""
+        live = self._live
+        partial = np.flatnonzero((live > 0) & (live < self.segment_rows))
+        if len(partial) > self._batch:
+            partial = partial[np.argpartition(live[partial], self._batch)[: self._batch]]
+        partial = partial[np.argsort(live[partial], kind="stable")]
+        room = len(self._empty()) * self.segment_rows
+        return partial[: np.searchsorted(live[partial].cumsum(), room) + 1]
 
     def _repack(self, segments: Numbers) -> None:
         """Moves their live records, in order, to as many of the lowest empty segments as exist."""
-        # The file is read as pieces of a block, which then join into long reads.
-        buffer, blocks = _aligned(len(segments), self._segment_bytes), self._segment_bytes // _BLOCK
-        numbers = torch.from_numpy(segments[:, None] * blocks + np.arange(blocks)).view(-1)
-        offsets, entries = (numbers * _BLOCK).sort()
-        self._read(offsets, entries, buffer.view(-1, _BLOCK))
+        buffer = self._read_segments(segments)
         rows, records = (part.flatten(0, 1) for part in self._parts(buffer))
         places, old = self._places(), _as_place(self._addresses(segments))
         live = (rows != VACANT) & (places[rows.clamp(min=0).to(places.device)].cpu() == old)

@@ -13,8 +13,8 @@ from heterps.table.tiers.budget import Budget
 from heterps.table.tiers.disk import Disk
 from heterps.table.tiers.level import SPAN, Level
 
-# Rows leave for the disk a segment at a time, so one is at most this share of the host's budget.
-_SEGMENT_SHARE = 64
+# Rows leave for the disk a segment at a time, so one is at most this share of the host's memory.
+_SEGMENT_SHARE = 32
 
 
 class Lower:

@@ -144,7 +144,7 @@ def test_forked_workers_do_no_harm(device, tmp_path):
 
 
 @with_a_disk
-@pytest.mark.parametrize("call", ["posix_fallocate", "pwrite"])
+@pytest.mark.parametrize("call", ["posix_fallocate", "pwritev"])
 def test_a_full_disk_makes_no_rows_and_loses_none(device, tmp_path, monkeypatch, lower, call):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -182,7 +182,7 @@ def test_a_truncated_file_is_named(device, tmp_path):
 @with_a_disk
 @pytest.mark.parametrize(
     ("owner", "call"),
-    [(os, "pwrite"), (Disk, "append"), (Disk, "forget"), (Level, "release"), (Level, "shrink")],
+    [(os, "pwritev"), (Disk, "append"), (Disk, "forget"), (Level, "release"), (Level, "shrink")],
     ids=lambda its: getattr(its, "__name__", its),
 )
 def test_ctrl_c_in_the_middle_of_a_move_loses_nothing(
