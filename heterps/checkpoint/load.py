@@ -14,7 +14,7 @@ from heterps.checkpoint.folder import PathLike
 from heterps.checkpoint.inflow import REMOVALS, Inflow
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.subject import Model, Subject
-from heterps.errors import CheckpointError, StateError
+from heterps.errors import CapacityError, CheckpointError, StateError
 from heterps.table.store import Store
 
 
@@ -40,6 +40,7 @@ def load(
             tables = _Tables(subject, checkpoint, strict)
             restores = _dense_restores(subject, checkpoint, optimizer, strict)
             extra = checkpoint.extra(subject.rank, subject.world_size)
+        stack.callback(tables.free_room)
         tables.load()
         with subject.together():
             for restore in restores:
@@ -110,7 +111,7 @@ class _Tables:
         except BaseException as error:
             if at_once:
                 self._clear()
-            elif isinstance(error, CheckpointError):  # That would promise an unchanged model.
+            elif isinstance(error, CheckpointError | CapacityError):  # They promise no change.
                 raise StateError(
                     f"the tables hold only a part of {self._checkpoint.path}, and must be loaded "
                     f"again from a full checkpoint. It passed its check, but then: {error}"
@@ -174,7 +175,12 @@ class _Tables:
                 final = {inflow.index: inflow.final_rows(side) for inflow in inflows}
                 cleared = [inflow.index for inflow in inflows if inflow.saved.whole]
                 removals = sum(its.removals(side) for its in inflows if not its.saved.whole)
-                side.make_way(final, cleared, removals)
+                side.awaited = side.make_way(final, cleared, removals)
+
+    def free_room(self) -> None:
+        for store in self._by_store:
+            for side in store.sides:
+                side.awaited = 0
 
     def _clear(self) -> None:
         for inflow in self._inflows:  # A load that is cut short must not pass for a checkpoint.

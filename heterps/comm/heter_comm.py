@@ -230,7 +230,8 @@ class HeterComm:
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
         with self._together("shrink()"):
-            self._check_stores()
+            for store in self._stores:
+                ctr.prepare(store)
         for store in self._stores:
             ctr.shrink(store)
             store.sweep()
@@ -238,7 +239,8 @@ class HeterComm:
     def end_day(self) -> None:
         """Adds a day to the `unseen_days` of each Ctr row."""
         with self._together("end_day()"):
-            self._check_stores()
+            for store in self._stores:
+                ctr.prepare(store)
         for store in self._stores:
             ctr.end_day(store)
 

@@ -7,6 +7,7 @@ they are not, and whatever it is multiplied by, they are multiplied by when appl
 
 import itertools
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -39,6 +40,8 @@ class Ledger:
         self._norm: Tensor | None = None
         self._gradients: dict[Store, Gradients] = {}
         self._held: list[Located] = []
+        self.targets: Sequence[Located] = ()
+        """What `apply` will update, once `prepare` has returned."""
         self.module_numbers = itertools.count()
         self._samples: dict[int, dict[int, int]] = {}
         self._capturing = comm._backend.runtime.capturing
@@ -100,7 +103,7 @@ class Ledger:
             gradients.compact()
 
     def discard(self) -> None:
-        self._gradients = {}
+        self._gradients, self.targets = {}, ()
         self._samples.clear()
         while self._held:
             self._held.pop().release()
@@ -149,7 +152,8 @@ class Ledger:
             factor = torch.where(skip.to(self.comm.device), torch.nan, usual).float()
         for store in self._gradients:
             store.check(updating=True)
-        prepare_updates([gradients.target(factor) for gradients in self._gradients.values()])
+        self.targets = [gradients.target(factor) for gradients in self._gradients.values()]
+        prepare_updates(self.targets)
         return factor
 
     def apply(self, factor: Tensor | None) -> None:

@@ -14,6 +14,7 @@ from heterps.nn.rates import Group, TableGroups
 from heterps.nn.stand_in import StandIn
 from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
+from heterps.table.plan import locate_together
 
 
 def _stand_ins(model: torch.nn.Module) -> list[StandIn]:
@@ -60,6 +61,12 @@ class Optimizer(torch.optim.Optimizer):
         _check_dense(dense)
         stand_ins = _stand_ins(model)
         self._ledgers = [stand_in.ledger for stand_in in stand_ins]
+        budgets = [ledger.comm._site.budget for ledger in self._ledgers]
+        self._sharing = [
+            ledger
+            for ledger, budget in zip(self._ledgers, budgets, strict=True)
+            if budget is not None and budgets.count(budget) > 1
+        ]
         self._tables = [TableGroups(stand_in) for stand_in in stand_ins]
         self._table_groups = [group for tables in self._tables for group in tables.groups]
         self._skip: tuple[Tensor, list[int]] | None = None
@@ -147,6 +154,10 @@ class Optimizer(torch.optim.Optimizer):
         for tables in self._tables:
             tables.synchronize()
         factors = [ledger.prepare(skip) for ledger in self._ledgers]
+        if self._sharing:  # One's preparation may have taken the frames of another's rows.
+            spread = max(self._sharing, key=lambda ledger: ledger.comm._place[1])
+            with spread.comm._together("step()"):
+                locate_together([target for its in self._sharing for target in its.targets])
         for ledger, factor in zip(self._ledgers, factors, strict=True):
             ledger.apply(factor)
         # It comes second, since it may write to a .grad that shares memory with a recorded one.

@@ -76,6 +76,7 @@ class SpreadLedger(Ledger):
     def prepare(self, skip: Tensor | None) -> Tensor | None:
         self._collect(stepping=True, plain=skip is None)
         if not self._gradients:
+            self.targets = self._direct.targets if self._direct else ()
             return None
         with self._exchange.together("step()"):  # A table may fail to grow.
             return super().prepare(skip)

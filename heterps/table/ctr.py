@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend.operands import Listing, Rows
+from heterps.errors import CapacityError, StateError
 from heterps.table.layout import CHANGED, CLICKS, MARKS
 from heterps.table.rules import DELTA_SCORE, UNSEEN_DAYS, Ctr
 from heterps.table.store import Listed, Store
@@ -13,7 +14,7 @@ from heterps.table.store import Listed, Store
 
 def _rows(store: Store, only: int | None = None) -> Iterator[tuple[Ctr, Listed]]:
     """Those of one table, or else of all that are not frozen."""
-    store.check()
+    prepare(store)
     if not store.layout.counts_clicks:
         return
     for listed in store.scan(Listing.EVERY_ROW, only):
@@ -25,10 +26,23 @@ def _rows(store: Store, only: int | None = None) -> Iterator[tuple[Ctr, Listed]]
 
 def _changing(store: Store, listed: Listed) -> Iterator[tuple[Rows, Tensor]]:
     """Marks the rows as changed, and gives them in pieces, each with the column of rule state."""
-    for rows in store.visit(listed):
-        marks, numbers = store.cells(rows, MARKS)
-        marks[numbers, CHANGED] = True
-        yield rows, store.cells(rows, store.layout.column("row_state"))[0]
+    try:
+        for rows in store.visit(listed):
+            marks, numbers = store.cells(rows, MARKS)
+            marks[numbers, CHANGED] = True
+            yield rows, store.cells(rows, store.layout.column("row_state"))[0]
+    except CapacityError as error:
+        raise StateError(
+            "the call has changed only some of the Ctr rows, and another would change those "
+            f"twice; load a checkpoint. It had room at first, but then: {error}"
+        ) from error
+
+
+def prepare(store: Store) -> None:
+    """Raises what could stop a change to all rows halfway."""
+    store.check()
+    if store.layout.counts_clicks:
+        store.prepare_visits()
 
 
 def end_day(store: Store) -> None:

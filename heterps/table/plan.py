@@ -24,8 +24,9 @@ from heterps.backend.operands import (
     Tally,
 )
 from heterps.backend.structs import Feature
-from heterps.errors import CapacityError
+from heterps.errors import StateError
 from heterps.table.store import Store
+from heterps.table.tiers.store import fit_together
 
 
 class Mode(enum.Enum):
@@ -93,15 +94,13 @@ class Located:
 
 
 def locate_together(targets: Sequence[Located]) -> list[Rows]:
-    """Under a budget, one store may take the memory in which another has just located its rows."""
+    """Under a budget, one store may take the frames in which another has just located its rows."""
     for _ in range(3):
         found = [target.current_rows() for target in targets]
         if all(target.stands for target in targets):
             return found
-    raise CapacityError(
-        f"the rows of one batch do not fit on the device at once, under {targets[0].store.budget}. "
-        "The tables' rows are intact; use a smaller batch, or raise device_bytes"
-    )
+        fit_together({target.store: rows for target, rows in zip(targets, found, strict=True)})
+    raise StateError("the tables' rows moved each time that they were located; call it again")
 
 
 def prepare_updates(targets: Sequence[Located]) -> None:

@@ -51,6 +51,9 @@ class Store(Room):
 
     ROWS, STEPS, DROPPED, EVICTED = range(len(TableCounts._fields))
 
+    awaited = 0
+    """During a load, the rows whose room a budget must not give to other stores."""
+
     waiting: "Store | None" = None
     """The counts of keys that are not yet admitted."""
 
@@ -194,6 +197,9 @@ class Store(Room):
         """Parts whose rows fit on the device at once."""
         yield slice(None), distinct
 
+    def prepare_visits(self) -> None:
+        """Makes the room that visiting every row will need."""
+
     def visit(self, listed: Listed) -> Iterator[Rows]:
         """The rows, in pieces whose `cells` may be written."""
         yield Rows(self.address, self.format, self.key_list(listed.table, listed.keys), listed.rows)
@@ -268,13 +274,15 @@ class Store(Room):
         counts = self.counts()
         return sum(counts[table].rows for table in tables)
 
-    def make_way(
-        self, final: Mapping[int, int], cleared: Collection[int], erasing: int = 0
-    ) -> None:
-        """Makes room for tables to end with this many rows, after clearing some and erasing."""
+    def make_way(self, final: Mapping[int, int], cleared: Collection[int], erasing: int = 0) -> int:
+        """Makes room for tables to end with this many rows, after clearing some and erasing.
+
+        Returns how many the store will then have.
+        """
         rows, going = self.rows(), self.rows_of(cleared)
         erasing += going if going < rows else 0
-        self.reserve(rows - self.rows_of(final) + sum(final.values()), erasing=erasing)
+        self.reserve(total := rows - self.rows_of(final) + sum(final.values()), erasing=erasing)
+        return total
 
     def promise(self, table: int, rows: int) -> None:
         """Makes room for one table to reach `rows`, besides what the others were promised."""

@@ -11,8 +11,10 @@ pytestmark = pytest.mark.usefixtures("threads")
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
-    for name in ("step._FILLING_STEPS", "step._STEPS", "disk._STEPS", "large._STEPS"):
-        monkeypatch.setattr(f"heterps.bench.tiers.{name}", 8)
+    for part in ("step", "disk", "large"):
+        monkeypatch.setattr(f"heterps.bench.tiers.{part}._STEPS", 8)
+    for part in ("step", "disk"):
+        monkeypatch.setattr(f"heterps.bench.tiers.{part}._FILLING_STEPS", 8)
 
     def run(options):
         report = invoke(f"bench tiers {options} --disk {tmp_path} --threads 1 --json")

@@ -15,11 +15,11 @@ import heterps
 from heterps.backend.cpu import read_records
 from heterps.bench.tiers.filled import ROW_BYTES, Filled
 
-ROWS = 2**22
+ROWS = 2**20
 _MEMORY_SHARE, _BATCH_SHARE = 8, 256
-_STEPS, _TURNS = 100, 4
+_FILLING_STEPS, _STEPS, _TURNS = 140, 100, 4
 _THREADS = (16, 64, 128)
-_BLOCK, _READS_SHARE = 4096, 128
+_BLOCK, _READS_SHARE = 4096, 64
 _TARGET = 0.5
 
 
@@ -83,16 +83,16 @@ def measure(rows: int, folder: Path, device: torch.device) -> DiskResult:
     table = Filled(device, heterps.Storage(memory, disk=folder))
     table.build(rows)
     generator = torch.Generator(device).manual_seed(0)
-    shape = 2 * _STEPS, rows // _BATCH_SHARE
+    shape = _FILLING_STEPS + _STEPS, rows // _BATCH_SHARE
     batches = list(torch.randint(rows, shape, generator=generator, device=device))
-    table.train(batches[:_STEPS])  # Then the file is near the size at which it is repacked.
+    table.train(batches[:_FILLING_STEPS])  # Then the file has the size at which it is repacked.
 
     (file,), rates, seconds = folder.glob("*/*"), [], 0.0
     before = table.tiers()["disk"]["fetched"]
     for turn in range(_TURNS):  # A disk's rate may drift, so the two take turns.
         rates.append(_read_rates(file, rows // _READS_SHARE))
         start = time.perf_counter()
-        table.train(batches[_STEPS + _STEPS * turn // _TURNS :][: _STEPS // _TURNS])
+        table.train(batches[_FILLING_STEPS + _STEPS * turn // _TURNS :][: _STEPS // _TURNS])
         seconds += time.perf_counter() - start
     disk = table.tiers()["disk"]
     table.check(rows, batches)

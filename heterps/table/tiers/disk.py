@@ -6,7 +6,6 @@ place names it, so memory holds nothing more for it than that place.
 
 import contextlib
 import errno
-import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -43,11 +42,6 @@ def _as_place(address: Tensor) -> Tensor:
     return UNBORN - 1 - address
 
 
-def _aligned(count: int, size: int) -> Tensor:
-    pages = mmap.mmap(-1, count * size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(pages, dtype=torch.uint8).view(count, size)
-
-
 def _runs(segments: Numbers) -> list[slice]:
     ends = [*np.flatnonzero(np.diff(segments) != 1) + 1, len(segments)]
     return list(map(slice, [0, *ends], ends))
@@ -75,6 +69,7 @@ class Disk:
         self._live: Numbers = np.zeros(0, np.int64)
         """For each segment. It may count erased rows, which only the device has seen go."""
         self.fetched = self.written = 0
+        self._buffers = folder.buffers
         self._path, self._descriptor = folder.new_file()
         self.close = weakref.finalize(self, _close, self._path, self._descriptor, os.getpid())
 
@@ -97,22 +92,12 @@ class Disk:
     def read(self, places: Tensor, entries: Tensor, to: Tensor) -> None:
         """to[entries[i]] = the record at places[i]. All are on the host."""
         addresses, order = _as_place(places.long()).sort()
-        segments, within = addresses // self.segment_rows, addresses % self.segment_rows
-        starts = segments * self._segment_bytes + 4 * self.segment_rows
-        offsets = starts + within * self._record_bytes
-        buffers = _aligned(min(_READERS, len(offsets)), self._read_bytes)
+        offsets = self._offsets(addresses)
         try:
-            read_records(self._descriptor, offsets, entries[order], to, buffers)
+            with self._buffers.lent(min(_READERS, len(offsets)), self._read_bytes) as buffers:
+                read_records(self._descriptor, offsets, entries[order], to, buffers)
         except OSError as error:
             raise self._damaged(error.strerror) from error
-
-    def _read_segments(self, segments: Numbers) -> Tensor:
-        buffer = _aligned(len(segments), self._segment_bytes)
-        try:
-            self._transfer(os.preadv, buffer, segments)
-        except OSError as error:
-            raise self._damaged(error.strerror) from error
-        return buffer
 
     def _transfer(self, move: Callable[..., int], buffer: Tensor, segments: Numbers) -> None:
         """Neighbouring segments go in one call."""
@@ -141,27 +126,29 @@ class Disk:
         self._rows += len(rows)
         self.written += len(rows)
 
-    def _parts(self, segments: Tensor) -> tuple[Tensor, Tensor]:
-        """Their row numbers and their records."""
-        count = self.segment_rows
-        records = segments[:, 4 * count : (4 + self._record_bytes) * count]
-        return segments[:, : 4 * count].view(torch.int32), records.unflatten(1, (count, -1))
+    def _numbers(self, segments: Tensor) -> Tensor:
+        return segments[:, : 4 * self.segment_rows].view(torch.int32)
+
+    def _offsets(self, addresses: Tensor) -> Tensor:
+        segments, within = addresses // self.segment_rows, addresses % self.segment_rows
+        return segments * self._segment_bytes + 4 * self.segment_rows + within * self._record_bytes
 
     def _addresses(self, segments: Numbers) -> Tensor:
         within = np.arange(self.segment_rows)
         return torch.from_numpy(segments[:, None] * self.segment_rows + within).view(-1)
 
     def _write(self, segments: Numbers, rows: Tensor, records: Tensor, chosen: Tensor) -> None:
-        buffer, each = _aligned(len(segments), self._segment_bytes), self.segment_rows
-        numbers, slots = self._parts(buffer)
-        padded = torch.nn.functional.pad(rows, (0, numbers.numel() - len(rows)), value=VACANT)
-        numbers.copy_(padded.view(-1, each))
-        for to, some in zip(slots, chosen.split(each), strict=True):
-            torch.index_select(records, 0, some, out=to[: len(some)])
-        try:
-            self._transfer(os.pwritev, buffer, segments)
-        except OSError as error:
-            raise self._full(error) from error
+        each = self.segment_rows
+        numbers = torch.nn.functional.pad(rows, (0, -len(rows) % each), value=VACANT).view(-1, each)
+        with self._buffers.lent(len(segments), self._segment_bytes) as buffer:
+            self._numbers(buffer).copy_(numbers)
+            for segment, some in zip(buffer[:, 4 * each :], chosen.split(each), strict=True):
+                to = segment[: len(some) * self._record_bytes].view(len(some), -1)
+                torch.index_select(records, 0, some, out=to)
+            try:
+                self._transfer(os.pwritev, buffer, segments)
+            except OSError as error:
+                raise self._full(error) from error
         places = self._places()
         new = _as_place(self._addresses(segments)[: len(rows)])
         places[rows.to(places.device)] = new.to(places)
@@ -202,6 +189,17 @@ class Disk:
             self._repack(emptiest)
         return self._empty()[:count]
 
+    def reserve(self, more: int) -> None:
+        """Afterwards, its rows and that many more can be written again and again."""
+        self._check_length()
+        self._recount()
+        full = (int(self._live.sum()) + more) / self.segment_rows
+        if (segments := int(full / (1 - _LEAST_DEAD)) + self._batch + 3) > len(self._live):
+            try:
+                self._lengthen(segments)
+            except OSError as error:
+                raise self._full(error) from error
+
     def _dead(self) -> float:
         """In segments."""
         return len(self._live) - int(self._live.sum()) / self.segment_rows
@@ -231,16 +229,21 @@ class Disk:
 
     def _repack(self, segments: Numbers) -> None:
         """Moves their live records, in order, to as many of the lowest empty segments as exist."""
-        buffer = self._read_segments(segments)
-        rows, records = (part.flatten(0, 1) for part in self._parts(buffer))
-        places, old = self._places(), _as_place(self._addresses(segments))
-        live = (rows != VACANT) & (places[rows.clamp(min=0).to(places.device)].cpu() == old)
-        self._live[segments] = live.view(len(segments), -1).sum(1).numpy()
-        empty = self._empty()
-        if len(chosen := live.nonzero()[: len(empty) * self.segment_rows, 0]):
-            into = empty[: ceil_div(len(chosen), self.segment_rows)]
-            self._write(into, rows[chosen], records, chosen)
-            self._drop(old[chosen])
+        with self._buffers.lent(len(segments), self._segment_bytes) as buffer:
+            try:
+                self._transfer(os.preadv, buffer, segments)
+            except OSError as error:
+                raise self._damaged(error.strerror) from error
+            rows, places = self._numbers(buffer).flatten(), self._places()
+            old = _as_place(self._addresses(segments))
+            live = (rows != VACANT) & (places[rows.clamp(min=0).to(places.device)].cpu() == old)
+            self._live[segments] = live.view(len(segments), -1).sum(1).numpy()
+            empty = self._empty()
+            if len(chosen := live.nonzero()[: len(empty) * self.segment_rows, 0]):
+                into = empty[: ceil_div(len(chosen), self.segment_rows)]
+                from_each_byte = buffer.view(-1).unfold(0, self._record_bytes, 1)
+                self._write(into, rows[chosen], from_each_byte, self._offsets(chosen))
+                self._drop(old[chosen])
 
     def _recount(self) -> None:
         """Once an eighth of the records that it counts have been erased."""

@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 
 from heterps.errors import StateError
+from heterps.table.tiers.buffers import Buffers
 
 _FILES = "rows-*.heterps"
 
@@ -40,6 +41,7 @@ class Folder:
 
     def __init__(self, disk: Path, rank: int) -> None:
         self.path, self._numbers = disk / f"rank{rank}", itertools.count()
+        self.buffers = Buffers()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = self._hold(disk)

@@ -43,6 +43,7 @@ class Census(NamedTuple):
     """Where some distinct rows are. The tensors list items."""
 
     rows: int
+    framed: int
     pinned: int
     unborn: Tensor
     on_disk: Tensor
@@ -74,7 +75,7 @@ class Frames:
         self._earlier: deque[int] = deque(maxlen=_KEPT_LOOKUPS)
         self.pinned = self.disk_hits = 0
         self._pass: RowSet | None = None
-        self._has_lost_pins = False
+        self._has_lost_pins = self._was_crowded = False
 
     def upload(self, store: structs.StoreStruct) -> None:
         """After any change of size."""
@@ -110,7 +111,22 @@ class Frames:
         on_disk = (places < UNBORN).nonzero()[:, 0]
         on_disk = items[on_disk[places[on_disk].argsort(descending=True)]]
         pinned = int(pins.count_nonzero())
-        return Census(len(items), pinned, items[places == UNBORN], on_disk)
+        return Census(len(items), len(frames), pinned, items[places == UNBORN], on_disk)
+
+    def count_hits(self, census: Census) -> None:
+        """For a lookup that brings nothing."""
+        below = census.rows - census.framed - len(census.unborn)
+        self.counts[Count.FRAME_HITS] += census.framed
+        self.counts[Count.BERTH_HITS] += below - len(census.on_disk)
+        self.disk_hits += len(census.on_disk)
+
+    def first_crowding(self, census: Census) -> int:
+        """The frames that the pass and these rows need, the first time that there are too few."""
+        needed = self.pinned + (census.rows - census.pinned) * 5 // 4
+        if self._was_crowded or self.pinned + census.rows - census.pinned <= self.level.size:
+            return 0
+        self._was_crowded = True
+        return needed
 
     def keeps_latest(self, rows: int) -> bool:
         """Whether that many more can be brought, and leave the latest lookup's and the pass's."""
@@ -194,7 +210,7 @@ class Frames:
 
     def unpin(self) -> None:
         self.level.cells(_STATES).bitwise_and_(~PINNED)
-        self._pass, self.pinned = None, 0
+        self._pass, self.pinned, self._was_crowded = None, 0, False
         self._forget_lookups()  # Their counts left out their pinned rows.
 
     def pass_marks(self) -> None:

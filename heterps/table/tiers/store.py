@@ -1,5 +1,6 @@
 """A store whose index is whole, and whose rows are in frames, in berths or on disk."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ from heterps.table.layout import MARKS, PLACES, Column, RowLayout
 from heterps.table.site import Site
 from heterps.table.store import Listed, Staging, Store
 from heterps.table.table import Table
-from heterps.table.tiers.budget import Budget, Need
+from heterps.table.tiers.budget import Budget, Need, Tenant
 from heterps.table.tiers.frames import Frames
 from heterps.table.tiers.shares import Demand
 from heterps.table.tiers.usage import Usage
@@ -71,9 +72,9 @@ class TieredStore(Store):
         return Demand(
             frames.level.columns.row_bytes,
             frames.lower.berths.columns.row_bytes,
-            max(need.capacity, self.arena.capacity),
-            max(need.rows, framed + berthed + on_disk),
-            need.frames,
+            capacity := max(need.capacity, self.arena.capacity),
+            max(need.rows, self.awaited, self._kept, framed + berthed + on_disk),
+            max(need.frames, min(capacity, 1)),
             self.wanted + frames.pinned,
             framed,
             berthed,
@@ -94,16 +95,9 @@ class TieredStore(Store):
             self._upload_struct()
 
     def _insist(self, frames: int, rows: int = 0) -> None:
-        try:
+        needs = f"{self._names()} needs {frames:,} rows of {self.layout.row_bytes} bytes"
+        with _on_the_device(needs, f", and {rows:,} in all" if rows else ""):
             self.budget.arrange({self: Need(frames, rows)})
-        except MemoryError as error:
-            if isinstance(error, CapacityError):
-                raise
-            what = f"{frames:,} rows of {self.layout.row_bytes} bytes on the device at once"
-            raise CapacityError(
-                f"{self._names()} needs {what}{f', and {rows:,} in all' if rows else ''}: {error}. "
-                "Its rows are intact; use a smaller batch, or larger budgets"
-            ) from error
 
     # Keys and rows.
 
@@ -137,8 +131,13 @@ class TieredStore(Store):
         homeless = frames.lower.disk is None and not frames.holds_unborn(len(census.unborn))
         if homeless or census.rows > frames.level.size:
             if not insisting:
+                frames.count_hits(census)
                 raise CapacityError("the rows do not fit")
             self._insist(census.rows, self.rows() if homeless else 0)
+            census = frames.census(distinct)
+        elif insisting and (needed := frames.first_crowding(census)):
+            with contextlib.suppress(MemoryError):  # Then the pass makes way.
+                self.budget.arrange({self: Need(needed)})
             census = frames.census(distinct)
         self.wanted = census.rows if insisting else self.wanted
         self._tidy()  # A sweep may have erased many.
@@ -164,11 +163,19 @@ class TieredStore(Store):
         keys, rows = self._count(distinct), self.find(distinct)
         if self.waiting:
             return self._fetch(rows, use)
-        if keys > size and (keys := distinct.size()) > size:
+        if keys > size and (keys := self._rows_needed(rows)) > size:
             self._insist(keys)  # Before the index grows for a batch that can never fit.
             self.wanted = keys
         self._make_room(rows)
         return self._created(rows, use)
+
+    def _rows_needed(self, found: Rows) -> int:
+        count = found.keys.size()
+        frozen = torch.tensor([table.frozen for table in self.tables], device=self.backend.device)
+        numbers, tables = found.numbers[:count], found.keys.tables[:count]
+        return int(
+            ((numbers >= 0) | ((numbers == structs.MISSING) & ~frozen[tables.clamp(0)])).sum()
+        )
 
     def _insert_now(self, rows: Rows, blank: bool) -> Rows:
         return self._created(rows, Use.AGAIN)
@@ -215,13 +222,19 @@ class TieredStore(Store):
     def _piece_rows(self) -> int:
         level = self.frames.level
         share = self.budget.device_bytes // _PIECE_SHARE // self.budget.tenants
-        return max(share // level.columns.row_bytes, level.size // 4, 1)
+        rows = max(share // level.columns.row_bytes, level.size // 4, 1)
+        return min(rows, level.size or rows)  # A store that is full can be given no more frames.
 
     def pieces(self, distinct: KeyList) -> Iterator[tuple[slice, KeyList]]:
         start, count = 0, distinct.size()
         while start < count:
             some = slice(start, start := min(start + self._piece_rows(), count))
             yield some, KeyList(distinct.keys[some], distinct.tables[some], start - some.start)
+
+    def prepare_visits(self) -> None:
+        lower = self.frames.lower
+        if lower.disk is not None and lower.disk.bytes:
+            lower.disk.reserve(lower.berths.size)
 
     def visit(self, listed: Listed) -> Iterator[Rows]:
         for some, keys in self.pieces(self.key_list(listed.table, listed.keys)):
@@ -290,3 +303,29 @@ class TieredStore(Store):
             disk.bytes += file.bytes
             disk.fetched, disk.written = file.fetched, file.written
         return [device, host, disk]
+
+
+def fit_together(located: Mapping[Store, Rows]) -> None:
+    """Gives each store the frames that its rows need, at the cost of the stores that are idle."""
+    tiered = {store: rows for store, rows in located.items() if isinstance(store, TieredStore)}
+    for budget in {store.budget for store in tiered}:
+        needs: dict[Tenant, Need] = {
+            store: Need(int((rows.numbers[: rows.keys.size()] >= 0).sum()))
+            for store, rows in tiered.items()
+            if store.budget is budget
+        }
+        with _on_the_device(f"a step needs {sum(need.frames for need in needs.values()):,} rows"):
+            budget.arrange(needs)
+
+
+@contextlib.contextmanager
+def _on_the_device(needs: str, besides: str = "") -> Iterator[None]:
+    try:
+        yield
+    except CapacityError:
+        raise
+    except MemoryError as error:
+        raise CapacityError(
+            f"{needs} on the device at once{besides}: {error}. The rows are intact; use a smaller "
+            "batch, or larger budgets"
+        ) from error
