@@ -2,10 +2,14 @@
 #pragma once
 
 #include <errno.h>
+#include <linux/aio_abi.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "parallel.h"
@@ -14,8 +18,15 @@ namespace heterps::cpu {
 
 constexpr i64 kDiskBlock = 4096;
 
-// A disk's rate grows with the reads that are in flight, and the threads mostly sleep.
-constexpr i64 kReadsAThread = 8;
+// A disk's rate grows with the reads in flight. A thread that queues this many in one call of
+// Linux's AIO spends less on each than threads that sleep through one read at a time.
+constexpr i64 kQueueDepth = 64;
+constexpr i64 kLeastReadsAThread = 8;
+
+// One read, of the records from `begin` up to `end`.
+struct Read {
+  i64 begin, end, start, bytes;
+};
 
 // Copies the record at each offset to its entry of `to`. The offsets ascend.
 struct ReadRecordsOp {
@@ -25,45 +36,136 @@ struct ReadRecordsOp {
   i64 count;
   char* to;
   i64 record_bytes;
-  char* buffers;  // One for each thread, each of whole blocks and aligned to one.
+  char* buffers;  // One for each read in flight, each of whole blocks and aligned to one.
   i64 buffer_bytes;
-  i64 threads;
+  i64 buffer_count;
+  i64 queued;  // Otherwise, or where there is no AIO, each buffer has a thread.
   i64* error;  // An errno, which starts at 0.
 
   i64 first_block(i64 i) const { return offsets[i] / kDiskBlock * kDiskBlock; }
   i64 end_block(i64 i) const { return ceil_div(offsets[i] + record_bytes, kDiskBlock) * kDiskBlock; }
 
   // Records in the same or neighbouring blocks share a read.
-  void read(i64 begin, i64 end, char* buffer) const {
-    while (begin < end) {
-      const i64 start = first_block(begin);
-      i64 next = begin + 1;
-      while (next < end && first_block(next) <= end_block(next - 1) &&
-             end_block(next) - start <= buffer_bytes) {
-        ++next;
-      }
-      for (i64 done = 0, bytes = end_block(next - 1) - start; done < bytes;) {
-        const i64 got = pread(descriptor, buffer + done, bytes - done, start + done);
-        if (got < 0 && errno == EINTR) continue;
-        if (got <= 0) return __atomic_store_n(error, got ? errno : ENODATA, __ATOMIC_RELAXED);
-        done += got;
-      }
-      for (; begin < next; ++begin) {
-        memcpy(to + entries[begin] * record_bytes, buffer + offsets[begin] - start, record_bytes);
-      }
+  Read first_read(i64 begin, i64 end) const {
+    const i64 start = first_block(begin);
+    i64 next = begin + 1;
+    while (next < end && first_block(next) <= end_block(next - 1) &&
+           end_block(next) - start <= buffer_bytes) {
+      ++next;
+    }
+    return {begin, next, start, end_block(next - 1) - start};
+  }
+
+  void fail(i64 number) const { __atomic_store_n(error, number, __ATOMIC_RELAXED); }
+
+  // The buffer has `done` bytes of the read already.
+  void finish(const Read& read, char* buffer, i64 done = 0) const {
+    while (done < read.bytes) {
+      const i64 got = pread(descriptor, buffer + done, read.bytes - done, read.start + done);
+      if (got < 0 && errno == EINTR) continue;
+      if (got <= 0) return fail(got ? errno : ENODATA);
+      done += got;
+    }
+    for (i64 i = read.begin; i < read.end; ++i) {
+      memcpy(to + entries[i] * record_bytes, buffer + offsets[i] - read.start, record_bytes);
     }
   }
 };
 
+// One thread's reads. The threads take `share` records at a time.
+struct Reads {
+  const ReadRecordsOp& op;
+  i64* taken;
+  i64 share, begin = 0, end = 0;
+
+  bool next(Read& read) {
+    if (begin == end) {
+      begin = least(atomic_add(taken, share), op.count);
+      end = least(begin + share, op.count);
+    }
+    if (begin == end) return false;
+    begin = (read = op.first_read(begin, end)).end;
+    return true;
+  }
+};
+
+// An AIO context. Destroying one takes tens of milliseconds, so idle ones are kept.
+class Queue {
+ public:
+  Queue() {
+    const std::lock_guard<std::mutex> held(lock_);
+    if (process_ != getpid()) idle_count_ = 0, process_ = getpid();  // A fork inherits none.
+    if (idle_count_) context_ = idle_[--idle_count_];
+    else if (syscall(SYS_io_setup, kQueueDepth, &context_)) context_ = 0;
+  }
+  Queue(const Queue&) = delete;
+  ~Queue() {
+    const std::lock_guard<std::mutex> held(lock_);
+    if (context_ && idle_count_ < std::size(idle_)) idle_[idle_count_++] = context_;
+    else if (context_) syscall(SYS_io_destroy, context_);
+  }
+  explicit operator bool() const { return context_; }
+
+  // A read that cannot be queued, or that falls short, is made the plain way.
+  void run(Reads reads, char* buffers, i64 depth) {
+    const ReadRecordsOp& op = reads.op;
+    Read flying[kQueueDepth];
+    iocb blocks[kQueueDepth], *batch[kQueueDepth];
+    io_event events[kQueueDepth];
+    i64 free[kQueueDepth], free_count = 0;
+    while (free_count < depth) free[free_count] = free_count, ++free_count;
+    auto land = [&](i64 at, bool whole) {
+      op.finish(flying[at], buffers + at * op.buffer_bytes, whole ? flying[at].bytes : 0);
+      free[free_count++] = at;
+    };
+    while (true) {
+      i64 count = 0;
+      while (free_count && reads.next(flying[free[free_count - 1]])) {
+        const i64 at = free[--free_count];
+        iocb& block = *(batch[count++] = blocks + at) = {};
+        block.aio_data = at, block.aio_lio_opcode = IOCB_CMD_PREAD;
+        block.aio_fildes = op.descriptor, block.aio_buf = (u64)(buffers + at * op.buffer_bytes);
+        block.aio_nbytes = flying[at].bytes, block.aio_offset = flying[at].start;
+      }
+      if (!count && free_count == depth) return;
+      const i64 sent = count ? syscall(SYS_io_submit, context_, count, batch) : 0;
+      for (i64 k = std::max<i64>(sent, 0); k < count; ++k) land(batch[k]->aio_data, false);
+      const i64 wanted = ceil_div<i64>(depth - free_count, 4);
+      if (!wanted) continue;
+      const i64 got = syscall(SYS_io_getevents, context_, wanted, depth, events, nullptr);
+      if (got < 0 && errno != EINTR) {
+        op.fail(errno);
+        syscall(SYS_io_destroy, std::exchange(context_, 0));  // It waits for the reads in flight.
+        return;
+      }
+      for (i64 k = 0; k < got; ++k) {
+        land(events[k].data, events[k].res == flying[events[k].data].bytes);
+      }
+    }
+  }
+
+ private:
+  aio_context_t context_ = 0;
+  static inline std::mutex lock_;
+  static inline aio_context_t idle_[16];
+  static inline size_t idle_count_ = 0;
+  static inline pid_t process_ = 0;
+};
+
 // Not OpenMP's threads: asking it for more than torch does would rebuild its pool each time.
 inline void read_records(const Context&, const ReadRecordsOp& op) {
-  const i64 threads = std::clamp<i64>(op.count / kReadsAThread, 1, op.threads);
+  const i64 depth = op.queued && Queue() ? least(kQueueDepth, op.buffer_count) : 1;
+  const i64 most = op.buffer_count / depth;
+  const i64 threads = std::clamp<i64>(op.count / depth / kLeastReadsAThread, 1, most);
   const i64 share = std::clamp<i64>(op.count / threads / 8, 1, 128);
   i64 taken = 0;
   auto work = [&](i64 thread) {
-    for (i64 begin; (begin = atomic_add(&taken, share)) < op.count;) {
-      op.read(begin, least(begin + share, op.count), op.buffers + thread * op.buffer_bytes);
+    Reads reads = {op, &taken, share};
+    char* buffers = op.buffers + thread * depth * op.buffer_bytes;
+    if (depth > 1) {
+      if (Queue queue; queue) return queue.run(reads, buffers, depth);
     }
+    for (Read read; reads.next(read);) op.finish(read, buffers);
   };
   std::vector<std::thread> helpers;
   helpers.reserve(threads);

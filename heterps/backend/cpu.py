@@ -40,13 +40,16 @@ def owners(keys: Tensor, world_size: int) -> Tensor:
 
 
 def read_records(
-    descriptor: int, offsets: Tensor, entries: Tensor, to: Tensor, buffers: Tensor
+    descriptor: int, offsets: Tensor, entries: Tensor, to: Tensor, buffers: Tensor, queued: bool
 ) -> None:
-    """to[entries[i]] = the bytes at offsets[i], which ascend. A thread for each aligned buffer."""
+    """to[entries[i]] = the bytes at offsets[i], which ascend.
+
+    Each aligned buffer takes one read at a time. Unless they are `queued`, each has a thread.
+    """
     error = torch.zeros(1, dtype=torch.int64, device="cpu")
     source = (descriptor, offsets.data_ptr(), entries.data_ptr(), len(offsets))
     memory = (to.data_ptr(), to.shape[1], buffers.data_ptr(), buffers.shape[1], len(buffers))
-    _call("read_records", (*source, *memory, error.data_ptr()))
+    _call("read_records", (*source, *memory, queued, error.data_ptr()))
     if number := int(error):
         raise OSError(number, os.strerror(number))
 

@@ -56,7 +56,7 @@ def _read_natively(descriptor: int, offsets: torch.Tensor, threads: int) -> None
     """With buffers of one block, no two reads are joined."""
     entries = torch.arange(len(offsets))
     rows = torch.empty(len(offsets), ROW_BYTES, dtype=torch.uint8)
-    read_records(descriptor, offsets.sort().values, entries, rows, _buffers(threads))
+    read_records(descriptor, offsets.sort().values, entries, rows, _buffers(threads), queued=False)
 
 
 def _read_rates(file: Path, reads: int) -> list[list[float]]:

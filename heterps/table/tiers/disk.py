@@ -26,7 +26,7 @@ Numbers = NDArray[np.int64]
 
 _BLOCK = 4096  # csrc/cpu/disk.h
 _MOST_SEGMENT_BYTES = 2**20
-_READERS, _READ_BYTES = 64, 2**15
+_READS_IN_FLIGHT, _READ_BYTES = 128, 2**14
 
 # The file grows to this many times its live records before any are repacked. A record is then
 # written about 1.7 times, and a write costs far less than the random read that goes with it.
@@ -94,8 +94,10 @@ class Disk:
         addresses, order = _as_place(places.long()).sort()
         offsets = self._offsets(addresses)
         try:
-            with self._buffers.lent(min(_READERS, len(offsets)), self._read_bytes) as buffers:
-                read_records(self._descriptor, offsets, entries[order], to, buffers)
+            with self._buffers.lent(
+                min(_READS_IN_FLIGHT, len(offsets)), self._read_bytes
+            ) as buffers:
+                read_records(self._descriptor, offsets, entries[order], to, buffers, queued=True)
         except OSError as error:
             raise self._damaged(error.strerror) from error
 
