@@ -1,5 +1,7 @@
 """Tables that are several times too large for their device, and twins that have no budget."""
 
+import errno
+import os
 import warnings
 
 import pytest
@@ -23,6 +25,10 @@ def storage_over(lower, folder, device_bytes=2**19):
     """By default the device has room for 500 to 950 rows of DIM floats, and so has a small host."""
     host_bytes = {"host": 2**26, "host+disk": device_bytes, "disk": None}[lower]
     return Storage(device_bytes, host_bytes, folder if "disk" in lower else None)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def tiers(holder, key=None):

@@ -11,8 +11,9 @@ from heterps.backend.operands import Listing
 from heterps.checkpoint import files
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.tensors import Shape
+from heterps.table.cells import Listed
 from heterps.table.layout import CHANGED, WAITING
-from heterps.table.store import Listed, Store
+from heterps.table.store import Store
 
 # Keys that have been listed and wait for their table's part to fill, over all tables.
 _MOST_LISTED = 2**21

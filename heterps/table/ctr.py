@@ -7,9 +7,10 @@ from torch import Tensor
 
 from heterps.backend.operands import Listing, Rows
 from heterps.errors import CapacityError, StateError
+from heterps.table.cells import Listed
 from heterps.table.layout import CHANGED, CLICKS, MARKS
 from heterps.table.rules import DELTA_SCORE, UNSEEN_DAYS, Ctr
-from heterps.table.store import Listed, Store
+from heterps.table.store import Store
 
 
 def _rows(store: Store, only: int | None = None) -> Iterator[tuple[Ctr, Listed]]:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from heterps.backend.structs import SAVED_COLUMNS
+from heterps.errors import CapacityError, StateError
+from heterps.table.cells import Listed
 from heterps.table.config import signed
-from heterps.table.store import Listed, Store
+from heterps.table.store import Store
 from heterps.table.table import Place
 
 Snapshot = dict[str, Tensor]
@@ -102,10 +104,20 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place
 
 def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
     """Replaces the table's rows by those of a checked snapshot."""
-    device, sides = store.backend.device, _sides(store)
-    for prefix, side in sides:
+    for prefix, side in _sides(store):
         side.make_way({table: len(snapshot[f"{prefix}keys"])}, cleared=[table])
     store.clear([table])
+    try:
+        _fill(store, table, snapshot)
+    except CapacityError as error:  # That would promise an unchanged table.
+        raise StateError(
+            f"table {store.tables[table].config.name!r} holds only a part of the state, and must "
+            f"be loaded again. It had room at first, but then: {error}"
+        ) from error
+
+
+def _fill(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
+    device, sides = store.backend.device, _sides(store)
     *_, seed, steps = snapshot["stamp"].tolist()
     store.tables[table].seed = seed % 2**64
     store.upload_settings()

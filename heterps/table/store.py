@@ -11,9 +11,10 @@ from torch import Tensor
 
 from heterps.backend import structs
 from heterps.backend.operands import KeyList, Listing, Rows, Tally
+from heterps.table.cells import Cells, Listed
 from heterps.table.holds import Holds
-from heterps.table.layout import MARKS, WAITING, Column, RowLayout
-from heterps.table.room import Room, count_missing
+from heterps.table.layout import WAITING, RowLayout
+from heterps.table.room import count_missing
 from heterps.table.site import Site
 from heterps.table.table import Table
 from heterps.table.tiers.usage import Usage, describe_tiers
@@ -31,14 +32,6 @@ class TableCounts(NamedTuple):
     evicted: int
 
 
-class Listed(NamedTuple):
-    """Some of a table's keys, in no particular order, and their rows."""
-
-    table: int
-    keys: Tensor
-    rows: Tensor
-
-
 class Staging(NamedTuple):
     move: Callable[[], None] | None = None
     """Must come next. It does not wait, and may run beside an update of the latest lookups."""
@@ -46,7 +39,7 @@ class Staging(NamedTuple):
     """Waits for the device or the disk, and may be left out."""
 
 
-class Store(Room):
+class Store(Cells):
     """It keeps every key. lifecycle.py has the stores that do not."""
 
     ROWS, STEPS, DROPPED, EVICTED = range(len(TableCounts._fields))
@@ -147,9 +140,6 @@ class Store(Room):
 
     # Keys and rows.
 
-    def key_list(self, table: int, keys: Tensor) -> KeyList:
-        return KeyList(keys, self.backend.ints(len(keys)).fill_(table), len(keys))
-
     def find(self, keys: KeyList) -> Rows:
         return self.backend.find(self.address, self.format, keys)
 
@@ -191,30 +181,6 @@ class Store(Room):
         (self.backend.claim if blank else self.backend.insert)(rows)
         return rows
 
-    # Cells.
-
-    def pieces(self, distinct: KeyList) -> Iterator[tuple[slice, KeyList]]:
-        """Parts whose rows fit on the device at once."""
-        yield slice(None), distinct
-
-    def prepare_visits(self) -> None:
-        """Makes the room that visiting every row will need."""
-
-    def visit(self, listed: Listed) -> Iterator[Rows]:
-        """The rows, in pieces whose `cells` may be written."""
-        yield Rows(self.address, self.format, self.key_list(listed.table, listed.keys), listed.rows)
-
-    def cells(self, rows: Rows, column: Column) -> tuple[Tensor, Tensor]:
-        """A column on the device, and where in it the rows are that have just been located."""
-        return self.marks() if column is MARKS else self.arena.cells(column), rows.numbers
-
-    def marks(self) -> Tensor:
-        return self.arena.cells(MARKS)
-
-    def put(self, rows: Rows, column: Column, given: Tensor) -> None:
-        cells, numbers = self.cells(rows, column)
-        self.backend.scatter_from_host(given.cpu().contiguous(), numbers, cells)
-
     def assign(self, table: int, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
         """Starts each key's row afresh from the row of `values` that `sources` names."""
         for some, keys in self.pieces(distinct):
@@ -222,17 +188,6 @@ class Store(Room):
                 rows = self.locate_now(keys)
             self.tables[table].history.edits += 1
             self.start(rows, sources[some], values)
-
-    def start(self, rows: Rows, sources: Tensor, values: Tensor) -> None:
-        """As `assign`, for rows that have just been located."""
-        self.backend.assign(rows, sources, values)
-
-    def gather(self, listed: Listed, *columns: Column) -> list[Tensor]:
-        return [self.arena.cells(column)[listed.rows] for column in columns]
-
-    def gather_to_host(self, listed: Listed, outs: Mapping[Column, Tensor]) -> None:
-        for column, out in outs.items():
-            self.backend.gather_to_host(self.arena.cells(column), listed.rows, out)
 
     # Removing keys, and listing them.
 

@@ -59,7 +59,7 @@ def fill_the_disk(patch: pytest.MonkeyPatch) -> None:
     def pwrite(*_: object) -> int:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    patch.setattr(os, "pwrite", pwrite)
+    patch.setattr(os, "pwritev", pwrite)
 
 
 def train_on(job, log: Path, budgets: Budgets, out: Path | None = None):

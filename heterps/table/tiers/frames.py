@@ -2,14 +2,14 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Backend, structs
-from heterps.backend.operands import KeyList, Rows, ceil_div
+from heterps.backend.operands import KeyList, Rows
 from heterps.backend.tiers import (
     CLOCK_SHIFT,
     CLOCKS,
@@ -62,7 +62,7 @@ class Frames:
         store: int,
         places: Callable[[], Tensor],
     ) -> None:
-        self._backend, self._layout, self._places = backend, layout, places
+        self.backend, self.layout, self.places = backend, layout, places
         self.counts = backend.longs(len(Count)).zero_()
         columns = (*layout.moving, MARKS, _STATES)
         self.level = Level(backend.runtime, columns, on_host=False, used=self.counts[Count.FRAMES])
@@ -70,7 +70,7 @@ class Frames:
         self._structs = backend.longs(TIERS_WORDS + structs.STORE_WORDS)
         self.address = self._structs.data_ptr()
         self._cache = self.address + 8 * TIERS_WORDS
-        self._ferry = Ferry(backend, layout.format, store, self.address)
+        self.ferry = Ferry(backend, layout.format, store, self.address)
         self._clock = self.kept_from = _KEPT_LOOKUPS + 1
         self._earlier: deque[int] = deque(maxlen=_KEPT_LOOKUPS)
         self.pinned = self.disk_hits = 0
@@ -79,8 +79,8 @@ class Frames:
 
     def upload(self, store: structs.StoreStruct) -> None:
         """After any change of size."""
-        self._store, frames, lower = store, self.level.columns, self.lower
-        sizes = {column.name: column.bytes for column in self._layout.moving}
+        self.struct, frames, lower = store, self.level.columns, self.lower
+        sizes = {column.name: column.bytes for column in self.layout.moving}
         words = (
             *self.level.words(),
             *lower.berths.words(),
@@ -92,7 +92,7 @@ class Frames:
             self._cache,
         )
         cache = store._replace(tiers=0, columns=frames.addresses())
-        self._backend.upload(self.address, structs.pack_words(words) + cache.pack())
+        self.backend.upload(self.address, structs.pack_words(words) + cache.pack())
 
     # Bringing rows.
 
@@ -105,7 +105,7 @@ class Frames:
         """Waits for the device."""
         numbers = rows.numbers[: rows.keys.size()]
         items = (numbers >= 0).nonzero()[:, 0]
-        places = self._places()[numbers[items]]
+        places = self.places()[numbers[items]]
         frames = places[(places >= 0) & (places < FIRST_BERTH)]
         pins = self.level.cells(_STATES)[frames] & PINNED if self.pinned else frames[:0]
         on_disk = (places < UNBORN).nonzero()[:, 0]
@@ -158,9 +158,9 @@ class Frames:
         self, rows: Rows, use: Use, reach: Reach, guard: Guard
     ) -> tuple[Rows, Callable[[], None]]:
         """The first half of `bring`, and the second."""
-        frames = self._backend.ints(rows.keys.bound)
+        frames = self.backend.ints(rows.keys.bound)
         to = Rows(self._cache, rows.format, rows.keys, frames, rows.numbers, self._clock)
-        return to, self._ferry.seat(rows.numbers, to, use, reach, guard)
+        return to, self.ferry.seat(rows.numbers, to, use, reach, guard)
 
     def bring(self, rows: Rows, use: Use, reach: Reach, guard: Guard) -> Rows:
         """Passes over the rows that are on disk, and does not wait."""
@@ -182,23 +182,23 @@ class Frames:
         use = Use.AGAIN if use is Use.LOOKUP else use
         for items, born in ((census.on_disk, True), (unborn[:0] if at_once else unborn, False)):
             for some in items.split(lower.berths.size) if len(items) else ():
-                chosen = _chosen(rows, some, keyed=not born)
+                part = chosen(rows, some, keyed=not born)
                 with uninterrupted():
                     if born:
-                        lower.lift(chosen.numbers)
+                        lower.lift(part.numbers)
                     else:
                         lower.vacate(len(some) - self.level.vacant())
                 reach = Reach.BERTHS_TOO if born else Reach.UNBORN_TOO
-                to.numbers[some] = self.bring(chosen, use, reach, guard).numbers
+                to.numbers[some] = self.bring(part, use, reach, guard).numbers
         return to
 
-    def pin(self, chosen: RowSet, count: int) -> None:
+    def pin(self, rows_of_pass: RowSet, count: int) -> None:
         """There are that many frames."""
-        self._pass, self.pinned, self._has_lost_pins = chosen, count, False
+        self._pass, self.pinned, self._has_lost_pins = rows_of_pass, count, False
         # The rows that are here already are pinned first, so that none makes way for another.
-        for rows in chosen.pieces(SPAN):
+        for rows in rows_of_pass.pieces(SPAN):
             self.bring(rows, Use.PASS, Reach.FRAMES_ONLY, self.guard(0))
-        for rows in chosen.pieces(SPAN):
+        for rows in rows_of_pass.pieces(SPAN):
             census = self.census(rows)
             self.fetch(rows, Use.PASS, census._replace(pinned=census.rows))
 
@@ -214,63 +214,7 @@ class Frames:
         self._forget_lookups()  # Their counts left out their pinned rows.
 
     def pass_marks(self) -> None:
-        self._ferry.pass_marks(self.level.size)
-
-    # Reading rows where they are.
-
-    def gather(self, rows: Rows, outs: Mapping[Column, Tensor]) -> None:
-        """Into tensors of the host. It moves no row, and needs little memory."""
-        count, step, device = rows.keys.size(), self.lower.batch_rows, self._backend.device
-        for start in range(0, count, step):
-            items = (rows.numbers[start : min(start + step, count)] >= 0).nonzero()[:, 0] + start
-            places, items = self._places()[rows.numbers[items]].cpu(), items.cpu()
-            framed, unborn = (places >= 0) & (places < FIRST_BERTH), places == UNBORN
-            below = ~(framed | unborn)
-            frames = places[framed].to(device)
-            born = self._born(_chosen(rows, items[unborn].to(device))) if unborn.any() else {}
-            lower = dict(self.lower.read(places[below]))
-            for column, out in outs.items():
-                out[items[framed]] = self.level.cells(column)[frames].cpu()
-                out[items[below]] = lower[column]
-                if born:
-                    out[items[unborn]] = born[column].cpu()
-
-    def _loose(self, rows: Rows) -> tuple[Rows, dict[Column, Tensor]]:
-        """A store of no index, with a row for each of the keys that has one, and its cells."""
-        count, moving = rows.keys.bound, self._layout.moving
-        sizes = [8 * structs.STORE_WORDS, *(count * column.bytes for column in moving)]
-        sizes = [ceil_div(size, 16) * 16 for size in sizes]
-        memory = self._backend.longs(sum(sizes) // 8)
-        struct, *parts = memory.view(torch.uint8).split(sizes)
-        cells = {
-            column: part[: count * column.bytes].view(column.dtype).view(count, column.width)
-            for column, part in zip(moving, parts, strict=True)
-        }
-        addresses = {column.name: its.data_ptr() for column, its in cells.items()}
-        columns = [addresses.get(name, 0) for name in structs.COLUMNS]
-        self._backend.upload(
-            struct.data_ptr(), self._store._replace(tiers=0, columns=columns).pack()
-        )
-        order = torch.arange(count, dtype=torch.int32, device=memory.device)
-        numbers = order.where(rows.numbers >= 0, rows.numbers)
-        return Rows(struct.data_ptr(), rows.format, rows.keys, numbers, memory), cells
-
-    def _born(self, unborn: Rows) -> dict[Column, Tensor]:
-        loose, cells = self._loose(unborn)
-        self._ferry.bear(loose)
-        return cells
-
-    def copies(self, rows: Rows) -> Rows:
-        """What a lookup reads of rows that cannot be brought."""
-        count = rows.keys.size()
-        keys = KeyList(rows.keys.keys, rows.keys.tables, count)
-        rows = rows._replace(keys=keys, numbers=rows.numbers[:count])
-        loose, cells = self._loose(rows)
-        outs = {c: torch.empty_like(cells[c], device="cpu") for c in self._layout.looked_up}
-        self.gather(rows, outs)
-        for column, out in outs.items():
-            cells[column].copy_(out)
-        return loose
+        self.ferry.pass_marks(self.level.size)
 
     # Sizes.
 
@@ -292,7 +236,7 @@ class Frames:
                 lower.vacate(len(frames))
                 rows, berths = level.tenants[frames], lower.berths.next_vacant(len(frames))
                 lines = frames, torch.full_like(rows, VACANT), rows, berths.to(rows.device)
-                self._ferry.write_back(torch.stack(lines).int())
+                self.ferry.write_back(torch.stack(lines).int())
                 lower.take(rows)
                 level.release(frames)
         level.shrink(size)
@@ -305,8 +249,8 @@ class Frames:
         self.lower.tidy()
 
 
-def _chosen(rows: Rows, items: Tensor, keyed: bool = True) -> Rows:
-    """Only the unborn need their keys."""
+def chosen(rows: Rows, items: Tensor, keyed: bool = True) -> Rows:
+    """Some of the rows. Only the unborn need their keys."""
     keys, tables = rows.keys.keys, rows.keys.tables
     listed = KeyList(*((keys[items], tables[items]) if keyed else (keys, tables)), len(items))
     return rows._replace(keys=listed, numbers=rows.numbers[items])

@@ -12,11 +12,13 @@ from heterps.backend import structs
 from heterps.backend.operands import KeyList, Rows, Tally
 from heterps.backend.tiers import Count, Reach, Use
 from heterps.errors import CapacityError, StateError
+from heterps.table.cells import Listed
 from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import MARKS, PLACES, Column, RowLayout
 from heterps.table.site import Site
-from heterps.table.store import Listed, Staging, Store
+from heterps.table.store import Staging, Store
 from heterps.table.table import Table
+from heterps.table.tiers import in_place
 from heterps.table.tiers.budget import Budget, Need, Tenant
 from heterps.table.tiers.frames import Frames
 from heterps.table.tiers.shares import Demand
@@ -68,12 +70,12 @@ class TieredStore(Store):
         super().demand(need)
         if (frames := self._frames) is None:
             return None
-        framed, berthed, on_disk = frames.counts[: Count.HAND].tolist()
+        framed, berthed = frames.counts[: Count.ON_DISK].tolist()
         return Demand(
             frames.level.columns.row_bytes,
             frames.lower.berths.columns.row_bytes,
             capacity := max(need.capacity, self.arena.capacity),
-            max(need.rows, self.awaited, self._kept, framed + berthed + on_disk),
+            max(need.rows, self.awaited, self._kept, int(self._counts[0])),
             max(need.frames, min(capacity, 1)),
             self.wanted + frames.pinned,
             framed,
@@ -192,7 +194,7 @@ class TieredStore(Store):
         try:
             return self._fetch(rows, Use.LOOKUP, insisting=False)
         except CapacityError:
-            return self.frames.copies(rows)
+            return in_place.copies(self.frames, rows)
 
     def stage(self, distinct: KeyList) -> Staging:
         frames = self.frames
@@ -257,7 +259,7 @@ class TieredStore(Store):
         moving = {column: out for column, out in outs.items() if column in self.layout.moving}
         super().gather_to_host(listed, {c: out for c, out in outs.items() if c not in moving})
         keys = self.key_list(listed.table, listed.keys)
-        self.frames.gather(Rows(self.address, self.format, keys, listed.rows), moving)
+        in_place.gather(self.frames, Rows(self.address, self.format, keys, listed.rows), moving)
 
     def gather(self, listed: Listed, *columns: Column) -> list[Tensor]:
         count = len(listed.keys)

@@ -1,4 +1,3 @@
-import errno
 import gc
 import os
 import signal
@@ -16,6 +15,7 @@ from tier_helpers import (
     ROWS,
     Run,
     assert_same_rows,
+    no_space,
     on_two_ranks,
     storage_over,
     table,
@@ -27,6 +27,7 @@ from tier_helpers import (
 import heterps
 from heterps.table.tiers.disk import Disk
 from heterps.table.tiers.level import Level
+from heterps.table.tiers.store import TieredStore
 
 with_a_disk = pytest.mark.parametrize("lower", ["host+disk", "disk"])
 
@@ -146,12 +147,9 @@ def test_forked_workers_do_no_harm(device, tmp_path):
 @with_a_disk
 @pytest.mark.parametrize("call", ["posix_fallocate", "pwritev"])
 def test_a_full_disk_makes_no_rows_and_loses_none(device, tmp_path, monkeypatch, lower, call):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     comm, twin = pair = twins(device, storage_over(lower, tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr(os, call, full)
+        patch.setattr(os, call, no_space)
         with pytest.raises(heterps.CapacityError, match=r"disk tier is full.*No space"):
             update(pair, KEYS + ROWS)
         assert_same_rows(comm, twin)
@@ -210,3 +208,23 @@ def test_ctrl_c_in_the_middle_of_a_move_loses_nothing(
     assert interruptions
     assert sum(tiers(comm, "rows").values()) == ROWS
     assert_same_rows(comm, twin)
+
+
+def test_a_disk_that_fills_during_a_load_is_told_apart(device, tmp_path, monkeypatch):
+    def clear_and_fill(store, tables):
+        clear(store, tables)
+        patch.setattr(os, "posix_fallocate", no_space)
+
+    run, twin = Run(device, storage_over("disk", tmp_path / "disk", 2**20)), Run(device)
+    heterps.save(tmp_path / "saved", twin.train(range(2)).emb)
+    clear = TieredStore.clear
+    for load in (
+        lambda: heterps.load(tmp_path / "saved", run.emb),
+        lambda: run.emb.load_state_dict(twin.state()),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(TieredStore, "clear", clear_and_fill)
+            with pytest.raises(heterps.StateError, match=r"only a part.*disk tier is full"):
+                load()
+        load()
+        assert_same_bits(run.state(), twin.state())

@@ -1,13 +1,23 @@
 """Stores that compete for one budget."""
 
 import contextlib
-import errno
 import os
 
 import pytest
 import torch
 from helpers import assert_same_bits, table_state
-from tier_helpers import DIM, KEYS, ROWS, below, storage_over, table, tiers, twins, vectors
+from tier_helpers import (
+    DIM,
+    KEYS,
+    ROWS,
+    below,
+    no_space,
+    storage_over,
+    table,
+    tiers,
+    twins,
+    vectors,
+)
 
 import heterps
 from heterps import CapacityError, Storage, TableConfig, rules
@@ -77,7 +87,7 @@ def test_a_load_into_full_budgets_is_whole_or_changes_nothing(device, tmp_path, 
         for keys in KEYS.split(20):
             for name in DIMS:
                 full.comm.pull_sparse(name, keys)
-    heterps.save(tmp_path, full)
+    heterps.save(tmp_path, no_space)
     other = three_stores(device, Storage(2**20, 2**20), rows=10)
     expected = other.state_dict()
     with contextlib.suppress(CapacityError):  # A new index is roomier than a full table's.
@@ -104,13 +114,10 @@ def test_a_read_that_is_larger_than_the_device_is_counted_by_tier(device, tmp_pa
 
 @pytest.mark.parametrize("call", ["end_day", "shrink"])
 def test_on_a_full_disk_no_ctr_row_ages(device, tmp_path, monkeypatch, call):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     rule = rules.Ctr(delete_threshold=0)
     comm, twin = twins(device, storage_over("host+disk", tmp_path), rule=rule)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", full)
+        patch.setattr(os, "posix_fallocate", no_space)
         with pytest.raises(CapacityError, match="disk tier is full"):
             getattr(comm, call)()
     for its in (comm, twin):
