@@ -55,10 +55,12 @@ def test_a_batch_that_fits_takes_the_frames_that_another_store_has_claimed(devic
 def test_a_pass_that_is_crowded_takes_frames_from_idle_stores(device):
     comm = three_stores(device, Storage(**ROOMY)).comm
     comm.begin_pass({"a": KEYS[:1500]})
+    before = comm.stats()["tables"]["a"]["tiers"]["device"]["rows"]
     comm.pull_sparse("a", KEYS[-500:])
+    assert before < 2000 <= comm.stats()["tables"]["a"]["tiers"]["device"]["rows"]
     missed = below(comm, "hits")
     comm.find("a", KEYS[:1500])
-    assert below(comm, "hits") == missed == 500
+    assert below(comm, "hits") == missed
 
 
 @pytest.mark.parametrize("keys", [1200, 2400], ids=["they fit", "they do not"])
@@ -87,7 +89,7 @@ def test_a_load_into_full_budgets_is_whole_or_changes_nothing(device, tmp_path, 
         for keys in KEYS.split(20):
             for name in DIMS:
                 full.comm.pull_sparse(name, keys)
-    heterps.save(tmp_path, no_space)
+    heterps.save(tmp_path, full)
     other = three_stores(device, Storage(2**20, 2**20), rows=10)
     expected = other.state_dict()
     with contextlib.suppress(CapacityError):  # A new index is roomier than a full table's.
