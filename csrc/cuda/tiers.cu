@@ -134,7 +134,7 @@ struct Part {
   }
 };
 
-// Few blocks run, so each keeps many chunks on their way. With 4, an H200 takes a tenth longer.
+// Few blocks run, so each keeps many chunks on their way.
 constexpr int kInFlight = 8;
 
 // A thread reads a chunk of a berth before it writes there, so no other need wait for it.

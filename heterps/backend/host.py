@@ -55,9 +55,8 @@ class FileRegion(HostRegion):
     def resize(self, size: int) -> None:
         descriptor, length = self._file.fileno(), max(size, 1)
         try:
-            os.posix_fallocate(
-                descriptor, 0, length
-            )  # A write to a hole in a full disk would kill.
+            # A write to a hole in a full disk would kill.
+            os.posix_fallocate(descriptor, 0, length)
             pages = mmap.mmap(descriptor, length)
         except OSError as error:
             os.ftruncate(descriptor, max(self.size, 1))

@@ -47,10 +47,8 @@ class Ferry:
     def __init__(self, backend: Backend, row: RowFormat, store: int, tiers: int) -> None:
         self._backend, self._store, self._tiers = backend, store, tiers
         self._turn, self._buckets = backend.ints(_TURN_WORDS), backend.ints(_BUCKETS).zero_()
-        for kernel in (
-            "swap",
-            "bear",
-        ):  # A failure to compile must not come halfway through a move.
+        # A failure to compile must not come halfway through a move.
+        for kernel in ("swap", "bear"):
             backend.load(kernel, row if kernel == "bear" else ANY_FORMAT)
 
     def seat(

@@ -23,7 +23,7 @@ _MOST_WORKING_BYTES = 2**24
 # With no host tier, rows reach the disk through a buffer of this share of the device's budget.
 _BUFFER_SHARE, _LEAST_BUFFER, _MOST_BUFFER = 16, 2**17, 2**28
 
-# A GPU probes an index in host memory ten times as slowly, so it stays until it takes this much.
+# Each probe of an index in host memory crosses the bus, so it stays until it takes this much.
 _MOST_INDEX_SHARE = 3 / 4
 
 
