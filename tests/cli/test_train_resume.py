@@ -14,7 +14,6 @@ from train_runs import (
     report,
     run,
     signal_in_step,
-    write_log,
 )
 
 import heterps
@@ -23,11 +22,6 @@ from heterps_trainers.dataset import read_dataset
 from heterps_trainers.folder import Folder, claim
 from heterps_trainers.loop import evaluate
 from heterps_trainers.record import read_record
-
-
-@pytest.fixture
-def log(tmp_path: Path) -> Path:
-    return write_log(tmp_path / "log.csv")
 
 
 @pytest.fixture

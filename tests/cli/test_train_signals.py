@@ -22,7 +22,6 @@ from train_runs import (
     report,
     run,
     signal_in_step,
-    write_log,
 )
 
 import heterps
@@ -37,11 +36,6 @@ ENDLESS = ["--epochs=100000", "--patience=100000"]
 SCORES = ("valid_auc", "valid_logloss", "test_auc", "test_logloss")
 
 on_three_ranks = jobs.with_jobs(layouts=["1x3"], routes=["direct"], launchers=["torchrun"])
-
-
-@pytest.fixture
-def log(tmp_path: Path) -> Path:
-    return write_log(tmp_path / "log.csv")
 
 
 @pytest.fixture

@@ -37,11 +37,6 @@ on_two_ranks = jobs.with_jobs(
 
 
 @pytest.fixture
-def log(tmp_path: Path) -> Path:
-    return write_log(tmp_path / "log.csv")
-
-
-@pytest.fixture
 def disk(tmp_path: Path) -> Path:
     return tmp_path / "disk"
 
