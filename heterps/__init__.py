@@ -18,12 +18,15 @@ from heterps.errors import (
     CheckpointError,
     Error,
     PeerError,
+    RequestError,
+    ServerError,
     StateError,
 )
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.optimizer import Optimizer
 from heterps.nn.sparse_batch import SparseBatch
+from heterps.serving.client import Client
 from heterps.table.config import TableConfig
 from heterps.table.distinct import dedup, merge_grad
 from heterps.table.hash_table import HashTable
@@ -37,6 +40,7 @@ __all__ = [
     "BatchError",
     "CapacityError",
     "CheckpointError",
+    "Client",
     "Communicator",
     "Constant",
     "CustomAllreduce",
@@ -50,7 +54,9 @@ __all__ = [
     "Optimizer",
     "Path",
     "PeerError",
+    "RequestError",
     "Ring",
+    "ServerError",
     "SparseBatch",
     "StateError",
     "Storage",

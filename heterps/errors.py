@@ -25,5 +25,20 @@ class PeerError(Error):
     """Another rank is dead, late or out of step, or could not take part in a call."""
 
 
+class ServerError(Error):
+    """A server has refused a call, or has not answered. `status` is HTTP's, or else None."""
+
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class RequestError(ServerError, ValueError):
+    """A server has found fault with a call's arguments."""
+
+
 class StateError(Error):
     """A call does not fit the present state of its object."""

@@ -43,6 +43,9 @@ def run(device):
             results.append(optimizer.clip_grad_norm_(1.0))
         optimizer.step()
     results += module.state_dict().values()
+    for store in module.comm._stores:
+        keys = [skewed_keys(101).cpu().numpy()]
+        results += map(torch.tensor, store.backend.look_up(store.address, store.format, keys, [0]))
 
     table = heterps.HashTable(TableConfig("t", 132, rule=rules.SGD(0.5)), device=device)
     table.assign(skewed_keys(100), draw(100, 132))

@@ -33,6 +33,14 @@ struct Located {
   }
 };
 
+// Finds keys and copies their vectors in one pass, for a caller whose arrays are in host memory.
+struct LookUpOp {
+  const Store* store;
+  KeyList list;
+  float* values;  // Zeros where a key has no row.
+  bool* found;
+};
+
 struct EraseOp {
   const Store* store;
   KeyList list;

@@ -52,6 +52,7 @@ py::cpp_function rule_operation(const std::string& name, int dim) {
 template <class Element>
 py::cpp_function element_operation(const std::string& name, int dim, const std::string& rule) {
   HPS_OFFER(pool, <Element>)
+  HPS_OFFER(look_up, <Element>)
   HPS_OFFER(send_rows, <Element>)
   HPS_OFFER(all_reduce, <Element>)
   HPS_OFFER(all_reduce_norm, <Element>)

@@ -3,7 +3,7 @@
 
 #include "../common/row.h"
 #include "../common/store_ops.h"
-#include "parallel.h"
+#include "index.h"
 
 namespace heterps::cpu {
 
@@ -55,6 +55,38 @@ void pool(const Context& context, const PoolOp& op) {
         }
         pool_bag<Element>(op, vectors, context.dim, op.features[f], sample);
         op.pool_clicks(op.features[f], sample);
+      }
+    }
+  });
+}
+
+// While one key is probed, the slot of a later key and the row of an earlier one are on their way.
+template <class Element>
+void look_up(const Context& context, const LookUpOp& given) {
+  using Stored = typename Element::Stored;
+  const LookUpOp op = given;
+  const Store store = *op.store;
+  const auto* vectors = (const Stored*)store.columns[kVector];
+  const i64 dim = context.dim;
+  for_ranges(context, op.list.size(), op.list.size(), [&](i64 begin, i64 end) {
+    constexpr i64 kRing = 32;
+    static_assert(kRing > kAhead);
+    i32 rows[kRing];
+    for (i64 i = begin - kAhead; i < end + kAhead; ++i) {
+      if (i + kAhead < end) prefetch_slot(store, op.list, i + kAhead);
+      if (i >= begin && i < end) {
+        const i32 row = rows[i % kRing] = find_key(store, op.list.keys[i], op.list.tables[i]).row;
+        if (row >= 0) prefetch(vectors + row * dim, dim * sizeof(Stored));
+      }
+      const i64 at = i - kAhead;
+      if (at < begin) continue;
+      const i32 row = rows[at % kRing];
+      float* __restrict out = op.values + at * dim;
+      if ((op.found[at] = row >= 0)) {
+        const Stored* __restrict vector = vectors + row * dim;
+        for (i64 c = 0; c < dim; ++c) out[c] = Element::load(vector[c]);
+      } else {
+        for (i64 c = 0; c < dim; ++c) out[c] = 0.0f;
       }
     }
   });

@@ -145,6 +145,21 @@ HPS_KERNEL pool_short(PoolOp op) {
   });
 }
 
+// A team's lanes all probe for its key, which costs the loads of one.
+HPS_KERNEL look_up(LookUpOp op) {
+  const Store store = *op.store;
+  for_items_by_team(op.list.size(), [&](i64 i) {
+    const i32 row = find_key(store, op.list.keys[i], op.list.tables[i]).row;
+    Share<Stored> stored;
+    stored.clear();
+    if (row >= 0) stored.load((const Stored*)store.columns[kVector] + (i64)row * kDim);
+    Vector values;
+    for_elements([&](int e, int) { values[e] = Element::load(stored[e]); });
+    values.store(op.values + i * kDim);
+    if (team_lane() == 0) op.found[i] = row >= 0;
+  });
+}
+
 HPS_KERNEL weight_grad(WeightGradOp op) {
   for_items_by_team(op.count, [&](i64 at) {
     if (op.tables[at] < 0) return;

@@ -1,15 +1,17 @@
 """The operations. Each allocates its results, and lays out the structure that csrc/common declares.
 
 `store` is the address of a Store structure. Tensors are contiguous and on the backend's device,
-and nothing here waits for that device.
+and nothing here waits for that device unless it says so.
 """
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from heterps.backend.operands import (
@@ -140,7 +142,7 @@ class Backend(ABC):
     def list_keys(
         self, store: int, slots: range, listing: Listing, table: int | None, most: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Keys, tables and rows, in no particular order. It alone waits for the device."""
+        """Keys, tables and rows, in no particular order. Waits for the device."""
         cursor, out = self.longs(1).zero_(), (self.longs(most), self.ints(most), self.ints(most))
         choice = (store, slots.start, slots.stop, listing, -1 if table is None else table)
         self._run("list", ANY_FORMAT, len(slots), (*choice, *map(address, (cursor, *out))))
@@ -203,6 +205,27 @@ class Backend(ABC):
         words += (*matrix_words(out, features.aligned), address(source.click_copies))
         keys_a_bag = source.rows.keys.keys.numel() / max(bags.count, 1)
         self._pool(source, bags.batch * features.own_count, keys_a_bag, features.any_cvm, words)
+
+    def look_up(
+        self, store: int, row: RowFormat, keys: Sequence[NDArray[np.int64]], tables: Sequence[int]
+    ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """The vectors of each table's keys in turn, and which have a row. Waits for the device.
+
+        The device reads and writes host memory itself, which saves a small batch three copies.
+        """
+        count = sum(map(len, keys))
+        keys_at = (4 * row.dim * count + 7) // 8 * 8
+        tables_at, found_at = keys_at + 8 * count, keys_at + 12 * count
+        memory = self.runtime.host_bytes(found_at + count)
+        np.concatenate(keys, out=memory[keys_at:tables_at].view(np.int64))
+        of_key = memory[tables_at:found_at].view(np.int32)
+        of_key[:] = tables[0] if len(set(tables)) == 1 else np.repeat(tables, list(map(len, keys)))
+        at = memory.ctypes.data
+        words = (store, at + keys_at, at + tables_at, 0, count, at, at + found_at)
+        self._run("look_up", row, count, words)
+        self.runtime.synchronize()
+        values = np.ndarray((count, row.dim), np.float32, memory)
+        return values, memory[found_at:].view(np.bool_)
 
     def weight_grad(self, placement: Placement, values: Tensor, grad: Tensor, out: Tensor) -> None:
         count, dim = values.shape

@@ -58,7 +58,8 @@ _SHORT_BAG_KEYS, _SHORT_BAG_DIM = 1.5, 256
 _SWAP_BLOCKS = 12
 
 _TEAM_KERNELS = frozenset(
-    {"assign", "bear", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}
+    {"assign", "bear", "look_up", "weight_grad", "apply", "accumulate", "squares"}
+    | {"send_rows", "receive_rows"}
 )
 
 

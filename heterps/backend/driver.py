@@ -6,8 +6,10 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from cuda.bindings import driver
+from numpy.typing import NDArray
 from torch import Tensor
 
 from heterps.backend import ipc, jit
@@ -152,6 +154,9 @@ class Driver(Launcher):
             copy = tensor.to(self.device)  # It returns once the copy is whole.
         copy.record_stream(torch.cuda.current_stream(self.device))
         return copy
+
+    def host_bytes(self, size: int) -> NDArray[np.uint8]:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def share(self, size: int) -> Shared:
         return ipc.share(self.device, size)

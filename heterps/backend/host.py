@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from heterps.backend.runtime import Event, Mirror, Runtime
@@ -108,6 +110,9 @@ class HostRuntime(Runtime):
 
     def copied(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
+
+    def host_bytes(self, size: int) -> NDArray[np.uint8]:
+        return np.empty(size, np.uint8)
 
     def share(self, size: int) -> SharedPages:
         name = f"heterps-{secrets.token_hex(8)}"

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -84,6 +86,10 @@ class Runtime(ABC):
     @abstractmethod
     def copied(self, tensor: Tensor) -> Tensor:
         """On the device. A copy from the host does not wait for the device's other work."""
+
+    @abstractmethod
+    def host_bytes(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that kernels reach. It must outlast them."""
 
     @abstractmethod
     def share(self, size: int) -> Shared:

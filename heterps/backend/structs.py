@@ -8,6 +8,7 @@ FOREIGN, MISSING = -2, -3
 BAD_LENGTHS, LATE, OUT_OF_STEP = 1, 4, 5
 UNIFORM, NORMAL = 0, 1
 SUM, MEAN, CVM = 0, 1, 2
+POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
 MOVING_COLUMNS = ("vector", "element_state", "row_state", "clicks")
 SAVED_COLUMNS = (*MOVING_COLUMNS, "usage")
 COLUMNS = (*SAVED_COLUMNS, "marks", "keys", "owners", "candidates", "places")

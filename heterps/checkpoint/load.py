@@ -1,8 +1,10 @@
 """heterps.load. All that can refuse a checkpoint comes before the first change to the model."""
 
 import dataclasses
+import functools
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +14,15 @@ from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer
 from heterps.checkpoint.files import check_size
 from heterps.checkpoint.folder import PathLike
 from heterps.checkpoint.inflow import REMOVALS, Inflow
-from heterps.checkpoint.reader import Checkpoint, open_checkpoint
-from heterps.checkpoint.subject import Model, Subject
+from heterps.checkpoint.manifest import Part
+from heterps.checkpoint.reader import Checkpoint, Columns, open_checkpoint
+from heterps.checkpoint.subject import Aside, Model, Subject
+from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CapacityError, CheckpointError, StateError
 from heterps.table.store import Store
+
+# A load that takes turns puts this many rows at a time, which is some milliseconds of work.
+_ROWS_A_TURN = 2**15
 
 
 def load(
@@ -46,6 +53,22 @@ def load(
             for restore in restores:
                 restore()
     return extra
+
+
+def load_in_turns(checkpoint: Checkpoint, comm: HeterComm, aside: Aside, in_use: bool) -> None:
+    """Loads the tables, and steps aside between short pieces of work.
+
+    If the tables are `in_use` by others, it does so only until it begins to change them.
+    """
+    subject = Subject(comm, "load()")
+    with subject.together():
+        for file in checkpoint.manifest.files():
+            check_size(checkpoint.folder, file)
+        tables = _Tables(subject, checkpoint, strict=True)
+    try:
+        tables.load(aside, nullcontext if in_use else aside)
+    finally:
+        tables.free_room()
 
 
 def _dense_restores(
@@ -86,7 +109,7 @@ class _Tables:
             self._by_store.setdefault(inflow.store, []).append(inflow)
         self._delta = checkpoint.manifest.kind == "delta"
 
-    def load(self) -> None:
+    def load(self, checking: Aside = nullcontext, changing: Aside = nullcontext) -> None:
         subject = self._subject
         with subject.together():
             own = self._checkpoint.manifest.id, self._problem(), self._are_empty()
@@ -101,13 +124,14 @@ class _Tables:
         # Empty tables can be emptied again, so their parts need not be read twice.
         at_once = all(empties) and not self._delta
         if not at_once:
-            subject.run(self._read(take=False, once=False))
+            subject.run(self._read(once=False), checking)
         with subject.together():
             self._make_room()
         try:
             with subject.together():
                 self._clear()
-            subject.run(self._read(take=True, once=at_once))
+            rows_at_once = sys.maxsize if changing is nullcontext else _ROWS_A_TURN
+            subject.run(self._take(at_once, rows_at_once), changing)
         except BaseException as error:
             if at_once:
                 self._clear()
@@ -188,16 +212,20 @@ class _Tables:
         for store, inflows in self._by_store.items():
             store.clear([inflow.index for inflow in inflows if inflow.saved.whole])
 
-    def _read(self, take: bool, once: bool) -> Iterator[None]:
+    def _read(self, once: bool) -> Iterator[tuple[Inflow, Part, Columns]]:
         """All removals come first, since any table's new rows may need their room."""
         work = [(inflow, part) for inflow in self._inflows for part in inflow.parts()]
         work.sort(key=lambda its: its[1].content not in REMOVALS)
         stream = self._checkpoint.stream((part for _, part in work), once)
         for (part, columns), (inflow, _) in zip(stream, work, strict=True):
             inflow.check(part, columns)
-            if take:
-                inflow.take(part, columns)
-            yield
+            yield inflow, part, columns
+
+    def _take(self, once: bool, rows: int) -> Iterator[Callable[[], None]]:
+        for inflow, part, columns in self._read(once):
+            for at in range(0, part.count, rows):
+                some = {name: column[at : at + rows] for name, column in columns.items()}
+                yield functools.partial(inflow.take, part, some)
 
     def _finish(self) -> None:
         for inflow in self._inflows:

@@ -81,6 +81,8 @@ class Manifest:
     optimizer: File | None = None
     extras: list[File] = field(default_factory=list)
     """One for each rank, or none."""
+    receipts: File | None = None
+    """Of the last writes that a server took."""
 
     @property
     def folder(self) -> str:
@@ -89,7 +91,13 @@ class Manifest:
     def files(self) -> Iterator[File]:
         for table in self.tables:
             yield from (part.file for shard in table.shards for part in shard.parts)
-        yield from filter(None, (self.dense, self.optimizer, *self.extras))
+        yield from self.values().values()
+
+    def values(self) -> dict[str, File]:
+        """The files that are not of tables, by the names that a save gives them."""
+        files = {"dense": self.dense, "optimizer": self.optimizer, "receipts": self.receipts}
+        files |= {extra_name(rank): file for rank, file in enumerate(self.extras)}
+        return {name: file for name, file in files.items() if file}
 
     def to_bytes(self) -> bytes:
         fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -98,6 +106,10 @@ class Manifest:
 
 def parts_folder(checkpoint: str) -> str:
     return f"parts-{checkpoint}"
+
+
+def extra_name(rank: int) -> str:
+    return f"extra-rank{rank}"
 
 
 def _checksum(fields: dict[str, Any]) -> str:
@@ -157,6 +169,6 @@ def read_manifest(folder: Path) -> Manifest:
         if fields.pop("checksum", None) != _checksum(fields):
             raise ValueError("it does not match its checksum")
         del fields["format"], fields["version"]
-        return _check(from_json(Manifest, fields))
+        return _check(from_json(Manifest, {"receipts": None} | fields))
     except ValueError as error:
         raise damaged(path, f"is damaged: {error}") from None

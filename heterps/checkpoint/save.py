@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,28 @@ from heterps.backend.operands import Listing
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, gathered
 from heterps.checkpoint.files import File, write_file
 from heterps.checkpoint.folder import Draft, PathLike, as_path, drafting
-from heterps.checkpoint.manifest import Manifest, SavedTable, Shard, from_json, parts_folder
+from heterps.checkpoint.manifest import (
+    Manifest,
+    SavedTable,
+    Shard,
+    extra_name,
+    from_json,
+    parts_folder,
+)
 from heterps.checkpoint.outflow import Outlet, write_store
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.subject import Model, Subject
 from heterps.checkpoint.tree import Packed
+from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CheckpointError, StateError
 from heterps.table import rules
 from heterps.table.config import POLICIES
 from heterps.table.history import Link
 from heterps.table.layout import CHANGED, SAVED
 from heterps.table.table import Table
+
+Values = Mapping[str, Iterable[memoryview]]
+"""The bytes of the files that are not of tables, named as by `Manifest.values`."""
 
 
 def save(
@@ -56,6 +68,11 @@ def save_delta(
     _Save(model, delta=True).run(path, optimizer, extra)
 
 
+def save_with(path: Path, comm: HeterComm, values: Values) -> Manifest:
+    """As `save`, with the other files as they are given. Each comes from one rank."""
+    return _Save(comm, delta=False).run(path, None, None, values)
+
+
 def _shared_link(tables: list[Table]) -> Link | None:
     """Tables that were saved apart may have a checkpoint in common, or none."""
     links = [table.history.link for table in tables if table.history.link]
@@ -74,7 +91,13 @@ class _Save:
         self._tables = [shard._table for shard in self._subject.tables.values()]
         self._link: Link | None = None
 
-    def run(self, path: PathLike, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
+    def run(
+        self,
+        path: PathLike,
+        optimizer: torch.optim.Optimizer | None,
+        extra: Any,
+        values: Values | None = None,
+    ) -> Manifest:
         subject = self._subject
         with subject.together():
             target, states = as_path(path), self._states(optimizer)
@@ -84,16 +107,16 @@ class _Save:
         states = gathered(states, keep=subject.rank == 0)
         with contextlib.ExitStack() as stack:
             with subject.together():
-                values = {name: Packed(name, state) for name, state in states.items()}
-                values = values if subject.rank == 0 else {}
-                values[f"extra-rank{subject.rank}"] = Packed("extra", extra)
+                values = self._packed(states, extra) if values is None else values
                 draft = self._begin(stack, target) if subject.rank == 0 else None
             checkpoint: str = subject.gather(draft and draft.id)[0]
             news = subject.gather(self._write(target / parts_folder(checkpoint), values))
             with subject.together():
+                manifest = self._manifest(checkpoint, news)
                 if draft:
-                    draft.commit(self._manifest(checkpoint, news))
+                    draft.commit(manifest)
         self._remember(checkpoint)
+        return manifest
 
     def _states(self, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
         check_optimizer(optimizer)
@@ -103,6 +126,12 @@ class _Save:
         if optimizer is not None:
             states["optimizer"] = DenseOptimizer(optimizer).state()
         return states
+
+    def _packed(self, states: dict[str, Any], extra: Any) -> Values:
+        rank = self._subject.rank
+        packed = {name: Packed(name, state) for name, state in states.items()}
+        packed = (packed if rank == 0 else {}) | {extra_name(rank): Packed("extra", extra)}
+        return {name: value.pieces() for name, value in packed.items()}
 
     def _agree_on_history(self) -> None:
         link = _shared_link(self._tables)
@@ -138,7 +167,7 @@ class _Save:
         tracked = partial and self._link is not None and self._link.has_delta
         return Outlet(number, Listing.EVERY_ROW, tracked)
 
-    def _write(self, folder: Path, values: dict[str, Packed]) -> dict[str, Any]:
+    def _write(self, folder: Path, values: Values) -> dict[str, Any]:
         """Returns this rank's shards and other files, as JSON."""
         subject = self._subject
         outlets = {name: self._outlet(number) for number, name in enumerate(subject.tables)}
@@ -150,8 +179,8 @@ class _Save:
                         "all ranks the same path, on a file system that they share"
                     )
                 files = {
-                    name: write_file(folder / f"{name}.safetensors", value.pieces())
-                    for name, value in values.items()
+                    name: write_file(folder / f"{name}.safetensors", pieces)
+                    for name, pieces in values.items()
                 }
             subject.run(
                 itertools.chain.from_iterable(
@@ -184,7 +213,8 @@ class _Save:
             world_size=len(news),
             dense=files.get("dense"),
             optimizer=files.get("optimizer"),
-            extras=[files[f"extra-rank{rank}"] for rank in range(len(news))],
+            extras=[files[name] for name in map(extra_name, range(len(files))) if name in files],
+            receipts=files.get("receipts"),
         )
 
     def _described(self, number: int, news: list[dict[str, Any]]) -> SavedTable:
@@ -214,9 +244,10 @@ class _Save:
                 table.history.restart()
         for store in self._subject.stores:
             for side in store.sides:
-                side.marks()[:, SAVED] = True
+                marks = side.marks()
+                marks[:, SAVED] = True
                 if restarts:
-                    side.marks()[:, CHANGED] = False
+                    marks[:, CHANGED] = False
             parents = [checkpoint] if restarts else [*link.parents, checkpoint]
             has_delta = self._delta or link.has_delta
             for table, stamp in zip(store.tables, store.stamps(), strict=True):

@@ -1,7 +1,7 @@
 """What is being saved or loaded, and the ranks that do so together."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from heterps.table.config import distinct_names
 from heterps.table.hash_table import HashTable
 
 Model = torch.nn.Module | HeterComm
+
+Aside = Callable[[], contextlib.AbstractContextManager[object]]
+"""Lets others use the device, and make collective calls, during a block that touches no table."""
 
 _ENDED = object()
 
@@ -81,10 +84,17 @@ class Subject:
         with self._exchange.moving(self._operation):
             return self._exchange.communicator._gather(news)
 
-    def run(self, work: Iterator[object]) -> None:
-        """The ranks meet after each piece of work, so that no wait grows with the tables."""
+    def run(self, work: Iterator[object], aside: Aside = contextlib.nullcontext) -> None:
+        """The ranks meet after each piece of work, so that no wait grows with the tables.
+
+        `work` advances within `aside`. If it yields a function, that is the rest of the piece.
+        """
         busy = True
         while busy:
             with self.together() as call:
-                call.values = (next(work, _ENDED) is not _ENDED,)
+                with aside():
+                    rest = next(work, _ENDED)
+                if callable(rest):
+                    rest()
+                call.values = (rest is not _ENDED,)
             busy = any(values[0] for values in call.answers or [call.values])

@@ -27,6 +27,7 @@ from heterps.bench.tiers import large as large_bench
 from heterps.bench.tiers import step as tier_step_bench
 from heterps.bench.timing import copy_bandwidth_gb_s, device_name
 from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from heterps.cli.options import require_serve_extra
 from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
 
@@ -213,6 +214,33 @@ def tiers(
             rows = round(large_bench.ROWS[chosen.type] * scale)
             result = large_bench.measure(rows, storage, chosen)
     _report({"device": device_name(chosen), "scale": scale}, [result], _TIER_UNITS[part], as_json)
+
+
+@app.command()
+def serve(
+    *,
+    rows: Annotated[int, typer.Option(min=1)] = 10**7,
+    dim: Annotated[int, typer.Option(min=1, max=4096)] = 16,
+    keys: Annotated[int, typer.Option(min=1, max=2**16, help="In each request.")] = 1024,
+    connections: Annotated[
+        int, typer.Option(min=1, max=512, help="Each has one request in progress.")
+    ] = 16,
+    seconds: Annotated[float, typer.Option(min=0.05, help="For each server, and each load.")] = 10,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the server from another process, beside a constant reply and Redis's MGET."""
+    require_serve_extra()
+    from heterps.bench.serve import contest
+
+    with _using(device, torch.get_num_threads()) as chosen:
+        report = contest.measure(contest.Workload(rows, dim, keys), connections, seconds, chosen)
+    about = dataclasses.asdict(report)
+    results, note = about.pop("results"), about.pop("note")
+    if as_json:
+        print(json.dumps(dataclasses.asdict(report)))
+        return
+    _print(about, _listing(results), f"Times are microseconds a request. {note or ''}")
 
 
 @app.command()

@@ -1,8 +1,6 @@
 """`heterps inspect`, `verify`, `diff`, `export` and `import`."""
 
-import contextlib
 import json
-import resource
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -16,10 +14,8 @@ from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
 from heterps.checkpoint.tools.text import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
+from heterps.cli.options import Checkpoints, allow_many_files
 
-Checkpoints = Annotated[
-    list[Path], Argument(metavar="CKPT", help="A checkpoint, then its deltas in order.")
-]
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
 ]
@@ -29,13 +25,6 @@ Force = Annotated[bool, Option("--force", help="Replace what is at OUT.")]
 
 def _print(lines: Iterable[str]) -> None:
     typer.echo("\n".join(lines))
-
-
-def _allow_many_files() -> None:
-    """Each mapped part keeps a descriptor, and the usual limit is met at 32 GiB."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def inspect(
@@ -60,7 +49,7 @@ def inspect(
 
 def verify(paths: Checkpoints, *, as_json: AsJson = False) -> None:
     """Check every file of a checkpoint and its deltas. The exit code is 1 if any is bad."""
-    _allow_many_files()
+    allow_many_files()
     problems = problems_of(paths)
     verdict = counted(len(problems), "problem") if problems else "ok"
     report = {"ok": not problems, "problems": problems}
@@ -82,7 +71,7 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Compare two checkpoints. The exit code is 0 if equal, 1 if not, and 2 for an error."""
-    _allow_many_files()
+    allow_many_files()
     try:
         with open_all([a, *(a_deltas or ())]) as first, open_all([b, *(b_deltas or ())]) as second:
             report = compare(first, second, tables or ())
@@ -112,7 +101,7 @@ def export(
     # Imported here, so that the other commands do not wait for pyarrow to load.
     from heterps.checkpoint.tools.export import Exported, export
 
-    _allow_many_files()
+    allow_many_files()
     with open_all(paths) as checkpoints:
         chain = Chain(checkpoints)
         done = export(chain, out, tables or (), serving=serving, delta=delta, force=force)

@@ -7,9 +7,8 @@ import typer
 from typer import Argument, Option
 
 import heterps
-from heterps.cli.sizes import parse_size
+from heterps.cli.options import DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
 from heterps.comm.job.launch import launched
-from heterps_trainers.budgets import Budgets
 from heterps_trainers.config import Request, TrainConfig
 
 
@@ -78,21 +77,10 @@ def train(
     allreduce: Annotated[
         str, Option(help="On several ranks, what averages dense gradients: torch or custom.")
     ] = TrainConfig.allreduce,
-    device: Annotated[
-        str | None,
-        Option(help="cpu, cuda (this rank's GPU) or cuda:N; else a GPU if there is one."),
-    ] = None,
-    device_memory: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="Most of the device's memory for a rank's tables, as in 8GB."),
-    ] = None,
-    host_memory: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="Most host memory for a rank's rows that do not fit there."),
-    ] = None,
-    disk: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep the rows that fit in neither under DIR.")
-    ] = None,
+    device: RankDevice = None,
+    device_memory: DeviceMemory = None,
+    host_memory: HostMemory = None,
+    disk: Disk = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Train a click model, and report its AUC and log loss.
@@ -123,11 +111,7 @@ def train(
         eviction=eviction,
     )
     given = frozenset(name for name in ("label", *vars(config)) if _is_given(context, name))
-    budgets = Budgets(
-        None if device_memory is None else parse_size("--device-memory", device_memory),
-        None if host_memory is None else parse_size("--host-memory", host_memory),
-        disk and disk.expanduser(),
-    )
+    budgets = budgets_of(device_memory, host_memory, disk)
     request = Request(config, given, out, save_every, resume, init, budgets)
     hints = Hints(label, tuple(ids or ()), tuple(numbers or ()), tuple(ignored or ()))
     if demo and (files or valid or test or hints != Hints()):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend.operands import Bags, Features
-from heterps.backend.structs import CVM, FOREIGN, MEAN, SUM, Feature
+from heterps.backend.structs import CVM, FOREIGN, POOLINGS, SUM, Feature
 from heterps.comm.exchange.pull import Share, by_trainable, pull_across
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, Packer, missing_feature
@@ -15,13 +15,10 @@ from heterps.nn.ledger import Ledger
 from heterps.nn.prefetch import NO_BATCH, Prefetcher
 from heterps.nn.record import record
 from heterps.table.checks import credits, refuse_credits
-from heterps.table.config import TableConfig
+from heterps.table.config import CVM_COLUMNS, TableConfig
 from heterps.table.memo import Memo
 from heterps.table.plan import Batch, Mode, describe_features, pull
 from heterps.table.store import Store
-
-_POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
-_CVM_COLUMNS = 2
 
 _FORWARDS = {
     Mode.READ: "forward in eval()",
@@ -66,8 +63,8 @@ class Lookup:
         self._targets: dict[str, _Target] = {}
         column = 0
         for config in configs:
-            shard, pooling = ledger.comm._shard(config.name), _POOLINGS[config.pooling]
-            before = _CVM_COLUMNS if pooled and pooling == CVM else 0
+            shard, pooling = ledger.comm._shard(config.name), POOLINGS[config.pooling]
+            before = CVM_COLUMNS if pooled and pooling == CVM else 0
             for feature in config.features or ():
                 self._targets[feature] = _Target(
                     shard._store, shard._index, column + before, pooling

@@ -16,6 +16,7 @@ _DEFAULT_RULE = rules.RowWiseAdagrad()
 _DEFAULT_INIT = Uniform(-0.01, 0.01)
 _RULES = tuple(getattr(rules, name) for name in rules.__all__)
 POLICIES = ("admit_after", "ttl_steps", "max_rows", "eviction")
+CVM_COLUMNS = 2
 _MOST_STEPS = 2**31 - 1
 
 

@@ -75,7 +75,7 @@ def _own_problems(checkpoint: Checkpoint) -> list[str]:
     for table in manifest.tables:
         for rank in range(manifest.world_size):
             problems += _shard_problems(checkpoint, table, rank)
-    for file in filter(None, (manifest.dense, manifest.optimizer, *manifest.extras)):
+    for file in manifest.values().values():
         with _noting(problems):
             checkpoint.value(file, take=lambda mapped: mapped)
     return problems

@@ -1,0 +1,1 @@
+"""The embedding server, beside its HTTP stack alone and beside Redis."""

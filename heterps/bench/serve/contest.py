@@ -1,0 +1,127 @@
+"""Throughput and latency of three servers that are asked for the same rows."""
+
+import contextlib
+import functools
+import itertools
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import heterps
+from heterps.bench.serve import load, servers
+from heterps.bench.timing import device_name, require_same
+from heterps.serving.protocol import Array
+
+_TURNS = 5
+_TARGET_SHARE, _TARGET_TIMES = 0.7, 5
+
+# Requests rotate through this many keys, whose rows are far more than a CPU's caches hold.
+_DRAWN_KEYS = 2**23
+
+HETERPS, CONSTANT, REDIS = "heterps", "constant reply", "Redis MGET"
+
+
+class Workload(NamedTuple):
+    rows: int
+    dim: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class Result:
+    server: str
+    connections: int
+    requests_a_second: float
+    p50_us: float
+    p99_us: float
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    rows: int
+    dim: int
+    keys: int
+    share_of_constant: float
+    times_redis: float | None
+    missed_targets: list[str]
+    results: list[Result]
+    note: str | None
+
+
+def _save_rows(workload: Workload, path: Path) -> tuple[Array, Array]:
+    comm = heterps.HeterComm([heterps.TableConfig(load.TABLE, workload.dim)], device="cpu")
+    keys = torch.from_numpy(np.arange(workload.rows) * np.int64(0x2545F4914F6CDD1D))
+    comm.reserve(load.TABLE, workload.rows)
+    values = comm.pull_sparse(load.TABLE, keys)
+    heterps.save(path, comm)
+    comm.close()
+    return keys.numpy(), values.numpy()
+
+
+@contextlib.contextmanager
+def _checked_servers(
+    workload: Workload, device: torch.device
+) -> Iterator[tuple[dict[str, load.Connect], Array]]:
+    """How to reach each, and the batches of keys."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heterps-bench-")))
+        keys, values = _save_rows(workload, folder / "model")
+        shape = min(_DRAWN_KEYS, 8 * workload.rows) // workload.keys + 8, workload.keys
+        drawn = np.random.default_rng(0).integers(workload.rows, size=shape)
+        connects: dict[str, load.Connect] = {}
+
+        def checked(name: str, kind: type[load.Connection], port: int) -> load.Connection:
+            connects[name] = functools.partial(kind, port, workload.dim)
+            connection = connects[name]()
+            with connection.socket:
+                for rows in drawn[7::-1] if name != CONSTANT else drawn[:1]:
+                    found = torch.tensor(load.ask(connection, keys[rows]))
+                    require_same(f"the reply of {name}", found, torch.from_numpy(values[rows]))
+            return connection
+
+        port = stack.enter_context(servers.heterps_server(folder / "model", device))
+        own = checked(HETERPS, load.HttpConnection, port)
+        assert isinstance(own, load.HttpConnection)
+        port = stack.enter_context(servers.constant_server(own.body, own.json_length))
+        checked(CONSTANT, load.HttpConnection, port)
+        if servers.has_redis():
+            port = stack.enter_context(servers.redis_server(folder, keys, values))
+            checked(REDIS, load.RedisConnection, port)
+        yield connects, keys[drawn]
+
+
+def measure(workload: Workload, connections: int, seconds: float, device: torch.device) -> Report:
+    """The servers take turns, so that a change in the machine's load meets all."""
+    rounds: dict[tuple[int, str], list[load.Round]] = defaultdict(list)
+    with _checked_servers(workload, device) as (connects, drawn):
+        batches = itertools.cycle(drawn)
+        for turn, count in itertools.product(range(1 + _TURNS), dict.fromkeys((connections, 1))):
+            for name, connect in connects.items():
+                done = load.run(connect, count, batches, seconds / _TURNS)
+                rounds[count, name] += [done] * (turn > 0)  # The first warms up.
+    results = {}
+    for (count, name), its in rounds.items():
+        p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in its]), (50, 99))
+        rate = statistics.median(done.requests_a_second for done in its)
+        results[count, name] = Result(name, count, rate, float(p50), float(p99))
+    rates = {name: results[connections, name].requests_a_second for name in connects}
+    share = rates[HETERPS] / rates[CONSTANT]
+    times = rates[HETERPS] / rates[REDIS] if REDIS in rates else None
+    met = {CONSTANT: share >= _TARGET_SHARE, REDIS: times is None or times >= _TARGET_TIMES}
+    return Report(
+        device_name(device),
+        *workload,
+        share,
+        times,
+        [name for name, is_met in met.items() if not is_met],
+        list(results.values()),
+        None if times else "To compare with Redis, install redis-server and hiredis.",
+    )

@@ -1,0 +1,54 @@
+"""What several commands take, or need."""
+
+import contextlib
+import importlib.util
+import resource
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from heterps.cli.sizes import parse_size
+from heterps.errors import BackendError
+from heterps_trainers.budgets import Budgets
+
+Checkpoints = Annotated[
+    list[Path], Argument(metavar="CKPT", help="A checkpoint, then its deltas in order.")
+]
+RankDevice = Annotated[
+    str | None, Option(help="cpu, cuda (this rank's GPU) or cuda:N; else a GPU if there is one.")
+]
+DeviceMemory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Most of the device's memory for a rank's tables, as in 8GB."),
+]
+HostMemory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Most host memory for a rank's rows that do not fit there."),
+]
+Disk = Annotated[
+    Path | None, Option(metavar="DIR", help="Keep the rows that fit in neither under DIR.")
+]
+
+
+def budgets_of(device_memory: str | None, host_memory: str | None, disk: Path | None) -> Budgets:
+    return Budgets(
+        None if device_memory is None else parse_size("--device-memory", device_memory),
+        None if host_memory is None else parse_size("--host-memory", host_memory),
+        disk and disk.expanduser(),
+    )
+
+
+def allow_many_files() -> None:
+    """Each connection and each mapped part keeps a descriptor, and the usual limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def require_serve_extra() -> None:
+    for module in ("aiohttp", "grpc", "msgspec", "prometheus_client", "uvloop"):
+        if importlib.util.find_spec(module) is None:
+            raise BackendError(
+                f'the server needs {module}; run `pip install ".[serve]"` in a clone of heterps'
+            )

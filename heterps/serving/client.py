@@ -1,0 +1,255 @@
+"""heterps.Client. It needs none of the server's libraries."""
+
+import json
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from heterps.errors import ServerError
+from heterps.serving.lines import Lines
+from heterps.serving.protocol import DATATYPES, DTYPES, Array, checked_token, token_from_environment
+from heterps.table.checks import real_number, whole_number
+
+Given = Tensor | ArrayLike
+
+_MOST_SECONDS = 10**8
+
+
+def _array(name: str, value: Given, kinds: str, advice: str) -> Array:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()
+    array = np.asarray(value)
+    if array.dtype.kind not in kinds and array.size:
+        raise TypeError(f"{name} has dtype {array.dtype}; pass {advice}")
+    return array
+
+
+def _integers(name: str, value: Given) -> Array:
+    """As int64, by their bits."""
+    if isinstance(value, list | tuple) and all(type(its) is int for its in value):
+        if any(not -(2**63) <= its < 2**64 for its in value):
+            raise ValueError(f"{name} holds a number of more than 64 bits; hash it first")
+        value = np.array([its % 2**64 for its in value], np.uint64)  # NumPy might choose floats.
+    return np.asarray(_array(name, value, "iu", "int64, uint64 or int32"), np.int64, order="C")
+
+
+def _floats(name: str, value: Given) -> Array:
+    return np.asarray(_array(name, value, "fiub", "numbers"), np.float32, order="C")
+
+
+def _like(given: object, array: Array) -> Any:
+    return torch.from_numpy(array).to(given.device) if isinstance(given, Tensor) else array
+
+
+def _widths(about: dict[str, Any]) -> dict[str, int]:
+    return {its["name"]: its["dim"] for its in about["tables"]}
+
+
+class Client:
+    """A client of `heterps serve`. Threads may share one, and it may be forked or pickled.
+
+    Keys are integers of any shape. Results are tensors on the keys' device if those are a tensor,
+    and else NumPy arrays. `token` is by default $HETERPS_TOKEN, and `ca_file` has the certificates
+    to trust in place of the system's.
+
+    A call is tried again up to `retries` times, if the server is unreachable, busy, or silent for
+    `timeout` seconds. A write is applied once, however often it is sent.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        timeout: float = 30.0,
+        retries: int = 6,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(url, str):
+            raise TypeError(f"url={url!r} must be a string, such as 'http://127.0.0.1:8000'")
+        if not isinstance(token, str | None):
+            raise TypeError(f"token is a {type(token).__name__}; pass a string")
+        self._url, self._ca_file = url, ca_file
+        self._token = token_from_environment() if token is None else checked_token("token", token)
+        self._timeout = real_number("timeout", timeout, 0.001, _MOST_SECONDS)
+        self._retries = whole_number("retries", retries, 0)
+        self._about: dict[str, Any] | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        self._lines, self._local = Lines(self._url, self._token, self._ca_file), threading.local()
+
+    @property
+    def version(self) -> str | None:
+        """The version that this thread's last reply came from."""
+        return getattr(self._local, "version", None)
+
+    def _get(self, path: str, retries: int) -> dict[str, Any]:
+        with self._lines.borrowed() as line:
+            return self._lines.exchange(line, path, None, self._timeout, retries)[0]
+
+    def _post(
+        self,
+        model: str,
+        operation: str,
+        inputs: Mapping[str, Array],
+        *wanted: str,
+        **parameters: object,
+    ) -> list[Array]:
+        """Returns the outputs that are wanted."""
+        if not isinstance(model, str) or not model:
+            raise TypeError(f"table={model!r} must be the name of a table")
+        described = [
+            {
+                "name": name,
+                "shape": its.shape,
+                "datatype": DATATYPES[its.dtype],
+                "parameters": {"binary_data_size": its.nbytes},
+            }
+            for name, its in inputs.items()
+        ]
+        fields = {"inputs": described, "outputs": [{"name": name} for name in wanted]}
+        path = f"/v2/models/{quote(model, safe='')}/{operation}"
+        with self._lines.borrowed() as line:
+            if not wanted:
+                line.sequence += 1
+                parameters = {"writer": line.writer, "sequence": line.sequence}
+            text = json.dumps(fields | {"parameters": parameters | {"binary_data_output": True}})
+            parts = [text.encode(), *(its.data for its in inputs.values())]
+            reply, data = self._lines.exchange(line, path, parts, self._timeout, self._retries)
+        self._local.version, outputs = reply["model_version"], []
+        for its in reply["outputs"]:
+            outputs.append(np.ndarray(its["shape"], DTYPES[its["datatype"]], data).copy())
+            data = data[outputs[-1].nbytes :]
+        return outputs
+
+    # Reading.
+
+    def ready(self) -> bool:
+        """Whether the server takes requests now. It asks once."""
+        try:
+            return self._get("/v2/health/ready", retries=0).get("ready") is True
+        except ServerError:
+            return False
+
+    def tables(self) -> dict[str, int]:
+        """Each table's name, and the length of its vectors."""
+        return _widths(self._describe())
+
+    def _describe(self) -> dict[str, Any]:
+        about = self._get("/v2", self._retries)
+        if not about["tables"]:  # It is loading, and answers this with 503 until it is done.
+            self._get(f"/v2/models/{quote(about['all_tables_model'], safe='')}", self._retries)
+            about = self._get("/v2", self._retries)
+        self._about = about
+        return about
+
+    def find(self, table: str, keys: Given) -> tuple[Any, Any]:
+        """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
+        inputs = {"KEYS": _integers("keys", keys)}
+        values, found = self._post(table, "infer", inputs, "VALUES", "FOUND")
+        return _like(keys, values), _like(keys, found)
+
+    def pool(self, table: str, keys: Given, lengths: Given, weights: Given | None = None) -> Any:
+        """A vector for each bag, as the table's module gives it in eval()."""
+        inputs = {"KEYS": _integers("keys", keys), "LENGTHS": _integers("lengths", lengths)}
+        inputs |= {} if weights is None else {"WEIGHTS": _floats("weights", weights)}
+        return _like(keys, *self._post(table, "infer", inputs, "VALUES"))
+
+    def find_all(self, keys: Mapping[str, Given]) -> dict[str, Any]:
+        """The vectors of several tables' keys, all from one version."""
+        given = {name: _integers(f"keys[{name!r}]", its) for name, its in keys.items()}
+        if (about := self._about) is not None:
+            try:
+                return self._find_all(about, keys, given)
+            except (ValueError, ServerError) as error:  # The server may have other tables by now.
+                if isinstance(error, ServerError) and error.status not in (400, 404, 409):
+                    raise
+        return self._find_all(self._describe(), keys, given)
+
+    def _find_all(
+        self, about: dict[str, Any], keys: Mapping[str, Given], given: dict[str, Array]
+    ) -> dict[str, Any]:
+        widths, found = _widths(about), {}
+        if unknown := [name for name in given if name not in widths]:
+            raise ValueError(f"there is no table {unknown[0]!r}; use any of {list(widths)}")
+        ordered = [given.get(name, np.empty(0, np.int64)).ravel() for name in widths]
+        counts = np.array([list(map(len, ordered))], np.int32)
+        inputs = {"KEYS": np.concatenate(ordered)[None], "NUMKEYS": counts}
+        model, layout = about["all_tables_model"], about["layout"]
+        (flat,) = self._post(model, "infer", inputs, "OUTPUT0", layout=layout)
+        for (name, width), its in zip(widths.items(), ordered, strict=True):
+            found[name], flat = np.split(flat, [len(its) * width])
+        return {
+            name: _like(keys[name], found[name].reshape(*its.shape, widths[name]))
+            for name, its in given.items()
+        }
+
+    # Writing, which needs --writable.
+
+    def pull(self, table: str, keys: Given) -> Any:
+        """The keys' vectors. Keys with no row get one, unless they must be admitted first."""
+        return _like(keys, *self._post(table, "pull", {"KEYS": _integers("keys", keys)}, "VALUES"))
+
+    def push(
+        self,
+        table: str,
+        keys: Given,
+        grads: Given,
+        *,
+        show: Given | None = None,
+        click: Given | None = None,
+    ) -> None:
+        """One step: an update of each distinct key, from the sum of its gradients.
+
+        `show` and `click` are for rules.Ctr, and have a number for each key.
+        """
+        inputs = {"KEYS": _integers("keys", keys), "GRADS": _floats("grads", grads)}
+        for name, credit in (("show", show), ("click", click)):
+            inputs |= {} if credit is None else {name.upper(): _floats(name, credit)}
+        self._post(table, "push", inputs)
+
+    def assign(self, table: str, keys: Given, values: Given) -> None:
+        """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
+        inputs = {"KEYS": _integers("keys", keys), "VALUES": _floats("values", values)}
+        self._post(table, "assign", inputs)
+
+    def erase(self, table: str, keys: Given) -> None:
+        """Removes the keys' rows. Keys with no row are passed over."""
+        self._post(table, "erase", {"KEYS": _integers("keys", keys)})
+
+    def save(self, timeout: float = 3600.0) -> str:
+        """Has the server save where it was told to at its start. Returns the saved version."""
+        timeout = real_number("timeout", timeout, 0.001, _MOST_SECONDS)
+        with self._lines.borrowed() as line:
+            reply, _ = self._lines.exchange(line, "/v2/save", [b""], timeout, self._retries)
+        self._local.version = version = str(reply["model_version"])
+        return version
+
+    def close(self) -> None:
+        """Closes the idle connections. A later call opens another."""
+        self._lines.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: its for name, its in vars(self).items() if name not in ("_lines", "_local")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connect()
+
+    def __repr__(self) -> str:
+        return f"Client({self._url!r})"

@@ -1,0 +1,193 @@
+"""The server's gRPC methods."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from heterps.errors import ServerError
+from heterps.serving.messages import MESSAGES
+from heterps.serving.protocol import DATATYPES
+from heterps.serving.requests import Request, bad
+from heterps.serving.service import Service
+from heterps.serving.settings import Access, Settings
+
+_log = logging.getLogger(__name__)
+
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+_SERVING, _NOT_SERVING = 1, 2
+_MOST_TENSORS = 16
+
+
+@dataclass
+class _Call:
+    context: Any
+    seconds: float
+    model: str = ""
+
+    async def read(self, kind: str) -> Any:
+        try:
+            async with asyncio.timeout(self.seconds):
+                data = await self.context.read()
+            if data is grpc.aio.EOF:
+                raise bad("the call has no message, or one over --max-body; send one that fits")
+            return MESSAGES[kind].FromString(data)
+        except TimeoutError:
+            raise ServerError(408, f"no message came within {self.seconds:g} s; send it") from None
+        except DecodeError as error:
+            raise bad(f"the message cannot be read ({error}); use the protocol's") from None
+
+    async def write(self, kind: str, **fields: Any) -> None:
+        async with asyncio.timeout(self.seconds):
+            await self.context.write(MESSAGES[kind](**fields).SerializeToString())
+
+
+def _request(message: Any) -> Request:
+    raw, tensors = message.raw_input_contents, message.inputs
+    if max(len(tensors), len(message.outputs)) > _MOST_TENSORS:
+        raise bad(f"the request has more than {_MOST_TENSORS} tensors; send only the model's")
+    if raw and len(raw) != len(tensors):
+        raise bad(f"there are {len(tensors)} inputs and {len(raw)} raw contents; give one each")
+    request = Request(message.model_name, message.model_version, message.id)
+    request.outputs = {its.name: True for its in message.outputs}
+    for at, its in enumerate(tensors):
+        described = its.name, its.datatype, its.shape
+        if raw:
+            request.add_bytes(*described, raw[at])
+        else:
+            request.dtype_for(*described)
+            request.add_numbers(*described, getattr(its.contents, its.datatype))
+    return request
+
+
+class GrpcFront:
+    """The methods take streams, which are the same on the wire as single messages. So the token
+    and the queue are checked before a message is read, and a reply is counted until it has gone.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def listen(self, settings: Settings, access: Access) -> tuple[Any, int]:
+        """The server, and its port."""
+        inference = {
+            "ServerLive": self._handler("live", self._live),
+            "ServerReady": self._handler("ready", self._ready),
+            "ModelReady": self._handler("ready", self._model_ready),
+            "ServerMetadata": self._handler("server", self._server_metadata),
+            "ModelMetadata": self._handler("model", self._model_metadata),
+            "ModelInfer": self._handler("infer", self._infer),
+        }
+        health = {"Check": self._handler("ready", self._check)}
+        server = grpc.aio.server(
+            handlers=[
+                grpc.method_handlers_generic_handler("inference.GRPCInferenceService", inference),
+                grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
+            ],
+            options=[
+                ("grpc.max_receive_message_length", min(settings.limits.body_bytes, 2**31 - 1)),
+                ("grpc.so_reuseport", 0),  # Else a second server would share the port in silence.
+            ],
+        )
+        at = access.at(settings.grpc_port or 0)
+        try:
+            if settings.tls_cert and settings.tls_key:
+                pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+                port = server.add_secure_port(at, grpc.ssl_server_credentials([pair]))
+            else:
+                port = server.add_insecure_port(at)
+        except RuntimeError:
+            raise ValueError(f"gRPC cannot listen on {at}; give another --grpc-port") from None
+        await server.start()
+        return server, port
+
+    def _handler(self, operation: str, method: Callable[[_Call], Awaitable[None]]) -> Any:
+        service, is_health = self._service, operation in ("live", "ready")
+
+        async def handle(_: object, context: Any) -> None:
+            began, call = time.perf_counter(), _Call(context, service.limits.seconds)
+            status, message = 200, ""
+            try:
+                if not is_health:
+                    service.authorize(dict(context.invocation_metadata()).get("authorization"))
+                await method(call)
+            except ServerError as error:
+                status, message = error.status, str(error)
+            except (TimeoutError, grpc.aio.BaseError):  # The client has stalled, or gone.
+                status, message = 408, "the reply was not taken"
+            except Exception as error:
+                _log.exception("%s failed", operation)
+                status, message = 500, f"the server met {error!r:.200}"
+            if not is_health:
+                service.record("grpc", operation, call.model, status, began)
+            if status != 200:
+                await context.abort(_CODES[status], message)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def _live(self, call: _Call) -> None:
+        await call.write("Flag", value=True)
+
+    async def _ready(self, call: _Call) -> None:
+        await call.write("Flag", value=self._service.is_ready)
+
+    async def _check(self, call: _Call) -> None:
+        await call.write("Health", status=_SERVING if self._service.is_ready else _NOT_SERVING)
+
+    async def _model_ready(self, call: _Call) -> None:
+        asked, ready = await call.read("ModelName"), True
+        try:
+            self._service.describe_model(asked.name, asked.version)
+        except ServerError:
+            ready = False
+        await call.write("Flag", value=ready)
+
+    async def _server_metadata(self, call: _Call) -> None:
+        await call.write("ServerMetadata", **self._service.describe_server())
+
+    async def _model_metadata(self, call: _Call) -> None:
+        asked = await call.read("ModelName")
+        call.model = asked.name
+        await call.write("ModelMetadata", **self._service.describe_model(asked.name, asked.version))
+
+    async def _infer(self, call: _Call) -> None:
+        with self._service.admit() as ticket:
+            message = await call.read("InferRequest")
+            call.model, request = message.model_name, _request(message)
+            del message
+            ticket.take(sum(its.nbytes for its in request.inputs.values()) + len(request.id))
+            answered = self._service.infer(request, ticket)
+            try:
+                await asyncio.wait([answered])
+            except asyncio.CancelledError:  # The ticket must last as long as the job is queued.
+                await asyncio.gather(answered, return_exceptions=True)
+                raise
+            version, outputs = answered.result()
+            described = [
+                {"name": name, "datatype": DATATYPES[its.dtype], "shape": its.shape}
+                for name, its in outputs.items()
+            ]
+            raw = [its.tobytes() for its in outputs.values()]
+            del answered, outputs  # They share their memory with the whole batch.
+            await call.write(
+                "InferResponse",
+                model_name=request.model,
+                model_version=version,
+                id=request.id,
+                outputs=described,
+                raw_output_contents=raw,
+            )

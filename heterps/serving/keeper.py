@@ -1,0 +1,91 @@
+"""A writable server's changes, and the folder that they are saved in."""
+
+import fcntl
+import logging
+import os
+import time
+
+from heterps.checkpoint.files import disk_errors, map_file
+from heterps.checkpoint.manifest import NAME, read_manifest
+from heterps.checkpoint.reader import open_checkpoint
+from heterps.checkpoint.tree import Packed
+from heterps.errors import CheckpointError, StateError
+from heterps.serving.metrics import Metrics
+from heterps.serving.receipts import Receipts
+from heterps.serving.requests import Reply, Write
+from heterps.serving.settings import Settings
+from heterps.serving.tables import Tables
+
+_log = logging.getLogger(__name__)
+
+_LOCK = "serve.lock"
+
+
+class Keeper:
+    """It lives on rank 0, and its callers hold the crew's turn."""
+
+    def __init__(self, settings: Settings, tables: Tables, metrics: Metrics) -> None:
+        self._tables, self._metrics, self._paths = tables, metrics, settings.checkpoints
+        self._folder = settings.out or settings.checkpoints[0]
+        self._receipts, self._others = Receipts(), dict[str, memoryview]()
+        self.saved_at = time.monotonic()
+        with disk_errors("--writable"):
+            self._begin()
+
+    def _begin(self) -> None:
+        given = read_manifest(self._paths[-1])
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self._folder / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)  # Held until exit.
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StateError(
+                f"another server saves to {self._folder}; stop it, or give another --out"
+            ) from None
+        except OSError:
+            _log.warning("%s cannot be locked, so let no other server save there", self._folder)
+        if (self._folder / NAME).exists():  # The same command must go on where it stopped.
+            standing = read_manifest(self._folder)
+            is_later = standing.chain == given.chain and standing.number > given.number
+            if standing.id != given.id and not (is_later and standing.receipts):
+                raise CheckpointError(
+                    f"--out {self._folder} holds a checkpoint that no server made from "
+                    f"{self._paths[-1]}; give another folder"
+                )
+            self._paths = [self._folder]
+
+    def load(self) -> None:
+        """The dense state is mapped, and so outlasts its files for each save to pass on."""
+        with disk_errors("--writable"), open_checkpoint(self._paths[-1]) as checkpoint:
+            files = checkpoint.manifest.values()
+            if receipts := files.pop("receipts", None):
+                self._receipts = Receipts(checkpoint.value(receipts))
+            self._others = {name: map_file(checkpoint.folder, its) for name, its in files.items()}
+        self._tables.replace(list(map(str, self._paths)))
+        if self._tables.manifest.id != checkpoint.manifest.id:
+            raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
+
+    def write(self, write: Write) -> Reply:
+        tables, values = self._tables, None
+        if self._receipts.is_repeat(write):
+            self._metrics.repeats.inc()
+        else:
+            values = tables.write(write.operation, write.table, tensors=write.tensors)
+            self._receipts.add(write)
+        return Reply(
+            tables.version, {} if values is None else {"VALUES": values.reshape(write.shape)}
+        )
+
+    def save(self, always: bool = True) -> Reply:
+        tables = self._tables
+        if always or tables.writes:
+            values = {name: iter([data]) for name, data in self._others.items()}
+            values["receipts"] = Packed("receipts", self._receipts.saved()).pieces()
+            try:
+                with self._metrics.failed_saves.count_exceptions():
+                    tables.save(str(self._folder), values=values)
+            finally:
+                self.saved_at = time.monotonic()
+            self._metrics.saves.inc()
+            _log.info("saved version %s in %s", tables.version, self._folder)
+        return Reply(tables.version, {})

@@ -1,0 +1,46 @@
+"""The HTTP stack: aiohttp's plain server on uvloop. A benchmark uses it with no tables behind."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+from aiohttp import web
+
+T = TypeVar("T")
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+# Longer than the minute after which proxies drop an idle connection, so that they close it first.
+_IDLE_SECONDS = 75.0
+_BACKLOG = 4096
+
+# aiohttp would log a traceback for each request that is not HTTP. The client has been told.
+_silent = logging.Logger("aiohttp", logging.CRITICAL)
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    import os
+
+    if os.environ.get("PLAIN"):
+        return asyncio.run(main)
+    return uvloop.run(main)
+
+
+def bind(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server(
+        (address, port), family=family, backlog=_BACKLOG, dualstack_ipv6=address == "::"
+    )
+
+
+async def listen(
+    handler: Handler, bound: socket.socket, tls: ssl.SSLContext | None = None
+) -> web.ServerRunner:
+    server = web.Server(handler, access_log=None, logger=_silent, keepalive_timeout=_IDLE_SECONDS)
+    runner = web.ServerRunner(server, shutdown_timeout=1.0)
+    await runner.setup()
+    await web.SockSite(runner, bound, ssl_context=tls, backlog=_BACKLOG).start()
+    return runner

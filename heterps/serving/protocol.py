@@ -1,0 +1,40 @@
+"""The names that the server and the client share."""
+
+import os
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+TOKEN_VARIABLE = "HETERPS_TOKEN"
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+"""The header that says where a body's JSON ends, and its binary tensors begin."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "INT32": np.dtype("<i4"),
+    "UINT32": np.dtype("<u4"),
+    "INT64": np.dtype("<i8"),
+    "UINT64": np.dtype("<u8"),
+    "FP32": np.dtype("<f4"),
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def checked_token(where: str, token: str) -> str:
+    """Without the line end that a file usually has. An error does not show it."""
+    if not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise ValueError(
+            f"{where} must hold one token of printable ASCII with no spaces; "
+            "make one with `openssl rand -hex 32`"
+        )
+    return token
+
+
+def token_from_environment() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE)
+    return None if token is None else checked_token(f"${TOKEN_VARIABLE}", token)

@@ -1,0 +1,50 @@
+"""Each writer's last write, so that a retry is not applied again."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import xxhash
+
+from heterps.errors import ServerError
+from heterps.serving.requests import Write
+
+MOST_WRITERS = 2**16
+
+Receipt = tuple[int, int]
+"""A write's place in its writer's sequence, and a digest of it."""
+
+
+def _receipt(write: Write) -> Receipt:
+    digest = xxhash.xxh3_64(repr((write.operation, write.table, list(write.tensors))).encode())
+    for tensor in write.tensors.values():
+        digest.update(tensor.tobytes())
+    return write.sequence, digest.intdigest()
+
+
+class Receipts:
+    """A writer sends its next write only once it is done with the last, so one receipt will do."""
+
+    def __init__(self, saved: Iterable[tuple[str, Receipt]] = ()) -> None:
+        self._last = OrderedDict(saved)
+
+    def is_repeat(self, write: Write) -> bool:
+        last = None if write.writer is None else self._last.get(write.writer)
+        if last is None or write.sequence > last[0]:
+            return False
+        if _receipt(write) != last:
+            raise ServerError(
+                409,
+                f"writer {write.writer!r} is already at sequence {last[0]}, so this write with "
+                f"{write.sequence} was not applied now; give each new write a higher sequence",
+            )
+        return True
+
+    def add(self, write: Write) -> None:
+        if write.writer is not None:
+            self._last[write.writer] = _receipt(write)
+            self._last.move_to_end(write.writer)
+            if len(self._last) > MOST_WRITERS:
+                self._last.popitem(last=False)
+
+    def saved(self) -> list[tuple[str, Receipt]]:
+        return list(self._last.items())

@@ -1,0 +1,265 @@
+"""Checking a request against the tables, whichever way it came."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from heterps.errors import ServerError
+from heterps.serving.catalog import Catalog
+from heterps.serving.protocol import DATATYPES, DTYPES, Array
+from heterps.serving.settings import Limits
+
+_MOST_AXES = 8
+_MOST_NAME = 128
+
+# The most that a number takes as JSON text. Before that, it is a Python float for a moment.
+_JSON_BYTES = 24
+
+_INTEGERS = ("INT64", "UINT64", "INT32", "UINT32")
+_WRITES = {
+    "pull": ("KEYS",),
+    "push": ("KEYS", "GRADS", "SHOW", "CLICK"),
+    "assign": ("KEYS", "VALUES"),
+    "erase": ("KEYS",),
+}
+WRITES = tuple(_WRITES)
+_CREDITS = ("SHOW", "CLICK")
+
+
+def bad(message: str) -> ServerError:
+    return ServerError(400, message)
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    version: str = ""
+    """The only one that will do, if any."""
+    id: str = ""
+    inputs: dict[str, Array] = field(default_factory=dict)
+    outputs: dict[str, bool] = field(default_factory=dict)
+    """Whether each is wanted in binary. With none, all are wanted."""
+    binary: bool = True
+    """Of the outputs, if none is named."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+    def dtype_for(self, name: str, datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
+        """Checks what a request says of an input, before its data are read."""
+        if name in self.inputs:
+            raise bad(f"the input {name!r:.40} is given twice; give it once")
+        if datatype not in DTYPES:
+            raise bad(
+                f"the input {name!r:.40} has datatype {datatype!r:.20}; give keys as INT64 or "
+                "UINT64, and numbers as FP32"
+            )
+        if len(shape) > _MOST_AXES or not all(0 <= size < 2**31 for size in shape):
+            raise bad(
+                f"the input {name!r:.40} has shape {list(shape[: _MOST_AXES + 1])}; give at most "
+                f"{_MOST_AXES} sizes, each from 0 to 2^31 - 1"
+            )
+        if 0 in shape and math.prod(filter(None, shape)) >= 2**31:
+            raise bad(f"the input {name!r:.40} has shape {list(shape)}; give smaller sizes")
+        return DTYPES[datatype]
+
+    def add_bytes(self, name: str, datatype: str, shape: Sequence[int], data: Any) -> None:
+        dtype = self.dtype_for(name, datatype, shape)
+        if len(data) != (size := math.prod(shape) * dtype.itemsize):
+            raise bad(
+                f"the input {name!r:.40} has {len(data):,} bytes, and {datatype} {list(shape)} "
+                f"takes {size:,}; send all of it, little-endian"
+            )
+        self.inputs[name] = np.ndarray(shape, dtype, data)
+
+    def add_numbers(self, name: str, datatype: str, shape: Sequence[int], numbers: Any) -> None:
+        dtype = self.dtype_for(name, datatype, shape)
+        if len(numbers) != math.prod(shape):
+            raise bad(
+                f"the input {name!r:.40} has {len(numbers):,} numbers, and its shape is "
+                f"{list(shape)}; make them agree"
+            )
+        try:
+            with np.errstate(over="ignore"):  # What is then infinite is refused by name.
+                self.inputs[name] = np.fromiter(numbers, dtype, len(numbers)).reshape(shape)
+        except OverflowError:
+            raise bad(
+                f"the input {name!r:.40} has a number that is no {datatype}; give keys from 2^63 "
+                "up as UINT64, and negative ones as INT64"
+            ) from None
+
+
+class Reply(NamedTuple):
+    version: str
+    outputs: dict[str, Array]
+
+
+class Bags(NamedTuple):
+    lengths: Array
+    weights: Array | None
+
+
+@dataclass(slots=True)
+class Lookup:
+    """A request that fits `catalog`."""
+
+    catalog: Catalog
+    pieces: list[tuple[str, Array]]
+    """Tables, and their keys."""
+    keys: int
+    shapes: dict[str, tuple[int, ...]]
+    """Of the outputs that are wanted."""
+    bytes: int
+    """Of the reply, or of the rows that it is pooled from."""
+    bags: Bags | None = None
+
+
+@dataclass(slots=True)
+class Write:
+    operation: str
+    table: str
+    tensors: dict[str, Array]
+    """Flat keys, and what goes with each, under the names of the inputs."""
+    shape: tuple[int, ...]
+    """Of the keys' rows."""
+    bytes: int = 0
+    """Of the reply."""
+    writer: str | None = None
+    sequence: int = 0
+
+
+def _only(request: Request, what: str, given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise bad(f"{request.model!r} has no {what} {name!r:.40} here; use {list(known)}")
+
+
+def _input(request: Request, name: str, datatypes: Sequence[str]) -> Array:
+    if (tensor := request.inputs.get(name)) is None:
+        raise bad(f"the input {name!r} is missing; give it as {datatypes[0]}")
+    if DATATYPES[tensor.dtype] not in datatypes:
+        raise bad(f"the input {name!r} is {DATATYPES[tensor.dtype]}; give it as {datatypes[0]}")
+    return tensor
+
+
+def _integers(request: Request, name: str, limits: Limits) -> Array:
+    """As int64, by their bits."""
+    tensor = _input(request, name, _INTEGERS)
+    if tensor.size > limits.keys:
+        raise ServerError(
+            413,
+            f"{name} has {tensor.size:,} elements, and the limit is {limits.keys:,}; split the "
+            "request, or raise --max-keys",
+        )
+    return tensor.view(np.int64) if tensor.itemsize == 8 else tensor.astype(np.int64)
+
+
+def _floats(request: Request, name: str, shape: tuple[int, ...], most: float = math.inf) -> Array:
+    """`shape` has the keys flat. They may also have their own shape."""
+    tensor = _input(request, name, ("FP32",))
+    if tensor.shape not in (shape, natural := request.inputs["KEYS"].shape + shape[1:]):
+        raise bad(f"{name} has shape {list(tensor.shape)}; for these keys, give {list(natural)}")
+    for extreme in (float(tensor.min()), float(tensor.max())) if tensor.size else ():
+        if not (math.isfinite(extreme) and abs(extreme) <= most):
+            raise bad(f"{name} holds {extreme}; give numbers that are finite in the table's dtype")
+    return tensor.reshape(shape)
+
+
+def _counts(request: Request, name: str, keys: int, limits: Limits) -> Array:
+    counts = _integers(request, name, limits)
+    if (counts.size and not 0 <= counts.min() <= counts.max() <= keys) or counts.sum() != keys:
+        raise bad(f"{name} must not be negative, and must add up to the {keys:,} of KEYS")
+    return counts
+
+
+def _wanted(request: Request, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    _only(request, "output", request.outputs, shapes)
+    return {name: shapes[name] for name in request.outputs} if request.outputs else shapes
+
+
+def _reply_bytes(
+    request: Request, shapes: dict[str, tuple[int, ...]], rows_bytes: int, limits: Limits
+) -> int:
+    size = 0
+    for name, shape in shapes.items():
+        binary = request.outputs.get(name, request.binary)
+        size += math.prod(shape) * (_JSON_BYTES if not binary else 1 if name == "FOUND" else 4)
+    if (size := max(size, rows_bytes)) > limits.reply_bytes:
+        raise ServerError(
+            413,
+            f"the reply or its rows would take {size:,} bytes, and the limit is "
+            f"{limits.reply_bytes:,}; split the request, ask for binary outputs, or raise "
+            "--max-reply",
+        )
+    return size
+
+
+def check_lookup(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
+    if request.model == catalog.joint_model:
+        return _check_joint(request, catalog, limits)
+    table, width = request.model, catalog.table(request.model)._width
+    _only(request, "input", request.inputs, ("KEYS", "LENGTHS", "WEIGHTS"))
+    keys, bags = _integers(request, "KEYS", limits), None
+    shapes = {"VALUES": (*keys.shape, width), "FOUND": keys.shape}
+    if "LENGTHS" in request.inputs:
+        lengths, weighted = (
+            _counts(request, "LENGTHS", keys.size, limits),
+            "WEIGHTS" in request.inputs,
+        )
+        bags = Bags(
+            lengths.ravel(), _floats(request, "WEIGHTS", (keys.size,)) if weighted else None
+        )
+        shapes["VALUES"] = (*lengths.shape, catalog.pooled_width(table))
+    elif "WEIGHTS" in request.inputs:
+        raise bad("WEIGHTS is for pooling; give LENGTHS too")
+    shapes = _wanted(request, shapes)
+    size = _reply_bytes(request, shapes, 4 * width * keys.size, limits)
+    return Lookup(catalog, [(table, keys.ravel())], keys.size, shapes, size, bags)
+
+
+def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
+    _only(request, "input", request.inputs, ("KEYS", "NUMKEYS"))
+    if request.parameters.get("layout", catalog.layout) != catalog.layout:
+        raise ServerError(409, "the tables are no longer of that layout; see GET /v2 again")
+    keys = _integers(request, "KEYS", limits).ravel()
+    counts = _counts(request, "NUMKEYS", len(keys), limits)
+    if counts.shape not in ((1, tables := len(catalog.tables)), (tables,)):
+        raise bad(
+            f"NUMKEYS has shape {list(counts.shape)}; give [1, {tables}], with a count for each "
+            "table in the order of GET /v2"
+        )
+    spans = itertools.pairwise(itertools.accumulate(counts.ravel().tolist(), initial=0))
+    pieces = [(name, keys[a:b]) for name, (a, b) in zip(catalog.tables, spans, strict=True)]
+    floats = sum(len(its) * catalog.widths[name] for name, its in pieces)
+    shapes = _wanted(request, {"OUTPUT0": (floats,)})
+    return Lookup(catalog, pieces, len(keys), shapes, _reply_bytes(request, shapes, 0, limits))
+
+
+def check_write(operation: str, request: Request, catalog: Catalog, limits: Limits) -> Write:
+    config = catalog.table(request.model)
+    known = [its for its in _WRITES[operation] if config._counts_clicks or its not in _CREDITS]
+    _only(request, "input", request.inputs, known)
+    keys = _integers(request, "KEYS", limits)
+    write = Write(operation, config.name, {"KEYS": keys.ravel()}, (*keys.shape, config._width))
+    for name in known[1:]:
+        if name != "SHOW" or name in request.inputs:
+            shape = (keys.size,) if name in _CREDITS else (keys.size, config._width)
+            most = torch.finfo(config.dtype).max if name == "VALUES" else math.inf
+            write.tensors[name] = _floats(request, name, shape, most)
+            if name in _CREDITS and (write.tensors[name] < 0).any():
+                raise bad(f"{name} holds a negative number; give counts")
+    shapes = _wanted(request, {"VALUES": write.shape} if operation == "pull" else {})
+    write.bytes = _reply_bytes(request, shapes, 0, limits)
+    writer, sequence = map(request.parameters.get, ("writer", "sequence"))
+    if operation != "pull" and (writer, sequence) != (None, None):
+        named = isinstance(writer, str) and 0 < len(writer) <= _MOST_NAME
+        if not named or type(sequence) is not int or not 0 <= sequence < 2**63:
+            raise bad(
+                f"the parameters writer={writer!r:.40} and sequence={sequence!r:.40} must be a "
+                f"name of at most {_MOST_NAME} characters, and a whole number that only rises"
+            )
+        write.writer, write.sequence = writer, sequence
+    return write

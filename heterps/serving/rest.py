@@ -1,0 +1,129 @@
+"""The bodies of the protocol's HTTP form: JSON, and after it any binary tensors."""
+
+import itertools
+import math
+from typing import Annotated, Any
+
+import msgspec
+
+from heterps.serving.protocol import DATATYPES, JSON_LENGTH
+from heterps.serving.requests import Reply, Request, bad
+
+_Few = msgspec.Meta(max_length=16)
+_Parameters = dict[str, str | int | float | bool]
+
+# A request's own fields have few members. This keeps its JSON from unpacking to many times its size.
+_MOST_MEMBERS = 1024
+
+
+class _Sizes(msgspec.Struct, frozen=True):
+    binary_data_size: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+class _Input(msgspec.Struct):
+    name: str
+    shape: list[int]
+    datatype: str
+    parameters: _Sizes | None = None
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class _Form(msgspec.Struct, frozen=True):
+    binary_data: bool | None = None
+
+
+class _Output(msgspec.Struct):
+    name: str
+    parameters: _Form | None = None
+
+
+class _Request(msgspec.Struct):
+    inputs: Annotated[list[_Input], _Few]
+    outputs: Annotated[list[_Output], _Few] | None = None
+    id: str | None = None
+    parameters: _Parameters | None = None
+
+
+_decode = msgspec.json.Decoder(_Request).decode
+encode = msgspec.json.Encoder().encode
+
+
+def parse(model: str, version: str, body: bytes, json_length: str | None) -> Request:
+    """`json_length` is the header of that meaning."""
+    end = len(body)
+    if json_length is not None:
+        is_number = json_length.isascii() and json_length.isdigit() and len(json_length) < 20
+        if not is_number or (end := int(json_length)) > len(body):
+            raise bad(
+                f"{JSON_LENGTH} is {json_length!r:.40}, and the body has {len(body):,} bytes; give "
+                "the length of its JSON"
+            )
+    if end > _MOST_MEMBERS and body.count(b":", 0, end) > _MOST_MEMBERS:
+        raise bad(f"the JSON has more than {_MOST_MEMBERS} members; send only the protocol's")
+    view = memoryview(body)
+    try:
+        fields = _decode(view[:end])
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise bad(
+            f"the body is no inference request ({str(error):.200}); send JSON with `inputs`, and "
+            f"with binary tensors the header {JSON_LENGTH}"
+        ) from None
+    parameters = fields.parameters or {}
+    binary = parameters.get("binary_data_output") is True
+    request = Request(model, version, fields.id or "", {}, {}, binary, parameters)
+    for output in fields.outputs or ():
+        own = output.parameters and output.parameters.binary_data
+        request.outputs[output.name] = binary if own is None else own
+    for its in fields.inputs:
+        if its.parameters is None or (size := its.parameters.binary_data_size) is None:
+            request.dtype_for(its.name, its.datatype, its.shape)
+            request.add_numbers(its.name, its.datatype, its.shape, _numbers(its))
+        else:
+            request.add_bytes(its.name, its.datatype, its.shape, view[end : (end := end + size)])
+    if end != len(body):
+        raise bad(
+            f"the body has {len(body):,} bytes, and its JSON and tensors {end:,}; give each "
+            "binary input its binary_data_size"
+        )
+    return request
+
+
+def _numbers(tensor: _Input) -> list[Any]:
+    """Flat, whether they came so or in the tensor's shape. A key is never read as a float."""
+    text, name, shape = bytes(tensor.data), tensor.name, tensor.shape
+    if not text or text == b"null":
+        raise bad(f"the input {name!r:.40} has no data; give `data`, or binary_data_size")
+    if text.count(b",") >= math.prod(size or 1 for size in shape):
+        raise bad(f"the input {name!r:.40} has more data than its shape {shape}; make them agree")
+    depth = len(shape) if text.count(b"[") > 1 else 1
+    kind: Any = float if tensor.datatype == "FP32" else int
+    for _ in range(depth):
+        kind = list[kind]
+    try:
+        numbers: list[Any] = msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise bad(
+            f"the data of the input {name!r:.40} are no {tensor.datatype} {shape} "
+            f"({str(error):.200}); write keys as whole numbers, in all their digits"
+        ) from None
+    for size in shape[1:depth]:
+        if any(len(inner) != size for inner in numbers):
+            raise bad(f"the data of the input {name!r:.40} are not nested as {shape}; make them so")
+        numbers = list(itertools.chain.from_iterable(numbers))
+    return numbers
+
+
+def render(request: Request, reply: Reply) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if binary tensors follow."""
+    outputs, tensors = [], []
+    for name, tensor in reply.outputs.items():
+        output = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+        if request.outputs.get(name, request.binary):
+            output["parameters"] = {"binary_data_size": tensor.nbytes}
+            tensors.append(tensor.data)
+        else:  # A float32's digits as a float64 give it back exactly, read as either.
+            output["data"] = tensor.ravel().tolist()
+        outputs.append(output)
+    fields = {"model_name": request.model, "model_version": reply.version, "outputs": outputs}
+    text = encode(fields | {"id": request.id} if request.id else fields)
+    return (b"".join([text, *tensors]), len(text)) if tensors else (text, None)

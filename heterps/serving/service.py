@@ -1,0 +1,171 @@
+"""What the server offers, apart from how HTTP and gRPC carry it."""
+
+import asyncio
+import functools
+import hmac
+import logging
+import time
+from typing import Any, Self
+
+from heterps import __version__
+from heterps.errors import ServerError
+from heterps.serving.engine import Engine, other_version
+from heterps.serving.keeper import Keeper
+from heterps.serving.metrics import Metrics
+from heterps.serving.requests import Reply, Request, check_lookup, check_write
+from heterps.serving.settings import Settings
+from heterps.serving.tables import Tables
+
+_log = logging.getLogger(__name__)
+
+
+class Ticket:
+    """A request's place in the queue, and the memory that it may take."""
+
+    __slots__ = ("_bytes", "_service")
+
+    def __init__(self, service: "Service") -> None:
+        self._service, self._bytes = service, 0
+
+    def take(self, size: int) -> None:
+        """A request that is alone may pass the limit, since its own size has one."""
+        service = self._service
+        if (
+            service.pending_bytes > self._bytes
+            and service.pending_bytes + size > service.limits.pending_bytes
+        ):
+            raise ServerError(
+                503,
+                f"the requests in progress have reached {service.limits.pending_bytes:,} bytes; "
+                "try again, or raise --max-pending",
+            )
+        self._bytes += size
+        service.pending_bytes += size
+
+    def __enter__(self) -> Self:
+        self._service.pending += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._service.pending -= 1
+        self._service.pending_bytes -= self._bytes
+
+
+class Service:
+    """It is used on the event loop alone."""
+
+    def __init__(self, settings: Settings, token: str | None, tables: Tables) -> None:
+        self._settings, self._tables, self.limits = settings, tables, settings.limits
+        self.token, self.metrics = token and token.encode(), Metrics(tables)
+        self.keeper = Keeper(settings, tables, self.metrics) if settings.writable else None
+        self.pending = self.pending_bytes = 0
+        self._counted, self._has_told, self._is_drained = "", False, False
+        self.metrics.show("ready", "Whether requests are taken", lambda: self.is_ready)
+        self.metrics.show("pending_requests", "In progress", lambda: self.pending)
+        self.metrics.show("pending_bytes", "Their bodies and replies", lambda: self.pending_bytes)
+        self.engine = Engine(tables, self.limits, self.metrics, self._tick)
+
+    def _tick(self) -> None:
+        tables, every = self._tables, self._settings.save_every
+        if tables.crew.failure is not None:
+            if not self._has_told:
+                _log.error("%s", self.engine.problem())
+            self._has_told = True
+            return
+        if not tables.crew.is_alone:
+            tables.call_roll()
+        if self.keeper is not None and tables.is_loaded:
+            if tables.version != self._counted:
+                tables.count_rows()
+                self._counted = tables.version
+            if every and time.monotonic() > self.keeper.saved_at + every:
+                self.keeper.save(always=False)
+
+    # Who is let in.
+
+    def _problem(self) -> str | None:
+        if self._tables.stopping.is_set():
+            return "the server is stopping; try again"
+        return self.engine.problem()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._problem() is None
+
+    def _require_ready(self) -> None:
+        if problem := self._problem():
+            raise ServerError(503, problem)
+
+    def authorize(self, header: str | None) -> None:
+        if self.token:
+            scheme, _, given = (header or "").encode(errors="replace").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self.token):
+                raise ServerError(
+                    401, "the token is missing or wrong; send `Authorization: Bearer <token>`"
+                )
+
+    def admit(self) -> Ticket:
+        self._require_ready()
+        if self.pending >= self.limits.queue:
+            raise ServerError(
+                503,
+                f"{self.pending:,} requests are in progress, which is the limit; try again, or "
+                "raise --max-queue",
+            )
+        return Ticket(self)
+
+    def record(self, protocol: str, operation: str, model: str, status: int, began: float) -> None:
+        """Only known names become labels, so that clients cannot add series without end."""
+        if model not in self._tables.rows and model != self._settings.joint_model:
+            model = ""
+        series = self.metrics.request_seconds(protocol, operation, model, status)
+        series.observe(time.perf_counter() - began)
+
+    # What is served.
+
+    def describe_server(self) -> dict[str, Any]:
+        return {"name": "heterps", "version": __version__, "extensions": ["binary_tensor_data"]}
+
+    def describe_tables(self) -> dict[str, Any]:
+        catalog = self._tables.catalog if self._tables.is_loaded else None
+        widths = catalog.widths if catalog else {}
+        return {
+            "tables": [{"name": name, "dim": width} for name, width in widths.items()],
+            "layout": catalog and catalog.layout,
+            "all_tables_model": self._settings.joint_model,
+            "writable": self._settings.writable,
+        }
+
+    def describe_model(self, model: str, version: str) -> dict[str, Any]:
+        self._require_ready()
+        served, signature = self._tables.version, self._tables.catalog.signature(model)
+        if version not in ("", served):
+            raise other_version(version, served)
+        return {"name": model, "versions": [served], "platform": "heterps", **signature}
+
+    def infer(self, request: Request, ticket: Ticket) -> asyncio.Future[Reply]:
+        lookup = check_lookup(request, self._tables.catalog, self.limits)
+        ticket.take(lookup.bytes)
+        return self.engine.submit(request, lookup)
+
+    def require_writable(self) -> Keeper:
+        if self.keeper is None:
+            raise ServerError(403, "this server only reads; start it with --writable")
+        return self.keeper
+
+    def write(self, operation: str, request: Request, ticket: Ticket) -> asyncio.Future[Reply]:
+        keeper = self.require_writable()
+        if self._is_drained:  # It would come after the last save.
+            self._require_ready()
+        write = check_write(operation, request, self._tables.catalog, self.limits)
+        ticket.take(write.bytes)
+        return self.engine.submit(request, functools.partial(keeper.write, write))
+
+    def save(self, always: bool = True) -> asyncio.Future[Reply]:
+        return self.engine.submit(None, functools.partial(self.require_writable().save, always))
+
+    async def drain(self) -> None:
+        deadline = time.monotonic() + self.limits.seconds
+        while self.pending and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        self._is_drained = True

@@ -1,0 +1,242 @@
+"""One rank's part of the version that is being served, and all that the ranks do with it."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+from heterps.checkpoint.load import load_in_turns
+from heterps.checkpoint.manifest import Manifest
+from heterps.checkpoint.reader import Checkpoint, open_checkpoint
+from heterps.checkpoint.save import Values, save_with
+from heterps.comm.heter_comm import HeterComm
+from heterps.comm.job.communicator import Communicator
+from heterps.errors import CheckpointError, Error, PeerError
+from heterps.serving import memory
+from heterps.serving.catalog import Catalog, version_of
+from heterps.serving.crew import Crew
+from heterps.serving.protocol import Array
+from heterps.serving.reading import NO_KEYS, Reader, on_device
+from heterps.serving.settings import Settings
+
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+class StoppingError(Error):
+    """A load was given up, because the server is stopping."""
+
+
+class OtherTablesError(CheckpointError):
+    """A delta configures its tables differently, so it cannot be applied to them in place."""
+
+
+def _everywhere(method: Callable[P, T]) -> Callable[P, T]:
+    """Rank 0's call becomes one on all ranks. They get its positional arguments, as JSON."""
+
+    @functools.wraps(method)
+    def ordered(*arguments: P.args, **own: P.kwargs) -> T:
+        tables: Any = arguments[0]
+        tables.crew.order(method.__name__, arguments[1:])
+        return method(*arguments, **own)
+
+    return ordered
+
+
+class Tables:
+    """On rank 0, a caller holds the crew's turn."""
+
+    catalog: Catalog
+    manifest: Manifest
+    reader: Reader
+    _comm: HeterComm
+
+    def __init__(self, settings: Settings, communicator: Communicator) -> None:
+        self._settings, self.crew = settings, Crew(communicator, self._obey)
+        self.stopping = threading.Event()
+        self.is_loaded = False
+        self.version, self.writes = "", 0
+        """`writes` counts from the last load or save."""
+        self.rows: dict[str, int] = {}
+        """As last counted."""
+        self.last_opened = Path()
+        """After a load has failed, the checkpoint that it was at."""
+
+    def _obey(self, name: str, arguments: list[Any]) -> None:
+        try:
+            getattr(self, name)(*arguments)
+        except Exception as error:  # Rank 0 has heard of it, and goes on if it can.
+            if self.crew.failure is not None:
+                raise PeerError(self.crew.failure) from error
+
+    @_everywhere
+    def call_roll(self) -> None:
+        """Keeps idle ranks from their deadline, finds a dead one, and hears of a signal to any."""
+        roll_call = self.crew.communicator._roll_call
+        if (True,) in roll_call.call("serving", values=(self.stopping.is_set(),)):
+            self.stopping.set()
+
+    @_everywhere
+    def count_rows(self) -> None:
+        self._count_rows()
+
+    def _count_rows(self) -> None:
+        own = {
+            table.config.name: counts.rows
+            for store in self._comm._stores
+            for table, counts in zip(store.tables, store.counts(), strict=True)
+        }
+        by_rank = self.crew.gather(own)
+        self.rows = {name: sum(its[name] for its in by_rank) for name in self.catalog.tables}
+
+    # Reading and writing.
+
+    @_everywhere
+    def find(
+        self,
+        store: int,
+        copying: bool,
+        *,
+        keys: Sequence[Array] = (NO_KEYS,),
+        tables: Sequence[int] = (0,),
+    ) -> tuple[Array, Array]:
+        return self.reader.find(store, keys, tables, copying)
+
+    @_everywhere
+    def pool(
+        self,
+        table: str,
+        *,
+        keys: Sequence[Array] = (NO_KEYS,),
+        lengths: Sequence[Array] = (NO_KEYS,),
+        weights: Sequence[Array] = (),
+    ) -> Array:
+        return self.reader.pool(table, keys, lengths, weights)
+
+    @_everywhere
+    def write(
+        self, operation: str, table: str, *, tensors: dict[str, Array] | None = None
+    ) -> Array | None:
+        """Returns the vectors of a pull."""
+        comm, config, values = self._comm, self.catalog.tables[table], None
+        self._name_version(self.manifest, self.writes + 1)  # One that fails may be half done.
+        with comm._together(operation):
+            given = {name: on_device([its], comm.device) for name, its in (tensors or {}).items()}
+            keys = given.get("KEYS", torch.empty(0, dtype=torch.int64))
+            rows = given.get("GRADS", given.get("VALUES", torch.empty(0, config._width)))
+            click = given.get("CLICK", torch.empty(0) if config._counts_clicks else None)
+        if operation == "pull":
+            values = comm.pull_sparse(table, keys).cpu().numpy()
+        elif operation == "push":
+            comm.push_sparse(table, keys, rows, show=given.get("SHOW"), click=click)
+        elif operation == "assign":
+            comm.build_ps(table, keys, rows)
+        else:
+            comm.erase(table, keys)
+        with comm._together(operation):  # The reply says that every rank has done it.
+            comm._fault.check(wait=True)
+        return values
+
+    @_everywhere
+    def save(self, path: str, *, values: Values | None = None) -> None:
+        manifest = save_with(Path(path), self._comm, values or {})
+        self._name_version(manifest)
+
+    # Versions.
+
+    def _name_version(self, manifest: Manifest, writes: int = 0) -> None:
+        self.manifest, self.writes = manifest, writes
+        self.version = version_of(manifest) + (f".{writes}" if writes else "")
+
+    @contextlib.contextmanager
+    def _opened(self, path: str) -> Iterator[tuple[Checkpoint, Catalog]]:
+        self.last_opened, settings = Path(path), self._settings
+        with contextlib.ExitStack() as stack:
+            with self.crew.agreeing():
+                checkpoint = stack.enter_context(open_checkpoint(path))
+                catalog = Catalog(checkpoint, settings.joint_model, settings.writable)
+            yield checkpoint, catalog
+
+    def _require_room(self, manifest: Manifest, catalog: Catalog, held: dict[str, int]) -> None:
+        """A GPU and a budget refuse by themselves."""
+        job = self.crew.communicator
+        with self.crew.agreeing():
+            if self.is_loaded and job.device.type == "cpu" and self._settings.storage is None:
+                memory.require_room(manifest, catalog, held, job.inner.world_size, job.world_size)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        with self.crew.aside():
+            yield
+        if self.stopping.is_set():
+            raise StoppingError("the server is stopping")
+
+    @_everywhere
+    def replace(self, paths: list[str]) -> None:
+        """Loads a checkpoint and its deltas beside the present tables, and then serves it."""
+        job, storage = self.crew.communicator, self._settings.storage
+        with self._opened(paths[-1]) as (last, catalog):
+            self.last_opened = Path(paths[0])
+            self._require_room(last.manifest, catalog, {})
+            comm = HeterComm(catalog.tables.values(), device=job.device, storage=storage, group=job)
+            try:
+                for path in paths[:-1]:
+                    with self._opened(path) as (checkpoint, _):
+                        load_in_turns(catalog.as_held(checkpoint), comm, self._aside, in_use=False)
+                self.last_opened = last.path
+                load_in_turns(catalog.as_held(last), comm, self._aside, in_use=False)
+                reader = _warmed_up(comm)
+            except BaseException:
+                self._close(comm)
+                raise
+        old = self._comm if self.is_loaded else None
+        self._comm, self.reader, self.catalog = comm, reader, catalog
+        self._name_version(last.manifest)
+        self._count_rows()
+        self.is_loaded = True
+        if old is not None:
+            self._close(old)
+
+    @_everywhere
+    def advance(self, path: str) -> None:
+        """Applies a delta. If that breaks off after its check, nothing is served any more."""
+        with self._opened(path) as (delta, catalog):
+            if delta.manifest.kind != "delta" or catalog.tables != self.catalog.tables:
+                raise OtherTablesError(f"{path} must be loaded with its base")
+            self._require_room(delta.manifest, catalog, self.rows)
+            shards = self._comm._shards.values()
+            links = [shard._table.history.link for shard in shards]
+            try:
+                load_in_turns(catalog.as_held(delta), self._comm, self._aside, in_use=True)
+            except BaseException:
+                is_changed = links != [shard._table.history.link for shard in shards]
+                if self.crew.failure is None and any(self.crew.gather(is_changed)):
+                    self.is_loaded = False
+                    self._close(self._comm)
+                raise
+        self._name_version(delta.manifest)
+        self._count_rows()
+
+    def _close(self, comm: HeterComm) -> None:
+        budget = comm._site.budget
+        comm._backend.runtime.synchronize()
+        if self.crew.failure is None:  # A peer may still be reading this rank's buffers.
+            self.crew.gather(None)
+        comm.close()
+        if budget is not None and budget.tenants:  # Lookups alone would never take up its share.
+            with contextlib.suppress(MemoryError):
+                budget.arrange({})
+
+
+def _warmed_up(comm: HeterComm) -> Reader:
+    """So that no request waits for a kernel to be compiled."""
+    reader = Reader(comm)
+    one = [np.ones(1, np.int64)]
+    for number, store in enumerate(comm._stores):
+        reader.find(number, one, [0])
+        reader.pool(store.tables[0].config.name, one, one, ())
+    return reader
