@@ -6,10 +6,11 @@
 
 namespace heterps::cpu {
 
-inline void prefetch_slot(const Store& store, const KeyList& list, i64 i) {
+template <bool once = false>
+void prefetch_slot(const Store& store, const KeyList& list, i64 i) {
   const Slot* home = store.slots + home_slot(store.slot_count, list.keys[i], list.tables[i]);
-  prefetch(home, 1);
-  prefetch(home + 2, 1);  // Most probes end within three slots, which may lie in two lines.
+  prefetch<once>(home, 1);
+  prefetch<once>(home + 2, 1);  // Most probes end within three slots, which may lie in two lines.
 }
 
 inline void find(const Context& context, const Located& op) {

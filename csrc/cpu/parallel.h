@@ -67,10 +67,12 @@ void for_items(const Context& context, i64 count, Body body) {
   });
 }
 
+// `once` is for a line that is read once, and so should not push others out of the caches.
+template <bool once = false>
 HPS_FN void prefetch(const void* at, i64 bytes) {
   // The hardware follows a longer row by itself.
   for (i64 line = 0; line < std::min<i64>(bytes, 512); line += 64) {
-    __builtin_prefetch((const char*)at + line, 0, 2);
+    __builtin_prefetch((const char*)at + line, 0, once ? 0 : 2);
     asm volatile("");  // GCC deletes a loop that does nothing but prefetch.
   }
 }

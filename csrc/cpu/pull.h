@@ -73,10 +73,10 @@ void look_up(const Context& context, const LookUpOp& given) {
     static_assert(kRing > kAhead);
     i32 rows[kRing];
     for (i64 i = begin - kAhead; i < end + kAhead; ++i) {
-      if (i + kAhead < end) prefetch_slot(store, op.list, i + kAhead);
+      if (i + kAhead < end) prefetch_slot<true>(store, op.list, i + kAhead);
       if (i >= begin && i < end) {
         const i32 row = rows[i % kRing] = find_key(store, op.list.keys[i], op.list.tables[i]).row;
-        if (row >= 0) prefetch(vectors + row * dim, dim * sizeof(Stored));
+        if (row >= 0) prefetch<true>(vectors + row * dim, dim * sizeof(Stored));
       }
       const i64 at = i - kAhead;
       if (at < begin) continue;

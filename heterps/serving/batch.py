@@ -7,67 +7,48 @@ import numpy as np
 
 from heterps.serving.metrics import Metrics
 from heterps.serving.protocol import Array
-from heterps.serving.requests import Lookup, Reply
+from heterps.serving.requests import Lookup
 from heterps.serving.tables import Tables
 
-Found = list[tuple[Array, Array]]
-"""For each of a lookup's pieces, the vectors and whether each key has one."""
-
-_NOTHING = (np.empty(0), np.empty(0))
+_NOTHING = np.empty(0)
 
 
-def answer(tables: Tables, lookups: Sequence[Lookup], metrics: Metrics) -> list[Reply]:
-    found, pooled = _find(tables, lookups, metrics), _pool(tables, lookups)
-    replies = []
-    for number, (lookup, its) in enumerate(zip(lookups, found, strict=True)):
-        outputs = {}
-        for name, shape in lookup.shapes.items():
-            if name == "OUTPUT0":
-                outputs[name] = np.concatenate([values.ravel() for values, _ in its])
-            elif name == "FOUND":
-                outputs[name] = its[0][1].reshape(shape)
-            else:
-                outputs[name] = (its[0][0] if lookup.bags is None else pooled[number]).reshape(
-                    shape
-                )
-        replies.append(Reply(tables.version, outputs))
-    metrics.batches.inc()
-    return replies
-
-
-def _find(tables: Tables, lookups: Sequence[Lookup], metrics: Metrics) -> list[Found]:
-    places, found = tables.reader.places, list[Found]()
-    groups: dict[tuple[int, bool], list[tuple[int, int, int, Array]]] = defaultdict(list)
+def answer(tables: Tables, lookups: Sequence[Lookup], metrics: Metrics) -> None:
+    """Fills in their `rows`, `found` and `pooled`."""
+    places = tables.reader.places
+    finds: dict[tuple[int, bool], list[tuple[int, int, int, Array]]] = defaultdict(list)
+    pools: dict[tuple[str, bool], list[Lookup]] = defaultdict(list)
     for number, lookup in enumerate(lookups):
-        found.append([_NOTHING] * len(lookup.pieces))
-        if lookup.bags is None or "FOUND" in lookup.shapes:
+        lookup.rows, bags = [_NOTHING] * len(lookup.pieces), lookup.bags
+        if bags is not None and "VALUES" in lookup.shapes:
+            pools[lookup.pieces[0][0], bags.weights is not None].append(lookup)
+        if bags is None or "FOUND" in lookup.shapes:
             for piece, (name, keys) in enumerate(lookup.pieces):
                 store, table = places[name]
-                groups[store, lookup.bags is None].append((table, number, piece, keys))
-    for (store, copying), pieces in groups.items():
+                finds[store, bags is None].append((table, number, piece, keys))
+    for (store, copying), pieces in finds.items():
         pieces.sort()  # By table. No two tie before their keys.
-        values, present = tables.find(
-            store, copying, keys=[its[3] for its in pieces], tables=[its[0] for its in pieces]
-        )
+        in_store, _, _, all_keys = zip(*pieces, strict=True)
+        values, found = tables.find(store, copying, keys=all_keys, tables=in_store)
         end = 0
         for _, number, piece, keys in pieces:
-            start, end = end, end + len(keys)
-            found[number][piece] = values[start:end], present[start:end]
-        metrics.count_keys(end, end - np.count_nonzero(present))
-    return found
+            some, lookup = slice(end, end := end + len(keys)), lookups[number]
+            lookup.rows[piece], lookup.found = values[some], found[some]
+        metrics.keys += end
+        metrics.missing_keys += end - int(np.count_nonzero(found))
+    for (name, _), members in pools.items():
+        _pool(tables, name, members)
+    metrics.batches += 1
 
 
-def _pool(tables: Tables, lookups: Sequence[Lookup]) -> dict[int, Array]:
-    groups, pooled = defaultdict(list), {}
-    for number, lookup in enumerate(lookups):
-        if lookup.bags is not None and "VALUES" in lookup.shapes:
-            (table, keys), (lengths, weights) = lookup.pieces[0], lookup.bags
-            groups[table, weights is not None].append((number, keys, lengths, weights))
-    for (table, weighted), members in groups.items():
-        numbers, all_keys, all_lengths, all_weights = zip(*members, strict=True)
-        values = tables.pool(
-            table, keys=all_keys, lengths=all_lengths, weights=all_weights if weighted else ()
-        )
-        ends = np.cumsum(list(map(len, all_lengths)))
-        pooled.update(zip(numbers, np.split(values, ends[:-1]), strict=True))
-    return pooled
+def _pool(tables: Tables, table: str, lookups: Sequence[Lookup]) -> None:
+    bags = [its.bags for its in lookups if its.bags is not None]
+    lengths, weights = [its.lengths for its in bags], [its.weights for its in bags]
+    values = tables.pool(
+        table,
+        keys=[its.pieces[0][1] for its in lookups],
+        lengths=lengths,
+        weights=[its for its in weights if its is not None],
+    )
+    for lookup, its in zip(lookups, lengths, strict=True):
+        lookup.pooled, values = values[: len(its)], values[len(its) :]

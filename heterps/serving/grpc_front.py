@@ -126,7 +126,7 @@ class GrpcFront:
                     service.authorize(dict(context.invocation_metadata()).get("authorization"))
                 await method(call)
             except ServerError as error:
-                status, message = error.status, str(error)
+                status, message = error.status or 500, str(error)
             except (TimeoutError, grpc.aio.BaseError):  # The client has stalled, or gone.
                 status, message = 408, "the reply was not taken"
             except Exception as error:
@@ -170,19 +170,20 @@ class GrpcFront:
             call.model, request = message.model_name, _request(message)
             del message
             ticket.take(sum(its.nbytes for its in request.inputs.values()) + len(request.id))
-            answered = self._service.infer(request, ticket)
+            answered = asyncio.ensure_future(self._service.infer(request, ticket))
             try:
                 await asyncio.wait([answered])
             except asyncio.CancelledError:  # The ticket must last as long as the job is queued.
                 await asyncio.gather(answered, return_exceptions=True)
                 raise
-            version, outputs = answered.result()
+            version, lookup = answered.result()
+            outputs = lookup.outputs()
             described = [
                 {"name": name, "datatype": DATATYPES[its.dtype], "shape": its.shape}
                 for name, its in outputs.items()
             ]
             raw = [its.tobytes() for its in outputs.values()]
-            del answered, outputs  # They share their memory with the whole batch.
+            del answered, lookup, outputs  # They share their memory with the whole batch.
             await call.write(
                 "InferResponse",
                 model_name=request.model,

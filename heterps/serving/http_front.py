@@ -1,7 +1,6 @@
 """The server's HTTP routes."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import re
@@ -16,8 +15,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from heterps.errors import ServerError
 from heterps.serving import rest
 from heterps.serving.protocol import JSON_LENGTH
-from heterps.serving.requests import WRITES, bad
+from heterps.serving.requests import WRITES, Reply, bad
 from heterps.serving.service import Service, Ticket
+from heterps.serving.shortcuts import Shortcuts
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ _POSTED = ("infer", "save", *WRITES)
 _OF_MODEL = re.compile(
     rf"/v2/models/(.+?)(?:/versions/([^/]+))?(?:/(infer|ready|{'|'.join(WRITES)}))?"
 )
+_ROUNDS = 4
 _JSON = {"Content-Type": "application/json"}
 _HINTS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -60,6 +61,9 @@ def _json(fields: dict[str, Any], status: int = 200) -> web.Response:
 class HttpFront:
     def __init__(self, service: Service) -> None:
         self._service, self._limits = service, service.limits
+        self._shortcuts, self._rounds = Shortcuts(), 0
+        self._sending: dict[web.RequestHandler, int] = {}
+        self._cut_off_stalled()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, route = time.perf_counter(), _route(request.raw_path)
@@ -72,7 +76,7 @@ class HttpFront:
             else:
                 response = self._get(route)
         except ServerError as error:
-            response = _json({"error": str(error)}, error.status)
+            response = _json({"error": str(error)}, error.status or 500)
             if error.status == 405:
                 response.headers["Allow"] = "POST" if route.operation in _POSTED else "GET, HEAD"
             if not request.content.is_eof():  # The client may never send the rest of it.
@@ -105,7 +109,7 @@ class HttpFront:
         try:
             self._service.describe_model(route.model, route.version)
         except ServerError as error:
-            return _json({"name": route.model, "ready": False}, error.status)
+            return _json({"name": route.model, "ready": False}, error.status or 500)
         return _json({"name": route.model, "ready": True})
 
     def _get(self, route: _Route) -> web.Response:
@@ -118,24 +122,60 @@ class HttpFront:
         return _json(service.describe_model(route.model, route.version))
 
     async def _post(self, request: web.BaseRequest, route: _Route) -> web.Response:
-        service = self._service
+        service, target, content = self._service, request.raw_path, request.content
         with service.admit() as ticket:
-            body = await self._body(request, ticket)
-            if route.operation == "save":
-                if body.strip() not in (b"", b"{}"):
-                    raise bad("a save takes no arguments; send no body, and choose with --out")
-                return _json({"model_version": (await service.save()).version})
-            asked = rest.parse(route.model, route.version, body, request.headers.get(JSON_LENGTH))
-            if route.operation == "infer":
-                reply = await service.infer(asked, ticket)
+            if content.is_eof():
+                ticket.take(len(body := content.read_nowait()))
             else:
-                reply = await service.write(route.operation, asked, ticket)
-            body, length = rest.render(asked, reply)
-            del reply  # It shares its memory with the whole batch.
+                body = await self._arriving(request, ticket)
+            if len(body) > self._limits.body_bytes:
+                raise self._too_large()
+            json_length = rest.json_length_in(request.headers.get(JSON_LENGTH), body)
+            if shortcut := self._shortcuts.find(target, body, json_length):
+                ticket.take((lookup := shortcut.lookup(body)).bytes)
+                if version := await service.engine.submit(lookup):
+                    reply, length = shortcut.render(lookup, version)
+                else:
+                    ticket.take(-lookup.bytes)
+                    shortcut = None
+                del lookup  # It shares its memory with the whole batch.
+            if not shortcut:
+                reply, length = await self._answer(target, route, body, json_length, ticket)
             headers = _JSON if length is None else {JSON_LENGTH: str(length)}
-            response = web.Response(body=body, headers=headers)
-            await self._send(request, response)
+            response = web.Response(body=reply, headers=headers)
+            # The ticket lasts until the system has the reply, so it covers a client that stalls.
+            self._sending[request.protocol] = self._rounds
+            try:
+                await response.prepare(request)
+                await response.write_eof()
+            except ConnectionError:
+                pass
+            finally:
+                del self._sending[request.protocol]
             return response
+
+    async def _answer(
+        self, target: str, route: _Route, body: bytes, json_length: int | None, ticket: Ticket
+    ) -> tuple[bytes, int | None]:
+        service = self._service
+        if route.operation == "save":
+            if body.strip() not in (b"", b"{}"):
+                raise bad("a save takes no arguments; send no body, and choose with --out")
+            return rest.encode({"model_version": await service.save()}), None
+        request = rest.parse(route.model, route.version, body, json_length)
+        if route.operation != "infer":
+            return rest.render(request, await service.write(route.operation, request, ticket))
+        version, lookup = await service.infer(request, ticket)
+        self._shortcuts.learn(target, body, json_length, request, lookup)
+        return rest.render(request, Reply(version, lookup.outputs()))
+
+    def _cut_off_stalled(self) -> None:
+        """One timer serves all replies, since one for each would cost more than its lookup."""
+        self._rounds += 1
+        for protocol, began in list(self._sending.items()):
+            if self._rounds - began > _ROUNDS and protocol.transport is not None:
+                protocol.transport.abort()
+        asyncio.get_running_loop().call_later(self._limits.seconds / _ROUNDS, self._cut_off_stalled)
 
     def _too_large(self) -> ServerError:
         return ServerError(
@@ -144,41 +184,25 @@ class HttpFront:
             "raise --max-body",
         )
 
-    async def _body(self, request: web.BaseRequest, ticket: Ticket) -> bytes:
-        """Its memory is counted as it arrives, so a client that only promises bytes takes none."""
-        content, pieces, size = request.content, [], 0
+    async def _arriving(self, request: web.BaseRequest, ticket: Ticket) -> bytes:
+        """A body is counted as it comes, so a client that only promises bytes takes none."""
+        pieces, size = [], 0
+        if (request.content_length or 0) > self._limits.body_bytes:
+            raise self._too_large()
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
-            if content.is_eof():
-                pieces.append(content.read_nowait())
-                ticket.take(size := len(pieces[0]))
-            elif (request.content_length or 0) > self._limits.body_bytes:
-                raise self._too_large()
-            elif request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            if not content.at_eof():
-                async with asyncio.timeout(self._limits.seconds):
-                    while size <= self._limits.body_bytes and (piece := await content.readany()):
-                        ticket.take(len(piece))
-                        pieces.append(piece)
-                        size += len(piece)
+            async with asyncio.timeout(self._limits.seconds):
+                while size <= self._limits.body_bytes and (
+                    piece := await request.content.readany()
+                ):
+                    ticket.take(len(piece))
+                    pieces.append(piece)
+                    size += len(piece)
         except TimeoutError:
             raise ServerError(
                 408, f"the body did not arrive within {self._limits.seconds:g} s; send all of it"
             ) from None
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError) as error:
             raise bad(f"the body cannot be read ({error!r:.200}); send all of it") from None
-        if size > self._limits.body_bytes:
-            raise self._too_large()
         return b"".join(pieces)
-
-    async def _send(self, request: web.BaseRequest, response: web.Response) -> None:
-        """Returns once the system has the reply, so that the ticket covers a client that stalls."""
-        if (transport := request.transport) is None:
-            return
-        cut_off = asyncio.get_running_loop().call_later(self._limits.seconds, transport.abort)
-        try:
-            with contextlib.suppress(ConnectionError):
-                await response.prepare(request)
-                await response.write_eof()
-        finally:
-            cut_off.cancel()

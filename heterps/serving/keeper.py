@@ -12,7 +12,7 @@ from heterps.checkpoint.tree import Packed
 from heterps.errors import CheckpointError, StateError
 from heterps.serving.metrics import Metrics
 from heterps.serving.receipts import Receipts
-from heterps.serving.requests import Reply, Write
+from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
@@ -65,27 +65,27 @@ class Keeper:
         if self._tables.manifest.id != checkpoint.manifest.id:
             raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
 
-    def write(self, write: Write) -> Reply:
-        tables, values = self._tables, None
+    def write(self, write: Write) -> None:
         if self._receipts.is_repeat(write):
-            self._metrics.repeats.inc()
-        else:
-            values = tables.write(write.operation, write.table, tensors=write.tensors)
-            self._receipts.add(write)
-        return Reply(
-            tables.version, {} if values is None else {"VALUES": values.reshape(write.shape)}
-        )
+            self._metrics.repeated_writes += 1
+            return
+        values = self._tables.write(write.operation, write.table, tensors=write.tensors)
+        self._receipts.add(write)
+        if values is not None:
+            write.outputs["VALUES"] = values.reshape(write.shape)
 
-    def save(self, always: bool = True) -> Reply:
-        tables = self._tables
-        if always or tables.writes:
-            values = {name: iter([data]) for name, data in self._others.items()}
-            values["receipts"] = Packed("receipts", self._receipts.saved()).pieces()
-            try:
-                with self._metrics.failed_saves.count_exceptions():
-                    tables.save(str(self._folder), values=values)
-            finally:
-                self.saved_at = time.monotonic()
-            self._metrics.saves.inc()
-            _log.info("saved version %s in %s", tables.version, self._folder)
-        return Reply(tables.version, {})
+    def save(self, always: bool = True) -> None:
+        """Unless `always`, only if there have been writes."""
+        if not always and not self._tables.writes:
+            return
+        values = {name: iter([data]) for name, data in self._others.items()}
+        values["receipts"] = Packed("receipts", self._receipts.saved()).pieces()
+        try:
+            self._tables.save(str(self._folder), values=values)
+        except Exception:
+            self._metrics.failed_saves += 1
+            raise
+        finally:
+            self.saved_at = time.monotonic()
+        self._metrics.saves += 1
+        _log.info("saved version %s in %s", self._tables.version, self._folder)

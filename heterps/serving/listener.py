@@ -1,6 +1,5 @@
 """The HTTP stack: aiohttp's plain server on uvloop. A benchmark uses it with no tables behind."""
 
-import asyncio
 import logging
 import socket
 import ssl
@@ -22,10 +21,6 @@ _silent = logging.Logger("aiohttp", logging.CRITICAL)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    import os
-
-    if os.environ.get("PLAIN"):
-        return asyncio.run(main)
     return uvloop.run(main)
 
 

@@ -1,53 +1,67 @@
 """What Prometheus scrapes. docs/serving.md lists it."""
 
-import functools
+import itertools
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, core
 from prometheus_client.registry import Collector
 
 from heterps.serving.tables import Tables
 
-_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0)
+_LABELS = ("protocol", "operation", "model", "status")
+_COUNTERS = {
+    "batches": "Times that the tables were read, for one lookup or many",
+    "keys": "Keys whose rows were looked for",
+    "missing_keys": "Of those, the ones with no row",
+    "versions_applied": "Versions that were taken from the watched folder",
+    "versions_refused": "Checkpoints and deltas there that were not",
+    "repeated_writes": "Retries that were not applied again",
+    "saves": "Saves that were completed",
+    "failed_saves": "Saves that were not",
+}
 
 
 class Metrics(Collector):
+    """The counts are plain numbers, each with one writer at a time. The library's own take a lock
+    for each change, which costs a small request several percent.
+    """
+
+    batches = keys = missing_keys = versions_applied = versions_refused = 0
+    repeated_writes = saves = failed_saves = 0
+
     def __init__(self, tables: Tables) -> None:
         self._tables, self.registry = tables, CollectorRegistry()
+        self._requests: dict[tuple[object, ...], list[float]] = defaultdict(
+            lambda: [0] * (len(_SECONDS) + 2)  # The buckets, and then the sum.
+        )
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        counter = functools.partial(Counter, namespace="heterps", registry=self.registry)
-        seconds = Histogram(
-            "heterps_request_seconds",
-            "From a request's headers to its reply",
-            ("protocol", "operation", "model", "status"),
-            registry=self.registry,
-            buckets=_SECONDS,
-        )
-        self.request_seconds = functools.cache(seconds.labels)
-        self.batches = counter("batches", "Times that the tables were read, for any lookups")
-        self._keys = counter("keys", "Keys whose rows were looked for")
-        self._missing = counter("missing_keys", "Of those, the ones with no row")
-        self.applied = counter("versions_applied", "Versions taken from the watched folder")
-        self.refused = counter("versions_refused", "Checkpoints and deltas that were not")
-        self.repeats = counter("repeated_writes", "Retries that were not applied again")
-        self.saves = counter("saves", "Saves that were completed")
-        self.failed_saves = counter("failed_saves", "Saves that failed")
 
-    def count_keys(self, keys: int, missing: int) -> None:
-        self._keys.inc(keys)
-        if missing:
-            self._missing.inc(missing)
+    def add_request(self, labels: tuple[str, str, str, int], seconds: float) -> None:
+        series = self._requests[labels]
+        series[bisect_left(_SECONDS, seconds)] += 1
+        series[-1] += seconds
 
     def show(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace="heterps", registry=self.registry).set_function(value)
 
-    def collect(self) -> Iterator[Metric]:
-        tables = self._tables
-        yield InfoMetricFamily("heterps_served", "What is served", {"version": tables.version})
-        yield GaugeMetricFamily("heterps_unsaved_writes", "Since the last save", tables.writes)
-        rows = GaugeMetricFamily("heterps_rows", "On all ranks", labels=["table"])
+    def collect(self) -> Iterator[core.Metric]:
+        tables, bounds = self._tables, [*map(str, _SECONDS), "+Inf"]
+        requests = core.HistogramMetricFamily(
+            "heterps_request_seconds", "From a request's headers to its reply", labels=_LABELS
+        )
+        for labels, (*counts, total) in self._requests.items():
+            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+            requests.add_metric(list(map(str, labels)), buckets, total)
+        yield requests
+        for name, meaning in _COUNTERS.items():
+            yield core.CounterMetricFamily(f"heterps_{name}", meaning, getattr(self, name))
+        yield core.InfoMetricFamily("heterps_served", "What is served", {"version": tables.version})
+        yield core.GaugeMetricFamily("heterps_unsaved_writes", "Since the last save", tables.writes)
+        rows = core.GaugeMetricFamily("heterps_rows", "On all ranks", labels=["table"])
         for name, count in tables.rows.items():
             rows.add_metric([name], count)
         yield rows

@@ -35,6 +35,10 @@ def bad(message: str) -> ServerError:
     return ServerError(400, message)
 
 
+def other_version(asked: str, served: str) -> ServerError:
+    return ServerError(404, f"version {asked!r:.40} is not being served; ask for {served}, or none")
+
+
 @dataclass(slots=True)
 class Request:
     model: str
@@ -106,15 +110,29 @@ class Bags(NamedTuple):
 class Lookup:
     """A request that fits `catalog`."""
 
-    catalog: Catalog
     pieces: list[tuple[str, Array]]
     """Tables, and their keys."""
-    keys: int
+    catalog: Catalog
+    version: str
     shapes: dict[str, tuple[int, ...]]
     """Of the outputs that are wanted."""
     bytes: int
     """Of the reply, or of the rows that it is pooled from."""
     bags: Bags | None = None
+
+    # Once it has been answered. These share their memory with the whole batch.
+    rows: list[Array] = field(init=False)
+    """For each piece."""
+    found: Array = field(init=False)
+    pooled: Array = field(init=False)
+
+    def outputs(self) -> dict[str, Array]:
+        def output(name: str) -> Array:
+            if name == "OUTPUT0":
+                return np.concatenate([its.ravel() for its in self.rows])
+            return self.found if name == "FOUND" else self.pooled if self.bags else self.rows[0]
+
+        return {name: output(name).reshape(shape) for name, shape in self.shapes.items()}
 
 
 @dataclass(slots=True)
@@ -129,6 +147,8 @@ class Write:
     """Of the reply."""
     writer: str | None = None
     sequence: int = 0
+    outputs: dict[str, Array] = field(default_factory=dict)
+    """Once it has been done."""
 
 
 def _only(request: Request, what: str, given: Collection[str], known: Collection[str]) -> None:
@@ -217,7 +237,7 @@ def check_lookup(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
         raise bad("WEIGHTS is for pooling; give LENGTHS too")
     shapes = _wanted(request, shapes)
     size = _reply_bytes(request, shapes, 4 * width * keys.size, limits)
-    return Lookup(catalog, [(table, keys.ravel())], keys.size, shapes, size, bags)
+    return Lookup([(table, keys.ravel())], catalog, request.version, shapes, size, bags)
 
 
 def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
@@ -235,11 +255,15 @@ def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
     pieces = [(name, keys[a:b]) for name, (a, b) in zip(catalog.tables, spans, strict=True)]
     floats = sum(len(its) * catalog.widths[name] for name, its in pieces)
     shapes = _wanted(request, {"OUTPUT0": (floats,)})
-    return Lookup(catalog, pieces, len(keys), shapes, _reply_bytes(request, shapes, 0, limits))
+    return Lookup(
+        pieces, catalog, request.version, shapes, _reply_bytes(request, shapes, 0, limits)
+    )
 
 
 def check_write(operation: str, request: Request, catalog: Catalog, limits: Limits) -> Write:
     config = catalog.table(request.model)
+    if request.version:
+        raise bad(f"a {operation} makes a new version; leave the version out of its path")
     known = [its for its in _WRITES[operation] if config._counts_clicks or its not in _CREDITS]
     _only(request, "input", request.inputs, known)
     keys = _integers(request, "KEYS", limits)

@@ -12,7 +12,7 @@ from heterps.serving.requests import Reply, Request, bad
 _Few = msgspec.Meta(max_length=16)
 _Parameters = dict[str, str | int | float | bool]
 
-# A request's own fields have few members. This keeps its JSON from unpacking to many times its size.
+# The protocol's own are few. More could unpack to many times the body's size.
 _MOST_MEMBERS = 1024
 
 
@@ -48,16 +48,20 @@ _decode = msgspec.json.Decoder(_Request).decode
 encode = msgspec.json.Encoder().encode
 
 
-def parse(model: str, version: str, body: bytes, json_length: str | None) -> Request:
-    """`json_length` is the header of that meaning."""
-    end = len(body)
-    if json_length is not None:
-        is_number = json_length.isascii() and json_length.isdigit() and len(json_length) < 20
-        if not is_number or (end := int(json_length)) > len(body):
-            raise bad(
-                f"{JSON_LENGTH} is {json_length!r:.40}, and the body has {len(body):,} bytes; give "
-                "the length of its JSON"
-            )
+def json_length_in(header: str | None, body: bytes) -> int | None:
+    if header is None:
+        return None
+    is_number = header.isascii() and header.isdigit() and len(header) < 20
+    if not is_number or (length := int(header)) > len(body):
+        raise bad(
+            f"{JSON_LENGTH} is {header!r:.40}, and the body has {len(body):,} bytes; give the "
+            "length of its JSON"
+        )
+    return length
+
+
+def parse(model: str, version: str, body: bytes, json_length: int | None) -> Request:
+    end = len(body) if json_length is None else json_length
     if end > _MOST_MEMBERS and body.count(b":", 0, end) > _MOST_MEMBERS:
         raise bad(f"the JSON has more than {_MOST_MEMBERS} members; send only the protocol's")
     view = memoryview(body)
@@ -65,14 +69,14 @@ def parse(model: str, version: str, body: bytes, json_length: str | None) -> Req
         fields = _decode(view[:end])
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise bad(
-            f"the body is no inference request ({str(error):.200}); send JSON with `inputs`, and "
+            f"the body is no inference request ({error!s:.200}); send JSON with `inputs`, and "
             f"with binary tensors the header {JSON_LENGTH}"
         ) from None
     parameters = fields.parameters or {}
     binary = parameters.get("binary_data_output") is True
     request = Request(model, version, fields.id or "", {}, {}, binary, parameters)
     for output in fields.outputs or ():
-        own = output.parameters and output.parameters.binary_data
+        own = None if output.parameters is None else output.parameters.binary_data
         request.outputs[output.name] = binary if own is None else own
     for its in fields.inputs:
         if its.parameters is None or (size := its.parameters.binary_data_size) is None:
@@ -104,7 +108,7 @@ def _numbers(tensor: _Input) -> list[Any]:
     except msgspec.DecodeError as error:
         raise bad(
             f"the data of the input {name!r:.40} are no {tensor.datatype} {shape} "
-            f"({str(error):.200}); write keys as whole numbers, in all their digits"
+            f"({error!s:.200}); write keys as whole numbers, in all their digits"
         ) from None
     for size in shape[1:depth]:
         if any(len(inner) != size for inner in numbers):
@@ -117,7 +121,11 @@ def render(request: Request, reply: Reply) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow."""
     outputs, tensors = [], []
     for name, tensor in reply.outputs.items():
-        output = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+        output: dict[str, Any] = {
+            "name": name,
+            "datatype": DATATYPES[tensor.dtype],
+            "shape": tensor.shape,
+        }
         if request.outputs.get(name, request.binary):
             output["parameters"] = {"binary_data_size": tensor.nbytes}
             tensors.append(tensor.data)

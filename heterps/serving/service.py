@@ -9,10 +9,17 @@ from typing import Any, Self
 
 from heterps import __version__
 from heterps.errors import ServerError
-from heterps.serving.engine import Engine, other_version
+from heterps.serving.engine import Engine
 from heterps.serving.keeper import Keeper
 from heterps.serving.metrics import Metrics
-from heterps.serving.requests import Reply, Request, check_lookup, check_write
+from heterps.serving.requests import (
+    Lookup,
+    Reply,
+    Request,
+    check_lookup,
+    check_write,
+    other_version,
+)
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
@@ -30,9 +37,11 @@ class Ticket:
     def take(self, size: int) -> None:
         """A request that is alone may pass the limit, since its own size has one."""
         service = self._service
+        total = service.pending_bytes + size
         if (
-            service.pending_bytes > self._bytes
-            and service.pending_bytes + size > service.limits.pending_bytes
+            total > service.limits.pending_bytes
+            and size > 0
+            and service.pending_bytes > self._bytes
         ):
             raise ServerError(
                 503,
@@ -40,7 +49,7 @@ class Ticket:
                 "try again, or raise --max-pending",
             )
         self._bytes += size
-        service.pending_bytes += size
+        service.pending_bytes = total
 
     def __enter__(self) -> Self:
         self._service.pending += 1
@@ -63,7 +72,7 @@ class Service:
         self.metrics.show("ready", "Whether requests are taken", lambda: self.is_ready)
         self.metrics.show("pending_requests", "In progress", lambda: self.pending)
         self.metrics.show("pending_bytes", "Their bodies and replies", lambda: self.pending_bytes)
-        self.engine = Engine(tables, self.limits, self.metrics, self._tick)
+        self.engine = Engine(tables, self.metrics, self._tick)
 
     def _tick(self) -> None:
         tables, every = self._tables, self._settings.save_every
@@ -118,8 +127,7 @@ class Service:
         """Only known names become labels, so that clients cannot add series without end."""
         if model not in self._tables.rows and model != self._settings.joint_model:
             model = ""
-        series = self.metrics.request_seconds(protocol, operation, model, status)
-        series.observe(time.perf_counter() - began)
+        self.metrics.add_request((protocol, operation, model, status), time.perf_counter() - began)
 
     # What is served.
 
@@ -143,26 +151,31 @@ class Service:
             raise other_version(version, served)
         return {"name": model, "versions": [served], "platform": "heterps", **signature}
 
-    def infer(self, request: Request, ticket: Ticket) -> asyncio.Future[Reply]:
-        lookup = check_lookup(request, self._tables.catalog, self.limits)
-        ticket.take(lookup.bytes)
-        return self.engine.submit(request, lookup)
+    async def infer(self, request: Request, ticket: Ticket) -> tuple[str, Lookup]:
+        """The version, and the answered lookup. Its job stays queued if the caller is cancelled."""
+        while True:
+            lookup = check_lookup(request, self._tables.catalog, self.limits)
+            ticket.take(lookup.bytes)
+            if version := await self.engine.submit(lookup):
+                return version, lookup
+            ticket.take(-lookup.bytes)
 
     def require_writable(self) -> Keeper:
         if self.keeper is None:
             raise ServerError(403, "this server only reads; start it with --writable")
         return self.keeper
 
-    def write(self, operation: str, request: Request, ticket: Ticket) -> asyncio.Future[Reply]:
+    async def write(self, operation: str, request: Request, ticket: Ticket) -> Reply:
         keeper = self.require_writable()
         if self._is_drained:  # It would come after the last save.
             self._require_ready()
         write = check_write(operation, request, self._tables.catalog, self.limits)
         ticket.take(write.bytes)
-        return self.engine.submit(request, functools.partial(keeper.write, write))
+        version = await self.engine.submit(functools.partial(keeper.write, write))
+        return Reply(version or "", write.outputs)
 
-    def save(self, always: bool = True) -> asyncio.Future[Reply]:
-        return self.engine.submit(None, functools.partial(self.require_writable().save, always))
+    async def save(self, always: bool = True) -> str | None:
+        return await self.engine.submit(functools.partial(self.require_writable().save, always))
 
     async def drain(self) -> None:
         deadline = time.monotonic() + self.limits.seconds

@@ -24,7 +24,8 @@ from heterps.serving.protocol import Array
 from heterps.serving.reading import NO_KEYS, Reader, on_device
 from heterps.serving.settings import Settings
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class StoppingError(Error):

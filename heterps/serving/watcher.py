@@ -119,7 +119,7 @@ class Watcher:
         self._paths = paths
         for its in (*route, self._served):
             self._past.update((its.id, its.chain, *its.parents))
-        self._metrics.applied.inc()
+        self._metrics.versions_applied += 1
         seconds = time.monotonic() - began
         _log.info(
             "serving version %s, from %r, after %.2f s", tables.version, str(new[-1]), seconds
@@ -135,5 +135,5 @@ class Watcher:
         self._tables.replace(list(map(str, paths)))
 
     def _note_refusal(self, path: Path, error: Exception) -> None:
-        self._metrics.refused.inc()
+        self._metrics.versions_refused += 1
         _log.warning("refused %r: %s", str(path), error)
