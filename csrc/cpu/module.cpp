@@ -1,11 +1,13 @@
 // The Python binding of the CPU backend: each operation by name, called with its words.
 #include <pybind11/pybind11.h>
+#include <sys/eventfd.h>
 
 #include <stdexcept>
 #include <string>
 
 #include "allreduce.h"
 #include "barrier.h"
+#include "courier.h"
 #include "disk.h"
 #include "exchange.h"
 #include "index.h"
@@ -24,14 +26,16 @@ namespace {
 
 template <class Op>
 py::cpp_function wrap(void (*run)(const Context&, const Op&), int dim) {
-  return py::cpp_function([=](int threads, const py::tuple& arguments) {
+  return py::cpp_function([=](int threads, const py::tuple& arguments, const py::object& courier) {
     i64 words[sizeof(Op) / sizeof(i64)];
     if (arguments.size() != std::size(words)) throw std::length_error("wrong number of words");
     for (size_t i = 0; i < std::size(words); ++i) words[i] = arguments[i].cast<i64>();
     Op op;
     memcpy((void*)&op, words, sizeof op);
+    const Context context{std::max(threads, 1), dim};
+    if (!courier.is_none()) return courier.cast<Courier&>().add([=] { run(context, op); });
     py::gil_scoped_release unlocked;
-    run({std::max(threads, 1), dim}, op);
+    run(context, op);
   });
 }
 
@@ -93,6 +97,10 @@ py::cpp_function operation(const std::string& name, int dim, const std::string& 
 }  // namespace heterps::cpu
 
 PYBIND11_MODULE(_cpu, module) {
+  using heterps::cpu::Courier;
+  py::class_<Courier>(module, "Courier")
+      .def(py::init<>())
+      .def("ring", [](Courier& courier, int bell) { courier.add([=] { eventfd_write(bell, 1); }); });
   module.def("operation", &heterps::cpu::operation, py::arg("name"), py::arg("dim"),
              py::arg("element"), py::arg("rule"));
 }

@@ -37,6 +37,27 @@ from heterps.backend.structs import NORM_SHARES, PROBE_RUN, SLOT_BYTES
 ANY_FORMAT = RowFormat()
 
 
+class Errands(ABC):
+    """Operations that run in rounds on a thread of their own, while their caller goes on."""
+
+    bell: int
+    """A descriptor that can be read once a round is done."""
+
+    @abstractmethod
+    def add(self, name: str, row: RowFormat, words: Words, memory: object) -> None:
+        """`memory` is kept until the round has been collected."""
+
+    @abstractmethod
+    def end_round(self) -> None: ...
+
+    @abstractmethod
+    def collect(self) -> int:
+        """Waits for a round, and returns how many have been done since the last call."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -207,10 +228,16 @@ class Backend(ABC):
         self._pool(source, bags.batch * features.own_count, keys_a_bag, features.any_cvm, words)
 
     def look_up(
-        self, store: int, row: RowFormat, keys: Sequence[NDArray[np.int64]], tables: Sequence[int]
+        self,
+        store: int,
+        row: RowFormat,
+        keys: Sequence[NDArray[np.int64]],
+        tables: Sequence[int],
+        errands: Errands | None = None,
     ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """The vectors of each table's keys in turn, and which have a row. Waits for the device.
+        """The vectors of each table's keys in turn, and which have a row.
 
+        It waits for the device, unless it is one of some `errands`.
         The device reads and writes host memory itself, which saves a small batch three copies.
         """
         count = sum(map(len, keys))
@@ -222,10 +249,17 @@ class Backend(ABC):
         of_key[:] = tables[0] if len(set(tables)) == 1 else np.repeat(tables, list(map(len, keys)))
         at = memory.ctypes.data
         words = (store, at + keys_at, at + tables_at, 0, count, at, at + found_at)
-        self._run("look_up", row, count, words)
-        self.runtime.synchronize()
+        if errands is None:
+            self._run("look_up", row, count, words)
+            self.runtime.synchronize()
+        else:
+            errands.add("look_up", row, words, memory)
         values = np.ndarray((count, row.dim), np.float32, memory)
         return values, memory[found_at:].view(np.bool_)
+
+    def errands(self) -> Errands | None:
+        """None if the device is so quick that its caller may as well wait."""
+        return None
 
     def weight_grad(self, placement: Placement, values: Tensor, grad: Tensor, out: Tensor) -> None:
         count, dim = values.shape

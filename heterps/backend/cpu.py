@@ -3,17 +3,18 @@
 import ctypes
 import functools
 import os
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
-from heterps.backend.base import ANY_FORMAT, Backend
+from heterps.backend.base import ANY_FORMAT, Backend, Errands
 from heterps.backend.host import HostRuntime
 from heterps.backend.operands import Bags, Distinct, RowFormat, Rows, Segments, Source, Words
 
 try:
-    from heterps.backend._cpu import operation
+    from heterps.backend._cpu import Courier, operation
 except ModuleNotFoundError as error:
     raise ImportError(
         "heterps was imported from a source tree in which it has not been built; "
@@ -24,7 +25,7 @@ _operation = functools.cache(operation)
 
 
 def _call(name: str, words: Words, row: RowFormat = ANY_FORMAT) -> None:
-    _operation(name, row.dim, row.element, row.rule)(torch.get_num_threads(), words)
+    _operation(name, row.dim, row.element, row.rule)(torch.get_num_threads(), words, None)
 
 
 def meet(words: Words) -> None:
@@ -61,6 +62,29 @@ def _copy_rows(cells: Tensor, rows: Tensor, packed: Tensor, scattering: bool) ->
     _call("copy_rows", (*arrays, len(rows), row_bytes, scattering))
 
 
+class CpuErrands(Errands):
+    def __init__(self) -> None:
+        self.bell, self._courier = os.eventfd(0), Courier()
+        self._kept: deque[list[object]] = deque([[]])
+
+    def add(self, name: str, row: RowFormat, words: Words, memory: object) -> None:
+        self._kept[-1].append(memory)
+        _operation(name, row.dim, row.element, row.rule)(1, words, self._courier)
+
+    def end_round(self) -> None:
+        self._kept.append([])
+        self._courier.ring(self.bell)
+
+    def collect(self) -> int:
+        for _ in range(rounds := os.eventfd_read(self.bell)):
+            self._kept.popleft()
+        return rounds
+
+    def close(self) -> None:
+        del self._courier  # It ends its work first.
+        os.close(self.bell)
+
+
 class CpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__(HostRuntime())
@@ -70,6 +94,9 @@ class CpuBackend(Backend):
 
     def _run(self, name: str, row: RowFormat, items: int, words: Words) -> None:
         _call(name, words, row)
+
+    def errands(self) -> CpuErrands:
+        return CpuErrands()
 
     def most_crews(self, sharers: int) -> int:
         return 1

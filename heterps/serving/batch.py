@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from heterps.serving.metrics import Metrics
+from heterps.backend.base import Errands
 from heterps.serving.protocol import Array
 from heterps.serving.requests import Lookup
 from heterps.serving.tables import Tables
@@ -13,9 +13,12 @@ from heterps.serving.tables import Tables
 _NOTHING = np.empty(0)
 
 
-def answer(tables: Tables, lookups: Sequence[Lookup], metrics: Metrics) -> None:
-    """Fills in their `rows`, `found` and `pooled`."""
-    places = tables.reader.places
+def answer(tables: Tables, lookups: Sequence[Lookup], errands: Errands | None) -> list[Array]:
+    """Gives them their `rows`, `found` and `pooled`, which `errands` may be still to fill.
+
+    Returns whether each key was found.
+    """
+    places, all_found = tables.reader.places, []
     finds: dict[tuple[int, bool], list[tuple[int, int, int, Array]]] = defaultdict(list)
     pools: dict[tuple[str, bool], list[Lookup]] = defaultdict(list)
     for number, lookup in enumerate(lookups):
@@ -29,16 +32,15 @@ def answer(tables: Tables, lookups: Sequence[Lookup], metrics: Metrics) -> None:
     for (store, copying), pieces in finds.items():
         pieces.sort()  # By table. No two tie before their keys.
         in_store, _, _, all_keys = zip(*pieces, strict=True)
-        values, found = tables.find(store, copying, keys=all_keys, tables=in_store)
+        values, found = tables.find(store, copying, keys=all_keys, tables=in_store, errands=errands)
         end = 0
         for _, number, piece, keys in pieces:
             some, lookup = slice(end, end := end + len(keys)), lookups[number]
             lookup.rows[piece], lookup.found = values[some], found[some]
-        metrics.keys += end
-        metrics.missing_keys += end - int(np.count_nonzero(found))
+        all_found.append(found)
     for (name, _), members in pools.items():
         _pool(tables, name, members)
-    metrics.batches += 1
+    return all_found
 
 
 def _pool(tables: Tables, table: str, lookups: Sequence[Lookup]) -> None:

@@ -72,11 +72,10 @@ class Catalog:
 
     def as_held(self, checkpoint: Checkpoint) -> Checkpoint:
         """To a load, a table with no rule is one of vectors alone."""
+        whole = {name for name, its in self.tables.items() if self._writable or its._counts_clicks}
         tables = [
-            saved
-            if self._writable or (config := self.tables.get(saved.name)) and config._counts_clicks
-            else dataclasses.replace(saved, rule=None, dim=width_of(saved))
-            for saved in checkpoint.manifest.tables
+            its if its.name in whole else dataclasses.replace(its, rule=None, dim=width_of(its))
+            for its in checkpoint.manifest.tables
         ]
         return Checkpoint(checkpoint.path, dataclasses.replace(checkpoint.manifest, tables=tables))
 

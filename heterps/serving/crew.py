@@ -31,6 +31,10 @@ class Turn:
         self._waiting: deque[threading.Lock] = deque()
         self._held = False
 
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._waiting)
+
     def take_if_free(self) -> bool:
         with self._guard:
             free, self._held = not self._held, True

@@ -8,27 +8,44 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from heterps.backend import backend_for
+from heterps.backend.base import Errands
+from heterps.backend.operands import ceil_div
 from heterps.errors import CapacityError, CheckpointError, ServerError
 from heterps.serving.batch import answer
 from heterps.serving.metrics import Metrics
+from heterps.serving.protocol import Array
 from heterps.serving.requests import Lookup, other_version
 from heterps.serving.tables import Tables
 
 _log = logging.getLogger(__name__)
 
-# In bytes of rows. The loop itself reads a short batch from its own device: that takes a few
-# milliseconds at most, and the thread would have to wait for the interpreter's lock twice.
-_SHORT_BYTES, _BATCH_BYTES = 2**22, 2**26
+# These are in bytes of rows. The most that one batch reads:
+_BATCH_BYTES = 2**26
+
+# The loop itself starts a short batch on its own device. That takes a few milliseconds at most,
+# and the engine's thread would have to wait for the interpreter's lock twice.
+_SHORT_BYTES = 2**22
+
+# A CPU reads rows no faster than the loop sends them. So it does that aside, a round at a time,
+# while the loop sends the round before. Less than a round is not worth waking a thread for.
+_ROUND_BYTES = int(__import__("os").environ.get("ROUND", 2**18))
 
 _TICK_SECONDS = 0.25
 
 Work = Lookup | Callable[[], None]
 _Job = tuple[Work, "asyncio.Future[str | None]"]
 
-_Outcome = str | ServerError | None
+
+class _Batch(NamedTuple):
+    jobs: Sequence[_Job]
+    outcomes: Sequence[str | ServerError | None]
+    found: Sequence[Array] = ()
 
 
 class Engine:
@@ -42,6 +59,11 @@ class Engine:
         self._waiting: deque[_Job] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._with_thread, self._is_closed = 0, False
+        self._errands = backend_for(tables.crew.communicator.device).errands()
+        self._rounds: deque[_Batch] = deque()
+        """Those that the errands have. The loop holds the turn for them."""
+        if self._errands is not None:
+            self._loop.add_reader(self._errands.bell, self._collect, self._errands)
         self._thread = threading.Thread(target=self._work, name="heterps-engine", daemon=True)
         self._thread.start()
 
@@ -61,6 +83,11 @@ class Engine:
         return future
 
     def close(self) -> None:
+        if self._errands is not None:
+            self._loop.remove_reader(self._errands.bell)
+            while self._rounds:
+                self._collect(self._errands)
+            self._errands.close()
         self._is_closed = True
         self._bell.put(None)
         self._thread.join()
@@ -69,27 +96,46 @@ class Engine:
 
     def _dispatch(self) -> None:
         jobs, self._arrived = self._arrived, []
-        if not self._with_thread and self._are_short(jobs) and self._turn.take_if_free():
-            try:
-                outcomes = self._do(jobs)
-            finally:
-                self._turn.give()
-            return _settle(jobs, outcomes)
-        self._with_thread += len(jobs)
-        self._waiting.extend(jobs)
-        self._bell.put(None)
+        size = sum([its.bytes if isinstance(its, Lookup) else _BATCH_BYTES for its, _ in jobs])
+        is_short = size <= _SHORT_BYTES and not self._with_thread and self._tables.reader.is_direct
+        if not is_short or (
+            self._turn.is_wanted if self._rounds else not self._turn.take_if_free()
+        ):
+            self._with_thread += len(jobs)
+            self._waiting.extend(jobs)
+            self._bell.put(None)
+        elif self._errands is not None and (self._rounds or size >= _ROUND_BYTES):
+            each = ceil_div(len(jobs), size // _ROUND_BYTES or 1)
+            for at in range(0, len(jobs), each):
+                self._rounds.append(self._do(jobs[at : at + each], self._errands))
+                self._errands.end_round()
+        else:
+            batch = self._do(jobs)
+            self._turn.give()
+            self._settle(batch)
 
-    def _are_short(self, jobs: Sequence[_Job]) -> bool:
-        size = 0
-        for work, _ in jobs:
-            if not isinstance(work, Lookup):
-                return False
-            size += work.bytes
-        return size <= _SHORT_BYTES and self._tables.reader.is_direct
+    def _collect(self, errands: Errands) -> None:
+        for _ in range(errands.collect()):
+            self._settle(self._rounds.popleft())
+        if not self._rounds:
+            self._turn.give()
 
-    def _take_back(self, jobs: Sequence[_Job], outcomes: Sequence[_Outcome]) -> None:
-        self._with_thread -= len(jobs)
-        _settle(jobs, outcomes)
+    def _take_back(self, batch: _Batch) -> None:
+        self._with_thread -= len(batch.jobs)
+        self._settle(batch)
+
+    def _settle(self, batch: _Batch) -> None:
+        for (_, future), outcome in zip(batch.jobs, batch.outcomes, strict=True):
+            if future.done():
+                continue
+            if isinstance(outcome, ServerError):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+        self._metrics.batches += isinstance(batch.jobs[0][0], Lookup)
+        for found in batch.found:
+            self._metrics.keys += len(found)
+            self._metrics.missing_keys += len(found) - int(np.count_nonzero(found))
 
     # On the thread.
 
@@ -120,13 +166,13 @@ class Engine:
             while waiting and isinstance(work := waiting[0][0], Lookup) and work.bytes <= room:
                 room -= work.bytes
                 jobs.append(waiting.popleft())
-            outcomes = self._do(jobs)
-        self._loop.call_soon_threadsafe(self._take_back, jobs, outcomes)
+            batch = self._do(jobs)
+        self._loop.call_soon_threadsafe(self._take_back, batch)
 
     # On either, with the turn.
 
-    def _do(self, jobs: Sequence[_Job]) -> Sequence[_Outcome]:
-        tables, lookups, outcomes = self._tables, [], list[_Outcome]()
+    def _do(self, jobs: Sequence[_Job], errands: Errands | None = None) -> _Batch:
+        tables, lookups, outcomes = self._tables, [], list[str | ServerError | None]()
         tables.crew.has_demand = True
         try:
             if problem := self.problem():
@@ -143,12 +189,10 @@ class Engine:
                 else:
                     lookups.append(work)
                 outcomes.append(tables.version)
-            if lookups:
-                answer(tables, lookups, self._metrics)
+            return _Batch(jobs, outcomes, answer(tables, lookups, errands))
         except Exception as error:
             refusal = self._refusal(error)
-            return [ServerError(*refusal) for _ in jobs]
-        return outcomes
+            return _Batch(jobs, [ServerError(*refusal) for _ in jobs])
 
     def _refusal(self, error: Exception) -> tuple[int | None, str]:
         if isinstance(error, ServerError):
@@ -159,13 +203,3 @@ class Engine:
         is_full |= CapacityError.__name__ in str(error)  # As another rank tells of it.
         _log.error("%s", error, exc_info=not is_full and not isinstance(error, CheckpointError))
         return 507 if is_full else 500, str(error)
-
-
-def _settle(jobs: Sequence[_Job], outcomes: Sequence[_Outcome]) -> None:
-    for (_, future), outcome in zip(jobs, outcomes, strict=True):
-        if future.done():
-            continue
-        if isinstance(outcome, ServerError):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)

@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from heterps.errors import ServerError
-from heterps.serving import rest
+from heterps.serving import listener, rest
 from heterps.serving.protocol import JSON_LENGTH
 from heterps.serving.requests import WRITES, Reply, bad
 from heterps.serving.service import Service, Ticket
@@ -121,7 +121,7 @@ class HttpFront:
             return _json(service.describe_server() | service.describe_tables())
         return _json(service.describe_model(route.model, route.version))
 
-    async def _post(self, request: web.BaseRequest, route: _Route) -> web.Response:
+    async def _post(self, request: web.BaseRequest, route: _Route) -> web.StreamResponse:
         service, target, content = self._service, request.raw_path, request.content
         with service.admit() as ticket:
             if content.is_eof():
@@ -142,21 +142,16 @@ class HttpFront:
             if not shortcut:
                 reply, length = await self._answer(target, route, body, json_length, ticket)
             headers = _JSON if length is None else {JSON_LENGTH: str(length)}
-            response = web.Response(body=reply, headers=headers)
             # The ticket lasts until the system has the reply, so it covers a client that stalls.
             self._sending[request.protocol] = self._rounds
             try:
-                await response.prepare(request)
-                await response.write_eof()
-            except ConnectionError:
-                pass
+                return await listener.send(request, headers, reply)
             finally:
                 del self._sending[request.protocol]
-            return response
 
     async def _answer(
         self, target: str, route: _Route, body: bytes, json_length: int | None, ticket: Ticket
-    ) -> tuple[bytes, int | None]:
+    ) -> rest.Body:
         service = self._service
         if route.operation == "save":
             if body.strip() not in (b"", b"{}"):

@@ -1,9 +1,10 @@
 """The HTTP stack: aiohttp's plain server on uvloop. A benchmark uses it with no tables behind."""
 
+import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import uvloop
@@ -15,6 +16,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 # Longer than the minute after which proxies drop an idle connection, so that they close it first.
 _IDLE_SECONDS = 75.0
 _BACKLOG = 4096
+_LARGE_BYTES = 2**18
 
 # aiohttp would log a traceback for each request that is not HTTP. The client has been told.
 _silent = logging.Logger("aiohttp", logging.CRITICAL)
@@ -39,3 +41,19 @@ async def listen(
     await runner.setup()
     await web.SockSite(runner, bound, ssl_context=tls, backlog=_BACKLOG).start()
     return runner
+
+
+async def send(
+    request: web.BaseRequest, headers: Mapping[str, str], body: bytes
+) -> web.StreamResponse:
+    """Returns once the system has the body. aiohttp's own response would copy it first."""
+    response = web.StreamResponse(headers=headers)
+    response.content_length = len(body)
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        if (transport := request.transport) is not None and not transport.is_closing():
+            if len(body) > _LARGE_BYTES:  # Else its last few bytes could keep all of it in memory.
+                transport.set_write_buffer_limits(0)
+            transport.write(body)
+            await request.writer.drain()
+    return response

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from heterps.backend.base import Errands
 from heterps.backend.operands import Absent, Features, KeyList, Source
 from heterps.backend.structs import POOLINGS, SUM, Feature
 from heterps.comm.exchange.pull import Share, pull_across
@@ -42,15 +43,20 @@ class Reader:
         return Batch(joined, self._backend.bags(counts, samples, len(joined), None, fault))
 
     def find(
-        self, number: int, keys: Sequence[Array], tables: Sequence[int], copying: bool = True
+        self,
+        number: int,
+        keys: Sequence[Array],
+        tables: Sequence[int],
+        copying: bool = True,
+        errands: Errands | None = None,
     ) -> tuple[Array, Array]:
         """The vectors of keys of one store, whose `tables` ascend, and which have a row.
 
-        Unless `copying`, the vectors may be left out.
+        Unless `copying`, the vectors may be left out. With `errands`, both may come later.
         """
         store, backend = self._comm._stores[number], self._backend
         if self.is_direct and copying:
-            return backend.look_up(store.address, store.format, keys, tables)
+            return backend.look_up(store.address, store.format, keys, tables, errands)
         with self._comm._together(_OPERATION):
             store.check()
             if number not in self._features:

@@ -9,6 +9,9 @@ import msgspec
 from heterps.serving.protocol import DATATYPES, JSON_LENGTH
 from heterps.serving.requests import Reply, Request, bad
 
+Body = tuple[bytes, int | None]
+"""It comes with the length of its JSON, if binary tensors follow."""
+
 _Few = msgspec.Meta(max_length=16)
 _Parameters = dict[str, str | int | float | bool]
 
@@ -117,8 +120,7 @@ def _numbers(tensor: _Input) -> list[Any]:
     return numbers
 
 
-def render(request: Request, reply: Reply) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if binary tensors follow."""
+def render(request: Request, reply: Reply) -> Body:
     outputs, tensors = [], []
     for name, tensor in reply.outputs.items():
         output: dict[str, Any] = {
@@ -134,4 +136,4 @@ def render(request: Request, reply: Reply) -> tuple[bytes, int | None]:
         outputs.append(output)
     fields = {"model_name": request.model, "model_version": reply.version, "outputs": outputs}
     text = encode(fields | {"id": request.id} if request.id else fields)
-    return (b"".join([text, *tensors]), len(text)) if tensors else (text, None)
+    return b"".join([text, *tensors]), len(text) if tensors else None

@@ -1,6 +1,7 @@
 """A client sends the same JSON with each batch of keys. It need be read and checked only once."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -18,18 +19,17 @@ class Shortcut:
         self._form = lookup.catalog, lookup.version, lookup.shapes, lookup.bytes
         self._request = Request(request.model, "", "", {}, request.outputs, request.binary)
         self._version, self._head = "", b""
-        self._picks = [("VALUES", "FOUND").index(name) for name in lookup.shapes]
 
     def lookup(self, body: bytes) -> Lookup:
         keys = np.frombuffer(body, np.int64, -1, self._json_length)
         return Lookup([(self._table, keys)], *self._form)
 
-    def render(self, lookup: Lookup, version: str) -> tuple[bytes, int | None]:
+    def render(self, lookup: Lookup, version: str) -> rest.Body:
         if version != self._version:
             body, length = rest.render(self._request, Reply(version, lookup.outputs()))
             self._version, self._head = version, body[:length]
-        parts = lookup.rows[0], lookup.found
-        return b"".join([self._head, *map(parts.__getitem__, self._picks)]), len(self._head)
+        outputs: dict[str, Any] = {"VALUES": lookup.rows[0], "FOUND": lookup.found}
+        return b"".join([self._head, *map(outputs.__getitem__, lookup.shapes)]), len(self._head)
 
 
 class Shortcuts:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 
+from heterps.backend.base import Errands
 from heterps.checkpoint.load import load_in_turns
 from heterps.checkpoint.manifest import Manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
@@ -104,8 +105,9 @@ class Tables:
         *,
         keys: Sequence[Array] = (NO_KEYS,),
         tables: Sequence[int] = (0,),
+        errands: Errands | None = None,
     ) -> tuple[Array, Array]:
-        return self.reader.find(store, keys, tables, copying)
+        return self.reader.find(store, keys, tables, copying, errands)
 
     @_everywhere
     def pool(

@@ -13,9 +13,9 @@ from heterps.serving.protocol import JSON_LENGTH
 
 
 async def _serve(body: bytes, json_length: str) -> None:
-    async def handle(request: web.BaseRequest) -> web.Response:
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
         await request.content.read()
-        return web.Response(body=body, headers={JSON_LENGTH: json_length})
+        return await listener.send(request, {JSON_LENGTH: json_length}, body)
 
     bound = listener.bind("127.0.0.1", 0)
     await listener.listen(handle, bound)

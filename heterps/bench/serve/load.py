@@ -63,7 +63,8 @@ class HttpConnection(Connection):
                 len(keys),
                 (
                     f"POST /v2/models/{TABLE}/infer HTTP/1.1\r\nHost: localhost\r\n"
-                    f"Content-Length: {len(text) + keys.nbytes}\r\n{JSON_LENGTH}: {len(text)}\r\n\r\n{text}"
+                    f"Content-Length: {len(text) + keys.nbytes}\r\n{JSON_LENGTH}: {len(text)}\r\n"
+                    f"\r\n{text}"
                 ).encode(),
             )
             self._buffer = memoryview(bytearray(2**12 + len(keys) * (4 * self._dim + 1)))
