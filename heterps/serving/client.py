@@ -34,10 +34,14 @@ def _array(name: str, value: Given, kinds: str, advice: str) -> Array:
 
 def _integers(name: str, value: Given) -> Array:
     """As int64, by their bits."""
-    if isinstance(value, list | tuple) and all(type(its) is int for its in value):
-        if any(not -(2**63) <= its < 2**64 for its in value):
-            raise ValueError(f"{name} holds a number of more than 64 bits; hash it first")
-        value = np.array([its % 2**64 for its in value], np.uint64)  # NumPy might choose floats.
+    if isinstance(value, list | tuple | int):  # NumPy would make floats of -1 and 2^63 together.
+        items = np.array(value, object)
+        if all(type(its) is int or isinstance(its, np.integer) for its in items.flat):
+            if any(not -(2**63) <= its < 2**64 for its in items.flat):
+                raise ValueError(f"{name} holds a number of more than 64 bits; hash it first")
+            value = np.array([int(its) % 2**64 for its in items.flat], np.uint64).reshape(
+                items.shape
+            )
     return np.asarray(_array(name, value, "iu", "int64, uint64 or int32"), np.int64, order="C")
 
 
@@ -92,9 +96,9 @@ class Client:
         """The version that this thread's last reply came from."""
         return getattr(self._local, "version", None)
 
-    def _get(self, path: str, retries: int) -> dict[str, Any]:
+    def _get(self, path: str, expected: str, retries: int) -> dict[str, Any]:
         with self._lines.borrowed() as line:
-            return self._lines.exchange(line, path, None, self._timeout, retries)[0]
+            return self._lines.exchange(line, path, None, expected, self._timeout, retries)[0]
 
     def _post(
         self,
@@ -124,7 +128,9 @@ class Client:
                 parameters = {"writer": line.writer, "sequence": line.sequence}
             text = json.dumps(fields | {"parameters": parameters | {"binary_data_output": True}})
             parts = [text.encode(), *(its.data for its in inputs.values())]
-            reply, data = self._lines.exchange(line, path, parts, self._timeout, self._retries)
+            reply, data = self._lines.exchange(
+                line, path, parts, "model_version", self._timeout, self._retries
+            )
         self._local.version, outputs = reply["model_version"], []
         for its in reply["outputs"]:
             outputs.append(np.ndarray(its["shape"], DTYPES[its["datatype"]], data).copy())
@@ -136,7 +142,7 @@ class Client:
     def ready(self) -> bool:
         """Whether the server takes requests now. It asks once."""
         try:
-            return self._get("/v2/health/ready", retries=0).get("ready") is True
+            return self._get("/v2/health/ready", "ready", retries=0)["ready"] is True
         except ServerError:
             return False
 
@@ -145,10 +151,12 @@ class Client:
         return _widths(self._describe())
 
     def _describe(self) -> dict[str, Any]:
-        about = self._get("/v2", self._retries)
+        about = self._get("/v2", "tables", self._retries)
         if not about["tables"]:  # It is loading, and answers this with 503 until it is done.
-            self._get(f"/v2/models/{quote(about['all_tables_model'], safe='')}", self._retries)
-            about = self._get("/v2", self._retries)
+            self._get(
+                f"/v2/models/{quote(about['all_tables_model'], safe='')}", "name", self._retries
+            )
+            about = self._get("/v2", "tables", self._retries)
         self._about = about
         return about
 
@@ -166,6 +174,8 @@ class Client:
 
     def find_all(self, keys: Mapping[str, Given]) -> dict[str, Any]:
         """The vectors of several tables' keys, all from one version."""
+        if not isinstance(keys, Mapping):
+            raise TypeError(f"keys is a {type(keys).__name__}; pass a mapping from tables to keys")
         given = {name: _integers(f"keys[{name!r}]", its) for name, its in keys.items()}
         if (about := self._about) is not None:
             try:
@@ -230,7 +240,9 @@ class Client:
         """Has the server save where it was told to at its start. Returns the saved version."""
         timeout = real_number("timeout", timeout, 0.001, _MOST_SECONDS)
         with self._lines.borrowed() as line:
-            reply, _ = self._lines.exchange(line, "/v2/save", [b""], timeout, self._retries)
+            reply, _ = self._lines.exchange(
+                line, "/v2/save", [b""], "model_version", timeout, self._retries
+            )
         self._local.version = version = str(reply["model_version"])
         return version
 

@@ -34,7 +34,7 @@ _SHORT_BYTES = 2**22
 
 # A CPU reads rows no faster than the loop sends them. So it does that aside, a round at a time,
 # while the loop sends the round before. Less than a round is not worth waking a thread for.
-_ROUND_BYTES = int(__import__("os").environ.get("ROUND", 2**18))
+_ROUND_BYTES = 2**18
 
 _TICK_SECONDS = 0.25
 

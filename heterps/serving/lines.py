@@ -68,16 +68,27 @@ class Lines:
             line.connection.close()
 
     def exchange(
-        self, line: Line, path: str, parts: Sequence[Any] | None, timeout: float, retries: int
+        self,
+        line: Line,
+        path: str,
+        parts: Sequence[Any] | None,
+        expected: str,
+        timeout: float,
+        retries: int,
     ) -> tuple[dict[str, Any], memoryview]:
-        """Posts JSON and tensors, or with no `parts` gets. Returns the JSON, and what follows."""
+        """Posts JSON and tensors, or with no `parts` gets. Returns the JSON, and what follows.
+
+        A reply whose JSON lacks the `expected` member is from some other server.
+        """
         headers, body, attempt = dict(self._headers), None, 0
         if parts is not None:
             headers[JSON_LENGTH], body = str(len(parts[0])), b"".join(parts)
         while True:
             was_open = line.connection.sock is not None
             try:
-                return self._once(line.connection, path, body, headers, timeout)
+                return self._parsed(
+                    *self._once(line.connection, path, body, headers, timeout), expected
+                )
             except ssl.SSLCertVerificationError as error:
                 problem = f"{self._url} is not trusted ({error}); give its certificate as ca_file"
                 raise ServerError(None, problem) from error
@@ -103,7 +114,7 @@ class Lines:
         body: bytes | None,
         headers: dict[str, str],
         timeout: float,
-    ) -> tuple[dict[str, Any], memoryview]:
+    ) -> tuple[http.client.HTTPResponse, bytes]:
         try:
             connection.timeout = timeout
             if connection.sock is not None:
@@ -112,19 +123,23 @@ class Lines:
                 "GET" if body is None else "POST", self._prefix + path, body, headers
             )
             with connection.getresponse() as response:
-                data = bytearray(response.read())
+                return response, response.read()
         except BaseException:
             connection.close()  # Else the next call could be given this one's reply.
             raise
+
+    def _parsed(
+        self, response: http.client.HTTPResponse, data: bytes, expected: str
+    ) -> tuple[dict[str, Any], memoryview]:
         try:
             end = int(response.getheader(JSON_LENGTH, len(data)))
             fields = dict(json.loads(data[:end]))
         except (ValueError, TypeError):
             fields = {}
-        if response.status == 200 and fields:
+        if response.status == 200 and expected in fields:
             return fields, memoryview(data)[end:]
         kind = RequestError if response.status in _CALLERS_FAULT else ServerError
-        foreign = f"{self._url} answered {response.status}, {bytes(data[:80])!r}; check the url"
+        foreign = f"{self._url} answered {response.status}, {data[:80]!r}; check the url"
         raise kind(response.status, str(fields.get("error", foreign)))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from heterps.serving.protocol import TOKEN_VARIABLE, checked_token, token_from_environment
+from heterps.table.checks import real_number
 from heterps.table.storage import Storage
 
 
@@ -55,6 +56,8 @@ class Settings:
             raise ValueError("a save would replace the base of these deltas; give --out DIR")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("TLS needs both --tls-cert and --tls-key; give both, or neither")
+        if self.save_every is not None:
+            real_number("--save-every", self.save_every, 0.001)
         if not self.joint_model:
             raise ValueError("--all-tables-model is empty; give a name")
 

@@ -1,0 +1,40 @@
+import json
+import os
+
+import pytest
+from test_bench_and_doctor import invoke
+
+from heterps.bench.serve import contest, load, servers
+from heterps.bench.timing import WrongAnswerError
+
+pytestmark = pytest.mark.usefixtures("threads")
+
+LINE = "bench serve --rows 2000 --keys 64 --connections 3 --seconds 0.1"
+
+
+@pytest.mark.skipif(
+    not (servers.has_redis() or os.environ.get("HETERPS_TEST_ALL")), reason="needs redis-server"
+)
+def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
+    report = json.loads(invoke(f"{LINE} --device {device} --json"))
+    results = {(its["server"], its["connections"]): its for its in report["results"]}
+    assert len(results) == 6
+    assert all(0 < its["p50_us"] <= its["p99_us"] for its in results.values())
+    ours, constant, redis = (
+        results[name, 3]["requests_a_second"]
+        for name in (contest.HETERPS, contest.CONSTANT, contest.REDIS)
+    )
+    assert report["share_of_constant"] == pytest.approx(ours / constant)
+    assert report["times_redis"] == pytest.approx(ours / redis)
+
+
+def test_with_no_redis_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(servers, "has_redis", lambda: False)
+    assert "install redis-server" in " ".join(invoke(f"{LINE} --device cpu").split())
+
+
+def test_a_wrong_reply_is_not_timed(monkeypatch):
+    ask = load.ask
+    monkeypatch.setattr(load, "ask", lambda connection, keys: ask(connection, keys[::-1]))
+    with pytest.raises(WrongAnswerError, match="reply of heterps"):
+        invoke(f"{LINE} --device cpu")
