@@ -262,7 +262,6 @@ def test_an_imported_matrix_is_served(tmp_path):
     line = [
         "import",
         str(tmp_path / "words.npy"),
-        "--out",
         str(tmp_path / "model"),
         "--name",
         "words",
