@@ -14,7 +14,7 @@ import pytest
 import torch
 import tritonclient.grpc
 import tritonclient.http
-from servers import AWKWARD, UNKNOWN, Server, Trained, assert_bits, tensor, until, version_of
+from servers import AWKWARD, UNKNOWN, Server, Trained, assert_bits, tensor, version_of
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from typer.testing import CliRunner
 
@@ -214,9 +214,7 @@ def test_requests_that_come_together_are_one_lookup_and_one_alone_waits_for_none
         for key, link in enumerate(links):
             link.send(np.array([key]))
         server.signal(signal.SIGCONT)
-        assert_bits(
-            np.concatenate([until(lambda its=its: [its.receive()])[0] for its in links]), rows
-        )
+        assert_bits(np.concatenate(list(map(load.wait_for_rows, links))), rows)
         assert server.metric("heterps_batches_total") <= 44
         assert server.metric("heterps_keys_total") == 80
         assert server.metric("heterps_missing_keys_total") == 40

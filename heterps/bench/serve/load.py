@@ -122,11 +122,15 @@ class RedisConnection(Connection):
 Connect = Callable[[], Connection]
 
 
-def ask(connection: Connection, keys: Array) -> Array:
-    connection.send(keys)
+def wait_for_rows(connection: Connection) -> Array:
     while (rows := connection.receive()) is None:
         pass
     return rows
+
+
+def ask(connection: Connection, keys: Array) -> Array:
+    connection.send(keys)
+    return wait_for_rows(connection)
 
 
 class Round(NamedTuple):
