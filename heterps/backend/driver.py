@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import weakref
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +29,8 @@ from heterps.backend.runtime import Event, Mirror, Shared
 
 # The share of the GPU's memory that one allocation may take beyond its need.
 _SPARE_SHARE = 16
+
+_MOST_KEPT_BITS = 24
 
 
 @functools.cache
@@ -87,6 +91,7 @@ class Driver(Launcher):
         self.multiprocessors = properties.multi_processor_count
         self._index = device.index
         self._context = primary_context(device.index)
+        self._spare_blocks: dict[int, list[memoryview]] = defaultdict(list)
 
     @functools.cached_property
     def _side_stream(self) -> torch.cuda.Stream:
@@ -156,7 +161,18 @@ class Driver(Launcher):
         return copy
 
     def host_bytes(self, size: int) -> NDArray[np.uint8]:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        """Small blocks are kept here, since torch's allocator takes as long as a launch."""
+        bits = max(size - 1, 2**12).bit_length()
+        if spare := self._spare_blocks[bits]:
+            block = spare.pop()
+        else:
+            block = (
+                torch.empty(2**bits, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
+            )
+        lent = np.frombuffer(block, np.uint8, size)  # It is the base of all its views.
+        if bits <= _MOST_KEPT_BITS:
+            weakref.finalize(lent, spare.append, block)
+        return lent
 
     def share(self, size: int) -> Shared:
         return ipc.share(self.device, size)

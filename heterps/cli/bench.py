@@ -30,6 +30,7 @@ from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from heterps.cli.options import require_serve_extra
 from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
+from heterps.table.checks import whole_number
 
 app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
 
@@ -223,18 +224,20 @@ def serve(
     dim: Annotated[int, typer.Option(min=1, max=4096)] = 16,
     keys: Annotated[int, typer.Option(min=1, max=2**16, help="In each request.")] = 1024,
     connections: Annotated[
-        int, typer.Option(min=1, max=512, help="Each has one request in progress.")
-    ] = 16,
-    seconds: Annotated[float, typer.Option(min=0.05, help="For each server, and each load.")] = 10,
+        list[int] | None,
+        typer.Option(help="Each has one request in progress. May be repeated: 1, 16 and 64."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.05, help="For each server, and each load.")] = 5,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Time the server from another process, beside a constant reply and Redis's MGET."""
+    loads = [whole_number("--connections", its, 1, 512) for its in connections or (1, 16, 64)]
     require_serve_extra()
     from heterps.bench.serve import contest
 
     with _using(device, torch.get_num_threads()) as chosen:
-        report = contest.measure(contest.Workload(rows, dim, keys), connections, seconds, chosen)
+        report = contest.measure(contest.Workload(rows, dim, keys), loads, seconds, chosen)
     about = dataclasses.asdict(report)
     results, note = about.pop("results"), about.pop("note")
     if as_json:

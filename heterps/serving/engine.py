@@ -30,11 +30,11 @@ _BATCH_BYTES = 2**26
 
 # The loop itself starts a short batch on its own device. That takes a few milliseconds at most,
 # and the engine's thread would have to wait for the interpreter's lock twice.
-_SHORT_BYTES = 2**22
+_SHORT_BYTES = 2**23
 
 # A CPU reads rows no faster than the loop sends them. So it does that aside, a round at a time,
 # while the loop sends the round before. Less than a round is not worth waking a thread for.
-_ROUND_BYTES = 2**18
+_ROUND_BYTES, _MOST_ROUNDS = 2**18, 4
 
 _TICK_SECONDS = 0.25
 
@@ -105,7 +105,7 @@ class Engine:
             self._waiting.extend(jobs)
             self._bell.put(None)
         elif self._errands is not None and (self._rounds or size >= _ROUND_BYTES):
-            each = ceil_div(len(jobs), size // _ROUND_BYTES or 1)
+            each = ceil_div(len(jobs), min(size // _ROUND_BYTES, _MOST_ROUNDS) or 1)
             for at in range(0, len(jobs), each):
                 self._rounds.append(self._do(jobs[at : at + each], self._errands))
                 self._errands.end_round()

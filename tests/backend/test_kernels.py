@@ -81,3 +81,21 @@ def test_row_numbers_change_no_bit(device, dtype, permute_rows):
     found, permuted = run()
     assert (rows != permuted).float().mean() > 0.9
     assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("dim", [1, 3, 16, 17, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_look_up_gives_what_find_gives_for_as_long_as_it_is_kept(device, dim, dtype):
+    tables = [heterps.TableConfig(name, dim, dtype=dtype, padding_key=4) for name in "ab"]
+    comm, kept = heterps.HeterComm(tables, device=device), []
+    for at, name in enumerate("ab"):
+        comm.pull_sparse(name, torch.arange(at, 3000, 2))
+    (store,) = comm._stores
+    for count in (0, 1, 23, 25, 25, 25, 5000):
+        keys = torch.randint(3000, (2, count))
+        found = store.backend.look_up(store.address, store.format, list(keys.numpy()), [0, 1])
+        expected = zip(comm.find("a", keys[0]), comm.find("b", keys[1]), strict=True)
+        kept.append(([its[::-1] for its in found], [torch.cat(its).flip(0) for its in expected]))
+        del found
+    for found, expected in kept:
+        assert_same_bits([torch.from_numpy(its.copy()) for its in found], expected)

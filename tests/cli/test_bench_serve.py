@@ -9,7 +9,7 @@ from heterps.bench.timing import WrongAnswerError
 
 pytestmark = pytest.mark.usefixtures("threads")
 
-LINE = "bench serve --rows 2000 --keys 64 --connections 3 --seconds 0.1"
+LINE = "bench serve --rows 2000 --keys 64 --connections 1 --connections 3 --seconds 0.1"
 
 
 @pytest.mark.skipif(
@@ -21,7 +21,7 @@ def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
     assert len(results) == 6
     assert all(0 < its["p50_us"] <= its["p99_us"] for its in results.values())
     ours, constant, redis = (
-        results[name, 3]["requests_a_second"]
+        max(results[name, count]["requests_a_second"] for count in (1, 3))
         for name in (contest.HETERPS, contest.CONSTANT, contest.REDIS)
     )
     assert report["share_of_constant"] == pytest.approx(ours / constant)

@@ -6,7 +6,7 @@ import itertools
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +50,7 @@ class Report:
     dim: int
     keys: int
     share_of_constant: float
+    """This and the next compare each server's best throughput."""
     times_redis: float | None
     missed_targets: list[str]
     results: list[Result]
@@ -98,12 +99,14 @@ def _checked_servers(
         yield connects, keys[drawn]
 
 
-def measure(workload: Workload, connections: int, seconds: float, device: torch.device) -> Report:
+def measure(
+    workload: Workload, connections: Sequence[int], seconds: float, device: torch.device
+) -> Report:
     """The servers take turns, so that a change in the machine's load meets all."""
     rounds: dict[tuple[int, str], list[load.Round]] = defaultdict(list)
     with _checked_servers(workload, device) as (connects, drawn):
         batches = itertools.cycle(drawn)
-        for turn, count in itertools.product(range(1 + _TURNS), dict.fromkeys((connections, 1))):
+        for turn, count in itertools.product(range(1 + _TURNS), sorted(set(connections))):
             for name, connect in connects.items():
                 done = load.run(connect, count, batches, seconds / _TURNS)
                 rounds[count, name] += [done] * (turn > 0)  # The first warms up.
@@ -112,7 +115,10 @@ def measure(workload: Workload, connections: int, seconds: float, device: torch.
         p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in its]), (50, 99))
         rate = statistics.median(done.requests_a_second for done in its)
         results[count, name] = Result(name, count, rate, float(p50), float(p99))
-    rates = {name: results[connections, name].requests_a_second for name in connects}
+    rates = {
+        name: max(results[count, name].requests_a_second for count in connections)
+        for name in connects
+    }
     share = rates[HETERPS] / rates[CONSTANT]
     times = rates[HETERPS] / rates[REDIS] if REDIS in rates else None
     met = {CONSTANT: share >= _TARGET_SHARE, REDIS: times is None or times >= _TARGET_TIMES}
