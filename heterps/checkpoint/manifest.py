@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import time
 import types
 import typing
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from heterps.errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT, VERSION = "heterps checkpoint", 1
+
+_OPTIONAL = ("receipts", "saved_ns")
 
 Content = Literal["rows", "removed", "waiting", "waiting_removed"]
 
@@ -83,6 +86,8 @@ class Manifest:
     """One for each rank, or none."""
     receipts: File | None = None
     """Of the last writes that a server took."""
+    saved_ns: int | None = field(default_factory=time.time_ns)
+    """Since 1970. A file's own time does not outlast a copy."""
 
     @property
     def folder(self) -> str:
@@ -169,6 +174,6 @@ def read_manifest(folder: Path) -> Manifest:
         if fields.pop("checksum", None) != _checksum(fields):
             raise ValueError("it does not match its checksum")
         del fields["format"], fields["version"]
-        return _check(from_json(Manifest, {"receipts": None} | fields))
+        return _check(from_json(Manifest, dict.fromkeys(_OPTIONAL) | fields))
     except ValueError as error:
         raise damaged(path, f"is damaged: {error}") from None

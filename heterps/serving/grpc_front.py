@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 from heterps.errors import ServerError
 from heterps.serving.messages import MESSAGES
 from heterps.serving.protocol import DATATYPES
-from heterps.serving.requests import Request, bad
+from heterps.serving.requests import Lookup, Request, bad, require_few
 from heterps.serving.service import Service
-from heterps.serving.settings import Access, Settings
+from heterps.serving.settings import Access, Limits, Settings
 
 _log = logging.getLogger(__name__)
 
@@ -37,11 +37,12 @@ _MOST_TENSORS = 16
 class _Call:
     context: Any
     seconds: float
+    reads: asyncio.Semaphore
     model: str = ""
 
     async def read(self, kind: str) -> Any:
         try:
-            async with asyncio.timeout(self.seconds):
+            async with asyncio.timeout(self.seconds), self.reads:
                 data = await self.context.read()
             if data is grpc.aio.EOF:
                 raise bad("the call has no message, or one over --max-body; send one that fits")
@@ -51,12 +52,17 @@ class _Call:
         except DecodeError as error:
             raise bad(f"the message cannot be read ({error}); use the protocol's") from None
 
-    async def write(self, kind: str, **fields: Any) -> None:
-        async with asyncio.timeout(self.seconds):
-            await self.context.write(MESSAGES[kind](**fields).SerializeToString())
+    def write(self, kind: str, **fields: Any) -> Awaitable[None]:
+        """It has no deadline, since gRPC would keep the message anyway. Its connection has one."""
+        written: Awaitable[None] = self.context.write(MESSAGES[kind](**fields).SerializeToString())
+        return written
 
 
-def _request(message: Any) -> Request:
+def _milliseconds(seconds: float) -> int:
+    return min(round(1000 * seconds), 2**31 - 1)
+
+
+def _request(message: Any, limits: Limits) -> Request:
     raw, tensors = message.raw_input_contents, message.inputs
     if max(len(tensors), len(message.outputs)) > _MOST_TENSORS:
         raise bad(f"the request has more than {_MOST_TENSORS} tensors; send only the model's")
@@ -70,7 +76,9 @@ def _request(message: Any) -> Request:
             request.add_bytes(*described, raw[at])
         else:
             request.dtype_for(*described)
-            request.add_numbers(*described, getattr(its.contents, its.datatype))
+            numbers = getattr(its.contents, its.datatype)
+            require_few(its.name, len(numbers), limits)
+            request.add_numbers(*described, numbers)
     return request
 
 
@@ -101,6 +109,10 @@ class GrpcFront:
             options=[
                 ("grpc.max_receive_message_length", min(settings.limits.body_bytes, 2**31 - 1)),
                 ("grpc.so_reuseport", 0),  # Else a second server would share the port in silence.
+                ("grpc.http2.bdp_probe", 0),  # It would let megabytes of each unread message in.
+                # A call cannot be cut off, but its connection can. Clients reconnect unseen.
+                ("grpc.max_connection_age_ms", _milliseconds(10 * settings.limits.seconds)),
+                ("grpc.max_connection_age_grace_ms", _milliseconds(2 * settings.limits.seconds)),
             ],
         )
         at = access.at(settings.grpc_port or 0)
@@ -117,9 +129,13 @@ class GrpcFront:
 
     def _handler(self, operation: str, method: Callable[[_Call], Awaitable[None]]) -> Any:
         service, is_health = self._service, operation in ("live", "ready")
+        # A message's size is not known until it has been read, so each counts as the largest.
+        limits = service.limits
+        most = limits.pending_bytes // limits.body_bytes if operation == "infer" else 2
+        reads = asyncio.Semaphore(max(most, 1))
 
         async def handle(_: object, context: Any) -> None:
-            began, call = time.perf_counter(), _Call(context, service.limits.seconds)
+            began, call = time.perf_counter(), _Call(context, limits.seconds, reads)
             status, message = 200, ""
             try:
                 if not is_health:
@@ -127,14 +143,14 @@ class GrpcFront:
                 await method(call)
             except ServerError as error:
                 status, message = error.status or 500, str(error)
-            except (TimeoutError, grpc.aio.BaseError):  # The client has stalled, or gone.
-                status, message = 408, "the reply was not taken"
+            except grpc.aio.BaseError:  # The client has gone.
+                status = 408
             except Exception as error:
                 _log.exception("%s failed", operation)
                 status, message = 500, f"the server met {error!r:.200}"
             if not is_health:
                 service.record("grpc", operation, call.model, status, began)
-            if status != 200:
+            if message:
                 await context.abort(_CODES[status], message)
 
         return grpc.stream_stream_rpc_method_handler(handle)
@@ -167,7 +183,7 @@ class GrpcFront:
     async def _infer(self, call: _Call) -> None:
         with self._service.admit() as ticket:
             message = await call.read("InferRequest")
-            call.model, request = message.model_name, _request(message)
+            call.model, request = message.model_name, _request(message, self._service.limits)
             del message
             ticket.take(sum(its.nbytes for its in request.inputs.values()) + len(request.id))
             answered = asyncio.ensure_future(self._service.infer(request, ticket))
@@ -176,19 +192,21 @@ class GrpcFront:
             except asyncio.CancelledError:  # The ticket must last as long as the job is queued.
                 await asyncio.gather(answered, return_exceptions=True)
                 raise
-            version, lookup = answered.result()
-            outputs = lookup.outputs()
-            described = [
-                {"name": name, "datatype": DATATYPES[its.dtype], "shape": its.shape}
-                for name, its in outputs.items()
-            ]
-            raw = [its.tobytes() for its in outputs.values()]
-            del answered, lookup, outputs  # They share their memory with the whole batch.
-            await call.write(
-                "InferResponse",
-                model_name=request.model,
-                model_version=version,
-                id=request.id,
-                outputs=described,
-                raw_output_contents=raw,
-            )
+            written = _respond(call, request, *answered.result())
+            del answered  # It shares its memory with the whole batch.
+            await written
+
+
+def _respond(call: _Call, request: Request, version: str, lookup: Lookup) -> Awaitable[None]:
+    outputs = lookup.outputs()
+    return call.write(
+        "InferResponse",
+        model_name=request.model,
+        model_version=version,
+        id=request.id,
+        outputs=[
+            {"name": name, "datatype": DATATYPES[its.dtype], "shape": its.shape}
+            for name, its in outputs.items()
+        ],
+        raw_output_contents=[its.tobytes() for its in outputs.values()],
+    )

@@ -45,7 +45,7 @@ class _Route(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _route(target: str) -> _Route:
-    path = target.partition("?")[0].removesuffix("/")
+    path = re.sub("^https?://[^/]*", "", target).partition("?")[0].removesuffix("/")
     if (match := _OF_MODEL.fullmatch(path)) is None:
         return _Route(_FIXED.get(path, "unknown"))
     model, version, operation = match.groups("")
@@ -157,7 +157,7 @@ class HttpFront:
             if body.strip() not in (b"", b"{}"):
                 raise bad("a save takes no arguments; send no body, and choose with --out")
             return rest.encode({"model_version": await service.save()}), None
-        request = rest.parse(route.model, route.version, body, json_length)
+        request = rest.parse(route.model, route.version, body, json_length, self._limits)
         if route.operation != "infer":
             return rest.render(request, await service.write(route.operation, request, ticket))
         version, lookup = await service.infer(request, ticket)

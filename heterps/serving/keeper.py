@@ -44,13 +44,15 @@ class Keeper:
             ) from None
         except OSError:
             _log.warning("%s cannot be locked, so let no other server save there", self._folder)
+        self._origin = given.id
         if (self._folder / NAME).exists():  # The same command must go on where it stopped.
-            standing = read_manifest(self._folder)
-            is_later = standing.chain == given.chain and standing.number > given.number
-            if standing.id != given.id and not (is_later and standing.receipts):
+            with open_checkpoint(self._folder) as standing:
+                file = standing.manifest.receipts
+                self._origin = standing.value(file)["origin"] if file else standing.manifest.id
+            if given.id not in (standing.manifest.id, self._origin):
                 raise CheckpointError(
-                    f"--out {self._folder} holds a checkpoint that no server made from "
-                    f"{self._paths[-1]}; give another folder"
+                    f"--out {self._folder} holds a checkpoint that no server made from what "
+                    f"{self._paths[-1]} holds now; give another folder, or serve that one"
                 )
             self._paths = [self._folder]
 
@@ -59,7 +61,7 @@ class Keeper:
         with disk_errors("--writable"), open_checkpoint(self._paths[-1]) as checkpoint:
             files = checkpoint.manifest.values()
             if receipts := files.pop("receipts", None):
-                self._receipts = Receipts(checkpoint.value(receipts))
+                self._receipts = Receipts(checkpoint.value(receipts)["writers"])
             self._others = {name: map_file(checkpoint.folder, its) for name, its in files.items()}
         self._tables.replace(list(map(str, self._paths)))
         if self._tables.manifest.id != checkpoint.manifest.id:
@@ -79,7 +81,8 @@ class Keeper:
         if not always and not self._tables.writes:
             return
         values = {name: iter([data]) for name, data in self._others.items()}
-        values["receipts"] = Packed("receipts", self._receipts.saved()).pieces()
+        receipts = {"origin": self._origin, "writers": self._receipts.saved()}
+        values["receipts"] = Packed("receipts", receipts).pieces()
         try:
             self._tables.save(str(self._folder), values=values)
         except Exception:

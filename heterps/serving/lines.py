@@ -17,8 +17,8 @@ from heterps.serving.protocol import JSON_LENGTH
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
-# The server's own, and those of a proxy in front of it.
-_PASSING = (408, 502, 503, 504)
+_OF_A_PROXY = (502, 504)
+_PASSING = (408, 503, *_OF_A_PROXY)
 _CALLERS_FAULT = (400, 404, 413)
 
 
@@ -80,7 +80,7 @@ class Lines:
 
         A reply whose JSON lacks the `expected` member is from some other server.
         """
-        headers, body, attempt = dict(self._headers), None, 0
+        headers, body, attempt, is_unsure = dict(self._headers), None, 0, False
         if parts is not None:
             headers[JSON_LENGTH], body = str(len(parts[0])), b"".join(parts)
         while True:
@@ -93,6 +93,7 @@ class Lines:
                 problem = f"{self._url} is not trusted ({error}); give its certificate as ca_file"
                 raise ServerError(None, problem) from error
             except (OSError, http.client.HTTPException) as error:
+                is_unsure = True
                 if was_open and not isinstance(error, TimeoutError):
                     continue  # The server has closed it while it was idle.
                 if attempt == retries:
@@ -102,7 +103,14 @@ class Lines:
                         f"timeout={timeout:g} ({error!r}); check that the server runs there",
                     ) from error
             except ServerError as error:
-                if attempt == retries or error.status not in _PASSING:
+                if error.status not in _PASSING:
+                    raise
+                is_unsure |= error.status in _OF_A_PROXY
+                if attempt == retries and is_unsure and body is not None:
+                    raise ServerError(
+                        None, f"an attempt had no reply, and then: {error}"
+                    ) from error
+                if attempt == retries:
                     raise
             time.sleep(min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE) * _jitter(0.5, 1))
             attempt += 1

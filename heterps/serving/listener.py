@@ -15,7 +15,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 # Longer than the minute after which proxies drop an idle connection, so that they close it first.
 _IDLE_SECONDS = 75.0
-_BACKLOG = 4096
+_BACKLOG, _MOST_HEADERS = 4096, 64
 _LARGE_BYTES = 2**18
 
 # aiohttp would log a traceback for each request that is not HTTP. The client has been told.
@@ -36,7 +36,13 @@ def bind(address: str, port: int) -> socket.socket:
 async def listen(
     handler: Handler, bound: socket.socket, tls: ssl.SSLContext | None = None
 ) -> web.ServerRunner:
-    server = web.Server(handler, access_log=None, logger=_silent, keepalive_timeout=_IDLE_SECONDS)
+    server = web.Server(
+        handler,
+        access_log=None,
+        logger=_silent,
+        keepalive_timeout=_IDLE_SECONDS,
+        max_headers=_MOST_HEADERS,
+    )
     runner = web.ServerRunner(server, shutdown_timeout=1.0)
     await runner.setup()
     await web.SockSite(runner, bound, ssl_context=tls, backlog=_BACKLOG).start()

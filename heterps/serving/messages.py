@@ -10,7 +10,6 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # A field is its number, its type and its name. [] marks one that repeats.
 _FIELDS = {
-    "Empty": "",
     "Flag": "1 bool value",
     "ModelName": "1 string name, 2 string version",
     "ServerMetadata": "1 string name, 2 string version, 3 string[] extensions",
@@ -34,7 +33,7 @@ def _build() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="heterps.proto", syntax="proto3")
     for message, fields in _FIELDS.items():
         described = file.message_type.add(name=message)
-        for number, kind, name in map(str.split, filter(None, fields.split(","))):
+        for number, kind, name in map(str.split, fields.split(",")):
             label = field_kind.LABEL_REPEATED if "[]" in kind else field_kind.LABEL_OPTIONAL
             field = described.field.add(name=name, number=int(number), label=label)
             if (kind := kind.removesuffix("[]")) in _FIELDS:

@@ -165,15 +165,19 @@ def _input(request: Request, name: str, datatypes: Sequence[str]) -> Array:
     return tensor
 
 
+def require_few(name: str, count: int, limits: Limits) -> None:
+    if count > limits.keys:
+        raise ServerError(
+            413,
+            f"{name!r:.40} has {count:,} elements, and the limit is {limits.keys:,}; split the "
+            "request, or raise --max-keys",
+        )
+
+
 def _integers(request: Request, name: str, limits: Limits) -> Array:
     """As int64, by their bits."""
     tensor = _input(request, name, _INTEGERS)
-    if tensor.size > limits.keys:
-        raise ServerError(
-            413,
-            f"{name} has {tensor.size:,} elements, and the limit is {limits.keys:,}; split the "
-            "request, or raise --max-keys",
-        )
+    require_few(name, tensor.size, limits)
     return tensor.view(np.int64) if tensor.itemsize == 8 else tensor.astype(np.int64)
 
 

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from heterps.errors import ServerError
 from heterps.serving.protocol import DATATYPES, JSON_LENGTH
 from heterps.serving.requests import Reply, Request, bad
+from heterps.serving.settings import Limits
 
 Body = tuple[bytes, int | None]
 """It comes with the length of its JSON, if binary tensors follow."""
@@ -63,10 +65,19 @@ def json_length_in(header: str | None, body: bytes) -> int | None:
     return length
 
 
-def parse(model: str, version: str, body: bytes, json_length: int | None) -> Request:
+def parse(
+    model: str, version: str, body: bytes, json_length: int | None, limits: Limits
+) -> Request:
     end = len(body) if json_length is None else json_length
     if end > _MOST_MEMBERS and body.count(b":", 0, end) > _MOST_MEMBERS:
         raise bad(f"the JSON has more than {_MOST_MEMBERS} members; send only the protocol's")
+    most = _MOST_MEMBERS + 3 * limits.keys  # Keys, lengths and weights.
+    if end > most and body.count(b",", 0, end) + body.count(b"[", 0, end) > most:
+        raise ServerError(
+            413,
+            f"the JSON has more than {most:,} numbers and lists; split the request, send binary "
+            "tensors, or raise --max-keys",
+        )
     view = memoryview(body)
     try:
         fields = _decode(view[:end])

@@ -175,7 +175,7 @@ class Tables:
     def _aside(self) -> Iterator[None]:
         with self.crew.aside():
             yield
-        if self.stopping.is_set():
+        if self.stopping.is_set() and self.crew.leads:  # It hears of the others' signals.
             raise StoppingError("the server is stopping")
 
     @_everywhere

@@ -1,11 +1,10 @@
-"""Keeping a server that only reads at the newest version in a folder."""
+"""Keeping a server that only reads at the latest version in a folder."""
 
 import logging
 import time
 from pathlib import Path
 
 from heterps.checkpoint.files import disk_errors
-from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.errors import CheckpointError
 from heterps.serving.arrivals import Arrival, Arrivals, Route, best_route
 from heterps.serving.metrics import Metrics
@@ -13,7 +12,8 @@ from heterps.serving.tables import OtherTablesError, Tables
 
 _log = logging.getLogger(__name__)
 
-_SCAN_SECONDS = 0.1
+# Scans come this often, unless the folder is so large that they would take this share of the time.
+_SCAN_SECONDS, _SCAN_SHARE = 0.1, 0.02
 
 # After a failure of the file system, which may pass with no change to any file.
 _RETRY_SECONDS = 5.0
@@ -21,38 +21,40 @@ _RETRY_SECONDS = 5.0
 
 class Watcher:
     def __init__(self, folder: Path, given: list[Path], tables: Tables, metrics: Metrics) -> None:
-        self._folder, self._tables, self._metrics = folder, tables, metrics
-        self._arrivals = Arrivals(folder, self._note_refusal)
-        with disk_errors("reading a checkpoint"):
-            manifest = read_manifest(given[-1])
-            saved_ns = (given[-1] / NAME).stat().st_mtime_ns
-        self._served = Arrival.of(given[-1], manifest, saved_ns, scan=0)
-        self._paths = list(given)
-        """What loads the served version."""
-        self._past = {manifest.id, manifest.chain, *manifest.parents}
+        self._folder, self._given, self._tables, self._metrics = folder, given, tables, metrics
+        self._told: dict[Path, str] = {}
+        """Each refusal is counted once, and logged again only for another reason."""
+        self._arrivals = Arrivals(folder, given, self._note_refusal)
+        self._served: Arrival | None = None
+        self._known: set[str] = set()
+        """The ids that have been served, or passed over."""
         self._retries: dict[Path, float] = {}
-        self._passed_over: set[str] = set()
         self._has_lost_folder = False
 
     def load(self) -> None:
-        """The newest version. If none is newer that can be loaded, the one that was given."""
+        """The latest version that loads, and none from before the one that was given."""
         with disk_errors("--watch"):
             self._arrivals.scan()
-        self._catch_up()
-        if not self._tables.is_loaded:
-            with self._tables.crew.turn:
-                self._tables.replace(list(map(str, self._paths)))
+        given = self._arrivals.given(self._given[-1])
+        self._catch_up(given.saved_ns - 1 if given else 0)
+        if not self._tables.is_loaded:  # This raises the reason, unless it has just passed.
+            self._load(self._given)
+            self._served = Arrival.of(self._given[-1], self._tables.manifest, time.time_ns())
+        self._note_passed_over(since_ns=self._served.saved_ns if self._served else 0)
 
     def watch(self) -> None:
-        while not self._tables.stopping.wait(_SCAN_SECONDS) and not self._tables.crew.failure:
+        pause = _SCAN_SECONDS
+        while not self._tables.stopping.wait(pause) and not self._tables.crew.failure:
             due = [path for path, at in self._retries.items() if at < time.monotonic()]
             for path in due:
-                self._arrivals.pardon(path)
+                self._arrivals.set_refused(path, False)
                 del self._retries[path]
-            if self._scan() or due:
+            began = time.thread_time()
+            is_new = self._scan()
+            pause = max(_SCAN_SECONDS, (time.thread_time() - began) / _SCAN_SHARE)
+            if is_new or due:
                 self._catch_up()
-            if not self._tables.is_loaded:
-                self._recover()
+                self._note_passed_over()
 
     def _scan(self) -> bool:
         try:
@@ -64,76 +66,74 @@ class Watcher:
             self._has_lost_folder = True
             return False
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, since_ns: int = 0) -> None:
+        """After a delta has broken off nothing is served, and then any whole version will do."""
         tables = self._tables
-        while route := best_route(self._arrivals.usable(), self._served, self._past):
-            if not self._take(route[:1] if route[0].is_delta and tables.is_loaded else route):
+        while not tables.stopping.is_set() and not tables.crew.failure:
+            served = self._served if tables.is_loaded else None
+            route = best_route(
+                self._arrivals.usable(), served, served.saved_ns if served else since_ns
+            )
+            if not route:
                 return
-        for its in self._arrivals.usable():
-            is_ahead = its.chain != self._served.chain or its.number > self._served.number
-            if its.id not in self._past | self._passed_over and (its.scan or is_ahead):
-                self._passed_over.add(its.id)
-                why = "does not follow" if its.is_delta else "is older than"
-                served = f"number {self._served.number} of the chain that is being served"
-                problem = f"it is number {its.number} of its chain, and {why} {served}"
-                self._note_refusal(its.path, CheckpointError(problem))
+            self._take(route[:1] if route[0].is_delta else route)
 
-    def _recover(self) -> None:
-        """A delta has broken off. Any whole version is better than none."""
-        if self._reload(self._paths):
-            return self._catch_up()
-        if route := best_route(self._arrivals.usable(), None, ()):
-            self._take(route)
-        if not self._tables.is_loaded:
-            self._tables.stopping.wait(_RETRY_SECONDS)
+    def _take(self, route: Route) -> None:
+        tables, began = self._tables, time.monotonic()
+        try:
+            route = self._advance(route[0]) if route[0].is_delta else route
+            if not route[0].is_delta:
+                self._load([its.path for its in route])
+        except Exception as error:
+            if not tables.stopping.is_set() and not tables.crew.failure:
+                failed = next((its for its in route if its.path == tables.last_opened), route[-1])
+                self._refuse(failed.path, error)
+            return
+        if self._served is not None:
+            self._metrics.versions_applied += 1
+            where, seconds = str(route[-1].path), time.monotonic() - began
+            _log.info("serving version %s, from %r, after %.2f s", tables.version, where, seconds)
+        # The folder may have been saved over since the scan, and a clock may have been set back.
+        served = Arrival.of(route[-1].path, tables.manifest, 0)
+        earlier = [self._served] if self._served and route[0].is_delta else []
+        saved_ns = max(its.saved_ns for its in (*earlier, *route, served))
+        self._served = served._replace(saved_ns=saved_ns)
+        for its in (*route, self._served):
+            self._known.update((its.id, *its.parents))
+            self._told.pop(its.path, None)
 
-    def _reload(self, paths: list[Path]) -> bool:
+    def _advance(self, delta: Arrival) -> Route:
+        """Returns the delta alone if it has been applied, and else what it must be loaded with."""
         try:
             with self._tables.crew.turn:
-                self._tables.replace(list(map(str, paths)))
-        except Exception as error:
-            _log.error("cannot load the last version again: %s", error)
-            return False
-        _log.info("serving version %s again", self._tables.version)
-        return True
+                self._tables.advance(str(delta.path))
+            return [delta]
+        except OtherTablesError:
+            if route := best_route(self._arrivals.usable(), None, delta.saved_ns - 1):
+                return route
+            raise
 
-    def _take(self, route: Route) -> bool:
-        """Returns False if it has failed, and another route would fail too."""
-        tables, began, new = self._tables, time.monotonic(), [its.path for its in route]
-        paths = self._paths + new if route[0].is_delta else new
-        try:
-            with tables.crew.turn:
-                self._apply(paths, in_place=route[0].is_delta and tables.is_loaded)
-        except Exception as error:
-            if tables.stopping.is_set() or tables.crew.failure:
-                return False
-            path = tables.last_opened if tables.last_opened in new else new[0]
-            self._note_refusal(path, error)
-            if isinstance(error, OSError):
-                self._retries[path] = time.monotonic() + _RETRY_SECONDS
-            return self._arrivals.refuse(path)
-        if tables.manifest.chain != self._served.chain:
-            self._past = set()
-        scan = max(self._served.scan, *(its.scan for its in route))
-        self._served = Arrival.of(new[-1], tables.manifest, route[-1].saved_ns, scan)
-        self._paths = paths
-        for its in (*route, self._served):
-            self._past.update((its.id, its.chain, *its.parents))
-        self._metrics.versions_applied += 1
-        seconds = time.monotonic() - began
-        _log.info(
-            "serving version %s, from %r, after %.2f s", tables.version, str(new[-1]), seconds
-        )
-        return True
+    def _load(self, paths: list[Path]) -> None:
+        with self._tables.crew.turn:
+            self._tables.replace(list(map(str, paths)))
 
-    def _apply(self, paths: list[Path], in_place: bool) -> None:
-        if in_place:
-            try:
-                return self._tables.advance(str(paths[-1]))
-            except OtherTablesError:
-                pass
-        self._tables.replace(list(map(str, paths)))
+    def _refuse(self, path: Path, error: Exception) -> None:
+        self._note_refusal(path, error)
+        self._arrivals.set_refused(path, True)
+        if isinstance(error, OSError):
+            self._retries[path] = time.monotonic() + _RETRY_SECONDS
+
+    def _note_passed_over(self, since_ns: int = 0) -> None:
+        """Those from before `since_ns` are history, and not worth a word."""
+        for its in self._arrivals.usable():
+            if its.id not in self._known and its.saved_ns > since_ns:
+                why = "is a delta that does not follow" if its.is_delta else "was saved before"
+                problem = CheckpointError(f"it {why} version {self._tables.version}")
+                self._note_refusal(its.path, problem)
+            self._known.add(its.id)
 
     def _note_refusal(self, path: Path, error: Exception) -> None:
-        self._metrics.versions_refused += 1
-        _log.warning("refused %r: %s", str(path), error)
+        self._metrics.versions_refused += path not in self._told
+        if self._told.get(path) != (reason := str(error)):
+            self._told[path] = reason
+            _log.warning("refused %r: %s", str(path), reason)

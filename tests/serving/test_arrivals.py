@@ -1,6 +1,5 @@
 """Which of a folder's checkpoints is served next."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -9,13 +8,14 @@ from servers import Versions
 from heterps.serving.arrivals import Arrival, Arrivals, best_route
 
 
-def full(name, number, saved=None, scan=0, chain="x"):
-    saved = number if saved is None else saved
-    return Arrival(Path(name), name, chain, number, [], False, 100, saved, scan)
+def full(name, number, saved=None):
+    return Arrival(
+        Path(name), name, number, [], False, 100, 10 + number if saved is None else saved
+    )
 
 
-def delta(name, number, parents, **more):
-    return full(name, number, **more)._replace(parents=parents.split(), is_delta=True, bytes=30)
+def delta(name, number, parents, saved=None):
+    return full(name, number, saved)._replace(parents=parents.split(), is_delta=True, bytes=30)
 
 
 BASE, D1, FULL, D2 = (
@@ -33,29 +33,24 @@ CASES = {
     "deltas are cheaper than a reload": ([D1, FULL, D2], BASE, "d1 d2"),
     "unless they are many": ([*LONG, full("f", 6), delta("g", 7, "e5 f")], BASE, "f g"),
     "what is served stays": ([BASE, D1, FULL, D2], D2, ""),
-    "a careless copy does not go back": ([full("base", 0, saved=9)], D2, ""),
-    "nor does one that comes late": ([full("base", 0, saved=9, scan=1)], D2, ""),
-    "nor an earlier save that comes late": ([full("old", 1, scan=1)], D2, ""),
-    "a job that went back is followed": ([FULL, full("again", 1, saved=9, scan=1)], D2, "again"),
-    "and then not left": ([FULL, D2], full("again", 1, saved=9, scan=1), ""),
-    "its deltas too": ([FULL, D2, delta("b", 3, "full", saved=9, scan=1)], D2, "full b"),
-    "the later of two branches": ([D1, delta("b", 1, "base", saved=9)], BASE, "b"),
-    "an older chain is left at the start": ([full("y", 9, saved=1, chain="y")], D2, ""),
-    "a later one is taken": ([full("y", 0, saved=9, chain="y"), D2], D1, "y"),
-    "and so is any that arrives": ([full("y", 0, saved=1, scan=1, chain="y")], D2, "y"),
+    "an earlier save is passed over": ([full("old", 9, saved=1)], D2, ""),
+    "a job that went back is followed": ([FULL, full("again", 1, saved=99)], D2, "again"),
+    "and then not left": ([FULL, D2], full("again", 1, saved=99), ""),
+    "its deltas too": ([FULL, D2, delta("b", 3, "full", saved=99)], D2, "full b"),
+    "the later of two branches": ([D1, D2, delta("b", 1, "base", saved=99)], BASE, "b"),
+    "a delta applies whatever its clock said": ([delta("b", 1, "base", saved=1)], BASE, "b"),
     "a loop ends": ([delta("p", 1, "base q"), delta("q", 2, "p")], BASE, "p q"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_route_to_the_newest_version(case):
+def test_the_route_to_the_latest_version(case):
     arrivals, served, expected = CASES[case]
-    past = {served.id, "base", *served.parents}
-    assert [its.id for its in best_route(arrivals, served, past)] == expected.split()
+    assert [its.id for its in best_route(arrivals, served, served.saved_ns)] == expected.split()
 
 
 def test_a_folder_that_is_a_checkpoint_has_only_deltas_within_it(tmp_path):
-    versions, arrivals = Versions(tmp_path), Arrivals(tmp_path, pytest.fail)
+    versions, arrivals = Versions(tmp_path), Arrivals(tmp_path, [], pytest.fail)
     for name in ("latest", ".being-copied"):
         versions.save(name)
     versions.save("delta", delta=True)
@@ -66,7 +61,14 @@ def test_a_folder_that_is_a_checkpoint_has_only_deltas_within_it(tmp_path):
     assert arrivals.scan()
     assert {its.path for its in arrivals.usable()} == {tmp_path, tmp_path / "delta"}
 
-    before = set(map(str, arrivals.usable()))
-    os.chmod(tmp_path / "manifest.json", 0o600)
-    arrivals.scan()
-    assert set(map(str, arrivals.usable())) == before
+
+def test_a_manifest_is_read_again_after_a_failure_of_the_disk(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(5, "Input/output error")
+
+    path, failures = Versions(tmp_path).save("base"), []
+    arrivals = Arrivals(tmp_path, [], lambda path, _: failures.append(path))
+    with monkeypatch.context() as patch:
+        patch.setattr("heterps.serving.arrivals.read_manifest", fail)
+        assert (arrivals.scan(), failures) == (False, [path])
+    assert arrivals.scan()

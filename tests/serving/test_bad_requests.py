@@ -134,6 +134,7 @@ def test_binary_tensors_must_be_whole_even_after_a_good_request_like_them(server
 
 
 def test_paths_and_methods(server):
+    assert server.ask(f"{server.url}/v2/health/live?x=1")[0] == 200
     assert server.ask("/v2/models/../../etc/passwd")[0] == 404
     assert server.ask("/v2/repository/models/user/load", "{}")[0] == 404
     assert [server.ask(INFER)[0], server.ask("/v2/models/user", "{}")[0]] == [405, 405]
@@ -160,6 +161,7 @@ def test_each_limit_names_its_option(server):
     with pytest.raises(heterps.RequestError, match="--max-body"):
         server.client().find("user", np.arange(10**6))
     assert "binary outputs" in error({"inputs": [tensor("KEYS", [1] * 20_000)]})
+    assert "numbers and lists" in error(b"[" + b"[]," * 160_000)
     assert "--max-body" in error(iter([bytes(10**5)] * 11))
     assert "--max-body" in error(gzip.compress(bytes(10**8), 1), Content_Encoding="gzip")
     assert server.ask(INFER, b"not gzip", Content_Encoding="gzip")[0] == 400
@@ -249,6 +251,26 @@ def test_grpc_refuses_by_status(server):
         assert infer(request())
 
 
+def test_a_grpc_client_that_takes_no_reply_is_counted_until_it_is_cut_off(model):
+    keys = {"name": "KEYS", "datatype": "INT64", "shape": [10**6]}
+    request = tritonclient.grpc.service_pb2.ModelInferRequest(
+        model_name="user", inputs=[keys], raw_input_contents=[bytes(8 * 10**6)]
+    )
+    server = Server(model.path, "--grpc-port", 0, "--timeout", 1, "--max-pending", "50MB")
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
+    with server, grpc.insecure_channel(server.grpc, options) as channel:
+        infer = channel.unary_stream("/inference.GRPCInferenceService/ModelInfer")
+        unread = infer(request.SerializeToString())
+        until(lambda: server.metric("heterps_batches_total"))
+        time.sleep(1.5)
+        with pytest.raises(grpc.RpcError, match="--max-pending"):
+            next(infer(request.SerializeToString()))
+        pending(server, 0)
+        with pytest.raises(grpc.RpcError):
+            next(unread)
+        assert next(infer(request.SerializeToString()))
+
+
 def hold_the_load(gate):
     from heterps.checkpoint.inflow import Inflow
 
@@ -266,13 +288,15 @@ def test_during_the_load_it_is_live_and_not_ready(model, tmp_path):
         assert server.client(retries=20).tables() == {"user": 8, "item": 3, "shop": 8, "tag/€": 5}
 
 
-def test_a_signal_during_the_load_ends_it(model, tmp_path):
-    with Server(model.path, prepare=(hold_the_load, tmp_path / "gate"), wait=False) as server:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_during_the_load_ends_it(model, tmp_path, ranks):
+    start = {"prepare": (hold_the_load, tmp_path / "gate"), "ranks": ranks, "wait": False}
+    with Server(model.path, **start) as server:
         server.wait_for("Listening")
-        server.signal()
+        server.signal(rank=ranks - 1)
         server.wait_for("stopping")
         (tmp_path / "gate").touch()
-        assert server.ended() == [0]
+        assert server.ended() == [0] * ranks
         assert "Serving" not in server.log
 
 
@@ -302,7 +326,7 @@ def test_any_body_is_taken_or_refused_with_advice(model):
             data.draw(st.sampled_from(its)) for its in (["all", "tag/€"], ["", *WRITES])
         )
         try:
-            request = rest.parse(model, "", text + bytes(tail), len(text))
+            request = rest.parse(model, "", text + bytes(tail), len(text), Limits())
             if operation:
                 check_write(operation, request, catalog, Limits())
             else:

@@ -173,6 +173,32 @@ def test_a_start_goes_straight_to_the_newest_version_that_loads(watched):
         assert versions.read(server.client())[0] == (version_of(paths[2]), 2)
 
 
+def test_a_copy_of_an_earlier_save_does_not_take_it_back(tmp_path, watched):
+    monday, versions = Versions(tmp_path).save("monday"), Versions(tmp_path)
+    earlier, later = versions.save("9"), versions.save("10")
+    with Server(later, "--watch", watched) as server:
+        for count, path in enumerate((earlier, monday), 1):
+            shutil.copytree(path, watched / ".copy", copy_function=shutil.copyfile)
+            (watched / ".copy").rename(watched / path.name)
+            refused(server, count)
+        assert server.version == version_of(later)
+
+
+def test_it_follows_a_job_that_resumes_from_the_given_checkpoint(tmp_path, watched):
+    versions = Versions(watched)
+    base = versions.save("../base").resolve()
+    with Server(base, "--watch", watched) as server:
+        for name in ("d1", "d2"):
+            server.wait_to_serve(versions.save(name, delta=True))
+        heterps.load(base, versions.comm)
+        for name in ("r1", "r2"):
+            server.wait_to_serve(versions.save(name, delta=True))
+        assert versions.read(server.client())[0][1] == 4
+    shutil.rmtree(base)
+    with Server(base, "--watch", versions.save("full").parent) as server:
+        assert versions.read(server.client())[0][1] == 5
+
+
 def test_a_new_checkpoint_may_have_other_tables(watched):
     versions = Versions(watched)
     with Server(versions.save("base"), "--watch", watched) as server:

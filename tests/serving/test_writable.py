@@ -205,6 +205,29 @@ def test_a_push_is_applied_once_across_a_restart(counter):
                 assert second.metric("heterps_repeated_writes_total") == 1
 
 
+def test_a_write_that_may_have_been_applied_says_so(counter):
+    with (
+        Server(counter, "--writable") as server,
+        contextlib.closing(LossyProxy(server.port)) as proxy,
+    ):
+        holder = socket.create_connection(("127.0.0.1", server.port))
+        holder.sendall(b"POST /v2/save HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n")
+        until(lambda: server.metric("heterps_pending_requests") == 1)  # It keeps the server up.
+
+        def lose_one_and_stop():
+            server.signal()
+            server.wait_for("stopping")
+            return not proxy.lost
+
+        proxy.losing = lose_one_and_stop
+        with holder, heterps.Client(proxy.url, retries=1) as client:
+            for status in (None, 503):
+                with pytest.raises(heterps.ServerError, match="stopping") as caught:
+                    count(client)
+                assert caught.value.status == status
+                client.close()
+
+
 def test_a_sequence_must_rise(counter):
     def push(sequence, grad=-1.0, writer="w"):
         inputs = [tensor("KEYS", [1]), tensor("GRADS", [[grad]], "FP32")]
@@ -277,6 +300,8 @@ def test_a_crash_loses_what_came_after_the_last_save(counter, tmp_path):
     assert version_of(counter) == version
     other = Trained(tmp_path / "other").path
     assert "no server made" in refusal_at_start(counter, "--writable", "--out", other)
+    heterps.save(counter, heterps.HeterComm([TableConfig("t", 1)], device="cpu"))
+    assert "no server made" in refusal_at_start(*line)
 
 
 @pytest.mark.parametrize("is_mended", [True, False])
