@@ -125,6 +125,8 @@ class Watcher:
 
     def _note_passed_over(self, since_ns: int = 0) -> None:
         """Those from before `since_ns` are history, and not worth a word."""
+        if self._tables.stopping.is_set() or self._tables.crew.failure:
+            return
         for its in self._arrivals.usable():
             if its.id not in self._known and its.saved_ns > since_ns:
                 why = "is a delta that does not follow" if its.is_delta else "was saved before"
