@@ -1,6 +1,10 @@
 import json
 import os
+import signal
+import sys
+import time
 
+import psutil
 import pytest
 from test_bench_and_doctor import invoke
 
@@ -31,6 +35,19 @@ def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
 def test_with_no_redis_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(servers, "has_redis", lambda: False)
     assert "install redis-server" in " ".join(invoke(f"{LINE} --device cpu").split())
+
+
+def test_sigterm_leaves_no_server_and_no_file(tmp_path):
+    line = [sys.executable, "-m", "heterps", *LINE.split(), "--device", "cpu", "--seconds", "120"]
+    with psutil.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        while len(started := process.children()) < 2:
+            assert process.poll() is None
+            time.sleep(0.05)
+        assert list(tmp_path.glob("heterps-bench-*"))
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert not any(its.is_running() for its in started)
+    assert not list(tmp_path.glob("heterps-bench-*"))
 
 
 def test_a_wrong_reply_is_not_timed(monkeypatch):

@@ -73,6 +73,7 @@ def _checked_servers(
 ) -> Iterator[tuple[dict[str, load.Connect], Array]]:
     """How to reach each, and the batches of keys."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(servers.unwinding_on_signals())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heterps-bench-")))
         keys, values = _save_rows(workload, folder / "model")
         shape = min(_DRAWN_KEYS, 8 * workload.rows) // workload.keys + 8, workload.keys

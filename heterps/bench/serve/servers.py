@@ -4,9 +4,11 @@ import contextlib
 import importlib.util
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +23,18 @@ from heterps.serving.protocol import TOKEN_VARIABLE, Array
 
 _ROWS_A_COMMAND = 2**14
 _START_SECONDS = 30
+
+
+@contextlib.contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """A signal that would end this process at once would leave its servers running."""
+    with contextlib.ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 @contextlib.contextmanager
@@ -46,7 +60,7 @@ def _line(process: "subprocess.Popen[bytes]") -> str:
 @contextlib.contextmanager
 def heterps_server(checkpoint: Path, device: torch.device) -> Iterator[int]:
     """Each of these gives its port."""
-    options = "--port", "0", "--device", str(device), "--max-reply", "2GiB"
+    options = "--port", "0", "--device", str(device), "--max-reply", "2GiB", "--max-pending", "1TiB"
     with _started(sys.executable, "-m", "heterps", "serve", str(checkpoint), *options) as process:
         listening, _serving = _line(process), _line(process)
         yield int(listening.rpartition(":")[2])
