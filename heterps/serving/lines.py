@@ -22,6 +22,13 @@ _PASSING = (408, 503, *_OF_A_PROXY)
 _CALLERS_FAULT = (400, 404, 413)
 
 
+def _tls_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ValueError(f"ca_file={ca_file!r} must hold a certificate in PEM ({error})") from None
+
+
 class Line:
     """One connection, used by one call at a time. To the server it is one writer."""
 
@@ -40,7 +47,7 @@ class Lines:
             raise ValueError(f"url={url!r} must be such as 'http://127.0.0.1:8000'") from None
         if ca_file is not None and parts.scheme != "https":
             raise ValueError(f"ca_file is for TLS, and url={url!r} has none; use https://")
-        self._tls = ssl.create_default_context(cafile=ca_file) if parts.scheme == "https" else None
+        self._tls = _tls_context(ca_file) if parts.scheme == "https" else None
         self._url, self._prefix = url, parts.path.rstrip("/")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._idle: list[Line] = []
@@ -90,7 +97,8 @@ class Lines:
                     *self._once(line.connection, path, body, headers, timeout), expected
                 )
             except ssl.SSLCertVerificationError as error:
-                problem = f"{self._url} is not trusted ({error}); give its certificate as ca_file"
+                remedy = "give its certificate as ca_file, and use a name that it was made for"
+                problem = f"{self._url} is not trusted ({error}); {remedy}"
                 raise ServerError(None, problem) from error
             except (OSError, http.client.HTTPException) as error:
                 is_unsure = True

@@ -1,5 +1,6 @@
 """The HTTP stack: aiohttp's plain server on uvloop. A benchmark uses it with no tables behind."""
 
+import asyncio
 import contextlib
 import logging
 import socket
@@ -16,7 +17,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 # Longer than the minute after which proxies drop an idle connection, so that they close it first.
 _IDLE_SECONDS = 75.0
 _BACKLOG, _MOST_HEADERS = 4096, 64
-_LARGE_BYTES = 2**18
+_LARGE_BYTES, _TLS_SLICE_BYTES = 2**18, 2**16
 
 # aiohttp would log a traceback for each request that is not HTTP. The client has been told.
 _silent = logging.Logger("aiohttp", logging.CRITICAL)
@@ -57,9 +58,25 @@ async def send(
     response.content_length = len(body)
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
-        if (transport := request.transport) is not None and not transport.is_closing():
+        if (transport := request.transport) is None or transport.is_closing():
+            return response
+        if transport.get_extra_info("sslcontext"):
+            await _write_in_slices(request, transport, memoryview(body))
+        else:
             if len(body) > _LARGE_BYTES:  # Else its last few bytes could keep all of it in memory.
                 transport.set_write_buffer_limits(0)
             transport.write(body)
             await request.writer.drain()
     return response
+
+
+async def _write_in_slices(
+    request: web.BaseRequest, transport: asyncio.Transport, body: memoryview
+) -> None:
+    """TLS hands all of a write to the transport beneath it, whose buffer no drain waits for."""
+    transport.set_write_buffer_limits(1, 0)  # With 0 it would pause although empty.
+    for at in range(0, len(body), _TLS_SLICE_BYTES):
+        if request.transport is None or transport.is_closing():
+            return
+        transport.write(body[at : at + _TLS_SLICE_BYTES])
+        await request.writer.drain()

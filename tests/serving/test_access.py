@@ -1,15 +1,18 @@
 """Tokens, TLS, and what is refused at the start."""
 
+import http.client
+import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 
 import numpy as np
 import pytest
 import tritonclient.grpc
 from helpers import run_python
-from servers import Server, refusal_at_start, tensor
+from servers import PATIENCE, Server, refusal_at_start, tensor
 from tritonclient.utils import InferenceServerException
 from typer.testing import CliRunner
 
@@ -60,12 +63,17 @@ def test_with_no_token_a_web_page_cannot_reach_it(model):
         assert server.client().find("user", [7])[1].item()
 
 
-@needs_openssl
-def test_tls_and_a_token_from_a_file(model, tmp_path):
-    cert, key, token = (tmp_path / name for name in ("cert.pem", "key.pem", "token"))
+def certificate(folder):
+    cert, key = folder / "cert.pem", folder / "key.pem"
     making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
     line = [*making.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
     subprocess.run(line, check=True, capture_output=True)
+    return cert, key
+
+
+@needs_openssl
+def test_tls_and_a_token_from_a_file(model, tmp_path):
+    (cert, key), token = certificate(tmp_path), tmp_path / "token"
     token.write_bytes(b"\xef\xbb\xbfs3cret\r\n")
     options = "--tls-cert", cert, "--tls-key", key, "--token-file", token, "--grpc-port", 0
     with Server(model.path, *options) as server:
@@ -73,10 +81,35 @@ def test_tls_and_a_token_from_a_file(model, tmp_path):
         assert client.find("user", np.arange(10**5))[1].sum() == 2
         with pytest.raises(heterps.ServerError, match="is not trusted"):
             server.client(token="s3cret", retries=100).tables()
+        for wrong in (token, tmp_path / "none"):
+            with pytest.raises(ValueError, match=f"ca_file=.*{wrong.name}.* in PEM"):
+                server.client(ca_file=wrong)
         assert not heterps.Client(server.url.replace("https", "http")).ready()
         secure = {"ssl": True, "root_certificates": cert}
         with tritonclient.grpc.InferenceServerClient(server.grpc, **secure) as client:
             assert grpc_infer(client, headers={"authorization": "Bearer s3cret"})
+
+
+@needs_openssl
+def test_with_tls_a_reply_is_counted_and_waited_for_until_it_is_taken(model, tmp_path):
+    (cert, key), count = certificate(tmp_path), 10**6
+    keys = {"name": "KEYS", "shape": [count], "datatype": "INT64"}
+    inputs = [keys | {"parameters": {"binary_data_size": 8 * count}}]
+    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    options = "--tls-cert", cert, "--tls-key", key, "--max-pending", "50MB", "--timeout", PATIENCE
+    with Server(model.path, *options) as server:
+        tls = ssl.create_default_context(cafile=cert)
+        link = http.client.HTTPSConnection("127.0.0.1", server.port, context=tls)
+        headers = {"Inference-Header-Content-Length": len(text)}
+        link.request("POST", "/v2/models/user/infer", text + bytes(8 * count), headers)
+        with link.getresponse() as unread:
+            with pytest.raises(heterps.ServerError, match="--max-pending"):
+                server.client(ca_file=cert).find("user", np.arange(count // 2))
+            server.signal()
+            server.wait_for("stopping")
+            assert len(unread.read()) > 33 * count
+        link.close()
+        assert server.ended() == [0]
 
 
 def test_writing_on_another_address_needs_a_token(tmp_path, monkeypatch):
