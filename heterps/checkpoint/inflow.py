@@ -176,4 +176,5 @@ class Inflow:
         else:
             for waiting, keys in self._removed:
                 history.removed.setdefault(waiting, []).append(keys)
-        history.link = Link(its.chain, its.number, [*earlier, its.id], bool(its.parents), stamp)
+        parents, saved_ns = [*earlier, its.id], its.saved_ns or 0
+        history.link = Link(its.chain, its.number, parents, bool(its.parents), saved_ns, stamp)

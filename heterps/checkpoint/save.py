@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,8 @@ def _shared_link(tables: list[Table]) -> Link | None:
     common = set.intersection(*(set(link.parents) for link in links))
     parents = [parent for parent in links[0].parents if parent in common]
     number, has_delta = max(its.number for its in links), any(its.has_delta for its in links)
-    return Link(links[0].chain, number, parents, has_delta) if parents else None
+    saved_ns = max(its.saved_ns for its in links)
+    return Link(links[0].chain, number, parents, has_delta, saved_ns) if parents else None
 
 
 class _Save:
@@ -115,7 +117,7 @@ class _Save:
                 manifest = self._manifest(checkpoint, news)
                 if draft:
                     draft.commit(manifest)
-        self._remember(checkpoint)
+        self._remember(checkpoint, manifest.saved_ns or 0)
         return manifest
 
     def _states(self, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
@@ -215,6 +217,7 @@ class _Save:
             optimizer=files.get("optimizer"),
             extras=[files[name] for name in map(extra_name, range(len(files))) if name in files],
             receipts=files.get("receipts"),
+            saved_ns=max(time.time_ns(), link.saved_ns + 1 if link else 0),
         )
 
     def _described(self, number: int, news: list[dict[str, Any]]) -> SavedTable:
@@ -234,9 +237,9 @@ class _Save:
             tracked=outlet.tracked,
         )
 
-    def _remember(self, checkpoint: str) -> None:
+    def _remember(self, checkpoint: str, saved_ns: int) -> None:
         """The links go first and come back last, so that an interruption leaves no wrong one."""
-        link = self._link or Link(checkpoint, -1, [], has_delta=False)
+        link = self._link or Link(checkpoint, -1, [], has_delta=False, saved_ns=0)
         restarts = self._delta or not link.parents
         for table in self._tables:
             table.history.link = None
@@ -249,6 +252,6 @@ class _Save:
                 if restarts:
                     marks[:, CHANGED] = False
             parents = [checkpoint] if restarts else [*link.parents, checkpoint]
-            has_delta = self._delta or link.has_delta
+            number, has_delta = link.number + 1, self._delta or link.has_delta
             for table, stamp in zip(store.tables, store.stamps(), strict=True):
-                table.history.link = Link(link.chain, link.number + 1, parents, has_delta, stamp)
+                table.history.link = Link(link.chain, number, parents, has_delta, saved_ns, stamp)

@@ -1,7 +1,9 @@
 """The checkpoints in a watched folder, and which of them to serve next."""
 
 import contextlib
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,9 @@ from heterps.checkpoint.manifest import NAME, Manifest, read_manifest
 from heterps.errors import CheckpointError
 
 Stamp = tuple[int, ...]
+
+# A refused checkpoint's files must rest this long, or a slow copy would be tried at each scan.
+_REST_SECONDS = 1.0
 
 
 class Arrival(NamedTuple):
@@ -52,13 +57,19 @@ class _Entry:
     stamp: Stamp
     arrival: Arrival | None
     parts: Stamp
-    """As they were before the last attempt."""
+    """As they were before the last attempt, or when it was last seen refused."""
     is_refused: bool = False
+    changed_at: float = math.inf
+
+    def may_be_mended(self, parts: Stamp) -> bool:
+        if parts != self.parts:
+            self.parts, self.changed_at = parts, time.monotonic()
+        return time.monotonic() - self.changed_at >= _REST_SECONDS
 
 
 class Arrivals:
     """A checkpoint is complete once it has a manifest. But a copy may bring that first, so one
-    that was refused counts as new again whenever any of its files changes.
+    that was refused counts as new again after any of its files has changed.
     """
 
     def __init__(
@@ -67,22 +78,26 @@ class Arrivals:
         """What the `given` folders hold now counts too, since deltas may follow it."""
         self._folder, self._unreadable = str(folder), unreadable
         self._entries: dict[str, _Entry] = {}
-        self._given = {str(path): self._read(str(path), _stamp(path / NAME)) for path in given}
+        self._given = {str(its): self._read(str(its), _stamp(its / NAME)).arrival for its in given}
 
     def given(self, path: Path) -> Arrival | None:
-        return self._given[str(path)].arrival
+        return self._given[str(path)]
 
     def scan(self) -> bool:
         """Returns whether anything is new. Raises OSError if the folder cannot be listed."""
         names = [name for name in os.listdir(self._folder) if not name.startswith(".")]
+        watched = [self._folder, *(os.path.join(self._folder, name) for name in names)]
         entries, is_new = {}, False
-        for path in (self._folder, *(os.path.join(self._folder, name) for name in names)):
+        for path in dict.fromkeys((*watched, *self._given)):
             if not (stamp := _stamp(f"{path}/{NAME}")):
                 continue
             entry = self._entries.get(path)
-            is_mended = entry and entry.is_refused and entry.parts != _parts_stamp(path)
+            is_mended = entry and entry.is_refused and entry.may_be_mended(_parts_stamp(path))
             if not entry or entry.stamp != stamp or is_mended:
                 entry = self._read(path, stamp)
+                if entry.arrival and path in self._given and path not in watched:
+                    given = self._given[path]
+                    entry.arrival = given if given and given.id == entry.arrival.id else None
                 is_new |= entry.arrival is not None
             entries[path] = entry
         self._entries = entries
@@ -91,32 +106,26 @@ class Arrivals:
     def _read(self, path: str, stamp: Stamp) -> _Entry:
         parts, folder = _parts_stamp(path), Path(path)
         try:
-            return _Entry(
-                stamp, Arrival.of(folder, read_manifest(folder), *stamp[:1] or [0]), parts
-            )
+            arrival = Arrival.of(folder, read_manifest(folder), stamp[0] if stamp else 0)
         except (CheckpointError, OSError) as error:
             self._unreadable(folder, error)
-            return _Entry(
-                () if isinstance(error, OSError) else stamp, None, parts
-            )  # That may pass.
+            may_pass = isinstance(error, OSError)
+            return _Entry(() if may_pass else stamp, None, parts)
+        return _Entry(stamp, arrival, parts)
 
     def set_refused(self, path: Path, is_refused: bool) -> None:
-        for entries in (self._entries, self._given):
-            if entry := entries.get(str(path)):
-                entry.is_refused = is_refused
+        if entry := self._entries.get(str(path)):
+            entry.is_refused = is_refused
 
     def usable(self) -> list[Arrival]:
         """A full checkpoint within another's folder, such as the trainer's latest/, is not."""
-        is_nested, found = self._folder in self._entries, []
-        for path, entry in self._entries.items():
-            if (its := entry.arrival) and not entry.is_refused:
-                found += [its] * (
-                    its.is_delta or not is_nested or path in (self._folder, *self._given)
-                )
-        for path, entry in self._given.items():
-            if entry.arrival and not entry.is_refused and path not in self._entries:
-                found += [entry.arrival] * (entry.stamp == _stamp(f"{path}/{NAME}"))
-        return found
+        is_nested, outer = self._folder in self._entries, (self._folder, *self._given)
+        return [
+            its
+            for path, entry in self._entries.items()
+            if (its := entry.arrival) and not entry.is_refused
+            if its.is_delta or not is_nested or path in outer
+        ]
 
 
 Route = list[Arrival]

@@ -1,6 +1,7 @@
 """Keeping a server that only reads at the latest version in a folder."""
 
 import logging
+import math
 import time
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Watcher:
         self._known: set[str] = set()
         """The ids that have been served, or passed over."""
         self._retries: dict[Path, float] = {}
+        """Refusals that are tried again at these times, or as soon as anything arrives."""
         self._has_lost_folder = False
 
     def load(self) -> None:
@@ -40,18 +42,19 @@ class Watcher:
         if not self._tables.is_loaded:  # This raises the reason, unless it has just passed.
             self._load(self._given)
             self._served = Arrival.of(self._given[-1], self._tables.manifest, time.time_ns())
+            self._catch_up()
         self._note_passed_over(since_ns=self._served.saved_ns if self._served else 0)
 
     def watch(self) -> None:
         pause = _SCAN_SECONDS
         while not self._tables.stopping.wait(pause) and not self._tables.crew.failure:
-            due = [path for path, at in self._retries.items() if at < time.monotonic()]
-            for path in due:
-                self._arrivals.set_refused(path, False)
-                del self._retries[path]
             began = time.thread_time()
             is_new = self._scan()
             pause = max(_SCAN_SECONDS, (time.thread_time() - began) / _SCAN_SHARE)
+            due = [path for path, at in self._retries.items() if is_new or at < time.monotonic()]
+            for path in due:
+                self._arrivals.set_refused(path, False)
+                del self._retries[path]
             if is_new or due:
                 self._catch_up()
                 self._note_passed_over()
@@ -122,13 +125,18 @@ class Watcher:
         self._arrivals.set_refused(path, True)
         if isinstance(error, OSError):
             self._retries[path] = time.monotonic() + _RETRY_SECONDS
+        elif isinstance(error, OtherTablesError):  # Its base may yet come.
+            self._retries[path] = math.inf
 
     def _note_passed_over(self, since_ns: int = 0) -> None:
         """Those from before `since_ns` are history, and not worth a word."""
         if self._tables.stopping.is_set() or self._tables.crew.failure:
             return
-        for its in self._arrivals.usable():
-            if its.id not in self._known and its.saved_ns > since_ns:
+        served_ns = self._served.saved_ns if self._served else 0
+        for its in sorted(self._arrivals.usable(), key=lambda its: its.number):
+            follows = its.is_delta and not self._known.isdisjoint(its.parents)
+            is_overtaken = follows and its.saved_ns < served_ns
+            if its.id not in self._known and its.saved_ns > since_ns and not is_overtaken:
                 why = "is a delta that does not follow" if its.is_delta else "was saved before"
                 problem = CheckpointError(f"it {why} version {self._tables.version}")
                 self._note_refusal(its.path, problem)

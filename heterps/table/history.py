@@ -21,6 +21,8 @@ class Link:
     parents: list[str]
     """What the next delta applies to. Changes count from the first, and the last is the latest."""
     has_delta: bool
+    saved_ns: int
+    """Of the latest. The next save is dated after it, whatever this machine's clock says."""
     stamp: tuple[int, ...] = ()
     """The table's `Store.stamps()` at the latest."""
 

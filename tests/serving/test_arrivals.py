@@ -1,5 +1,7 @@
 """Which of a folder's checkpoints is served next."""
 
+import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -60,6 +62,35 @@ def test_a_folder_that_is_a_checkpoint_has_only_deltas_within_it(tmp_path):
     versions.save(".")
     assert arrivals.scan()
     assert {its.path for its in arrivals.usable()} == {tmp_path, tmp_path / "delta"}
+
+
+def test_a_refused_copy_is_new_only_once_its_files_have_rested(tmp_path, monkeypatch):
+    path, arrivals = Versions(tmp_path).save("base"), Arrivals(tmp_path, [], pytest.fail)
+    arrivals.scan()
+    arrivals.set_refused(path, True)
+
+    def is_new_at(seconds, grows=False):
+        with open(max(path.glob("parts-*/*")), "ab") as part, monkeypatch.context() as patch:
+            part.write(bytes(grows))
+            part.flush()
+            patch.setattr(time, "monotonic", lambda: seconds)
+            return arrivals.scan()
+
+    assert not any([is_new_at(0), is_new_at(10), *(is_new_at(at, True) for at in (11, 12, 13))])
+    assert [is_new_at(at) for at in (13.5, 14.5, 20)] == [False, True, False]
+
+
+def test_a_given_checkpoint_counts_until_it_is_saved_over(tmp_path):
+    (watched := tmp_path / "watched").mkdir()
+    base = (versions := Versions(tmp_path)).save("base")
+    arrivals = Arrivals(watched, [base], pytest.fail)
+    arrivals.scan()
+    arrivals.set_refused(base, True)
+    shutil.copyfile(base / "manifest.json", tmp_path / "copy")
+    (tmp_path / "copy").replace(base / "manifest.json")
+    assert (arrivals.scan(), arrivals.usable()) == (True, [arrivals.given(base)])
+    versions.save("base")
+    assert (arrivals.scan(), arrivals.usable()) == (False, [])
 
 
 def test_a_manifest_is_read_again_after_a_failure_of_the_disk(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """New checkpoints and deltas, while clients read."""
 
 import shutil
+import time
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import heterps
 from heterps import TableConfig
 from heterps.checkpoint import load
 from heterps.checkpoint.inflow import Inflow
-from heterps.serving import memory
+from heterps.serving import memory, tables
 
 
 @pytest.fixture
@@ -182,6 +183,68 @@ def test_a_copy_of_an_earlier_save_does_not_take_it_back(tmp_path, watched):
             (watched / ".copy").rename(watched / path.name)
             refused(server, count)
         assert server.version == version_of(later)
+
+
+def test_it_follows_a_job_that_moves_to_a_machine_with_a_slower_clock(watched, monkeypatch):
+    versions, later = Versions(watched), time.time_ns() + 3600 * 10**9
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: later)
+        base = versions.save("base")
+    moved = Versions(watched, number=1)
+    heterps.load(base, moved.comm)
+    delta = moved.save("delta", delta=True)
+    with Server(base, "--watch", watched) as server:
+        assert f"Serving version {version_of(delta)}" in server.log
+        for _ in range(2):
+            server.wait_to_serve(moved.save("full"))
+
+
+def test_a_delta_that_a_full_save_has_overtaken_is_not_called_refused(tmp_path, watched):
+    (staged := tmp_path / "staged").mkdir()
+    versions, link = Versions(staged), tmp_path / "link"
+    link.symlink_to(watched)
+    with Server(versions.save("../base").resolve(), "--watch", link) as server:
+        *_, full = (versions.save(name, name != "full") for name in ("d1", "d2", "d3", "full"))
+        (tmp_path / "next").symlink_to(staged)
+        (tmp_path / "next").replace(link)
+        server.wait_to_serve(full)
+        server.wait_to_serve(versions.save("d4", delta=True))
+        assert server.metric("heterps_versions_refused_total") == 0
+
+
+def tell_of_loads():
+    load_in_turns = tables.load_in_turns
+
+    def loading(checkpoint, *given, **options):
+        print("reading", checkpoint.path.name, flush=True)
+        load_in_turns(checkpoint, *given, **options)
+
+    tables.load_in_turns = loading
+
+
+def test_an_incomplete_delta_costs_no_load_of_its_base(tmp_path, watched):
+    versions, other = Versions(tmp_path), Versions(watched)
+    other.save("old")
+    with Server(versions.save("new"), "--watch", watched, prepare=(tell_of_loads,)) as server:
+        delta = other.save("../delta", delta=True)
+        min(delta.glob("parts-*/*")).unlink()
+        delta.rename(watched / "delta")
+        server.wait_for("refused.*delta.*is missing")
+        assert ("reading new" in server.log, "reading old" in server.log) == (True, False)
+
+
+def test_a_delta_of_other_tables_waits_for_its_base(tmp_path, watched):
+    base = Versions(tmp_path).save("base")
+    changed = heterps.HeterComm(
+        [TableConfig("a", 4, pooling="mean"), TableConfig("b", 8)], device="cpu"
+    )
+    heterps.load(base, changed)
+    with Server(base, "--watch", watched) as server:
+        base = base.rename(tmp_path / "away")
+        heterps.save_delta(watched / "mean", changed)
+        server.wait_for("must be loaded with its base")
+        base.rename(watched / "base")
+        server.wait_to_serve(watched / "mean")
 
 
 def test_it_follows_a_job_that_resumes_from_the_given_checkpoint(tmp_path, watched):
