@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from heterps.checkpoint import manifest as manifests
-from heterps.checkpoint.files import check_size, opened, sync_folder, write_file
+from heterps.checkpoint.files import opened, sync_folder, write_file
 from heterps.checkpoint.manifest import Manifest, parts_folder, read_manifest
 from heterps.errors import CheckpointError
 
@@ -83,8 +83,7 @@ class Draft:
         self.parts = path / parts_folder(self.id)
 
     def commit(self, manifest: Manifest) -> None:
-        for file in manifest.files():
-            check_size(self.parts, file)
+        manifest.check_sizes(self.parts)
         write_file(self.parts / manifests.NAME, [memoryview(manifest.to_bytes())])
         sync_folder(self.parts)
         sync_folder(self.path)

@@ -11,7 +11,6 @@ import torch
 
 from heterps.checkpoint import manifest
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
-from heterps.checkpoint.files import check_size
 from heterps.checkpoint.folder import PathLike
 from heterps.checkpoint.inflow import REMOVALS, Inflow
 from heterps.checkpoint.manifest import Part
@@ -42,8 +41,7 @@ def load(
         with subject.together():
             check_optimizer(optimizer)
             checkpoint = stack.enter_context(open_checkpoint(path))
-            for file in checkpoint.manifest.files():
-                check_size(checkpoint.folder, file)
+            checkpoint.manifest.check_sizes(checkpoint.folder)
             tables = _Tables(subject, checkpoint, strict)
             restores = _dense_restores(subject, checkpoint, optimizer, strict)
             extra = checkpoint.extra(subject.rank, subject.world_size)
@@ -62,8 +60,7 @@ def load_in_turns(checkpoint: Checkpoint, comm: HeterComm, aside: Aside, in_use:
     """
     subject = Subject(comm, "load()")
     with subject.together():
-        for file in checkpoint.manifest.files():
-            check_size(checkpoint.folder, file)
+        checkpoint.manifest.check_sizes(checkpoint.folder)
         tables = _Tables(subject, checkpoint, strict=True)
     try:
         tables.load(aside, nullcontext if in_use else aside)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import xxhash
 
-from heterps.checkpoint.files import File, damaged
+from heterps.checkpoint.files import File, check_size, damaged
 from heterps.errors import CheckpointError
 
 NAME = "manifest.json"
@@ -97,6 +97,11 @@ class Manifest:
         for table in self.tables:
             yield from (part.file for shard in table.shards for part in shard.parts)
         yield from self.values().values()
+
+    def check_sizes(self, folder: Path) -> None:
+        """Refuses a file that is missing or of another size, without reading any."""
+        for file in self.files():
+            check_size(folder, file)
 
     def values(self) -> dict[str, File]:
         """The files that are not of tables, by the names that a save gives them."""

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from heterps.backend.base import Errands
-from heterps.checkpoint.files import check_size
 from heterps.checkpoint.load import load_in_turns
 from heterps.checkpoint.manifest import Manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
@@ -185,8 +184,7 @@ class Tables:
         job, storage = self.crew.communicator, self._settings.storage
         for path in paths[1:]:  # Else a delta that is still being copied would cost a whole load.
             with self._opened(path) as (delta, _), self.crew.agreeing():
-                for file in delta.manifest.files():
-                    check_size(delta.folder, file)
+                delta.manifest.check_sizes(delta.folder)
         with self._opened(paths[-1]) as (last, catalog):
             self.last_opened = Path(paths[0])
             self._require_room(last.manifest, catalog, {})
