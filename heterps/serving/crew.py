@@ -77,6 +77,11 @@ class Crew:
         """Why the ranks can no longer work together."""
         return self.communicator._watch.failure
 
+    def staying(self) -> contextlib.AbstractContextManager[None]:
+        """For rank 0, until it dismisses the others: to lose one of its node is a failure."""
+        board, watch = self.communicator._board, self.communicator._watch
+        return watch.needing(board.exited) if board else contextlib.nullcontext()
+
     def use_device(self) -> None:
         """A new thread starts on GPU 0."""
         if self.communicator.device.type == "cuda":

@@ -31,7 +31,8 @@ def serve(settings: Settings, communicator: Communicator, say: Callable[[str], N
             signal.signal(number, lambda *_: tables.stopping.set())
         return tables.crew.follow()
     try:
-        listener.run(_Server(settings, tables, say).run())
+        with tables.crew.staying():
+            listener.run(_Server(settings, tables, say).run())
     finally:
         if tables.crew.failure is None:
             tables.crew.dismiss()

@@ -1,5 +1,6 @@
 """A server whose tables are spread over ranks."""
 
+import os
 import signal
 import time
 
@@ -8,6 +9,7 @@ import pytest
 from servers import Readers, Server, Trained, Versions, refusal_at_start, until, version_of
 
 import heterps
+from heterps.comm.exchange.barrier import Barrier
 
 needs_mpi = pytest.mark.skipif(not jobs.has_mpi(), reason="needs Open MPI")
 
@@ -93,6 +95,31 @@ def test_the_requests_in_progress_fail_when_a_rank_dies(tmp_path):
     server = Server(versions.save("base"), "--timeout", 600, ranks=2)
     with server, pytest.raises(heterps.ServerError, match="rank 1"):
         kill_under_load(server)
+
+
+def die_at_a_barrier(cue, passed):
+    meet, calls = Barrier.__call__, []
+
+    def meeting(*arguments):
+        if os.environ["RANK"] == "1" and cue.exists():
+            if len(calls) == passed:
+                os.kill(os.getpid(), signal.SIGKILL)
+            calls.append(arguments)
+        meet(*arguments)
+
+    Barrier.__call__ = meeting
+
+
+@pytest.mark.parametrize("passed", [0, 1], ids=["keys", "rows"])
+def test_a_rank_that_dies_within_a_lookup_is_found_at_once(model, tmp_path, device, passed):
+    job = {"ranks": 2, "device": device, "prepare": (die_at_a_barrier, tmp_path / "cue", passed)}
+    with Server(model.path, "--timeout", 600, **job) as server:
+        (tmp_path / "cue").touch()
+        with pytest.raises(heterps.ServerError, match=r"rank 1.*restart the server") as caught:
+            server.client().find("user", model.KEYS)
+        assert (caught.value.status, server.client().ready()) == (503, False)
+        server.signal()
+        assert server.ended() == [1, -signal.SIGKILL]
 
 
 def test_the_others_end_when_rank_0_dies_or_cannot_start(model, tmp_path):

@@ -63,6 +63,9 @@ class Board:
             for peer, arrived in enumerate(self._arrived)
         ]
 
+    def exited(self) -> list[int]:
+        return [rank for peer, rank in enumerate(self.ranks) if self._has_exited(peer)]
+
     def _wait(self, deadline: float) -> dict[int, str]:
         while True:
             # A peer may arrive and then leave, so it is looked for once more after it has gone.
@@ -80,7 +83,10 @@ class Board:
     def _why_gone(self, peer: int) -> str | None:
         if self._bytes[peer * self._slot + 8]:
             return "has given up after an error"
-        return None if Path(f"/proc/{self._processes[peer]}/exe").exists() else "has exited"
+        return "has exited" if self._has_exited(peer) else None
+
+    def _has_exited(self, peer: int) -> bool:
+        return not Path(f"/proc/{self._processes[peer]}/exe").exists()
 
     def _meet(self, nanoseconds: int) -> bool:
         rounds = (self._memory.address, self._slot // 8, len(self.ranks))

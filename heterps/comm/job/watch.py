@@ -114,6 +114,7 @@ class Watch:
         self._awaited: deque[_Awaited] = deque()
         self._pulses: list[Pulse] = []
         self._blocked: tuple[float, str] | None = None
+        self._exited: Callable[[], Sequence[int]] = tuple
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         _open.add(self)
@@ -182,13 +183,26 @@ class Watch:
     @contextlib.contextmanager
     def blocking(self, what: str) -> Iterator[None]:
         """Aborts the groups, from another thread, if the host is still here at the deadline."""
-        if self._thread is None:
-            self._thread = _Patrol(self)
+        self._start_patrol()
         self._blocked = time.monotonic() + self.seconds, what
         try:
             yield
         finally:
             self._blocked = None
+
+    @contextlib.contextmanager
+    def needing(self, exited: Callable[[], Sequence[int]]) -> Iterator[None]:
+        """Gives up as soon as `exited` names a rank. A barrier would wait for its deadline."""
+        self._start_patrol()
+        self._exited = exited
+        try:
+            yield
+        finally:
+            self._exited = tuple
+
+    def _start_patrol(self) -> None:
+        if self._thread is None:
+            self._thread = _Patrol(self)
 
     def expect(self, stream: torch.cuda.Stream, has_failed: Callable[[], bool], what: str) -> None:
         """Follows `blocking`, and does the same unless the stream's work is done in time."""
@@ -212,6 +226,8 @@ class Watch:
 
     def _inspect(self) -> None:
         """It asks the device only when there is cause, since that would spoil a graph's capture."""
+        if exited := self._exited():
+            self._give_up(f"{name_ranks(exited)} exited")
         if (blocked := self._blocked) and time.monotonic() > blocked[0]:
             self._give_up(f"{blocked[1]} {self.overdue()}")
         for pulse in self._pulses.copy():
