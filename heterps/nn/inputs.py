@@ -44,11 +44,21 @@ def missing_feature(feature: str, present: Collection[str]) -> ValueError:
     return ValueError(f"the batch lacks the feature {feature!r}; it has {list(present)}")
 
 
+def _refuse_variable_strides(batch: Any) -> None:
+    """A KeyedJaggedTensor may hold only each feature's distinct bags, which its lengths hide."""
+    remedy = "give every feature one bag for each sample"
+    if hasattr(batch, "inverse_indices_or_none") and batch.inverse_indices_or_none() is not None:
+        raise ValueError(f"the batch has inverse_indices, which are not supported; {remedy}")
+    if hasattr(batch, "stride_per_key") and len(set(strides := batch.stride_per_key())) > 1:
+        raise ValueError(f"the batch's features have the unequal strides {strides}; {remedy}")
+
+
 def as_sparse_batch(batch: Any) -> SparseBatch | None:
     """None unless the batch is one, or is shaped like a KeyedJaggedTensor."""
     if isinstance(batch, SparseBatch):
         return batch
     if all(hasattr(batch, method) for method in _JAGGED_METHODS):
+        _refuse_variable_strides(batch)
         return SparseBatch(*(getattr(batch, method)() for method in _JAGGED_METHODS))
     return None
 
