@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/* csrc/reader/*)
 
 # The extra that matches torch's CUDA version, if torch sees a GPU.
 GPU_EXTRA := import torch; print(torch.cuda.is_available() * f",cuda{str(torch.version.cuda)[:2]}")
@@ -32,7 +32,7 @@ sanitize: $(VENV)/installed
 	done
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info heterps/backend/*.so
+	rm -rf $(VENV) build dist *.egg-info heterps/backend/*.so trainers/reading/*.so
 
 $(VENV)/installed: $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

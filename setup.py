@@ -1,4 +1,4 @@
-"""Builds the CPU backend, and ships the sources that the CUDA backend compiles on first use."""
+"""Builds the CPU backend and the log reader, and ships the CUDA backend's sources."""
 
 from glob import glob
 
@@ -23,6 +23,14 @@ cpu_backend = Pybind11Extension(
     extra_link_args=["-fopenmp"],
 )
 
+log_reader = Pybind11Extension(
+    "heterps_trainers.reading._reader",
+    ["csrc/reader/module.cpp"],
+    depends=glob("csrc/reader/*.h"),
+    cxx_std=17,
+    extra_compile_args=["-O3"],
+)
+
 setup(
     packages=[
         *find_packages(include=["heterps", "heterps.*"]),
@@ -33,5 +41,5 @@ setup(
     ],
     package_dir={"heterps": "heterps", "heterps.csrc": "csrc", "heterps_trainers": "trainers"},
     package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "py.typed"]},
-    ext_modules=[cpu_backend],
+    ext_modules=[cpu_backend, log_reader],
 )

@@ -90,6 +90,12 @@ def threads():
 
 
 @pytest.fixture
+def one_thread(threads):
+    """For many small steps: beside another worker, torch's threads spend their time waiting."""
+    threads(1)
+
+
+@pytest.fixture
 def gpu_without_cupy(monkeypatch):
     card = types.SimpleNamespace(name="A card", major=9, minor=0, total_memory=2**34)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -5,25 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .clicklog import Bags, ClickLog
-from .dataset import Dataset
-from .metrics import auc
-from .schema import Feature, Kind, Schema
-from .share import Place, Share
+from .feeding.dataset import Dataset
+from .feeding.log import Log
+from .feeding.parts import Place
+from .metrics import Tally
+from .reading.samples import Samples
+from .reading.schema import USUAL_SEPARATORS, Feature, Kind, Schema
 
 _TRAIN_ROWS, _VALID_ROWS, _TEST_ROWS = 200_000, 20_000, 20_000
 _USERS, _ITEMS, _SITES, _TAGS = 500, 200, 30, 20
 _MAX_TAGS = 4
 _BASE_LOGIT = -2.0
 
+_KINDS = {"item": Kind.ID, "site": Kind.ID, "tags": Kind.LIST, "user": Kind.ID}
 _SCHEMA = Schema(
-    "label",
-    (
-        Feature("item", Kind.ID),
-        Feature("site", Kind.ID),
-        Feature("tags", Kind.LIST, "|"),
-        Feature("user", Kind.ID),
-    ),
+    "label", tuple(Feature(name, kind, name, USUAL_SEPARATORS) for name, kind in _KINDS.items())
 )
 
 
@@ -57,19 +53,20 @@ def generate_demo(seed: int, place: Place) -> Demo:
     logits += tag_sums / np.maximum(tag_counts, 1) + user.tastes * item.tastes
     labels = (random.logistic(size=rows) < logits).astype(np.float32)
 
-    one_each = np.ones(rows, np.int32)
-    columns = {
-        "item": Bags(item.keys, one_each),
-        "site": Bags(site.keys, one_each),
-        "tags": Bags(tags.keys, tag_counts),
-        "user": Bags(user.keys, one_each),
-    }
-    log = ClickLog.from_columns(labels, columns)
-    train, valid, test = np.split(np.arange(rows), [_TRAIN_ROWS, _TRAIN_ROWS + _VALID_ROWS])
-    dataset = Dataset(
-        _SCHEMA, *(Share.of(log.select(part), place) for part in (train, valid, test))
-    )
-    return Demo(dataset, auc(labels[test], logits[test]))
+    lengths = np.ones((rows, len(_KINDS)), np.int32)
+    lengths[:, [*_KINDS].index("tags")] = tag_counts
+    features = np.repeat(np.tile(np.arange(len(_KINDS)), rows), lengths.ravel())
+    keys = np.empty(len(features), np.int64)
+    for feature, draws in enumerate((item, site, tags, user)):
+        keys[features == feature] = draws.keys
+    starts = np.concatenate([[0], np.cumsum(lengths.sum(axis=1))])
+    samples = Samples(labels, np.empty((rows, 0), np.float32), lengths, starts, keys)
+
+    parts = np.split(np.arange(rows), [_TRAIN_ROWS, _TRAIN_ROWS + _VALID_ROWS])
+    train, valid, test = (Log.of(Samples.select([samples], part), place) for part in parts)
+    truth = Tally()
+    truth.add(labels[parts[-1]], logits[parts[-1]].astype(np.float32))
+    return Demo(Dataset(_SCHEMA, train, valid, test), truth.scores().auc)
 
 
 def _draw(random: np.random.Generator, ids: int, count: int) -> _Draws:

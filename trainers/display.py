@@ -1,15 +1,18 @@
 """Notes and progress, all on standard error, so that standard output holds only the result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress as Bars
 
-from .cells import quote_names
+from .feeding.dataset import Dataset
 from .progress import Epoch, Progress
+from .reading.errors import quote, quote_names
+from .reading.schema import Kind
 from .report import describe_scores
-from .schema import Kind, Schema
+
+_SHOWN_FEATURES = 100
 
 
 class Display:
@@ -32,14 +35,21 @@ class Display:
         """Prints one line."""
         self._console.print(text, soft_wrap=True)
 
-    def show_schema(self, schema: Schema, unused: Sequence[str]) -> None:
+    def show_schema(self, dataset: Dataset) -> None:
         """Prints how each column is read, and which are not."""
-        self.note(f"label: {quote_names([schema.label])}")
+        schema = dataset.schema
+        for note in dataset.notes:
+            self.note(note)
+        self.note(f"format: {dataset.format}")
+        least = "" if schema.positive_from is None else f", from {schema.positive_from:g} up"
+        self.note(f"label: {quote(schema.label)}{least}")
         for kind in Kind:
-            if names := [repr(item.name) for item in schema.features if item.kind is kind]:
-                self.note(f"{kind}s: {', '.join(names)}")
-        if unused:
-            self.note(f"not in the model: {quote_names(list(unused))}")
+            if names := [item.name for item in schema.features if item.kind is kind]:
+                self.note(f"{kind}s: {quote_names(names, _SHOWN_FEATURES)}")
+        if unique := [name for name in dataset.unused if name in schema.unique]:
+            self.note(f"unique to each row, so left out: {quote_names(unique)} (--id keeps one)")
+        if others := [name for name in dataset.unused if name not in schema.unique]:
+            self.note(f"not in the model: {quote_names(others, _SHOWN_FEATURES)}")
 
     @contextmanager
     def bar(self, description: str, total: int | None = None) -> Iterator[None]:

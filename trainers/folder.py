@@ -46,6 +46,19 @@ class Folder:
         """The checkpoint of the last save."""
         return self.path if self.newest is self.best else self._latest
 
+    def model(self, taker: str) -> Record:
+        """Returns the record of the best epoch, or raises what the option or command should say."""
+        if self.best is not None:
+            return self.best
+        if self.newest is not None:
+            raise ValueError(
+                f"the run in {self.path} has not ended an epoch; finish it with --resume, or take "
+                f"it as it is, with {taker} {self.newest_path}"
+            )
+        raise ValueError(
+            f"{self.path} holds no checkpoint; give {taker} the --out of an earlier run"
+        )
+
     def save(self, learner: Learner, run: Record) -> None:
         """Saves the learner, with its own progress in place of `run`'s. All ranks call it."""
         serial = self.newest.serial + 1 if self.newest else 1

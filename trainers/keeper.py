@@ -9,10 +9,11 @@ import heterps
 
 from .config import TrainConfig
 from .folder import Folder
+from .history import write_metrics
 from .learner import Learner
 from .lockstep import InputError
 from .lookout import Lookout
-from .models import ClickModel
+from .models.base import ClickModel
 from .record import Record
 
 SAVE_SECONDS = 300.0
@@ -40,8 +41,8 @@ class Keeper(Protocol):
 class MemoryKeeper:
     """For a run without `--out`: it holds a copy of the best epoch, and saves nothing."""
 
-    def __init__(self, source: Path | None = None) -> None:
-        self._source = source
+    def __init__(self, config: TrainConfig, source: Path | None = None) -> None:
+        self._config, self._source = config, source
         self._best: dict[str, Any] = {}
 
     def begin(self, learner: Learner) -> None:
@@ -52,17 +53,23 @@ class MemoryKeeper:
         pass
 
     def end_epoch(self, learner: Learner) -> None:
-        if learner.progress.is_at_best and learner.progress.best.valid is not None:
-            with warnings.catch_warnings():
-                # Each rank restores its own copy, so its own rows are all that it needs.
-                warnings.filterwarnings("ignore", r"state_dict\(\) holds only", RuntimeWarning)
-                self._best = copy.deepcopy(learner.model.state_dict())
+        progress = learner.progress
+        may_be_left = progress.best.valid is not None and not progress.is_finished(self._config)
+        if progress.is_at_best and may_be_left:
+            self._keep(learner.model)
 
     def save(self, learner: Learner) -> None:
         pass
 
     def restore_best(self, model: ClickModel) -> None:
         model.load_state_dict(self._best)
+
+    def _keep(self, model: ClickModel) -> None:
+        self._best.clear()
+        with warnings.catch_warnings():
+            # Each rank restores its own copy, so its own rows are all that it needs.
+            warnings.filterwarnings("ignore", r"state_dict\(\) holds only", RuntimeWarning)
+            self._best = copy.deepcopy(model.state_dict())
 
 
 class ScratchKeeper(MemoryKeeper):
@@ -72,16 +79,12 @@ class ScratchKeeper(MemoryKeeper):
     """
 
     def __init__(self, folder: Path, config: TrainConfig, source: Path | None = None) -> None:
-        super().__init__(source)
-        self._folder, self._config = folder, config
+        super().__init__(config, source)
+        self._folder = folder
 
-    def end_epoch(self, learner: Learner) -> None:
-        progress = learner.progress
-        may_be_left = progress.best.valid is not None and not progress.is_finished(self._config)
-        if not (progress.is_at_best and may_be_left):
-            return
+    def _keep(self, model: ClickModel) -> None:
         try:
-            heterps.save(self._folder, learner.model)
+            heterps.save(self._folder, model)
         except heterps.CheckpointError as error:  # All ranks raise it.
             raise InputError(
                 f"cannot keep the best epoch in {self._folder.parent} ({error}); free some space, "
@@ -136,5 +139,7 @@ class FolderKeeper:
     def _save(self, learner: Learner) -> None:
         learner.settle()
         self._folder.save(learner, self._run)
+        if learner.model.communicator.rank == 0:
+            write_metrics(self._folder.path, learner.progress)
         self._lookout.meet()  # Heard of a step later, a signal from meanwhile would cost a save.
         self._saved_steps, self._saved_at = learner.progress.steps, self._lookout.seconds

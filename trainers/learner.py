@@ -5,18 +5,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 
-from .batches import Batch, cut, load_batch
 from .config import TrainConfig
-from .models import ClickModel
+from .feeding.batches import Batch, empty_batch
+from .models.base import ClickModel
 from .progress import Progress
-from .share import Share
+from .replay import Replay
 
 
 class DivergedError(heterps.Error):
@@ -27,25 +25,28 @@ class DivergedError(heterps.Error):
 
 
 class Learner:
-    """Trains `model` on `train`, a step at a time. All ranks make the same calls.
+    """Trains `model`, a step at a time. All ranks make the same calls.
 
     Attributes:
         progress: Its `seconds` and `losses` are up to date only after `settle`.
+        replay: What makes the steps, where a CUDA graph can hold them.
     """
 
-    def __init__(self, model: ClickModel, train: Share, config: TrainConfig) -> None:
-        self.model, self._train, self._config = model, train, config
-        self._communicator = model.communicator
+    def __init__(self, model: ClickModel, config: TrainConfig) -> None:
+        self.model, self._config, self._communicator = model, config, model.communicator
         self._replica, self._allreduce = _replicate(model, config)
-        dense = torch.optim.Adam(model.parameters(), lr=config.dense_lr)
+        dense = torch.optim.Adam(model.parameters(), lr=config.dense_lr, fused=True)
         self.optimizer = heterps.Optimizer(model, dense=dense)
-        self.progress = Progress.at_start(config.seed)
-        self._loss: torch.Tensor | None = None
-        self._started = 0.0
+        self.progress = Progress()
+        self._loss = torch.zeros(1, dtype=torch.float64, device=model.device)
+        self._started: float | None = None
+        self.replay: Replay | None = None
+        if model.device.type == "cuda" and self._replica is model and not model.budgets:
+            self.replay = Replay(self.optimizer)
         if self._replica is not model:
             # DDP lays out its buckets anew after its first backward, and sums them in another order
             # from then on. With that one spent on no samples, a resumed step rounds as any other.
-            self._backward(load_batch(train, np.empty(0, np.int64), model.device))
+            self._backward(empty_batch(model.schema, model.device))
             self.optimizer.zero_grad()
 
     def load(self, path: Path) -> None:
@@ -54,56 +55,65 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = self._config.lr if "name" in group else self._config.dense_lr
 
-    def batches(self, order: NDArray[np.int64]) -> Iterator[Batch]:
-        """Cuts these samples up for `step`. Rows below the device are fetched a batch ahead."""
-        batches = map(self._load, cut(order, self._config.batch_size))
-        if not self.model.budgets.has_tiers_below(self.model.device):
-            return batches
-        return self.model.embeddings.prefetching(batches, lambda batch: batch.features)
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yields them for `step`. Rows below the device are fetched a batch ahead."""
+        if self.model.budgets.has_tiers_below(self.model.device):
+            batches = self.model.embeddings.prefetching(batches, lambda batch: batch.features)
+        self._unsettle()  # The wait for a batch counts as training time.
+        for batch in batches:
+            yield batch
+            self._unsettle()
 
     def step(self, batch: Batch) -> None:
         """Learns from one batch, without waiting for the device."""
-        self._unsettle().add_(self._backward(batch))
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self._unsettle()
+        if self.replay is not None and batch.total == self._config.batch_size:
+            self.replay.run(self._learn, batch)
+        else:
+            self._learn(batch)
         self.progress.steps += 1
         self.progress.samples += batch.total
 
     def settle(self) -> None:
         """Waits for the steps made so far, and raises if they have ruined the model."""
-        if self._loss is None:
+        if self._started is None:
             return
         if self._allreduce is not None:
             self._allreduce.synchronize()  # On a GPU, only a later call tells of one's failure.
         self.progress.losses = self._communicator.all_gather(self._loss.cpu()).flatten().tolist()
         self.progress.seconds += time.perf_counter() - self._started
-        self._loss = None
+        self._started = None
         # The loss does not yet show what the last update did.
         sound = all(weights.isfinite().all() for weights in self.model.parameters())
         if not sound or not math.isfinite(sum(self.progress.losses)):
             raise DivergedError
 
-    def _load(self, samples: NDArray[np.int64]) -> Batch:
-        self._unsettle()  # Batching counts as training time.
-        return load_batch(self._train, samples, self.model.device)
+    def _unsettle(self) -> None:
+        """Starts the clock, unless it runs."""
+        if self._started is None:
+            self._started = time.perf_counter()
+            # The sums may be those of another number of ranks. Each goes to one of these.
+            own = self.progress.losses[self._communicator.rank :: self._communicator.world_size]
+            self._loss.fill_(sum(own))
 
-    def _unsettle(self) -> torch.Tensor:
-        """Starts the clock, unless it runs. Returns this rank's sum of the loss."""
-        if self._loss is None:
-            self._started, self._loss = time.perf_counter(), self._own_loss()
-        return self._loss
-
-    def _own_loss(self) -> torch.Tensor:
-        """The sums may be those of another number of ranks. Each goes to one of these."""
-        own = self.progress.losses[self._communicator.rank :: self._communicator.world_size]
-        return torch.full((1,), sum(own), dtype=torch.float64, device=self.model.device)
+    def _learn(self, batch: Batch) -> None:
+        self._loss.add_(self._backward(batch))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def _backward(self, batch: Batch) -> torch.Tensor:
+        is_mixed = self._config.precision == "bf16"
+        # A graph cannot hold a cast that autocast has cached from an earlier step.
+        with torch.autocast(self.model.device.type, torch.bfloat16, is_mixed, cache_enabled=False):
+            logits = self._replica(batch.features, batch.numbers, batch.labels)
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
-            self._replica(batch.features), batch.labels, reduction="sum"
+            logits, batch.labels, reduction="sum"
         )
         # Gradients are averaged over the ranks, and the batch's loss is their sum.
-        torch.autograd.backward(loss * self._communicator.world_size)
+        scale = self._communicator.world_size / (
+            max(batch.total, 1) if self.model.takes_mean else 1
+        )
+        torch.autograd.backward(loss * scale)
         return loss.detach()
 
 

@@ -4,29 +4,36 @@ All ranks call `fit` and `evaluate` together. They cut the whole log into the sa
 takes the samples that it holds, so that the number of ranks changes only the rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .batches import cut, load_batch
 from .config import TrainConfig
+from .feeding.batches import load
+from .feeding.dataset import Dataset
+from .feeding.log import Log
+from .feeding.parts import Part
+from .feeding.windows import Order, cut
 from .keeper import Keeper, MemoryKeeper
 from .learner import DivergedError, Learner
 from .lookout import Lookout, StoppedError
-from .metrics import Scores, auc, log_loss
-from .models import ClickModel
+from .metrics import Scores, Tally
+from .models.base import ClickModel
 from .progress import Epoch, Progress
-from .share import Share
 
 # Without gradients a batch is cheap, and its size does not change what is learnt. It is per rank.
 _EVAL_BATCH_SIZE = 4096
+_EVAL_WINDOW_BATCHES = 8
+# Each point of the learning curve waits for the device.
+_MARKS_IN_EPOCH, _FEWEST_STEPS_TO_MARK = 20, 50
 
 
 def fit(
     model: ClickModel,
-    train: Share,
-    valid: Share | None,
+    dataset: Dataset,
     config: TrainConfig,
     *,
     keeper: Keeper | None = None,
@@ -34,30 +41,42 @@ def fit(
     on_step: Callable[[Progress], None] = lambda progress: None,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
 ) -> Progress:
-    """Trains `model`, and leaves it as it was after its best epoch on `valid`.
+    """Trains `model`, and leaves it as it was after its best epoch on the validation samples.
 
-    Without `valid`, all of `config.epochs` run and the last counts as the best. If `lookout` sees
+    Without those, all of `config.epochs` run and the last counts as the best. If `lookout` sees
     a signal, `keeper` saves the run, and `StoppedError` is raised.
     """
-    keeper, lookout = keeper or MemoryKeeper(), lookout or Lookout(model.communicator)
-    learner = Learner(model, train, config)
+    config = config.for_samples(dataset.samples)
+    keeper, lookout = keeper or MemoryKeeper(config), lookout or Lookout(model.communicator)
+    learner = Learner(model, config)
     keeper.begin(learner)
-    progress = learner.progress
+    progress, batch_size = learner.progress, config.batch_size or 0
+    mark_every = max(dataset.samples // batch_size // _MARKS_IN_EPOCH, _FEWEST_STEPS_TO_MARK)
 
     try:
         while not progress.is_finished(config):
             lookout.check()
             model.train()
-            order, next_shuffle = progress.order(train.total)
-            for batch in learner.batches(order[progress.samples :]):
-                learner.step(batch)
-                on_step(progress)
-                keeper.end_step(learner)
-                lookout.glance()
+            shuffle = config.seed, len(progress.epochs)
+            order = Order(
+                batch_size, config.shuffle_rows, shuffle, dataset.held_out, progress.samples
+            )
+            with closing(
+                load(cut(dataset.train.parts, order), model.schema, model.device)
+            ) as batches:
+                for batch in learner.timed(batches):
+                    learner.step(batch)
+                    if progress.steps % mark_every == 0 and progress.samples < dataset.samples:
+                        learner.settle()
+                        progress.marks.append(progress.mark(model.count_keys()))
+                    on_step(progress)
+                    keeper.end_step(learner)
+                    lookout.glance()
             learner.settle()
 
+            valid = dataset.valid
             scores = None if valid is None else evaluate(model, valid, on_batch=lookout.glance)
-            epoch = progress.end_epoch(scores, next_shuffle)
+            epoch = progress.end_epoch(scores, model.count_keys())
             keeper.end_epoch(learner)
             on_epoch(epoch)
     except StoppedError:
@@ -69,20 +88,34 @@ def fit(
     return progress
 
 
-def evaluate(
-    model: ClickModel, log: Share, *, on_batch: Callable[[], None] = lambda: None
-) -> Scores:
-    """Scores the model without changing its weights. Keys it never trained on read as zeros."""
-    model.eval()
-    own = []
-    with torch.no_grad():
-        for samples in cut(np.arange(log.total), _EVAL_BATCH_SIZE * model.communicator.world_size):
-            own.append(model(load_batch(log, samples, model.device).features))
+def evaluate(model: ClickModel, log: Log, *, on_batch: Callable[[], None] = lambda: None) -> Scores:
+    """Scores the model without changing its weights."""
+    tally = Tally()
+    with closing(apply(model, log.parts)) as batches:
+        for labels, logits in batches:
+            tally.add(labels, logits)
             on_batch()
-    # Each sample is filled in by one rank and is zero on the others, so the sum is exact.
-    whole = np.zeros((2, log.total), np.float32)
-    whole[:, log.numbers] = log.own.labels, torch.cat(own).cpu().numpy()
-    labels, logits = model.communicator.all_reduce(torch.from_numpy(whole)).numpy()
-    if not np.isfinite(logits).all():
-        raise DivergedError
-    return Scores(auc(labels, logits), log_loss(labels, logits))
+    return tally.scores()
+
+
+def apply(
+    model: ClickModel, parts: Callable[[int], Generator[Part]]
+) -> Generator[NDArray[np.float32]]:
+    """Yields the labels and the logits of all ranks' samples, in order, as `[2, samples]`.
+
+    Keys that the model never trained on read as zeros.
+    """
+    model.eval()
+    size = _EVAL_BATCH_SIZE * model.communicator.world_size
+    cuts = cut(parts, Order(size, size * _EVAL_WINDOW_BATCHES))
+    with closing(load(cuts, model.schema, model.device)) as batches:
+        for batch in batches:
+            with torch.no_grad():
+                own = torch.stack([batch.labels, model(batch.features, batch.numbers)])
+            # Each sample is filled in by one rank and is zero on the others, so the sum is exact.
+            whole = np.zeros((2, batch.total), np.float32)
+            whole[:, batch.is_own] = own.cpu().numpy()
+            model.communicator.all_reduce(torch.from_numpy(whole))
+            if not np.isfinite(whole).all():
+                raise DivergedError
+            yield whole

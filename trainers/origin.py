@@ -7,8 +7,8 @@ from pathlib import Path
 from .config import FIXED_IN_MODEL, FIXED_IN_RUN, Request, TrainConfig, describe_setting
 from .folder import Folder
 from .progress import Progress
+from .reading.schema import Hints, Schema, conform_schema
 from .record import Record
-from .schema import Hints, Schema, conform_schema
 
 
 @dataclass(frozen=True)
@@ -49,23 +49,22 @@ class Origin:
                 f"{out} holds {what} run; pass --resume to go on with it, or give another --out"
             )
 
-        self._base = earlier or (_model_in(self._init) if self._init else None)
+        self._base = earlier or (self._init.model("--init") if self._init else None)
         self.config, self.schema = request.config, None
         if self._base is not None:
-            given = {name: getattr(request.config, name) for name in request.given - {"label"}}
+            given = {name: getattr(request.config, name) for name in request.given}
             self.config = replace(self._base.config, **given)
             fixed = FIXED_IN_MODEL if self._may_be_new else FIXED_IN_RUN
             self._check_settings(self._base.config, fixed)
-            if "label" not in request.given:
-                hints = replace(hints, label=self._base.schema.label)
             self.schema = conform_schema(self._base.schema, hints)
         if self.folder and earlier:
             self._check_earlier(self.folder, earlier)
 
-    def start(self, schema: Schema, checksums: dict[str, int]) -> Start:
-        """Returns where the run starts, given its rows."""
+    def start(self, schema: Schema, checksums: dict[str, int], samples: int) -> Start:
+        """Returns where the run starts, given its rows, of which an epoch trains on `samples`."""
+        self.config = self.config.for_samples(samples)
         request, earlier, base = self._request, self._earlier, self._base
-        if base is not None and schema.columns != base.schema.columns:
+        if base is not None and schema.names != base.schema.names:
             raise ValueError(
                 f"the model in {self._base_path} reads other columns; give it files that have them"
             )
@@ -85,8 +84,7 @@ class Origin:
             notes.append(f"Going on from the model in {request.init}{self._describe_inherited()}.")
         if self._init and self._init.newest and not self._init.newest.is_finished:
             notes.append(f"The run in {request.init} is unfinished; --resume would finish it.")
-        progress = Progress.at_start(self.config.seed)
-        run = Record(self.config, schema, checksums, base.identity if base else None, progress)
+        run = Record(self.config, schema, checksums, base.identity if base else None, Progress())
         return Start(run, request.init, notes)
 
     @property
@@ -151,14 +149,3 @@ class Origin:
             if name not in self._request.given and value != getattr(TrainConfig, name)
         ]
         return f", with its {', '.join(inherited)}" if inherited else ""
-
-
-def _model_in(folder: Folder) -> Record:
-    if folder.best is not None:
-        return folder.best
-    if folder.newest is not None:
-        raise ValueError(
-            f"the run in {folder.path} has not ended an epoch; finish it with --resume, or take "
-            f"it as it is, with --init {folder.newest_path}"
-        )
-    raise ValueError(f"{folder.path} holds no checkpoint; give --init the --out of an earlier run")

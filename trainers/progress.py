@@ -1,13 +1,26 @@
 """How far a run has come, and when it is over."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
-
-import numpy as np
-from numpy.typing import NDArray
 
 from .config import TrainConfig
 from .metrics import Scores
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A point of the learning curve.
+
+    Attributes:
+        steps: Steps made, in all epochs.
+        samples: Those of its epoch that had been trained on.
+        loss: The sum over those.
+        keys: Rows in the tables.
+    """
+
+    steps: int
+    samples: int
+    loss: float
+    keys: int
 
 
 @dataclass(frozen=True)
@@ -17,14 +30,19 @@ class Epoch:
     Attributes:
         number: Counted from 1.
         seconds: Time spent on training steps and their batches, without validation and saving.
-        train_logloss: The mean over the pass, each batch being scored before its update.
         valid: The scores after the pass, if there are validation samples.
+        end: Where it ended.
     """
 
     number: int
     seconds: float
-    train_logloss: float
     valid: Scores | None
+    end: Mark
+
+    @property
+    def train_logloss(self) -> float:
+        """The mean over the pass, each batch being scored before its update."""
+        return self.end.loss / self.end.samples
 
 
 @dataclass
@@ -32,25 +50,20 @@ class Progress:
     """All that a run needs to go on, besides its model and optimizer. All ranks hold the same.
 
     Attributes:
-        shuffle: The state of the generator that draws the present epoch's order.
         epochs: Those that have ended.
+        marks: Points within those and the present one.
         steps: Steps made, in all epochs.
         samples: The samples of the present epoch that have been trained on.
         seconds: The time that those took.
         losses: Each rank's sum of the loss on those. Kept apart, they round alike after a resume.
     """
 
-    shuffle: dict[str, Any]
     epochs: list[Epoch] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
-
-    @classmethod
-    def at_start(cls, seed: int) -> Self:
-        """Returns the progress of a run that has made no step."""
-        return cls(dict(np.random.default_rng(seed).bit_generator.state))
 
     @property
     def best(self) -> Epoch:
@@ -71,18 +84,15 @@ class Progress:
         done = len(self.epochs)
         return done > 0 and (done >= config.epochs or done - self.best.number >= config.patience)
 
-    def order(self, samples: int) -> tuple[NDArray[np.int64], dict[str, Any]]:
-        """Returns the present epoch's order, and the next epoch's `shuffle`."""
-        random = np.random.default_rng()
-        random.bit_generator.state = self.shuffle
-        return random.permutation(samples), dict(random.bit_generator.state)
+    def mark(self, keys: int) -> Mark:
+        """Returns the present point."""
+        return Mark(self.steps, self.samples, sum(self.losses), keys)
 
-    def end_epoch(self, valid: Scores | None, next_shuffle: dict[str, Any]) -> Epoch:
+    def end_epoch(self, valid: Scores | None, keys: int) -> Epoch:
         """Returns the epoch whose steps have all been made, and starts the next."""
-        epoch = Epoch(len(self.epochs) + 1, self.seconds, sum(self.losses) / self.samples, valid)
-        self.epochs.append(epoch)
-        self.shuffle, self.samples, self.seconds, self.losses = next_shuffle, 0, 0.0, []
-        return epoch
+        self.epochs.append(Epoch(len(self.epochs) + 1, self.seconds, valid, self.mark(keys)))
+        self.samples, self.seconds, self.losses = 0, 0.0, []
+        return self.epochs[-1]
 
     def __str__(self) -> str:
         done = len(self.epochs)

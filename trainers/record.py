@@ -9,8 +9,9 @@ import heterps
 
 from .config import FIXED_IN_RUN, TrainConfig
 from .metrics import Scores
-from .progress import Epoch, Progress
-from .schema import Feature, Kind, Schema
+from .progress import Epoch, Mark, Progress
+from .reading.formats import Format
+from .reading.schema import Feature, Kind, Schema
 
 _VERSION = 1
 
@@ -51,6 +52,7 @@ class Record:
         fields = asdict(self)
         for feature in fields["schema"]["features"]:
             feature["kind"] = feature["kind"].value
+        fields["schema"]["format"] = self.schema.format.value
         return {"trainer": _VERSION, **fields}
 
 
@@ -67,14 +69,16 @@ def read_record(path: Path) -> Record:
     schema, progress = extra["schema"], extra["progress"]
     features = (Feature(**its | {"kind": Kind(its["kind"])}) for its in schema["features"])
     epochs = [
-        Epoch(**its | {"valid": its["valid"] and Scores(**its["valid"])})
+        Epoch(**its | {"valid": its["valid"] and Scores(**its["valid"]), "end": Mark(**its["end"])})
         for its in progress["epochs"]
     ]
     return Record(
         TrainConfig(**extra["config"]),
-        Schema(schema["label"], tuple(features)),
+        Schema(**schema | {"features": tuple(features), "format": Format(schema["format"])}),
         extra["checksums"],
         extra["parent"],
-        Progress(**progress | {"epochs": epochs}),
+        Progress(
+            **progress | {"epochs": epochs, "marks": [Mark(**its) for its in progress["marks"]]}
+        ),
         extra["serial"],
     )

@@ -1,7 +1,7 @@
 """The result of a training run."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from .tiers import Tier
 
@@ -16,16 +16,22 @@ class Report:
         ranks: The number of processes. Every count and score is over all of them.
         seed: The run's seed.
         synthetic: Whether the data was generated.
+        format: That of the first training file.
+        label: The label's column.
         features: Each feature's kind, by name.
+        unused: The columns that the model leaves out.
         rows: Rows in the training files.
         positives: Those of them whose label is 1.
         held_out_rows: Those of them that were used for validation instead of training.
         keys: Rows in the embedding tables.
+        batch_size: Samples in a step, over all ranks.
         epochs: Epochs that ran.
         best_epoch: The epoch that the scores come from.
-        samples_per_s: Samples trained on in a second, without reading and validation.
+        samples_per_s: Samples trained on in a second, with their reading; without the first pass,
+            which checks the files, and without validation and saving.
         best_possible_auc: For synthetic data, the test AUC of the true click probabilities.
         tiers: With budgets, the "device", the "host" and the "disk" at the end of the run.
+        table_bytes: This rank's tables' memory. It depends on how they grew, so it is not printed.
     """
 
     model: str
@@ -33,11 +39,15 @@ class Report:
     ranks: int
     seed: int
     synthetic: bool
+    format: str
+    label: str
     features: dict[str, str]
+    unused: list[str]
     rows: int
     positives: int
     held_out_rows: int
     keys: int
+    batch_size: int
     epochs: int
     best_epoch: int
     samples_per_s: float
@@ -47,10 +57,12 @@ class Report:
     test_logloss: float | None
     best_possible_auc: float | None = None
     tiers: dict[str, Tier] | None = None
+    table_bytes: int = field(default=0, compare=False)
 
     def to_json(self) -> str:
         """Returns one JSON object, on one line."""
-        return json.dumps(asdict(self), allow_nan=False)
+        printed = {name: value for name, value in asdict(self).items() if name != "table_bytes"}
+        return json.dumps(printed, allow_nan=False)
 
     def to_text(self) -> str:
         """Returns a few lines for a person to read."""

@@ -1,6 +1,6 @@
 """A whole run, from files or generated data to a report. All ranks make it together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,22 +9,25 @@ import torch
 
 import heterps
 
-from .checksum import checksum
 from .config import Request
-from .dataset import Dataset, read_dataset
 from .demo import generate_demo
 from .display import Display
+from .feeding.dataset import Dataset, Inputs, read_dataset
+from .feeding.log import Log
+from .feeding.parts import Place
 from .folder import Folder, check_writable, claim
+from .history import write_metrics
 from .keeper import FolderKeeper, Keeper, MemoryKeeper, ScratchKeeper
 from .lockstep import fitting_together, opening_together, reading_together
 from .lookout import Lookout, StoppedError
 from .loop import evaluate, fit
-from .models import ClickModel, build_model
+from .models import build_model
+from .models.base import ClickModel
 from .origin import Origin
+from .plot import draw
+from .reading.schema import Hints
 from .report import Report, describe_hardware
-from .schema import Hints
 from .scratch import reserve, temporary_folder
-from .share import Place
 from .tiers import measure_tiers
 
 
@@ -47,19 +50,13 @@ class _Job:
 
     @property
     def place(self) -> Place:
-        return Place(self.communicator.rank, self.communicator.world_size)
+        its = self.communicator
+        return Place(its.rank, its.world_size, len(its.topology.node_of(its.rank)))
 
 
-def run_files(
-    train: Sequence[Path],
-    valid: Path | None,
-    test: Path | None,
-    hints: Hints,
-    request: Request,
-    communicator: heterps.Communicator,
-) -> Report:
+def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicator) -> Report:
     """Trains on click logs."""
-    with _open(request, hints, communicator) as job:
+    with _open(request, inputs.hints, communicator) as job, ExitStack() as files:
         with (
             job.display.bar("reading"),
             job.lookout.nothing_to_lose(),
@@ -71,8 +68,15 @@ def run_files(
                 job.lookout.check()
 
             dataset = read_dataset(
-                train, valid, test, job.origin.schema or hints, place=job.place, on_block=on_block
+                inputs,
+                files,
+                schema=job.origin.schema,
+                seed=job.origin.config.seed,
+                most_kept=job.origin.config.shuffle_rows,
+                place=job.place,
+                on_block=on_block,
             )
+        _check_labels(dataset, communicator)
         return _run(dataset, job)
 
 
@@ -118,31 +122,46 @@ def _describe_saves(folder: Folder | None) -> str:
     return f"{saves} To go on, run the same command with --resume."
 
 
+def _check_labels(dataset: Dataset, communicator: heterps.Communicator) -> None:
+    """Each rank has checked that its own rows do not have both 0 and -1."""
+    for log in dataset.given.values():
+        own = torch.tensor([0 in log.negatives, -1 in log.negatives], dtype=torch.int64)
+        if communicator.all_reduce(own).all():
+            with reading_together(communicator):
+                if -1 in log.negatives:
+                    raise log.negatives[-1]
+
+
+def _checksum(log: Log, communicator: heterps.Communicator) -> int:
+    parts = communicator.all_gather(torch.tensor([log.checksum - 2**63])).flatten().tolist()
+    return int(sum(part + 2**63 for part in parts) % 2**64)
+
+
 def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
     folder, checksums = job.origin.folder, {}
     if folder is not None:
-        logs = {"training": dataset.train, "validation": dataset.valid}
-        checksums = {name: checksum(log, job.communicator) for name, log in logs.items() if log}
+        logs = {name: log for name, log in dataset.given.items() if name != "test"}
+        checksums = {name: _checksum(log, job.communicator) for name, log in logs.items()}
     with reading_together(job.communicator):
-        start = job.origin.start(dataset.schema, checksums)
+        start = job.origin.start(dataset.schema, checksums, dataset.samples)
     for note in start.notes:
         job.display.note(note)
     if job.scratch is not None:
         return ScratchKeeper(job.scratch, job.origin.config, start.source)
     if folder is None:
-        return MemoryKeeper(start.source)
+        return MemoryKeeper(job.origin.config, start.source)
     return FolderKeeper(folder, start.run, start.source, job.request.save_every, job.lookout)
 
 
 def _run(dataset: Dataset, job: _Job) -> Report:
     communicator, budgets = job.communicator, job.request.budgets
     keeper = _choose_keeper(dataset, job)
-    features, config = dataset.train.own.features, job.origin.config
+    schema, config = dataset.schema, job.origin.config
     if not budgets:
-        return _train(build_model(features, config, communicator), dataset, keeper, job)
+        return _train(build_model(schema, config, communicator), dataset, keeper, job)
     job.reservation.close()
     with opening_together(budgets, communicator):
-        model = build_model(features, config, communicator, budgets)
+        model = build_model(schema, config, communicator, budgets)
     # The disk's files go now: after an error, a launcher may kill this rank as it exits.
     with closing(model.embeddings.comm), fitting_together(budgets, communicator):
         return _train(model, dataset, keeper, job)
@@ -150,26 +169,24 @@ def _run(dataset: Dataset, job: _Job) -> Report:
 
 def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Report:
     communicator, display, config = job.communicator, job.display, job.origin.config
-    rows = dataset.train.total
-    positives = int(communicator.all_reduce(torch.tensor([dataset.train.own.positives])))
-    dataset = dataset.with_validation(config.seed)
-    train, valid = dataset.train, dataset.valid
+    rows, held_out = dataset.train.total, len(dataset.held_out)
+    positives = int(communicator.all_reduce(torch.tensor([dataset.train.positives])))
 
-    display.show_schema(dataset.schema, dataset.unused)
-    if train.total < rows:
-        display.note(f"No --valid file: holding out {rows - train.total:,} of {rows:,} rows.")
-    elif valid is None:
+    display.show_schema(dataset)
+    if held_out:
+        share = f"{held_out:,} of {rows:,} rows ({held_out / rows:.2%})"
+        display.note(f"No --valid file: holding out {share}, chosen by --seed {config.seed}.")
+    elif dataset.valid is None:
         display.note("No --valid file, and too few rows to hold out: there is no early stopping.")
     if positives in (0, rows):
         display.note("All training labels are the same, so the model cannot learn to rank.")
     hardware = describe_hardware(str(model.device), communicator.world_size)
-    display.note(f"Training {config.model} on {hardware}.")
+    display.note(f"Training {config.model} on {hardware}, in batches of {config.batch_size:,}.")
 
-    with display.bar("training", total=train.total):
+    with display.bar("training", total=dataset.samples):
         history = fit(
             model,
-            train,
-            valid,
+            dataset,
             config,
             keeper=keeper,
             lookout=job.lookout,
@@ -177,8 +194,12 @@ def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Re
             on_epoch=display.end_epoch,
         )
     best, test = history.best, None
-    if job.request.out is not None:
-        display.note(f"The model of epoch {best.number} is saved in {job.request.out}.")
+    if (out := job.request.out) is not None:
+        display.note(f"The model of epoch {best.number} is saved in {out}.")
+        if communicator.rank == 0:
+            write_metrics(out, history)  # A kill may have come between a save and its metrics.
+            if not draw(out, history):
+                display.note('For a picture of the run, install heterps with ".[plot]".')
     if dataset.test is not None:
         test = evaluate(model, dataset.test, on_batch=job.lookout.glance)
 
@@ -188,17 +209,24 @@ def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Re
         ranks=communicator.world_size,
         seed=config.seed,
         synthetic=False,
+        format=dataset.format,
+        label=dataset.schema.label,
         features={feature.name: feature.kind.value for feature in dataset.schema.features},
+        unused=list(dataset.unused),
         rows=rows,
         positives=positives,
-        held_out_rows=rows - train.total,
+        held_out_rows=held_out,
         keys=model.count_keys(),
+        batch_size=config.batch_size or 0,
         epochs=len(history.epochs),
         best_epoch=best.number,
-        samples_per_s=train.total * len(history.epochs) / sum(e.seconds for e in history.epochs),
+        samples_per_s=dataset.samples
+        * len(history.epochs)
+        / sum(e.seconds for e in history.epochs),
         valid_auc=best.valid.auc if best.valid else None,
         valid_logloss=best.valid.logloss if best.valid else None,
         test_auc=test.auc if test else None,
         test_logloss=test.logloss if test else None,
         tiers=measure_tiers(model) if model.budgets else None,
+        table_bytes=sum(its["bytes"] for its in model.embeddings.comm.stats()["tiers"].values()),
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .models import ClickModel
+from .models.base import ClickModel
 
 _COUNTS = ("rows", "bytes", "hits", "fetched")
 

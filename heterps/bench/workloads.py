@@ -10,13 +10,13 @@ from heterps import rules
 
 # MLPerf DLRM-DCNv2's tables, capped at 5,000,000 rows, and its bag lengths.
 # fmt: off
-_DLRM_ROWS = (
+DLRM_ROWS = (
     5000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 5000000, 3067956, 405282, 10,
     2209, 11938, 155, 4, 976, 14, 5000000, 5000000, 5000000, 590152, 12973, 108, 36,
 )
 _DLRM_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 # fmt: on
-_EXPONENT = 1.05
+EXPONENT = 1.05
 
 REFERENCE_GB_S = 4241
 """The copy bandwidth of an H200, for which the targets are stated."""
@@ -73,7 +73,7 @@ class Workload:
             rows = self.table_rows(feature % len(self.rows))
             share = torch.empty(self.batch * length, dtype=torch.float64, device=generator.device)
             share.uniform_(generator=generator)
-            power = 1 - _EXPONENT
+            power = 1 - EXPONENT
             skewed = (1 + share * ((len(rows) + 1) ** power - 1)) ** (1 / power) - 1
             rank = (share * len(rows) if self.uniform else skewed).long()
             parts.append(rows.start + rank.clamp_(0, len(rows) - 1))
@@ -89,10 +89,10 @@ _ONE_EACH = (1,) * 26
 
 GPU_WORKLOADS = (
     Workload("sequence", (1677721,) * 10, (1,) * 10, 104857, 128, 740, False, rule=rules.SGD()),
-    Workload("onehot16", _DLRM_ROWS, _ONE_EACH, 65536, 16, 390),
-    Workload("onehot128", _DLRM_ROWS, _ONE_EACH, 65536, 128, 990),
-    Workload("multihot", _DLRM_ROWS, _DLRM_BAGS, 8192, 128, 760),
-    Workload("small", _DLRM_ROWS, _ONE_EACH, 2048, 16, 110),
+    Workload("onehot16", DLRM_ROWS, _ONE_EACH, 65536, 16, 390),
+    Workload("onehot128", DLRM_ROWS, _ONE_EACH, 65536, 128, 990),
+    Workload("multihot", DLRM_ROWS, _DLRM_BAGS, 8192, 128, 760),
+    Workload("small", DLRM_ROWS, _ONE_EACH, 2048, 16, 110),
 )
 CPU_WORKLOADS = tuple(
     Workload(f"cpu{dim}", (1000000,), _ONE_EACH, 4096, dim, uniform=True) for dim in (16, 64)

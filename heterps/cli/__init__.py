@@ -8,6 +8,7 @@ import typer
 import heterps
 from heterps.cli import bench, checkpoint
 from heterps.cli.doctor import doctor
+from heterps.cli.predict import predict
 from heterps.cli.serve import serve
 from heterps.cli.train import train
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(predict)
 app.command()(serve)
 app.command()(checkpoint.inspect)
 app.command()(checkpoint.verify)

@@ -247,6 +247,42 @@ def serve(
 
 
 @app.command()
+def train(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(exists=True, file_okay=False, help="For the logs; else the temporary one."),
+    ] = None,
+    *,
+    rows: Annotated[int, typer.Option(min=10_000, help="In the larger log.")] = 20_000_000,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", help="parquet or text. The default is both.")
+    ] = None,
+    model: str = "dlrm",
+    hidden: Annotated[str | None, typer.Option(help="As for `heterps train`.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="The default is the trainer's.")] = None,
+    precision: Annotated[str, typer.Option(help="fp32 or bf16.")] = "fp32",
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time one epoch from file to updated weights, on generated rows in Criteo's form."""
+    from heterps.bench.train import contest
+    from heterps.bench.train.rows import NAMES
+    from heterps_trainers.config import TrainConfig
+
+    for name in formats or ():
+        if name not in NAMES:
+            raise ValueError(f"--format is {name!r}; it must be {' or '.join(NAMES)}")
+    config = TrainConfig(model, hidden=hidden, batch_size=batch_size, precision=precision)
+    config, chosen = config.for_samples(rows), resolve_device(device)
+    with tempfile.TemporaryDirectory(prefix="heterps-bench-", dir=folder) as logs:
+        results = contest.measure(
+            Path(logs), rows, [*dict.fromkeys(formats or NAMES)], config, chosen
+        )
+    about = {"device": device_name(chosen), "model": model, "precision": precision}
+    _report(about | {"batch_size": config.batch_size}, results, "Sizes are in MB.", as_json)
+
+
+@app.command()
 def allreduce(
     *,
     ranks: Annotated[

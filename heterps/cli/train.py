@@ -1,5 +1,6 @@
-"""`heterps train`: trains a click model on CSV or raw Criteo files."""
+"""`heterps train`: trains a click model on click logs."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
@@ -7,35 +8,52 @@ import typer
 from typer import Argument, Option
 
 import heterps
+from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
 from heterps.cli.options import DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
 from heterps.comm.job.launch import launched
-from heterps_trainers.config import Request, TrainConfig
+from heterps_trainers.config import MODEL_NAMES, Request, TrainConfig
 
 
 def train(
     context: typer.Context,
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="FILE", help="CSV with a header, or raw Criteo; plain or gzipped."),
+        Argument(metavar="FILE", help="Click logs: files, folders or patterns."),
     ] = None,
     *,
     valid: Annotated[
-        Path | None, Option(help="Rows for early stopping; else a tenth of the training rows.")
+        list[Path] | None, Option(help="Rows for early stopping; else some training rows.")
     ] = None,
-    test: Annotated[Path | None, Option(help="Rows on which the best epoch is scored.")] = None,
+    test: Annotated[
+        list[Path] | None, Option(help="Rows on which the best epoch is scored.")
+    ] = None,
     demo: Annotated[bool, Option("--demo", help="Train on a generated log, not files.")] = False,
-    label: Annotated[str, Option(metavar="COL", help="The column that holds 0 or 1.")] = "label",
+    format: FormatName = None,
+    columns: Columns = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    label: Annotated[
+        str | None, Option(metavar="COL", help="The column to predict; else it is guessed.")
+    ] = None,
+    positive_from: Annotated[
+        float | None, Option(metavar="N", help="A label of N or more is a click, as for ratings.")
+    ] = None,
     ids: Annotated[
         list[str] | None, Option("--id", metavar="COL", help="Read each cell of COL as one id.")
     ] = None,
     numbers: Annotated[
         list[str] | None, Option("--number", metavar="COL", help="Read COL as a quantity.")
     ] = None,
+    lists: Annotated[
+        list[str] | None,
+        Option("--list", metavar="COL", help="Read each cell of COL as several ids."),
+    ] = None,
     ignored: Annotated[
         list[str] | None, Option("--ignore", metavar="COL", help="Leave COL out of the model.")
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Save the run, and its best epoch, in DIR.")
+        Path | None,
+        Option(metavar="DIR", help="Save the run, its best epoch and its metrics in DIR."),
     ] = None,
     save_every: Annotated[
         int | None,
@@ -50,15 +68,23 @@ def train(
             metavar="CKPT", help="Start from the model, columns and settings of an earlier run."
         ),
     ] = None,
-    model: Annotated[str, Option(help="The model to train.")] = TrainConfig.model,
+    model: Annotated[str, Option(help=f"One of {', '.join(MODEL_NAMES)}.")] = TrainConfig.model,
     dim: Annotated[int, Option(help="Width of each embedding.")] = TrainConfig.dim,
+    hidden: Annotated[
+        str | None,
+        Option(metavar="N,N,...", help="Widths of the hidden layers; else the model's own."),
+    ] = TrainConfig.hidden,
     epochs: Annotated[int, Option(help="Most passes over the data.")] = TrainConfig.epochs,
     patience: Annotated[
         int, Option(help="Stop after this many epochs without a better validation AUC.")
     ] = TrainConfig.patience,
     batch_size: Annotated[
-        int, Option(help="Samples in a step, over all ranks.")
+        int | None,
+        Option(help="Samples in a step, over all ranks; else 512, or more for a large log."),
     ] = TrainConfig.batch_size,
+    shuffle_rows: Annotated[
+        int, Option(metavar="N", help="Consecutive rows that are held in memory and shuffled.")
+    ] = TrainConfig.shuffle_rows,
     lr: Annotated[float, Option(help="Adagrad's rate, for the embeddings.")] = TrainConfig.lr,
     dense_lr: Annotated[float, Option(help="Adam's rate, for the rest.")] = TrainConfig.dense_lr,
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = TrainConfig.seed,
@@ -74,6 +100,9 @@ def train(
     eviction: Annotated[
         str, Option(help="Which rows a full table drops: lru (the stalest) or lfu (the rarest).")
     ] = TrainConfig.eviction,
+    precision: Annotated[
+        str, Option(help="fp32, or bf16 to train the dense layers in mixed precision.")
+    ] = TrainConfig.precision,
     allreduce: Annotated[
         str, Option(help="On several ranks, what averages dense gradients: torch or custom.")
     ] = TrainConfig.allreduce,
@@ -89,32 +118,23 @@ def train(
     Ctrl-C save before leaving.
     """
     # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers.feeding.dataset import Inputs
     from heterps_trainers.learner import DivergedError
     from heterps_trainers.lockstep import InputError
     from heterps_trainers.lookout import StoppedError
+    from heterps_trainers.reading.formats import Options
+    from heterps_trainers.reading.schema import Hints
     from heterps_trainers.run import run_demo, run_files
-    from heterps_trainers.schema import Hints
 
-    config = TrainConfig(
-        model=model,
-        dim=dim,
-        epochs=epochs,
-        patience=patience,
-        batch_size=batch_size,
-        lr=lr,
-        dense_lr=dense_lr,
-        seed=seed,
-        allreduce=allreduce,
-        admit_after=admit_after,
-        ttl_steps=ttl_steps,
-        max_rows=max_rows,
-        eviction=eviction,
-    )
-    given = frozenset(name for name in ("label", *vars(config)) if _is_given(context, name))
+    settings = {field.name: context.params[field.name] for field in fields(TrainConfig)}
+    config = TrainConfig(**settings)
+    given = frozenset(name for name in settings if _is_given(context, name))
     budgets = budgets_of(device_memory, host_memory, disk)
     request = Request(config, given, out, save_every, resume, init, budgets)
-    hints = Hints(label, tuple(ids or ()), tuple(numbers or ()), tuple(ignored or ()))
-    if demo and (files or valid or test or hints != Hints()):
+    hints = Hints(label, ids or (), numbers or (), lists or (), ignored or (), positive_from)
+    options = Options.parse(format, columns, decimal, encoding)
+    inputs = Inputs(files or (), valid or (), test or (), hints, options)
+    if demo and inputs != Inputs(()):
         raise ValueError("--demo generates its own data; give it no files or columns")
     if not demo and not files:
         raise ValueError("there is nothing to train on; give a FILE, or try --demo")
@@ -123,7 +143,7 @@ def train(
     with join(device=device) as communicator:
         try:
             if files:
-                report = run_files(files, valid, test, hints, request, communicator)
+                report = run_files(inputs, request, communicator)
             else:
                 report = run_demo(request, communicator)
             text, status = report.to_json() if as_json else report.to_text(), 0

@@ -8,9 +8,14 @@ import numpy as np
 import pytest
 import torch
 import typer
+from click_logs import real_data, write
+from train_runs import assert_same_run
 from typer.testing import CliRunner
 
 from heterps.cli.train import train
+from heterps_trainers.config import MODEL_NAMES, TrainConfig
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 app = typer.Typer()
 app.command()(train)
@@ -37,14 +42,6 @@ def write_log(path: Path, rows: int, header: str = "label,user,site") -> Path:
     cells = np.stack([labels, users, sites], axis=1)
     np.savetxt(path, cells, "%d,%d,site-%d", header=header, comments="")
     return path
-
-
-@pytest.fixture
-def data() -> Path:
-    folder = os.environ.get("HETERPS_TEST_DATA")
-    if not folder or not Path(folder).is_dir():
-        pytest.skip("HETERPS_TEST_DATA does not name a folder of real click logs")
-    return Path(folder)
 
 
 def test_the_report_counts_all_training_files(tmp_path: Path, device: str) -> None:
@@ -120,25 +117,85 @@ def test_a_bad_row_is_one_line_on_stderr(tmp_path: Path) -> None:
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("name", "suffix", "rows", "least_auc"),
-    [("movietweetings", "csv.gz", 80_000, 0.80), ("criteo", "tsv.gz", 19_881, 0.745)],
-)
-def test_defaults_learn_real_logs(
-    data: Path, device: str, name: str, suffix: str, rows: int, least_auc: float
+def test_the_schema_is_printed(tmp_path: Path) -> None:
+    rows = "".join(f"{n};{n % 5};u{n % 7};a^b;{n},5;x\n" for n in range(60))
+    (log := tmp_path / "log.csv").write_text("Row;Stars;User;Tags;Price;Note\n" + rows)
+    options = ["--label=stars", "--positive-from=4", "--ignore=note", "--epochs=1", "--json"]
+    result = CliRunner().invoke(app, [str(log), *options], catch_exceptions=False)
+    assert json.loads(result.stdout)["positives"] == 12
+    assert result.stderr.splitlines()[:7] == [
+        "format: csv",
+        "label: 'stars', from 4 up",
+        "ids: 'user'",
+        "lists: 'tags'",
+        "numbers: 'price'",
+        "unique to each row, so left out: 'row' (--id keeps one)",
+        "not in the model: 'note'",
+    ]
+
+
+def test_the_same_rows_as_csv_and_as_parquet_give_the_same_model(
+    tmp_path: Path, device: str
 ) -> None:
-    log, valid, test = (data / name / f"{part}.{suffix}" for part in ("train", "valid", "test"))
-    found = report(log, "--valid", valid, "--test", test, "--device", device)
+    random = np.random.default_rng(0)
+    users, prices = random.integers(0, 50, 1500), random.random(1500).round(2) * 10
+    tags = [[f"t{user % 3}", str(user)][: user % 3] for user in users]
+    table = {"Click": users % 2 == 1, "user": users, "price": prices, "tags": tags}
+    lines = (
+        f"{'|'.join(its)},{price},{user % 2},{user}\n"
+        for its, price, user in zip(tags, prices, users, strict=True)
+    )
+    for name, content in {
+        "text": "tags,price,click,user\n" + "".join(lines),
+        "parquet": table,
+    }.items():
+        options = ["--model=dlrm", "--epochs=2", "--shuffle-rows=600", "--device", device]
+        report(write(tmp_path, content, name), *options, "--out", tmp_path / f"from-{name}")
+    assert_same_run(tmp_path / "from-text", tmp_path / "from-parquet")
+
+
+REAL_LOGS = {
+    "movietweetings": ("csv.gz", 80_000, 0.808, 0.78),
+    "criteo": ("tsv.gz", 19_881, 0.755, 0.73),
+}
+
+
+def real_auc(name: str, *options: object) -> float:
+    suffix, rows, *_ = REAL_LOGS[name]
+    log, valid, test = (
+        real_data() / name / f"{part}.{suffix}" for part in ("train", "valid", "test")
+    )
+    found = report(log, "--valid", valid, "--test", test, *options)
     assert found["rows"] == rows
-    assert found["test_auc"] >= least_auc
+    return found["test_auc"]
+
+
+@pytest.mark.parametrize("name", REAL_LOGS)
+def test_defaults_learn_real_logs(device: str, name: str) -> None:
+    aucs = [real_auc(name, "--seed", seed, "--device", device) for seed in range(3)]
+    assert np.mean(aucs) >= REAL_LOGS[name][2]
+
+
+@pytest.mark.parametrize("model", [its for its in MODEL_NAMES if its != TrainConfig.model])
+@pytest.mark.parametrize("name", REAL_LOGS)
+def test_every_model_learns_real_logs(device: str, name: str, model: str) -> None:
+    assert real_auc(name, "--model", model, "--device", device) > REAL_LOGS[name][3]
 
 
 @pytest.mark.parametrize(
-    ("name", "label", "counts"),
-    [("deepctr_criteo", "label", (200, 49)), ("taobao_click_sequence", "clk", (100, 4))],
+    ("name", "format", "counts"),
+    [
+        ("deepctr_criteo.csv.gz", "criteo", (200, 49)),
+        ("taobao_click_sequence.csv.gz", "csv", (100, 4)),
+        ("taobao_encoded.parquet", "parquet", (100, 4)),
+        ("criteo_train.libffm.gz", "libffm", (200, 48)),
+        ("agaricus_test.libsvm.gz", "libsvm", (1611, 776)),
+        ("paddle_criteo_slot_value.txt.gz", "slot:value", (80, 23)),
+        ("paddle_feasign_slot.txt.gz", "key:slot", (10, 4)),
+    ],
 )
-def test_logs_from_other_projects_train(
-    data: Path, device: str, name: str, label: str, counts: tuple[int, int]
+def test_logs_from_other_projects_train_with_no_flag(
+    device: str, name: str, format: str, counts: tuple[int, int]
 ) -> None:
-    found = report(data / "formats" / f"{name}.csv.gz", "--label", label, "--device", device)
-    assert (found["rows"], found["positives"]) == counts
+    found = report(real_data() / "formats" / name, "--device", device)
+    assert (found["format"], found["rows"], found["positives"]) == (format, *counts)

@@ -83,7 +83,7 @@ def test_new_files_are_read_as_the_first_were(tmp_path: Path) -> None:
 def test_what_does_not_fit_the_model_is_refused(monday: Path, log: Path, tmp_path: Path) -> None:
     for options, message in [
         (["--dim", 16], "trained with --dim 4, and cannot go on with --dim 16"),
-        (["--model", "other"], "trained with --model deepfm"),
+        (["--model", "fm"], "trained with --model deepfm"),
         (["--label", "user"], "whose label is 'label'"),
         (["--id", "tags"], "reads that column as lists"),
         (["--number", "user"], "reads that column as ids"),

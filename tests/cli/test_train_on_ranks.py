@@ -1,20 +1,24 @@
 import json
-import os
 import subprocess
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import numpy as np
 import pytest
 import torch
+from click_logs import real_data
 from typer import Typer
 from typer.testing import CliRunner
 
 import heterps
 from heterps.cli.train import train
-from heterps_trainers.config import Request, TrainConfig
-from heterps_trainers.run import run_demo
+from heterps_trainers.config import MODEL_NAMES, Request, TrainConfig
+from heterps_trainers.feeding.dataset import Inputs
+from heterps_trainers.lockstep import InputError
+from heterps_trainers.run import run_demo, run_files
 
 COUNTS = ("features", "rows", "positives", "held_out_rows", "keys", "epochs", "best_epoch")
 SCORES = ("valid_auc", "valid_logloss", "test_auc", "test_logloss")
@@ -87,6 +91,31 @@ def test_the_custom_allreduce_runs_only_if_asked_for(job) -> None:
         assert bool(calls) == (config.allreduce == "custom")
 
 
+def _learn_each_model(job, log: Path) -> list[tuple[float, float]]:
+    scores = []
+    for name in MODEL_NAMES:
+        request = Request(TrainConfig(name, epochs=2, batch_size=128, shuffle_rows=300))
+        found = run_files(Inputs([log]), request, job.communicator)
+        scores.append((found.valid_auc, found.valid_logloss))
+    return scores
+
+
+@jobs.with_jobs(layouts=["1x3"], routes=["direct"], launchers=["torchrun"])
+def test_every_model_learns_a_streamed_log_as_on_one_rank(job, tmp_path: Path) -> None:
+    log = write_log(tmp_path / "log.csv", 1300)
+    one = SimpleNamespace(communicator=heterps.Communicator(device="cpu"))
+    found = job.run(_learn_each_model, log=log)[0]
+    np.testing.assert_allclose(found, _learn_each_model(one, log), atol=1e-3)
+
+
+@jobs.on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_ranks_notice_labels_of_three_kinds_that_none_sees_alone(job) -> None:
+    with tempfile.NamedTemporaryFile("w") as log:
+        print("label,a\n0,x\n-1,y\n1,z", file=log, flush=True)
+        with pytest.raises(InputError, match="line 3: column 'label' holds -1, and elsewhere 0"):
+            run_files(Inputs([Path(log.name)]), Request(), job.communicator)
+
+
 def test_an_unknown_allreduce_is_named() -> None:
     with pytest.raises(ValueError, match="allreduce is 'ring'; it must be 'torch' or 'custom'"):
         alone("--demo", "--allreduce", "ring")
@@ -109,19 +138,15 @@ def test_a_bad_row_on_one_rank_is_reported_once(tmp_path: Path, launcher: str) -
     log.write_text("label,user\n1,a\n4,b\n0,c\n")
     result = launch(launcher, 2, log, "--device", "cpu")
     assert (result.returncode, result.stdout) == (1, "")
-    problem = "column 'label' holds '4', but a label must be 0 or 1 (or false or true)"
-    said = [line for line in result.stderr.splitlines() if "heterps: " in line]
-    assert said == [f"heterps: {log}, line 3: {problem}"]
+    (said,) = (line for line in result.stderr.splitlines() if "heterps: " in line)
+    assert said.startswith(f"heterps: {log}, line 3: column 'label' holds '4', but a label must")
     # torchrun prints a traceback of its own whenever a rank fails.
     assert result.stderr.count("Traceback") <= (launcher == "torchrun")
 
 
 def test_two_ranks_learn_a_real_log_as_one_does(device: str) -> None:
-    folder = os.environ.get("HETERPS_TEST_DATA")
-    if not folder or not Path(folder).is_dir():
-        pytest.skip("HETERPS_TEST_DATA does not name a folder of real click logs")
     log, valid, test = (
-        Path(folder, "movietweetings", f"{part}.csv.gz") for part in ("train", "valid", "test")
+        Path(real_data(), "movietweetings", f"{part}.csv.gz") for part in ("train", "valid", "test")
     )
     arguments = [log, "--valid", valid, "--test", test, "--device", device]
     assert assert_same_as_alone("torchrun", 2, *arguments, within=0.005)["test_auc"] >= 0.80

@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from click_logs import survey
 from train_runs import (
     OPTIONS,
     assert_same_run,
@@ -18,7 +19,6 @@ from train_runs import (
 
 import heterps
 from heterps_trainers import keeper
-from heterps_trainers.dataset import read_dataset
 from heterps_trainers.folder import Folder, claim
 from heterps_trainers.loop import evaluate
 from heterps_trainers.record import read_record
@@ -46,11 +46,12 @@ def files_in(folder: Path) -> dict[Path, bytes]:
 
 
 def test_the_folder_is_a_checkpoint_of_the_reported_model(log: Path, out: Path) -> None:
-    found = report(log, "--test", log, *OPTIONS, "--out", out)
-    assert found == report(log, "--test", log, *OPTIONS)
+    arguments = [log, "--test", log, *OPTIONS, "--lr=0.003"]
+    found = report(*arguments, "--out", out)
+    assert found == report(*arguments)
     assert 1 < found["best_epoch"] < found["epochs"]
     model, _ = load(out)
-    scores = evaluate(model, read_dataset([log]).train)
+    scores = evaluate(model, survey(log).train)
     assert (scores.auc, scores.logloss) == (found["test_auc"], found["test_logloss"])
     assert model.count_keys() == found["keys"]
 
@@ -63,8 +64,13 @@ def test_no_second_copy_is_left_if_the_last_epoch_is_the_best(log: Path, out: Pa
 
 @pytest.mark.parametrize(
     "bounds",
-    [[], ["--admit-after=2", "--ttl-steps=3", "--max-rows=200", "--eviction=lfu", "--epochs=3"]],
-    ids=["unbounded", "bounded"],
+    [
+        [],
+        ["--admit-after=2", "--ttl-steps=3", "--max-rows=200", "--eviction=lfu", "--epochs=3"],
+        ["--shuffle-rows=500", "--model=slot-dnn", "--epochs=3"],
+        ["--shuffle-rows=1", "--model=dlrm", "--precision=bf16", "--epochs=3"],
+    ],
+    ids=["unbounded", "bounded", "streamed", "mixed precision"],
 )
 def test_a_run_goes_on_to_the_bit_from_any_save(
     log: Path, out: Path, device: str, bounds: list[str]
@@ -168,6 +174,8 @@ def test_other_settings_are_refused(log: Path, out: Path) -> None:
     for option, saved, given in [
         ("--dim", "--dim 16", 8),
         ("--batch-size", "--batch-size 512", 8),
+        ("--shuffle-rows", "--shuffle-rows 262144", 8),
+        ("--hidden", "no --hidden", 8),
         ("--lr", "--lr 0.025", 0.5),
         ("--dense-lr", "--dense-lr 0.001", 0.5),
         ("--seed", "--seed 0", 1),

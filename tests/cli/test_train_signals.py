@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -6,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,8 +28,8 @@ import heterps
 from heterps_trainers import loop
 from heterps_trainers import run as runs
 from heterps_trainers.config import Request, TrainConfig
+from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.lookout import Lookout, StoppedError
-from heterps_trainers.schema import Hints
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 ENDLESS = ["--epochs=100000", "--patience=100000"]
@@ -208,10 +208,10 @@ def train_on_ranks(job, log: Path, out: Path, signal_in=None, **settings):
         signal_in_step(job.patch, *signal_in)
     request = Request(TrainConfig(**SETTINGS, **settings), out=out, save_every=4, resume=True)
     try:
-        found = runs.run_files([log], None, log, Hints(), request, job.communicator)
+        found = runs.run_files(Inputs([log], test=[log]), request, job.communicator)
     except StoppedError as stop:
         return stop.signal
-    return asdict(found) | {"samples_per_s": None}
+    return json.loads(found.to_json()) | {"samples_per_s": None}
 
 
 @on_three_ranks

@@ -23,8 +23,8 @@ from heterps.cli.sizes import parse_size
 from heterps_trainers import run as runs
 from heterps_trainers.budgets import Budgets
 from heterps_trainers.config import Request, TrainConfig
+from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.lockstep import InputError
-from heterps_trainers.schema import Hints
 
 # Of some 470 rows of 520 bytes, a batch has up to 85. The second epoch is worse than the first.
 SETTINGS = {"batch_size": 60, "lr": 0.2, "dense_lr": 0.01, "dim": 64, "epochs": 3, "patience": 1}
@@ -59,7 +59,7 @@ def fill_the_disk(patch: pytest.MonkeyPatch) -> None:
 
 def train_on(job, log: Path, budgets: Budgets, out: Path | None = None):
     request = Request(TrainConfig(**SETTINGS), out=out, budgets=budgets)
-    return runs.run_files([log], None, log, Hints(), request, job.communicator)
+    return runs.run_files(Inputs([log], test=[log]), request, job.communicator)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_without_a_disk_the_best_epoch_is_in_the_systems_folder(
 
 def test_the_text_report_shows_the_tiers(log: Path) -> None:
     request = Request(TrainConfig(epochs=1), budgets=Budgets(10**7))
-    found = runs.run_files([log], None, None, Hints(), request, heterps.Communicator(device="cpu"))
+    found = runs.run_files(Inputs([log]), request, heterps.Communicator(device="cpu"))
     size = found.tiers["device"].bytes
     assert found.to_text().splitlines()[-3:] == [
         f"device tier    {found.keys} rows, {size:,} bytes, hit rate 100.0%",

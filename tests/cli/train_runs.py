@@ -74,9 +74,7 @@ def progress_in(folder):
 def load(path):
     """A checkpoint's model and optimizer."""
     record = read_record(path)
-    model = build_model(
-        record.schema.columns[1:], record.config, heterps.Communicator(device="cpu")
-    )
+    model = build_model(record.schema, record.config, heterps.Communicator(device="cpu"))
     optimizer = heterps.Optimizer(model, dense=torch.optim.Adam(model.parameters()))
     heterps.load(path, model, optimizer)
     return model, optimizer

@@ -1,0 +1,99 @@
+// The key of an id, and of a number's bucket. Trained models depend on these: they never change.
+#pragma once
+
+#include <array>
+#include <cfloat>
+
+#include "column.h"
+
+namespace heterps::reader {
+
+enum CharacterClass : u8 { kWordCharacter = 1, kUsualSeparator = 2 };
+
+constexpr auto kCharacterClasses = [] {
+  std::array<u8, 256> classes{};
+  for (int c = 'a'; c <= 'z'; ++c) classes[c] = classes[c - 'a' + 'A'] = c == 'e' ? 0 : kWordCharacter;
+  classes['|'] = classes['^'] = kUsualSeparator;
+  return classes;
+}();
+
+// One pass gives the FNV-1a hash, and tells without a branch whether that is the key.
+struct Digest {
+  u64 hash = 0xcbf29ce484222325;
+  u8 classes = 0;
+
+  explicit Digest(Text text) {
+    for (u8 c : text) {
+      hash = (hash ^ c) * 0x100000001b3;
+      classes |= kCharacterClasses[c];
+    }
+  }
+};
+
+// If `strict`, what a spreadsheet has done to an id is a fault: its hash would part it from the id.
+inline i64 text_key(Text text, const Digest& digest, char decimal, bool strict) {
+  if (digest.classes & kWordCharacter) {
+    if (spells(text, "true")) return 1;
+    if (spells(text, "false")) return 0;
+    if (strict && text[0] == '#') {
+      for (Text error : {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}) {
+        if (text == error) throw Fault{"error cell", std::string(text)};
+      }
+    }
+    return digest.hash;
+  }
+  const Number number = read_number(text, decimal);
+  if (number.form == Number::kText || number.code) return digest.hash;
+  if (number.form == Number::kWhole && !number.grouped) return number.bits;
+  if (strict && number.form == Number::kRounded) throw Fault{"rounded id", std::string(text)};
+  if (strict && (number.form == Number::kAmbiguous || number.grouped || number.decimal == ',')) {
+    throw Fault{"formatted id", std::string(text)};
+  }
+  return digest.hash;
+}
+
+inline i64 stored_key(const Column& column, i64 item, bool strict) {
+  const Number number = column.number_of(item);
+  if (number.form == Number::kWhole) return number.bits;
+  if (strict && number.form == Number::kRounded) throw Fault{"rounded id", column.written(item)};
+  return Digest(column.written(item)).hash;
+}
+
+// So that a number has one value, whether it was stored as text, float64 or float32.
+inline float narrowed(double value) { return (float)std::clamp<double>(value, -FLT_MAX, FLT_MAX); }
+
+// Two buckets for each doubling. The key is the float64's sign, exponent and first bit of fraction,
+// so it needs neither statistics of the column nor a logarithm that platforms round differently.
+inline i64 bucket_key(float value) {
+  const double without_negative_zero = value + 0.0;
+  i64 bits;
+  memcpy(&bits, &without_negative_zero, sizeof bits);
+  return bits >> 51;
+}
+
+// A count of thousands would swamp every other feature.
+inline float damped(double weight) {
+  if (std::abs(weight) <= 1) return (float)weight;
+  return (float)std::copysign(1 + std::log(std::abs(weight)), weight);
+}
+
+struct Time {
+  int hour, weekday;  // Monday is 0.
+};
+
+// From YYMMDDHH, in this century.
+inline Time time_of(const Column& column, i64 item) {
+  const Number number = column.number_of(item);
+  const int hour = number.bits % 100, day = number.bits / 100 % 100;
+  const int month = number.bits / 10'000 % 100;
+  if (number.form != Number::kWhole || number.bits >= 100'000'000 || hour > 23 || day < 1 ||
+      day > 31 || month < 1 || month > 12) {
+    throw Fault{"bad hour", column.written(item)};
+  }
+  // Years start in March here, so that a leap day is the last of its year.
+  const int year = 2000 + number.bits / 1'000'000 - (month < 3), months = (month + 9) % 12;
+  const int days = year + year / 4 - year / 100 + year / 400 + (153 * months + 2) / 5 + day;
+  return {hour, (days + 1) % 7};
+}
+
+}  // namespace heterps::reader

@@ -1,0 +1,1 @@
+"""The trainer, from files to updated weights."""

@@ -1,0 +1,64 @@
+"""`heterps predict`: applies a trained click model to new files."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import heterps
+from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
+from heterps.cli.options import DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
+from heterps.comm.job.launch import launched
+
+
+def predict(
+    checkpoint: Annotated[Path, Argument(metavar="CKPT", help="The --out of `heterps train`.")],
+    files: Annotated[
+        list[Path],
+        Argument(metavar="FILE", help="Files, folders or patterns; labels may be absent."),
+    ],
+    *,
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", metavar="FILE", help="A .csv or .parquet file; else CSV is printed."),
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace --out even if it holds something else.")
+    ] = False,
+    format: FormatName = None,
+    columns: Columns = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    device: RankDevice = None,
+    device_memory: DeviceMemory = None,
+    host_memory: HostMemory = None,
+    disk: Disk = None,
+) -> None:
+    """Write each row's probability of a click, in the order of the rows."""
+    # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers import predictions
+    from heterps_trainers.predict import predict as apply_model
+    from heterps_trainers.reading.formats import Options
+
+    if launched():
+        raise ValueError(
+            "`heterps predict` runs as one process; start it without a launcher. For a large "
+            "model, give --host-memory or --disk"
+        )
+    options = Options.parse(format, columns, decimal, encoding)
+    budgets = budgets_of(device_memory, host_memory, disk)
+    if out is None or str(out) == "-":
+        target = predictions.to_stream(sys.stdout.buffer)
+    else:
+        target = predictions.to_file(out, force=force)
+    try:
+        with heterps.Communicator(device=device) as communicator, target as write:
+            notes = apply_model(checkpoint, files, options, write, communicator, budgets)
+    except BrokenPipeError:  # As after `| head`. Python would flush standard output again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(141) from None
+    for note in notes:
+        typer.echo(note, err=True)

@@ -1,0 +1,112 @@
+"""Gathers a rank's part of each batch into pinned memory, and copies it to the device ahead."""
+
+import contextlib
+from collections.abc import Generator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import heterps
+
+from ..reading.schema import Schema
+from .threads import count_threads, in_order
+from .windows import Cut
+
+# A batch is gathered in less time than three steps take.
+_THREADS = 3
+_AHEAD = 6
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's part of a batch. It may be empty.
+
+    Attributes:
+        features: The bags of keys.
+        numbers: `[samples, numbers]`, NaN where one is missing.
+        labels: `[samples]`, 0 or 1.
+        is_own: For each sample of all ranks, whether it is here.
+    """
+
+    features: heterps.SparseBatch
+    numbers: torch.Tensor
+    labels: torch.Tensor
+    is_own: NDArray[np.bool_]
+
+    @property
+    def total(self) -> int:
+        """The number of samples on all ranks."""
+        return len(self.is_own)
+
+
+class _Packed(NamedTuple):
+    """A batch's tensors end to end, so that one copy moves them all.
+
+    Attributes:
+        words: int32. The keys come first, since they alone need 8-byte alignment.
+        sizes: The words of the keys, the lengths, the labels, the numbers and the weights.
+    """
+
+    words: torch.Tensor
+    sizes: list[int]
+    is_own: NDArray[np.bool_]
+
+
+def load(cuts: Generator[Cut], schema: Schema, device: torch.device) -> Generator[Batch]:
+    """Yields the batches, ready for the current stream. Close the generator to end its threads."""
+    is_gpu = device.type == "cuda"
+    side = torch.cuda.Stream(device) if is_gpu else None
+
+    def gather(cut: Cut) -> _Packed:
+        # A new thread would pin memory through the first GPU, whichever is this rank's.
+        with torch.cuda.device(device) if is_gpu else contextlib.nullcontext():
+            return _gather(cut, schema, pinned=is_gpu)
+
+    threads = min(_THREADS, count_threads()) if is_gpu else 1
+    with contextlib.closing(in_order(gather, cuts, threads=threads, ahead=_AHEAD)) as gathered:
+        for words, sizes, is_own in gathered:
+            if side is not None:
+                # The host is ahead of the device, so this copy runs beside the step before.
+                current = torch.cuda.current_stream(device)
+                with torch.cuda.stream(side):
+                    words = words.to(device, non_blocking=True)
+                current.wait_stream(side)
+                words.record_stream(current)
+            yield _unpack(_Packed(words, sizes, is_own), schema)
+
+
+def empty_batch(schema: Schema, device: torch.device) -> Batch:
+    """Returns a batch with no samples on any rank."""
+    words = torch.empty(0, dtype=torch.int32, device=device)
+    return _unpack(_Packed(words, [0] * 5, np.empty(0, np.bool_)), schema)
+
+
+def _gather(cut: Cut, schema: Schema, pinned: bool) -> _Packed:
+    is_own = cut.positions >= 0
+    positions, made = cut.positions[is_own], []
+
+    def allocate(keys: int) -> tuple[NDArray[Any] | None, ...]:
+        sizes = [len(positions) * each for each in (len(schema.features), 1, schema.numbers)]
+        sizes = [2 * keys, *sizes, keys * schema.is_weighted]
+        words = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=pinned)
+        made.append(_Packed(words, sizes, is_own))
+        array, ends = words.numpy(), [*accumulate(sizes)]
+        ids, lengths, *floats = (array[end - n : end] for n, end in zip(sizes, ends, strict=True))
+        labels, numbers, weights = (its.view(np.float32) for its in floats)
+        return labels, numbers, weights if schema.is_weighted else None, lengths, ids.view(np.int64)
+
+    cut.pile.gather(positions, allocate)
+    return made[0]
+
+
+def _unpack(packed: _Packed, schema: Schema) -> Batch:
+    keys, lengths, *floats = packed.words.split_with_sizes(packed.sizes)
+    labels, numbers, weights = (its.view(torch.float32) for its in floats)
+    features = heterps.SparseBatch(
+        schema.names, keys.view(torch.int64), lengths, weights if schema.is_weighted else None
+    )
+    return Batch(features, numbers.view(len(labels), schema.numbers), labels, packed.is_own)

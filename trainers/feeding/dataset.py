@@ -1,0 +1,111 @@
+"""Gathers the logs of a run: for training, for early stopping and for the final test."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..reading.blocks import Series
+from ..reading.files import find_paths, open_files
+from ..reading.formats import Options
+from ..reading.infer import infer_schema
+from ..reading.schema import Hints, Schema
+from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
+from .log import Log, survey
+from .parts import ALONE, Place, Source
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the user says about the data. A path may be a file, a folder or a pattern."""
+
+    train: Sequence[Path]
+    valid: Sequence[Path] = ()
+    test: Sequence[Path] = ()
+    hints: Hints = field(default_factory=Hints)
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One rank's view of logs that are read by the same schema.
+
+    Attributes:
+        held_out: The rows of `train` that are `valid`, and are not trained on.
+        format: That of the first training file.
+        unused: The columns of the training files that the schema leaves out.
+        notes: What the user should know of how the files were read.
+    """
+
+    schema: Schema
+    train: Log
+    valid: Log | None = None
+    test: Log | None = None
+    held_out: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    format: str = "generated"
+    unused: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def samples(self) -> int:
+        """The number that an epoch trains on."""
+        return self.train.total - len(self.held_out)
+
+    @property
+    def given(self) -> dict[str, Log]:
+        """The logs that are not made from another, by their use."""
+        valid = None if len(self.held_out) else self.valid
+        logs = {"training": self.train, "validation": valid, "test": self.test}
+        return {name: log for name, log in logs.items() if log is not None}
+
+
+def read_dataset(
+    inputs: Inputs,
+    stack: ExitStack,
+    *,
+    schema: Schema | None = None,
+    seed: int,
+    most_kept: int,
+    place: Place = ALONE,
+    on_block: Callable[[int], None] = lambda checksum: None,
+) -> Dataset:
+    """Surveys the files. Without a `schema`, one is inferred from the first training rows.
+
+    The dataset can be read until `stack` is closed.
+    """
+    if not inputs.train:
+        raise ValueError("there is no training file; give at least one")
+    # A mistyped path is reported now, not after the training files have been read.
+    paths = [
+        find_paths(given, allow_pipes=place.world_size == 1)
+        for given in (inputs.train, inputs.valid, inputs.test)
+    ]
+    files, *others = (open_files(its, stack) for its in paths)
+    series = Series(files, (schema or inputs.hints).guide(inputs.options))
+    schema = schema or infer_schema(series, inputs.hints, inputs.options.columns)
+
+    holdout = None if inputs.valid else Holdout(seed)
+    train = survey(Source(series, schema, place), most_kept, holdout, on_block)
+    all_series = [series, *(Series(its, schema.guide(inputs.options)) for its in others)]
+    valid, test = (
+        survey(Source(its, schema, place), most_kept, on_block=on_block) if its.files else None
+        for its in all_series[1:]
+    )
+    held_out = np.empty(0, np.int64)
+    if holdout is not None and train.total >= MIN_ROWS_TO_HOLD_OUT:
+        held_out, part = holdout.finish()
+        valid = Log([part], len(held_out))
+    named = {name for _, reader in series.readers() for name in reader.names or ()}
+    return Dataset(
+        schema,
+        train,
+        valid,
+        test,
+        held_out,
+        format=series.first()[1].format.value,
+        unused=tuple(sorted((train.columns | named) - {schema.label, *schema.inputs})),
+        notes=tuple(dict.fromkeys(note for its in all_series for note in its.notes)),
+    )

@@ -1,0 +1,100 @@
+"""A rank's share of a log's rows, parsed on several threads. Nothing here talks to another rank."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..reading.blocks import Series
+from ..reading.cells import Block
+from ..reading.encode import check_shares_slots, encode
+from ..reading.errors import DataError
+from ..reading.samples import Samples
+from ..reading.schema import Schema
+from .threads import count_threads, in_order
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A rank among `world_size`. It holds row n, counted from 0, if n % world_size == rank."""
+
+    rank: int = 0
+    world_size: int = 1
+    ranks_on_node: int = 1
+
+    def among(self, first: int) -> slice:
+        """Returns which are this rank's, of rows that are numbered from `first` on."""
+        return slice((self.rank - first) % self.world_size, None, self.world_size)
+
+
+ALONE = Place()
+
+
+class Part(NamedTuple):
+    """This rank's samples among some rows of a log.
+
+    Attributes:
+        numbers: Each sample's row in the log, ascending.
+        stop: All of the log's rows before this one are in this part or an earlier, on some rank.
+    """
+
+    samples: Samples
+    numbers: NDArray[np.int64]
+    stop: int
+
+
+class Parsed(NamedTuple):
+    """A block's part, and what else its parsing has found.
+
+    Attributes:
+        negatives: As in `Encoded`.
+        columns: Those that this rank's rows have.
+    """
+
+    block: Block
+    part: Part
+    negatives: dict[int, DataError]
+    columns: set[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files, and how one rank makes samples of them."""
+
+    series: Series
+    schema: Schema
+    place: Place = ALONE
+    labelled: bool = True
+
+    def parts(self, start: int = 0) -> Generator[Part]:
+        """Yields those that hold the rows from `start` on."""
+        return self.read(lambda parsed: parsed.part, start)
+
+    def read(self, finish: Callable[[Parsed], T], start: int = 0) -> Generator[T]:
+        """As `parts`, but with `finish` applied to each block on the thread that parsed it."""
+
+        def work(item: tuple[int, Block]) -> T:
+            first, block = item
+            rows, stop = self.place.among(first), first + len(block)
+            cells = block.parse(rows)
+            if not first:
+                check_shares_slots(cells, self.schema)
+            samples, negatives = encode(cells, self.schema, labelled=self.labelled)
+            part = Part(samples, np.arange(first, stop)[rows].copy(), stop)
+            return finish(Parsed(block, part, negatives, set(cells.columns)))
+
+        threads = count_threads(self.place.ranks_on_node)
+        return in_order(work, self._blocks(start), threads=threads, ahead=threads + 1)
+
+    def _blocks(self, start: int) -> Generator[tuple[int, Block]]:
+        columns, first = [self.schema.label] * self.labelled + [*self.schema.inputs], 0
+        with closing(self.series.blocks(columns, columns)) as blocks:
+            for block in blocks:
+                if first + len(block) > start:
+                    yield first, block
+                first += len(block)

@@ -1,0 +1,65 @@
+"""Runs a stage of the pipeline ahead of its consumer."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+# One thread reads a file, and cannot keep more than these busy.
+_MOST_THREADS = 12
+
+
+def count_threads(ranks_on_node: int = 1) -> int:
+    """Returns how many threads of a rank parse rows."""
+    return max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // ranks_on_node))
+
+
+def in_order(
+    work: Callable[[A], B], items: Generator[A], *, threads: int, ahead: int
+) -> Generator[B]:
+    """Yields `work(item)` for each item, and keeps at most `ahead` more ready or under way.
+
+    Another thread draws the items. An error is raised at its place in the order. Close the
+    generator to end the threads.
+    """
+    results: queue.SimpleQueue[Future[B] | None] = queue.SimpleQueue()
+    room: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Unlike a lock, no signal can break it.
+    stopping = threading.Event()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="heterps-feeding")
+
+    def draw() -> None:
+        try:
+            with closing(items):
+                while room.get() and not stopping.is_set():
+                    results.put(pool.submit(work, next(items)))
+        except StopIteration:
+            results.put(None)
+        except BaseException as error:
+            failed: Future[B] = Future()
+            failed.set_exception(error)
+            results.put(failed)
+
+    def take() -> Future[B] | None:
+        if (future := results.get()) is not None:
+            future.exception()
+            room.put(True)
+        return future
+
+    for _ in range(ahead):
+        room.put(True)
+    drawer = threading.Thread(target=draw, name="heterps-drawing", daemon=True)
+    try:
+        drawer.start()
+        yield from map(Future.result, iter(take, None))  # No name here keeps a result alive.
+    finally:
+        stopping.set()
+        room.put(False)
+        if drawer.is_alive():
+            drawer.join()
+        pool.shutdown(cancel_futures=True)

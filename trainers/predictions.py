@@ -1,0 +1,108 @@
+"""Writes one column of probabilities, as CSV or Parquet."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+COLUMN = "probability"
+_SCHEMA = pa.schema([pa.field(COLUMN, pa.float32(), nullable=False)])
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+_GROUP_ROWS = 1 << 20
+
+Write = Callable[[NDArray[np.float32]], None]
+
+
+@contextmanager
+def to_stream(stream: IO[bytes]) -> Iterator[Write]:
+    """Gives a function that writes CSV. Nothing is written for a run that fails at its start."""
+    header, options = f"{COLUMN}\n".encode(), pyarrow.csv.WriteOptions(include_header=False)
+
+    def write(values: NDArray[np.float32]) -> None:
+        nonlocal header
+        pyarrow.csv.write_csv(pa.table([values], _SCHEMA), text := pa.BufferOutputStream(), options)
+        stream.write(header + text.getvalue().to_pybytes())
+        header = b""
+
+    yield write
+    stream.write(header)
+    stream.flush()
+
+
+@contextmanager
+def to_file(path: Path, *, force: bool) -> Iterator[Write]:
+    """As `to_stream`, in the form that the name asks for. The file appears whole, or not at all."""
+    if path.is_dir():
+        raise ValueError(f"--out {path} is a folder; give a file, such as predictions.csv")
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+        with path.open("wb") as stream, _writer(path, stream) as write:
+            yield write
+        return
+    if path.exists() and not force and not _holds_predictions(path):
+        raise ValueError(f"{path} exists and holds no predictions; give another --out, or --force")
+    target = path.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent)
+    except OSError as error:
+        raise ValueError(f"cannot write {path} ({error}); give another --out") from error
+    with folder:
+        draft = Path(folder.name, target.name)
+        with draft.open("wb") as stream, _writer(path, stream) as write:
+            yield write
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+
+
+@contextmanager
+def _writer(path: Path, stream: IO[bytes]) -> Iterator[Write]:
+    suffix = path.suffix.lower()
+    if suffix in _PARQUET_SUFFIXES:
+        with _to_parquet(stream) as write:
+            yield write
+    elif suffix in _COMPRESSIONS:
+        with (
+            pa.CompressedOutputStream(stream, _COMPRESSIONS[suffix]) as packed,
+            to_stream(packed) as write,
+        ):
+            yield write
+    else:
+        with to_stream(stream) as write:
+            yield write
+
+
+@contextmanager
+def _to_parquet(stream: IO[bytes]) -> Iterator[Write]:
+    waiting: list[NDArray[np.float32]] = []
+    with pq.ParquetWriter(stream, _SCHEMA, use_dictionary=False) as writer:
+
+        def write_group() -> None:
+            writer.write_table(pa.table([pa.chunked_array(waiting, pa.float32())], _SCHEMA))
+            waiting.clear()
+
+        def write(values: NDArray[np.float32]) -> None:
+            if sum(map(len, waiting)) >= _GROUP_ROWS:
+                write_group()
+            waiting.append(values)
+
+        yield write
+        write_group()
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(OSError, pa.ArrowException):
+        if path.suffix.lower() in _PARQUET_SUFFIXES and path.stat().st_size:
+            return bool(pq.read_schema(path).names == [COLUMN])
+        with pa.input_stream(path) as stream:
+            return stream.read(len(COLUMN) + 1) in (b"", f"{COLUMN}\n".encode())
+    return False

@@ -1,0 +1,125 @@
+"""Reads CSV, TSV, and Criteo's and Avazu's logs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import _reader
+from .cells import Block, Cells, Column
+from .errors import DataError, quote
+from .files import File
+from .formats import AVAZU_COLUMNS, CRITEO_COUNTS, CRITEO_IDS, Format, Options
+from .header import Layout
+from .text import OPEN_QUOTE, Cutting, Records, read_records
+
+# Each file's first rows show its decimal mark.
+DECIMAL_ROWS = 5000
+
+
+class DelimitedReader:
+    """A `Reader` of a table in text."""
+
+    def __init__(self, file: File, layout: Layout, head: dict[int, str], options: Options) -> None:
+        self._file, self._layout, self._encoding = file, layout, options.encoding
+        self.names: tuple[str, ...] | None = tuple(filter(None, layout.names))
+        self.format, self.notes = _format_of(layout), []
+        if above := [text for line, text in head.items() if line < layout.line]:
+            more = f" and {len(above) - 1} more lines" if len(above) > 1 else ""
+            self.notes.append(
+                f"{file.path}: the table starts on line {layout.line}, so {quote(above[0])}{more} "
+                "above it is not read."
+            )
+        # Without a label, a row in which every value is missing is a row like any other.
+        is_unlabelled = options.label is not None and options.label not in layout.names
+        self._cutting = Cutting(layout.delimiter, keeps_empty=is_unlabelled)
+        self._decimals = dict.fromkeys(layout.names, options.decimal)
+        if not options.decimal:
+            with closing(self.blocks(None)) as blocks:
+                self._decimals = _find_decimals(_profile(blocks), layout.delimiter)
+
+    def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
+        first_line = self._layout.line + self._layout.has_header
+        with closing(read_records(self._file, self._encoding, self._cutting, first_line)) as blocks:
+            for records in blocks:
+                yield _Block(self._file.path, self._layout, self._decimals, records)
+
+
+@dataclass(frozen=True)
+class _Block:
+    path: Path
+    layout: Layout
+    decimals: dict[str, str]
+    records: Records
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def checksum(self) -> int:
+        return self.records.checksum()
+
+    def parse(self, rows: slice) -> Cells:
+        records, layout = self.records[rows], self.layout
+        width = len(layout.names)
+        try:
+            text, fields = _reader.split(records.data, records.spans, layout.delimiter, width)
+        except _reader.Fault as fault:
+            name, _, row, count = fault.args
+            ragged = (
+                f"found {count} fields, where {layout} has {width}; complete or remove the row, "
+                f"and put quotes around any cell that holds {layout.delimiter!r}"
+            )
+            problem = ragged if name == "ragged" else OPEN_QUOTE
+            raise DataError(self.path, int(records.lines[row]), problem) from None
+
+        cells = Cells(self.path, records.lines, {})
+        for place, name in enumerate(layout.names):
+            column = Column(fields[:, place], text, decimal=self.decimals.get(name, ""))
+            if name:
+                cells.columns[name] = column
+            # A first column without a name is the row number that pandas and R write.
+            elif place and (found := _reader.first_value(column, len(cells))):
+                problem = (
+                    f"field {place + 1} holds {quote(found[1])}, but {layout} is blank there; "
+                    "name the column"
+                )
+                raise cells.error(found[0], problem)
+        return cells
+
+
+def _format_of(layout: Layout) -> Format:
+    if {*layout.names} >= {*CRITEO_COUNTS, *CRITEO_IDS}:
+        return Format.CRITEO
+    if {*layout.names} >= {*AVAZU_COLUMNS} - {"id", "click"}:
+        return Format.AVAZU
+    return Format.TSV if layout.delimiter == "\t" else Format.CSV
+
+
+def _profile(blocks: Iterator[Block]) -> dict[str, Counter[str]]:
+    profiles: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    left = DECIMAL_ROWS
+    while left and (block := next(blocks, None)) is not None:
+        cells = block.parse(slice(left))
+        left -= len(cells)
+        for name in cells.columns:
+            profiles[name].update(cells.profile(name))
+    return profiles
+
+
+def _find_decimals(profiles: dict[str, Counter[str]], delimiter: str) -> dict[str, str]:
+    """A number such as 3,9 shows the mark of its column, and of those that show none."""
+    shown = {
+        name: "." * bool(its["points"]) + "," * bool(its["commas"])
+        for name, its in profiles.items()
+        if 2 * its["numbers"] > its["values"]
+    }
+    # Between commas, a quoted 1,2 is too likely a list to speak for other columns.
+    usual = {*"".join(shown.values())} - {delimiter}
+    decimals = {}
+    for name, its in profiles.items():
+        marks = shown.get(name) or "".join(usual)
+        # Where semicolons part the fields, 1.234 among whole numbers is probably one too.
+        is_doubtful = not marks and delimiter == ";" and 0 < its["fractions"] < its["numbers"]
+        decimals[name] = marks if len(marks) == 1 else "?" * is_doubtful
+    return decimals

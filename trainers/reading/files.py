@@ -1,0 +1,138 @@
+"""Finds the files that paths, folders and patterns name, and opens them as plain bytes."""
+
+import glob
+import io
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from .errors import DataError
+
+# Where a shell puts the pipe of <(command). A launcher does not pass it on to the ranks.
+_DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
+_COMPRESSIONS = {
+    rb"\x1f\x8b": "gzip",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",  # pzstd starts with a frame to skip.
+    rb"BZh[1-9]1AY&SY": "bz2",
+}
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip or zstd",
+}
+
+
+class File:
+    """A file that is read several times, and must not change meanwhile.
+
+    Attributes:
+        path: As the user knows it.
+        location: Where its bytes are. A pipe's are in a copy.
+    """
+
+    def __init__(self, path: Path, location: Path | None = None) -> None:
+        self.path, self.location = path, location or path
+        self._stamp = self._read_stamp()
+
+    def check_unchanged(self) -> None:
+        """Raises if the file's size or time is not what it was at first."""
+        if self._read_stamp() != self._stamp:
+            problem = "the file changed while it was in use; give a copy that nothing writes to"
+            raise DataError(self.path, None, problem)
+
+    def head(self) -> bytes:
+        """Returns the first bytes, as they are stored."""
+        with self.location.open("rb") as file:
+            return file.read(16)
+
+    @contextmanager
+    def unpacked(self) -> Iterator[io.RawIOBase]:
+        """Gives a stream of the bytes, decompressed."""
+        self.check_unchanged()
+        head = self.head()
+        for magic, advice in _OTHER_FORMATS.items():
+            if head.startswith(magic):
+                raise DataError(self.path, None, f"this is {advice}")
+        codec = next((name for magic, name in _COMPRESSIONS.items() if re.match(magic, head)), None)
+        with self.location.open("rb", buffering=0) as file:
+            try:
+                yield file if codec is None else pa.CompressedInputStream(file, codec)
+            except OSError as error:
+                problem = f"the file is damaged or cut short ({error})"
+                raise DataError(self.path, None, problem) from error
+        self.check_unchanged()
+
+    def _read_stamp(self) -> tuple[int, int]:
+        status = self.location.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+def find_paths(given: Sequence[Path], *, allow_pipes: bool = True) -> list[Path]:
+    """Returns the files in the order given. Those of a folder or pattern are in order of name."""
+    paths = [path for each in given for path in _expand(each)]
+    for path in paths:
+        if _is_stream(path) and not allow_pipes:
+            problem = (
+                "several ranks cannot read one pipe or stream; save it to a file, or use one rank"
+            )
+            raise DataError(path, None, problem)
+        if not path.exists():
+            raise DataError(path, None, "there is no such file")
+    return paths
+
+
+def open_files(paths: Sequence[Path], stack: ExitStack) -> list[File]:
+    """A pipe can be read only once, so it is copied to a temporary file that `stack` holds."""
+    return [File(path, _copy(path, stack) if _is_stream(path) else None) for path in paths]
+
+
+def _expand(path: Path) -> list[Path]:
+    if path.is_dir():
+        if not (files := _files_in(path)):
+            raise DataError(path, None, "the folder holds no files")
+        return files
+    if path.exists() or not re.search(r"[*?[]", str(path)):
+        return [path]
+    matches = map(Path, glob.glob(os.path.expanduser(path), recursive=True))
+    found = (_files_in(its) if its.is_dir() else [its] for its in matches if _is_data(its))
+    if not (files := sorted({file for each in found for file in each}, key=_natural_order)):
+        raise DataError(path, None, "no file matches this pattern")
+    return files
+
+
+def _files_in(folder: Path) -> list[Path]:
+    entries = sorted(filter(_is_data, folder.iterdir()), key=_natural_order)
+    return [file for its in entries for file in (_files_in(its) if its.is_dir() else [its])]
+
+
+def _is_data(path: Path) -> bool:
+    """Spark and Hadoop leave _SUCCESS and .crc files beside their parts."""
+    return not path.name.startswith((".", "_"))
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    """Puts day_2 before day_10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], str(path)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.parent in _DESCRIPTOR_FOLDERS or (path.exists() and not path.is_file())
+
+
+def _copy(path: Path, stack: ExitStack) -> Path:
+    with path.open("rb") as pipe:
+        try:
+            copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            with open(copy.fileno(), "wb", closefd=False) as writer:
+                shutil.copyfileobj(pipe, writer)
+        except OSError as error:
+            problem = f"cannot keep a copy of the pipe ({error}); give $TMPDIR a folder with room"
+            raise DataError(path, None, problem) from error
+    return Path(f"/proc/self/fd/{copy.fileno()}")  # It has no name, so a kill leaves nothing.

@@ -1,0 +1,174 @@
+"""Finds a table's delimiter, and its header among the titles and notes that may stand above it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import _reader
+from .errors import DataError, quote
+from .formats import (
+    AVAZU_COLUMNS,
+    CRITEO_COUNTS,
+    CRITEO_IDS,
+    LABEL_NAMES,
+    POSSIBLE_LABEL_NAMES,
+    RATING_NAMES,
+    Format,
+    Options,
+    column_name,
+)
+
+# Of two that fit equally, the first is less likely to stand inside a cell.
+_DELIMITERS = "\t;,|"
+_USUAL_NAMES = frozenset({*LABEL_NAMES, *POSSIBLE_LABEL_NAMES, *RATING_NAMES})
+_VALUE = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?|true|false|yes|no")
+_COUNT = re.compile(r"[+-]?[0-9.,]*")
+_HEX_ID = re.compile(r"[0-9a-f]{8}")
+
+_Rows = dict[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the fields of a file's rows are parted and named.
+
+    Attributes:
+        names: One for each field; "" where the header leaves it blank.
+        line: That of the header or, without one, of the first row.
+    """
+
+    delimiter: str
+    names: tuple[str, ...]
+    line: int
+    has_header: bool = True
+
+    def __str__(self) -> str:
+        return f"the header (line {self.line})" if self.has_header else "each row"
+
+
+class Head:
+    """A file's first lines, split at each possible delimiter."""
+
+    def __init__(self, path: Path, lines: dict[int, str], options: Options) -> None:
+        self._path, self._lines, self._options = path, lines, options
+        self._splits: dict[str, _Rows] = {
+            mark: {
+                number: list(map(column_name, _reader.split_line(line, mark)))
+                for number, line in lines.items()
+            }
+            for mark in ("\t" if options.format is Format.TSV else _DELIMITERS)
+        }
+
+    def named_layout(self) -> Layout | None:
+        """Returns that of the line with the most names that a header should have, if any has."""
+        found = max(self._named_lines(), key=lambda its: its[0], default=None)
+        return found and self._with_header(*found[1:])
+
+    def other_layout(self) -> Layout:
+        """Returns that of a file with no header, or with one of unknown names."""
+        mark = max(self._splits, key=lambda mark: _agreement(self._splits[mark]))
+        rows, width = self._splits[mark], _agreement(self._splits[mark])[1]
+        # A title has fewer fields than most lines. A row that is cut short is not a title.
+        line = next(
+            number for number, row in rows.items() if len(row) >= max(width - 1, min(width, 2))
+        )
+        if names := self._options.columns or self._usual_columns(rows[line]):
+            first = next(n for n, row in rows.items() if n == line or _VALUE.fullmatch(row[0]))
+            return Layout(mark, names, first, has_header=False)
+        if width < 2:
+            problem = (
+                "expected a header of two or more names separated by commas, tabs or semicolons, "
+                f"found {quote(self._lines[line])}; for another format, give --format"
+            )
+            raise DataError(self._path, line, problem)
+        # A row of groups' names is mostly blank. A first column of row numbers has no name.
+        used = {place for row in rows.values() for place, cell in enumerate(row) if cell}
+        for number, row in rows.items():
+            filled = [cell for cell in row if cell]
+            is_full = len(filled) >= max(2, min(len(used), width) - 1)
+            if any(map(_VALUE.fullmatch, filled)):
+                if is_full or _VALUE.fullmatch(row[0]):
+                    break
+            elif is_full:
+                return self._with_header(mark, number)
+        problem = (
+            f"expected a header, found {quote(self._lines[line])}; name the columns on the first "
+            "line or with --columns, or give --label if this is the header"
+        )
+        raise DataError(self._path, line, problem)
+
+    def _named_lines(self) -> Iterator[tuple[tuple[int, int], str, int]]:
+        expected = self._options.expected | {*self._options.columns}
+        for mark, rows in self._splits.items():
+            numbers = list(rows)
+            for place, (number, row) in enumerate(rows.items()):
+                below = [rows[later] for later in numbers[place + 1 : place + 4]]
+                # "click" can also be a cell of a column of events, but not above a number.
+                count = sum(
+                    name in expected
+                    or (name in _USUAL_NAMES and (not place or _is_above_value(field, below)))
+                    for field, name in enumerate(row)
+                )
+                is_row = place and any(map(_VALUE.fullmatch, set(row) - expected))
+                is_row_of_ids = any(map(_VALUE.fullmatch, expected & {*row})) and count < len(row)
+                fits_below = not below or any(len(its) > 1 for its in below)
+                is_wide = sum(map(bool, row)) > 1 and fits_below
+                if count and (is_wide or not place) and not (is_row or (place and is_row_of_ids)):
+                    yield (count * (1 + is_wide), -number), mark, number
+
+    def _usual_columns(self, row: list[str]) -> tuple[str, ...]:
+        """Criteo's or Avazu's, with or without the label, if the row is one of theirs."""
+        chosen = self._options.format
+        if chosen is Format.CRITEO or (chosen is not Format.AVAZU and _resembles_criteo(row)):
+            names, label = ("label", *CRITEO_COUNTS, *CRITEO_IDS), "label"
+        elif chosen is Format.AVAZU or _resembles_avazu(row):
+            names, label = AVAZU_COLUMNS, "click"
+        else:
+            return ()
+        # Of 40 fields, the last may be a trailing tab: then the ids start a field earlier.
+        is_early = len(row) > len(CRITEO_COUNTS) and _is_hex(row[len(CRITEO_COUNTS)])
+        if len(row) == len(names) - 1 or (label == "label" and is_early and not row[-1]):
+            return tuple(name for name in names if name != label)
+        return names
+
+    def _with_header(self, mark: str, line: int) -> Layout:
+        names = list(self._splits[mark][line])
+        while not names[-1]:
+            names.pop()
+        for name, count in Counter(names).items():
+            if name and count > 1:
+                problem = f"{quote(name)} appears {count} times; give each column its own name"
+                raise DataError(self._path, line, problem)
+        return Layout(mark, tuple(names), line)
+
+
+def _agreement(rows: _Rows) -> tuple[int, int]:
+    """Returns how many lines have the commonest number of fields above 1, and that number."""
+    widths = Counter(len(row) for row in rows.values() if len(row) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 1))
+
+
+def _is_above_value(field: int, below: list[list[str]]) -> bool:
+    return any(field < len(row) and _VALUE.fullmatch(row[field]) for row in below)
+
+
+def _is_hex(cell: str) -> bool:
+    return bool(_HEX_ID.fullmatch(cell)) and not cell.isdigit()
+
+
+def _resembles_criteo(row: list[str]) -> bool:
+    """The test is loose, so that a fault in the first row is reported as a fault in a row."""
+    leading, rest = row[: len(CRITEO_COUNTS)], row[len(CRITEO_COUNTS) :]
+    counts = sum(_COUNT.fullmatch(cell) is not None for cell in leading)
+    has_ids = any(map(_HEX_ID.fullmatch, rest)) or (len(rest) > 1 and not any(rest[1:]))
+    return counts > len(CRITEO_COUNTS) - 3 and has_ids and len(rest) >= len(CRITEO_IDS)
+
+
+def _resembles_avazu(row: list[str]) -> bool:
+    labels = len(row) - (len(AVAZU_COLUMNS) - 1)
+    if labels not in (0, 1):
+        return False
+    hour, ids = row[1 + labels], row[4 + labels : 13 + labels]
+    return len(hour) == 8 and hour.isdigit() and all(map(_HEX_ID.fullmatch, ids))
