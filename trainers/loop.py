@@ -4,21 +4,25 @@ All ranks call `fit` and `evaluate` together. They cut the whole log into the sa
 takes the samples that it holds, so that the number of ranks changes only the rounding.
 """
 
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from itertools import count
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+import heterps
+
 from .config import TrainConfig
-from .feeding.batches import load
+from .feeding.batches import Batch, load
 from .feeding.dataset import Dataset
 from .feeding.log import Log
 from .feeding.parts import Part
 from .feeding.windows import Order, cut
 from .keeper import Keeper, MemoryKeeper
 from .learner import DivergedError, Learner
+from .lockstep import InputError, reading_together
 from .lookout import Lookout, StoppedError
 from .metrics import Scores, Tally
 from .models.base import ClickModel
@@ -44,7 +48,7 @@ def fit(
     """Trains `model`, and leaves it as it was after its best epoch on the validation samples.
 
     Without those, all of `config.epochs` run and the last counts as the best. If `lookout` sees
-    a signal, `keeper` saves the run, and `StoppedError` is raised.
+    a signal, or a row cannot be read, `keeper` saves the run before the error is raised.
     """
     config = config.for_samples(dataset.samples)
     keeper, lookout = keeper or MemoryKeeper(config), lookout or Lookout(model.communicator)
@@ -64,7 +68,7 @@ def fit(
             with closing(
                 load(cut(dataset.train.parts, order), model.schema, model.device)
             ) as batches:
-                for batch in learner.timed(batches):
+                for batch in learner.timed(_in_step(batches, order, model.communicator)):
                     learner.step(batch)
                     if progress.steps % mark_every == 0 and progress.samples < dataset.samples:
                         learner.settle()
@@ -79,13 +83,26 @@ def fit(
             epoch = progress.end_epoch(scores, model.count_keys())
             keeper.end_epoch(learner)
             on_epoch(epoch)
-    except StoppedError:
+    except (StoppedError, InputError):
         keeper.save(learner)
         raise
 
     if not progress.is_at_best:
         keeper.restore_best(model)
     return progress
+
+
+def _in_step(
+    batches: Iterator[Batch], order: Order, communicator: heterps.Communicator
+) -> Iterator[Batch]:
+    """A bad row shows when its window's first batch is due. There, the ranks stop together."""
+    for done in count(order.start, order.batch_size):
+        is_first = done == order.start or done % order.window_size == 0
+        with reading_together(communicator) if is_first else nullcontext():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 def evaluate(model: ClickModel, log: Log, *, on_batch: Callable[[], None] = lambda: None) -> Scores:

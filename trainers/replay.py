@@ -97,8 +97,13 @@ def _tensors(batch: Batch) -> list[torch.Tensor]:
 
 
 def _fill(static: Batch, batch: Batch) -> None:
-    for target, source in zip(_tensors(static), _tensors(batch), strict=True):
-        target[: source.shape[0]].copy_(source)
+    """After each call into torch, this thread may wait for the readers to let go of the GIL."""
+    sources = _tensors(batch)
+    targets = [
+        target if target.shape == source.shape else target[: source.shape[0]]
+        for target, source in zip(_tensors(static), sources, strict=True)
+    ]
+    torch._foreach_copy_(targets, sources)
 
 
 def _balanced(static: Batch) -> Batch:

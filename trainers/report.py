@@ -27,8 +27,8 @@ class Report:
         batch_size: Samples in a step, over all ranks.
         epochs: Epochs that ran.
         best_epoch: The epoch that the scores come from.
-        samples_per_s: Samples trained on in a second, with their reading; without the first pass,
-            which checks the files, and without validation and saving.
+        samples_per_s: Samples trained on in a second, with their reading; without the files'
+            survey, validation and saving.
         best_possible_auc: For synthetic data, the test AUC of the true click probabilities.
         tiers: With budgets, the "device", the "host" and the "disk" at the end of the run.
         table_bytes: This rank's tables' memory. It depends on how they grew, so it is not printed.

@@ -18,7 +18,7 @@ from .feeding.parts import Place
 from .folder import Folder, check_writable, claim
 from .history import write_metrics
 from .keeper import FolderKeeper, Keeper, MemoryKeeper, ScratchKeeper
-from .lockstep import fitting_together, opening_together, reading_together
+from .lockstep import InputError, fitting_together, opening_together, reading_together
 from .lookout import Lookout, StoppedError
 from .loop import evaluate, fit
 from .models import build_model
@@ -110,6 +110,10 @@ def _open(request: Request, hints: Hints, communicator: heterps.Communicator) ->
             lookout.check()  # Else a script that runs day after day would go on to the next.
         except StoppedError as stop:
             raise StoppedError(stop.signal, _describe_saves(origin.folder)) from None
+        except InputError as error:
+            if not (origin.folder and origin.folder.is_changed):
+                raise
+            raise InputError(f"{error}. {_describe_saves(origin.folder)}") from None
 
 
 def _describe_saves(folder: Folder | None) -> str:

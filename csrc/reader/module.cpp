@@ -211,7 +211,8 @@ PYBIND11_MODULE(_reader, module) {
     });
   });
   module.def("checksum", [](py::handle given, const Array<i64>& numbers) {
-    const Samples samples = samples_of(given);
+    Samples samples = samples_of(given);
+    samples.count = std::min<i64>(samples.count, numbers.size());
     return unlocked([&] { return checksum(samples, numbers.data()); });
   });
 }

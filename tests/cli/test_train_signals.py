@@ -29,6 +29,7 @@ from heterps_trainers import loop
 from heterps_trainers import run as runs
 from heterps_trainers.config import Request, TrainConfig
 from heterps_trainers.feeding.dataset import Inputs
+from heterps_trainers.lockstep import InputError
 from heterps_trainers.lookout import Lookout, StoppedError
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -202,13 +203,15 @@ def assert_close(found: dict, expected: dict) -> None:
     assert found | apart == expected | apart
 
 
-def train_on_ranks(job, log: Path, out: Path, signal_in=None, **settings):
+def train_on_ranks(job, log: Path, out: Path, signal_in=None, test=None, **settings):
     """Returns the report, or the signal that stopped the run. Only the last rank gets that."""
     if signal_in and job.rank == job.size - 1:
         signal_in_step(job.patch, *signal_in)
     request = Request(TrainConfig(**SETTINGS, **settings), out=out, save_every=4, resume=True)
     try:
-        found = runs.run_files(Inputs([log], test=[log]), request, job.communicator)
+        found = runs.run_files(
+            Inputs([log], test=[log] if test is None else test), request, job.communicator
+        )
     except StoppedError as stop:
         return stop.signal
     return json.loads(found.to_json()) | {"samples_per_s": None}
@@ -221,6 +224,29 @@ def test_one_ranks_signal_stops_all_and_they_resume_to_the_bit(job, log: Path, o
         assert job.run(train_on_ranks, log=log, out=out, signal_in=(step, number)) == [number] * 3
         assert progress_in(out).steps >= step
     assert job.run(train_on_ranks, log=log, out=out) == expected
+    assert_same_run(out, out.with_name("whole"))
+
+
+def train_past_the_survey(job, log: Path, out: Path):
+    job.patch.setattr("heterps_trainers.feeding.dataset.CHECKED_ROWS", 1)
+    job.patch.setattr("heterps_trainers.reading.text.BLOCK_BYTES", 500)
+    try:
+        return train_on_ranks(job, log, out, shuffle_rows=250, epochs=2, test=[])
+    except InputError as error:
+        return str(error)
+
+
+@on_three_ranks
+def test_a_bad_row_within_an_epoch_stops_all_and_can_be_mended(job, log: Path, out: Path) -> None:
+    expected = job.run(train_past_the_survey, log=log, out=out.with_name("whole"))
+    lines = (good := log.read_text()).splitlines()
+    lines[1000] = lines[1000][:2] + "1.23E+18,5,a"
+    log.write_text("\n".join(lines))
+    (said,) = set(job.run(train_past_the_survey, log=log, out=out))
+    assert f"{log}, line 1001: column 'user' holds '1.23E+18'" in said
+    assert f"The run is saved in {out}, at step 3" in said
+    log.write_text(good)
+    assert job.run(train_past_the_survey, log=log, out=out) == expected
     assert_same_run(out, out.with_name("whole"))
 
 

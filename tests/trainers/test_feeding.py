@@ -12,12 +12,12 @@ from click_logs import batches, contents, criteo_row, survey, write
 
 from heterps_trainers.feeding import holdout, parts
 from heterps_trainers.feeding.dataset import Inputs, read_dataset
-from heterps_trainers.feeding.parts import Place, Source
-from heterps_trainers.feeding.threads import in_order
+from heterps_trainers.feeding.parts import Place
 from heterps_trainers.feeding.windows import Order, cut
 from heterps_trainers.reading import infer, text
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.schema import Hints
+from heterps_trainers.threads import in_order
 
 
 def numbered(folder, rows, name="log"):
@@ -120,6 +120,32 @@ def test_each_row_is_held_by_exactly_one_rank(tmp_path, form, world_size):
     assert sum(share.train.checksum for share in shares) % 2**64 == whole.train.checksum
 
 
+@pytest.mark.usefixtures("any_block_size")
+def test_a_long_log_is_counted_by_its_labels_and_has_one_checksum_in_any_form(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("heterps_trainers.feeding.dataset.CHECKED_ROWS", 5)
+
+    def summary(labels, values, world_size=1, parquet=False):
+        rows = "".join(map("{},{}\n".format, labels, values))
+        path = write(tmp_path, {"label": labels, "a": values} if parquet else "label,a\n" + rows)
+        places = [Place(rank, world_size) for rank in range(world_size)]
+        logs = [survey(path, most_kept=2, place=place).train for place in places]
+        return (
+            logs[0].total,
+            sum(its.positives for its in logs),
+            sum(its.checksum for its in logs) % 2**64,
+        )
+
+    labels, values = [0, 1, 0] * 3, [*range(9)]
+    expected = summary(labels, values)
+    assert expected[:2] == (9, 3)
+    assert expected == summary(labels, values, 2) == summary(labels, values, parquet=True)
+    assert expected == summary(labels, [0, 1, 2, 3, 4, 9, 9, 9, 9])
+    assert expected != summary(labels, [0, 1, 2, 3, 9, 5, 6, 7, 8])
+    assert expected != summary([*labels[:6], 0, 0, 1], values)
+
+
 def test_past_the_sample_only_its_own_rank_parses_a_row(tmp_path, monkeypatch):
     monkeypatch.setattr(infer, "SAMPLE_ROWS", 1)
     path = write(tmp_path, "label:1 a:x\nlabel:0 a:y\n\nlabel:1 a:z\nlabel:0 bad\n")
@@ -139,6 +165,12 @@ def test_the_held_out_rows_are_seeded_and_apart_from_the_rest(tmp_path, monkeypa
     assert (len(valid), len(trained)) == (held, dataset.samples)
     assert sorted(valid + trained) == [*range(3000)]
     assert 1000 < np.mean(valid) < 2000
+    early = with_ids(path, seed=1, most_kept=1)
+    assert ids(early, early.valid) == valid
+    resumed = with_ids(path, seed=1, most_kept=1)
+    assert ids(resumed, order=Order(64, 500, (1, 0), resumed.held_out, 1280)) == trained[1280:]
+    path.rename(path := tmp_path / "moved")  # The rows have been picked up on the way.
+    assert ids(resumed, resumed.valid) == valid
     assert valid != with_ids(path, seed=2).held_out.tolist()
     monkeypatch.setattr(text, "BLOCK_BYTES", 10**6)
     for rank in range(3):
@@ -150,8 +182,6 @@ def test_the_held_out_rows_are_seeded_and_apart_from_the_rest(tmp_path, monkeypa
 def test_the_order_depends_on_the_seed_alone_and_can_start_anywhere(tmp_path):
     path = numbered(tmp_path, range(1111))
     kept, streamed = with_ids(path), with_ids(path, most_kept=1110)
-    assert isinstance(streamed.train.source, Source)
-    assert not isinstance(kept.train.source, Source)
 
     def order(start=0, epoch=0):
         return Order(50, 220, (7, epoch), kept.held_out, start)

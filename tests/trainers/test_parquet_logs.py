@@ -3,6 +3,7 @@ import decimal
 import gzip
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click_logs import contents, kinds, numbers, read, survey, write
 
@@ -58,6 +59,14 @@ def test_a_list_of_fractions_is_that_many_numbers(tmp_path):
     longer = write(tmp_path, {"label": [1], "x": [[1.0, 2.0, 3.0]]}, "longer")
     with pytest.raises(DataError, match="longer, row 1: column 'x' holds '3', past the count"):
         survey(tmp_path / "log", longer)
+
+
+def test_columns_stay_side_by_side_across_row_groups(tmp_path):
+    rows = range(23)
+    table = {"label": [n % 2 for n in rows], "a": [[n] * (n % 3) for n in rows]}
+    table["b"] = pa.array([str(n % 4) for n in rows]).dictionary_encode()
+    pq.write_table(pa.table(table), tmp_path / "log", row_group_size=5)
+    assert contents(survey(tmp_path / "log")) == table | {"b": [[n % 4] for n in rows]}
 
 
 def test_the_index_of_pandas_is_no_feature(tmp_path):

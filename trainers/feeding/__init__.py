@@ -1,6 +1,6 @@
 """From samples to batches on a device, in bounded memory.
 
-A `log` is read once in full before training, and then once in each epoch; `holdout` sets some of
+A `log` is surveyed before training, and then read in `parts` in each epoch; `holdout` sets some of
 its rows aside. `windows` shuffles a stretch of it at a time, and `batches` gathers and uploads
-them. Each stage runs ahead of the next, on `threads`. `dataset` holds a run's logs.
+them. Each stage runs ahead of the next, on threads. `dataset` holds a run's logs.
 """

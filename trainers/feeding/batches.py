@@ -1,6 +1,5 @@
 """Gathers a rank's part of each batch into pinned memory, and copies it to the device ahead."""
 
-import contextlib
 from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 import heterps
 
 from ..reading.schema import Schema
-from .threads import count_threads, in_order
+from ..threads import count_threads, in_order
 from .windows import Cut
 
-# A batch is gathered in less time than three steps take.
-_THREADS = 3
-_AHEAD = 6
+# Gathering a batch takes one thread about as long as four steps take a GPU.
+_THREADS = 6
+_AHEAD = 12
 
 
 @dataclass(frozen=True)
@@ -58,25 +57,26 @@ class _Packed(NamedTuple):
 
 def load(cuts: Generator[Cut], schema: Schema, device: torch.device) -> Generator[Batch]:
     """Yields the batches, ready for the current stream. Close the generator to end its threads."""
-    is_gpu = device.type == "cuda"
-    side = torch.cuda.Stream(device) if is_gpu else None
+    if device.type == "cpu":
+        return in_order(
+            lambda cut: _unpack(_gather(cut, schema, False), schema), cuts, threads=1, ahead=2
+        )
+    return _load_on_gpu(cuts, schema, device)
 
-    def gather(cut: Cut) -> _Packed:
+
+def _load_on_gpu(cuts: Generator[Cut], schema: Schema, device: torch.device) -> Generator[Batch]:
+    # torch deals streams out in turn. This one is from another pool than any that captures a graph.
+    side, current = torch.cuda.Stream(device, priority=-1), torch.cuda.current_stream(device)
+
+    def upload(cut: Cut) -> Batch:
         # A new thread would pin memory through the first GPU, whichever is this rank's.
-        with torch.cuda.device(device) if is_gpu else contextlib.nullcontext():
-            return _gather(cut, schema, pinned=is_gpu)
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            packed = _gather(cut, schema, pinned=True)
+            words = packed.words.to(device)  # Only this thread waits.
+        words.record_stream(current)
+        return _unpack(packed._replace(words=words), schema)
 
-    threads = min(_THREADS, count_threads()) if is_gpu else 1
-    with contextlib.closing(in_order(gather, cuts, threads=threads, ahead=_AHEAD)) as gathered:
-        for words, sizes, is_own in gathered:
-            if side is not None:
-                # The host is ahead of the device, so this copy runs beside the step before.
-                current = torch.cuda.current_stream(device)
-                with torch.cuda.stream(side):
-                    words = words.to(device, non_blocking=True)
-                current.wait_stream(side)
-                words.record_stream(current)
-            yield _unpack(_Packed(words, sizes, is_own), schema)
+    return in_order(upload, cuts, threads=min(_THREADS, count_threads()), ahead=_AHEAD)
 
 
 def empty_batch(schema: Schema, device: torch.device) -> Batch:

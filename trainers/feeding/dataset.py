@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,9 @@ from ..reading.schema import Hints, Schema
 from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
 from .log import Log, survey
 from .parts import ALONE, Place, Source
+
+# The training rows that are read in full before the first step, unless more are kept in memory.
+CHECKED_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -87,17 +90,17 @@ def read_dataset(
     series = Series(files, (schema or inputs.hints).guide(inputs.options))
     schema = schema or infer_schema(series, inputs.hints, inputs.options.columns)
 
-    holdout = None if inputs.valid else Holdout(seed)
-    train = survey(Source(series, schema, place), most_kept, holdout, on_block)
+    train = survey(Source(series, schema, place), most_kept, max(most_kept, CHECKED_ROWS), on_block)
     all_series = [series, *(Series(its, schema.guide(inputs.options)) for its in others)]
     valid, test = (
         survey(Source(its, schema, place), most_kept, on_block=on_block) if its.files else None
         for its in all_series[1:]
     )
     held_out = np.empty(0, np.int64)
-    if holdout is not None and train.total >= MIN_ROWS_TO_HOLD_OUT:
-        held_out, part = holdout.finish()
-        valid = Log([part], len(held_out))
+    if valid is None and train.total >= MIN_ROWS_TO_HOLD_OUT:
+        holdout = Holdout(train, seed)
+        held_out, valid = holdout.rows, Log(holdout.parts, len(holdout.rows))
+        train = replace(train, parts=holdout.passing)
     named = {name for _, reader in series.readers() for name in reader.names or ()}
     return Dataset(
         schema,

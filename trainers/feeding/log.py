@@ -1,16 +1,18 @@
-"""A log whose rows have all been checked and counted, and can be read again."""
+"""A log that has been counted, and can be read again and again."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from ..reading.errors import DataError
 from ..reading.samples import Samples
-from .holdout import Holdout
 from .parts import Parsed, Part, Place, Source
+
+Read = Callable[[int], Generator[Part]]
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Log:
     """One rank's view of a log. A small one is kept in memory, and a large one read each time.
 
     Attributes:
+        parts: Yields those that hold the rows from the given one on.
         total: Its rows, on all ranks.
         positives: Those of this rank's whose label is 1.
         checksum: This rank's part of a sum that does not depend on the files' form.
@@ -25,7 +28,7 @@ class Log:
         columns: Those that this rank's rows have.
     """
 
-    source: Source | list[Part]
+    parts: Read
     total: int = 0
     positives: int = 0
     checksum: int = 0
@@ -35,37 +38,42 @@ class Log:
     @classmethod
     def of(cls, samples: Samples, place: Place) -> Self:
         """Returns a rank's view of a whole log that is in memory."""
-        numbers = np.arange(len(samples))[place.among(0)].copy()
+        numbers, total = np.arange(len(samples))[place.among(0)].copy(), len(samples)
         own = Samples.select([samples], numbers)
-        positives = int(np.count_nonzero(own.labels))
-        return cls(
-            [Part(own, numbers, len(samples))], len(samples), positives, own.checksum(numbers)
-        )
-
-    def parts(self, start: int = 0) -> Generator[Part]:
-        """Yields those that hold the rows from `start` on."""
-        if isinstance(self.source, Source):
-            return self.source.parts(start)
-        return (part for part in self.source if part.stop > start)
+        parts = partial(_from_memory, [Part(own, numbers, total)])
+        return cls(parts, total, int(np.count_nonzero(own.labels)), own.checksum(numbers))
 
 
 def survey(
     source: Source,
     most_kept: int,
-    holdout: Holdout | None = None,
+    most_checked: int | None = None,
     on_block: Callable[[int], None] = lambda checksum: None,
 ) -> Log:
-    """Reads every row, so that a bad one is found before any training.
+    """Reads a log before it is trained on. One of up to `most_kept` rows stays in memory.
 
-    `on_block` is called after each block of rows, with a checksum of all of them, this rank's or
-    not. A log of up to `most_kept` rows stays in memory.
+    Past `most_checked` rows only the labels are read, since the rest can take as long as an epoch.
+    `on_block` is called after each block, with a checksum of its rows, this rank's or not.
     """
+    log = _read(source, most_kept, most_checked, on_block)
+    if most_checked is None or log.total <= most_checked:
+        return log
+    labels = _read(replace(source, has_features=False), 0, None, on_block)
+    checksum = (log.checksum + labels.checksum) % 2**64
+    return replace(labels, parts=source.parts, checksum=checksum)
+
+
+def _read(
+    source: Source, most_kept: int, limit: int | None, on_block: Callable[[int], None]
+) -> Log:
+    """It stops after the block that passes `limit`, and its checksum is of the rows up to there."""
 
     def add_sums(parsed: Parsed) -> tuple[Parsed, int, int]:
-        of_block = parsed.block.checksum() if source.place.world_size > 1 else 0
-        return parsed, parsed.part.samples.checksum(parsed.part.numbers), of_block
+        samples, numbers, _ = parsed.part
+        of_samples = samples.checksum(numbers if limit is None else numbers[numbers < limit])
+        return parsed, of_samples, parsed.block.checksum() if source.place.world_size > 1 else 0
 
-    log = Log(source)
+    log = Log(source.parts)
     kept: list[Part] = []
     with closing(source.read(add_sums)) as blocks:
         for (_, part, negatives, columns), of_samples, of_block in blocks:
@@ -76,15 +84,14 @@ def survey(
                 if -1 - value in log.negatives:
                     raise error
                 log.negatives.setdefault(value, error)
-            if log.total <= most_kept:
-                kept.append(part)
-            else:
-                kept.clear()
-            if holdout is not None:
-                holdout.add(part)
+            kept = [*kept, part] if log.total <= most_kept else []
             on_block(of_block)
+            if limit is not None and log.total > limit:
+                break
     if not log.total:
         raise source.series.no_rows()
-    if kept:
-        log.source = kept
-    return log
+    return replace(log, parts=partial(_from_memory, kept)) if kept else log
+
+
+def _from_memory(parts: list[Part], start: int = 0) -> Generator[Part]:
+    return (part for part in parts if part.stop > start)

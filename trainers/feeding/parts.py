@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..reading.encode import check_shares_slots, encode
 from ..reading.errors import DataError
 from ..reading.samples import Samples
 from ..reading.schema import Schema
-from .threads import count_threads, in_order
+from ..threads import count_threads, in_order
 
 T = TypeVar("T")
 
@@ -64,12 +64,13 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """Files, and how one rank makes samples of them."""
+    """Files, and how one rank makes samples of them. Labels or features may be left unread."""
 
     series: Series
     schema: Schema
     place: Place = ALONE
     labelled: bool = True
+    has_features: bool = True
 
     def parts(self, start: int = 0) -> Generator[Part]:
         """Yields those that hold the rows from `start` on."""
@@ -77,6 +78,7 @@ class Source:
 
     def read(self, finish: Callable[[Parsed], T], start: int = 0) -> Generator[T]:
         """As `parts`, but with `finish` applied to each block on the thread that parsed it."""
+        schema = self.schema if self.has_features else replace(self.schema, features=())
 
         def work(item: tuple[int, Block]) -> T:
             first, block = item
@@ -84,16 +86,17 @@ class Source:
             cells = block.parse(rows)
             if not first:
                 check_shares_slots(cells, self.schema)
-            samples, negatives = encode(cells, self.schema, labelled=self.labelled)
+            samples, negatives = encode(cells, schema, labelled=self.labelled)
             part = Part(samples, np.arange(first, stop)[rows].copy(), stop)
             return finish(Parsed(block, part, negatives, set(cells.columns)))
 
         threads = count_threads(self.place.ranks_on_node)
-        return in_order(work, self._blocks(start), threads=threads, ahead=threads + 1)
+        return in_order(work, self._blocks(start, schema), threads=threads, ahead=threads + 1)
 
-    def _blocks(self, start: int) -> Generator[tuple[int, Block]]:
-        columns, first = [self.schema.label] * self.labelled + [*self.schema.inputs], 0
-        with closing(self.series.blocks(columns, columns)) as blocks:
+    def _blocks(self, start: int, read: Schema) -> Generator[tuple[int, Block]]:
+        label, first = [self.schema.label] * self.labelled, 0
+        needed, wanted = [*label, *self.schema.inputs], [*label, *read.inputs]
+        with closing(self.series.blocks(needed, wanted)) as blocks:
             for block in blocks:
                 if first + len(block) > start:
                     yield first, block

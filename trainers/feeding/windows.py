@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading import _reader
+from ..threads import ahead_of
 from .parts import Part
-from .threads import in_order
 
 
 class Cut(NamedTuple):
@@ -47,10 +47,15 @@ class Order:
     left_out: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     start: int = 0
 
+    @property
+    def window_size(self) -> int:
+        """The samples of each window but the last."""
+        return -(-self.window_rows // self.batch_size) * self.batch_size
+
 
 def cut(parts: Callable[[int], Generator[Part]], order: Order) -> Generator[Cut]:
     """Yields each batch. The last may be short. The next window is read while one is used."""
-    windows = in_order(lambda window: window, _windows(parts, order), threads=1, ahead=1)
+    windows = ahead_of(_windows(parts, order), 1)
     with closing(windows):
         for pile, positions in windows:
             for start in range(0, len(positions), order.batch_size):
@@ -59,7 +64,7 @@ def cut(parts: Callable[[int], Generator[Part]], order: Order) -> Generator[Cut]
 
 
 def _windows(read: Callable[[int], Generator[Part]], order: Order) -> Generator[Cut]:
-    size, left_out = -(-order.window_rows // order.batch_size) * order.batch_size, order.left_out
+    size, left_out = order.window_size, order.left_out
     samples_before = left_out - np.arange(len(left_out))
 
     def first_row(window: int) -> int:
@@ -77,9 +82,16 @@ def _windows(read: Callable[[int], Generator[Part]], order: Order) -> Generator[
                 return
             positions = _positions(held, start, min(stop, held[-1].stop), left_out)
             if order.shuffle:
-                np.random.default_rng([*order.shuffle, window]).shuffle(positions)
+                positions = positions[_shuffled(len(positions), order, window)]
             yield Cut(_reader.Pile(tuple(part.samples for part in held)), positions[skipped:])
             skipped = 0
+
+
+def _shuffled(samples: int, order: Order, window: int) -> NDArray[np.int64]:
+    """Within a batch the order means nothing, and an ascending one is gathered faster."""
+    places = np.random.default_rng([*order.shuffle, window]).permutation(samples)
+    places[: samples - samples % order.batch_size].reshape(-1, order.batch_size).sort()
+    return places
 
 
 def _positions(

@@ -1,12 +1,14 @@
 """Guesses a schema from a log's first rows."""
 
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..threads import count_threads
 from .blocks import Series
 from .cells import Cells
 from .encode import keys_as_written
@@ -41,20 +43,29 @@ class _Sample:
         self._keys: defaultdict[str, list[NDArray[np.int64]]] = defaultdict(list)
         self._repeating: set[str] = set()
 
-    def add(self, cells: Cells) -> None:
+    def add(self, cells: Cells, pool: ThreadPoolExecutor) -> None:
+        def look_at(name: str) -> tuple[Counter[str], NDArray[np.int64] | None]:
+            profile = cells.profile(name, USUAL_SEPARATORS + _OTHER_SEPARATORS)
+            if name in self._repeating or profile["width"] > 1:
+                return profile, None
+            keys = keys_as_written(cells, name)
+            return profile, keys if _are_distinct(keys, len(cells)) else None
+
         self.rows += len(cells)
-        for name, column in cells.columns.items():
-            profile, counts = cells.profile(name, USUAL_SEPARATORS + _OTHER_SEPARATORS), self.counts
-            width = max(profile["width"], counts[name]["width"])
-            counts[name].update(profile)
-            counts[name]["width"] = width
-            if column.weights is not None:
+        for name, (profile, keys) in zip(
+            cells.columns, pool.map(look_at, cells.columns), strict=True
+        ):
+            counts = self.counts[name]
+            width = max(profile["width"], counts["width"])
+            counts.update(profile)
+            counts["width"] = width
+            if cells.columns[name].weights is not None:
                 self.weighted.add(name)
-            if name not in self._repeating:
-                self._keys[name].append(keys := keys_as_written(cells, name))
-                if width > 1 or not _are_distinct(keys, len(cells)):
-                    self._repeating.add(name)
-                    del self._keys[name]
+            if keys is None:
+                self._repeating.add(name)
+                self._keys.pop(name, None)
+            else:
+                self._keys[name].append(keys)
 
     def is_unique(self, name: str) -> bool:
         if self.rows < MIN_ROWS_TO_BE_UNIQUE or name not in self._keys:
@@ -85,9 +96,12 @@ def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = 
     ignored = set(map(column_name, hints.ignored))
     wanted = None if reader.names is None else [its for its in reader.names if its not in ignored]
     sample = _Sample()
-    with closing(series.blocks(wanted or (), wanted)) as blocks:
+    with (
+        closing(series.blocks(wanted or (), wanted)) as blocks,
+        ThreadPoolExecutor(count_threads()) as pool,
+    ):
         while sample.rows < SAMPLE_ROWS and (block := next(blocks, None)) is not None:
-            sample.add(block.parse(slice(SAMPLE_ROWS - sample.rows)))
+            sample.add(block.parse(slice(SAMPLE_ROWS - sample.rows)), pool)
     if not sample.rows:
         raise series.no_rows()
 

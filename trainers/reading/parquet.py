@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,27 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from ..threads import ahead_of, count_threads
 from .cells import Block, Cells, Column
 from .errors import DataError, quote
 from .files import File
 from .formats import Format, column_name
 
-# pyarrow decodes a block's columns side by side, and waits for the last: small blocks idle threads.
+# Python does some work for each column of a block.
 BLOCK_VALUES = 1 << 20
 _MOST_BLOCK_ROWS = 1 << 15
 # Without a buffer, pyarrow would hold each column of a whole row group.
 _BUFFER_BYTES = 1 << 18
+_AHEAD = 2
 _PANDAS_INDEX = "__index_level_"
-_NUMBERS = {
-    pa.int64(): np.int64,
-    pa.uint64(): np.uint64,
-    pa.float64(): np.float64,
-    pa.float32(): np.float32,
+# The types that are read as they are, by their ids, which are far quicker to look up.
+_FLAT = {
+    pa.int64().id: np.int64,
+    pa.uint64().id: np.uint64,
+    pa.float64().id: np.float64,
+    pa.float32().id: np.float32,
+    pa.string().id: None,
+    pa.binary().id: None,
 }
 
 
@@ -51,22 +57,35 @@ class ParquetReader:
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
         columns = [its for name, its in self._stored.items() if wanted is None or name in wanted]
-        with self._opened() as parquet:
-            first, about = 1, parquet.metadata
-            size = self._file.location.stat().st_size % 2**32
-            for batch in parquet.iter_batches(_block_rows(about), columns=columns):
-                if len(batch):
-                    yield _Block(self._file.path, batch, first, size)
-                first += len(batch)
+        with self._opened() as parquet, ExitStack() as stack:
+            about, size = parquet.metadata, self._file.location.stat().st_size % 2**32
+            # pyarrow's own threads would wait for the slowest column at the end of each block.
+            groups = _deal(
+                columns, about, count_threads() if about.num_rows > _MOST_BLOCK_ROWS else 1
+            )
+            streams = [
+                stack.enter_context(closing(ahead_of(self._decode(group, about), _AHEAD)))
+                for group in groups
+            ]
+            first = 1
+            for pieces in _side_by_side(streams):
+                yield _Block(self._file.path, pieces, first, size)
+                first += len(pieces[0])
             if first - 1 != about.num_rows:
                 raise pa.ArrowInvalid(f"it has {first - 1:,} of its {about.num_rows:,} rows")
 
+    def _decode(self, columns: list[str], about: pq.FileMetaData) -> Generator[pa.RecordBatch]:
+        with self._opened(about) as parquet:
+            rows = _block_rows(about)
+            yield from filter(len, parquet.iter_batches(rows, columns=columns, use_threads=False))
+
     @contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
+    def _opened(self, about: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
         self._file.check_unchanged()
         try:
             with pq.ParquetFile(
                 pa.OSFile(str(self._file.location)),
+                metadata=about,
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -76,6 +95,36 @@ class ParquetReader:
             problem = f"the file is damaged, cut short or not Parquet ({error})"
             raise DataError(self._file.path, None, problem) from error
         self._file.check_unchanged()
+
+
+def _deal(columns: list[str], about: pq.FileMetaData, most: int) -> list[list[str]]:
+    """Returns groups that take about equally long to decode."""
+    costs = dict.fromkeys(columns, 1)
+    for place in range(about.num_columns if about.num_row_groups else 0):
+        chunk = about.row_group(0).column(place)
+        path = chunk.path_in_schema
+        if (name := path if path in costs else path.partition(".")[0]) in costs:
+            each = 8 if chunk.physical_type == "BYTE_ARRAY" else 3  # As if in bytes.
+            costs[name] += chunk.total_uncompressed_size + each * chunk.num_values
+    groups: list[list[str]] = [[] for _ in range(min(most, len(columns)))]
+    loads = [0] * len(groups)
+    for name in sorted(columns, key=costs.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(name)
+        loads[lightest] += costs[name]
+    return groups
+
+
+def _side_by_side(streams: list[Generator[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:
+    """Yields equally long pieces. A dictionary ends its stream's batch with each row group."""
+    left: list[Any] = [next(stream, None) for stream in streams]
+    while left and all(its is not None for its in left):
+        rows = min(map(len, left))
+        yield [its if len(its) == rows else its[:rows] for its in left]
+        left = [
+            next(stream, None) if len(its) == rows else its[rows:]
+            for its, stream in zip(left, streams, strict=True)
+        ]
 
 
 def _block_rows(about: pq.FileMetaData) -> int:
@@ -91,21 +140,22 @@ def _block_rows(about: pq.FileMetaData) -> int:
 @dataclass(frozen=True)
 class _Block:
     path: Path
-    batch: pa.RecordBatch
+    pieces: list[pa.RecordBatch]
     first: int
     file_size: int
 
     def __len__(self) -> int:
-        return len(self.batch)
+        return len(self.pieces[0])
 
     def checksum(self) -> int:
         return self.file_size ^ len(self)
 
     def parse(self, rows: slice) -> Cells:
         chosen = np.arange(len(self))[rows]
-        batch = self.batch if len(chosen) == len(self) else self.batch.take(chosen)
+        pieces = [its if len(chosen) == len(self) else its.take(chosen) for its in self.pieces]
         cells = Cells(self.path, self.first + chosen, {}, unit="row")
-        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        named = (zip(its.schema.names, its.columns, strict=True) for its in pieces)
+        for name, array in chain.from_iterable(named):
             try:
                 cells.columns[column_name(name)] = _column(array)
             except pa.ArrowException as error:
@@ -119,7 +169,7 @@ class _Block:
 
 def _column(array: pa.Array) -> Column:
     kind, types = array.type, pa.types
-    if kind in _NUMBERS or kind in (pa.string(), pa.binary()):
+    if kind.id in _FLAT:
         return _flat(array)
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         if types.is_nested(kind.value_type):
@@ -146,7 +196,7 @@ def _column(array: pa.Array) -> Column:
 def _flat(array: pa.Array) -> Column:
     bitmap, *buffers = (np.frombuffer(its or b"", np.uint8) for its in array.buffers())
     valid, start, count = bitmap if array.null_count else None, array.offset, len(array)
-    if (dtype := _NUMBERS.get(array.type)) is not None:
+    if (dtype := _FLAT[array.type.id]) is not None:
         items: NDArray[Any] = np.frombuffer(buffers[0], dtype, start + count)[start:]
         return Column(items, valid=valid, first_bit=start)
     # Each text ends where the next begins.

@@ -53,5 +53,5 @@ class Samples:
         return cls.shaped(arrays, *shape, weighted=like.weights is not None)
 
     def checksum(self, numbers: NDArray[np.int64]) -> int:
-        """Returns their part of a log's sum, given their `numbers` in that log."""
+        """Returns a part of a log's sum, for the first samples, given their `numbers` in it."""
         return _reader.checksum(self, numbers)

@@ -33,9 +33,9 @@ class Result:
     """One run of one epoch.
 
     Attributes:
-        seconds: All of the run: both passes over the file, the steps and the validation.
+        seconds: All of the run: the survey of the file, the epoch and the validation.
         samples_per_s: The samples trained on, over those seconds.
-        epoch_samples_per_s: The same over the second pass alone, as in each later epoch.
+        epoch_samples_per_s: The same over the epoch alone, with its reading.
         host_mb: The most resident memory of the process. On the CPU, less the tables'.
         device_mb: The most that torch held on the GPU. The tables are not in it.
     """

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from heterps.bench.workloads import DLRM_ROWS, EXPONENT
-from heterps_trainers.feeding.threads import count_threads, in_order
 from heterps_trainers.reading.formats import CRITEO_COUNTS, CRITEO_IDS
+from heterps_trainers.threads import count_threads, in_order
 
 NAMES = {"parquet": "log.parquet", "text": "log.tsv"}
 

@@ -20,6 +20,11 @@ def count_threads(ranks_on_node: int = 1) -> int:
     return max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // ranks_on_node))
 
 
+def ahead_of(items: Generator[A], ahead: int) -> Generator[A]:
+    """Yields the items, which another thread draws. It is `in_order` with no work."""
+    return _through(_done, items, ahead)
+
+
 def in_order(
     work: Callable[[A], B], items: Generator[A], *, threads: int, ahead: int
 ) -> Generator[B]:
@@ -28,16 +33,29 @@ def in_order(
     Another thread draws the items. An error is raised at its place in the order. Close the
     generator to end the threads.
     """
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="heterps-working")
+    try:
+        yield from _through(lambda item: pool.submit(work, item), items, ahead)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _done(result: A) -> Future[A]:
+    future: Future[A] = Future()
+    future.set_result(result)
+    return future
+
+
+def _through(submit: Callable[[A], Future[B]], items: Generator[A], ahead: int) -> Generator[B]:
     results: queue.SimpleQueue[Future[B] | None] = queue.SimpleQueue()
     room: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Unlike a lock, no signal can break it.
     stopping = threading.Event()
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="heterps-feeding")
 
     def draw() -> None:
         try:
             with closing(items):
                 while room.get() and not stopping.is_set():
-                    results.put(pool.submit(work, next(items)))
+                    results.put(submit(next(items)))
         except StopIteration:
             results.put(None)
         except BaseException as error:
@@ -62,4 +80,3 @@ def in_order(
         room.put(False)
         if drawer.is_alive():
             drawer.join()
-        pool.shutdown(cancel_futures=True)
