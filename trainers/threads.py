@@ -11,8 +11,8 @@ from typing import TypeVar
 A = TypeVar("A")
 B = TypeVar("B")
 
-# One thread reads a file, and cannot keep more than these busy.
-_MOST_THREADS = 12
+# These parse more rows than a GPU trains on. More would only take turns with the thread that steps.
+_MOST_THREADS = 8
 
 
 def count_threads(ranks_on_node: int = 1) -> int:

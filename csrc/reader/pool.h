@@ -35,9 +35,7 @@ class Pool {
         return memory;
       }
     }
-    void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) throw std::bad_alloc();
-    return memory;
+    return map(bytes);
   }
 
   void give(void* memory, size_t bytes) {
@@ -51,8 +49,9 @@ class Pool {
   }
 
  private:
-  // Enough for a window of the default size to come back at once.
-  static constexpr size_t kSmallest = 64 << 10, kMostWaiting = 192 << 20;
+  static constexpr size_t kSmallest = 64 << 10, kHugePage = 2 << 20;
+  // Enough for all that a run with the default window has in flight to come back at once.
+  static constexpr size_t kMostWaiting = 384 << 20;
 
   struct Block {
     void* memory;
@@ -64,9 +63,24 @@ class Pool {
     pthread_atfork([] { shared().mutex_.lock(); }, unlock, unlock);
   }
 
-  // Four sizes for each doubling, so that blocks of about the same size can swap.
+  // A shuffled batch reads all over a window, so it pays to have huge pages, which must be aligned.
+  static void* map(size_t bytes) {
+    const size_t slack = bytes < kHugePage ? 0 : kHugePage;
+    void* const mapped = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    if (!slack) return mapped;
+    const size_t before = -(size_t)mapped % kHugePage;
+    char* const memory = (char*)mapped + before;
+    if (before) munmap(mapped, before);
+    munmap(memory + bytes, slack - before);
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+  }
+
+  // Four sizes for each doubling, so that blocks of about the same size can swap. All are whole pages
+  // of up to 64 KiB.
   static size_t rounded(size_t bytes) {
-    const size_t step = size_t{1} << (61 - __builtin_clzll(bytes));
+    const size_t step = std::max(size_t{1} << (61 - __builtin_clzll(bytes)), kSmallest);
     return (bytes + step - 1) / step * step;
   }
 

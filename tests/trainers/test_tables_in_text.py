@@ -92,6 +92,10 @@ def test_lines_above_the_header_are_reported(tmp_path):
     assert not read(tmp_path, "\n\n" + CSV).notes
 
 
+def test_names_with_numbers_in_them_are_ids(tmp_path):
+    assert {*kinds(read(tmp_path, "label,a,b,c\n1,v1.2,1.2.3,10.0.0.1\n")).values()} == {"id"}
+
+
 def test_a_row_is_not_taken_for_the_header(tmp_path):
     dataset = read(tmp_path, "event,user,won\nview,5,0\nclick,6,1\nclick,7,0\n")
     assert (dataset.schema.label, dataset.train.total, dataset.notes) == ("won", 3, ())
@@ -120,7 +124,8 @@ def test_criteo_reads_the_same_with_a_header_or_a_title(tmp_path):
     raw = criteo_row(count="260")
     expected = contents(read(tmp_path, raw))
     assert contents(read(tmp_path, with_header)) == expected
-    assert contents(read(tmp_path, f"Day 0\n\n{raw}")) == expected
+    for title in ("Day 0", "Day 0" + "\t" * 39):
+        assert contents(read(tmp_path, f"{title}\n\n{raw}")) == expected
 
 
 @pytest.mark.parametrize("header", [",".join(AVAZU_COLUMNS) + "\n", ""])
@@ -209,6 +214,9 @@ BAD_FILES = {
     "point in doubt": ("label;a\n1;567\n0;1.234\n", "line 3: column 'a' holds '1.234'.*--decimal"),
     "error cell": ("label,a\n1,5\n0,#VALUE!\n", "line 3: column 'a' holds '#VALUE!'"),
     "word in numbers": ("label,a\n1,.5\n0,2\n0,low\n", "line 4: column 'a' holds 'low'"),
+    "units": ("label,a\n1,3.9 kg\n0,4.0 kg\n", "line 2: column 'a' holds '3.9 kg'.*--id"),
+    "prices": ("label,a\n1,$3.90\n", "line 2: column 'a' holds '.3.90'"),
+    "brackets": ("label,a\n1,1.5\n1,(2.5)\n0,(3.5)\n", r"line 3: column 'a' holds '\(2.5\)'"),
     "overflow": ("label,a\n1,.5\n0,2\n0,1e999\n", "line 4: column 'a' holds '1e999'"),
     "no encoding": (b"label,a\n1,x\n0,\x81\n", "line 3: found the byte 0x81"),
     "two encodings": (b"label,a\n1,x\n0,\xc3\xa9\xff\n", "line 3: found the byte 0xff"),

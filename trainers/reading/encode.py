@@ -35,7 +35,7 @@ _PROBLEMS = {
     ),
     "error cell": "a spreadsheet's error; correct it, or leave the cell blank",
     "bad number": (
-        "which is not a finite number; correct it, leave it blank, or pass the column to --id "
+        "which is not a finite number; write it like -1234.5, leave it blank, or pass the column to --id "
         "or --list"
     ),
     "ambiguous number": (

@@ -74,8 +74,14 @@ class Head:
         line = next(
             number for number, row in rows.items() if len(row) >= max(width - 1, min(width, 2))
         )
-        if names := self._options.columns or self._usual_columns(rows[line]):
-            first = next(n for n, row in rows.items() if n == line or _VALUE.fullmatch(row[0]))
+        usual = (
+            (number, self._usual_columns(row)) for number, row in rows.items() if number >= line
+        )
+        start, names = next((its for its in usual if its[1]), (line, ()))
+        if self._options.columns:
+            start, names = line, self._options.columns
+        if names:
+            first = next(n for n, row in rows.items() if n == start or _VALUE.fullmatch(row[0]))
             return Layout(mark, names, first, has_header=False)
         if width < 2:
             problem = (
@@ -162,7 +168,7 @@ def _resembles_criteo(row: list[str]) -> bool:
     """The test is loose, so that a fault in the first row is reported as a fault in a row."""
     leading, rest = row[: len(CRITEO_COUNTS)], row[len(CRITEO_COUNTS) :]
     counts = sum(_COUNT.fullmatch(cell) is not None for cell in leading)
-    has_ids = any(map(_HEX_ID.fullmatch, rest)) or (len(rest) > 1 and not any(rest[1:]))
+    has_ids = any(map(_HEX_ID.fullmatch, rest)) or (leading[0] in ("0", "1") and not any(rest[1:]))
     return counts > len(CRITEO_COUNTS) - 3 and has_ids and len(rest) >= len(CRITEO_IDS)
 
 

@@ -187,7 +187,8 @@ def _features_of(name: str, flag: str | None, names: set[str], sample: _Sample) 
     separators = _separators(counts, is_declared=flag == "--list")
     # Whole numbers are ids, however they are written: only a fraction marks a quantity. Half is
     # enough, so that a slip in a column of numbers is reported instead of turning all into ids.
-    is_quantity = counts["fractions"] and 2 * counts["numbers"] > counts["values"]
+    numbers = counts["numbers"] + counts["dressed"]
+    is_quantity = (counts["fractions"] or counts["dressed"]) and 2 * numbers > counts["values"]
     if flag == "--number" or (flag is None and is_quantity and not separators):
         if (width := counts["width"]) <= 1:
             return [Feature(name, Kind.NUMBER, name)]

@@ -1,6 +1,7 @@
 """Times `heterps train` on a log and on a tenth of it, each in a new process."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import re
@@ -24,13 +25,14 @@ from heterps_trainers.run import run_files
 
 _TARGETS = {"parquet": 3e6, "text": 1.5e6}
 _WARM_UP_BATCHES = 4
+_RUNS = 3
 # A model that had learnt nothing would score 0.5.
 _LEAST_AUC = 0.6
 
 
 @dataclass(frozen=True)
 class Result:
-    """One run of one epoch.
+    """The median run of one epoch.
 
     Attributes:
         seconds: All of the run: the survey of the file, the epoch and the validation.
@@ -109,12 +111,15 @@ def _result(format: str, path: Path, run: _Run, has_target: bool) -> Result:
 
 def _run(warm_up: Path, path: Path, config: TrainConfig, device: torch.device) -> _Run:
     """The first run starts CUDA and loads the kernels, which does not grow with a log."""
-    request = Request(replace(config, epochs=1))
+    request, runs = Request(replace(config, epochs=1)), []
     with heterps.Communicator(device=device) as alone, contextlib.redirect_stderr(io.StringIO()):
         run_files(Inputs([warm_up]), request, alone)
-        started = time.perf_counter()
-        report = run_files(Inputs([path]), request, alone)
-        seconds = time.perf_counter() - started
+        for _ in range(_RUNS):
+            gc.collect()  # The last run's tables.
+            started = time.perf_counter()
+            report = run_files(Inputs([path]), request, alone)
+            runs.append((time.perf_counter() - started, report))
+    seconds, report = sorted(runs, key=lambda run: run[0])[_RUNS // 2]
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     host_kib = int(peak[1]) if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     on_device = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
