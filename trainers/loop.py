@@ -17,6 +17,7 @@ import heterps
 from .config import TrainConfig
 from .feeding.batches import Batch, load
 from .feeding.dataset import Dataset
+from .feeding.holdout import Holdout
 from .feeding.log import Log
 from .feeding.parts import Part
 from .feeding.windows import Order, cut
@@ -33,6 +34,10 @@ _EVAL_BATCH_SIZE = 4096
 _EVAL_WINDOW_BATCHES = 8
 # Each point of the learning curve waits for the device.
 _MARKS_IN_EPOCH, _FEWEST_STEPS_TO_MARK = 20, 50
+_TO_MEND = (
+    ". A saved run can resume if cells are corrected where they are, but not with rows removed or "
+    "other options for its columns"
+)
 
 
 def fit(
@@ -61,6 +66,8 @@ def fit(
         while not progress.is_finished(config):
             lookout.check()
             model.train()
+            if dataset.holdout is not None and progress.samples:
+                _catch_up(dataset.holdout, progress.samples, lookout, model.communicator)
             shuffle = config.seed, len(progress.epochs)
             order = Order(
                 batch_size, config.shuffle_rows, shuffle, dataset.held_out, progress.samples
@@ -68,7 +75,7 @@ def fit(
             with closing(
                 load(cut(dataset.train.parts, order), model.schema, model.device)
             ) as batches:
-                for batch in learner.timed(_in_step(batches, order, model.communicator)):
+                for batch in learner.timed(_in_step(batches, order, model.communicator, _TO_MEND)):
                     learner.step(batch)
                     if progress.steps % mark_every == 0 and progress.samples < dataset.samples:
                         learner.settle()
@@ -92,14 +99,30 @@ def fit(
     return progress
 
 
+def _catch_up(
+    holdout: Holdout, samples: int, lookout: Lookout, communicator: heterps.Communicator
+) -> None:
+    """A resumed epoch skips the rows behind it, and some of those are held out."""
+    with reading_together(communicator) as meet:
+
+        def on_block() -> None:
+            meet(0)
+            lookout.check()
+
+        holdout.catch_up(samples, on_block)
+
+
 def _in_step(
-    batches: Iterator[Batch], order: Order, communicator: heterps.Communicator
+    batches: Iterator[Batch], order: Order, communicator: heterps.Communicator, advice: str = ""
 ) -> Iterator[Batch]:
     """A bad row shows when its window's first batch is due. There, the ranks stop together."""
     for done in count(order.start, order.batch_size):
         is_first = done == order.start or done % order.window_size == 0
-        with reading_together(communicator) if is_first else nullcontext():
-            batch = next(batches, None)
+        try:
+            with reading_together(communicator) if is_first else nullcontext():
+                batch = next(batches, None)
+        except InputError as error:
+            raise InputError(f"{error}{advice}") from None
         if batch is None:
             return
         yield batch
@@ -124,9 +147,9 @@ def apply(
     """
     model.eval()
     size = _EVAL_BATCH_SIZE * model.communicator.world_size
-    cuts = cut(parts, Order(size, size * _EVAL_WINDOW_BATCHES))
-    with closing(load(cuts, model.schema, model.device)) as batches:
-        for batch in batches:
+    order = Order(size, size * _EVAL_WINDOW_BATCHES)
+    with closing(load(cut(parts, order), model.schema, model.device)) as batches:
+        for batch in _in_step(batches, order, model.communicator):
             with torch.no_grad():
                 own = torch.stack([batch.labels, model(batch.features, batch.numbers)])
             # Each sample is filled in by one rank and is zero on the others, so the sum is exact.

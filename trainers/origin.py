@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .config import FIXED_IN_MODEL, FIXED_IN_RUN, Request, TrainConfig, describe_setting
+from .feeding.dataset import CHECKED_ROWS, Dataset
 from .folder import Folder
 from .progress import Progress
-from .reading.schema import Hints, Schema, conform_schema
+from .reading.schema import Hints, conform_schema
 from .record import Record
 
 
@@ -60,22 +61,27 @@ class Origin:
         if self.folder and earlier:
             self._check_earlier(self.folder, earlier)
 
-    def start(self, schema: Schema, checksums: dict[str, int], samples: int) -> Start:
-        """Returns where the run starts, given its rows, of which an epoch trains on `samples`."""
-        self.config = self.config.for_samples(samples)
+    def start(self, dataset: Dataset, checksums: dict[str, int]) -> Start:
+        """Returns where the run starts, given its rows."""
+        self.config = self.config.for_samples(dataset.samples)
+        schema, fingerprint = dataset.schema, dataset.fingerprint
         request, earlier, base = self._request, self._earlier, self._base
         if base is not None and schema.names != base.schema.names:
             raise ValueError(
                 f"the model in {self._base_path} reads other columns; give it files that have them"
             )
-        is_new = self._may_be_new and not (
-            request.resume and earlier and earlier.checksums == checksums
-        )
+        is_same = earlier and (earlier.checksums, earlier.fingerprint) == (checksums, fingerprint)
+        is_new = self._may_be_new and not (request.resume and is_same)
         if self.folder and earlier and not is_new:
             self._check_settings(earlier.config, FIXED_IN_RUN)
             self._check_rows(earlier, checksums)
-            run = replace(earlier, config=self.config, schema=schema)
-            return Start(run, self.folder.newest_path, [self._describe_resume(run)])
+            run = replace(earlier, config=self.config, schema=schema, fingerprint=fingerprint)
+            doubt = (
+                "The training files are not those that the run last had. Their labels and first "
+                f"{CHECKED_ROWS:,} rows are the same; other changes go unchecked."
+            )
+            notes = [doubt] * (not is_same) + [self._describe_resume(run)]
+            return Start(run, self.folder.newest_path, notes)
 
         notes = []
         if request.resume and earlier is None:
@@ -85,7 +91,7 @@ class Origin:
         if self._init and self._init.newest and not self._init.newest.is_finished:
             notes.append(f"The run in {request.init} is unfinished; --resume would finish it.")
         run = Record(self.config, schema, checksums, base.identity if base else None, Progress())
-        return Start(run, request.init, notes)
+        return Start(replace(run, fingerprint=fingerprint), request.init, notes)
 
     @property
     def _base_path(self) -> Path | None:

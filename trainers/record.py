@@ -13,7 +13,7 @@ from .progress import Epoch, Mark, Progress
 from .reading.formats import Format
 from .reading.schema import Feature, Kind, Schema
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Record:
         parent: The `identity` of the run whose model it started from, if any.
         progress: How far it had come.
         serial: Counts the saves into one folder, so that the newest can be told.
+        fingerprint: That of its training files, if they are longer than the checksum covers.
     """
 
     config: TrainConfig
@@ -35,6 +36,7 @@ class Record:
     parent: int | None
     progress: Progress
     serial: int = 0
+    fingerprint: int | None = None
 
     @property
     def identity(self) -> int:
@@ -65,7 +67,8 @@ def read_record(path: Path) -> Record:
             "earlier run, or load this one with heterps.load"
         )
     if extra["trainer"] != _VERSION:
-        raise ValueError(f"{path} was written by a later `heterps train`; upgrade heterps")
+        remedy = "upgrade heterps" if extra["trainer"] > _VERSION else "train the model again"
+        raise ValueError(f"{path} was written by another version of `heterps train`; {remedy}")
     schema, progress = extra["schema"], extra["progress"]
     features = (Feature(**its | {"kind": Kind(its["kind"])}) for its in schema["features"])
     epochs = [
@@ -81,4 +84,5 @@ def read_record(path: Path) -> Record:
             **progress | {"epochs": epochs, "marks": [Mark(**its) for its in progress["marks"]]}
         ),
         extra["serial"],
+        extra["fingerprint"],
     )

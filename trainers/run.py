@@ -147,7 +147,7 @@ def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
         logs = {name: log for name, log in dataset.given.items() if name != "test"}
         checksums = {name: _checksum(log, job.communicator) for name, log in logs.items()}
     with reading_together(job.communicator):
-        start = job.origin.start(dataset.schema, checksums, dataset.samples)
+        start = job.origin.start(dataset, checksums)
     for note in start.notes:
         job.display.note(note)
     if job.scratch is not None:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 from heterps.cli import app
 from heterps_trainers import loop
 from heterps_trainers.config import MODEL_NAMES
+from heterps_trainers.lockstep import InputError
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -115,11 +117,18 @@ def test_a_failure_leaves_earlier_files_as_they_were(model, log, tmp_path):
         ([model, out, "--out", out], "out.csv"),
         ([tmp_path, log], "holds no checkpoint; give heterps predict the --out"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, InputError), match=message):
             invoke(*arguments)
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before
     invoke(model, log, "--out", bad, "--force")
     assert bad.read_bytes() == out.read_bytes()
+
+
+def test_sigterm_leaves_no_draft(model, log, tmp_path, monkeypatch):
+    monkeypatch.setattr("heterps_trainers.predict.probabilities", lambda _: signal.raise_signal(15))
+    line = ["predict", str(model), str(log), "--out", str(tmp_path / "new" / "out.csv")]
+    assert CliRunner().invoke(app, line).exit_code == 143
+    assert not list((tmp_path / "new").iterdir())
 
 
 def test_a_missing_column_is_named(model, tmp_path):

@@ -139,6 +139,20 @@ def test_one_folder_serves_day_after_day_and_survives_any_kill(log: Path, tmp_pa
         assert_same_run(copy, apart)
 
 
+def test_a_long_log_that_differs_only_late_is_not_taken_for_the_last(
+    log: Path, tmp_path: Path, monkeypatch
+) -> None:
+    monkeypatch.setattr("heterps_trainers.feeding.dataset.CHECKED_ROWS", 100)
+    out = tmp_path / "out"
+    run(log, "--epochs=1", "--shuffle-rows=50", "--out", out)
+    again = [log, "--out", out, "--resume"]
+    assert "is finished" in run(*again, "--init", out).stderr
+    assert "--shuffle-rows 50" in refusal(*again, "--init", out, "--shuffle-rows=5000")
+    log.write_text(log.read_text().rstrip() + "7\n")
+    assert "other changes go unchecked" in run(*again).stderr
+    assert "Going on from the model" in run(*again, "--init", out).stderr
+
+
 @pytest.mark.parametrize(
     ("options", "most"),
     [

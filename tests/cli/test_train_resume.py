@@ -1,5 +1,6 @@
 import gzip
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from train_runs import (
 import heterps
 from heterps_trainers import keeper
 from heterps_trainers.folder import Folder, claim
+from heterps_trainers.learner import Learner
 from heterps_trainers.loop import evaluate
 from heterps_trainers.record import read_record
 
@@ -166,6 +168,14 @@ def test_other_rows_are_refused(out: Path, tmp_path: Path, text: str) -> None:
     assert f"--init {out}" in said
     for valid in (["--valid", other], []):
         assert "had other validation rows" in refusal(log, *valid, "--out", out, "--resume")
+
+
+def test_a_validation_file_that_changes_costs_no_step(log: Path, out: Path, monkeypatch) -> None:
+    valid, step = shutil.copy(log, log.with_name("valid")), Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *call: (os.utime(valid, (1, 1)), step(*call)))
+    said = refusal(log, "--valid", valid, *OPTIONS, "--shuffle-rows=500", "--out", out)
+    assert "changed while it was in use" in said
+    assert progress_in(out).samples == 1200
 
 
 def test_other_settings_are_refused(log: Path, out: Path) -> None:

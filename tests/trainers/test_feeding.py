@@ -146,6 +146,15 @@ def test_a_long_log_is_counted_by_its_labels_and_has_one_checksum_in_any_form(
     assert expected != summary([*labels[:6], 0, 0, 1], values)
 
 
+@pytest.mark.parametrize(
+    ("is_sorted", "kept", "notes"), [(True, 1000, 1), (True, 10**6, 0), (False, 1000, 0)]
+)
+def test_a_sorted_log_that_the_window_cannot_mix_gets_a_note(tmp_path, is_sorted, kept, notes):
+    labels = np.random.default_rng(0).random(200_000) < 0.01
+    path = write(tmp_path, {"label": np.sort(labels) if is_sorted else labels, "a": labels})
+    assert sum("look sorted" in note for note in survey(path, most_kept=kept).notes) == notes
+
+
 def test_past_the_sample_only_its_own_rank_parses_a_row(tmp_path, monkeypatch):
     monkeypatch.setattr(infer, "SAMPLE_ROWS", 1)
     path = write(tmp_path, "label:1 a:x\nlabel:0 a:y\n\nlabel:1 a:z\nlabel:0 bad\n")

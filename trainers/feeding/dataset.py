@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading.blocks import Series
-from ..reading.files import find_paths, open_files
+from ..reading.files import find_paths, fingerprint, open_files
 from ..reading.formats import Options
 from ..reading.infer import infer_schema
 from ..reading.schema import Hints, Schema
@@ -17,7 +17,7 @@ from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
 from .log import Log, survey
 from .parts import ALONE, Place, Source
 
-# The training rows that are read in full before the first step, unless more are kept in memory.
+# The training rows that are read in full before the first step, and that the checksum covers.
 CHECKED_ROWS = 2**18
 
 
@@ -37,7 +37,8 @@ class Dataset:
     """One rank's view of logs that are read by the same schema.
 
     Attributes:
-        held_out: The rows of `train` that are `valid`, and are not trained on.
+        holdout: The rows of `train` that are `valid`, and are not trained on.
+        fingerprint: That of the training files' bytes, if the checksum does not cover all rows.
         format: That of the first training file.
         unused: The columns of the training files that the schema leaves out.
         notes: What the user should know of how the files were read.
@@ -47,10 +48,16 @@ class Dataset:
     train: Log
     valid: Log | None = None
     test: Log | None = None
-    held_out: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    holdout: Holdout | None = None
+    fingerprint: int | None = None
     format: str = "generated"
     unused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def held_out(self) -> NDArray[np.int64]:
+        """The numbers of the rows that are held out."""
+        return np.empty(0, np.int64) if self.holdout is None else self.holdout.rows
 
     @property
     def samples(self) -> int:
@@ -90,25 +97,32 @@ def read_dataset(
     series = Series(files, (schema or inputs.hints).guide(inputs.options))
     schema = schema or infer_schema(series, inputs.hints, inputs.options.columns)
 
-    train = survey(Source(series, schema, place), most_kept, max(most_kept, CHECKED_ROWS), on_block)
+    train = survey(Source(series, schema, place), most_kept, CHECKED_ROWS, on_block)
     all_series = [series, *(Series(its, schema.guide(inputs.options)) for its in others)]
     valid, test = (
         survey(Source(its, schema, place), most_kept, on_block=on_block) if its.files else None
         for its in all_series[1:]
     )
-    held_out = np.empty(0, np.int64)
+    holdout = None
     if valid is None and train.total >= MIN_ROWS_TO_HOLD_OUT:
         holdout = Holdout(train, seed)
-        held_out, valid = holdout.rows, Log(holdout.parts, len(holdout.rows))
+        valid = Log(holdout.parts, len(holdout.rows))
         train = replace(train, parts=holdout.passing)
     named = {name for _, reader in series.readers() for name in reader.names or ()}
+    notes = [note for its in all_series for note in its.notes]
+    if train.total > most_kept and train.looks_sorted:
+        notes.append(
+            f"The training rows look sorted by label, and only {most_kept:,} are shuffled at a "
+            "time, so the model will lean to the last; shuffle the files, or raise --shuffle-rows."
+        )
     return Dataset(
         schema,
         train,
         valid,
         test,
-        held_out,
+        holdout,
+        fingerprint=fingerprint(files) if train.total > CHECKED_ROWS else None,
         format=series.first()[1].format.value,
         unused=tuple(sorted((train.columns | named) - {schema.label, *schema.inputs})),
-        notes=tuple(dict.fromkeys(note for its in all_series for note in its.notes)),
+        notes=tuple(dict.fromkeys(notes)),
     )

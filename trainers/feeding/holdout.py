@@ -1,6 +1,6 @@
 """Sets a seeded share of the training rows aside, and picks them up as the first epoch passes."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 import numpy as np
@@ -33,7 +33,7 @@ class Holdout:
         self._seen = 0
 
     def passing(self, start: int = 0) -> Generator[Part]:
-        """As the whole log's `parts`. After a resume it reads the rows before `start`, once."""
+        """As the whole log's `parts`. It reads any unseen rows before `start` too."""
         with closing(self._read(min(start, self._seen))) as parts:
             for part in parts:
                 if part.stop > self._seen:
@@ -41,10 +41,16 @@ class Holdout:
                 if part.stop > start:
                     yield part
 
+    def catch_up(self, stop: int, on_block: Callable[[], None] = lambda: None) -> None:
+        """Picks up the rows before `stop`, for a run that resumes there."""
+        if self._seen < stop:
+            with closing(self.passing(self._seen)) as parts:
+                while self._seen < stop and next(parts, None):
+                    on_block()
+
     def parts(self, start: int = 0) -> Generator[Part]:
         """Yields those that hold the held-out rows from `start` on."""
-        if self._seen < self._total:
-            yield from self.passing(self._total)  # It yields none.
+        self.catch_up(self._total)
         yield from (part for part in self._own if part.stop > start)
 
     def _pick_from(self, part: Part) -> None:

@@ -11,11 +11,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
+import xxhash
 
 from .errors import DataError
 
 # Where a shell puts the pipe of <(command). A launcher does not pass it on to the ranks.
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
+_PIECES, _PIECE_BYTES = 32, 1 << 14
 _COMPRESSIONS = {
     rb"\x1f\x8b": "gzip",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",  # pzstd starts with a frame to skip.
@@ -90,6 +92,19 @@ def find_paths(given: Sequence[Path], *, allow_pipes: bool = True) -> list[Path]
 def open_files(paths: Sequence[Path], stack: ExitStack) -> list[File]:
     """A pipe can be read only once, so it is copied to a temporary file that `stack` holds."""
     return [File(path, _copy(path, stack) if _is_stream(path) else None) for path in paths]
+
+
+def fingerprint(files: Sequence[File]) -> int:
+    """Returns a hash of the files' sizes and of some pieces of each, which is quick to make."""
+    state = xxhash.xxh32()
+    for file in files:
+        with file.location.open("rb") as stream:
+            size = stream.seek(0, os.SEEK_END)
+            state.update(size.to_bytes(8))
+            for piece in range(_PIECES):
+                stream.seek(piece * max(size - _PIECE_BYTES, 0) // (_PIECES - 1))
+                state.update(stream.read(_PIECE_BYTES))
+    return state.intdigest()
 
 
 def _expand(path: Path) -> list[Path]:
