@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +35,9 @@ def predict(
     """
     record = Folder(checkpoint).model("heterps predict")
     schema = record.schema
+    options = replace(schema.guide(options), for_prediction=True)
     with ExitStack() as stack:
-        series = Series(open_files(find_paths(paths), stack), schema.guide(options))
+        series = Series(open_files(find_paths(paths), stack), options)
         series.check(schema.inputs)  # Before a large model is loaded.
         try:
             with budgets.opening():

@@ -84,8 +84,13 @@ inline int label_of(const Column& column, i64 item) {
   if (number.form == Number::kWhole && std::abs(number.value) <= 1) return (int)number.value;
   if (column.type != Column::kText) return kNoLabel;
   const Text text = column.text_of(item);
-  if (spells(text, "true") || spells(text, "yes")) return 1;
-  return spells(text, "false") || spells(text, "no") ? 0 : kNoLabel;
+  for (Text word : {"true", "yes", "t", "y"}) {
+    if (spells(text, word)) return 1;
+  }
+  for (Text word : {"false", "no", "f", "n"}) {
+    if (spells(text, word)) return 0;
+  }
+  return kNoLabel;
 }
 
 }  // namespace heterps::reader

@@ -68,11 +68,15 @@ inline std::vector<std::string> split_line(Text line, char delimiter) {
 class Splitter {
  public:
   // A row needs `width` fields. Any more must be empty.
-  Splitter(Text data, char delimiter, i64 width) : data_(data), delimiter_(delimiter), width_(width) {}
+  Splitter(Text data, char delimiter, i64 width, Text header)
+      : data_(data), header_(header), delimiter_(delimiter), width_(width) {}
 
   // `fields` has room for `width` of them.
   void split(Span record, i64 row, Span* fields) {
     const char *at = data_.data() + record.begin, *limit = data_.data() + record.end;
+    Text whole = between(at, limit);
+    take_prefix(whole, "\xef\xbb\xbf");
+    if (whole == header_ && !whole.empty()) throw Fault{"header", {}, row};
     i64 count = 0, filled = 0;
     if (!memchr(at, '"', limit - at)) {
       count = find_delimiters(record, fields);
@@ -123,7 +127,13 @@ class Splitter {
 
   // Two stray quotes make one field of the rows between them, with all those rows' delimiters.
   bool swallows_rows(const Field& field) const {
-    const i64 line_ends = field.quoted || field.stray ? count_line_ends(field.text) : 0;
+    if (!field.quoted && !field.stray) return false;
+    i64 line_ends = 0;  // Those of lines that are not blank.
+    bool is_blank = false;
+    for (char c : field.text) {
+      line_ends += is_line_end(c) && !is_blank;
+      is_blank = is_line_end(c) || (is_blank && c == ' ');
+    }
     if (!line_ends) return false;
     const i64 delimiters = std::count(field.text.begin(), field.text.end(), delimiter_);
     return field.stray || delimiters >= line_ends * (width_ - 1);
@@ -139,7 +149,7 @@ class Splitter {
     return {begin, begin + (i32)length};
   }
 
-  const Text data_;
+  const Text data_, header_;
   const char delimiter_;
   const i64 width_;
 };

@@ -13,7 +13,7 @@ struct Feature {
   enum Kind : u8 { kIds, kNumber, kCount, kHour, kWeekday };
   Kind kind;
   Column column;
-  std::string separators;  // Any of these parts ids. With '[', a cell is like "[1, 2]".
+  std::string separators;  // Any of these parts ids. If there are any, so do brackets.
   bool strict;
   i32 item, width;  // A number's place among those of its cell, and how many that may have.
 };
@@ -178,7 +178,7 @@ class Encoder {
 
   static bool may_be_list(const Feature& feature, const Digest& digest) {
     if (feature.separators.empty()) return false;
-    return digest.classes & kUsualSeparator || !parts_usually(feature);
+    return digest.classes & kListCharacter || !parts_usually(feature);
   }
 
   static bool parts_usually(const Feature& feature) {
@@ -187,9 +187,11 @@ class Encoder {
 
   void add_list(const Feature& feature, Text text) {
     Text separators = feature.separators;
-    const bool bracketed = take_prefix(separators, "[") && take_prefix(text, "[");
+    const Text brackets = parts_usually(feature) ? "[{" : "[{(";
+    const size_t kind = brackets.find(text.front());
+    const bool bracketed = kind != Text::npos && text.size() > 1 && text.back() == "]})"[kind];
     if (bracketed) {
-      take_suffix(text, "]");
+      text = text.substr(1, text.size() - 2);
       // Python's lists have commas, and NumPy's arrays only spaces.
       separators = text.find(',') == Text::npos ? " \n" : ",";
     }
@@ -200,6 +202,7 @@ class Encoder {
       if (quoted) from = std::min(text.find(text[0], 1), text.size());
       const size_t cut = std::min(text.find_first_of(separators, from), text.size());
       const Text id = trimmed(quoted ? text.substr(1, from - 1) : text.substr(0, cut));
+      if (bracketed && !quoted && id == "...") throw Fault{"cut list", "..."};
       if (!is_missing(id)) add(text_key(id, Digest(id), feature.column.decimal, feature.strict));
       text.remove_prefix(std::min(cut + 1, text.size()));
     }

@@ -8,12 +8,12 @@
 
 namespace heterps::reader {
 
-enum CharacterClass : u8 { kWordCharacter = 1, kUsualSeparator = 2 };
+enum CharacterClass : u8 { kWordCharacter = 1, kListCharacter = 2 };
 
 constexpr auto kCharacterClasses = [] {
   std::array<u8, 256> classes{};
   for (int c = 'a'; c <= 'z'; ++c) classes[c] = classes[c - 'a' + 'A'] = c == 'e' ? 0 : kWordCharacter;
-  classes['|'] = classes['^'] = kUsualSeparator;
+  classes['|'] = classes['^'] = classes['['] = classes['{'] = kListCharacter;
   return classes;
 }();
 
@@ -30,8 +30,25 @@ struct Digest {
   }
 };
 
+inline bool may_be_time(Text text) { return text.size() >= 19 && text[4] == '-' && text[13] == ':'; }
+
+// The shortest of the ways in which programs write one ISO time. UTC is taken for no zone.
+inline std::string canonical_time(Text text) {
+  const size_t zone_at = std::min(text.find_first_of("Z+-", 19), text.size());
+  Text time = text.substr(0, zone_at);
+  std::string zone(text.substr(zone_at));
+  zone.erase(std::remove(zone.begin(), zone.end(), ':'), zone.end());
+  if (zone == "Z" || zone == "+00" || zone == "+0000") zone.clear();
+  while (time.size() > 19 && (time.back() == '0' || time.back() == '.')) time.remove_suffix(1);
+  if (time.substr(11) == "00:00:00" && zone.empty()) return std::string(time.substr(0, 10));
+  return std::string(time).replace(10, 1, " ") + zone;
+}
+
 // If `strict`, what a spreadsheet has done to an id is a fault: its hash would part it from the id.
 inline i64 text_key(Text text, const Digest& digest, char decimal, bool strict) {
+  if (may_be_time(text) && is_digit(text[0]) && text[7] == '-' && text[16] == ':') {
+    return Digest(canonical_time(text)).hash;
+  }
   if (digest.classes & kWordCharacter) {
     if (spells(text, "true")) return 1;
     if (spells(text, "false")) return 0;

@@ -92,13 +92,15 @@ py::tuple cut(const Array<u8>& data, i64 line, bool is_last, const std::string& 
   Records out = unlocked([&] { return cut_records(text_of(data), line, is_last, how); });
   const py::ssize_t rows = out.spans.size();
   return py::make_tuple(adopt<i32>(std::move(out.spans), {rows, 2}),
-                        adopt<i64>(std::move(out.lines)), out.used, out.next_line, out.is_ascii);
+                        adopt<i64>(std::move(out.lines)), out.used, out.next_line, out.is_ascii,
+                        out.first_blank);
 }
 
-py::tuple split(const Array<u8>& data, const Array<i32>& records, char delimiter, i64 width) {
+py::tuple split(const Array<u8>& data, const Array<i32>& records, char delimiter, i64 width,
+                const std::string& header) {
   const py::ssize_t rows = records.shape(0);
   Buffer<Span> fields(rows * width);
-  Splitter splitter(text_of(data), delimiter, width);
+  Splitter splitter(text_of(data), delimiter, width, header);
   const Span* from = (const Span*)records.data();
   unlocked([&] {
     for (i64 row = 0; row < rows; ++row) splitter.split(from[row], row, &fields[row * width]);

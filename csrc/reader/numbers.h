@@ -136,8 +136,9 @@ inline Number read_any_number(Text text, char known) {
     }
   }
   if (negative && number.bits > u64{1} << 63) number.form = Number::kHuge;
-  // R writes exactly 100000 as 1e+05. A spreadsheet rounds from 10^11 on, with a capital E.
-  const bool is_short = point > m.count && !(is_small_e && point <= 11);
+  // R writes exactly 100000 as 1e+05, wherever that is shorter. Spreadsheets have a capital E.
+  const bool is_from_r = is_small_e && point <= 11 && m.count + m.marks + 4 < point;
+  const bool is_short = point > m.count && !is_from_r;
   if (has_exponent && (is_short || number.form == Number::kHuge || number.bits > kExactInDouble)) {
     number.form = Number::kRounded;
   }

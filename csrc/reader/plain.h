@@ -26,7 +26,7 @@ inline Plain plain_number(double value) {
 template <bool is_number>
 [[gnu::always_inline]] inline Plain plain_text(Text text, bool parts_usually) {
   if (text.empty()) return {};
-  if (!is_number && text.size() > 5) {  // No word that has a meaning is as long, but for "#VALUE!".
+  if (!is_number && text.size() > 5 && !may_be_time(text)) {  // No word that has a meaning is as long, but for "#VALUE!".
     const Digest digest(text);
     const bool is_trimmed = (int8_t)text.front() > '#' && (int8_t)text.back() > ' ';
     if (digest.classes == kWordCharacter && is_trimmed && parts_usually) return {(i64)digest.hash, 0, 1};

@@ -13,8 +13,9 @@ inline bool is_dressed_number(Text text) {
   if (first > 4 || text.size() - last > 5) return false;
   const Text before = text.substr(0, first), after = text.substr(last + 1);
   const auto is_letter = [](char c) { return lower(c) >= 'a' && lower(c) <= 'z'; };
-  // A letter that touches the number makes a name, such as v1.2.
-  if ((first && is_letter(before.back())) || (!after.empty() && is_letter(after[0]))) return false;
+  // Letters before the number or touching it make a name, such as iOS 14.2 or 1.2b.
+  if (std::any_of(before.begin(), before.end(), is_letter)) return false;
+  if (!after.empty() && is_letter(after[0])) return false;
   return read_number(text.substr(first, last + 1 - first), '.').decimal;
 }
 
@@ -33,8 +34,8 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text s
       ++labels[1 + label_of(column, item)];
       if (column.type != Column::kText || column.bounds) continue;
       const Text text = column.text_of(item);
-      dressed += number.form == Number::kText && text.front() != '[' && is_dressed_number(text);
-      bracketed += text.front() == '[' && text.back() == ']';
+      dressed += number.form == Number::kText && text.front() != '[' && text.front() != '{' && is_dressed_number(text);
+      bracketed += (text.front() == '[' && text.back() == ']') || (text.front() == '{' && text.back() == '}');
       for (char mark : separators) holding[(u8)mark] += text.find(mark) != Text::npos;
     }
   }

@@ -16,7 +16,7 @@ struct Records {
   std::vector<Span> spans;
   std::vector<i64> lines;
   i64 used = 0;  // The bytes after these belong to later records.
-  i64 next_line = 0;
+  i64 next_line = 0, first_blank = 0;
   bool is_ascii = true;
 };
 
@@ -68,6 +68,8 @@ inline Records cut_records(Text data, i64 line, bool is_last, const Cutting& how
     if (!is_blank(between(at, end), how)) {
       out.spans.push_back({(i32)(at - begin), (i32)(end - begin)});
       out.lines.push_back(line);
+    } else if (!out.first_blank) {
+      out.first_blank = line;
     }
     line += 1 + (end == line_end ? 0 : count_line_ends(between(at, end)));
     at = end + (end < limit) + (end + 1 < limit && end[0] == '\r' && end[1] == '\n');

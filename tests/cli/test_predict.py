@@ -85,9 +85,10 @@ def test_a_row_with_no_values_or_a_bad_label_is_still_a_row(model, tmp_path):
         ("1 3:1 4:1\n0 5:0.5\n", "3:1 4:1\n5:0.5\n", []),
         ("1:1 5:2 6:3\n0:1 7:2\n", "5:2 6:3\n7:2\n", ["--format=key:slot"]),
         ("label,a\n1,5\n0,6\n", "a\n5\n6\n", []),
-        ("1,5\n0,6\n", "0,5\n0,6\n", ["--columns=label,a"]),
+        ("1,5,7\n0,6,7\n", "5,7\n6,7\n", ["--columns=label,a,b"]),
+        ("1 1 1 5 1 7\n1 0 1 6 1 7\n", "1 5 1 7\n1 6 1 7\n", []),
     ],
-    ids=["criteo", "libsvm", "key:slot", "one column", "no header"],
+    ids=["criteo", "libsvm", "key:slot", "one column", "no header", "multislot"],
 )
 def test_each_format_is_read_as_it_was_in_training(tmp_path, labelled, bare, options):
     run(first := write(tmp_path, labelled), *options, "--out", tmp_path / "model")
@@ -129,6 +130,14 @@ def test_sigterm_leaves_no_draft(model, log, tmp_path, monkeypatch):
     line = ["predict", str(model), str(log), "--out", str(tmp_path / "new" / "out.csv")]
     assert CliRunner().invoke(app, line).exit_code == 143
     assert not list((tmp_path / "new").iterdir())
+
+
+def test_a_blank_line_is_reported_and_a_second_header_refused(model, tmp_path):
+    rows = "user,item,tags\n1,2,a\n\n1,2,a\n"
+    result = CliRunner().invoke(app, ["predict", str(model), str(write(tmp_path, rows))])
+    assert "get no prediction. The first is line 3" in result.stderr
+    with pytest.raises(ValueError, match="line 5: the header stands here again"):
+        invoke(model, write(tmp_path, f"{rows}\ufeff{rows}"))
 
 
 def test_a_missing_column_is_named(model, tmp_path):

@@ -28,6 +28,12 @@ COLUMNS = {
     "dictionary": (pa.array(["a", None, "a"]).dictionary_encode(), ["a", "", "a"]),
     "null": (pa.nulls(3), ["", "", ""]),
     "timestamp": (pa.array([NOON, None, NOON]), [str(NOON), "", str(NOON)]),
+    "midnight": (pa.array([NOON.replace(hour=0), None, None]), ["2017-05-06", "", ""]),
+    "utc": (
+        pa.array([NOON, NOON.replace(microsecond=500_000), None], pa.timestamp("ns", "UTC")),
+        ["2017-05-06T12:00:00", "2017-05-06 12:00:00.500+00:00", ""],
+    ),
+    "printed list": (pa.array([[1, 2], [], [3]]), ['"[1, 2]"', "[]", "[3]"]),
     "date": (pa.array([NOON.date(), None, None]), ["2017-05-06", "", ""]),
     "list": (pa.array([[1, 2], None, [3, None]]), ["1|2", "", "3"]),
     "list of text": (pa.array([[], ["a", "7"], ["b"]]), ["", "a^7", "b"]),
@@ -98,6 +104,10 @@ def test_a_column_that_cannot_be_read_can_be_ignored(tmp_path):
 def test_a_bad_table_is_refused_with_its_row(tmp_path, table, message):
     with pytest.raises(DataError, match=message):
         read(tmp_path, table)
+
+
+def test_text_takes_the_decimal_mark(tmp_path):
+    assert numbers(read(tmp_path, {"label": [1], "a": ["1,234"]}, decimal="comma")) == [[1.234]]
 
 
 def test_a_damaged_or_packed_file_is_refused(tmp_path):

@@ -23,6 +23,12 @@ def test_the_label_is_known_by_its_name_or_its_two_values(tmp_path, content, lab
     assert read(tmp_path, content).schema.label == label
 
 
+def test_a_threshold_is_not_for_a_column_of_two_values(tmp_path):
+    assert (
+        read(tmp_path, "mobile,rating\n0,4\n1,2\n", Hints(positive_from=4)).schema.label == "rating"
+    )
+
+
 def wide_log(rows):
     lines = (f"{n % 2},{n},r-{n},{n // 2},{n}.5,{n}|{n + 1}\n" for n in range(rows))
     return "label,row,request,user,price,tags\n" + "".join(lines)

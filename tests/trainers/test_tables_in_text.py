@@ -69,6 +69,8 @@ FORMS = {
     "pandas": ",label,user,tags,price\n0,True,7.0,a|b,3.5\n1,False,NA,b,nan\n2,1.0,é,,0.0\n",
     "python lists": "label,user,tags,price\n1,7,\"['a', 'b']\",3.5\n0,,['b'],\n1,é,[],0\n",
     "numpy lists": "label,user,tags,price\n1,7,\"['a'\n 'b']\",3.5\n0,,['b'],\n1,é,[],0\n",
+    "postgres": 'label,user,tags,price\nt,7,"{a,b}",3.5\nf,\\N,{b},\\N\nt,é,{},0\n',
+    "r": '"label";"user";"tags";"price"\n"1";1;7;"a|b";3,5\n"4";0;NA;"b";NA\n"9";1;"é";NA;0\n',
     "exponents": "label,user,tags,price\n1e0,7.00e+00,a|b,35E-1\n0e0,,b,\n1,é,,0.0e+00\n",
     "minus one": CSV.replace("\n0,", "\n-1,").replace("\n1,", "\n+1,"),
     "other order": "price,tags,label,user\n3.5,a|b,1,7\n,b,0,\n0,,1,é\n",
@@ -93,7 +95,7 @@ def test_lines_above_the_header_are_reported(tmp_path):
 
 
 def test_names_with_numbers_in_them_are_ids(tmp_path):
-    assert {*kinds(read(tmp_path, "label,a,b,c\n1,v1.2,1.2.3,10.0.0.1\n")).values()} == {"id"}
+    assert {*kinds(read(tmp_path, "label,a,b,c\n1,iOS 14.2,1.2.3,10.0.0.1\n")).values()} == {"id"}
 
 
 def test_a_row_is_not_taken_for_the_header(tmp_path):
@@ -124,7 +126,7 @@ def test_criteo_reads_the_same_with_a_header_or_a_title(tmp_path):
     raw = criteo_row(count="260")
     expected = contents(read(tmp_path, raw))
     assert contents(read(tmp_path, with_header)) == expected
-    for title in ("Day 0", "Day 0" + "\t" * 39):
+    for title in ("\t".join(map(str, range(40))), "Day 0", "Day 0" + "\t" * 39):
         assert contents(read(tmp_path, f"{title}\n\n{raw}")) == expected
 
 
@@ -153,6 +155,11 @@ def test_a_file_with_no_header_takes_names(tmp_path):
     rows = CSV.partition("\n")[2]
     assert contents(read(tmp_path, rows, columns="Label,user,tags,price")) == CSV_CONTENTS
     assert contents(read(tmp_path, CSV, columns="Label,user,tags,price")) == CSV_CONTENTS
+
+
+@pytest.mark.parametrize("first", ["1,u1,click", "1,item,Y", "1,a|b|c|d,x"])
+def test_a_first_row_that_has_a_name_in_it_is_still_a_row(tmp_path, first):
+    assert read(tmp_path, f"{first}\n0,a|b|c|d,view\n", columns="label,user,item").train.total == 2
 
 
 def test_another_encoding_can_be_given(tmp_path):
@@ -203,7 +210,22 @@ BAD_FILES = {
         "line 4: column 'label' holds -1, and elsewhere 0",
     ),
     "no label": ("label,a\n1,x\n,y\n", "line 3: column 'label' has no value"),
-    "second header": ("label,a\n1,x\nlabel,a\n", "line 3: column 'label' holds 'label'"),
+    "second header": ("label,a\n1,x\nlabel,a\n", "line 3: the header stands here again"),
+    "a row that has a usual name": ("1,u1,Y\n0,u2,N\n", "line 1: expected a header"),
+    "stray quotes and blank lines": (
+        'label,a\n1,"x\r\r\n1,z\n \n0,12"\n',
+        "line 2: a quote is not",
+    ),
+    "id rounded by printf": ("label,a\n1,1.23457e+06\n", "line 2: .* an id that has been rounded"),
+    "shortened list": ("label,a\n1,[0 1 ... 9]\n", "line 2: .* the list was shortened"),
+    "long run of digits": (
+        "label,a\n" + "1" * 10**6 + "x,1\n",
+        "line 2: column 'label' holds '111",
+    ),
+    "a slip in the target": (
+        "flag,target\n" + "0,1\n1,0\n" * 9 + "1,\n",
+        "line 20: column 'target'",
+    ),
     "open quote": ('label,a\n1,x\n0,"y\n1,z\n', "line 3: a quote is not closed"),
     "two stray quotes": ('label,a\n1,x\n0,"y\n1,z\n0,12"\n', "line 3: a quote is not closed"),
     "rounded id": ("label,a\n1,5\n0,1.23E+18\n", r"line 3: column 'a' holds '1.23E\+18'.*--ignore"),

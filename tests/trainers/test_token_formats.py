@@ -80,8 +80,9 @@ def test_a_slot_that_comes_late_is_reported_and_can_be_named(tmp_path, monkeypat
 
 
 def test_a_file_with_none_of_the_slots_is_refused(tmp_path):
+    first = write(tmp_path, "click:1 a:1\n")
     with pytest.raises(DataError, match="its rows have 'b', and none of the model's 'a'"):
-        survey(write(tmp_path, "click:1 a:1\n"), write(tmp_path, "click:1 b:1\n", "valid"))
+        survey(first, [first, write(tmp_path, "click:1 b:1\n", "valid")])
 
 
 GOOD = "1 3:1\n" * 2

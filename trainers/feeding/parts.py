@@ -80,11 +80,11 @@ class Source:
         """As `parts`, but with `finish` applied to each block on the thread that parsed it."""
         schema = self.schema if self.has_features else replace(self.schema, features=())
 
-        def work(item: tuple[int, Block]) -> T:
-            first, block = item
+        def work(item: tuple[int, Block, bool]) -> T:
+            first, block, starts_file = item
             rows, stop = self.place.among(first), first + len(block)
             cells = block.parse(rows)
-            if not first:
+            if starts_file:
                 check_shares_slots(cells, self.schema)
             samples, negatives = encode(cells, schema, labelled=self.labelled)
             part = Part(samples, np.arange(first, stop)[rows].copy(), stop)
@@ -93,11 +93,11 @@ class Source:
         threads = count_threads(self.place.ranks_on_node)
         return in_order(work, self._blocks(start, schema), threads=threads, ahead=threads + 1)
 
-    def _blocks(self, start: int, read: Schema) -> Generator[tuple[int, Block]]:
-        label, first = [self.schema.label] * self.labelled, 0
+    def _blocks(self, start: int, read: Schema) -> Generator[tuple[int, Block, bool]]:
+        label, first, path = [self.schema.label] * self.labelled, 0, None
         needed, wanted = [*label, *self.schema.inputs], [*label, *read.inputs]
         with closing(self.series.blocks(needed, wanted)) as blocks:
             for block in blocks:
                 if first + len(block) > start:
-                    yield first, block
-                first += len(block)
+                    yield first, block, block.path != path
+                first, path = first + len(block), block.path

@@ -73,7 +73,7 @@ def _check_has(file: File, reader: Reader, needed: Collection[str]) -> None:
 def _open(file: File, options: Options) -> Reader | None:
     format = options.format
     if format is Format.PARQUET or (format is None and file.head().startswith(b"PAR1")):
-        return ParquetReader(file)
+        return ParquetReader(file, options)
     if not (lines := read_head(file, options.encoding)):
         return None
     if format is not None and format in TOKEN_FORMATS:

@@ -69,6 +69,10 @@ class Cells:
 class Block(Protocol):
     """Consecutive rows of a file, not yet parsed, so that each rank can parse only its own."""
 
+    @property
+    def path(self) -> Path:
+        """The file."""
+
     def __len__(self) -> int: ...
 
     def checksum(self) -> int:

@@ -22,7 +22,7 @@ class DelimitedReader:
     """A `Reader` of a table in text."""
 
     def __init__(self, file: File, layout: Layout, head: dict[int, str], options: Options) -> None:
-        self._file, self._layout, self._encoding = file, layout, options.encoding
+        self._file, self._layout, self._options = file, layout, options
         self.names: tuple[str, ...] | None = tuple(filter(None, layout.names))
         self.format, self.notes = _format_of(layout), []
         if above := [text for line, text in head.items() if line < layout.line]:
@@ -41,8 +41,12 @@ class DelimitedReader:
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
         first_line = self._layout.line + self._layout.has_header
-        with closing(read_records(self._file, self._encoding, self._cutting, first_line)) as blocks:
+        with closing(
+            read_records(self._file, self._options.encoding, self._cutting, first_line)
+        ) as blocks:
             for records in blocks:
+                if self._options.for_prediction:
+                    records.note_blank(self._file.path, self.notes)
                 yield _Block(self._file.path, self._layout, self._decimals, records)
 
 
@@ -63,14 +67,17 @@ class _Block:
         records, layout = self.records[rows], self.layout
         width = len(layout.names)
         try:
-            text, fields = _reader.split(records.data, records.spans, layout.delimiter, width)
+            text, fields = _reader.split(
+                records.data, records.spans, layout.delimiter, width, layout.header
+            )
         except _reader.Fault as fault:
             name, _, row, count = fault.args
             ragged = (
                 f"found {count} fields, where {layout} has {width}; complete or remove the row, "
                 f"and put quotes around any cell that holds {layout.delimiter!r}"
             )
-            problem = ragged if name == "ragged" else OPEN_QUOTE
+            again = "the header stands here again; remove it, or give the joined files one by one"
+            problem = {"ragged": ragged, "header": again}.get(name, OPEN_QUOTE)
             raise DataError(self.path, int(records.lines[row]), problem) from None
 
         cells = Cells(self.path, records.lines, {})

@@ -33,10 +33,11 @@ _PROBLEMS = {
         "which may be a formatted id, a number or a list; write ids in plain digits, or pass the "
         "column to --number, --list or --id"
     ),
+    "cut list": "so the list was shortened when it was printed; export it in full",
     "error cell": "a spreadsheet's error; correct it, or leave the cell blank",
     "bad number": (
-        "which is not a finite number; write it like -1234.5, leave it blank, or pass the column to --id "
-        "or --list"
+        "which is not a finite number; write it like -1234.5, leave it blank, or pass the "
+        "column to --id or --list"
     ),
     "ambiguous number": (
         "whose mark may be a decimal one or part thousands; give --decimal point or --decimal comma"

@@ -55,6 +55,7 @@ class Options:
         expected: Names that the header will have, by which it is told from a title.
         label: The label's column, if that is known.
         earlier_format: That of the model's first file, for tokens that fit several formats.
+        for_prediction: Whether each row is owed a result.
     """
 
     format: Format | None = None
@@ -64,6 +65,13 @@ class Options:
     expected: frozenset[str] = frozenset()
     label: str | None = None
     earlier_format: Format | None = None
+    for_prediction: bool = False
+
+    def names_for(self, count: int) -> tuple[str, ...]:
+        """Returns `columns` for rows of that many fields. Those to predict may lack the label."""
+        if self.for_prediction and count == len(self.columns) - 1:
+            return tuple(name for name in self.columns if name != self.label)
+        return self.columns
 
     @classmethod
     def parse(

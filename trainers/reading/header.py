@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import _reader
@@ -23,7 +23,7 @@ from .formats import (
 # Of two that fit equally, the first is less likely to stand inside a cell.
 _DELIMITERS = "\t;,|"
 _USUAL_NAMES = frozenset({*LABEL_NAMES, *POSSIBLE_LABEL_NAMES, *RATING_NAMES})
-_VALUE = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?|true|false|yes|no")
+_VALUE = re.compile(r"[+-]?([0-9]++[.,]?[0-9]*+|[.,][0-9]++)(e[+-]?[0-9]+)?|true|false|yes|no")
 _COUNT = re.compile(r"[+-]?[0-9.,]*")
 _HEX_ID = re.compile(r"[0-9a-f]{8}")
 
@@ -37,12 +37,18 @@ class Layout:
     Attributes:
         names: One for each field; "" where the header leaves it blank.
         line: That of the header or, without one, of the first row.
+        header: Its text.
     """
 
     delimiter: str
     names: tuple[str, ...]
     line: int
-    has_header: bool = True
+    header: str = ""
+
+    @property
+    def has_header(self) -> bool:
+        """Whether `line` is no row."""
+        return bool(self.header)
 
     def __str__(self) -> str:
         return f"the header (line {self.line})" if self.has_header else "each row"
@@ -68,21 +74,29 @@ class Head:
 
     def other_layout(self) -> Layout:
         """Returns that of a file with no header, or with one of unknown names."""
-        mark = max(self._splits, key=lambda mark: _agreement(self._splits[mark]))
+
+        def fit(mark: str) -> tuple[bool, int, int]:
+            lines, width = _agreement(self._splits[mark])
+            return width == len(self._options.names_for(width)), lines, width
+
+        mark = max(self._splits, key=fit)
         rows, width = self._splits[mark], _agreement(self._splits[mark])[1]
         # A title has fewer fields than most lines. A row that is cut short is not a title.
         line = next(
             number for number, row in rows.items() if len(row) >= max(width - 1, min(width, 2))
         )
+        numbered = rows[line][not rows[line][0] :]
+        if len(numbered) > 2 and numbered == [*map(str, range(len(numbered)))]:
+            return self._with_numbered_header(mark, line)
         usual = (
             (number, self._usual_columns(row)) for number, row in rows.items() if number >= line
         )
         start, names = next((its for its in usual if its[1]), (line, ()))
         if self._options.columns:
-            start, names = line, self._options.columns
+            start, names = line, self._options.names_for(width)
         if names:
             first = next(n for n, row in rows.items() if n == start or _VALUE.fullmatch(row[0]))
-            return Layout(mark, names, first, has_header=False)
+            return Layout(mark, names, first)
         if width < 2:
             problem = (
                 "expected a header of two or more names separated by commas, tabs or semicolons, "
@@ -106,23 +120,34 @@ class Head:
         raise DataError(self._path, line, problem)
 
     def _named_lines(self) -> Iterator[tuple[tuple[int, int], str, int]]:
-        expected = self._options.expected | {*self._options.columns}
         for mark, rows in self._splits.items():
             numbers = list(rows)
             for place, (number, row) in enumerate(rows.items()):
                 below = [rows[later] for later in numbers[place + 1 : place + 4]]
-                # "click" can also be a cell of a column of events, but not above a number.
-                count = sum(
-                    name in expected
-                    or (name in _USUAL_NAMES and (not place or _is_above_value(field, below)))
-                    for field, name in enumerate(row)
-                )
-                is_row = place and any(map(_VALUE.fullmatch, set(row) - expected))
-                is_row_of_ids = any(map(_VALUE.fullmatch, expected & {*row})) and count < len(row)
                 fits_below = not below or any(len(its) > 1 for its in below)
                 is_wide = sum(map(bool, row)) > 1 and fits_below
-                if count and (is_wide or not place) and not (is_row or (place and is_row_of_ids)):
+                if (is_wide or not place) and (count := self._count_names(row, below, not place)):
                     yield (count * (1 + is_wide), -number), mark, number
+
+    def _count_names(self, row: list[str], below: list[list[str]], is_first: bool) -> int:
+        """Returns 0 for a row of data, although a cell of one can be "click" or "item"."""
+        given, cells = {*self._options.columns}, {*row}
+        expected = given | self._options.expected
+        known = cells & expected
+        if given:
+            return len(known) * (2 * len(known) > len(given))
+        has_values = any(map(_VALUE.fullmatch, cells))
+        labels = {
+            name
+            for field, name in enumerate(row)
+            if name in _USUAL_NAMES
+            and (_is_above_value(field, below) or (is_first and not has_values))
+        }
+        # Columns may be named by numbers. Then the header is the first line, or has them all.
+        is_sure = labels or (
+            2 * len(known) > len(expected) and (is_first or len(known) == len(row))
+        )
+        return len(known | labels) if is_sure or not has_values else 0
 
     def _usual_columns(self, row: list[str]) -> tuple[str, ...]:
         """Criteo's or Avazu's, with or without the label, if the row is one of theirs."""
@@ -143,11 +168,28 @@ class Head:
         names = list(self._splits[mark][line])
         while not names[-1]:
             names.pop()
+        # R's write.table gives each row a name, and that column none.
+        below = [row for number, row in self._splits[mark].items() if number > line]
+        if {*map(len, below)} == {len(names) + 1} and any(row[-1] for row in below):
+            firsts = [row[0] for row in below]
+            is_quoted = self._lines[line].startswith('"') and len({*firsts}) == len(firsts)
+            if is_quoted or (len(below) > 1 and firsts == [*map(str, range(1, len(below) + 1))]):
+                names.insert(0, "")
         for name, count in Counter(names).items():
             if name and count > 1:
                 problem = f"{quote(name)} appears {count} times; give each column its own name"
                 raise DataError(self._path, line, problem)
-        return Layout(mark, tuple(names), line)
+        return Layout(mark, tuple(names), line, self._lines[line])
+
+    def _with_numbered_header(self, mark: str, line: int) -> Layout:
+        """pandas numbers the columns that it read without names."""
+        layout = self._with_header(mark, line)
+        skipped = not layout.names[0]
+        first = next((row for number, row in self._splits[mark].items() if number > line), [])
+        names = self._options.names_for(len(layout.names) - skipped) or self._usual_columns(
+            first[skipped:]
+        )
+        return replace(layout, names=("",) * skipped + names) if names else layout
 
 
 def _agreement(rows: _Rows) -> tuple[int, int]:

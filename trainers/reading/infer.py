@@ -72,11 +72,13 @@ class _Sample:
             return False
         return _are_distinct(np.concatenate(self._keys[name]), self.rows)
 
-    def is_two_valued(self, name: str) -> bool:
+    def is_two_valued(self, name: str, share: float = 1.0) -> bool:
+        """Tells whether that share of the rows has one of two labels."""
         its = self.counts[name]
-        negatives = max(its["zeros"], its["minus ones"])
-        is_whole = its["width"] == 1 and its["values"] == self.rows
-        return is_whole and 0 < its["ones"] == self.rows - negatives < self.rows
+        ones, negatives = its["ones"], max(its["zeros"], its["minus ones"])
+        return (
+            its["width"] == 1 and min(ones, negatives) > 0 and ones + negatives >= share * self.rows
+        )
 
 
 def _are_distinct(keys: NDArray[np.int64], count: int) -> bool:
@@ -108,7 +110,11 @@ def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = 
     # A slot that the user names may be too rare to be among the first rows.
     names = [its for its in wanted or {**sample.counts, **hints.flags} if its not in ignored]
     label = column_name(hints.label or "") or _find_label(
-        file.path, reader.format, [name for name in names if name not in hints.flags], sample
+        file.path,
+        reader.format,
+        [name for name in names if name not in hints.flags],
+        sample,
+        hints.positive_from is not None,
     )
     features = [
         feature
@@ -126,16 +132,24 @@ def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = 
         if count > 1:
             problem = f"two features would be called {quote(name)}; pass that column to --ignore"
             raise DataError(file.path, None, problem)
+    if reader.format is Format.MULTISLOT:
+        given_columns = reader.names or ()
     return Schema(
         label, tuple(features), hints.positive_from, reader.format, given_columns, tuple(unique)
     )
 
 
-def _find_label(path: Path, format: Format, names: list[str], sample: _Sample) -> str:
-    two_valued = [name for name in names if sample.is_two_valued(name)]
+def _find_label(
+    path: Path, format: Format, names: list[str], sample: _Sample, is_rated: bool
+) -> str:
+    two_valued = [name for name in names if sample.is_two_valued(name) and not is_rated]
     choices = [
         *(name for name in LABEL_NAMES if name in names),
-        *(name for name in POSSIBLE_LABEL_NAMES if name in two_valued),
+        *(
+            name
+            for name in POSSIBLE_LABEL_NAMES
+            if name in names and sample.is_two_valued(name, 0.9)
+        ),
         *(name for name in names if format is Format.KEY_SLOT and name == _PADDLES_LABEL_SLOT),
         *(name for name in names[:1] if format is Format.MULTISLOT and name in two_valued),
         *(two_valued if len(two_valued) == 1 and not _is_known({*names}) else ()),
@@ -201,8 +215,6 @@ def _features_of(name: str, flag: str | None, names: set[str], sample: _Sample) 
 
 
 def _separators(counts: Counter[str], is_declared: bool) -> str:
-    if counts["bracketed"] == counts["values"] > 0:
-        return "[" + USUAL_SEPARATORS
-    if counts[usual := max(USUAL_SEPARATORS, key=counts.__getitem__)]:
-        return usual
+    if counts["bracketed"] == counts["values"] > 0 or any(map(counts.get, USUAL_SEPARATORS)):
+        return USUAL_SEPARATORS
     return next((mark for mark in _OTHER_SEPARATORS if is_declared and counts[mark]), "")

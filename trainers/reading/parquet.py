@@ -18,7 +18,7 @@ from ..threads import ahead_of, count_threads
 from .cells import Block, Cells, Column
 from .errors import DataError, quote
 from .files import File
-from .formats import Format, column_name
+from .formats import Format, Options, column_name
 
 # Python does some work for each column of a block.
 BLOCK_VALUES = 1 << 20
@@ -41,8 +41,8 @@ _FLAT = {
 class ParquetReader:
     """A `Reader` of one file."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self.format = file, Format.PARQUET
+    def __init__(self, file: File, options: Options) -> None:
+        self._file, self._decimal, self.format = file, options.decimal, Format.PARQUET
         self.notes: list[str] = []
         with self._opened() as parquet:
             stored = [
@@ -61,7 +61,9 @@ class ParquetReader:
             about, size = parquet.metadata, self._file.location.stat().st_size % 2**32
             # pyarrow's own threads would wait for the slowest column at the end of each block.
             groups = _deal(
-                columns, about, count_threads() if about.num_rows > _MOST_BLOCK_ROWS else 1
+                columns,
+                parquet.schema_arrow,
+                count_threads() if about.num_rows > _MOST_BLOCK_ROWS else 1,
             )
             streams = [
                 stack.enter_context(closing(ahead_of(self._decode(group, about), _AHEAD)))
@@ -69,7 +71,7 @@ class ParquetReader:
             ]
             first = 1
             for pieces in _side_by_side(streams):
-                yield _Block(self._file.path, pieces, first, size)
+                yield _Block(self._file.path, pieces, first, size, self._decimal)
                 first += len(pieces[0])
             if first - 1 != about.num_rows:
                 raise pa.ArrowInvalid(f"it has {first - 1:,} of its {about.num_rows:,} rows")
@@ -97,22 +99,13 @@ class ParquetReader:
         self._file.check_unchanged()
 
 
-def _deal(columns: list[str], about: pq.FileMetaData, most: int) -> list[list[str]]:
-    """Returns groups that take about equally long to decode."""
-    costs = dict.fromkeys(columns, 1)
-    for place in range(about.num_columns if about.num_row_groups else 0):
-        chunk = about.row_group(0).column(place)
-        path = chunk.path_in_schema
-        if (name := path if path in costs else path.partition(".")[0]) in costs:
-            each = 8 if chunk.physical_type == "BYTE_ARRAY" else 3  # As if in bytes.
-            costs[name] += chunk.total_uncompressed_size + each * chunk.num_values
-    groups: list[list[str]] = [[] for _ in range(min(most, len(columns)))]
-    loads = [0] * len(groups)
-    for name in sorted(columns, key=costs.__getitem__, reverse=True):
-        lightest = loads.index(min(loads))
-        groups[lightest].append(name)
-        loads[lightest] += costs[name]
-    return groups
+def _deal(columns: list[str], schema: pa.Schema, most: int) -> list[list[str]]:
+    """Returns groups that take about equally long to decode: lists are slowest, and then text."""
+    kinds = {field.name: field.type for field in schema}
+    order = sorted(
+        columns, key=lambda it: (pa.types.is_primitive(kinds[it]), -kinds[it].num_fields)
+    )
+    return [order[first::most] for first in range(min(most, len(order)))]
 
 
 def _side_by_side(streams: list[Generator[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:
@@ -128,13 +121,12 @@ def _side_by_side(streams: list[Generator[pa.RecordBatch]]) -> Iterator[list[pa.
 
 
 def _block_rows(about: pq.FileMetaData) -> int:
+    """It asks nothing of single columns, since pyarrow ends the process if that part is damaged."""
     if not about.num_row_groups:
         return 1
     group = about.row_group(0)
-    values = sum(group.column(place).num_values for place in range(group.num_columns))
-    return int(
-        np.clip(BLOCK_VALUES * group.num_rows // max(values, 1) or 1024, 1, _MOST_BLOCK_ROWS)
-    )
+    values = max(about.num_columns, group.total_byte_size // max(4 * group.num_rows, 1))
+    return int(np.clip(BLOCK_VALUES // values, 1, _MOST_BLOCK_ROWS))
 
 
 @dataclass(frozen=True)
@@ -143,6 +135,7 @@ class _Block:
     pieces: list[pa.RecordBatch]
     first: int
     file_size: int
+    decimal: str
 
     def __len__(self) -> int:
         return len(self.pieces[0])
@@ -157,13 +150,16 @@ class _Block:
         named = (zip(its.schema.names, its.columns, strict=True) for its in pieces)
         for name, array in chain.from_iterable(named):
             try:
-                cells.columns[column_name(name)] = _column(array)
+                column = _column(array)
             except pa.ArrowException as error:
                 problem = (
                     f"column {quote(name)} is of type {array.type}, which cannot be read as ids "
                     f"or numbers; pass it to --ignore ({error})"
                 )
                 raise DataError(self.path, None, problem) from error
+            if self.decimal:
+                column = column._replace(decimal=self.decimal)
+            cells.columns[column_name(name)] = column
         return cells
 
 
@@ -188,8 +184,8 @@ def _column(array: pa.Array) -> Column:
     if types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
         return _flat(array.cast(pa.binary()))
     texts = array.cast(pa.string())
-    if types.is_temporal(kind):  # A whole second is written without its fraction.
-        texts = pc.replace_substring_regex(texts, r"\.0+(Z?)$", r"\1")
+    if types.is_time(kind):  # A whole second is written without its fraction.
+        texts = pc.replace_substring_regex(texts, r"\.0+$", "")
     return _flat(texts)
 
 

@@ -33,7 +33,7 @@ class Feature:
         name: That of its table.
         kind: How its cells become keys.
         column: The one that it reads.
-        separators: Any of them parts a cell's ids. After a "[", a cell may be like "[1, 2]".
+        separators: Any of them parts a cell's ids. If there are any, a cell may be like "[1, 2]".
         as_written: Whether an id is hashed even if it looks like a number that has been formatted.
         item: Its place among the numbers of a cell.
         width: The most numbers that a cell may have; or the most weighted ids that one was seen to.
@@ -60,7 +60,7 @@ class Schema:
     Attributes:
         positive_from: The least label that counts as a click, if the labels are ratings.
         format: That of the file that it was inferred from.
-        given_columns: The names that the user gave for a file with no header.
+        given_columns: The names for a file with no header: the user's, or MultiSlot's.
         unique: The columns that were left out since no two rows had the same value.
     """
 

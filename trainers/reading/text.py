@@ -7,6 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,8 @@ _BYTE_ORDER_MARKS = {
 }
 OPEN_QUOTE = 'a quote is not closed; close it, or quote the cell and write the quote in it as ""'
 _PROBLEMS = {
-    "nul": "found a NUL byte, so this is not text; remove it, or give --encoding",
+    "nul": "found a NUL byte, so this is neither plain text nor Parquet; unpack or convert the "
+    "file, remove the byte, or give --encoding",
     "long line": f"the line is longer than {MAX_LINE_BYTES:,} bytes; put one row on each line",
     "open quote": OPEN_QUOTE,
 }
@@ -63,17 +65,27 @@ class Records:
         data: UTF-8 text.
         spans: `[records, 2]`: where each begins and ends in `data`.
         lines: The line on which each begins, counted from 1.
+        first_blank: The first blank line among them, or 0.
     """
 
     data: NDArray[np.uint8]
     spans: NDArray[np.int32]
     lines: NDArray[np.int64]
+    first_blank: int = 0
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def __getitem__(self, rows: slice) -> "Records":
         return Records(self.data, np.ascontiguousarray(self.spans[rows]), self.lines[rows])
+
+    def note_blank(self, path: Path, notes: list[str]) -> None:
+        """Says once if a line between two rows was passed over, since it has no prediction."""
+        start = f"{path}: blank lines are not rows"
+        if 0 < self.first_blank < self.lines[-1] and not any(
+            its.startswith(start) for its in notes
+        ):
+            notes.append(f"{start}, and get no prediction. The first is line {self.first_blank}.")
 
     def checksum(self) -> int:
         """Returns 32 bits."""
@@ -138,7 +150,7 @@ def _cut(
     """Returns the whole records at the start of `data`, the bytes they took, and the next line."""
     try:
         limits = MAX_LINE_BYTES, _BLOCK_RECORDS
-        spans, lines, used, next_line, is_ascii = _reader.cut(
+        spans, lines, used, next_line, is_ascii, blank = _reader.cut(
             data, line, is_last, *cutting, *limits
         )
         data = data[:used]
@@ -147,7 +159,7 @@ def _cut(
             spans, lines, *_ = _reader.cut(data, line, True, *cutting, len(data), _BLOCK_RECORDS)
     except _reader.Fault as fault:
         raise DataError(file.path, fault.args[2], _PROBLEMS[fault.args[0]]) from None
-    return Records(data, spans, lines), used, next_line
+    return Records(data, spans, lines, blank), used, next_line
 
 
 def _is_utf8(data: NDArray[np.uint8]) -> bool:

@@ -31,7 +31,7 @@ _PROBLEMS = {
     "few slots": "the line ends before slot {text} does",
     "more slots": "found {text} after the last of {slots} slots",
 }
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?([0-9]++\.?[0-9]*+|\.[0-9]++)([eE][+-]?[0-9]+)?")
 _PAIR = re.compile(r"[^:,;]+:[^:;]*")
 _TRIPLE = re.compile(r"[^:,;]+:[^:,;]+:[^:;]+")
 
@@ -91,23 +91,25 @@ class TokenReader:
     """A `Reader` of one of `TOKEN_FORMATS`."""
 
     def __init__(self, file: File, format: Format, head: dict[int, str], options: Options) -> None:
-        self._file, self._encoding = file, options.encoding
+        self._file, self._options = file, options
         self.format = format
         self.names: tuple[str, ...] | None = None
         self.notes: list[str] = []
         if format is Format.MULTISLOT:
             counts = Counter(filter(None, map(_count_slots, _tokens_of(head))))
             slots = counts.most_common(1)[0][0] if counts else 1
-            self.names = options.columns or tuple(f"slot{n}" for n in range(1, slots + 1))
+            self.names = options.names_for(slots) or tuple(f"slot{n}" for n in range(1, slots + 1))
             if len(self.names) > _reader.MOST_SLOTS:
                 problem = f"a file may have at most {_reader.MOST_SLOTS:,} slots"
                 raise DataError(file.path, None, problem)
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
         with closing(
-            read_records(self._file, self._encoding, Cutting(has_comments=True))
+            read_records(self._file, self._options.encoding, Cutting(has_comments=True))
         ) as blocks:
             for records in blocks:
+                if self._options.for_prediction:
+                    records.note_blank(self._file.path, self.notes)
                 yield _Block(self._file.path, self.format, self.names or (), records)
 
 
