@@ -110,8 +110,10 @@ class Splitter {
     for (i32 start = record.begin; start < record.end; start += 64) {
       const i32 length = std::min(record.end - start, 64);
       u64 words[8] = {}, found = 0;
-      if (start + 64 <= (i64)data_.size()) memcpy(words, data_.data() + start, 64);
-      else memcpy(words, data_.data() + start, length);
+      if (start + 64 <= (i64)data_.size())
+        memcpy(words, data_.data() + start, 64);
+      else
+        memcpy(words, data_.data() + start, length);
       for (int i = 0; i < 8; ++i) {
         const u64 word = words[i] ^ pattern;
         const u64 zeros = ~(((word & kLowBits) + kLowBits) | word | kLowBits);  // Each has 0x80.

@@ -12,7 +12,8 @@ enum CharacterClass : u8 { kWordCharacter = 1, kListCharacter = 2 };
 
 constexpr auto kCharacterClasses = [] {
   std::array<u8, 256> classes{};
-  for (int c = 'a'; c <= 'z'; ++c) classes[c] = classes[c - 'a' + 'A'] = c == 'e' ? 0 : kWordCharacter;
+  for (int c = 'a'; c <= 'z'; ++c)
+    classes[c] = classes[c - 'a' + 'A'] = c == 'e' ? 0 : kWordCharacter;
   classes['|'] = classes['^'] = classes['['] = classes['{'] = kListCharacter;
   return classes;
 }();
@@ -30,7 +31,9 @@ struct Digest {
   }
 };
 
-inline bool may_be_time(Text text) { return text.size() >= 19 && text[4] == '-' && text[13] == ':'; }
+inline bool may_be_time(Text text) {
+  return text.size() >= 19 && text[4] == '-' && text[13] == ':';
+}
 
 // The shortest of the ways in which programs write one ISO time. UTC is taken for no zone.
 inline std::string canonical_time(Text text) {

@@ -105,7 +105,8 @@ py::tuple split(const Array<u8>& data, const Array<i32>& records, char delimiter
   unlocked([&] {
     for (i64 row = 0; row < rows; ++row) splitter.split(from[row], row, &fields[row * width]);
   });
-  const Array<u8> text = splitter.rewritten.empty() ? data : adopt<u8>(std::move(splitter.rewritten));
+  const Array<u8> text =
+      splitter.rewritten.empty() ? data : adopt<u8>(std::move(splitter.rewritten));
   return py::make_tuple(text, adopt<i32>(std::move(fields), {rows, width, 2}));
 }
 
@@ -143,12 +144,14 @@ class Pile {
   }
 
   py::tuple select(const Array<i64>& positions) const {
-    return arrays_of(unlocked([&] { return Choice(parts_, positions.data(), positions.size()).copy(); }));
+    return arrays_of(
+        unlocked([&] { return Choice(parts_, positions.data(), positions.size()).copy(); }));
   }
 
   // `allocate` gets the number of keys, and gives the arrays of a Batch.
   void gather(const Array<i64>& positions, const py::function& allocate) const {
-    const Choice choice = unlocked([&] { return Choice(parts_, positions.data(), positions.size()); });
+    const Choice choice =
+        unlocked([&] { return Choice(parts_, positions.data(), positions.size()); });
     const py::tuple out = allocate(choice.keys);
     const Batch batch{memory_of<float>(out[0]), memory_of<float>(out[1]), memory_of<float>(out[2]),
                       memory_of<i32>(out[3]), memory_of<i64>(out[4])};
@@ -165,13 +168,15 @@ class Pile {
 
 PYBIND11_MODULE(_reader, module) {
   using namespace heterps::reader;
-  static PyObject* const fault_type = PyErr_NewException("_reader.Fault", PyExc_ValueError, nullptr);
+  static PyObject* const fault_type =
+      PyErr_NewException("_reader.Fault", PyExc_ValueError, nullptr);
   module.attr("Fault") = py::handle(fault_type);
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(thrown);
     } catch (const Fault& fault) {
-      const auto arguments = py::make_tuple(fault.name, py::bytes(fault.text), fault.row, fault.column);
+      const auto arguments =
+          py::make_tuple(fault.name, py::bytes(fault.text), fault.row, fault.column);
       PyErr_SetObject(fault_type, arguments.ptr());
     }
   });

@@ -11,8 +11,8 @@ namespace heterps::reader {
 
 struct Number {
   enum Form : u8 {
-    kText,       // Not a number.
-    kWhole,      // From -2^63 to 2^64 - 1, with all its digits.
+    kText,   // Not a number.
+    kWhole,  // From -2^63 to 2^64 - 1, with all its digits.
     kFraction,
     kRounded,    // Whole, but its last digits are lost, as in 1.23E+18.
     kHuge,       // Whole, and past 64 bits.
@@ -48,8 +48,10 @@ struct Mantissa {
         digits[count++] = text[0];
         text.remove_prefix(1);
       } else if (const char mark = take_mark(text)) {
-        if (!marks++) first_mark = mark, first_at = count;
-        else if (last_mark != first_mark || count - last_at != 3) return false;
+        if (!marks++)
+          first_mark = mark, first_at = count;
+        else if (last_mark != first_mark || count - last_at != 3)
+          return false;
         last_mark = mark, last_at = count;
       } else {
         break;
@@ -61,7 +63,8 @@ struct Mantissa {
   static char take_mark(Text& text) {
     if (take_prefix(text, ".")) return '.';
     if (take_prefix(text, ",")) return ',';
-    for (Text gap : {Text(" "), Text("'"), kNoBreakSpace, Text("\xe2\x80\xaf"), Text("\xe2\x80\x99")}) {
+    for (Text gap :
+         {Text(" "), Text("'"), kNoBreakSpace, Text("\xe2\x80\xaf"), Text("\xe2\x80\x99")}) {
       if (take_prefix(text, gap)) return ' ';
     }
     return 0;
@@ -166,7 +169,8 @@ inline bool read_digits(Text text, u64& bits) {
 // first of these is ambiguous, and with '?' both are.
 inline Number read_number(Text text, char known) {
   u64 bits = 0;
-  return read_digits(text, bits) ? whole_number(bits, (double)bits) : detail::read_any_number(text, known);
+  return read_digits(text, bits) ? whole_number(bits, (double)bits)
+                                 : detail::read_any_number(text, known);
 }
 
 // `exact` is the first size at which its type skips whole numbers.

@@ -26,10 +26,12 @@ inline Plain plain_number(double value) {
 template <bool is_number>
 [[gnu::always_inline]] inline Plain plain_text(Text text, bool parts_usually) {
   if (text.empty()) return {};
-  if (!is_number && text.size() > 5 && !may_be_time(text)) {  // No word that has a meaning is as long, but for "#VALUE!".
+  if (!is_number && text.size() > 5 &&
+      !may_be_time(text)) {  // No word that has a meaning is as long, but for "#VALUE!".
     const Digest digest(text);
     const bool is_trimmed = (int8_t)text.front() > '#' && (int8_t)text.back() > ' ';
-    if (digest.classes == kWordCharacter && is_trimmed && parts_usually) return {(i64)digest.hash, 0, 1};
+    if (digest.classes == kWordCharacter && is_trimmed && parts_usually)
+      return {(i64)digest.hash, 0, 1};
   }
   u64 bits = 0;
   if (!read_digits(text, bits)) return kNotPlain;
@@ -38,7 +40,8 @@ template <bool is_number>
 
 // Writes `count` of them, from row `first` on, `stride` apart.
 template <bool is_number>
-void read_plain(const Column column, bool parts_usually, i64 first, i64 count, Plain* out, i64 stride) {
+void read_plain(const Column column, bool parts_usually, i64 first, i64 count, Plain* out,
+                i64 stride) {
   const auto each = [&](auto read) {
     for (i64 i = 0; i < count; ++i) {
       out[i * stride] = column.is_null(first + i) ? Plain{} : read(first + i);

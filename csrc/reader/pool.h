@@ -1,7 +1,8 @@
 // Memory for blocks of rows, which one thread makes and another frees.
 //
-// malloc keeps a heap for each thread, and each of those grows to its own peak. Fresh mappings would
-// cost a page fault for every few rows. So freed blocks wait here, for whichever thread comes next.
+// malloc keeps a heap for each thread, and each of those grows to its own peak. Fresh mappings
+// would cost a page fault for every few rows. So freed blocks wait here, for whichever thread comes
+// next.
 #pragma once
 
 #include <pthread.h>
@@ -28,7 +29,8 @@ class Pool {
     {
       const std::lock_guard lock(mutex_);
       const auto fits = [&](const Block& block) { return block.bytes == bytes; };
-      if (const auto found = std::find_if(free_.rbegin(), free_.rend(), fits); found != free_.rend()) {
+      if (const auto found = std::find_if(free_.rbegin(), free_.rend(), fits);
+          found != free_.rend()) {
         void* const memory = found->memory;
         free_.erase(std::next(found).base());
         waiting_ -= bytes;
@@ -66,7 +68,8 @@ class Pool {
   // A shuffled batch reads all over a window, so it pays to have huge pages, which must be aligned.
   static void* map(size_t bytes) {
     const size_t slack = bytes < kHugePage ? 0 : kHugePage;
-    void* const mapped = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* const mapped =
+        mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED) throw std::bad_alloc();
     if (!slack) return mapped;
     const size_t before = -(size_t)mapped % kHugePage;
@@ -77,8 +80,8 @@ class Pool {
     return memory;
   }
 
-  // Four sizes for each doubling, so that blocks of about the same size can swap. All are whole pages
-  // of up to 64 KiB.
+  // Four sizes for each doubling, so that blocks of about the same size can swap. All are whole
+  // pages of up to 64 KiB.
   static size_t rounded(size_t bytes) {
     const size_t step = std::max(size_t{1} << (61 - __builtin_clzll(bytes)), kSmallest);
     return (bytes + step - 1) / step * step;

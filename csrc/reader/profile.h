@@ -20,7 +20,8 @@ inline bool is_dressed_number(Text text) {
 }
 
 inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text separators) {
-  i64 values = 0, numbers = 0, fractions = 0, points = 0, commas = 0, bracketed = 0, dressed = 0, width = 0;
+  i64 values = 0, numbers = 0, fractions = 0, points = 0, commas = 0, bracketed = 0, dressed = 0,
+      width = 0;
   i64 labels[4] = {}, holding[256] = {};
   for (i64 row = 0; row < rows; ++row) {
     width = std::max(width, column.end(row) - column.begin(row));
@@ -34,15 +35,17 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text s
       ++labels[1 + label_of(column, item)];
       if (column.type != Column::kText || column.bounds) continue;
       const Text text = column.text_of(item);
-      dressed += number.form == Number::kText && text.front() != '[' && text.front() != '{' && is_dressed_number(text);
-      bracketed += (text.front() == '[' && text.back() == ']') || (text.front() == '{' && text.back() == '}');
+      dressed += number.form == Number::kText && text.front() != '[' && text.front() != '{' &&
+                 is_dressed_number(text);
+      bracketed += (text.front() == '[' && text.back() == ']') ||
+                   (text.front() == '{' && text.back() == '}');
       for (char mark : separators) holding[(u8)mark] += text.find(mark) != Text::npos;
     }
   }
   std::map<std::string, i64> counts{
-      {"values", values},   {"numbers", numbers},     {"fractions", fractions},
-      {"points", points},   {"commas", commas},       {"bracketed", bracketed},
-      {"width", width},     {"minus ones", labels[0]}, {"zeros", labels[1]},
+      {"values", values},  {"numbers", numbers},      {"fractions", fractions},
+      {"points", points},  {"commas", commas},        {"bracketed", bracketed},
+      {"width", width},    {"minus ones", labels[0]}, {"zeros", labels[1]},
       {"ones", labels[2]}, {"dressed", dressed}};
   for (char mark : separators) counts[std::string(1, mark)] = holding[(u8)mark];
   return counts;

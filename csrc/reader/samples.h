@@ -62,7 +62,8 @@ class Choice {
     for (const auto& [part, index, start, stop] : rows_) {
       append(out.labels, part->labels, index, 1, count);
       append(out.numbers, part->numbers, index * part->width, part->width, count * part->width);
-      append(out.lengths, part->lengths, index * part->features, part->features, count * part->features);
+      append(out.lengths, part->lengths, index * part->features, part->features,
+             count * part->features);
       append(out.keys, part->keys, start, stop - start, keys);
       if (part->weights) append(out.weights, part->weights, start, stop - start, keys);
       out.starts.push_back(out.keys.size());
@@ -72,7 +73,8 @@ class Choice {
 
   void copy_to(const Batch& out) const {
     if (rows_.empty()) return;
-    const i64 count = rows_.size(), features = rows_[0].part->features, width = rows_[0].part->width;
+    const i64 count = rows_.size(), features = rows_[0].part->features,
+              width = rows_[0].part->width;
     std::vector<i64> next(features + 1);
     Buffer<i32> lengths(count * features);
     for (i64 i = 0; i < count; ++i) {
@@ -103,10 +105,12 @@ class Choice {
         }
         i64 *to = out.keys + next[f], spare = 0;
         for (i64 i = 0; i < tile; ++i) {
-          const i32 length = out.lengths[f * count + first + i] = lengths[(first + i) * features + f];
+          const i32 length = out.lengths[f * count + first + i] =
+              lengths[(first + i) * features + f];
           if (out.weights) {
             const Samples& part = *rows_[first + i].part;
-            std::copy_n(part.weights + (from[i] - part.keys), length, out.weights + (to - out.keys));
+            std::copy_n(part.weights + (from[i] - part.keys), length,
+                        out.weights + (to - out.keys));
           }
           // Whether a value is missing cannot be predicted, so no branch asks.
           const i64* const sources[] = {&spare, from[i]};

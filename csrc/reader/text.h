@@ -38,7 +38,8 @@ inline bool take_prefix(Text& text, Text prefix) {
 }
 
 inline bool take_suffix(Text& text, Text suffix) {
-  if (text.size() < suffix.size() || text.substr(text.size() - suffix.size()) != suffix) return false;
+  if (text.size() < suffix.size() || text.substr(text.size() - suffix.size()) != suffix)
+    return false;
   text.remove_suffix(suffix.size());
   return true;
 }
@@ -48,12 +49,16 @@ constexpr Text kNoBreakSpace = "\xc2\xa0";
 inline Text trimmed(Text text) {
   // As signed numbers, both white space and the bytes past ASCII are at most a space.
   while (!text.empty() && (int8_t)text.front() <= ' ') {
-    if (is_space(text.front())) text.remove_prefix(1);
-    else if (!take_prefix(text, kNoBreakSpace)) break;
+    if (is_space(text.front()))
+      text.remove_prefix(1);
+    else if (!take_prefix(text, kNoBreakSpace))
+      break;
   }
   while (!text.empty() && (int8_t)text.back() <= ' ') {
-    if (is_space(text.back())) text.remove_suffix(1);
-    else if (!take_suffix(text, kNoBreakSpace)) break;
+    if (is_space(text.back()))
+      text.remove_suffix(1);
+    else if (!take_suffix(text, kNoBreakSpace))
+      break;
   }
   return text;
 }
