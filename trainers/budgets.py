@@ -73,14 +73,15 @@ class Budgets:
                 "written"
             ) from error
 
-    def explain(self, error: heterps.CapacityError) -> str:
+    def explain(self, error: heterps.CapacityError, *, has_batch_size: bool = True) -> str:
         """Returns what did not fit, and which options would make room."""
         problem = _ADVICE.sub("", str(error)).replace(repr(self.storage()), str(self))
         if re.search(r"the disk (tier|at .*) is full", problem):
             return f"{problem}; free some space, or give another --disk"
         given = [option for option, size in self._sizes.items() if size] or ["--device-memory"]
         if "at once" in problem and " in all: " not in problem:
-            return f"{problem}; lower --batch-size, or raise {given[0]}"
+            lower = "lower --batch-size, or " if has_batch_size else ""
+            return f"{problem}; {lower}raise {given[0]}"
         other = "" if self.disk else ", or give --disk DIR"
         return f"{problem}; raise {' or '.join(given)}{other}"
 

@@ -48,7 +48,5 @@ def predict(
             for _, logits in stack.enter_context(closing(apply(model, source.parts))):
                 write(probabilities(logits).astype(np.float32))
         except heterps.CapacityError as error:
-            raise ValueError(
-                budgets.explain(error).replace("lower --batch-size, or ", "")
-            ) from error
+            raise ValueError(budgets.explain(error, has_batch_size=False)) from error
         return series.notes

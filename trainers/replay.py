@@ -54,9 +54,8 @@ class Replay:
         _fill(self._static, batch)
         side.wait_stream(current)
         with torch.cuda.stream(side):
-            step(
-                _balanced(self._static)
-            )  # The real step. It also makes all that is made only once.
+            # The real step. It also makes all that is made only once.
+            step(_balanced(self._static))
         current.wait_stream(side)
 
         graph = torch.cuda.CUDAGraph()

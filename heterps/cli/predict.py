@@ -1,7 +1,6 @@
 """`heterps predict`: applies a trained click model to new files."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ import heterps
 from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
 from heterps.cli.options import DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
 from heterps.comm.job.launch import launched
+from heterps.signals import unwinding_on_signals
 
 
 def predict(
@@ -55,15 +55,15 @@ def predict(
         target = predictions.to_stream(sys.stdout.buffer)
     else:
         target = predictions.to_file(out, force=force)
-    # Without a handler, SIGTERM would leave the draft of --out behind.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with heterps.Communicator(device=device) as communicator, target as write:
+        with (
+            unwinding_on_signals(),
+            heterps.Communicator(device=device) as communicator,
+            target as write,
+        ):
             notes = apply_model(checkpoint, files, options, write, communicator, budgets)
     except BrokenPipeError:  # As after `| head`. Python would flush standard output again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(141) from None
-    finally:
-        signal.signal(signal.SIGTERM, handler)
     for note in notes:
         typer.echo(note, err=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading.samples import Samples
-from .log import Log
+from .log import Log, from_memory
 from .parts import Part
 
 HELD_OUT_SHARE = 0.1
@@ -51,7 +51,7 @@ class Holdout:
     def parts(self, start: int = 0) -> Generator[Part]:
         """Yields those that hold the held-out rows from `start` on."""
         self.catch_up(self._total)
-        yield from (part for part in self._own if part.stop > start)
+        yield from from_memory(self._own, start)
 
     def _pick_from(self, part: Part) -> None:
         first, stop = self.rows.searchsorted([self._seen, part.stop])

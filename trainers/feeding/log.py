@@ -55,7 +55,7 @@ class Log:
         """Returns a rank's view of a whole log that is in memory."""
         numbers, total = np.arange(len(samples))[place.among(0)].copy(), len(samples)
         own = Samples.select([samples], numbers)
-        parts = partial(_from_memory, [Part(own, numbers, total)])
+        parts = partial(from_memory, [Part(own, numbers, total)])
         return cls(parts, total, int(np.count_nonzero(own.labels)), own.checksum(numbers))
 
 
@@ -101,14 +101,17 @@ def _read(
                 if -1 - value in log.negatives:
                     raise error
                 log.negatives.setdefault(value, error)
-            kept = [*kept, part] if log.total <= most_kept else []
+            kept.append(part)
+            if log.total > most_kept:
+                kept.clear()
             on_block(of_block)
             if limit is not None and log.total > max(limit, most_kept):
                 break
     if not log.total:
         raise source.series.no_rows()
-    return replace(log, parts=partial(_from_memory, kept)) if kept else log
+    return replace(log, parts=partial(from_memory, kept)) if kept else log
 
 
-def _from_memory(parts: list[Part], start: int = 0) -> Generator[Part]:
+def from_memory(parts: list[Part], start: int = 0) -> Generator[Part]:
+    """A `Read` of parts that are at hand."""
     return (part for part in parts if part.stop > start)

@@ -4,15 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import _reader
 from .cells import Block, Cells, Column
 from .errors import DataError, quote
 from .files import File
-from .formats import AVAZU_COLUMNS, CRITEO_COUNTS, CRITEO_IDS, Format, Options
+from .formats import AVAZU_COLUMNS, Format, Options, is_criteo
 from .header import Layout
-from .text import OPEN_QUOTE, Cutting, Records, read_records
+from .text import OPEN_QUOTE, Cutting, TextBlock, read_rows
 
 # Each file's first rows show its decimal mark.
 DECIMAL_ROWS = 5000
@@ -41,27 +40,16 @@ class DelimitedReader:
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
         first_line = self._layout.line + self._layout.has_header
-        with closing(
-            read_records(self._file, self._options.encoding, self._cutting, first_line)
-        ) as blocks:
-            for records in blocks:
-                if self._options.for_prediction:
-                    records.note_blank(self._file.path, self.notes)
-                yield _Block(self._file.path, self._layout, self._decimals, records)
+        rows = read_rows(self._file, self._options, self._cutting, self.notes, first_line)
+        with closing(rows):
+            for records in rows:
+                yield _Block(self._file.path, records, self._layout, self._decimals)
 
 
 @dataclass(frozen=True)
-class _Block:
-    path: Path
+class _Block(TextBlock):
     layout: Layout
     decimals: dict[str, str]
-    records: Records
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def checksum(self) -> int:
-        return self.records.checksum()
 
     def parse(self, rows: slice) -> Cells:
         records, layout = self.records[rows], self.layout
@@ -96,7 +84,7 @@ class _Block:
 
 
 def _format_of(layout: Layout) -> Format:
-    if {*layout.names} >= {*CRITEO_COUNTS, *CRITEO_IDS}:
+    if is_criteo({*layout.names}):
         return Format.CRITEO
     if {*layout.names} >= {*AVAZU_COLUMNS} - {"id", "click"}:
         return Format.AVAZU

@@ -89,14 +89,14 @@ def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
     return Encoded(
         samples,
         {
-            value: cells.error(row, describe_mixed_labels(schema, value))
+            value: cells.error(row, _mixed_labels(schema, value))
             for row, value in firsts
             if row >= 0
         },
     )
 
 
-def describe_mixed_labels(schema: Schema, value: int) -> str:
+def _mixed_labels(schema: Schema, value: int) -> str:
     """Returns the problem of a log with both 0 and -1, where either may mean "unknown"."""
     return (
         f"column {quote(schema.label)} holds {value}, and elsewhere {-1 - value}; if both mean no "

@@ -1,5 +1,6 @@
 """How the readers speak of a file."""
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +15,14 @@ class DataError(ValueError):
         super().__init__(
             f"{path}: {problem}" if line is None else f"{path}, {unit} {line}: {problem}"
         )
+
+
+def require_distinct(path: Path, line: int | None, names: Iterable[str]) -> None:
+    """Raises if two of a file's columns have the same name."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            problem = f"{quote(name)} appears {count} times; give each column its own name"
+            raise DataError(path, line, problem)
 
 
 def quote(text: str | bytes) -> str:

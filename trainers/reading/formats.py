@@ -92,6 +92,11 @@ class Options:
         return cls(chosen, names, _DECIMAL_MARKS.get(decimal or "", ""), _codec(encoding))
 
 
+def is_criteo(names: set[str]) -> bool:
+    """Tells whether these columns include all of Criteo's features."""
+    return names >= {*CRITEO_COUNTS, *CRITEO_IDS}
+
+
 def column_name(text: str) -> str:
     """Returns the form in which column names are compared: trimmed, in lower case."""
     return text.strip().lower()

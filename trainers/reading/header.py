@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import _reader
-from .errors import DataError, quote
+from .errors import DataError, quote, require_distinct
 from .formats import (
     AVAZU_COLUMNS,
     CRITEO_COUNTS,
@@ -175,10 +175,7 @@ class Head:
             is_quoted = self._lines[line].startswith('"') and len({*firsts}) == len(firsts)
             if is_quoted or (len(below) > 1 and firsts == [*map(str, range(1, len(below) + 1))]):
                 names.insert(0, "")
-        for name, count in Counter(names).items():
-            if name and count > 1:
-                problem = f"{quote(name)} appears {count} times; give each column its own name"
-                raise DataError(self._path, line, problem)
+        require_distinct(self._path, line, filter(None, names))
         return Layout(mark, tuple(names), line, self._lines[line])
 
     def _with_numbered_header(self, mark: str, line: int) -> Layout:

@@ -22,6 +22,7 @@ from .formats import (
     RATING_NAMES,
     Format,
     column_name,
+    is_criteo,
 )
 from .schema import USUAL_SEPARATORS, Feature, Hints, Kind, Schema
 
@@ -166,10 +167,6 @@ def _find_label(
     raise DataError(path, None, f"{found}; training needs one, so name its column with --label")
 
 
-def _is_criteo(names: set[str]) -> bool:
-    return names >= {*CRITEO_COUNTS, *CRITEO_IDS}
-
-
 def _is_avazu(names: set[str]) -> bool:
     return names >= {"hour", "banner_pos", "site_id", "app_id", "device_ip"}
 
@@ -181,7 +178,7 @@ def _is_known(names: set[str]) -> bool:
 def _is_useless(feature: Feature, hints: Hints, names: set[str], sample: _Sample) -> bool:
     if feature.kind is not Kind.ID or feature.column in hints.flags:
         return False
-    if _is_criteo(names) and feature.column in CRITEO_IDS:
+    if is_criteo(names) and feature.column in CRITEO_IDS:
         return False
     return (_is_avazu(names) and feature.column == "id") or sample.is_unique(feature.column)
 
@@ -193,7 +190,7 @@ def _features_of(name: str, flag: str | None, names: set[str], sample: _Sample) 
         return [Feature(name, Kind.WEIGHTED, name, as_written=flag == "--id", width=width)]
     if flag == "--id":
         return [Feature(name, Kind.ID, name, as_written=True)]
-    if flag is None and _is_criteo(names) and name in CRITEO_COUNTS:
+    if flag is None and is_criteo(names) and name in CRITEO_COUNTS:
         return [Feature(name, Kind.COUNT, name)]
     if flag is None and _is_avazu(names) and name == "hour" and counts["numbers"] > counts["zeros"]:
         return [Feature(name, Kind.HOUR, name), Feature("hour.weekday", Kind.WEEKDAY, name)]

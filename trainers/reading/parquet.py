@@ -1,6 +1,5 @@
 """Reads Parquet, so that its values give the keys that they would as text."""
 
-from collections import Counter
 from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..threads import ahead_of, count_threads
 from .cells import Block, Cells, Column
-from .errors import DataError, quote
+from .errors import DataError, quote, require_distinct
 from .files import File
 from .formats import Format, Options, column_name
 
@@ -48,10 +47,7 @@ class ParquetReader:
             stored = [
                 its for its in parquet.schema_arrow.names if not its.startswith(_PANDAS_INDEX)
             ]
-        for name, count in Counter(map(column_name, stored)).items():
-            if count > 1:
-                problem = f"{quote(name)} appears {count} times; give each column its own name"
-                raise DataError(file.path, None, problem)
+        require_distinct(file.path, None, map(column_name, stored))
         self._stored = {column_name(name): name for name in stored if column_name(name)}
         self.names: tuple[str, ...] | None = tuple(self._stored)
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from . import _reader
 from .errors import DataError
 from .files import File
+from .formats import Options
 
 MAX_LINE_BYTES = 1 << 20
 # Large enough that the Python work for a block is lost in the parsing, and small enough to cache.
@@ -79,17 +80,19 @@ class Records:
     def __getitem__(self, rows: slice) -> "Records":
         return Records(self.data, np.ascontiguousarray(self.spans[rows]), self.lines[rows])
 
-    def note_blank(self, path: Path, notes: list[str]) -> None:
-        """Says once if a line between two rows was passed over, since it has no prediction."""
-        start = f"{path}: blank lines are not rows"
-        if 0 < self.first_blank < self.lines[-1] and not any(
-            its.startswith(start) for its in notes
-        ):
-            notes.append(f"{start}, and get no prediction. The first is line {self.first_blank}.")
+
+@dataclass(frozen=True)
+class TextBlock:
+    """All of a `Block` but its `parse`, which each format of text adds."""
+
+    path: Path
+    records: Records
+
+    def __len__(self) -> int:
+        return len(self.records)
 
     def checksum(self) -> int:
-        """Returns 32 bits."""
-        return xxhash.xxh32_intdigest(self.data.data)
+        return xxhash.xxh32_intdigest(self.records.data.data)
 
 
 def read_head(file: File, encoding: str | None) -> dict[int, str]:
@@ -108,29 +111,38 @@ def read_head(file: File, encoding: str | None) -> dict[int, str]:
         return head
 
 
+def read_rows(
+    file: File, options: Options, cutting: Cutting, notes: list[str], first_line: int = 1
+) -> Generator[Records]:
+    """As `read_records`. For a prediction, it notes the first line between rows that gets none."""
+    start = f"{file.path}: blank lines are not rows"
+    is_owed = options.for_prediction and not any(its.startswith(start) for its in notes)
+    with closing(read_records(file, options.encoding, cutting, first_line)) as blocks:
+        for records in blocks:
+            if is_owed and 0 < (line := records.first_blank) < records.lines[-1]:
+                notes.append(f"{start}, and get no prediction. The first is line {line}.")
+                is_owed = False
+            yield records
+
+
 def read_records(
     file: File, encoding: str | None, cutting: Cutting, first_line: int = 1
 ) -> Generator[Records]:
     """Yields the records in order. Nothing above `first_line` is a record, or opens a quote."""
     with file.unpacked() as raw:
         stream = _Utf8(file, raw, encoding)
-        left, line, is_last = np.empty(0, np.uint8), 1, False
+        data, line, is_last = np.empty(0, np.uint8), 1, False
         while not is_last:
-            data, is_last = stream.read_after(left, line)
-            while True:
-                if line < first_line:  # One line at a time, blank or not.
-                    used = _length_of_line(data, is_last)
-                    line, data = line + bool(used), data[used:]
-                    if used:
-                        continue
-                    break
-                records, used, next_line = _cut(file, data, line, is_last, cutting, encoding)
-                data, line = data[used:], next_line
+            data, is_last = stream.read_after(data, line)
+            while line < first_line and (used := _length_of_line(data, is_last)):
+                data, line = data[used:], line + 1
+            while line >= first_line:
+                records, used, line = _cut(file, data, line, is_last, cutting, encoding)
+                data = data[used:]
                 if len(records):
                     yield records
                 if len(records) < _BLOCK_RECORDS:
                     break
-            left = data
 
 
 def _length_of_line(data: NDArray[np.uint8], is_last: bool) -> int:

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Generator
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import _reader
 from .cells import Block, Cells, Column
 from .errors import DataError, quote
 from .files import File
 from .formats import Format, Options
-from .text import Cutting, Records, read_records
+from .text import Cutting, TextBlock, read_rows
 
 # Each format's tokenizer, and what a token looks like.
 TOKEN_FORMATS = {
@@ -104,27 +103,16 @@ class TokenReader:
                 raise DataError(file.path, None, problem)
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
-        with closing(
-            read_records(self._file, self._options.encoding, Cutting(has_comments=True))
-        ) as blocks:
-            for records in blocks:
-                if self._options.for_prediction:
-                    records.note_blank(self._file.path, self.notes)
-                yield _Block(self._file.path, self.format, self.names or (), records)
+        rows = read_rows(self._file, self._options, Cutting(has_comments=True), self.notes)
+        with closing(rows):
+            for records in rows:
+                yield _Block(self._file.path, records, self.format, self.names or ())
 
 
 @dataclass(frozen=True)
-class _Block:
-    path: Path
+class _Block(TextBlock):
     format: Format
     names: tuple[str, ...]
-    records: Records
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def checksum(self) -> int:
-        return self.records.checksum()
 
     def parse(self, rows: slice) -> Cells:
         records, (tokenizer, token) = self.records[rows], TOKEN_FORMATS[self.format]

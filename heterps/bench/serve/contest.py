@@ -18,6 +18,7 @@ import heterps
 from heterps.bench.serve import load, servers
 from heterps.bench.timing import device_name, require_same
 from heterps.serving.protocol import Array
+from heterps.signals import unwinding_on_signals
 
 _TURNS = 5
 _TARGET_SHARE, _TARGET_TIMES = 0.7, 5
@@ -73,7 +74,7 @@ def _checked_servers(
 ) -> Iterator[tuple[dict[str, load.Connect], Array]]:
     """How to reach each, and the batches of keys."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(servers.unwinding_on_signals())
+        stack.enter_context(unwinding_on_signals())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heterps-bench-")))
         keys, values = _save_rows(workload, folder / "model")
         shape = min(_DRAWN_KEYS, 8 * workload.rows) // workload.keys + 8, workload.keys

@@ -4,11 +4,9 @@ import contextlib
 import importlib.util
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,18 +21,6 @@ from heterps.serving.protocol import TOKEN_VARIABLE, Array
 
 _ROWS_A_COMMAND = 2**14
 _START_SECONDS = 30
-
-
-@contextlib.contextmanager
-def unwinding_on_signals() -> Iterator[None]:
-    """A signal that would end this process at once would leave its servers running."""
-    with contextlib.ExitStack() as stack:
-        is_main = threading.current_thread() is threading.main_thread()
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if is_main and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 @contextlib.contextmanager

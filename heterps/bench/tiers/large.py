@@ -1,7 +1,6 @@
 """Builds and trains a table far larger than its budgets, and measures the memory that it takes."""
 
 import contextlib
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 import torch
 
 import heterps
+from heterps.bench.proc import kilobytes
 from heterps.bench.tiers.filled import DIM, ROW_BYTES, Filled
 from heterps.bench.workloads import Workload
 
@@ -38,21 +38,16 @@ class LargeResult:
     missed: list[str]
 
 
-def _kilobytes(file: str, name: str) -> int:
-    found = re.search(rf"^{name}:\s+(\d+)", Path("/proc", file).read_text(), re.M)
-    return int(found[1]) if found else 0
-
-
 def _taken(device: torch.device) -> list[int]:
     """The process's resident memory. With a GPU, whose driver's pages that may leave out, also
     what the machine and the card lack.
     """
-    resident = 1024 * _kilobytes("self/status", "VmRSS")
+    resident = 1024 * kilobytes("self/status", "VmRSS")
     if device.type == "cpu":
         return [resident]
     return [
         resident,
-        -1024 * _kilobytes("meminfo", "MemAvailable"),
+        -1024 * kilobytes("meminfo", "MemAvailable"),
         -torch.cuda.mem_get_info(device)[0],
     ]
 
@@ -75,7 +70,7 @@ def _watching(device: torch.device) -> Iterator[dict[str, int]]:
     finally:
         done.set()
         watcher.join()
-    most[0] = max(most[0], 1024 * _kilobytes("self/status", "VmHWM"))
+    most[0] = max(most[0], 1024 * kilobytes("self/status", "VmHWM"))
     grown = [peak - first for peak, first in zip(most, start, strict=True)]
     peaks |= {"host": max(grown[:2])} | ({"device": grown[2]} if grown[2:] else {})
 

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import io
 import multiprocessing
-import re
 import resource
 import time
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 import heterps
+from heterps.bench.proc import kilobytes
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.train.rows import NAMES, write_log
 from heterps_trainers.config import Request, TrainConfig
@@ -120,7 +120,8 @@ def _run(warm_up: Path, path: Path, config: TrainConfig, device: torch.device) -
             report = run_files(Inputs([path]), request, alone)
             runs.append((time.perf_counter() - started, report))
     seconds, report = sorted(runs, key=lambda run: run[0])[_RUNS // 2]
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    host_kib = int(peak[1]) if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    host_kib = (
+        kilobytes("self/status", "VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )
     on_device = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
     return _Run(report, seconds, 1024 * host_kib, on_device)
