@@ -8,6 +8,7 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+import threading
 from array import array
 from pathlib import Path
 
@@ -24,6 +25,7 @@ CHECKS = (
     "-fsanitize-undefined-trap-on-error"
 )
 FAILURES = {1: "the words do not match its parameters", 2: "its threads deadlock"}
+ONE_AT_A_TIME = threading.Lock()  # cuda.h keeps a launch's state in statics.
 
 
 @functools.cache
@@ -56,7 +58,8 @@ class Emulator(HostRuntime, Launcher):
         return getattr(library(source, jit.macros(source, row)), f"run_{kernel}")
 
     def launch(self, kernel, row, blocks, words):
-        failure = self.load(kernel, row)(blocks, array("q", words).tobytes(), 8 * len(words))
+        with ONE_AT_A_TIME:
+            failure = self.load(kernel, row)(blocks, array("q", words).tobytes(), 8 * len(words))
         assert not failure, f"{kernel}: {FAILURES[failure]}"
 
     def overlaps(self, slow=False):
