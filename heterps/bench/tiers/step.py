@@ -83,12 +83,13 @@ class _Subject:
         self.step(next(batches))
         return statistics.fmean(times[_LEAD:])
 
-    def dense_us(self, dense: Callable[[], object]) -> float:
-        """Between steps, since a GPU that does nothing else lowers its clock."""
-        (batch,) = self.batches(1)
-        runs = (lambda: self.step(batch), dense)
+    def in_turn_us(self, dense: Callable[[], object]) -> tuple[float, float]:
+        """A step's time and the dense work's, on the batches that `mean_us` would take."""
+        batches = iter(self.batches(_LEAD + _STEPS + 1))
+        runs = (lambda: self.step(next(batches)), dense)
         times = times_us(lambda i: runs[i % 2](), 2 * (_LEAD + _STEPS), self.module.device)
-        return statistics.fmean(times[1::2][_LEAD:])
+        self.step(next(batches))
+        return statistics.fmean(times[0::2][_LEAD:]), statistics.fmean(times[1::2][_LEAD:])
 
     def tiers(self) -> dict[str, dict[str, int]]:
         tiers: dict[str, dict[str, int]] = self.module.comm.stats()["tiers"]
@@ -132,10 +133,13 @@ def measure(scale: float, device: torch.device) -> TierStepResult:
     untiered_us, tiered_us = untiered.mean_us(), tiered.mean_us()
     tiers = tiered.tiers()
     dense = _dense_work(workload.batch, device)
-    with_dense = untiered.mean_us(dense), tiered.mean_us(dense, prefetch=True)
+    # A GPU's clock drifts under dense work, so that is timed both before and after.
+    earlier = untiered.in_turn_us(dense)
+    with_dense_us = statistics.fmean(tiered.mean_us(dense, prefetch=True) for _ in range(2))
+    later = untiered.in_turn_us(dense)
     check(1)
-    dense_us = untiered.dense_us(dense)
-    behind_us, prefetched_us = (its - dense_us for its in with_dense)
+    behind_us, dense_us = map(statistics.fmean, zip(earlier, later, strict=True))
+    prefetched_us = with_dense_us - dense_us
     for each in (untiered, tiered):
         each.module.comm.close()
 
