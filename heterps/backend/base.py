@@ -120,12 +120,15 @@ class Backend(ABC):
         tables: Tensor | None,
         bound: int,
         exact: Tensor | None = None,
+        *,
         restoring: bool = True,
+        groups: bool = True,
     ) -> Distinct:
         """`bound` is the most positions whose table may be other than negative.
 
         A caller that cannot wait for `exact`, the true number of positions, passes that too. Unless
-        it is `restoring`, the result need not have `restore`.
+        it is `restoring`, the result need not have `restore`. Unless it `groups`, the result is
+        much smaller, and of no use to `grouping`.
         """
         count = keys.numel()
         found = KeyList(self.longs(count), self.ints(count), bound, self.ints(1))
@@ -133,6 +136,8 @@ class Backend(ABC):
         distinct = Distinct(found, restore, self.ints(bound), count)
         out = (distinct.restore, found.keys, found.tables, distinct.first_positions, found.exact)
         self._dedup((keys.data_ptr(), address(tables), count, *map(address, out)), distinct, exact)
+        if not groups:
+            distinct.runs = None
         return distinct
 
     def grouping(

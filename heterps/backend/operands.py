@@ -148,7 +148,7 @@ class Distinct:
     count: int
     """Of the positions."""
     runs: Runs | None = None
-    """Grouping uses them up. They are large, so a holder that will not group drops them."""
+    """Grouping uses them up."""
 
 
 class Rows(NamedTuple):

@@ -92,8 +92,7 @@ class Gradients:
         keys = torch.cat((a.keys[: a.bound], b.keys[: b.bound]))
         tables = torch.cat((a.padded_tables(), b.padded_tables()))
         # The old keys come first and are distinct, so they keep their numbers.
-        both = backend.dedup(keys, tables, len(keys))
-        both.runs = None
+        both = backend.dedup(keys, tables, len(keys), groups=False)
         _fit_sums(backend, both.list, dim)
 
         def added(olds: Tensor, news: Tensor) -> Tensor:

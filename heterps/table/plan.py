@@ -216,10 +216,9 @@ class Planned(NamedTuple):
 
 def plan_ahead(store: Store, batch: Batch, features: Features, bound: int, trains: bool) -> Planned:
     backend, placement = store.backend, place(store, batch, features, Mode.TRAIN)
-    distinct = backend.dedup(batch.keys, placement.tables, bound)
+    distinct = backend.dedup(batch.keys, placement.tables, bound, groups=trains)
     grouping = backend.grouping(distinct, placement, batch.weights) if trains else nullcontext()
     with grouping as segments:
-        distinct.runs = None
         return Planned(placement, distinct, segments)
 
 

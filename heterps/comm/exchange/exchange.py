@@ -111,9 +111,9 @@ class Exchange:
 
     # Moving.
 
-    def dedup(self, keys: Tensor, tables: Tensor, bound: int) -> Distinct:
+    def dedup(self, keys: Tensor, tables: Tensor, bound: int, groups: bool = True) -> Distinct:
         """Of this rank's own keys."""
-        distinct = self._dedup(keys, tables, bound)
+        distinct = self._dedup(keys, tables, bound, None, groups)
         self._own_keys.add_distinct(distinct)
         return distinct
 
@@ -125,9 +125,9 @@ class Exchange:
         self._own_keys.add_given(keys)
 
     def _dedup(
-        self, keys: Tensor, tables: Tensor, bound: int, exact: Tensor | None = None
+        self, keys: Tensor, tables: Tensor, bound: int, exact: Tensor | None, groups: bool
     ) -> Distinct:
-        distinct = self.backend.dedup(keys, tables, bound, exact)
+        distinct = self.backend.dedup(keys, tables, bound, exact, groups=groups)
         if not self.backend.runtime.spare_bytes:  # On such a device, a wait costs nothing.
             distinct.list.bound = distinct.list.size()
         return distinct
@@ -142,13 +142,13 @@ class Exchange:
 
         With `grouping`, the trip can carry rows to the owners once that stack has been closed.
         """
-        legs, lanes, most = [], push_lanes(stores), None
+        legs, lanes, most, groups = [], push_lanes(stores), None, grouping is not None
         for link in self._links:
             leg = Leg(link.send_keys(lists, lanes, most), list(lists), [], [])
             for received in leg.crossing.received:
                 count = received.bound if self.backend.runtime.spare_bytes else received.size()
                 distinct = self._dedup(
-                    received.keys[:count], received.tables, count, received.exact
+                    received.keys[:count], received.tables, count, received.exact, groups
                 )
                 link.dedup.add_distinct(distinct)
                 leg.distinct.append(distinct)
@@ -156,7 +156,6 @@ class Exchange:
                     placement = Placement(Bags(count, count), self._unpooled, received.tables, None)
                     grouped = self.backend.grouping(distinct, placement, None)
                     leg.segments.append(grouping.enter_context(grouped))
-                distinct.runs = None
             legs.append(leg)
             lists, most = [distinct.list for distinct in leg.distinct], leg.crossing.most
         return Trip(self._roll_call.number, stores, legs)

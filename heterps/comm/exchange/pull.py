@@ -68,7 +68,7 @@ def _route(
     """The segments, which are for training, are complete once `grouping` has been closed."""
     placements = [place(store, batch, features, mode) for store, features, _ in shares]
     distinct = [
-        exchange.dedup(batch.keys, placement.tables, share.bound)
+        exchange.dedup(batch.keys, placement.tables, share.bound, groups=grouping is not None)
         for placement, share in zip(placements, shares, strict=True)
     ]
     segments = [
@@ -76,8 +76,6 @@ def _route(
         for its, placement in zip(distinct, placements, strict=True)
         if grouping is not None
     ]
-    for its in distinct:
-        its.runs = None
     stores, lists = [share.store for share in shares], [its.list for its in distinct]
     return Routed(placements, distinct, segments, exchange.route(stores, lists, grouping))
 
