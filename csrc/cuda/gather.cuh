@@ -70,7 +70,8 @@ HPS_FN void for_rows(const Store* store, const Stored* vectors, const Place& own
   }
 }
 
-// As many as fit with few spills.
+// As many as fit with few spills, and as many for a kernel that needs fewer registers.
 constexpr int kGatherBlocks = kLaneFloats <= 4 ? 5 : kLaneFloats <= 16 ? 4 : 1;
+constexpr int kLeanGatherBlocks = kLaneFloats <= 4 ? 6 : kGatherBlocks;
 
 }  // namespace heterps

@@ -12,9 +12,7 @@ struct LookUpWork {
   i32* unborn_end;  // It starts at 0, and becomes the number of keys if any is to get a row.
 };
 
-constexpr int kLookUpBlocks = kLaneFloats <= 4 ? 6 : kGatherBlocks;
-
-HPS_KERNEL_FITTING(kLookUpBlocks) look_up(LookUpOp op, LookUpWork work) {
+HPS_KERNEL_FITTING(kLeanGatherBlocks) look_up(LookUpOp op, LookUpWork work) {
   follow();
   const i64 first = grid_thread() / kLanes * work.share, i = first + team_lane();
   const i64 end = least(first + work.share, op.list.bound);

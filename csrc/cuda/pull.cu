@@ -147,15 +147,13 @@ HPS_FN void pool_long_bags(const PoolOp& op, const PoolWork& work) {
   }
 }
 
-// With no probes or initial values, a kernel needs fewer registers.
-constexpr int kRowBlocks = kLaneFloats <= 4 ? 6 : kGatherBlocks;
-
-HPS_KERNEL_FITTING(kRowBlocks) pool_short(PoolOp op, PoolWork work) {
+// With no probes or initial values, a pool needs fewer registers.
+HPS_KERNEL_FITTING(kLeanGatherBlocks) pool_short(PoolOp op, PoolWork work) {
   follow();
   pool_short_bags<false>(op, work);
 }
 
-HPS_KERNEL_FITTING(kRowBlocks) pool_long(PoolOp op, PoolWork work) {
+HPS_KERNEL_FITTING(kLeanGatherBlocks) pool_long(PoolOp op, PoolWork work) {
   follow();
   pool_long_bags<false>(op, work);
 }
