@@ -1,5 +1,10 @@
+import gc
+import os
 import sys
 import types
+
+# Before torch loads OpenMP: beside other workers, a thread that spins holds up those that work.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import emulator
 import jobs
@@ -59,6 +64,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=job_of)
     for item in filter(job_of, items):
         item.add_marker(pytest.mark.xdist_group(job_of(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through all of torch, and every test.
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jobs
 import torch
 
 import heterps
@@ -51,6 +52,7 @@ def python_command(code):
 
 
 def run_python(code, **environment):
+    """What a fresh interpreter prints. `jobs.python` starts sooner, with heterps imported."""
     done = subprocess.run(
         python_command(code), env=os.environ | environment, capture_output=True, text=True
     )
@@ -66,7 +68,9 @@ def in_own_process(function, *arguments):
         f"from heterps import *; sys.path.append({str(path.parent)!r}); import {path.stem}\n"
         f"print(repr({path.stem}.{function.__name__}(*{arguments!r})))"
     )
-    return ast.literal_eval(run_python(code))
+    done = jobs.python(*python_command(code)[1:])
+    assert done.returncode == 0, done.stdout + done.stderr
+    return ast.literal_eval(done.stdout)
 
 
 def rank_7_was_late(errand):

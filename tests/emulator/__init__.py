@@ -5,6 +5,7 @@ It shows nothing of memory ordering, streams, graphs or speed.
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import subprocess
 import tempfile
@@ -19,10 +20,13 @@ from heterps.backend.launcher import Launcher
 from heterps.backend.operands import ANY_FORMAT
 
 PRELUDE = (Path(__file__).parent / "cuda.h").read_text().replace("#pragma once", "")
-COMPILE = "g++ -x c++ -std=c++17 -O1 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -w"
+COMPILE = (
+    "g++ -x c++ -std=c++17 -nostdinc++ -Og -shared -fPIC -ffp-contract=off -fno-strict-aliasing -w"
+)
 CHECKS = (
     "-fno-gnu-unique -fsanitize=null,alignment,integer-divide-by-zero "
-    "-fsanitize-undefined-trap-on-error"
+    "-fsanitize-undefined-trap-on-error "
+    "-U_FORTIFY_SOURCE -fcf-protection=none"  # These would refuse a jump to another fiber's stack.
 )
 FAILURES = {1: "the words do not match its parameters", 2: "its threads deadlock"}
 ONE_AT_A_TIME = threading.Lock()  # cuda.h keeps a launch's state in statics.
@@ -45,7 +49,10 @@ def library(source, definitions):
             subprocess.run([*command, "-o", path, "-"], input=text.encode(), check=True)
             return path.read_bytes()
 
-        path.write_bytes(jit.cached(" ".join(command) + text, build))
+        # Ranks want the same kernel at the same time, and only one of them need compile it.
+        with open(jit.SOURCES / "cuda" / source) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            path.write_bytes(jit.cached(" ".join(command) + text, build))
         return ctypes.CDLL(str(path))
 
 

@@ -2,18 +2,14 @@
 // barriers and warp operations; blocks run one after another, in a scrambled order.
 #pragma once
 
+// Only C's headers: those of C++ would take longer to compile than most kernels do.
 #include <math.h>
 #include <sched.h>
+#include <setjmp.h>
+#include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
-
-#include <algorithm>
-#include <chrono>
-#include <functional>
-#include <numeric>
-#include <random>
-#include <tuple>
-#include <vector>
 
 #define __CUDACC__
 #define __device__
@@ -24,7 +20,7 @@
 #define __grid_constant__
 #define __shared__ static
 
-using std::max;
+template <class T> static T max(T a, T b) { return a < b ? b : a; }
 
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -35,18 +31,32 @@ namespace emulator {
 constexpr int kThreads = 256;
 
 struct Fiber {
-  ucontext_t context;
+  jmp_buf place;
   bool done, at_barrier;
   unsigned waiting_for;  // The mask of a warp operation.
   unsigned long long offered, received[32];
-  alignas(16) char stack[1 << 17];
 };
 
-static std::vector<Fiber> fibers(kThreads);
-static ucontext_t scheduler;
-static std::function<void()> body;
+static Fiber fibers[kThreads];
+static jmp_buf scheduler;
+static void (*body)();
 
-static void yield() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
+// swapcontext would make a system call each time, so it only starts the fibers.
+static void jump(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+static void yield() { jump(fibers[threadIdx.x].place, scheduler); }
+
+static void start_fiber(int thread) {
+  alignas(16) static char stacks[kThreads][1 << 17];
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
+  makecontext(&context, [] { for (;; fibers[threadIdx.x].done = true) yield(), body(); }, 0);
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
 
 // Waits for the lanes of `mask`, and returns what each of them offered.
 template <class T>
@@ -73,14 +83,22 @@ static T from_lane(unsigned mask, T value, int lane) {
   return value;
 }
 
+static void scramble(int* order, int count) {
+  static unsigned seed;
+  for (int at = 0; at < count; ++at) {
+    const int other = rand_r(&seed) % (at + 1);
+    order[at] = order[other], order[other] = at;
+  }
+}
+
 // False if the block's threads wait for one another for ever.
-static bool run_block(const std::vector<int>& order) {
-  for (Fiber& fiber : fibers) {
+static bool run_block() {
+  int order[kThreads];
+  scramble(order, kThreads);
+  for (int thread = 0; thread < kThreads; ++thread) {
+    Fiber& fiber = fibers[thread];
+    if (!fiber.done) start_fiber(thread);  // At first, and after a deadlock.
     fiber.done = fiber.at_barrier = fiber.waiting_for = 0;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, [] { body(); fibers[threadIdx.x].done = true; }, 0);
   }
   while (true) {
     int ran = 0, live = 0, held = 0;
@@ -88,7 +106,7 @@ static bool run_block(const std::vector<int>& order) {
       Fiber& fiber = fibers[threadIdx.x = thread];
       if (!fiber.done && !fiber.at_barrier && !fiber.waiting_for) {
         ++ran;
-        swapcontext(&scheduler, &fiber.context);
+        jump(scheduler, fiber.place);
       }
       live += !fiber.done;
       held += fiber.at_barrier;
@@ -99,27 +117,32 @@ static bool run_block(const std::vector<int>& order) {
   }
 }
 
+template <class T>
+static T take(const char*& words) {
+  alignas(T) char copy[sizeof(T)];
+  memcpy(copy, words, sizeof copy), words += sizeof copy;
+  return *reinterpret_cast<T*>(copy);
+}
+
 // Returns 1 if the words do not match the kernel's parameters, and 2 for a deadlock.
 template <class... Parameters>
 static int launch(void (*kernel)(Parameters...), int blocks, const char* words, size_t bytes) {
   if (bytes != (sizeof(Parameters) + ...)) return 1;
-  std::tuple<Parameters...> arguments;
-  auto take = [&](auto& each) { memcpy(&each, words, sizeof each), words += sizeof each; };
-  std::apply([&](auto&... each) { (take(each), ...); }, arguments);
-  body = [&] { std::apply(kernel, arguments); };
-  static std::mt19937 random;
-  auto scrambled = [](int count) {
-    std::vector<int> order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::shuffle(order.begin(), order.end(), random);
-    return order;
+  static decltype(kernel) launched;
+  static const char* arguments;
+  struct Call {  // Braces evaluate their arguments in order, and a call need not.
+    Call(Parameters... each) { launched(each...); }
   };
-  gridDim.x = blocks;
-  for (int block : scrambled(blocks)) {
-    blockIdx.x = block;
-    if (!run_block(scrambled(kThreads))) return 2;
-  }
-  return 0;
+  launched = kernel, arguments = words, gridDim.x = blocks;
+  body = [] {
+    const char* at = arguments;
+    Call{take<Parameters>(at)...};
+  };
+  int *order = new int[blocks], ended = 0;
+  scramble(order, blocks);
+  while (ended < blocks && (blockIdx.x = order[ended], run_block())) ++ended;
+  delete[] order;
+  return ended < blocks ? 2 : 0;
 }
 
 }  // namespace emulator
@@ -156,10 +179,10 @@ static unsigned __match_any_sync(unsigned mask, unsigned x) { return lanes_offer
 static bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == mask; }
 static bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 
-template <class T> static T swap_in(T* at, T value) { std::swap(*at, value); return value; }
+template <class T> static T swap_in(T* at, T value) { const T old = *at; *at = value; return old; }
 template <class T> static T atomicAdd(T* at, T amount) { return swap_in<T>(at, *at + amount); }
 template <class T> static T atomicMax(T* at, T value) { return swap_in(at, max(*at, value)); }
-template <class T> static T atomicMin(T* at, T value) { return swap_in(at, std::min(*at, value)); }
+template <class T> static T atomicMin(T* at, T x) { return swap_in(at, x < *at ? x : *at); }
 template <class T> static T atomicOr(T* at, T bits) { return swap_in(at, *at | bits); }
 template <class T> static T atomicInc(T* at, T last) {
   return swap_in<T>(at, *at >= last ? 0 : *at + 1);
@@ -174,7 +197,10 @@ template <class T> static T __ldcg(const T* at) { return *at; }
 template <class T> static T __ldcs(const T* at) { return *at; }
 template <class T> static void __stcs(T* at, T value) { *at = value; }
 
-static long long now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+static long long now() {
+  timespec time;
+  return clock_gettime(CLOCK_MONOTONIC, &time), time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
 template <class T> static void store_release(T* at, T x) { __atomic_store_n(at, x, __ATOMIC_RELEASE); }
 template <class T> static T load_acquire(T* at) {
   return sched_yield(), __atomic_load_n(at, __ATOMIC_ACQUIRE);  // The peer may need this core.

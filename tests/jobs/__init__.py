@@ -1,7 +1,7 @@
 """Runs a test's body on every rank of a job of real processes.
 
-`torchrun` and `mpirun` are the real launchers. `forked` gives torchrun's environment to processes
-that start in a moment, for tests that use a job up.
+`torchrun` and `mpirun` are the real launchers, and `forked` gives the ranks torchrun's environment
+with no launcher.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import inspect
 import itertools
-import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import shutil
@@ -27,8 +27,7 @@ import psutil
 import pytest
 import torch
 
-import heterps
-from jobs import worker
+from jobs import forked, worker
 
 LAYOUTS = ("1x2", "1x3", "2x1", "2x2")
 DEVICES = ("cpu", "cuda")
@@ -40,13 +39,7 @@ TIMEOUTS = {"cpu": 4, "cuda": 12}
 SLACK = 15
 
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join(
-        [
-            str(Path(__file__).parents[1]),
-            str(Path(heterps.__file__).parents[1]),
-            *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-        ]
-    ),
+    "PYTHONPATH": forked.PYTHONPATH,
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -73,8 +66,9 @@ class Shape(NamedTuple):
     def ranks(self):
         return int(self.layout[0]) * int(self.layout[2])
 
-    def param(self):
+    def param(self, slow=False):
         marks = [
+            *[pytest.mark.slow] * slow,
             pytest.mark.skipif(
                 self.device == "cuda" and not torch.cuda.is_available(), reason="needs a GPU"
             ),
@@ -109,7 +103,9 @@ def shapes(
 
 
 def with_jobs(**choice):
-    return pytest.mark.parametrize("job", [s.param() for s in shapes(**choice)], indirect=True)
+    """Once ranks have met the launcher plays no part, so their tests under mpirun are repeats."""
+    cases = [shape.param(slow=shape.launcher == "mpirun") for shape in shapes(**choice)]
+    return pytest.mark.parametrize("job", cases, indirect=True)
 
 
 def on_ranks(body=None, **choice):
@@ -136,37 +132,72 @@ def free_port():
             return port
 
 
-def launch_command(launcher, ranks):
-    """What comes before Python's own arguments."""
+def launch_command(launcher, ranks, fresh=False):
+    """What comes before Python's own arguments. The ranks are forks, unless they must be fresh."""
+    python = sys.executable if fresh else forked.executable()
     if launcher == "torchrun":
-        where = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-        return [sys.executable, "-m", "torch.distributed.run", *where, f"--nproc-per-node={ranks}"]
+        options = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+        options += [f"--nproc-per-node={ranks}", "--no-python"]
+        return [sys.executable, "-m", "torch.distributed.run", *options, python]
     options = ["--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader"]
     options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    return ["mpirun", *options, "-n", str(ranks), sys.executable]
+    return ["mpirun", *options, "-n", str(ranks), python]
 
 
-def piped(line, **environment):
-    """Starts a command in a job's environment, with its output captured."""
-    return subprocess.Popen(
-        line,
-        env=os.environ | ENVIRONMENT | environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+def piped(line, log=None, **environment):
+    """Starts a command in a job's environment, with its output in pipes or at the end of `log`.
+
+    Python starts as a fork.
+    """
+    line, settings = list(map(str, line)), ENVIRONMENT | environment
+    if line[0] == sys.executable:
+        return forked.Python(line[1:], settings, log)
+    with open(log, "a") if log else contextlib.nullcontext(subprocess.PIPE) as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return subprocess.Popen(line, env=os.environ | settings, text=True, **streams)
+
+
+def start_ranks(launcher, ranks, arguments, log=None, fresh=False, **environment):
+    """Python with these arguments on each rank. Gives the launcher, or the forked ranks."""
+    if launcher != "forked":
+        return [piped([*launch_command(launcher, ranks, fresh), *arguments], log, **environment)]
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        piped([sys.executable, *arguments], log, RANK=str(r), WORLD_SIZE=str(ranks), **environment)
+        for r in range(ranks)
+    ]
+
+
+def finish(processes):
+    """Waits for them. Gives all their output, and the first exit code that is not 0."""
+    try:
+        outputs = [process.communicate(timeout=PATIENCE) for process in processes]
+    finally:
+        for process in processes:
+            with process:
+                process.terminate()  # Unlike a kill, this lets a launcher end its ranks.
+    code = next((process.returncode for process in processes if process.returncode), 0)
+    stdout, stderr = map("".join, zip(*outputs, strict=True))
+    return subprocess.CompletedProcess(processes[0].args, code, stdout, stderr)
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.Error):
+        if not _has_ended(process):
+            parent = psutil.Process(process.pid)
+            for each in (*parent.children(recursive=True), parent):
+                with contextlib.suppress(psutil.Error):
+                    each.kill()
 
 
 def launch(launcher, ranks, *arguments, **environment):
     """Runs Python with these arguments on each rank, to the end."""
-    line = [*launch_command(launcher, ranks), *map(str, arguments)]
-    with piped(line, **environment) as job:
-        try:
-            output = job.communicate(timeout=PATIENCE)
-        finally:
-            job.terminate()  # Unlike a kill, this lets the launcher end its ranks.
-    return subprocess.CompletedProcess(line, job.returncode, *output)
+    return finish(start_ranks(launcher, ranks, arguments, **environment))
+
+
+def python(*arguments, **environment):
+    """Runs Python with these arguments in one forked process, to the end."""
+    return finish([piped([sys.executable, *arguments], **environment)])
 
 
 class Job:
@@ -174,35 +205,20 @@ class Job:
         """`commands` stands in for the launcher's. Without `init`, the tests join the job."""
         self.shape, self._folder = shape, tempfile.TemporaryDirectory()
         address, self._log = f"{self._folder.name}/socket", Path(self._folder.name, "log")
-        settings = ENVIRONMENT | {"HETERPS_RANKS_PER_NODE": shape.layout[2]} | (environment or {})
-        arguments = [address, shape.device, shape.layout, str(int(emulate)), str(int(init))]
-        self._started, self._links, self.pids = [], {}, {}
-        with socket.socket(socket.AF_UNIX) as listener, self._log.open("w") as log:
+        settings = {"HETERPS_RANKS_PER_NODE": shape.layout[2]} | (environment or {})
+        line = ["-m", "jobs", address, shape.device, shape.layout, int(emulate), int(init)]
+        self._links, self.pids = {}, {}
+        self._log.touch()
+        with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen()
-            if shape.launcher == "forked":
-                self._fork(settings, arguments)
+            if commands:
+                self._started = [piped([*its, *line], self._log, **settings) for its in commands]
             else:
-                for command in commands or [launch_command(shape.launcher, shape.ranks)]:
-                    self._started.append(
-                        subprocess.Popen(
-                            [*command, "-m", "jobs", *arguments],
-                            env=os.environ | settings,
-                            stdin=subprocess.DEVNULL,
-                            stdout=log,
-                            stderr=log,
-                        )
-                    )
+                self._started = start_ranks(
+                    shape.launcher, shape.ranks, line, self._log, **settings
+                )
             self._accept(listener)
-
-    def _fork(self, settings, arguments):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["heterps", "pytest"])
-        settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        for rank in range(self.shape.ranks):
-            own = settings | {"RANK": str(rank), "WORLD_SIZE": str(self.shape.ranks)}
-            self._started.append(context.Process(target=worker.forked, args=(own, arguments)))
-            self._started[-1].start()
 
     def _accept(self, listener):
         listener.settimeout(0.5)
@@ -268,19 +284,14 @@ class Job:
             if time.monotonic() > deadline:
                 self._give_up("the job did not end")
             time.sleep(0.05)
-        codes = list(map(_exit_code, leaving))
+        codes = [process.poll() for process in leaving]
         self.log = self._log.read_text()
         self.kill()
         return codes
 
     def kill(self):
         for process in self._started:
-            with contextlib.suppress(psutil.Error):
-                if not _has_ended(process):
-                    parent = psutil.Process(process.pid)
-                    for each in (*parent.children(recursive=True), parent):
-                        with contextlib.suppress(psutil.Error):
-                            each.send_signal(signal.SIGKILL)
+            kill_tree(process)
         for link in self._links.values():
             link.close()
         self._links = {}
@@ -293,12 +304,8 @@ class Job:
         self.kill()
 
 
-def _exit_code(process):
-    return process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
-
-
 def _has_ended(process):
-    return _exit_code(process) is not None
+    return process.poll() is not None
 
 
 class Cache:

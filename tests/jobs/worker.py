@@ -110,8 +110,3 @@ def serve(address, device, layout, emulate, init):
                 link.send((rank.run(*request), None))
             except BaseException:
                 link.send((None, traceback.format_exc()))
-
-
-def forked(environment, arguments):
-    os.environ |= environment
-    serve(*arguments)

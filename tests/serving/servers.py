@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -68,7 +67,10 @@ class Server:
             )
             output = {"stdin": subprocess.DEVNULL, "stdout": self._file, "stderr": self._file}
             line = [*start, "-m", "heterps", *line]
-            self.processes = [subprocess.Popen(line, env=os.environ | environment, **output)]
+            if launcher == "command":
+                self.processes = [subprocess.Popen(line, env=os.environ | environment, **output)]
+            else:
+                self.processes = [jobs.piped(line, self._file.name, **environment)]
         if wait:
             try:
                 self.wait_for("Serving version")
@@ -77,8 +79,7 @@ class Server:
                 raise
 
     def _fork(self, line, environment, ranks, prepare):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["heterps", "pytest"])
+        context = jobs.forked.context()
         job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1"}
         job["MASTER_PORT"], processes = str(jobs.free_port()), []
         for rank in range(ranks):

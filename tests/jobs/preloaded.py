@@ -1,0 +1,17 @@
+"""What the process that `forked` forks has imported."""
+
+import gc
+
+import hypothesis.strategies  # noqa: F401
+import matplotlib.figure  # noqa: F401
+import pytest  # noqa: F401
+import torch._dynamo  # A process's first optimizer imports it, which takes as long as torch.
+import torch.distributed.run  # noqa: F401
+import typer
+
+import heterps.cli
+import heterps.serving.server
+import heterps_trainers.run  # noqa: F401
+
+typer.main.get_command(heterps.cli.app)  # The first call imports more.
+gc.freeze()  # Or a fork's first collection would copy all of these pages.
