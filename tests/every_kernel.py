@@ -137,33 +137,33 @@ def run_allreduce(communicator):
     return results
 
 
+def run_exchange(communicator):
+    """Both kinds of compression, and then the policies."""
+    generator, results = torch.Generator().manual_seed(communicator.rank), []
+    tables = [TableConfig("a", 16, padding_key=2), TableConfig("b", 3, dtype=torch.float16)]
+    for compression in ("bfloat16", "int16"):
+        module = heterps.EmbeddingBagCollection(tables, group=communicator, compression=compression)
+        optimizer = heterps.Optimizer(module)
+        keys = torch.randint(900, (2, 700), generator=generator)
+        module.comm.build_ps("b", keys[0, :50] * 3 + communicator.rank, torch.ones(50, 3))
+        results += module.comm.find("b", keys[1])
+        for clips in (False, True):
+            with torch.no_grad():
+                results.append(module({"a": keys[0] - 99, "b": keys[1]}).values())
+            out = module({"a": keys[0], "b": keys[1]}).values()
+            out.backward(torch.randn(out.shape, generator=generator).to(out.device))
+            results += [optimizer.clip_grad_norm_(1.0)] if clips else []
+            optimizer.step()
+        results += module.comm._shard("a").export()
+    with warnings.catch_warnings(action="ignore"):  # Each rank compares its own state_dict().
+        return results + run_lifecycle(group=communicator, compression="int16")
+
+
 def run_on_ranks(device):
     """Two of the three ranks share a node, and at the end all do."""
     topology = heterps.Topology([[0, 2], [1]])
     with heterps.Communicator(device=device, rings=0, topology=topology) as communicator:
-        generator, results = torch.Generator().manual_seed(communicator.rank), []
-        tables = [TableConfig("a", 16, padding_key=2), TableConfig("b", 3, dtype=torch.float16)]
-        for compression in ("bfloat16", "int16"):
-            module = heterps.EmbeddingBagCollection(
-                tables, group=communicator, compression=compression
-            )
-            optimizer, keys = (
-                heterps.Optimizer(module),
-                torch.randint(900, (2, 700), generator=generator),
-            )
-            module.comm.build_ps("b", keys[0, :50] * 3 + communicator.rank, torch.ones(50, 3))
-            results += module.comm.find("b", keys[1])
-            for clips in (False, True):
-                with torch.no_grad():
-                    results.append(module({"a": keys[0] - 99, "b": keys[1]}).values())
-                out = module({"a": keys[0], "b": keys[1]}).values()
-                out.backward(torch.randn(out.shape, generator=generator).to(device))
-                results += [optimizer.clip_grad_norm_(1.0)] if clips else []
-                optimizer.step()
-            results += module.comm._shard("a").export()
-        with warnings.catch_warnings(action="ignore"):  # Each rank compares its own state_dict().
-            results += run_lifecycle(group=communicator, compression="int16")
-        results += run_allreduce(communicator)
+        results = run_exchange(communicator) + run_allreduce(communicator)
     with heterps.Communicator(device=device, rings=0) as communicator:
         results += run_allreduce(communicator)
     return [result.cpu() for result in results]

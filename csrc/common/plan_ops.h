@@ -62,8 +62,7 @@ struct ExpandOp {
 
   HPS_FN i32 table(i64 position, i32 bag) const {
     const i32 table = features[bags.feature(bag)].table;
-    if (table < 0 || !store->tables[table].has_padding) return table;
-    return store->tables[table].padding_key == keys[position] ? kPadding : table;
+    return table >= 0 && store->tables[table].pads(keys[position]) ? kPadding : table;
   }
   HPS_FN void write(i64 position, i32 bag) const {
     tables[position] = bags.bad() ? kPadding : table(position, bag);

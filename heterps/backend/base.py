@@ -133,7 +133,7 @@ class Backend(ABC):
         count = keys.numel()
         found = KeyList(self.longs(count), self.ints(count), bound, self.ints(1))
         restore = self.ints(count) if restoring or self.direct is None else self._int
-        distinct = Distinct(found, restore, self.ints(bound), count)
+        distinct = Distinct(found, restore, self.ints(bound), count, groups)
         out = (distinct.restore, found.keys, found.tables, distinct.first_positions, found.exact)
         self._dedup((keys.data_ptr(), address(tables), count, *map(address, out)), distinct, exact)
         if not groups:
@@ -144,7 +144,8 @@ class Backend(ABC):
         self, distinct: Distinct, placement: Placement, weights: Tensor | None
     ) -> AbstractContextManager[Segments]:
         """Groups positions by key, perhaps beside the work of the `with` block."""
-        count, runs = distinct.count, distinct.runs
+        assert distinct.groups, "these keys were not deduplicated for grouping, or are grouped"
+        count, runs, distinct.groups = distinct.count, distinct.runs, False
         scaled = weights is not None or placement.divisors is not None
         segments = Segments(
             count,

@@ -4,6 +4,7 @@ import contextlib
 from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -20,13 +21,14 @@ from heterps.backend.operands import (
     Pieces,
     RowFormat,
     Rows,
-    Runs,
     Segments,
     Source,
     Words,
     address,
     ceil_div,
 )
+
+T = TypeVar("T")
 
 # These repeat constants of the sources named beside them.
 _BAG_TILE, _HINT_SPACING = 2048, 32  # bags.cu
@@ -112,18 +114,29 @@ class CudaBackend(Backend):
         left, distinct.runs = distinct.runs, None
         assert left is not None
         launches = runs.grouping(self._launcher, words, left, distinct.count)
-        if self._launcher.overlaps():
-            return self._group_beside(launches, left, segments)
-        self._launcher.launch_all(launches)
-        return contextlib.nullcontext(segments)
+        return self._alongside(launches, ANY_FORMAT, segments, kept=left)
+
+    def _alongside(
+        self,
+        launches: list[Launch],
+        row: RowFormat,
+        given: T,
+        slow: bool = False,
+        kept: object = None,
+    ) -> AbstractContextManager[T]:
+        """Runs them beside the `with` block if that gains, and else before it."""
+        if self._launcher.overlaps(slow):
+            return self._forked(launches, row, given, kept)
+        self._launcher.launch_all(launches, row)
+        return contextlib.nullcontext(given)
 
     @contextlib.contextmanager
-    def _group_beside(
-        self, launches: list[Launch], kept: Runs, segments: Segments
-    ) -> Iterator[Segments]:
-        """The runs' memory must outlast the launches."""
-        with self._launcher.beside(launches):
-            yield segments
+    def _forked(
+        self, launches: list[Launch], row: RowFormat, given: T, kept: object
+    ) -> Iterator[T]:
+        """`kept` is memory that must outlast the launches."""
+        with self._launcher.beside(launches, row):
+            yield given
 
     def _partition(self, words: Words, slots: Tensor, parts: int) -> None:
         tiles = ceil_div(slots.numel(), runs.TILE) or 1
@@ -189,7 +202,4 @@ class CudaBackend(Backend):
         keys = distinct.keys.bound
         blocks = self._blocks(keys if keys <= _FEW_KEYS else keys // 4)
         launches = [("count", blocks, words), *[("admit", 2 * blocks, words)] * admits]
-        if self._launcher.overlaps(slow=keys > _FEW_KEYS):
-            return self._launcher.beside(launches, distinct.format)
-        self._launcher.launch_all(launches, distinct.format)
-        return contextlib.nullcontext()
+        return self._alongside(launches, distinct.format, None, slow=keys > _FEW_KEYS)

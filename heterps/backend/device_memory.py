@@ -1,13 +1,11 @@
 """GPU memory, or pinned host memory, that grows in place behind a reserved range of addresses."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +13,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from heterps.backend.operands import ceil_div
+from heterps.backend.views import view_bytes
 from heterps.errors import BackendError
 
 T = TypeVar("T")
@@ -26,6 +25,8 @@ _RESERVE_FACTOR = 8
 _BLOCK_SHARE = 128
 
 _KINDS = driver.CUmemLocationType
+
+_Block = tuple[Any, int, int]  # Handle, offset and size.
 
 _deferred: list[tuple[torch.device, Callable[[], object]]] = []
 
@@ -81,13 +82,6 @@ def reclaiming(allocate: Callable[[], T]) -> T:
         return allocate()
 
 
-def view_bytes(owner: object, device: torch.device, address: int, size: int) -> Tensor:
-    """A tensor that keeps the memory's owner alive."""
-    layout = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    holder = SimpleNamespace(owner=owner, __cuda_array_interface__=layout)
-    return torch.as_tensor(holder, device=device)
-
-
 def _nodes(index: int) -> list[int]:
     """The host's NUMA nodes, with the GPU's own first."""
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
@@ -120,7 +114,7 @@ class _Mapping:
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self._page = int(checked(driver.cuMemGetAllocationGranularity(self._homes[0], least)))
         self._on_host, self._share = on_host, _BLOCK_SHARE if shrinks else 1
-        self._blocks: list[tuple[Any, int, int]] = []  # Handle, offset and size.
+        self._blocks: list[_Block] = []
         self.address = self._reserved = self._mapped = 0
 
     def grow(self, size: int) -> None:
@@ -136,8 +130,10 @@ class _Mapping:
     def _create(self, size: int) -> Any:
         if not self._on_host:
             return checked(driver.cuMemCreate(size, self._homes[0], 0))
-        for home in self._homes:
-            with contextlib.suppress(MemoryError):
+        with contextlib.suppress(MemoryError):
+            return checked(driver.cuMemCreate(size, self._homes[0], 0))
+        for home in self._homes[1:]:  # The system also lists nodes that this process cannot use.
+            with contextlib.suppress(MemoryError, BackendError):
                 return checked(driver.cuMemCreate(size, home, 0))
         raise MemoryError("the host has no more memory to pin; lower host_bytes")
 
@@ -146,7 +142,7 @@ class _Mapping:
         try:
             if end > self._reserved:
                 self._move(_RESERVE_FACTOR * end)
-            self._map(self.address, handle, self._mapped, extra)
+            self._map(self.address, [(handle, self._mapped, extra)])
         except BaseException:
             driver.cuMemRelease(handle)
             raise
@@ -164,14 +160,22 @@ class _Mapping:
         if self._reserved:
             checked(driver.cuMemAddressFree(self.address, self._reserved))
 
-    def _map(self, base: int, handle: Any, offset: int, size: int) -> None:
-        checked(driver.cuMemMap(base + offset, size, 0, handle, 0))
-        checked(driver.cuMemSetAccess(base + offset, size, self._access, len(self._access)))
+    def _map(self, base: int, blocks: list[_Block]) -> None:
+        """All or none, since the driver refuses to map an address twice."""
+        with contextlib.ExitStack() as undo:
+            for handle, offset, size in blocks:
+                checked(driver.cuMemMap(base + offset, size, 0, handle, 0))
+                undo.callback(driver.cuMemUnmap, base + offset, size)
+                checked(driver.cuMemSetAccess(base + offset, size, self._access, len(self._access)))
+            undo.pop_all()
 
     def _move(self, reserved: int) -> None:
-        base = int(checked(driver.cuMemAddressReserve(reserved, 0, 0, 0)))
-        for block in self._blocks:
-            self._map(base, *block)
+        base = int(checked(driver.cuMemAddressReserve(reserved, self._page, 0, 0)))
+        try:
+            self._map(base, self._blocks)
+        except BaseException:
+            driver.cuMemAddressFree(base, reserved)
+            raise
         for _, offset, size in self._blocks:
             checked(driver.cuMemUnmap(self.address + offset, size))
         if self._reserved:
@@ -197,16 +201,10 @@ class DeviceRegion:
         self.size = size
 
     def view(self) -> Tensor:
-        if not self.size:
-            return torch.empty(0, dtype=torch.uint8, device=self._device)
         return view_bytes(self, self._device, self.address, self.size)
 
     def host_view(self) -> Tensor:
-        if not self.size:
-            return torch.empty(0, dtype=torch.uint8, device="cpu")
-        memory = (ctypes.c_char * self.size).from_address(self.address)
-        vars(memory)["owner"] = self
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        return view_bytes(self, torch.device("cpu"), self.address, self.size)
 
     def discard(self, start: int, end: int) -> None:
         return

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,10 +92,13 @@ class _Lane:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device, priority=-1)
 
-    def entered(self, after: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
-        for event in after:
-            self._stream.wait_event(event)
-        return torch.cuda.stream(self._stream)
+    @contextlib.contextmanager
+    def entered(self, after: Sequence[Any]) -> Iterator[None]:
+        # A new thread starts on GPU 0. Leaving the stream alone would open a context there.
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            for event in after:
+                self._stream.wait_event(event)
+            yield
 
     def rejoin(self, at: Any = None) -> None:
         torch.cuda.current_stream(self._stream.device).wait_event(at or self._stream.record_event())

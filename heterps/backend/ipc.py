@@ -13,9 +13,9 @@ from heterps.backend.device_memory import (
     current,
     reclaiming,
     release_with,
-    view_bytes,
 )
 from heterps.backend.operands import ceil_div
+from heterps.backend.views import view_bytes
 from heterps.errors import BackendError
 
 # The driver packs smaller allocations into one page, and would export the whole page.

@@ -147,8 +147,9 @@ class Distinct:
     first_positions: Tensor
     count: int
     """Of the positions."""
+    groups: bool
+    """Whether it can be grouped. That can be done once, since it uses up a GPU's runs."""
     runs: Runs | None = None
-    """Grouping uses them up."""
 
 
 class Rows(NamedTuple):

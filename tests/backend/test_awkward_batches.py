@@ -60,6 +60,7 @@ def test_bags_of_any_shape_give_the_cpus_bits(gpu, dim, shape):
 
 
 @pytest.mark.parametrize("shape", [("one long feature", 9, 70), ("long", 34, 3)], ids=str)
+@pytest.mark.slow
 def test_bags_of_any_shape_give_the_cpus_bits_when_emulated(monkeypatch, shape):
     expected = trained("cpu", 16, *shape)
     emulator.install(monkeypatch)

@@ -1,13 +1,12 @@
 """The CPU's kernels take different paths by thread count, instruction set and width of row."""
 
+import functools
 import hashlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import run_python
 
 import heterps
 from heterps import TableConfig, rules
@@ -68,27 +67,35 @@ def digest():
     return hashed.hexdigest()
 
 
-@pytest.fixture(scope="module")
-def one_threads_digest():
-    return digest_in_a_process(threads=1)
-
-
 def digest_in_a_process(threads, **variables):
-    code = f"import torch, {Path(__file__).stem} as it; torch.set_num_threads({threads})"
-    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    # With more threads than cores, one that spins holds up the others.
-    env = {**os.environ, "PYTHONPATH": path, "OMP_WAIT_POLICY": "passive", **variables}
-    command = [sys.executable, "-c", f"{code}; print(it.digest())"]
-    return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
+    """Libraries read these variables as they load."""
+    here = f"sys.path.append({str(Path(__file__).parent)!r}); import torch, {Path(__file__).stem}"
+    code = f"{here}; torch.set_num_threads({threads}); print({Path(__file__).stem}.digest())"
+    return run_python(code, **variables).strip()
 
 
+@functools.cache
+def digest_on(threads):
+    torch.set_num_threads(threads)
+    return digest()
+
+
+@pytest.mark.xdist_group("digests")
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("count", [2, 7])
+def test_training_gives_the_same_bits_on_any_threads(count):
+    assert digest_on(count) == digest_on(1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
-    ("threads", "variables"),
-    [(2, {}), (7, {}), (7, {"OMP_THREAD_LIMIT": "2"}), (1, {"ATEN_CPU_CAPABILITY": "default"})],
-    ids=["2 threads", "7 threads", "fewer threads than asked for", "baseline instructions"],
+    ("count", "variables"),
+    [(7, {"OMP_THREAD_LIMIT": "2"}), (1, {"ATEN_CPU_CAPABILITY": "default"})],
+    ids=["fewer threads than asked for", "baseline instructions"],
 )
-def test_training_gives_the_same_bits(one_threads_digest, threads, variables):
-    assert digest_in_a_process(threads, **variables) == one_threads_digest
+def test_so_it_does_under_other_settings(count, variables):
+    assert digest_in_a_process(count, **variables) == digest_on(1)
 
 
 @pytest.mark.parametrize("count", [1, 5])

@@ -1,10 +1,10 @@
 import importlib.util
-import os
-import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jobs
 import pytest
-from helpers import python_command, run_python
+from helpers import run_python
 
 import heterps
 from heterps.backend import jit
@@ -28,6 +28,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("source", sorted(path.name for path in jit.SOURCES.glob("cuda/*.cu")))
@@ -80,8 +81,8 @@ def test_writers_at_once_each_get_a_whole_result(cache):
 
 def test_eight_processes_start_at_once_on_a_cold_cache(device, cache):
     code = f"from heterps.cli.doctor import _try_update; _try_update({device!r})"
-    processes = [subprocess.Popen(python_command(code), env=os.environ) for _ in range(8)]
-    assert [process.wait() for process in processes] == [0] * 8
+    done = jobs.finish([jobs.piped([sys.executable, "-c", code]) for _ in range(8)])
+    assert done.returncode == 0, done.stderr
     assert cache.exists() == (device == "cuda")
 
 

@@ -22,6 +22,7 @@ def emulate_on_ranks(job):
     return emulated_kernels(every_kernel.run_on_ranks, job.patch)
 
 
+@pytest.mark.slow
 def test_every_cuda_kernel_gives_the_cpus_results_when_emulated(monkeypatch):
     launched = emulated_kernels(every_kernel.run, monkeypatch)
     with Job(Shape("cpu", "forked", "1x3")) as job:
