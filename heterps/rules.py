@@ -1,5 +1,4 @@
 """The sparse optimizers that a table can have."""
 
-from heterps.table.rules import SGD, Adagrad, Adam, Ctr, Ftrl, RowWiseAdagrad
-
-__all__ = ["SGD", "Adagrad", "Adam", "Ctr", "Ftrl", "RowWiseAdagrad"]
+from heterps.table.rules import *  # noqa: F403
+from heterps.table.rules import __all__ as __all__

@@ -1,5 +1,5 @@
 // The sparse optimizers. A rule is a structure here, a name in HPS_FOR_EACH_RULE, and a class of
-// the same name in heterps/table/rules.py that lists its Settings and its state's widths.
+// the same name in heterps/table/rules.py that has its Settings and names its state.
 //
 // One update constructs the rule from the row's own state, then calls `update` on each element.
 // Both work on copies, which are stored only if every result is finite.

@@ -48,6 +48,11 @@ def damaged(path: Path, problem: str) -> CheckpointError:
     return CheckpointError(f"{path} {problem}; restore it from a copy, or use another checkpoint")
 
 
+def unknown(path: Path, problem: str) -> CheckpointError:
+    """For a file that matches its checksum, and so is as it was written."""
+    return CheckpointError(f"{path} {problem}; if a later heterps wrote it, upgrade heterps")
+
+
 class DiskError(OSError, CheckpointError):
     """The file system has failed. It may be caught as either."""
 
@@ -160,4 +165,4 @@ def map_file(folder: Path, file: File) -> memoryview:
         while piece := os.read(descriptor, _LEAST_DIRECT):
             digest.update(piece)
         _check_digest(folder, file, digest.hexdigest())
-        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY) if file.bytes else b"")

@@ -14,6 +14,7 @@ from heterps.comm.exchange.exchange import Call, Exchange, codec_for
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size, require_same
 from heterps.comm.passes import Passes, checked_keys
 from heterps.comm.spread_table import SpreadTable
+from heterps.errors import StateError
 from heterps.table import ctr, snapshot
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig, table_list
@@ -21,8 +22,9 @@ from heterps.table.hash_table import HashTable
 from heterps.table.lifecycle import open_stores
 from heterps.table.rules import Rule
 from heterps.table.site import Site
+from heterps.table.stats import table_stats, tier_stats
 from heterps.table.storage import Storage, check_storage
-from heterps.table.store import Store, tier_stats
+from heterps.table.store import Store
 from heterps.table.table import Place, Table, ample_share
 from heterps.table.tiers.budget import refuse_copy
 from heterps.table.tiers.passes import Pass
@@ -44,7 +46,7 @@ class HeterComm:
     _compression: str | None = None
     _communicator: Communicator | None = None
     _exchange: Exchange | None = None
-    _may_be_early = False
+    _may_be_early = _closed = False
 
     def __init__(
         self,
@@ -131,6 +133,14 @@ class HeterComm:
         """A block that needs no peer, but must be run by all ranks."""
         exchange = self._exchange
         return contextlib.nullcontext(Call()) if exchange is None else exchange.together(operation)
+
+    @contextlib.contextmanager
+    def _setting(self, operation: str) -> Iterator[None]:
+        """As `_together`, for a call that uses no rows, and so has no store to refuse it."""
+        with self._together(operation):
+            if self._closed:
+                raise StateError(f"the tables {list(self._shards)} are closed; make new ones")
+            yield
 
     def _table(self, table: str) -> HashTable | SpreadTable:
         if self._exchange is None:
@@ -272,7 +282,7 @@ class HeterComm:
 
     def set_lr(self, table: str, lr: float) -> None:
         """Sets the table's learning rate. An Optimizer's group for the table follows it."""
-        with self._together(f"set_lr({table!r}, {lr!r})"):
+        with self._setting(f"set_lr({table!r}, {lr!r})"):
             rule = dataclasses.replace(self._rule(table), lr=lr)
         self._set_rules({table: rule})
 
@@ -288,14 +298,14 @@ class HeterComm:
 
     def freeze(self, table: str, frozen: bool = True) -> None:
         """A frozen table ignores gradients and creates no rows; unknown keys read as zeros."""
-        with self._together(f"freeze({table!r}, {bool(frozen)})"):
+        with self._setting(f"freeze({table!r}, {bool(frozen)})"):
             self._shard(table)
         (self._frozen.add if frozen else self._frozen.discard)(table)
         self._upload_frozen()
 
     def set_mode(self, infer: bool) -> None:
         """While `infer` is true, every table acts as if frozen."""
-        with self._together(f"set_mode(infer={bool(infer)})"):
+        with self._setting(f"set_mode(infer={bool(infer)})"):
             infer = bool(infer)
         self._infer = infer
         self._upload_frozen()
@@ -312,7 +322,7 @@ class HeterComm:
         "tables" has each table's `HashTable.stats()` by name, "tiers" is of all the tables, and
         "exchange" is None on one rank.
         """
-        by_store = {store: store.stats() for store in self._stores}
+        by_store = {store: table_stats(store) for store in self._stores}
         return {
             "tables": {name: by_store[s._store][s._index] for name, s in self._shards.items()},
             "tiers": tier_stats(self._stores),
@@ -320,7 +330,12 @@ class HeterComm:
         }
 
     def close(self) -> None:
-        """Frees all rows and buffers. Later calls are refused."""
+        """Frees all rows and buffers. Later calls are refused.
+
+        Peers may still map its peer memory, so that is freed with the Communicator, or when other
+        tables are built after all ranks have closed these.
+        """
+        self._closed = True
         for store in self._stores:
             store.close()
         self._passes.close()

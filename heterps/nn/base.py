@@ -117,10 +117,10 @@ class TableModule(torch.nn.Module):
         self._lookup.prefetch(batch, self._pack, self.training)
 
     def prefetching(
-        self, batches: Iterable[T], select: Callable[[T], Any] = lambda batch: batch
+        self, batches: Iterable[T], select: Callable[[T], Any] | None = None
     ) -> Iterator[T]:
-        """Yields a loader's batches, and prefetches `select(batch)` of each next one."""
-        return one_ahead(batches, lambda batch: self.prefetch(select(batch)))
+        """Yields a loader's batches, and prefetches each next one, or `select(batch)` of it."""
+        return one_ahead(batches, lambda its: self.prefetch(its if select is None else select(its)))
 
     def extra_repr(self) -> str:
         tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)

@@ -1,11 +1,9 @@
 """Keeps each table's rule in step with its parameter group, which schedulers write."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from heterps.nn.stand_in import StandIn
-from heterps.table.rules import Adam
 
 Group = dict[str, Any]
 _Rates = tuple[float, Any]
@@ -25,7 +23,7 @@ class TableGroups:
                 "params": [stand_in] if number == 0 else [],
                 "name": name,
                 "lr": comm._rule(name).lr,
-                # OneCycleLR wants betas in every group. Only Adam reads them.
+                # OneCycleLR wants betas in every group. A rule with none ignores them.
                 "betas": tuple(getattr(comm._rule(name), "betas", (0.9, 0.999))),
             }
             for number, name in enumerate(comm._shards)
@@ -51,7 +49,6 @@ class TableGroups:
                 lr = rule.lr
                 if lr != seen[0]:
                     group["lr"] = lr
-            fields = {"lr": lr, "betas": betas} if isinstance(rule, Adam) else {"lr": lr}
-            changed[group["name"]] = dataclasses.replace(rule, **fields)
+            changed[group["name"]] = rule._scheduled(lr, betas)
         comm._set_rules(changed)
         self._seen, self._rule_changes = _rates(self.groups), comm._rule_changes

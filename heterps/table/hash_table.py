@@ -38,6 +38,7 @@ from heterps.table.plan import (
 )
 from heterps.table.site import Site
 from heterps.table.staging import Chunk, chunk_rows, converted, staged
+from heterps.table.stats import table_stats
 from heterps.table.storage import Storage
 from heterps.table.store import Store
 from heterps.table.table import Table
@@ -238,7 +239,7 @@ class HashTable:
 
     def stats(self) -> dict[str, Any]:
         """Counts of this table, then of the memory that it shares with the tables of its kind."""
-        return self._store.stats()[self._index]
+        return table_stats(self._store)[self._index]
 
     def close(self) -> None:
         """Frees the rows now, without waiting for the object to be collected."""

@@ -46,8 +46,8 @@ class RowLayout:
         kernel, width = config.rule._kernel(), config._width
         columns = [
             Column("vector", config.dtype, width),
-            Column("element_state", torch.float32, kernel.per_element * width),
-            Column("row_state", torch.float32, kernel.per_row),
+            Column("element_state", torch.float32, len(kernel.element_state) * width),
+            Column("row_state", torch.float32, len(kernel.row_state)),
             *[CLICKS] * config._counts_clicks,
             *[USAGE] * (config.ttl_steps is not None or config.max_rows is not None),
         ]

@@ -6,7 +6,7 @@ g is a row's summed gradient. `weight_decay` is decoupled: w is first multiplied
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -19,11 +19,11 @@ _LEAST = {"eps": 1e-37, "initial_g2sum": 1e-37}
 
 
 class Kernel(NamedTuple):
-    """A rule's structure in csrc/common, and its floats of state."""
+    """A rule's structure in csrc/common, and the names of its floats of state."""
 
     name: str
-    per_element: int
-    per_row: int
+    element_state: tuple[str, ...]
+    row_state: tuple[str, ...]
 
 
 def _pair(name: str, value: object) -> tuple[float, float]:
@@ -36,8 +36,8 @@ def _pair(name: str, value: object) -> tuple[float, float]:
 class Rule:
     lr: float
 
-    _state_per_element: ClassVar[int] = 0
-    _state_per_row: ClassVar[int] = 0
+    _element_state: ClassVar[tuple[str, ...]] = ()
+    _row_state: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -50,11 +50,17 @@ class Rule:
             raise ValueError(f"{name}={value!r} must both be below 1")
 
     def _kernel(self) -> Kernel:
-        return Kernel(type(self).__name__, self._state_per_element, self._state_per_row)
+        return Kernel(type(self).__name__, self._element_state, self._row_state)
 
     def _settings(self) -> tuple[float, ...]:
-        """The kernel's Settings: by default, the fields in order."""
-        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        """The kernel's Settings: by default, the fields in order, with a pair as two."""
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return tuple(x for its in values for x in (its if isinstance(its, tuple | list) else [its]))
+
+    def _scheduled(self, lr: float, betas: tuple[float, float]) -> Self:
+        """With the values of an optimizer's parameter group."""
+        more: dict[str, Any] = {"betas": betas} if hasattr(self, "betas") else {}
+        return dataclasses.replace(self, lr=lr, **more)
 
 
 @dataclass(frozen=True)
@@ -77,14 +83,14 @@ class _AdagradSettings(Rule):
 class Adagrad(_AdagradSettings):
     """s += g**2, then w -= lr * g / (sqrt(s) + eps)."""
 
-    _state_per_element = 1
+    _element_state = ("s",)
 
 
 @dataclass(frozen=True)
 class RowWiseAdagrad(_AdagradSettings):
     """Adagrad with one s for the row: s += mean(g**2)."""
 
-    _state_per_row = 1
+    _row_state = ("s",)
 
 
 @dataclass(frozen=True)
@@ -96,8 +102,8 @@ class Adam(Rule):
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    _state_per_element = 2
-    _state_per_row = 1
+    _element_state = ("m", "v")
+    _row_state = ("step",)
 
     def _settings(self) -> tuple[float, ...]:
         return self.lr, self.weight_decay, self.eps, 1 - self.betas[0], 1 - self.betas[1]
@@ -112,25 +118,26 @@ class Ftrl(Rule):
     l1: float = 0.0
     l2: float = 0.0
 
-    _state_per_element = 2
+    _element_state = ("z", "n")
 
 
 class _CtrOptimizer(NamedTuple):
     kernel: str
     lr: float
-    per_element: int
-    per_part: int
+    element_state: tuple[str, ...]
+    part_state: tuple[str, ...]
 
 
 _CTR_OPTIMIZERS = {
-    "adagrad": _CtrOptimizer("CtrAdagrad", 0.05, 0, 1),
-    "adam": _CtrOptimizer("CtrAdam", 1e-3, 2, 2),
-    "shared_adam": _CtrOptimizer("CtrSharedAdam", 1e-3, 0, 4),
+    "adagrad": _CtrOptimizer("CtrAdagrad", 0.05, (), ("q",)),
+    "adam": _CtrOptimizer("CtrAdam", 1e-3, ("m", "v"), ("p1", "p2")),
+    "shared_adam": _CtrOptimizer("CtrSharedAdam", 1e-3, (), ("m", "v", "p1", "p2")),
 }
 _PART_FIELDS = ("initial_g2sum", "betas", "eps", "bounds")
 
 # A Ctr row's state starts with these. That of embed_w follows, and then that of embedx.
-DELTA_SCORE, UNSEEN_DAYS, HAS_EMBEDX = _CTR_STATISTICS = range(3)
+_CTR_STATISTICS = ("delta_score", "unseen_days", "has_embedx")
+DELTA_SCORE, UNSEEN_DAYS, HAS_EMBEDX = range(len(_CTR_STATISTICS))
 
 
 @dataclass(frozen=True)
@@ -192,7 +199,12 @@ class Ctr(Rule):
 
     def _kernel(self) -> Kernel:
         its = _CTR_OPTIMIZERS[self.optimizer]
-        return Kernel(its.kernel, its.per_element, len(_CTR_STATISTICS) + 2 * its.per_part)
+        parts = (f"{part}_{name}" for part in ("embed_w", "embedx") for name in its.part_state)
+        return Kernel(its.kernel, its.element_state, (*_CTR_STATISTICS, *parts))
+
+    def _scheduled(self, lr: float, betas: tuple[float, float]) -> Self:
+        """Each of its two parts has betas of its own, so a group's one pair does not apply."""
+        return dataclasses.replace(self, lr=lr)
 
     def _settings(self) -> tuple[float, ...]:
         def part(prefix: str, lr: float) -> tuple[float, ...]:

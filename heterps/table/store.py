@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from heterps.table.layout import WAITING, RowLayout
 from heterps.table.room import count_missing
 from heterps.table.site import Site
 from heterps.table.table import Table
-from heterps.table.tiers.usage import Usage, describe_tiers
+from heterps.table.tiers.usage import Usage
 
 # A scan lists this many slots at a time, so that its memory does not grow with the tables.
 _SCAN_SLOTS = 2**20
@@ -349,35 +349,6 @@ class Store(Cells):
         """By tier. Waits for the device."""
         return [Usage(self.rows()), Usage(), Usage()]
 
-    def stats(self) -> list[dict[str, Any]]:
-        """Each table's own counts, and then those of the store. Waits for the device."""
-        counts, arena, rows = self.counts(), self.arena, self._gauge.rows
-        probes, longest = self.backend.probe_lengths(self.address, arena.slots)
-        tiers = tier_stats([self])
-        shared = {
-            "capacity": arena.capacity,
-            "index_slots": arena.slots,
-            "load_factor": rows / arena.slots,
-            "mean_probe": int(probes) / max(rows, 1),
-            "longest_probe": int(longest),
-            "bytes": tiers["device"]["bytes"] + tiers["host"]["bytes"],
-            "growths": self.growths,
-            "rehashes": self.rehashes,
-            "relocations": self.relocations,
-            "tiers": tiers,
-        }
-        return [
-            {
-                "rows": own.rows,
-                "steps": own.steps,
-                "dropped_updates": own.dropped,
-                "evicted": own.evicted,
-                "waiting": waiting,
-                **shared,
-            }
-            for own, waiting in zip(counts, self.waiting_counts(), strict=True)
-        ]
-
     def _wait(self) -> None:
         self.check()
         self._report()
@@ -395,10 +366,3 @@ class Store(Cells):
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def tier_stats(stores: Sequence[Store]) -> dict[str, dict[str, Any]]:
-    """Of stores that have one budget, or none."""
-    usages = [store.usage() for store in stores]
-    indexes = [side.index() for store in stores for side in store.sides]
-    return describe_tiers(usages, indexes, stores[0].budget)

@@ -83,7 +83,7 @@ def test_a_rank_that_closes_first_has_delivered_all_that_it_sent(job):
 
 def test_exit_ends_the_threads_after_the_users_handlers(tmp_path):
     (script := tmp_path / "never_closes.py").write_text(NEVER_CLOSES)
-    result = jobs.launch("torchrun", 2, script, Path(__file__).parent)
+    result = jobs.launch("torchrun", 2, script, Path(__file__).parent, fresh=True)
     assert result.returncode == 0, result.stderr
     lines = sorted(line.split() for line in result.stdout.splitlines())
     assert [line[:2] for line in lines] == [["left", "0"]] * 2 + [["sum", "2"]] * 2

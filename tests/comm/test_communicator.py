@@ -2,10 +2,10 @@ import datetime
 import inspect
 import os
 
+import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import run_python
 from jobs import Job, Shape, on_ranks
 
 import heterps
@@ -126,7 +126,7 @@ def test_mpirun_without_mpi4py_says_what_to_install():
         "try: heterps.init()\n"
         "except heterps.BackendError as error: print(error)"
     )
-    assert 'pip install "heterps[mpi]"' in run_python(code, OMPI_COMM_WORLD_SIZE="2")
+    assert 'pip install "heterps[mpi]"' in jobs.python("-c", code, OMPI_COMM_WORLD_SIZE="2").stdout
 
 
 def shard_sizes(group, device):

@@ -1,7 +1,5 @@
 """A failed attempt leaves its keys in torchrun's store, and the next must not trip over them."""
 
-import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,11 +42,5 @@ def test_torchrun_restarts_two_nodes_after_one_has_failed(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{jobs.free_port()}"]
     torchrun += ["--local-addr=127.0.0.1", script]
-    options = {"env": os.environ | jobs.ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
-    agents = [subprocess.Popen(torchrun, **options) for _ in range(2)]
-    try:
-        printed = [agent.communicate(timeout=jobs.PATIENCE)[0] for agent in agents]
-    finally:
-        for agent in agents:
-            agent.terminate()
-    assert printed == ["Topology([[0], [1]])\n"] * 2
+    agents = [jobs.piped(torchrun, PYTHON_EXEC=jobs.forked.executable()) for _ in range(2)]
+    assert jobs.finish(agents).stdout == "Topology([[0], [1]])\n" * 2

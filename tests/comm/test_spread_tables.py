@@ -235,6 +235,7 @@ def test_memory_and_descriptors_stay_level(job):
         maps = psutil.Process().memory_maps(grouped=False)
         return psutil.Process().num_fds(), sum("heterps-" in each.path for each in maps)
 
+    use_some(1)  # The peer memory of earlier tests' tables goes at the next set-up.
     early = use_some(2)
     assert use_some(10) == early
     with pytest.raises(TypeError, match="spread over ranks cannot be pickled"):

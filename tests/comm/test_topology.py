@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from heterps import Path, Topology
+from heterps import Path, Ring, Topology
 from heterps.comm.job import discovery
 
 # Eight GPUs, as two fully linked fours with a link from each to its counterpart.
@@ -31,11 +31,11 @@ def topologies(draw):
 @given(topologies())
 def test_the_hops_take_every_key_along_its_path_and_out_of_a_node_at_one_rank(topology):
     ranks = range(topology.world_size)
-    hops = [topology.hops(rank) for rank in ranks]
+    hops = [topology._hops(rank) for rank in ranks]
     # A stage is: before or after the network, and which hop there. A rank may skip the network.
     stages = {}
     for rank in ranks:
-        node = topology.node_of(rank)
+        node = topology._node_of[rank]
         outward = max(len(topology.path(a, b).ranks) - 1 for a in node for b in node)
         inner = [hop for hop in hops[rank] if not hop.between_nodes]
         assert len(inner) == sum(not hop.between_nodes for hop in hops[node[0]])
@@ -52,20 +52,20 @@ def test_the_hops_take_every_key_along_its_path_and_out_of_a_node_at_one_rank(to
                     continue
                 visited.append(there)
                 if phase == 1:
-                    assert there in topology.rail_of(here)
+                    assert there in topology._rail_of(here)
                     assert {here, there} <= set(topology.near_card)
-                    assert exits.setdefault((topology.node_of(source), owner), here) == here
+                    assert exits.setdefault((topology._node_of[source], owner), here) == here
                 else:
-                    assert topology.linked(here, there)
+                    assert topology._linked(here, there)
         assert Path(tuple(visited)) == topology.path(source, owner)
         assert visited[-1] == owner
 
 
 def test_regular_nodes_exchange_among_the_ranks_of_one_place():
     topology = Topology([[0, 1, 2], [3, 4, 5]])
-    assert topology.rails == [(0, 3), (1, 4), (2, 5)]
+    assert topology._rails == [(0, 3), (1, 4), (2, 5)]
     assert (topology.path(0, 5).ranks, topology.path(0, 3).relays) == ((0, 2, 5), ())
-    assert [hop.between_nodes for hop in topology.hops(0)] == [False, True]
+    assert [hop.between_nodes for hop in topology._hops(0)] == [False, True]
 
 
 def test_a_pair_with_no_link_has_one_relay_and_a_rank_with_no_card_has_a_partner():
@@ -95,6 +95,16 @@ def test_a_topology_that_cannot_work_is_refused(nodes, options, message):
         Topology(nodes, **options)
 
 
+def test_a_path_is_between_ranks_of_the_job():
+    with pytest.raises(ValueError, match="owner=2"):
+        Topology([[0, 1]]).path(0, 2)
+
+
+def test_a_ring_cannot_be_made_by_itself():
+    with pytest.raises(TypeError, match="comes from a Communicator"):
+        Ring()
+
+
 def found(monkeypatch, nvlink, peer_access, near=()):
     """The topology of one node of eight GPUs, whose NVML reports these pairs."""
     nvml = types.SimpleNamespace(
@@ -117,8 +127,8 @@ def found(monkeypatch, nvlink, peer_access, near=()):
 def test_discovery_prefers_nvlink_where_it_joins_the_node(monkeypatch):
     every, bridged = list(itertools.combinations(range(8), 2)), [(0, 1), (2, 3), (4, 5), (6, 7)]
     assert found(monkeypatch, CUBE, every, [1]) == Topology([range(8)], links=CUBE, near_card=[1])
-    assert found(monkeypatch, bridged, CUBE).links == CUBE
-    assert found(monkeypatch, list(itertools.pairwise(range(8))), every).links == every
+    assert found(monkeypatch, bridged, CUBE).links == tuple(CUBE)
+    assert found(monkeypatch, list(itertools.pairwise(range(8))), every).links == tuple(every)
     assert found(monkeypatch, [], bridged) == Topology([range(8)])
 
 

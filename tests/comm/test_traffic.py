@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from helpers import assert_same_bits
-from jobs import Job, Shape, on_ranks
+from jobs import Job, Shape, launch_command, on_ranks
 from oracle import mix, owner
 
 import heterps
@@ -190,5 +190,6 @@ def train_through_peer_memory(job):
 
 def test_peer_memory_works_beside_expandable_segments(gpu):
     settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    with Job(Shape(gpu, "torchrun", "1x2"), environment=settings) as job:
+    fresh = [launch_command("torchrun", 2, fresh=True)]  # torch may read it as it loads.
+    with Job(Shape(gpu, "torchrun", "1x2"), environment=settings, commands=fresh) as job:
         assert job.run(train_through_peer_memory) == ["peer memory"] * 2

@@ -64,3 +64,13 @@ def test_a_bad_field_is_named(field, value, error):
 def test_a_bad_setting_is_named(kind, field, value):
     with pytest.raises((ValueError, TypeError), match=field):
         kind(**{field: value})
+
+
+def test_a_subclass_of_an_initializer_is_refused():
+    """A checkpoint names the class, and a server would not know it."""
+
+    class Wide(heterps.Uniform):
+        pass
+
+    with pytest.raises(TypeError, match="Uniform, Normal or Constant"):
+        TableConfig("t", 4, init=Wide(-1, 1))

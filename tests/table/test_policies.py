@@ -11,6 +11,7 @@ from row_oracle import PolicedOracle
 
 import heterps
 from heterps import HashTable, TableConfig, rules
+from heterps.table.stats import table_stats
 
 pytestmark = pytest.mark.usefixtures("row_order")
 
@@ -218,10 +219,10 @@ def test_dead_keys_just_short_of_admission_do_not_keep_newcomers_out(device):
 def test_a_reserve_covers_waiting_keys_and_outlasts_rebuilds(device):
     comm = heterps.HeterComm([TableConfig("t", 1, admit_after=2, max_rows=10)], device=device)
     comm.reserve("t", 2000)
-    before = [side.stats()[0] for side in comm._stores[0].sides]
+    before = [table_stats(side)[0] for side in comm._stores[0].sides]
     for start in range(0, 8000, 200):
         push(comm._shard("t"), [*range(start, start + 200), *range(start, start + 100)])
     for side, old in zip(comm._stores[0].sides, before, strict=True):
-        new = side.stats()[0]
+        new = table_stats(side)[0]
         assert new["rehashes"] > old["rehashes"]
         assert (new["index_slots"], new["capacity"]) == (old["index_slots"], 2000)

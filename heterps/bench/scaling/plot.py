@@ -24,7 +24,7 @@ def problem(path: Path) -> Exception | None:
     if importlib.util.find_spec("matplotlib") is None:
         return BackendError(
             '--plot needs matplotlib; run `pip install ".[plot]"` in a clone of heterps, or use '
-            "--save here and `heterps bench show FILE --plot` on another machine"
+            "--out here and `heterps bench show FILE --plot` on another machine"
         )
     return None
 

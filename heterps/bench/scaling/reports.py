@@ -180,6 +180,6 @@ def load(path: Path) -> Report:
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(
             f"{path} is not the JSON of `heterps bench` scaling, routing or project "
-            f"({type(error).__name__}: {error}); write it with their --save"
+            f"({type(error).__name__}: {error}); write it with their --out"
         ) from error
     return report

@@ -42,7 +42,7 @@ class Sweep:
             raise ValueError(f"--ranks is {max(ranks)}, and the job has {size}; launch more")
         if STRONG in self.modes and self.total_batch < max(ranks):
             raise ValueError(
-                f"--total-batch is {self.total_batch}; give a sample for each of {max(ranks)} ranks"
+                f"--batch-size is {self.total_batch}; give a sample for each of {max(ranks)} ranks"
             )
         return dataclasses.replace(self, ranks=ranks)
 

@@ -57,7 +57,7 @@ class World:
     def links(self, routing: str, size: int) -> Links:
         """Times the all-to-all that this routing uses, with about `size` bytes from each rank."""
         communicator = self.communicator(routing)
-        peers, node = communicator.inter.ranks, self.real.topology.node_of(self.real.rank)
+        peers, node = communicator.inter.ranks, self.real.inner.ranks
         if len(peers) == 1:
             return Links(None, None, 0.0)
         share = max(size, _LEAST_PROBE_BYTES) // 4 // len(peers)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend.structs import MAX_DIM
-from heterps.checkpoint.files import PIECE_BYTES, damaged
+from heterps.checkpoint.files import PIECE_BYTES, damaged, unknown
 from heterps.checkpoint.manifest import NAME, Content, Part, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns
 from heterps.checkpoint.tensors import Shape
@@ -16,16 +16,7 @@ from heterps.table import rules
 Layout = dict[str, Shape]
 """The shape of one key's cells in each column."""
 
-# The names of a rule's floats for each element, and for the row or for each part of a Ctr row.
-_STATE = {
-    "Adagrad": ("s", ""),
-    "RowWiseAdagrad": ("", "s"),
-    "Adam": ("m v", "step"),
-    "Ftrl": ("z n", ""),
-    "CtrAdagrad": ("", "q"),
-    "CtrAdam": ("m v", "p1 p2"),
-    "CtrSharedAdam": ("", "m v p1 p2"),
-}
+_NO_RULE = rules.Kernel("", (), ())
 
 
 def rule_of(table: SavedTable) -> rules.Rule | None:
@@ -51,9 +42,9 @@ def check_tables(checkpoint: Checkpoint) -> None:
     for table in checkpoint.manifest.tables:
         try:
             check_table(table)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             problem = f"has a bad table {table.name!r}: {error}"
-            raise damaged(checkpoint.path / NAME, problem) from None
+            raise unknown(checkpoint.path / NAME, problem) from None
 
 
 def layout_of(table: SavedTable, content: Content, usage: bool) -> Layout:
@@ -61,11 +52,11 @@ def layout_of(table: SavedTable, content: Content, usage: bool) -> Layout:
     layout = {"keys": Shape(torch.int64, ())}
     if content == "rows":
         rule, width = rule_of(table), width_of(table)
-        _, per_element, per_row = rule._kernel() if rule else ("", 0, 0)
+        _, of_element, of_row = rule._kernel() if rule else _NO_RULE
         layout |= {
             "vector": Shape(getattr(torch, table.dtype), (width,)),
-            "element_state": Shape(torch.float32, (per_element * width,)),
-            "row_state": Shape(torch.float32, (per_row,)),
+            "element_state": Shape(torch.float32, (len(of_element) * width,)),
+            "row_state": Shape(torch.float32, (len(of_row),)),
             "clicks": Shape(torch.float64, (2 * isinstance(rule, rules.Ctr),)),
         }
     if content == "waiting" or (content == "rows" and usage):
@@ -88,7 +79,7 @@ def read_part(checkpoint: Checkpoint, table: SavedTable, part: Part) -> Columns:
     found, expected = layout_in(columns), layout_of(table, part.content, "usage" in columns)
     for name in sorted(found | expected):
         if found.get(name) != expected.get(name):
-            raise damaged(
+            raise (damaged if name in expected else unknown)(
                 checkpoint.folder / part.file.name,
                 f"has {found.get(name, 'nothing')} as a key's {name!r}, where table "
                 f"{table.name!r} has {expected.get(name, 'nothing')}",
@@ -114,11 +105,8 @@ def _numbers(cells: Tensor) -> list[float]:
 def by_name(table: SavedTable, cells: Mapping[str, Tensor]) -> dict[str, Any]:
     """One key's cells, under the names that the rules' formulas use."""
     rule, named = rule_of(table), dict[str, Any]()
-    of_element, of_row = map(str.split, _STATE.get(rule._kernel().name if rule else "", ("", "")))
-    if isinstance(rule, rules.Ctr):
-        parts = [f"{part}_{name}" for part in ("embed_w", "embedx") for name in of_row]
-        of_row = ["delta_score", "unseen_days", "has_embedx", *parts]
-    scalars = {"clicks": ["show", "click"], "row_state": of_row, "usage": ["last_step", "count"]}
+    _, of_element, of_row = rule._kernel() if rule else _NO_RULE
+    scalars = {"clicks": ("show", "click"), "row_state": of_row, "usage": ("last_step", "count")}
     if "vector" in cells:
         named["vector"] = _numbers(cells["vector"])
     if "element_state" in cells:

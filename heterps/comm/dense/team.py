@@ -97,7 +97,6 @@ class Team:
                 self._library.all_reduce(backend.floats(1).zero_())  # A capture cannot connect.
                 return problem
         self._workspace = opened[0]
-        communicator._exports.keep(self._name, self._workspace, self._workspace.exported)
         return None
 
     @property

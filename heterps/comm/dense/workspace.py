@@ -51,14 +51,14 @@ def _owners(topology: Topology, node: Sequence[int]) -> list[int]:
     """The node's ranks that each add up a share. Between nodes, there is one for each rail."""
     if len(topology.nodes) == 1:
         return list(node)
-    return [min(set(rail) & set(node)) for rail in topology.rails if len(rail) > 1]
+    return [min(set(rail) & set(node)) for rail in topology._rails if len(rail) > 1]
 
 
 def _require_suitable(topology: Topology, node: Sequence[int]) -> None:
     if len(node) > MOST_RANKS:
         raise BackendError(f"the node has more than {MOST_RANKS} ranks")
     for a in node:
-        if apart := [b for b in node if not topology.linked(a, b)]:
+        if apart := [b for b in node if not topology._linked(a, b)]:
             raise BackendError(f"rank {a} has no link to rank {apart[0]}")
 
 
@@ -71,12 +71,12 @@ class Workspace:
     ) -> None:
         """Raises BackendError if the node cannot have one for messages of that many packs."""
         topology, rank, board = communicator.topology, communicator.rank, communicator._board
-        node, nodes = topology.node_of(rank), len(topology.nodes)
+        node, nodes = communicator.inner.ranks, len(topology.nodes)
         _require_suitable(topology, node)
         self.packs, self.fault, self._lanes, self._backend = packs, fault, lanes, backend
         self._inter = Library(communicator, communicator.inter, backend)
         self._aborted = communicator._watch.alarm(backend.runtime)
-        self._storage = LocalStorage(backend, board, [True] * len(node))
+        self._storage = LocalStorage(backend, communicator)
 
         owners = _owners(topology, node)
         terms = lanes * _LANE_BYTES
@@ -104,8 +104,6 @@ class Workspace:
         )
         self._buffers: list[Window] = []
         self._extents: dict[int, tuple[int, int]] = {}
-        self.exported = [self._window.own]
-        """This rank's blocks that peers have mapped."""
         if board is not None:  # Last, since only the ranks at the ends of a bad link raise.
             mover = Mover(backend, Alarm(self._aborted.address, fault.words, clock=0))
             try_peer_memory(backend, mover, self._storage, board)
@@ -123,7 +121,6 @@ class Workspace:
         """Its bytes."""
         self._extents[window.address] = len(self._buffers), size
         self._buffers.append(window)
-        self.exported.append(window.own)
         return window.floats.view(torch.uint8)[:size]
 
     def place(self, tensor: Tensor, hidden: int) -> Place | None:

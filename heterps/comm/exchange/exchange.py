@@ -60,9 +60,7 @@ class Exchange:
         self._own_keys = DedupTally(backend)
         fault.lose_peer = functools.partial(lose_peer, watch)
         fault.knows_of_loss = lambda: watch.told
-        rank, topology = communicator.rank, communicator.topology
-        linked = [topology.linked(rank, peer) for peer in topology.node_of(rank)]
-        self.storage = LocalStorage(backend, communicator._board, linked)
+        self.storage = LocalStorage(backend, communicator)
         mover = Mover(backend, Alarm(self._aborted.address, fault.words, self._clock.data_ptr()))
         with self.moving("set-up"):
             station = Station(communicator, backend, mover, fault, self.storage)

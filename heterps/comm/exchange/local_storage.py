@@ -8,7 +8,7 @@ from torch import Tensor
 from heterps.backend import Backend
 from heterps.backend.runtime import Shared
 from heterps.backend.structs import pack_words
-from heterps.comm.job.board import Board
+from heterps.comm.job.communicator import Communicator
 from heterps.errors import BackendError, StateError
 
 _LEAST_BYTES = 2**16
@@ -39,14 +39,11 @@ class Window:
 
 
 class LocalStorage:
-    def __init__(self, backend: Backend, board: Board | None, linked: Sequence[bool]) -> None:
-        """`linked` tells, for each rank of the board, whether this one reaches its memory."""
-        self._backend, self._runtime, self._board, self._linked = (
-            backend,
-            backend.runtime,
-            board,
-            linked,
-        )
+    def __init__(self, backend: Backend, communicator: Communicator) -> None:
+        self._backend, self._runtime = backend, backend.runtime
+        self._board, self._exports = communicator._board, communicator._exports
+        topology, rank = communicator.topology, communicator.rank
+        self._linked = [topology._linked(rank, peer) for peer in communicator.inner.ranks]
         self._buffers: dict[Hashable, Tensor] = {}
         self._windows: dict[Hashable, Window] = {}
         self._in_graphs: set[Window] = set()
@@ -85,9 +82,12 @@ class LocalStorage:
         self._runtime.synchronize()
         old = self._windows.pop(name, None)
         self.growths += old is not None
-        if old is not None and old not in self._in_graphs:
-            old.blocks = ()
-        self._swap(b"")  # Until this returns, `old.floats` keeps the rank's own block.
+        unmapped = None if old in self._in_graphs else old
+        if unmapped is not None:
+            unmapped.blocks = ()
+        self._swap(b"")
+        if unmapped is not None:
+            self._exports.forget(unmapped.own)
 
     def _swap(self, note: bytes) -> list[str]:
         """Raises BackendError on all of the node's ranks, if one has refused."""
@@ -114,11 +114,14 @@ class LocalStorage:
             ]
             note = b""
         except (BackendError, MemoryError) as error:
-            note = _REFUSAL + str(error).encode()
+            blocks, note = [own], _REFUSAL + str(error).encode()
+        window = Window(self._backend, own, blocks)
+        self._exports.keep(handles[0], window, own)  # If this rank has failed, a peer may not have.
         self._swap(note)
-        return Window(self._backend, own, blocks)
+        return window
 
     def close(self) -> None:
+        """The rank's own blocks stay with the Communicator, until a later set-up frees them."""
         self._buffers, self._windows, self._in_graphs = {}, {}, set()
 
 

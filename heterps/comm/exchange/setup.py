@@ -58,11 +58,12 @@ def open_links(station: Station, codec: Codec) -> tuple[list[Link], str | None]:
     """A link for each hop, and the reason if they have fallen back on collectives."""
     communicator = station.communicator
     topology, board = communicator.topology, communicator._board
-    if max(map(len, (*topology.nodes, *topology.rails))) > MOST_PARTS:
+    if max(map(len, (*topology.nodes, *topology._rails))) > MOST_PARTS:
         raise ValueError(f"a hop joins more than {MOST_PARTS} ranks; use a smaller group")
+    communicator._exports.free_unmapped(communicator._gather)
     barrier, problem = _open_peer_memory(station)
     links: list[Link] = []
-    for hop in topology.hops(communicator.rank):
+    for hop in topology._hops(communicator.rank):
         if hop.between_nodes:
             links.append(CollectiveLink(station, hop, communicator.inter, codec))
         elif barrier is None or board is None:

@@ -10,8 +10,8 @@ from heterps.backend.cpu import meet
 from heterps.backend.runtime import Shared
 from heterps.comm.job.watch import Watch
 
-# A slot starts with its rank's round and whether it has given up, in a cache line of their own.
-_HEAD_BYTES = 64
+# A slot starts with its rank's round and two flags, in a cache line of their own.
+_HEAD_BYTES, _GIVEN_UP, _CLOSED = 64, 8, 9
 _LENGTH = struct.Struct("=q")
 
 # A wait is cut into slices of this many nanoseconds, to look for signals and dead peers.
@@ -35,8 +35,9 @@ class Board:
         self._page = (self._slot - _HEAD_BYTES) // 2
         self._round = 0
         self._arrived = array("q", [0] * len(ranks))
-        own_bytes, flag = self._bytes, self.own * self._slot + 8
-        watch.on_failure.insert(0, lambda: own_bytes.__setitem__(flag, 1))
+        head = self._bytes[self.own * self._slot :]
+        watch.on_failure.insert(0, lambda: head.__setitem__(_GIVEN_UP, 1))
+        watch.on_close.insert(0, lambda: head.__setitem__(_CLOSED, 1))
 
     def swap(self, note: bytes) -> list[bytes]:
         """Every rank's note. It is fatal if one does not come."""
@@ -81,8 +82,10 @@ class Board:
             self._watch.check()
 
     def _why_gone(self, peer: int) -> str | None:
-        if self._bytes[peer * self._slot + 8]:
+        if self._bytes[peer * self._slot + _GIVEN_UP]:
             return "has given up after an error"
+        if self._bytes[peer * self._slot + _CLOSED]:
+            return "has exited or called close()"
         return "has exited" if self._has_exited(peer) else None
 
     def _has_exited(self, peer: int) -> bool:

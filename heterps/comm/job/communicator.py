@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -91,14 +92,14 @@ class Communicator(Ring):
         self._backends: dict[str, str] = {}
         if parent is None or size == 1:
             self.topology, groups = Topology([[0]]), [Groups((0,))] * (2 + rings)
-            super().__init__(groups[0], watch)
+            self._bind(groups[0], watch)
             self._roll_call = RollCall([[0]], None, groups[0], watch)
         else:
             groups = self._connect(parent, watch, rings, topology)
-        node = self.topology.node_of(rank)
+        node = self.topology._node_of[rank]
         self.node, self.local_rank = self.topology.nodes.index(node), node.index(rank)
-        self.inner, self.inter = Ring(groups[0], watch), Ring(groups[1], watch)
-        self.rings = [Ring(its, watch, self._new_stream()) for its in groups[2:]]
+        self.inner, self.inter = Ring._of(groups[0], watch), Ring._of(groups[1], watch)
+        self.rings = [Ring._of(its, watch, self._new_stream()) for its in groups[2:]]
         watch.operation = ""
 
     def _new_stream(self) -> torch.cuda.Stream | None:
@@ -127,18 +128,18 @@ class Communicator(Ring):
                     "machines, check that $GLOO_SOCKET_IFNAME names a network that joins them"
                 ) from error
 
-        super().__init__(split(everyone), watch)
+        self._bind(split(everyone), watch)
         self.topology = topology or discovery.assemble(
             discovery.nodes_of(places), self._gather(discovery.reach(rank, places, self.device))
         )
         self._open_board()
-        shapes = (self.topology.nodes, self.topology.rails, *[everyone] * rings)
+        shapes = (self.topology.nodes, self.topology._rails, *[everyone] * rings)
         groups = [split(parts) for parts in shapes]
         self._roll_call.call("set-up")
         return groups
 
     def _open_board(self) -> None:
-        node, host = self.topology.node_of(self.rank), HostRuntime()
+        node, host = self.topology._node_of[self.rank], HostRuntime()
         memory = problem = None
         if self.rank == node[0] and len(node) > 1:
             size = board_bytes(len(node), max(_LEAST_NOTE_BYTES, ENTRY_BYTES * self.world_size))
@@ -164,7 +165,7 @@ class Communicator(Ring):
 
     def _gather(self, news: Any) -> list[Any]:
         """Each rank's news, which travels as JSON."""
-        host = Ring(Groups(self.ranks, self._groups.gloo), self._watch)
+        host = Ring._of(Groups(self.ranks, self._groups.gloo), self._watch)
         own = json.dumps(news).encode()
         longest = host.all_reduce(torch.tensor([len(own)], device="cpu"), "max")
         padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
@@ -198,8 +199,22 @@ class Communicator(Ring):
         self._watch.close()
         # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
         if self._watch.failure is None and not self._watch.captured:
+            self._release_groups()
+
+    def _release_groups(self) -> None:
+        """NCCL waits for the machine's other ranks to release theirs, and has no deadline."""
+        try:
             for release in self._releases:
-                release()
+                within(self._watch.seconds + 1, release, self.device)
+        except TimeoutError:
+            # It is no error: a rank may have more work than the others before it closes.
+            warnings.warn(
+                f"{self._suspects()} did not call close() {self._watch.overdue()}, so rank "
+                f"{self.rank} leaves its groups to the end of the process",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        else:
             self._releases.clear()  # A group's threads and sockets last until nothing holds it.
 
     def _ends_in_step(self) -> bool:

@@ -14,6 +14,16 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from heterps.comm.job.watch import Watch
 
+_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+# A blocking wait holds the host in each call, and spoils a capture. The other turns handling on.
+_OVERRULING = (
+    "TORCH_NCCL_BLOCKING_WAIT",
+    "NCCL_BLOCKING_WAIT",
+    "TORCH_NCCL_DESYNC_DEBUG",
+    "NCCL_DESYNC_DEBUG",
+)
+
 
 @dataclass
 class Groups:
@@ -44,9 +54,12 @@ def group_timeout(group: dist.ProcessGroup) -> float | None:
 
 
 def has_failed(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether the backend has met an error in the background."""
-    get_error = getattr(group._get_backend(device), "get_error", None)
-    return get_error is not None and get_error().name != "SUCCESS"
+    """Whether the backend tells of an error in the background."""
+    # One that cannot tell lacks the method, or raises if torch has wrapped it for debugging.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        backend: Any = group._get_backend(device)
+        return bool(backend.get_error().name != "SUCCESS")
+    return False
 
 
 def coalesces(group: dist.ProcessGroup, device: torch.device) -> bool:
@@ -62,12 +75,14 @@ def destroy(group: dist.ProcessGroup) -> None:
 @contextlib.contextmanager
 def _without_teardown() -> Iterator[None]:
     """By default, torch ends the whole process on an NCCL error. Ours are raised instead."""
-    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before, os.environ[name] = os.environ.get(name), "0"
+    before = {name: os.environ[name] for name in (_HANDLING, *_OVERRULING) if name in os.environ}
+    os.environ.update(dict.fromkeys((_HANDLING, *before), "0"))
     try:
         yield
     finally:
-        os.environ.pop(name) if before is None else os.environ.update({name: before})
+        os.environ.update(before)
+        if _HANDLING not in before:
+            del os.environ[_HANDLING]
 
 
 class GroupMaker:
@@ -95,7 +110,7 @@ class GroupMaker:
         self._made += 1
         store = PrefixStore(f"{self._made}/{own[0]}", self._store)
         others = None
-        if self.backends:
+        if self.backends and max(map(len, parts)) > 1:
             with _without_teardown():
                 group = self._nccl(store, own) if self._own_nccl else self._new_group(parts)
             self._watch.on_failure.append(group.abort)

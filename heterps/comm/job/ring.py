@@ -20,6 +20,12 @@ _REDUCTIONS: dict[str, Any] = {
     "min": dist.ReduceOp.MIN,
 }
 
+# What both gloo and NCCL carry. To either, any other is a failure of the group.
+_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
+
 # Takes a group and contiguous tensors, and gives the works that it started.
 _Issue = Callable[[Any, list[Tensor]], list[Any]]
 
@@ -30,6 +36,14 @@ class _Message(NamedTuple):
     outgoing: bool
 
 
+def _carried(value: object) -> Tensor:
+    tensor = dense_tensor("tensor", value)
+    if tensor.dtype not in _DTYPES:
+        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in _DTYPES)
+        raise TypeError(f"tensor has dtype {tensor.dtype}; convert or view it as one of {names}")
+    return tensor
+
+
 class Ring:
     """Collectives over `ranks`, which all make the same calls in the same order.
 
@@ -37,9 +51,16 @@ class Ring:
     GPU it is queued on the ring's `stream`, or on the current one if that is None.
     """
 
-    def __init__(
-        self, groups: Groups, watch: Watch, stream: torch.cuda.Stream | None = None
-    ) -> None:
+    def __init__(self) -> None:
+        raise TypeError("a Ring comes from a Communicator; use its inner, inter or rings")
+
+    @staticmethod
+    def _of(groups: Groups, watch: Watch, stream: torch.cuda.Stream | None = None) -> "Ring":
+        ring = Ring.__new__(Ring)
+        ring._bind(groups, watch, stream)
+        return ring
+
+    def _bind(self, groups: Groups, watch: Watch, stream: torch.cuda.Stream | None = None) -> None:
         self.ranks, self.rank = groups.ranks, groups.ranks.index(watch.rank)
         self.world_size, self.stream = len(groups.ranks), stream
         self._groups, self._watch = groups, watch
@@ -62,7 +83,7 @@ class Ring:
             raise ValueError(f"op={op!r} must be one of {list(_REDUCTIONS)}")
         options = dist.AllreduceOptions()
         options.reduceOp = _REDUCTIONS[op]
-        tensors = [dense_tensor("tensor", tensor)]
+        tensors = [_carried(tensor)]
         self._call("all_reduce", tensors, [0], lambda group, t: [group.allreduce(t, options)])
         return tensor
 
@@ -70,13 +91,13 @@ class Ring:
         """In place."""
         options = dist.BroadcastOptions()
         options.rootRank = whole_number("source", source, 0, self.world_size - 1)
-        tensors = [dense_tensor("tensor", tensor)]
+        tensors = [_carried(tensor)]
         self._call("broadcast", tensors, [0], lambda group, t: [group.broadcast(t, options)])
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """[world_size, *shape]. Every rank gives the same shape."""
-        out = self._empty(dense_tensor("tensor", tensor), self.world_size, *tensor.shape)
+        out = self._empty(_carried(tensor), self.world_size, *tensor.shape)
 
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
             return [group.allgather([list(used[1])], [used[0]])]
@@ -97,7 +118,7 @@ class Ring:
         """
         if (send_counts is None) != (receive_counts is None):
             raise ValueError("give both send_counts and receive_counts, or neither")
-        rows = len(dense_tensor("tensor", tensor))
+        rows = len(_carried(tensor))
         equal = [rows // self.world_size] * self.world_size
         sent = self._counts("send_counts", equal if send_counts is None else send_counts)
         received = self._counts(
@@ -153,7 +174,7 @@ class Ring:
     def _message(self, tensor: Tensor, peer: int, outgoing: bool) -> None:
         if whole_number("peer", peer, 0, self.world_size - 1) == self.rank:
             raise ValueError(f"peer={peer} is this rank; name another")
-        message = _Message(dense_tensor("tensor", tensor), peer, outgoing)
+        message = _Message(_carried(tensor), peer, outgoing)
         if self._grouped is None:
             self._deliver("send" if outgoing else "receive", [message])
         else:

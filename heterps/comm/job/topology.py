@@ -17,6 +17,7 @@ class Path:
 
     @property
     def relays(self) -> tuple[int, ...]:
+        """The ranks between the first and the last."""
         return self.ranks[1:-1]
 
 
@@ -64,7 +65,7 @@ class Topology:
             range(self.world_size)
         ):
             raise ValueError(f"nodes={self.nodes} must hold each rank from 0 up exactly once")
-        self.links = self._checked_links(links)
+        self.links = tuple(self._checked_links(links))
         self.near_card = _ranks("near_card", self._node_of if near_card is None else near_card)
         self._distance: dict[int, dict[int, int]] = {}
         for node in self.nodes:
@@ -87,27 +88,25 @@ class Topology:
             raise ValueError(f"links holds {min(wrong)}; give pairs of ranks that share a node")
         return sorted(possible & given)
 
-    def node_of(self, rank: int) -> tuple[int, ...]:
-        """The ranks that share a node with this one."""
-        return self._node_of[whole_number("rank", rank, 0, self.world_size - 1)]
-
-    def linked(self, a: int, b: int) -> bool:
-        """Whether the two reach each other's memory directly."""
-        return self._distance[a].get(b, 2) <= 1
-
     def path(self, source: int, owner: int) -> Path:
+        """The way that a key takes from the rank that was given it to the rank that has its row."""
+        source = whole_number("source", source, 0, self.world_size - 1)
+        owner = whole_number("owner", owner, 0, self.world_size - 1)
         ranks = [source]
-        self.node_of(source), self.node_of(owner)
         for target in (self._exit(source, owner), self._entry(source, owner), owner):
             while ranks[-1] != target:
                 ranks.append(self._towards(ranks[-1], target))
         return Path(tuple(ranks))
 
+    def _linked(self, a: int, b: int) -> bool:
+        """Whether the two reach each other's memory directly."""
+        return self._distance[a].get(b, 2) <= 1
+
     def _towards(self, rank: int, target: int) -> int:
         if rank == target or target not in self._node_of[rank]:
             return target
         left = self._distance[target]
-        nearer = [r for r in self._node_of[rank] if left[r] < left[rank] and self.linked(rank, r)]
+        nearer = [r for r in self._node_of[rank] if left[r] < left[rank] and self._linked(rank, r)]
         return nearer[(rank + target) % len(nearer)]  # Spreads the load over equal relays.
 
     def _gateway(self, node: tuple[int, ...], place: int) -> int:
@@ -128,7 +127,7 @@ class Topology:
         return owner if node == owners else self._gateway(owners, owners.index(owner))
 
     @functools.cached_property
-    def rails(self) -> list[tuple[int, ...]]:
+    def _rails(self) -> list[tuple[int, ...]]:
         """The groups of ranks that exchange between nodes. Each rank is in one, perhaps alone."""
         rail = {rank: {rank} for rank in self._node_of}
         for place in range(max(map(len, self.nodes)) if len(self.nodes) > 1 else 0):
@@ -136,17 +135,17 @@ class Topology:
             rail |= dict.fromkeys(joined, joined)
         return sorted({tuple(sorted(ranks)) for ranks in rail.values()})
 
-    def rail_of(self, rank: int) -> tuple[int, ...]:
-        return next(rail for rail in self.rails if rank in rail)
+    def _rail_of(self, rank: int) -> tuple[int, ...]:
+        return next(rail for rail in self._rails if rank in rail)
 
-    def hops(self, rank: int) -> list[Hop]:
+    def _hops(self, rank: int) -> list[Hop]:
         """A rank's part in every path. All ranks of a node have the same hops within it."""
         node, owners = self._node_of[rank], range(self.world_size)
         outward = [self._towards(rank, self._exit(rank, owner)) for owner in owners]
         hops = [Hop(False, outward)] * max(max(self._distance[r].values()) for r in node)
         if len(self.nodes) == 1:
             return hops
-        if len(self.rail_of(rank)) > 1:
+        if len(self._rail_of(rank)) > 1:
             # A key for another gateway never comes here, so its entry is never read.
             exits = [owner not in node and self._exit(rank, owner) == rank for owner in owners]
             hops.append(Hop(True, [self._entry(rank, o) if exits[o] else rank for o in owners]))
@@ -163,7 +162,7 @@ class Topology:
     def __repr__(self) -> str:
         parts = [repr([list(node) for node in self.nodes])]
         if len(self.links) < sum(len(node) * (len(node) - 1) // 2 for node in self.nodes):
-            parts.append(f"links={self.links}")
+            parts.append(f"links={list(self.links)}")
         if len(self.near_card) < self.world_size:
             parts.append(f"near_card={list(self.near_card)}")
         return f"Topology({', '.join(parts)})"

@@ -48,6 +48,15 @@ def _use(device: torch.device | None) -> None:
         torch.cuda.set_device(device)
 
 
+def _started(thread: threading.Thread) -> bool:
+    """Python 3.12 starts none in an atexit handler. The work there goes on with no deadline."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
 def within(seconds: float, work: Callable[[], T], device: torch.device | None = None) -> T:
     """Runs work that has no deadline of its own. On TimeoutError, its thread is left behind."""
     outcome: Future[T] = Future()
@@ -59,8 +68,11 @@ def within(seconds: float, work: Callable[[], T], device: torch.device | None = 
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
+    thread = threading.Thread(target=run, daemon=True)
+    if not _started(thread):
+        return work()
+    thread.join(seconds)
+    return outcome.result(0)
 
 
 def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
@@ -103,7 +115,7 @@ class Watch:
         self.failure: str | None = None
         self.told = False
         """Whether the user has had an error for the failure."""
-        self.closed = False
+        self.closed = self._forked = False
         self.captured = False
         """Whether a CUDA graph may hold one of the groups' collectives."""
         self.operation = "set-up"
@@ -129,6 +141,11 @@ class Watch:
     def check(self) -> None:
         if self.closed:
             raise StateError("the Communicator is closed; call heterps.init() again")
+        if self._forked:
+            raise StateError(
+                f"this process was forked from rank {self.rank}, and its peers would take it for "
+                "that rank; make the call in the rank's own process"
+            )
         if self.failure is not None:
             raise self.fail(self.failure)
 
@@ -243,9 +260,17 @@ class Watch:
                     self._give_up(f"{each.what} {why}")
 
 
-# A forked child has none of the threads that closing would wait for.
 _open: "weakref.WeakSet[Watch]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_open.clear)
+
+
+def _disown_all() -> None:
+    """A forked child has none of the threads that closing would wait for."""
+    for watch in _open:
+        watch._forked = True
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 @atexit.register  # On import, so that it runs after the handlers that may still need a peer.
@@ -258,15 +283,18 @@ class _Patrol(threading.Thread):
     def __init__(self, watch: Watch) -> None:
         super().__init__(name="heterps patrol", daemon=True)
         self._watch, self._dismissed = weakref.ref(watch), threading.Event()
-        self.start()
-        # It runs at exit too. A thread that is within torch when Python ends aborts the process.
-        weakref.finalize(watch, self._dismiss)
+        # That runs at exit too. A thread that is within torch when Python ends aborts the process.
+        if _started(self):
+            weakref.finalize(watch, self._dismiss)
 
     def run(self) -> None:
         while not self._dismissed.wait(_POLL_SECONDS) and (watch := self._watch()):
             if watch.failure is not None or watch.closed:
                 return
-            watch._inspect()
+            try:
+                watch._inspect()
+            except RuntimeError as error:  # With no patrol, a wait would have no end.
+                watch._give_up(f"rank {watch.rank} lost track of its calls {watch.reason(error)}")
             del watch
 
     def _dismiss(self) -> None:

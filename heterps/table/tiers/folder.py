@@ -41,7 +41,7 @@ class Folder:
 
     def __init__(self, disk: Path, rank: int) -> None:
         self.path, self._numbers = disk / f"rank{rank}", itertools.count()
-        self.buffers = Buffers()
+        self.buffers, self._process = Buffers(), os.getpid()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = self._hold(disk)
@@ -65,8 +65,17 @@ class Folder:
             raise
         return descriptor
 
+    def check(self) -> None:
+        """A forked child shares the files, and even its lookups would write over live records."""
+        if os.getpid() != self._process:
+            raise StateError(
+                f"disk={str(self.path.parent)!r} belongs to the process from which this one was "
+                "forked; use its tables there, or load a checkpoint into a Storage of this one's"
+            )
+
     def new_file(self) -> tuple[Path, int]:
         """Its descriptor passes the page cache by, where the file system allows it."""
+        self.check()
         path = self.path / _FILES.replace("*", str(next(self._numbers)))
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)

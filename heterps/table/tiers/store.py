@@ -20,6 +20,7 @@ from heterps.table.store import Staging, Store
 from heterps.table.table import Table
 from heterps.table.tiers import in_place
 from heterps.table.tiers.budget import Budget, Need, Tenant
+from heterps.table.tiers.folder import Folder
 from heterps.table.tiers.frames import Frames
 from heterps.table.tiers.shares import Demand
 from heterps.table.tiers.usage import Usage
@@ -35,10 +36,11 @@ class TieredStore(Store):
     wanted = 0
     """The frames that the latest lookup may have needed."""
     _frames: Frames | None = None
+    _folder: Folder | None = None
 
     def __init__(self, site: Site, tables: Sequence[Table], layout: RowLayout) -> None:
         super().__init__(site, tables, layout)
-        arena = self.arena
+        arena, self._folder = self.arena, self.budget.folder()
         self._frames = Frames(
             self.backend, self.budget, layout, self.address, lambda: arena.cells(PLACES).view(-1)
         )
@@ -50,6 +52,11 @@ class TieredStore(Store):
             raise StateError(f"{self._names()} is closed; make a new one")
         return self._frames
 
+    def check(self, updating: bool = False) -> None:
+        if self._folder is not None:
+            self._folder.check()
+        super().check(updating)
+
     def _struct(self) -> structs.StoreStruct:
         return super()._struct()._replace(tiers=self._frames.address if self._frames else 0)
 
@@ -60,7 +67,7 @@ class TieredStore(Store):
 
     def close(self) -> None:
         super().close()
-        frames, self._frames = self._frames, None
+        frames, self._frames, self._folder = self._frames, None, None
         if frames is not None and frames.lower.disk is not None:
             frames.lower.disk.close()
 

@@ -376,7 +376,9 @@ def test_a_rank_may_close_while_its_peers_still_read_its_terms(job):
 def test_memory_is_freed_only_once_every_rank_has_unmapped_it(job):
     allreduce = small(job)
     allreduce.buffer(9)
-    blocks = list(map(weakref.ref, allreduce._team._workspace.exported))
+    workspace = allreduce._team._workspace
+    blocks = [weakref.ref(window.own) for window in (workspace._window, *workspace._buffers)]
+    del workspace
     for closing in range(2):
         if job.rank == closing:
             allreduce.close()

@@ -167,7 +167,7 @@ def race_threads(count, prepare=lambda racer: None, until=lambda racers: False):
     return {racer.outcome() for racer in racers}
 
 
-@pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.parametrize("count", [2, 3, pytest.param(8, marks=pytest.mark.slow)])
 def test_concurrent_threads_are_exact_in_every_round(count, threads):
     threads(1)
     assert race_threads(count) == {(ROUNDS, 0)}
@@ -198,17 +198,22 @@ def race_processes(job, rounds):
     return racer.outcome(), set(racer.allreduce.stats()["calls"]), job.communicator._backends
 
 
+def case(device, layout, rounds, slow=False):
+    shape = Shape(device, "forked", layout)
+    return pytest.param(
+        shape, rounds, id=f"{'-'.join(shape)}-{rounds}", marks=shape.param(slow).marks
+    )
+
+
 # On one GPU, processes take turns at each meeting, and between nodes a call has three.
-PROCESSES = [
-    *((Shape("cpu", "forked", layout), ROUNDS) for layout in ("1x2", "1x3", "1x4", "2x2")),
-    *((Shape("cuda", "forked", layout), ROUNDS) for layout in ("1x2", "1x4")),
-    (Shape("cuda", "forked", "2x2"), ROUNDS // 10),
-]
-
-
 @pytest.mark.parametrize(
     ("shape", "rounds"),
-    [pytest.param(*case, id="-".join(case[0]), marks=case[0].param().marks) for case in PROCESSES],
+    [
+        *(case(device, "1x2", ROUNDS) for device in ("cpu", "cuda")),
+        *(case(device, "2x2", ROUNDS // 10) for device in ("cpu", "cuda")),
+        *(case("cpu", layout, ROUNDS, slow=True) for layout in ("1x3", "1x4", "2x2")),
+        case("cuda", "1x4", ROUNDS, slow=True),
+    ],
 )
 def test_processes_are_exact_in_every_round(shape, rounds):
     with Job(shape, environment=NCCL_WITHIN_NODES) as job:

@@ -1,10 +1,10 @@
 import gc
 import os
 import signal
-import subprocess
 import threading
 from pathlib import Path
 
+import jobs
 import psutil
 import pytest
 import torch
@@ -85,12 +85,11 @@ def test_a_folder_has_one_user_and_a_killed_one_leaves_nothing_in_the_way(device
     code = (
         "from tier_helpers import *\n"
         f"run = Run('cpu', storage_over('disk', {str(tmp_path)!r}, 2**20))\n"
-        "print('open', flush=True); input()"
+        "print('open', flush=True); import signal; signal.pause()"
     )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(python_command(code), **pipes) as other:
+    with jobs.piped(python_command(code)) as other:
         try:
-            assert other.stdout.readline() == b"open\n"
+            assert other.stdout.readline() == "open\n"
             size = size_of(tmp_path)
             with pytest.raises(heterps.StateError, match="in use by another job"):
                 table(device, storage_over("disk", tmp_path))

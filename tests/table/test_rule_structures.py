@@ -1,0 +1,45 @@
+"""A rule is a class and a structure. Were they to disagree, kernels would pass a row's end."""
+
+import subprocess
+
+import pytest
+
+from heterps import rules
+from heterps.backend import jit
+from heterps.backend._cpu import operation
+
+EVERY_RULE = [
+    *(getattr(rules, name)() for name in rules.__all__),
+    *(rules.Ctr(optimizer=name) for name in ("adam", "shared_adam")),
+]
+
+
+def disagreements(chosen):
+    """What the compiler says of the classes' claims."""
+    lines = ['#include "ctr.h"', "using namespace heterps;"]
+    for rule in chosen:
+        name, of_element, of_row = rule._kernel()
+        lines += [
+            f"static_assert({name}::kPerElement == {len(of_element)});",
+            f"static_assert({name}::kPerRow == {len(of_row)});",
+            f"static_assert(sizeof({name}::Settings) == {len(rule._settings())} * sizeof(float));",
+        ]
+    command = ["g++", "-std=c++17", "-fsyntax-only", "-I", jit.SOURCES / "common", "-x", "c++", "-"]
+    done = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True)
+    return done.stderr if done.returncode else ""
+
+
+def test_each_class_has_the_settings_and_the_state_of_its_structure():
+    assert not disagreements(EVERY_RULE)
+
+
+def test_a_class_that_names_too_little_state_is_found(monkeypatch):
+    monkeypatch.setattr(rules.Adam, "_element_state", ("m",))
+    assert "static assertion failed" in disagreements([rules.Adam()])
+
+
+def test_the_cpu_backend_was_built_with_each_rule():
+    for rule in EVERY_RULE:
+        assert callable(operation("push", 4, "Float32", rule._kernel().name))
+    with pytest.raises(ValueError, match="no rule named Lamb"):
+        operation("push", 4, "Float32", "Lamb")
