@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heterps.checkpoint.files import unknown
 from heterps.errors import CheckpointError
 from heterps.nn.base import TableModule
 from heterps.nn.optimizer import Optimizer
+from heterps.table.checks import real_number
 
 State = dict[str, Any]
 
@@ -110,7 +112,9 @@ class DenseModel:
     def state(self) -> State:
         return {plain: self._live[name] for plain, name in self._names.items()}
 
-    def check(self, path: Path, saved: State, strict: bool) -> None:
+    def check(self, path: Path, saved: Any, strict: bool) -> None:
+        if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
+            raise unknown(path, "holds no state_dict")
         if strict:
             require_same_names(path, "dense state", set(saved), set(self._names))
         for name, live in self.state().items():
@@ -121,7 +125,7 @@ class DenseModel:
                 or name.rpartition(".")[2] == "_extra_state"  # Its module may take any shape.
             ):
                 continue
-            shape = list(getattr(saved[name], "shape", [None]))
+            shape = list(saved[name].shape) if isinstance(saved[name], Tensor) else None
             if shape != list(live.shape):
                 raise CheckpointError(
                     f"{path} has {name!r} with the shape {shape}, and the model has "
@@ -139,6 +143,22 @@ class DenseModel:
             self._module.load_state_dict(state, strict=False)
 
 
+def _is_optimizer_state(saved: Any) -> bool:
+    try:
+        for name, group in saved["tables"].items():
+            real_number("lr", float(group["lr"]), 0)
+            if group["name"] != name or "betas" not in group:
+                return False
+        count = sum(len(group["params"]) for group in saved["param_groups"])
+        return "kind" in saved and all(
+            0 <= number < count and isinstance(its, dict)
+            for number, its in saved["state"].items()
+            if isinstance(number, int)
+        )
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
+        return False
+
+
 class DenseOptimizer:
     """The state is torch's, with the tables' groups kept apart and by name."""
 
@@ -153,7 +173,10 @@ class DenseOptimizer:
         tables = {group["name"]: group for group in groups[count:]}
         return {**state, "param_groups": groups[:count], "tables": tables, "kind": self._kind}
 
-    def check(self, path: Path, saved: State) -> None:
+    def check(self, path: Path, saved: Any) -> None:
+        if not _is_optimizer_state(saved):
+            raise unknown(path, "holds no optimizer's state")
+
         def shape(state: State) -> str:
             return f"{state['kind']} over {[len(its['params']) for its in state['param_groups']]}"
 
@@ -183,8 +206,11 @@ class DenseOptimizer:
                 [*saved["param_groups"], *tables],
             )
         )
-        state["state"] = {
+        # Some optimizers also keep state that is of no parameter, under a name.
+        named = {key: its for key, its in saved["state"].items() if not isinstance(key, int)}
+        state["state"] = _placed_like(live["state"], named) | {
             number: {key: owned(parameters[number], value) for key, value in its.items()}
             for number, its in saved["state"].items()
+            if isinstance(number, int)
         }
         self._optimizer.load_state_dict(state)

@@ -31,16 +31,24 @@ def new_id() -> str:
     return secrets.token_hex(16)
 
 
+def lock(descriptor: int, shared: bool = False) -> bool:
+    """Raises BlockingIOError if another holder is in the way. The lock dies with its process.
+
+    Returns False if the file system cannot lock, as some network ones cannot.
+    """
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def locked(folder: Path, shared: bool = False) -> Iterator[None]:
-    """Raises BlockingIOError if another holder is in the way. The lock dies with its process."""
     with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
+        lock(descriptor, shared)
         try:
             yield
         finally:

@@ -1,5 +1,6 @@
 """One saved table on its way into this rank's shard, from a world of any size."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from heterps.backend.cpu import owners
 from heterps.backend.operands import KeyList, ceil_div
+from heterps.backend.structs import SAVED_COLUMNS
 from heterps.checkpoint import manifest
-from heterps.checkpoint.files import damaged
+from heterps.checkpoint.files import damaged, unknown
 from heterps.checkpoint.manifest import Part, SavedTable, Shard
 from heterps.checkpoint.reader import Checkpoint, Columns
 from heterps.checkpoint.tensors import Shape
@@ -52,8 +54,10 @@ class Inflow:
             return self.table.rule.lr
         try:
             rule = rules.described(saved.rule)
-        except (ValueError, TypeError) as error:
-            raise damaged(self._checkpoint.path / manifest.NAME, f"is damaged: {error}") from None
+            dataclasses.replace(self.table.rule, lr=rule.lr)._settings()
+        except (ValueError, TypeError, OverflowError) as error:
+            problem = f"has a bad rule for table {saved.name!r}: {error}"
+            raise unknown(self._checkpoint.path / manifest.NAME, problem) from None
         for what, theirs, ours in (
             ("dim", saved.dim, config.dim),
             ("dtype", f"torch.{saved.dtype}", str(config.dtype)),
@@ -77,7 +81,11 @@ class Inflow:
 
     def final_rows(self, side: Store) -> int:
         waiting = side.layout is WAITING
-        return self._share([its.waiting if waiting else its.rows for its in self.saved.shards])
+        rows = self._share([its.waiting if waiting else its.rows for its in self.saved.shards])
+        if self.saved.whole:
+            return rows
+        coming = self.saved.count("waiting" if waiting else "rows")
+        return min(rows, side.rows_of([self.index]) + coming)  # No file vouches for a delta's.
 
     def removals(self, side: Store) -> int:
         """The slots that a partial delta leaves erased."""
@@ -90,11 +98,13 @@ class Inflow:
 
     def check(self, part: Part, columns: Columns) -> None:
         side, config = self._side(part), self.table.config
+        path = self._checkpoint.folder / part.file.name
+        if others := columns.keys() - {"keys", *SAVED_COLUMNS, *["changed"] * self.saved.tracked}:
+            raise unknown(path, f"has the unknown column {min(others)!r:.40}")
         if side is None or part.content in REMOVALS:
             return
-        path = self._checkpoint.folder / part.file.name
         expected = {c.name: Shape(c.dtype, (part.count, c.width)) for c in side.layout.columns}
-        if self.saved.rule is None and side is self.store:
+        if is_bare := self.saved.rule is None and side is self.store:
             dtype = getattr(torch, self.saved.dtype)
             expected = {"vector": expected["vector"]._replace(dtype=dtype)}
         elif side is self.store and USAGE.name not in columns:  # It was saved with no policy.
@@ -109,7 +119,7 @@ class Inflow:
                 f"{path} has a row for padding_key={config.padding_key} of table {config.name!r}; "
                 "configure the table as it was when saved"
             )
-        if self.saved.rule is None and not columns["vector"].to(config.dtype).isfinite().all():
+        if is_bare and not columns["vector"].to(config.dtype).isfinite().all():
             raise CheckpointError(f"{path} has values that overflow {config.dtype}; use float32")
 
     def _own(self, columns: Columns) -> Columns:
@@ -136,7 +146,7 @@ class Inflow:
     def _put(self, side: Store, keys: KeyList, columns: Columns) -> None:
         with self.store.thawed(self.index):
             rows = side.locate_now(keys, blank=True)
-        if self.saved.rule is None:
+        if self.saved.rule is None and side is self.store:
             values = columns["vector"].to(side.backend.device, torch.float32)
             sources = torch.arange(len(values), dtype=torch.int32, device=values.device)
             side.start(rows, sources, values)

@@ -48,8 +48,14 @@ def load(
         stack.callback(tables.free_room)
         tables.load()
         with subject.together():
-            for restore in restores:
-                restore()
+            try:
+                for restore in restores:
+                    restore()
+            except Exception as error:  # Modules and optimizers may run any code as they load.
+                raise StateError(
+                    f"the tables hold {checkpoint.path}, but not all of its dense state could be "
+                    f"loaded ({error!r:.300}); correct that, and load a full checkpoint"
+                ) from error
     return extra
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import xxhash
 
-from heterps.checkpoint.files import File, check_size, damaged
+from heterps.checkpoint.files import File, check_size, damaged, unknown
 from heterps.errors import CheckpointError
 from heterps.records import from_json
 
@@ -126,14 +126,39 @@ def _checksum(fields: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def _check(manifest: Manifest) -> Manifest:
+def _check_counts(table: SavedTable) -> None:
+    """A load reserves memory by them, so they must not say more than the files can hold."""
+    for rank, shard in enumerate(table.shards):
+        for content, live in (("rows", shard.rows), ("waiting", shard.waiting)):
+            held = sum(part.count for part in shard.parts if part.content == content)
+            if held > live or (table.whole and held < live):
+                where = f"for rank {rank} of table {table.name!r}"
+                raise ValueError(f"it counts {live:,} {content} {where}, and lists {held:,}")
+        if small := [part for part in shard.parts if 8 * part.count > part.file.bytes]:
+            raise ValueError(f"{small[0].file.name} is too small for {small[0].count:,} keys")
+    if max(table.steps, sum(its.dropped + its.evicted for its in table.shards)) >= 2**63:
+        raise ValueError(f"a count of table {table.name!r} is too large")
+
+
+def _check(manifest: Manifest) -> None:
     names = [manifest.folder, *(file.name for file in manifest.files())]
     if bad := [name for name in names if not re.fullmatch(r"\w[\w.-]*", name)]:
         raise ValueError(f"{bad[0]!r:.40} is not a plain file name")
     if len({table.name for table in manifest.tables}) < len(manifest.tables):
         raise ValueError("two tables have one name")
-    if any(len(table.shards) != manifest.world_size for table in manifest.tables):
-        raise ValueError("a table lacks a shard")
+    for table in manifest.tables:
+        if not table.shards or len(table.shards) != manifest.world_size:
+            raise ValueError("a table lacks a shard")
+        if manifest.kind == "full" and not table.whole:
+            raise ValueError(f"it is no delta, and has only the changes to table {table.name!r}")
+        _check_counts(table)
+
+
+def _record(path: Path, fields: dict[str, Any]) -> Manifest:
+    try:
+        manifest: Manifest = from_json(Manifest, dict.fromkeys(_OPTIONAL) | fields)
+    except ValueError as error:
+        raise unknown(path, f"cannot be read: {error}") from None
     return manifest
 
 
@@ -159,6 +184,9 @@ def read_manifest(folder: Path) -> Manifest:
         if fields.pop("checksum", None) != _checksum(fields):
             raise ValueError("it does not match its checksum")
         del fields["format"], fields["version"]
-        return _check(from_json(Manifest, dict.fromkeys(_OPTIONAL) | fields))
-    except ValueError as error:
+        _check(manifest := _record(path, fields))
+    except CheckpointError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise damaged(path, f"is damaged: {error}") from None
+    return manifest

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from heterps.checkpoint import tensors, tree
-from heterps.checkpoint.files import Buffer, File, damaged, disk_errors, map_file, read_file
+from heterps.checkpoint.files import Buffer, File, disk_errors, map_file, read_file, unknown
 from heterps.checkpoint.folder import PathLike, as_path, locked
 from heterps.checkpoint.manifest import Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
@@ -34,7 +34,7 @@ class Checkpoint:
             if any(column.shape[:1] != (part.count,) for column in columns.values()):
                 raise ValueError(f"does not have the {part.count:,} rows of its manifest")
         except ValueError as error:
-            raise damaged(self.folder / part.file.name, str(error)) from None
+            raise unknown(self.folder / part.file.name, str(error)) from None
         return columns
 
     def stream(self, parts: Iterable[Part], once: bool = True) -> Iterator[tuple[Part, Columns]]:
@@ -68,7 +68,7 @@ class Checkpoint:
         try:
             return tree.unpack(data, take)
         except ValueError as error:
-            raise damaged(self.folder / file.name, str(error)) from None
+            raise unknown(self.folder / file.name, str(error)) from None
 
     def extra(self, rank: int = 0, world_size: int = 1) -> Any:
         """The rank's own if the world has kept its size, and else rank 0's."""

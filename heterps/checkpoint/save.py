@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from heterps.backend.operands import Listing
+from heterps.checkpoint import options
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, gathered
 from heterps.checkpoint.files import File, write_file
 from heterps.checkpoint.folder import Draft, PathLike, as_path, drafting
@@ -23,7 +24,6 @@ from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CheckpointError, StateError
 from heterps.records import from_json
 from heterps.table import rules
-from heterps.table.config import POLICIES
 from heterps.table.history import Link
 from heterps.table.layout import CHANGED, SAVED
 from heterps.table.table import Table
@@ -217,7 +217,6 @@ class _Save:
     def _described(self, number: int, news: list[dict[str, Any]]) -> SavedTable:
         table, outlet = self._tables[number], self._outlet(number)
         config = table.config
-        options = ("features", "pooling", "padding_key", *POLICIES)
         return SavedTable(
             name=config.name,
             dim=config.dim,
@@ -226,7 +225,7 @@ class _Save:
             rule=rules.describe(table.rule),
             seed=table.seed,
             steps=news[0]["steps"][config.name],
-            options={"init": repr(config.init), **{its: getattr(config, its) for its in options}},
+            options=options.describe(config),
             whole=outlet.listing is Listing.EVERY_ROW,
             tracked=outlet.tracked,
         )

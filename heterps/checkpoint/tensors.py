@@ -7,7 +7,7 @@ tensors on the host at once, and cannot work in place in the buffer that is hash
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _NOTES = "__metadata__"
+_MOST_AXES = 64
 
 
 class Shape(NamedTuple):
@@ -87,16 +88,38 @@ def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
         yield own.view(-1).view(torch.uint8).numpy().data
 
 
+def _shape_in(entry: dict[str, Any]) -> Shape:
+    if entry["dtype"] not in DTYPES:
+        raise ValueError(f"the dtype {entry['dtype']!r:.20} is unknown")
+    sizes = tuple(entry["shape"])
+    if len(sizes) > _MOST_AXES or not all(type(its) is int and 0 <= its < 2**63 for its in sizes):
+        raise ValueError(f"{entry['shape']!r:.40} is no shape")
+    return Shape(DTYPES[entry["dtype"]], sizes)
+
+
+def _parse(data: memoryview) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if (start := 8 + int.from_bytes(data[:8], "little")) > len(data):
+        raise ValueError("it ends within its header")
+    entries = json.loads(str(data[8:start], "utf-8"))
+    notes = entries.pop(_NOTES, None) or {}
+    body, tensors, at = torch.frombuffer(data, dtype=torch.uint8)[start:], {}, 0
+    for name in sorted(entries, key=lambda name: entries[name]["data_offsets"]):
+        shape = _shape_in(entries[name])
+        if entries[name]["data_offsets"] != [at, end := at + shape.bytes] or end > len(body):
+            raise ValueError(f"{name!r:.40} is not where it should be")
+        cells = body[at:end].clone() if (start + at) % shape.dtype.itemsize else body[at:end]
+        tensors[name], at = cells.view(shape.dtype).view(shape.sizes), end
+    if at < len(body):
+        raise ValueError("its last bytes are of no tensor")
+    return {name: tensors[name] for name in entries}, notes
+
+
 def parse(data: memoryview) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors, which share its memory, and its notes. Raises ValueError."""
-    start = 8 + int.from_bytes(data[:8], "little")
-    body = torch.frombuffer(data, dtype=torch.uint8)[start:]
+    """A file's tensors, and its notes. Raises ValueError.
+
+    The tensors share its memory, unless another program has left them unaligned, as it may.
+    """
     try:
-        entries = json.loads(bytes(data[8:start]))
-        notes, tensors = entries.pop(_NOTES, {}), {}
-        for name, entry in entries.items():
-            cells = body[slice(*entry["data_offsets"])].view(DTYPES[entry["dtype"]])
-            tensors[name] = cells.view(entry["shape"])
+        return _parse(data)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"is not a safetensors file ({error})") from error
-    return tensors, notes
+        raise ValueError(f"cannot be read as safetensors ({error})") from error

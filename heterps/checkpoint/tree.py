@@ -66,7 +66,7 @@ class Packed:
             )
         if tensor.is_meta:
             raise ValueError(f"{where} is on the meta device, and has no values to save")
-        name = where
+        name = where.encode(errors="backslashreplace").decode()  # A header is UTF-8.
         while name in self._tensors:
             name += f"#{len(self._tensors)}"
         self._tensors[name] = tensor
@@ -83,20 +83,22 @@ def unpack(data: memoryview, take: Callable[[Tensor], Tensor]) -> Any:
         if not isinstance(node, dict):
             return node
         ((kind, content),) = node.items()
-        match kind:
-            case "float":
+        match kind, content:  # Each tensor is used once, so the value is no larger than the file.
+            case "float", str():
                 return float(content)
-            case "bytes":
+            case "bytes", str():
                 return bytes.fromhex(content)
-            case "tensor":
-                return take(tensors[content])
-            case "array":
-                return tensors[content].numpy().copy()
-            case "scalar":
-                return tensors[content].numpy()[()]
-        if kind in _MAPPINGS:
-            return _MAPPINGS[kind](dict(value(content)))
-        return _SEQUENCES[kind](value(content))
+            case "tensor", str():
+                return take(tensors.pop(content))
+            case "array", str():
+                return tensors.pop(content).numpy().copy()
+            case "scalar", str():
+                return tensors.pop(content).numpy()[()]
+            case _, list() if kind in _MAPPINGS and all(type(its) is list for its in content):
+                return _MAPPINGS[kind](dict(value(content)))
+            case _, list() if kind in _SEQUENCES:
+                return _SEQUENCES[kind](value(content))
+        raise ValueError(f"{node!r:.40} is unknown")
 
     try:
         return value(json.loads(notes[_NOTE]))

@@ -49,7 +49,11 @@ def serve(
         str, Option(metavar="NAME", help="The model over all tables, with HugeCTR's signature.")
     ] = Settings.joint_model,
     watch: Annotated[
-        Path | None, Option(metavar="DIR", help="Take the checkpoints and deltas that come in DIR.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Take the checkpoints and deltas that come in DIR. CKPT may be DIR itself.",
+        ),
     ] = None,
     writable: Annotated[
         bool, Option("--writable", help="Take pull, push, assign, erase and save.")
@@ -58,7 +62,7 @@ def serve(
         Path | None,
         Option(metavar="DIR", help="Save in DIR and not over CKPT, and resume from it."),
     ] = None,
-    save_every: Annotated[
+    save_seconds: Annotated[
         float | None,
         Option(min=0.001, metavar="SECONDS", help="Also save this often, if written to."),
     ] = None,
@@ -109,7 +113,7 @@ def serve(
         watch=watch and watch.absolute(),
         writable=writable,
         out=out and out.absolute(),
-        save_every=save_every,
+        save_seconds=save_seconds,
         token_file=token_file,
         tls_cert=tls_cert,
         tls_key=tls_key,

@@ -78,7 +78,13 @@ class Arrivals:
         """What the `given` folders hold now counts too, since deltas may follow it."""
         self._folder, self._unreadable = str(folder), unreadable
         self._entries: dict[str, _Entry] = {}
-        self._given = {str(its): self._read(str(its), _stamp(its / NAME)).arrival for its in given}
+        self._given = {str(its): self._read_given(its) for its in given}
+
+    def _read_given(self, path: Path) -> Arrival | None:
+        """The watched folder may be given for the checkpoints in it, and be none itself."""
+        if not (stamp := _stamp(path / NAME)) and str(path) == self._folder:
+            return None
+        return self._read(str(path), stamp).arrival
 
     def given(self, path: Path) -> Arrival | None:
         return self._given[str(path)]

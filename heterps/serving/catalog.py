@@ -1,47 +1,33 @@
 """A checkpoint's tables as the server holds them, and as the protocol describes them."""
 
-import ast
 import dataclasses
 from typing import Any
 
 import torch
 import xxhash
 
-from heterps.checkpoint.files import damaged
+from heterps.checkpoint.files import unknown
 from heterps.checkpoint.manifest import NAME, Manifest, SavedTable
+from heterps.checkpoint.options import described
 from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools.columns import rule_of, width_of
 from heterps.errors import CheckpointError, ServerError
 from heterps.table import rules
-from heterps.table.config import CVM_COLUMNS, POLICIES, TableConfig
-from heterps.table.initializers import Constant, Initializer, Normal, Uniform
-
-_INITIALIZERS = {kind.__name__: kind for kind in (Constant, Normal, Uniform)}
+from heterps.table.config import CVM_COLUMNS, TableConfig
 
 
 def version_of(manifest: Manifest) -> str:
     return f"{manifest.number}-{manifest.id[:8]}"
 
 
-def _initializer(text: str) -> Initializer:
-    """From its repr. NumPy's numbers show as calls, such as np.float32(0.5)."""
-    match ast.parse(text, mode="eval").body:
-        case ast.Call(ast.Name(name), [], keywords) if name in _INITIALIZERS:
-            given = {str(its.arg): its.value for its in keywords}
-            given |= {at: its.args[0] for at, its in given.items() if isinstance(its, ast.Call)}
-            return _INITIALIZERS[name](**{at: ast.literal_eval(its) for at, its in given.items()})
-    raise ValueError(f"{text!r:.40} is no initializer")
-
-
 def _config(saved: SavedTable, writable: bool) -> TableConfig:
     """A server that only reads keeps vectors alone, unless pooling needs show and click."""
-    names = ("pooling", "padding_key", *(("features", "init", *POLICIES) if writable else ()))
-    options = {name: saved.options[name] for name in names if name in saved.options}
+    options = described(saved.options)
+    if not writable:
+        options = {name: options[name] for name in ("pooling", "padding_key") if name in options}
     options["dtype"] = getattr(torch, saved.dtype)
     if not writable and options.get("pooling") != "cvm":
         return TableConfig(saved.name, width_of(saved), rule=rules.SGD(), **options)
-    if "init" in options:
-        options["init"] = _initializer(options["init"])
     if (rule := rule_of(saved)) is not None:
         options["rule"] = rule if writable else rules.Ctr(optimizer=vars(rule)["optimizer"])
     return TableConfig(saved.name, saved.dim, **options)
@@ -56,9 +42,9 @@ class Catalog:
         for saved in checkpoint.manifest.tables:
             try:
                 self.tables[saved.name] = _config(saved, writable)
-            except (ValueError, TypeError, LookupError, SyntaxError) as error:
+            except (ValueError, TypeError, LookupError, OverflowError) as error:
                 problem = f"has a bad table {saved.name!r}: {error}"
-                raise damaged(checkpoint.path / NAME, problem) from None
+                raise unknown(checkpoint.path / NAME, problem) from None
         if not self.tables:
             raise CheckpointError(f"{checkpoint.path} has no table; use another checkpoint")
         if joint_model in self.tables:

@@ -30,6 +30,7 @@ _CODES = {
     507: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _SERVING, _NOT_SERVING = 1, 2
+_INFERENCE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 _MOST_TENSORS = 16
 
 
@@ -68,6 +69,8 @@ def _request(message: Any, limits: Limits) -> Request:
         raise bad(f"the request has more than {_MOST_TENSORS} tensors; send only the model's")
     if raw and len(raw) != len(tensors):
         raise bad(f"there are {len(tensors)} inputs and {len(raw)} raw contents; give one each")
+    if raw and any(its.contents.ListFields() for its in tensors):
+        raise bad("the request has both contents and raw contents; give one kind for all inputs")
     request = Request(message.model_name, message.model_version, message.id)
     request.outputs = {its.name: True for its in message.outputs}
     for at, its in enumerate(tensors):
@@ -103,8 +106,8 @@ class GrpcFront:
         health = {"Check": self._handler("ready", self._check)}
         server = grpc.aio.server(
             handlers=[
-                grpc.method_handlers_generic_handler("inference.GRPCInferenceService", inference),
-                grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
+                grpc.method_handlers_generic_handler(_INFERENCE, inference),
+                grpc.method_handlers_generic_handler(_HEALTH, health),
             ],
             options=[
                 ("grpc.max_receive_message_length", min(settings.limits.body_bytes, 2**31 - 1)),
@@ -162,6 +165,10 @@ class GrpcFront:
         await call.write("Flag", value=self._service.is_ready)
 
     async def _check(self, call: _Call) -> None:
+        """A probe must not wait for callers that are slow to send, so then it goes unread."""
+        name = "" if call.reads.locked() else (await call.read("ServiceName")).name
+        if name not in ("", _INFERENCE, _HEALTH):
+            raise ServerError(404, f"there is no service {name!r:.80}; name none, for readiness")
         await call.write("Health", status=_SERVING if self._service.is_ready else _NOT_SERVING)
 
     async def _model_ready(self, call: _Call) -> None:

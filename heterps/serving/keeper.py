@@ -1,24 +1,24 @@
 """A writable server's changes, and the folder that they are saved in."""
 
-import fcntl
 import logging
 import os
 import time
 
 from heterps.checkpoint.files import disk_errors, map_file
+from heterps.checkpoint.folder import lock
 from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.checkpoint.reader import open_checkpoint
-from heterps.checkpoint.tree import Packed
 from heterps.errors import CheckpointError, StateError
 from heterps.serving.metrics import Metrics
-from heterps.serving.receipts import Receipts
+from heterps.serving.receipts import Receipts, read_receipts
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
 _log = logging.getLogger(__name__)
 
-_LOCK = "serve.lock"
+# The trainer locks the same file, since either would save over what the other has saved.
+_LOCK = "writer.lock"
 
 
 class Keeper:
@@ -35,20 +35,18 @@ class Keeper:
     def _begin(self) -> None:
         given = read_manifest(self._paths[-1])
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._folder / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)  # Held until exit.
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:  # It stays open until the exit.
+            if not lock(os.open(self._folder / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)):
+                _log.warning("%s cannot be locked, so let nothing else save there", self._folder)
         except BlockingIOError:
             raise StateError(
-                f"another server saves to {self._folder}; stop it, or give another --out"
+                f"another server saves to {self._folder}, or a training run does; stop it, or "
+                "give another --out"
             ) from None
-        except OSError:
-            _log.warning("%s cannot be locked, so let no other server save there", self._folder)
         self._origin = given.id
         if (self._folder / NAME).exists():  # The same command must go on where it stopped.
             with open_checkpoint(self._folder) as standing:
-                file = standing.manifest.receipts
-                self._origin = standing.value(file)["origin"] if file else standing.manifest.id
+                self._origin = read_receipts(standing)[0]
             if given.id not in (standing.manifest.id, self._origin):
                 raise CheckpointError(
                     f"--out {self._folder} holds a checkpoint that no server made from what "
@@ -59,9 +57,8 @@ class Keeper:
     def load(self) -> None:
         """The dense state is mapped, and so outlasts its files for each save to pass on."""
         with disk_errors("--writable"), open_checkpoint(self._paths[-1]) as checkpoint:
-            files = checkpoint.manifest.values()
-            if receipts := files.pop("receipts", None):
-                self._receipts = Receipts(checkpoint.value(receipts)["writers"])
+            self._receipts, files = read_receipts(checkpoint)[1], checkpoint.manifest.values()
+            files.pop("receipts", None)
             self._others = {name: map_file(checkpoint.folder, its) for name, its in files.items()}
         self._tables.replace(list(map(str, self._paths)))
         if self._tables.manifest.id != checkpoint.manifest.id:
@@ -81,8 +78,7 @@ class Keeper:
         if not always and not self._tables.writes:
             return
         values = {name: iter([data]) for name, data in self._others.items()}
-        receipts = {"origin": self._origin, "writers": self._receipts.saved()}
-        values["receipts"] = Packed("receipts", receipts).pieces()
+        values["receipts"] = self._receipts.packed(self._origin).pieces()
         try:
             self._tables.save(str(self._folder), values=values)
         except Exception:

@@ -24,6 +24,7 @@ _FIELDS = {
     "6 OutputName[] outputs, 7 bytes[] raw_input_contents",
     "InferResponse": "1 string model_name, 2 string model_version, 3 string id, "
     "5 Tensor[] outputs, 6 bytes[] raw_output_contents",
+    "ServiceName": "1 string name",
     "Health": "1 int32 status",
 }
 

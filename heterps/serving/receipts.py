@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 import xxhash
 
+from heterps.checkpoint.files import unknown
+from heterps.checkpoint.reader import Checkpoint
+from heterps.checkpoint.tree import Packed
 from heterps.errors import ServerError
 from heterps.serving.requests import Write
 
@@ -48,3 +51,24 @@ class Receipts:
 
     def saved(self) -> list[tuple[str, Receipt]]:
         return list(self._last.items())
+
+    def packed(self, origin: str) -> Packed:
+        return Packed("receipts", {"origin": origin, "writers": self.saved()})
+
+
+def _is_receipt(saved: object) -> bool:
+    match saved:
+        case str(), tuple([int(), int()]):
+            return True
+    return False
+
+
+def read_receipts(checkpoint: Checkpoint) -> tuple[str, Receipts]:
+    """They come after the id of the checkpoint that their server began from."""
+    if (file := checkpoint.manifest.receipts) is None:
+        return checkpoint.manifest.id, Receipts()
+    match checkpoint.value(file):
+        case {"origin": str(origin), "writers": list(writers), **others}:
+            if not others and all(map(_is_receipt, writers)):
+                return origin, Receipts(writers)
+    raise unknown(checkpoint.folder / file.name, "holds no receipts")

@@ -75,7 +75,7 @@ class Service:
         self.engine = Engine(tables, self.metrics, self._tick)
 
     def _tick(self) -> None:
-        tables, every = self._tables, self._settings.save_every
+        tables, every = self._tables, self._settings.save_seconds
         if tables.crew.failure is not None:
             if not self._has_told:
                 _log.error("%s", self.engine.problem())

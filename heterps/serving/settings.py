@@ -38,7 +38,7 @@ class Settings:
     watch: Path | None = None
     writable: bool = False
     out: Path | None = None
-    save_every: float | None = None
+    save_seconds: float | None = None
     token_file: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -50,14 +50,14 @@ class Settings:
             raise ValueError(
                 "--watch would overwrite what --writable takes; give one, or run two servers"
             )
-        if not self.writable and (self.out or self.save_every):
-            raise ValueError("--out and --save-every are for a server with --writable; add that")
+        if not self.writable and (self.out or self.save_seconds):
+            raise ValueError("--out and --save-seconds are for a server with --writable; add that")
         if self.writable and len(self.checkpoints) > 1 and not self.out:
             raise ValueError("a save would replace the base of these deltas; give --out DIR")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("TLS needs both --tls-cert and --tls-key; give both, or neither")
-        if self.save_every is not None:
-            real_number("--save-every", self.save_every, 0.001)
+        if self.save_seconds is not None:
+            real_number("--save-seconds", self.save_seconds, 0.001)
         if not self.joint_model:
             raise ValueError("--all-tables-model is empty; give a name")
 

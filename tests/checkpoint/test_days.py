@@ -1,5 +1,6 @@
 """A month of daily training on ids that arrive and die."""
 
+import pytest
 import torch
 from helpers import assert_same_bits, table_state
 from jobs import on_ranks
@@ -45,6 +46,7 @@ def test_memory_is_level_and_base_plus_deltas_is_the_live_table(device, tmp_path
     live_a_month(tmp_path, device)
 
 
+@pytest.mark.slow
 @on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
 def test_so_it_is_on_two_ranks(job, tmp_path):
     live_a_month(tmp_path, job.device, job.rank)

@@ -137,7 +137,7 @@ def test_writing_on_another_address_needs_a_token(tmp_path, monkeypatch):
     [
         ("--writable --watch .", "run two servers"),
         ("--out x", "--writable"),
-        ("--save-every 1", "--writable"),
+        ("--save-seconds 1", "--writable"),
         ("delta --writable", "give --out"),
         ("--tls-key x", "both --tls-cert"),
         ("--max-body 0", "above 0"),

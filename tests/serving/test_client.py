@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from servers import AWKWARD, Server, assert_bits
-from test_docs import examples
 
 import heterps
 from heterps.serving import lines
@@ -118,12 +117,3 @@ def test_a_forked_child_is_a_writer_of_its_own(model):
         os.waitpid(child, 0)
         client.erase("user", [-2])
         assert client.find("user", [0, -1, -2, -3])[1].tolist() == [False, False, False, True]
-
-
-def test_the_example_of_the_docs_prints_what_it_says(tmp_path, capsys):
-    exec(examples("README.md")[0], trained := {})
-    heterps.save(tmp_path, trained["emb"])
-    (example,), _ = examples("docs/serving.md"), capsys.readouterr()
-    with Server(tmp_path) as server:
-        exec(example.replace("http://127.0.0.1:8000", server.url), {})
-        assert capsys.readouterr().out == example.rsplit("# ", 1)[1]

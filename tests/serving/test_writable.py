@@ -3,13 +3,13 @@
 import concurrent.futures
 import contextlib
 import json
-import multiprocessing
 import select
 import shutil
 import signal
 import socket
 import threading
 
+import jobs
 import numpy as np
 import pytest
 import torch
@@ -288,7 +288,7 @@ def test_a_request_that_is_under_way_at_sigterm_is_finished(counter):
 
 def test_a_crash_loses_what_came_after_the_last_save(counter, tmp_path):
     line, version = (counter, "--writable", "--out", tmp_path / "out"), version_of(counter)
-    with Server(*line, "--save-every", 0.1) as server:
+    with Server(*line, "--save-seconds", 0.1) as server:
         count(server.client())
         server.wait_for("saved version")
         assert "another server saves to" in refusal_at_start(*line)
@@ -343,7 +343,7 @@ def test_two_remote_workers_train_one_model(tmp_path, device):
         [TableConfig(its, 4, **options) for its in ("user", "item")], device="cpu"
     )
     heterps.save(tmp_path, comm)
-    context = multiprocessing.get_context("forkserver")
+    context = jobs.forked.context()
     with Server(tmp_path, "--writable", device=device) as server:
         with concurrent.futures.ProcessPoolExecutor(2, context) as workers:
             for losses in workers.map(work, [server.client()] * 2, (1, 2)):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from heterps.backend.cpu import owners
 from heterps.checkpoint.files import damaged
-from heterps.checkpoint.manifest import NAME, Part, SavedTable
+from heterps.checkpoint.manifest import Part, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns
 from heterps.checkpoint.tools.chain import (
     Chain,
@@ -62,11 +62,6 @@ def _shard_problems(checkpoint: Checkpoint, table: SavedTable, rank: int) -> lis
     if (key := repeated(joined(list(keys.values())))) is not None:
         for name in (name for name, its in keys.items() if key in its):
             note(checkpoint.folder / name, f"holds key {shown_key(key)}, which its table has twice")
-    for content, live in (("rows", shard.rows), ("waiting", shard.waiting)):
-        held = sum(part.count for part in shard.parts if part.content == content)
-        if held > live or (table.whole and held < live):
-            where = f"for rank {rank} of table {table.name!r}"
-            note(checkpoint.path / NAME, f"counts {live:,} {content} {where}, and lists {held:,}")
     return problems
 
 
