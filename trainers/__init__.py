@@ -9,7 +9,14 @@ process is a job of one rank.
 
 A run starts anew or from a checkpoint (`origin`), and saves (`keeper`) its `learner` with a
 `record` of itself into a `folder`, beside its `history` and a `plot` of that. A signal stops it
-between two steps (`lookout`).
+between two steps (`lookout`). `publishing` writes deltas for servers, and `erase` takes ids out
+of a folder.
 
 With `budgets`, a run first claims its `scratch` space, and at the end reports its `tiers`.
+
+Only `key_of` is public.
 """
+
+from .reading.encode import key_of
+
+__all__ = ["key_of"]

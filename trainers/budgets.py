@@ -73,6 +73,14 @@ class Budgets:
                 "written"
             ) from error
 
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """For a block of one process that takes no `--batch-size`, and may lack room."""
+        try:
+            yield
+        except heterps.CapacityError as error:
+            raise ValueError(self.explain(error, has_batch_size=False)) from error
+
     def explain(self, error: heterps.CapacityError, *, has_batch_size: bool = True) -> str:
         """Returns what did not fit, and which options would make room."""
         problem = _ADVICE.sub("", str(error)).replace(repr(self.storage()), str(self))

@@ -123,6 +123,7 @@ class Request:
         resume: Whether to go on with the run in `out`, if there is one.
         init: A checkpoint whose model a new run starts from.
         budgets: What each rank's tables may take. They are no setting of the run.
+        publish: The folder that gets each best epoch as a delta.
     """
 
     config: TrainConfig = field(default_factory=TrainConfig)
@@ -132,12 +133,17 @@ class Request:
     resume: bool = False
     init: Path | None = None
     budgets: Budgets = NO_BUDGETS
+    publish: Path | None = None
 
     def __post_init__(self) -> None:
         if self.save_every is not None and self.save_every < 1:
             raise ValueError(f"save_every is {self.save_every}; it must be at least 1")
-        if self.out is None and (self.resume or self.save_every):
-            option = "--resume" if self.resume else "--save-every"
+        given = {
+            "--resume": self.resume,
+            "--save-every": self.save_every,
+            "--publish": self.publish,
+        }
+        if self.out is None and (option := next(filter(given.get, given), None)):
             raise ValueError(f"{option} needs the run's folder; give --out DIR")
 
 

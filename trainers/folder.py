@@ -6,6 +6,7 @@ run is killed, the newer of the two can be resumed, and the best epoch that it n
 
 import copy
 import fcntl
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ from .learner import Learner
 from .record import Record, read_record
 
 _MANIFEST = "manifest.json"
-_LOCK = "train.lock"
+_PARTS = re.compile("parts-[0-9a-f]{32}")
+_LOCK = "writer.lock"  # A writable server takes the same one.
 
 
 class Folder:
@@ -29,14 +31,16 @@ class Folder:
         path: The folder, and the checkpoint of the best epoch.
         best: The record there, if any.
         newest: The record of the last save, if any.
+        saves: Each checkpoint's record when the folder was opened, that of `latest/` first.
         is_changed: Whether this object has saved.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._latest = path, path / "latest"
-        self.best, latest = (
-            read_record(its) if (its / _MANIFEST).exists() else None for its in (path, self._latest)
-        )
+        self.saves = {
+            its: read_record(its) for its in (self._latest, path) if (its / _MANIFEST).exists()
+        }
+        self.best, latest = self.saves.get(path), self.saves.get(self._latest)
         is_later = latest and (self.best is None or latest.serial > self.best.serial)
         self.newest = latest if is_later else self.best
         self.is_changed = False
@@ -59,7 +63,7 @@ class Folder:
             f"{self.path} holds no checkpoint; give {taker} the --out of an earlier run"
         )
 
-    def save(self, learner: Learner, run: Record) -> None:
+    def save(self, learner: Learner, run: Record) -> Record:
         """Saves the learner, with its own progress in place of `run`'s. All ranks call it."""
         serial = self.newest.serial + 1 if self.newest else 1
         record = replace(run, progress=copy.deepcopy(learner.progress), serial=serial)
@@ -71,6 +75,20 @@ class Folder:
             self.best = record
             if learner.model.communicator.rank == 0:
                 self._remove_latest()
+        return record
+
+    def remove_remains(self) -> None:
+        """Leaves no rows but those of `saves`, which have all just been saved again."""
+        for path in (self._latest, self.path):
+            parts = [its for its in path.glob("*") if _PARTS.fullmatch(its.name)]
+            if path not in self.saves:  # A first save was killed.
+                for its in parts:
+                    shutil.rmtree(its)
+            elif len(parts) > 1:
+                raise ValueError(
+                    f"{path} still holds an older copy of the rows, which is being read or cannot "
+                    "be removed; run the same command again once that has passed"
+                )
 
     def _remove_latest(self) -> None:
         """It is out of date, so it does no harm if it stays. Without a manifest, it is not read."""
@@ -82,9 +100,9 @@ class Folder:
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[None]:
+def claim(path: Path, option: str = "--out") -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it. One rank calls it."""
-    with _explained(path):
+    with _explained(path, option):
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / _LOCK).open("a")
     with lock:
@@ -92,27 +110,42 @@ def claim(path: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(
-                f"another run is saving to {path}; stop it, or give another --out"
+                f"another run is saving to {path}, or a writable server is; stop it, or give "
+                f"another {option}"
             ) from None
         except OSError:
             pass  # Some network file systems have no locks.
         yield
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, option: str) -> None:
     """Raises now what this rank's first save would. It follows `claim`."""
     if not (path / _LOCK).exists():
-        raise ValueError(f"not all ranks see {path}; give --out a folder that they share")
-    with _explained(path):
+        raise ValueError(f"not all ranks see {path}; give {option} a folder that they share")
+    with _explained(path, option):
         for folder in filter(Path.exists, (path, path / "latest")):
             tempfile.TemporaryFile(dir=folder).close()
 
 
+def is_only_a_checkpoint(path: Path) -> bool:
+    """Whether it is a folder, and no link, with nothing but what a save writes, whole or not."""
+    if path.is_symlink() or not path.is_dir():
+        return False
+    return all(its.name == _MANIFEST or _PARTS.fullmatch(its.name) for its in path.iterdir())
+
+
+def check_publishable(publish: Path, out: Path) -> None:
+    """A server that watches a checkpoint's folder passes over the full checkpoints within it."""
+    taken = (out.resolve(), (out / "latest").resolve())
+    if publish.resolve() in taken or (publish / _MANIFEST).exists():
+        raise ValueError(f"--publish {publish} is a checkpoint's folder; give it one of its own")
+
+
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: Path, option: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise ValueError(
-            f"cannot save to {path} ({error}); give --out a folder that can be written"
+            f"cannot save to {path} ({error}); give {option} a folder that can be written"
         ) from error

@@ -41,10 +41,10 @@ def events(progress: Progress) -> Iterator[dict[str, Any]]:
 def write_metrics(folder: Path, progress: Progress) -> None:
     """A resumed run thus has no line twice, and none from steps that it had to make again."""
     lines = (json.dumps(event, allow_nan=False) + "\n" for event in events(progress))
-    publish(folder / METRICS, "".join(lines).encode())
+    replace_file(folder / METRICS, "".join(lines).encode())
 
 
-def publish(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """Replaces a file whole. It only warns of a failure, which must not end a run on one rank."""
     draft = path.with_name(f".{path.name}.draft")
     try:

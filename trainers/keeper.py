@@ -14,7 +14,8 @@ from .learner import Learner
 from .lockstep import InputError
 from .lookout import Lookout
 from .models.base import ClickModel
-from .record import Record
+from .publishing import Publisher
+from .record import Record, read_record
 
 SAVE_SECONDS = 300.0
 
@@ -105,18 +106,21 @@ class FolderKeeper:
         source: Path | None,
         save_every: int | None,
         lookout: Lookout,
+        publisher: Publisher | None,
     ) -> None:
         """`run` is the run at its start, and `source` holds its weights then, unless it is new."""
         self._folder, self._run, self._source = folder, run, source
-        self._save_every, self._lookout = save_every, lookout
+        self._save_every, self._lookout, self._publisher = save_every, lookout, publisher
         self._saved_steps, self._saved_at = run.progress.steps, lookout.seconds
 
     def begin(self, learner: Learner) -> None:
         if self._source is not None:
             learner.load(self._source)
+            self._take_up(learner.model, self._source)
+            learner.reset_rates()
         learner.progress = copy.deepcopy(self._run.progress)
         if self._run.is_finished and self._folder.newest and not self._folder.newest.is_finished:
-            self._folder.save(learner, self._run)  # A lower --epochs or --patience has ended it.
+            self._store(learner)  # A lower --epochs or --patience has ended it.
 
     def end_step(self, learner: Learner) -> None:
         if self._save_every is None:
@@ -135,10 +139,20 @@ class FolderKeeper:
 
     def restore_best(self, model: ClickModel) -> None:
         heterps.load(self._folder.path, model)
+        self._take_up(model, self._folder.path)
+
+    def _take_up(self, model: ClickModel, loaded: Path) -> None:
+        if self._publisher and (record := read_record(loaded)).progress.is_at_best:
+            self._publisher.take_up(model, record)
+
+    def _store(self, learner: Learner) -> None:
+        record = self._folder.save(learner, self._run)
+        if self._publisher and record.progress.is_at_best:
+            self._publisher.publish(learner.model, record)
 
     def _save(self, learner: Learner) -> None:
         learner.settle()
-        self._folder.save(learner, self._run)
+        self._store(learner)
         if learner.model.communicator.rank == 0:
             write_metrics(self._folder.path, learner.progress)
         self._lookout.meet()  # Heard of a step later, a signal from meanwhile would cost a save.

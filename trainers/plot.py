@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from .history import events, publish
+from .history import events, replace_file
 from .progress import Progress
 
 PICTURE = "metrics.png"
@@ -57,5 +57,5 @@ def draw(folder: Path, progress: Progress) -> bool:
         calibration.plot(predicted, observed, color="C1", marker="o")
 
     figure.savefig(picture := io.BytesIO(), format="png")
-    publish(folder / PICTURE, picture.getvalue())
+    replace_file(folder / PICTURE, picture.getvalue())
     return True

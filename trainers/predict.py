@@ -39,7 +39,7 @@ def predict(
     with ExitStack() as stack:
         series = Series(open_files(find_paths(paths), stack), options)
         series.check(schema.inputs)  # Before a large model is loaded.
-        try:
+        with budgets.explaining():
             with budgets.opening():
                 model = build_model(schema, record.config, communicator, budgets)
             stack.enter_context(closing(model.embeddings.comm))
@@ -47,6 +47,4 @@ def predict(
             source = Source(series, schema, labelled=False)
             for _, logits in stack.enter_context(closing(apply(model, source.parts))):
                 write(probabilities(logits).astype(np.float32))
-        except heterps.CapacityError as error:
-            raise ValueError(budgets.explain(error, has_batch_size=False)) from error
         return series.notes

@@ -15,7 +15,7 @@ from .display import Display
 from .feeding.dataset import Dataset, Inputs, read_dataset
 from .feeding.log import Log
 from .feeding.parts import Place
-from .folder import Folder, check_writable, claim
+from .folder import Folder, check_publishable, check_writable, claim
 from .history import write_metrics
 from .keeper import FolderKeeper, Keeper, MemoryKeeper, ScratchKeeper
 from .lockstep import InputError, fitting_together, opening_together, reading_together
@@ -25,6 +25,7 @@ from .models import build_model
 from .models.base import ClickModel
 from .origin import Origin
 from .plot import draw
+from .publishing import Publisher
 from .reading.schema import Hints
 from .report import Report, describe_hardware
 from .scratch import reserve, temporary_folder
@@ -51,7 +52,7 @@ class _Job:
     @property
     def place(self) -> Place:
         its = self.communicator
-        return Place(its.rank, its.world_size, len(its.topology.node_of(its.rank)))
+        return Place(its.rank, its.world_size, its.inner.world_size)
 
 
 def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicator) -> Report:
@@ -93,11 +94,14 @@ def run_demo(request: Request, communicator: heterps.Communicator) -> Report:
 def _open(request: Request, hints: Hints, communicator: heterps.Communicator) -> Iterator[_Job]:
     with Lookout(communicator) as lookout, ExitStack() as claims:
         with reading_together(communicator) as meet:
-            if request.out is not None:
-                if communicator.rank == 0:
-                    claims.enter_context(claim(request.out))
-                meet(0)
-                check_writable(request.out)
+            if request.out and request.publish:
+                check_publishable(request.publish, request.out)
+            for option, path in (("--out", request.out), ("--publish", request.publish)):
+                if path is not None:
+                    if communicator.rank == 0:
+                        claims.enter_context(claim(path, option))
+                    meet(0)
+                    check_writable(path, option)
             origin = Origin(request, hints)
         reservation, scratch = claims.enter_context(ExitStack()), None
         if request.budgets:
@@ -148,13 +152,16 @@ def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
         checksums = {name: _checksum(log, job.communicator) for name, log in logs.items()}
     with reading_together(job.communicator):
         start = job.origin.start(dataset, checksums)
+        publisher = Publisher(job.request.publish) if job.request.publish else None
     for note in start.notes:
         job.display.note(note)
     if job.scratch is not None:
         return ScratchKeeper(job.scratch, job.origin.config, start.source)
     if folder is None:
         return MemoryKeeper(job.origin.config, start.source)
-    return FolderKeeper(folder, start.run, start.source, job.request.save_every, job.lookout)
+    return FolderKeeper(
+        folder, start.run, start.source, job.request.save_every, job.lookout, publisher
+    )
 
 
 def _run(dataset: Dataset, job: _Job) -> Report:

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import heterps
+from heterps.bench.targets import above, below
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import scramble
 
@@ -22,7 +23,8 @@ ROWS, DIM = 10_000_000, 64
 
 _ROUNDS = 3
 _BLOCK_BYTES, _CHUNK_ROWS = 2**25, 2**18
-_TARGET_SHARE, _TARGET_EXTRA_MB = 0.6, 512
+_LEAST = {"save_share": 0.6, "load_share": 0.6}
+_MOST = {"save_extra_mb": 512.0, "load_extra_mb": 512.0}
 
 
 @dataclass
@@ -40,6 +42,7 @@ class CheckpointResult:
     load_share: float
     save_extra_mb: float
     load_extra_mb: float
+    targets: dict[str, float]
     missed: list[str]
 
 
@@ -157,22 +160,7 @@ def measure(rows: int, dim: int, folder: Path, device: torch.device) -> Checkpoi
     sizes, *rates, save_extras, load_extras = zip(*rounds, strict=True)
     save, load, write, read = (statistics.median(its) / 1e9 for its in rates)
     extras = max(save_extras) / 1e6, max(*load_extras, 0) / 1e6
-    met = {
-        "save": save >= _TARGET_SHARE * write,
-        "load": load >= _TARGET_SHARE * read,
-        "memory": max(extras) <= _TARGET_EXTRA_MB,
-    }
-    missed = [name for name, good in met.items() if not good]
-    return CheckpointResult(
-        rows,
-        dim,
-        int(sizes[0]),
-        write,
-        save,
-        save / write,
-        read,
-        load,
-        load / read,
-        *extras,
-        missed,
-    )
+    speeds = write, save, save / write, read, load, load / read
+    result = CheckpointResult(rows, dim, int(sizes[0]), *speeds, *extras, _LEAST | _MOST, [])
+    result.missed = below(_LEAST, vars(result)) + above(_MOST, vars(result))
+    return result

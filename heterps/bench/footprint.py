@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 import heterps
+from heterps.bench.targets import above
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import scramble
 
@@ -74,5 +75,5 @@ def measure(dim: int, rows: int, device: torch.device) -> Footprint:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 starts.append(process.submit(_first_step_s, dim, device, cache).result())
     result = Footprint(dim, *memory, starts[0], starts[1], _TARGETS, [])
-    result.missed = [name for name, target in _TARGETS.items() if getattr(result, name) > target]
+    result.missed = above(_TARGETS, vars(result))
     return result

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import heterps
 from heterps.bench import baselines
+from heterps.bench.targets import above
 from heterps.bench.timing import (
     BATCHES,
     WrongAnswerError,
@@ -18,7 +19,7 @@ from heterps.bench.timing import (
     require_close,
     times_us,
 )
-from heterps.bench.workloads import REFERENCE_GB_S, Workload, scramble
+from heterps.bench.workloads import CPU_WORKLOADS, REFERENCE_GB_S, Workload, scramble
 
 _STEPS = 100
 _BASELINE_STEPS = 16
@@ -27,6 +28,7 @@ _POLICY_ROUNDS = {"cpu": 1, "cuda": 10}
 _NEW_SHARE = 10  # One distinct key in this many is new.
 _EAGER_RATIO, _EAGER_US, _NEW_KEYS_RATIO, _POLICIES_RATIO = 1.15, 350.0, 1.25, 1.3
 _TIMES_FBGEMM = 1.5
+_THREADS, _TIMES_ONE_THREAD = 16, 8
 _TINY_SUM = 0.01
 
 
@@ -39,6 +41,8 @@ class StepResult:
     distinct: int
     floor_us: float
     eager_us: float
+    one_thread_us: float | None
+    """The eager step again, for a run on several CPU threads."""
     empty_step_us: float
     replay_us: float | None
     new_keys_us: float
@@ -189,6 +193,16 @@ def _policies(
     return statistics.fmean(times), admitted / len(times), evicted / len(times)
 
 
+def _one_thread_us(step: baselines.Step, device: torch.device) -> float | None:
+    if device.type != "cpu" or (threads := torch.get_num_threads()) == 1:
+        return None
+    torch.set_num_threads(1)
+    try:
+        return median_us(step, _STEPS, device)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _targets_us(
     workload: Workload, bandwidth_gb_s: float, replay_us: float | None, fbgemm_us: float | None
 ) -> dict[str, float]:
@@ -222,6 +236,7 @@ def measure(
     ]
     eager_us, empty_step_us, *others = medians_us(runs, _STEPS, device)
     replay_us, fbgemm_us = None, others[0] if others else None
+    one_thread_us = _one_thread_us(runs[0], device)
     run = subject.runner(batches[0].values())
     if device.type == "cuda":
         replay_us = median_us(lambda i: run(batches[i].values()), _STEPS, device)
@@ -234,11 +249,14 @@ def measure(
 
     distinct = statistics.fmean(len(batch.unique()) for batch in numbers)
     targets = _targets_us(workload, bandwidth_gb_s, replay_us, fbgemm_us)
+    if one_thread_us and workload in CPU_WORKLOADS and torch.get_num_threads() == _THREADS:
+        targets["threads"] = one_thread_us / _TIMES_ONE_THREAD
     measured = {
-        "replay": replay_us or 0.0,
+        "replay": replay_us,
         "eager": eager_us,
+        "threads": eager_us,
         "new_keys": new_keys_us,
-        "policies": policies_us or 0.0,
+        "policies": policies_us,
     }
     return StepResult(
         workload=workload.name,
@@ -246,6 +264,7 @@ def measure(
         distinct=round(distinct),
         floor_us=workload.floor_bytes(distinct) / bandwidth_gb_s / 1e3,
         eager_us=eager_us,
+        one_thread_us=one_thread_us,
         empty_step_us=empty_step_us,
         replay_us=replay_us,
         new_keys_us=new_keys_us,
@@ -255,5 +274,5 @@ def measure(
         torch_us=median_us(torch_step, _BASELINE_STEPS, device),
         fbgemm_us=fbgemm_us,
         targets_us=targets,
-        missed=[name for name, target in targets.items() if measured[name] > target],
+        missed=above(targets, measured),
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import heterps
 from heterps.backend.operands import Bags, Source
+from heterps.bench.targets import below
 from heterps.bench.timing import BATCHES, median_us, require_close, times_us
 from heterps.bench.workloads import REFERENCE_GB_S, scramble
 
@@ -102,5 +103,5 @@ def measure(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) ->
         targets=_targets(dim, rows, device, bandwidth_gb_s),
         missed=[],
     )
-    result.missed = [name for name, its in result.targets.items() if getattr(result, name) < its]
+    result.missed = below(result.targets, vars(result))
     return result

@@ -6,8 +6,9 @@ import torch
 import typer
 
 import heterps
-from heterps.cli import bench, bench_scaling, checkpoint
+from heterps.cli import bench, checkpoint
 from heterps.cli.doctor import doctor
+from heterps.cli.erase import erase
 from heterps.cli.predict import predict
 from heterps.cli.serve import serve
 from heterps.cli.train import train
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command()(predict)
+app.command()(erase)
 app.command()(serve)
 app.command()(checkpoint.inspect)
 app.command()(checkpoint.verify)
@@ -28,10 +30,6 @@ app.command()(checkpoint.diff)
 app.command()(checkpoint.export)
 app.command("import")(checkpoint.import_)
 app.command()(doctor)
-bench.app.command()(bench_scaling.scaling)
-bench.app.command()(bench_scaling.routing)
-bench.app.command()(bench_scaling.project)
-bench.app.command()(bench_scaling.show)
 app.add_typer(bench.app, name="bench")
 
 

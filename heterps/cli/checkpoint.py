@@ -14,12 +14,11 @@ from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
 from heterps.checkpoint.tools.text import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
-from heterps.cli.options import Checkpoints, allow_many_files
+from heterps.cli.options import AsJson, Checkpoints, allow_many_files
 
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
 ]
-AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, Option("--force", help="Replace what is at OUT.")]
 
 

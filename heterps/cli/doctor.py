@@ -13,6 +13,7 @@ import heterps
 from heterps.backend import jit
 from heterps.backend.requirements import require_cuda
 from heterps.cli.cluster import examine_cluster
+from heterps.cli.options import AsJson
 from heterps.comm.job.launch import launched
 
 _PACKAGES = ("torch", "numpy", "pyarrow", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings")
@@ -103,7 +104,7 @@ def doctor(
     device: Annotated[
         str | None, typer.Option(help="With --cluster: cpu or cuda; else GPUs if there are any.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say which backend, versions and GPUs were found, try them, and say what is missing."""
     if device is not None and not cluster:

@@ -9,12 +9,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from heterps.cli.sizes import parse_size
+from heterps.comm.job.launch import launched
 from heterps.errors import BackendError
 from heterps_trainers.budgets import Budgets
 
+AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Checkpoints = Annotated[
     list[Path], Argument(metavar="CKPT", help="A checkpoint, then its deltas in order.")
 ]
+TrainedModel = Annotated[Path, Argument(metavar="CKPT", help="The --out of `heterps train`.")]
 RankDevice = Annotated[
     str | None, Option(help="cpu, cuda (this rank's GPU) or cuda:N; else a GPU if there is one.")
 ]
@@ -44,6 +47,14 @@ def allow_many_files() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def require_one_process(command: str) -> None:
+    if launched():
+        raise ValueError(
+            f"`heterps {command}` runs as one process; start it without a launcher. For a large "
+            "model, give --host-memory or --disk"
+        )
 
 
 def require_serve_extra() -> None:

@@ -10,13 +10,20 @@ from typer import Argument, Option
 
 import heterps
 from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
-from heterps.cli.options import DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
-from heterps.comm.job.launch import launched
+from heterps.cli.options import (
+    DeviceMemory,
+    Disk,
+    HostMemory,
+    RankDevice,
+    TrainedModel,
+    budgets_of,
+    require_one_process,
+)
 from heterps.signals import unwinding_on_signals
 
 
 def predict(
-    checkpoint: Annotated[Path, Argument(metavar="CKPT", help="The --out of `heterps train`.")],
+    checkpoint: TrainedModel,
     files: Annotated[
         list[Path],
         Argument(metavar="FILE", help="Files, folders or patterns; labels may be absent."),
@@ -24,7 +31,7 @@ def predict(
     *,
     out: Annotated[
         Path | None,
-        Option("--out", "-o", metavar="FILE", help="A .csv or .parquet file; else CSV is printed."),
+        Option(metavar="FILE", help="A .csv or .parquet file; else CSV is printed."),
     ] = None,
     force: Annotated[
         bool, Option("--force", help="Replace --out even if it holds something else.")
@@ -44,11 +51,7 @@ def predict(
     from heterps_trainers.predict import predict as apply_model
     from heterps_trainers.reading.formats import Options
 
-    if launched():
-        raise ValueError(
-            "`heterps predict` runs as one process; start it without a launcher. For a large "
-            "model, give --host-memory or --disk"
-        )
+    require_one_process("predict")
     options = Options.parse(format, columns, decimal, encoding)
     budgets = budgets_of(device_memory, host_memory, disk)
     if out is None or str(out) == "-":

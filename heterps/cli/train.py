@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import heterps
 from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
-from heterps.cli.options import DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
+from heterps.cli.options import AsJson, DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
 from heterps.comm.job.launch import launched
 from heterps_trainers.config import MODEL_NAMES, Request, TrainConfig
 
@@ -68,6 +68,10 @@ def train(
             metavar="CKPT", help="Start from the model, columns and settings of an earlier run."
         ),
     ] = None,
+    publish: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also write each best epoch in DIR, as a delta for servers."),
+    ] = None,
     model: Annotated[str, Option(help=f"One of {', '.join(MODEL_NAMES)}.")] = TrainConfig.model,
     dim: Annotated[int, Option(help="Width of each embedding.")] = TrainConfig.dim,
     hidden: Annotated[
@@ -110,7 +114,7 @@ def train(
     device_memory: DeviceMemory = None,
     host_memory: HostMemory = None,
     disk: Disk = None,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Train a click model, and report its AUC and log loss.
 
@@ -130,7 +134,7 @@ def train(
     config = TrainConfig(**settings)
     given = frozenset(name for name in settings if _is_given(context, name))
     budgets = budgets_of(device_memory, host_memory, disk)
-    request = Request(config, given, out, save_every, resume, init, budgets)
+    request = Request(config, given, out, save_every, resume, init, budgets, publish)
     hints = Hints(label, ids or (), numbers or (), lists or (), ignored or (), positive_from)
     options = Options.parse(format, columns, decimal, encoding)
     inputs = Inputs(files or (), valid or (), test or (), hints, options)

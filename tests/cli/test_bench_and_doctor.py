@@ -36,8 +36,9 @@ def test_bench_step_checks_ragged_bags_and_adam_too(device):
     assert lengths[20].unique().tolist() == list(range(201))
 
 
+@pytest.mark.slow
 def test_bench_footprint_counts_the_index_and_the_headroom(device):
-    command = f"bench footprint 4 --rows 20000 --device {device} --json"
+    command = f"bench footprint --dim 4 --rows 20000 --device {device} --json"
     (result,) = json.loads(invoke(command))["results"]
     assert result["bytes_a_row"] - result["of_which_headroom"] > 24 + 4 + 2
     assert result["of_which_headroom"] > 0
@@ -51,16 +52,16 @@ def test_bench_step_times_nothing_if_the_answer_is_wrong(monkeypatch):
 
 
 def test_bench_table_runs_at_half_load(device):
-    (result,) = json.loads(invoke(f"bench table 16 --rows 4000 --device {device} --json"))[
+    (result,) = json.loads(invoke(f"bench table --dim 16 --rows 4000 --device {device} --json"))[
         "results"
     ]
     assert (result["dim"], result["keys_a_call"], result["load_factor"]) == (16, 125, 0.5)
-    assert "assign new" in invoke(f"bench table 16 --rows 4000 --device {device}")
+    assert "assign new" in invoke(f"bench table --dim 16 --rows 4000 --device {device}")
 
 
 def test_bench_checkpoint_reports_shares_and_leaves_nothing(device, tmp_path, monkeypatch):
     monkeypatch.setattr("heterps.bench.checkpoint._BLOCK_BYTES", 2**16)
-    command = f"bench checkpoint {tmp_path} --rows 3000 --dim 4 --device {device} --json"
+    command = f"bench checkpoint --disk {tmp_path} --rows 3000 --dim 4 --device {device} --json"
     (result,) = json.loads(invoke(command))["results"]
     assert 3000 * (8 + 4 * 4 + 4) < result["bytes"] < 90_000
     assert result["load_share"] == pytest.approx(result["load"] / result["disk_read"])

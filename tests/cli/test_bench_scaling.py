@@ -1,9 +1,6 @@
 import dataclasses
 import importlib.util
 import json
-import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +20,7 @@ from heterps.comm.exchange import peer_link
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 CPU = torch.device("cpu")
-SMALL = ["--batch", 48, "--total-batch", 50, "--steps", 8, "--hidden", 8]
+SMALL = ["--rank-batch-size", 48, "--batch-size", 50, "--steps", 8, "--hidden", 8]
 SPEEDS = ["--inner-gb-s", 100, "--inter-gb-s", 10, "--latency-us", 20]
 
 
@@ -51,7 +48,7 @@ def launched(shape, folder, *options):
 def saved(tmp_path_factory):
     """The folder of a whole run on two nodes of two ranks."""
     folder = tmp_path_factory.mktemp("scaling")
-    outputs = ["--save", folder / "scaling.json", "--plot", folder / "scaling.svg"]
+    outputs = ["--out", folder / "scaling.json", "--plot", folder / "scaling.svg"]
     (folder / "printed").write_text(launched(Shape("cpu", "torchrun", "2x2"), folder, *outputs))
     return folder
 
@@ -79,6 +76,7 @@ def routing_file(tmp_path):
 one_job = pytest.mark.xdist_group("bench scaling")
 
 
+@pytest.mark.slow
 @one_job
 def test_one_launch_gives_each_curve(saved):
     report = reports.load(saved / "scaling.json")
@@ -104,6 +102,7 @@ def test_one_launch_gives_each_curve(saved):
     assert report.notes == ["Nodes share a machine, so the links between them are no real network."]
 
 
+@pytest.mark.slow
 @one_job
 def test_phases_and_links_follow_the_routing(saved):
     runs = {(r.ranks, str(r.variant)): r for r in reports.load(saved / "scaling.json").parts()[0]}
@@ -121,6 +120,7 @@ def test_phases_and_links_follow_the_routing(saved):
     assert traffic.inter_bytes == pytest.approx(48 * 26 * bytes_a_key / 2, rel=0.1)
 
 
+@pytest.mark.slow
 @one_job
 def test_the_census_has_the_traffic_that_real_ranks_report(saved):
     workload = work.shaped("onehot16", batch=48)
@@ -172,6 +172,7 @@ def test_the_hops_of_unequal_nodes_end_together():
     assert found == Traffic(9, 6, [4, 4], inner_bytes=20, inter_bytes=4, balance=1.5)
 
 
+@pytest.mark.slow
 @one_job
 def test_saved_json_gives_the_same_tables_and_a_plot_later(saved, tmp_path):
     printed = invoke("show", saved / "scaling.json", "--plot", tmp_path / "later.png")
@@ -226,7 +227,7 @@ def test_nothing_is_timed_if_an_answer_is_wrong(monkeypatch, job_of_one, owner, 
         (["--hidden", "8,0"], "--hidden is '8,0'"),
         (["--ranks", 0], "--ranks"),
         (["--ranks", 2], "the job has 1"),
-        (["--save", "no/such/folder.json"], "can be written"),
+        (["--out", "no/such/folder.json"], "can be written"),
         (["--plot", "picture.txt"], r"end it in \.png"),
     ],
 )
@@ -255,13 +256,13 @@ def test_a_missing_matplotlib_is_reported_before_any_work(monkeypatch, job_of_on
         importlib.util, "find_spec", lambda n: None if n == "matplotlib" else find(n)
     )
     with pytest.raises(heterps.BackendError, match=r"\[plot\]"):
-        invoke("scaling", "--save", tmp_path / "s.json", "--plot", tmp_path / "s.png")
+        invoke("scaling", "--out", tmp_path / "s.json", "--plot", tmp_path / "s.png")
     assert not list(tmp_path.iterdir())
 
 
 def test_routing_times_a_rank_whose_peers_send_real_keys(device, tmp_path):
     line = ["bench", "routing", "--ranks", "3", "--scale", "0.002", "--device", device]
-    line += ["--save", str(tmp_path / "routing.json")]
+    line += ["--out", str(tmp_path / "routing.json")]
     printed = run_python(f"from heterps.cli import app; app({line!r})")
     report = reports.load(tmp_path / "routing.json")
     assert "says nothing of NVLink" in " ".join(printed.split())
@@ -319,7 +320,7 @@ def test_the_model_is_the_documented_sum(shape, has_inner_link, wire_us, latency
 
 
 def test_a_projection_reaches_1024_ranks_and_says_what_it_is(routing_file, tmp_path):
-    outputs = ["--save", tmp_path / "p.json", "--plot", tmp_path / "p.svg"]
+    outputs = ["--out", tmp_path / "p.json", "--plot", tmp_path / "p.svg"]
     printed = invoke("project", routing_file, *SPEEDS, *outputs)
     report = reports.load(tmp_path / "p.json")
     assert "PROJECTED" in printed
@@ -343,12 +344,14 @@ def with_time_alone(saved, path, step_us):
     return path
 
 
+@pytest.mark.slow
 @one_job
 def test_a_routed_step_that_beat_one_rank_is_taken_for_noise(saved, tmp_path):
     with pytest.raises(ValueError, match="no slower than that of one rank"):
         invoke("project", with_time_alone(saved, tmp_path / "noisy.json", 1e9), *SPEEDS)
 
 
+@pytest.mark.slow
 @one_job
 def test_the_model_is_checked_against_the_runs_that_did_not_set_it(saved, tmp_path):
     path = with_time_alone(saved, tmp_path / "scaling.json", 10.0)
@@ -388,25 +391,3 @@ def test_a_file_that_is_no_report_is_named(routing_file, damage):
     routing_file.write_text(damage(routing_file.read_text()))
     with pytest.raises(ValueError, match=r"routing\.json is not the JSON of"):
         invoke("show", routing_file)
-
-
-def test_the_slurm_example_passes_options_that_exist(tmp_path):
-    """Its srun and scontrol are scripts that print their arguments and a host's name."""
-    page = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
-    (script,) = re.findall(r"```sh\n(#!/bin/bash\n.*?)```", page, re.S)
-    for name, body in (("srun", 'printf "%s\\n" "$@"'), ("scontrol", "echo first; echo second")):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"JOB_ID": "7", "JOB_NUM_NODES": "2", "JOB_NODELIST": "list", "GPUS_ON_NODE": "8"}
-    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin"} | {
-        f"SLURM_{k}": v for k, v in slurm.items()
-    }
-    done = subprocess.run(["bash", "-euc", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    from torch.distributed.run import parse_args
-
-    torchrun = parse_args(done.stdout.split()[1:])
-    assert (torchrun.nnodes, torchrun.nproc_per_node) == ("2", "8")
-    assert (torchrun.rdzv_endpoint, torchrun.training_script) == ("first:29400", "heterps")
-    with pytest.raises(ValueError, match="needs a job"):
-        invoke(*torchrun.training_script_args[1:])

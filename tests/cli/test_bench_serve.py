@@ -3,7 +3,9 @@ import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
+import jobs
 import psutil
 import pytest
 from test_bench_and_doctor import invoke
@@ -16,9 +18,15 @@ pytestmark = pytest.mark.usefixtures("threads")
 LINE = "bench serve --rows 2000 --keys 64 --connections 1 --connections 3 --seconds 0.1"
 
 
+@pytest.fixture
+def forked_servers(monkeypatch):
+    monkeypatch.setattr(servers, "sys", SimpleNamespace(executable=jobs.forked.executable()))
+
+
 @pytest.mark.skipif(
     not (servers.has_redis() or os.environ.get("HETERPS_TEST_ALL")), reason="needs redis-server"
 )
+@pytest.mark.usefixtures("forked_servers")
 def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
     report = json.loads(invoke(f"{LINE} --device {device} --json"))
     results = {(its["server"], its["connections"]): its for its in report["results"]}
@@ -32,11 +40,13 @@ def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
     assert report["times_redis"] == pytest.approx(ours / redis)
 
 
+@pytest.mark.usefixtures("forked_servers")
 def test_with_no_redis_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(servers, "has_redis", lambda: False)
     assert "install redis-server" in " ".join(invoke(f"{LINE} --device cpu").split())
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_no_server_and_no_file(tmp_path):
     line = [sys.executable, "-m", "heterps", *LINE.split(), "--device", "cpu", "--seconds", "120"]
     with psutil.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
@@ -50,6 +60,7 @@ def test_sigterm_leaves_no_server_and_no_file(tmp_path):
     assert not list(tmp_path.glob("heterps-bench-*"))
 
 
+@pytest.mark.usefixtures("forked_servers")
 def test_a_wrong_reply_is_not_timed(monkeypatch):
     ask = load.ask
     monkeypatch.setattr(load, "ask", lambda connection, keys: ask(connection, keys[::-1]))

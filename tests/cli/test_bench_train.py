@@ -1,5 +1,7 @@
 import json
+from types import SimpleNamespace
 
+import jobs
 import pytest
 from typer.testing import CliRunner
 
@@ -11,8 +13,13 @@ def bench(*arguments):
     return json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
 
 
-def test_both_formats_train_the_same_model_and_leave_no_file(tmp_path, device):
-    found = bench(tmp_path, "--rows=20000", "--hidden=16", "--batch-size=128", "--device", device)
+@pytest.mark.slow
+def test_both_formats_train_the_same_model_and_leave_no_file(tmp_path, device, monkeypatch):
+    forks = SimpleNamespace(get_context=lambda _: jobs.forked.context())
+    monkeypatch.setattr("heterps.bench.train.contest.multiprocessing", forks)
+    found = bench(
+        f"--disk={tmp_path}", "--rows=20000", "--hidden=16", "--batch-size=128", "--device", device
+    )
     runs = [(its["format"], its["rows"]) for its in found["results"]]
     assert runs == [(format, rows) for rows in (2000, 20_000) for format in ("parquet", "text")]
     *_, parquet, text = found["results"]

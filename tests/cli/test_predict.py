@@ -2,8 +2,8 @@ import gzip
 import json
 import signal
 import subprocess
-import sys
 
+import jobs
 import numpy as np
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -151,7 +151,15 @@ def test_budgets_change_no_prediction(model, log, tmp_path):
 
 
 def test_a_reader_that_leaves_early_causes_no_error(model, log):
-    command = [sys.executable, "-m", "heterps", "predict", model, *[log] * 100, "--device=cpu"]
+    command = [
+        jobs.forked.executable(),
+        "-m",
+        "heterps",
+        "predict",
+        model,
+        *[log] * 100,
+        "--device=cpu",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert json.loads(process.stdout.readlines(20)[1]) > 0
         process.stdout.close()

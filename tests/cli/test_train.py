@@ -1,9 +1,8 @@
 import json
-import os
 import subprocess
-import sys
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pytest
 import torch
@@ -28,10 +27,7 @@ def report(*arguments: object) -> dict:
 
 
 def command(*arguments: object, **environment: str) -> subprocess.CompletedProcess[str]:
-    line = [sys.executable, "-m", "heterps", "train", *map(str, arguments)]
-    return subprocess.run(
-        line, capture_output=True, text=True, check=False, env=os.environ | environment
-    )
+    return jobs.python("-m", "heterps", "train", *arguments, **environment)
 
 
 def write_log(path: Path, rows: int, header: str = "label,user,site") -> Path:
@@ -176,6 +172,7 @@ def test_defaults_learn_real_logs(device: str, name: str) -> None:
     assert np.mean(aucs) >= REAL_LOGS[name][2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [its for its in MODEL_NAMES if its != TrainConfig.model])
 @pytest.mark.parametrize("name", REAL_LOGS)
 def test_every_model_learns_real_logs(device: str, name: str, model: str) -> None:

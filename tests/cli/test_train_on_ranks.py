@@ -144,6 +144,7 @@ def test_a_bad_row_on_one_rank_is_reported_once(tmp_path: Path, launcher: str) -
     assert result.stderr.count("Traceback") <= (launcher == "torchrun")
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_a_real_log_as_one_does(device: str) -> None:
     log, valid, test = (
         Path(real_data(), "movietweetings", f"{part}.csv.gz") for part in ("train", "valid", "test")

@@ -11,7 +11,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jobs
-import psutil
 import pytest
 from helpers import python_command
 from train_runs import (
@@ -52,10 +51,7 @@ def started(command: list, log: Path, out: Path, *options: str) -> Iterator[subp
         try:
             yield process
         finally:
-            if process.poll() is None:
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
-                process.kill()
+            jobs.kill_tree(process)
 
 
 def read_until(process: subprocess.Popen, text: str) -> None:

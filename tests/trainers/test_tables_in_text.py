@@ -242,6 +242,18 @@ BAD_FILES = {
     "overflow": ("label,a\n1,.5\n0,2\n0,1e999\n", "line 4: column 'a' holds '1e999'"),
     "no encoding": (b"label,a\n1,x\n0,\x81\n", "line 3: found the byte 0x81"),
     "two encodings": (b"label,a\n1,x\n0,\xc3\xa9\xff\n", "line 3: found the byte 0xff"),
+    "windows-1252 after utf-8": (
+        b"label,a\n1,\xc3\xa9\n" + b"0,x\n" * 300 + b"0,\xe9\n",
+        "line 303: found the byte 0xe9",
+    ),
+    "windows-1252 below a header in utf-8": (
+        b"label,\xc3\xa9\n" + b"0,x\n" * 300 + b"0,\xe9\n",
+        "line 302: found the byte 0xe9",
+    ),
+    "utf-8 after windows-1252": (
+        b"label,a\n1,\xe9\n" + b"0,x\n" * 300 + b"0,\xc3\xa9\n",
+        "line (2: found the byte 0xe9|303: found the byte 0xc3)",
+    ),
     "cut utf-16": (CSV.encode("utf-16")[:-1], "is not all utf-16"),
     "nul": ("label,a\n1,\0\n", "line 2: found a NUL"),
     "huge line": ("label,a\n1," + "x" * 3 * text.MAX_LINE_BYTES, "line 2: the line is longer"),
@@ -277,13 +289,13 @@ def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, fault):
 
 
 def test_a_line_without_end_is_refused_before_it_is_all_read(tmp_path, monkeypatch):
-    read_after, sizes = text._Utf8.read_after, []
+    read_after, sizes = text.Utf8.read_after, []
 
     def counted(*arguments):
         sizes.append(len((found := read_after(*arguments))[0]))
         return found
 
-    monkeypatch.setattr(text._Utf8, "read_after", counted)
+    monkeypatch.setattr(text.Utf8, "read_after", counted)
     endless = gzip.compress(b"label,a\n1,") + gzip.compress(b"x" * 2**20) * 1000
     with pytest.raises(DataError, match="line 2: the line is longer than 1,048,576 bytes"):
         read(tmp_path, endless)

@@ -5,6 +5,7 @@ import math
 import pytest
 from click_logs import bucket, contents, kinds, numbers, read, survey, write
 
+from heterps_trainers.feeding.parts import Place
 from heterps_trainers.reading import infer
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.schema import Hints
@@ -77,6 +78,12 @@ def test_a_slot_that_comes_late_is_reported_and_can_be_named(tmp_path, monkeypat
     content = "click:1 a:1\nclick:0 a:2\nclick:1 a:1 b:5\n"
     assert read(tmp_path, content).unused == ("b",)
     assert contents(read(tmp_path, content, Hints(ids=["b"])))["b"] == [[], [], [5]]
+
+
+def test_a_rank_whose_rows_have_none_of_the_slots_does_not_refuse_the_file(tmp_path):
+    files = write(tmp_path, "click:1 a:1\n"), write(tmp_path, "click:1 a:1\nclick:0 b:1\n", "valid")
+    dataset = survey(*files, place=Place(1, 2))
+    assert contents(dataset, dataset.valid) == {"label": [0], "a": [[]]}
 
 
 def test_a_file_with_none_of_the_slots_is_refused(tmp_path):

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading.blocks import Series
-from ..reading.cells import Block
-from ..reading.encode import check_shares_slots, encode
-from ..reading.errors import DataError
+from ..reading.cells import Block, Cells
+from ..reading.encode import encode
+from ..reading.errors import DataError, quote_names
 from ..reading.samples import Samples
 from ..reading.schema import Schema
 from ..threads import count_threads, in_order
@@ -85,7 +85,7 @@ class Source:
             rows, stop = self.place.among(first), first + len(block)
             cells = block.parse(rows)
             if starts_file:
-                check_shares_slots(cells, self.schema)
+                _check_slots(block, cells, self.schema)
             samples, negatives = encode(cells, schema, labelled=self.labelled)
             part = Part(samples, np.arange(first, stop)[rows].copy(), stop)
             return finish(Parsed(block, part, negatives, set(cells.columns)))
@@ -101,3 +101,16 @@ class Source:
                 if first + len(block) > start:
                     yield first, block, block.path != path
                 first, path = first + len(block), block.path
+
+
+def _check_slots(block: Block, own: Cells, schema: Schema) -> None:
+    """Raises if a file that names its slots on each line starts with none that the model knows."""
+    if not own.columns.keys().isdisjoint(schema.inputs):
+        return
+    found = block.parse(slice(None)).columns.keys() - {schema.label}  # Another rank's rows count.
+    if found and found.isdisjoint(schema.inputs):
+        problem = (
+            f"its rows have {quote_names(sorted(found))}, and none of the model's "
+            f"{quote_names(schema.inputs)}; give a file like those that it was trained on"
+        )
+        raise DataError(block.path, None, problem)

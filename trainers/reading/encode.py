@@ -1,13 +1,14 @@
 """Turns cells into samples, as a schema says, and refuses what it cannot trust."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _reader
-from .cells import Cells
-from .errors import DataError, quote, quote_names
+from .cells import Cells, Column
+from .errors import DataError, quote
 from .samples import Samples
 from .schema import Kind, Schema
 
@@ -104,21 +105,29 @@ def _mixed_labels(schema: Schema, value: int) -> str:
     )
 
 
-def check_shares_slots(cells: Cells, schema: Schema) -> None:
-    """Raises if a file that names its slots on each line has none that the model knows."""
-    found = cells.columns.keys() - {schema.label}
-    if found and found.isdisjoint(schema.inputs):
-        problem = (
-            f"its rows have {quote_names(sorted(found))}, and none of the model's "
-            f"{quote_names(schema.inputs)}; give a file like those that it was trained on"
-        )
-        raise DataError(cells.path, None, problem)
-
-
 def keys_as_written(cells: Cells, name: str) -> NDArray[np.int64]:
     """Returns the keys of a column in which each value is one id."""
-    feature = (_reader.Reading.IDS, cells.columns[name], "", False, 0, 1)
-    arrays, _, _ = _reader.encode(len(cells), None, None, [feature], False)
+    return _keys_as_written(cells.columns[name], len(cells))
+
+
+def key_of(id: str | int) -> int:
+    """Returns the int64 key that `heterps train` gives an id, as a cell of a log has it.
+
+    Raises:
+        ValueError: If it stands for a missing value, which has no key.
+    """
+    if not isinstance(id, str | Integral):
+        raise TypeError(f"id is a {type(id).__name__}; pass text or a whole number")
+    text = np.frombuffer(str(id).encode(), np.uint8)
+    keys = _keys_as_written(Column(np.array([[0, len(text)]], np.int32), text), 1)
+    if not len(keys):
+        raise ValueError(f"{id!r} is a missing value, which has no key; give an id")
+    return int(keys[0])
+
+
+def _keys_as_written(column: Column, rows: int) -> NDArray[np.int64]:
+    feature = (_reader.Reading.IDS, column, "", False, 0, 1)
+    arrays, _, _ = _reader.encode(rows, None, None, [feature], False)
     return Samples.shaped(arrays, 1, 0, weighted=False).keys
 
 

@@ -52,6 +52,11 @@ class Feature:
         """Whether it gives the model a value, as well as the key of that value's bucket."""
         return self.kind in (Kind.NUMBER, Kind.COUNT)
 
+    @property
+    def has_ids(self) -> bool:
+        """Whether its keys stand for the ids in its cells."""
+        return self.kind in (Kind.ID, Kind.LIST, Kind.WEIGHTED)
+
 
 @dataclass(frozen=True)
 class Schema:

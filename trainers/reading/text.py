@@ -1,8 +1,5 @@
 """Reads a text file as blocks of records in UTF-8, whatever its encoding and line ends."""
 
-import codecs
-import io
-import re
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
 from . import _reader
+from .decoding import LINE_END, Guess, Utf8
 from .errors import DataError
 from .files import File
 from .formats import Options
@@ -26,15 +23,7 @@ BLOCK_BYTES = 2 << 20
 # Short lines must not make a block of more samples than this.
 _BLOCK_RECORDS = 1 << 15
 _HEAD_LINES = 200
-_LINE_END = re.compile(rb"\r\n?|\n")
 
-# UTF-32's first mark starts as UTF-16's does.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 OPEN_QUOTE = 'a quote is not closed; close it, or quote the cell and write the quote in it as ""'
 _PROBLEMS = {
     "nul": "found a NUL byte, so this is neither plain text nor Parquet; unpack or convert the "
@@ -130,14 +119,15 @@ def read_records(
 ) -> Generator[Records]:
     """Yields the records in order. Nothing above `first_line` is a record, or opens a quote."""
     with file.unpacked() as raw:
-        stream = _Utf8(file, raw, encoding)
+        stream, guess = Utf8(file, raw, encoding), Guess(file, may_be_windows=encoding is None)
         data, line, is_last = np.empty(0, np.uint8), 1, False
         while not is_last:
-            data, is_last = stream.read_after(data, line)
+            data, is_last = stream.read_after(data, line, BLOCK_BYTES)
             while line < first_line and (used := _length_of_line(data, is_last)):
+                guess.converted(data[:used], line)
                 data, line = data[used:], line + 1
             while line >= first_line:
-                records, used, line = _cut(file, data, line, is_last, cutting, encoding)
+                records, used, line = _cut(file, data, line, is_last, cutting, guess)
                 data = data[used:]
                 if len(records):
                     yield records
@@ -147,7 +137,7 @@ def read_records(
 
 def _length_of_line(data: NDArray[np.uint8], is_last: bool) -> int:
     """With its line end. It is 0 if the line may go on."""
-    end = _LINE_END.search(data.data)
+    end = LINE_END.search(data.data)
     return end.end() if end and (is_last or end.end() < len(data)) else 0
 
 
@@ -157,7 +147,7 @@ def _cut(
     line: int,
     is_last: bool,
     cutting: Cutting,
-    encoding: str | None,
+    guess: Guess,
 ) -> tuple[Records, int, int]:
     """Returns the whole records at the start of `data`, the bytes they took, and the next line."""
     try:
@@ -166,84 +156,9 @@ def _cut(
             data, line, is_last, *cutting, *limits
         )
         data = data[:used]
-        if not is_ascii and not _is_utf8(data):
-            data = np.frombuffer(_from_windows(file, data.tobytes(), line, encoding), np.uint8)
+        if not is_ascii and (converted := guess.converted(data, line)) is not None:
+            data = np.frombuffer(converted, np.uint8)
             spans, lines, *_ = _reader.cut(data, line, True, *cutting, len(data), _BLOCK_RECORDS)
     except _reader.Fault as fault:
         raise DataError(file.path, fault.args[2], _PROBLEMS[fault.args[0]]) from None
     return Records(data, spans, lines, blank), used, next_line
-
-
-def _is_utf8(data: NDArray[np.uint8]) -> bool:
-    """Unlike bytes.decode, pyarrow lets other threads run."""
-    buffers = [None, pa.py_buffer(np.array([0, len(data)], np.int32)), pa.py_buffer(data)]
-    try:
-        pa.Array.from_buffers(pa.string(), 1, buffers).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _from_windows(file: File, data: bytes, line: int, encoding: str | None) -> bytes:
-    """Text that is partly UTF-8 is damaged or joined from two files, and is not Windows-1252."""
-    is_legacy = encoding is None and data.decode(errors="ignore").isascii()
-    try:
-        return data.decode("cp1252" if is_legacy else "utf-8").encode()
-    except UnicodeDecodeError as error:
-        problem = (
-            f"found the byte {data[error.start]:#x}, which does not fit the encoding of the rest; "
-            "save the file as UTF-8, or give --encoding"
-        )
-        raise DataError(file.path, line + _count_lines(data[: error.start]), problem) from None
-
-
-def _count_lines(data: bytes) -> int:
-    return len(_LINE_END.findall(data))
-
-
-class _Utf8:
-    """A stream without its byte-order mark, and in UTF-8 if its encoding is known."""
-
-    def __init__(self, file: File, raw: io.RawIOBase, encoding: str | None) -> None:
-        self._file, self._raw = file, raw
-        self._head = bytes(raw.read(4) or b"")
-        if self._head == b"PAR1":
-            problem = "this is a Parquet file; give it uncompressed, and without --format"
-            raise DataError(file.path, None, problem)
-        self._encoding = encoding or _encoding_of(self._head)
-        self._decoder = None
-        if self._encoding in ("utf-8", "utf-8-sig"):
-            self._head = self._head.removeprefix(codecs.BOM_UTF8)
-        else:
-            self._decoder = codecs.getincrementaldecoder(self._encoding)()
-
-    def read_after(self, left: NDArray[np.uint8], line: int) -> tuple[NDArray[np.uint8], bool]:
-        """Returns `left`, which starts at `line`, with more after it; and whether that is all."""
-        head, self._head = self._head, b""
-        if self._decoder is None:
-            kept = len(left) + len(head)
-            data = np.empty(kept + max(BLOCK_BYTES, kept), np.uint8)
-            data[: len(left)], data[len(left) : kept] = left, np.frombuffer(head, np.uint8)
-            count = self._raw.readinto(data[kept:].data) or 0
-            return data[: kept + count], not count
-        more = self._raw.read(max(BLOCK_BYTES, len(left))) or b""
-        try:
-            text = self._decoder.decode(head + more, final=not more)
-            text = text.removeprefix("\ufeff") if head else text
-            return np.frombuffer(left.tobytes() + text.encode(), np.uint8), not more
-        except UnicodeError as error:
-            problem = (
-                f"the text from here on is not all {self._encoding} ({error}); save the file as "
-                "UTF-8, or give another --encoding"
-            )
-            raise DataError(self._file.path, line, problem) from None
-
-
-def _encoding_of(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in head]
-    if zeros in ([False, True] * 2, [True, False] * 2):  # Two ASCII characters with no mark.
-        return "utf-16-be" if zeros[0] else "utf-16-le"
-    return "utf-8"

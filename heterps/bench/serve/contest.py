@@ -16,12 +16,13 @@ import torch
 
 import heterps
 from heterps.bench.serve import load, servers
+from heterps.bench.targets import below
 from heterps.bench.timing import device_name, require_same
 from heterps.serving.protocol import Array
 from heterps.signals import unwinding_on_signals
 
 _TURNS = 5
-_TARGET_SHARE, _TARGET_TIMES = 0.7, 5
+_TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0}
 
 # Requests rotate through this many keys, whose rows are far more than a CPU's caches hold.
 _DRAWN_KEYS = 2**23
@@ -53,7 +54,8 @@ class Report:
     share_of_constant: float
     """This and the next compare each server's best throughput."""
     times_redis: float | None
-    missed_targets: list[str]
+    targets: dict[str, float]
+    missed: list[str]
     results: list[Result]
     note: str | None
 
@@ -123,13 +125,13 @@ def measure(
     }
     share = rates[HETERPS] / rates[CONSTANT]
     times = rates[HETERPS] / rates[REDIS] if REDIS in rates else None
-    met = {CONSTANT: share >= _TARGET_SHARE, REDIS: times is None or times >= _TARGET_TIMES}
     return Report(
         device_name(device),
         *workload,
         share,
         times,
-        [name for name, is_met in met.items() if not is_met],
+        _TARGETS,
+        below(_TARGETS, {"share_of_constant": share, "times_redis": times}),
         list(results.values()),
         None if times else "To compare with Redis, install redis-server and hiredis.",
     )

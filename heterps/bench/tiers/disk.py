@@ -13,6 +13,7 @@ import torch
 
 import heterps
 from heterps.backend.cpu import read_records
+from heterps.bench.targets import below
 from heterps.bench.tiers.filled import ROW_BYTES, Filled
 
 ROWS = 2**20
@@ -20,7 +21,7 @@ _MEMORY_SHARE, _BATCH_SHARE = 8, 256
 _FILLING_STEPS, _STEPS, _TURNS = 140, 100, 4
 _THREADS = (16, 64, 128)
 _BLOCK, _READS_SHARE = 4096, 64
-_TARGET = 0.5
+_TARGETS = {"share_of_reads": 0.5}
 
 
 @dataclass
@@ -35,6 +36,7 @@ class DiskResult:
     trained: float
     """Rows that were fetched from the disk and updated, as others were written to it."""
     share_of_reads: float
+    targets: dict[str, float]
     missed: list[str]
 
 
@@ -101,7 +103,6 @@ def measure(rows: int, folder: Path, device: torch.device) -> DiskResult:
     python, native = torch.tensor(rates).mean(0).amax(1).tolist()
     trained = (disk["fetched"] - before) / seconds
     share = trained / max(python, native)
-    missed = ["trained"] * (share < _TARGET)
-    return DiskResult(
-        rows, disk["rows"] / rows, disk["bytes"] / 1e9, python, native, trained, share, missed
-    )
+    sizes = rows, disk["rows"] / rows, disk["bytes"] / 1e9
+    missed = below(_TARGETS, {"share_of_reads": share})
+    return DiskResult(*sizes, python, native, trained, share, _TARGETS, missed)

@@ -11,6 +11,7 @@ import torch
 
 import heterps
 from heterps.bench.proc import kilobytes
+from heterps.bench.targets import above
 from heterps.bench.tiers.filled import DIM, ROW_BYTES, Filled
 from heterps.bench.workloads import Workload
 
@@ -35,6 +36,8 @@ class LargeResult:
     peak_shares: dict[str, float]
     build_seconds: float
     step_ms: float
+    targets: dict[str, float]
+    """For `peak_shares`."""
     missed: list[str]
 
 
@@ -105,6 +108,7 @@ def measure(rows: int, storage: heterps.Storage, device: torch.device) -> LargeR
     if device.type == "cpu":
         budgets = {"host": sum(budgets.values())}
     shares = {name: peaks[name] / budget for name, budget in budgets.items() if budget}
+    targets = dict.fromkeys(shares, _MOST_SHARE)
     return LargeResult(
         rows=rows,
         table_gb=rows * ROW_BYTES / 1e9,
@@ -114,5 +118,6 @@ def measure(rows: int, storage: heterps.Storage, device: torch.device) -> LargeR
         peak_shares=shares,
         build_seconds=built - start,
         step_ms=1e3 * (trained - built) / _STEPS,
-        missed=[name for name, share in shares.items() if share > _MOST_SHARE],
+        targets=targets,
+        missed=above(targets, shares),
     )

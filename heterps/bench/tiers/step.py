@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import heterps
+from heterps.bench.targets import above
 from heterps.bench.timing import median_us, require_same, times_us
 from heterps.bench.workloads import WORKLOADS, Workload, scramble
 
@@ -157,5 +158,5 @@ def measure(scale: float, device: torch.device) -> TierStepResult:
         untiered_behind_us=behind_us,
         prefetched_us=prefetched_us,
         targets_us=targets,
-        missed=[name for name, target in targets.items() if measured[name] > target],
+        missed=above(targets, measured),
     )

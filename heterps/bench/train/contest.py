@@ -16,6 +16,7 @@ import torch
 
 import heterps
 from heterps.bench.proc import kilobytes
+from heterps.bench.targets import below
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.train.rows import NAMES, write_log
 from heterps_trainers.config import Request, TrainConfig
@@ -47,13 +48,14 @@ class Result:
     file_mb: float
     seconds: float
     samples_per_s: float
-    target: float | None
     epoch_samples_per_s: float
     host_mb: float
     device_mb: float | None
     table_mb: float
     keys: int
     valid_auc: float | None
+    targets: dict[str, float]
+    missed: list[str]
 
 
 class _Run(NamedTuple):
@@ -93,19 +95,22 @@ def measure(
 
 def _result(format: str, path: Path, run: _Run, has_target: bool) -> Result:
     report = run.report
+    rate = (report.rows - report.held_out_rows) / run.seconds
+    targets = {"samples_per_s": _TARGETS[format]} if has_target and report.model == "dlrm" else {}
     return Result(
         format,
         report.rows,
         path.stat().st_size / 1e6,
         run.seconds,
-        (report.rows - report.held_out_rows) / run.seconds,
-        _TARGETS[format] if has_target and report.model == "dlrm" else None,
+        rate,
         report.samples_per_s,
         (run.host_bytes - report.table_bytes * (run.device_bytes is None)) / 1e6,
         run.device_bytes and run.device_bytes / 1e6,
         report.table_bytes / 1e6,
         report.keys,
         report.valid_auc,
+        targets,
+        below(targets, {"samples_per_s": rate}),
     )
 
 

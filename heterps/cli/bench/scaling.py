@@ -20,8 +20,8 @@ from heterps.bench.scaling.traffic import ROUTINGS
 from heterps.bench.scaling.work import POOLED, shaped
 from heterps.bench.scaling.worlds import doublings, gather
 from heterps.bench.timing import BATCHES
-from heterps.cli.bench import DeviceOption, JsonOption, ThreadsOption
-from heterps.cli.options import RankDevice
+from heterps.cli.bench.options import Threads
+from heterps.cli.options import AsJson, RankDevice
 from heterps.comm.job.launch import launched
 from heterps.table.checks import whole_number
 
@@ -40,7 +40,7 @@ CompressionOption = Annotated[
     list[str] | None,
     Option("--compression", help="Beside exact rows: bfloat16 (the default), int16 or none."),
 ]
-SaveOption = Annotated[Path | None, Option(metavar="FILE", help="Also write the JSON here.")]
+OutOption = Annotated[Path | None, Option(metavar="FILE", help="Also write the JSON here.")]
 PlotOption = Annotated[
     Path | None, Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf here.")
 ]
@@ -48,16 +48,16 @@ PlotOption = Annotated[
 
 class _Outputs(NamedTuple):
     as_json: bool
-    save: Path | None
+    out: Path | None
     picture: Path | None
 
     def problem(self) -> Exception | None:
         """It is looked for before any work."""
-        for option, path in (("--save", self.save), ("--plot", self.picture)):
+        for option, path in (("--out", self.out), ("--plot", self.picture)):
             if path is not None and not _writable(path):
                 return ValueError(f"{option} is {str(path)!r}; name a file that can be written")
-        if self.picture is not None and self.picture == self.save:
-            return ValueError("--save and --plot name one file; give two")
+        if self.picture is not None and self.picture == self.out:
+            return ValueError("--out and --plot name one file; give two")
         return None if self.picture is None else plot.problem(self.picture)
 
     def checked(self) -> "_Outputs":
@@ -73,8 +73,8 @@ class _Outputs(NamedTuple):
             console.width = max(console.width, _LEAST_WIDTH)  # Or rich would cut figures short.
             for part in tables.parts(report):
                 console.print(part)
-        if self.save is not None:
-            self.save.write_text(reports.to_json(report) + "\n")
+        if self.out is not None:
+            self.out.write_text(reports.to_json(report) + "\n")
         if self.picture is not None and not isinstance(report, Routing):
             plot.draw(report, self.picture)
 
@@ -119,21 +119,21 @@ def scaling(
         list[str] | None, Option("--routing", help="two-level, flat or plain.")
     ] = None,
     compressions: CompressionOption = None,
-    batch: Annotated[
+    rank_batch_size: Annotated[
         int | None,
         Option(min=1, help="A rank's, in weak scaling: the workload's, up to 4,096 on a CPU."),
     ] = None,
-    total_batch: Annotated[
-        int | None, Option(min=1, help="Of all ranks, in strong scaling: twice --batch.")
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Over all ranks, in strong scaling: twice the above.")
     ] = None,
     hidden: Annotated[str, Option(help="The widths of DLRM's top layers.")] = "256,128",
     steps: Annotated[
         int | None, Option(min=BATCHES, help="To time, in eights: 40, or 16 on a CPU.")
     ] = None,
     device: RankDevice = None,
-    threads: ThreadsOption = 1,
-    as_json: JsonOption = False,
-    save: SaveOption = None,
+    threads: Threads = 1,
+    as_json: AsJson = False,
+    out: OutOption = None,
     picture: PlotOption = None,
 ) -> None:
     """Time weak and strong scaling under torchrun or mpirun, beside a plain all-to-all.
@@ -141,14 +141,14 @@ def scaling(
     --ranks, --mode, --model, --routing and --compression may be repeated. By default it runs all
     modes, models and routings.
     """
-    kind, outputs = resolve_device(device).type, _Outputs(as_json, save, picture)
+    kind, outputs = resolve_device(device).type, _Outputs(as_json, out, picture)
     name, sizes = workload or _WORKLOADS[kind], _sizes(ranks)
     usual = shaped(name).batch
-    batch = batch or (usual if kind == "cuda" else min(usual, _CPU_BATCH))
+    batch = rank_batch_size or (usual if kind == "cuda" else min(usual, _CPU_BATCH))
     asked = sweep.Sweep(
         workload=name,
         batch=batch,
-        total_batch=total_batch or 2 * batch,
+        total_batch=batch_size or 2 * batch,
         ranks=sizes,
         modes=_chosen("--mode", modes, MODES),
         models=_chosen("--model", models, MODELS),
@@ -185,14 +185,14 @@ def routing(
         float | None,
         Option(min=1e-4, max=1, help="Shrinks tables and batches. By default 1, or 1/32 on a CPU."),
     ] = None,
-    device: DeviceOption = None,
-    as_json: JsonOption = False,
-    save: SaveOption = None,
+    device: RankDevice = None,
+    as_json: AsJson = False,
+    out: OutOption = None,
 ) -> None:
     """Time one rank's share of a node's step, alone on its device, beside a world of one."""
     if launched():
         raise ValueError("routing makes its own ranks; run it with no launcher")
-    chosen, outputs = resolve_device(device), _Outputs(as_json, save, None).checked()
+    chosen, outputs = resolve_device(device), _Outputs(as_json, out, None).checked()
     torch.set_num_threads(1)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
@@ -231,15 +231,15 @@ def project(
     check: Annotated[
         list[Path] | None, Option(metavar="FILE", help="The JSON of scaling, to test the model on.")
     ] = None,
-    as_json: JsonOption = False,
-    save: SaveOption = None,
+    as_json: AsJson = False,
+    out: OutOption = None,
     picture: PlotOption = None,
 ) -> None:
     """Project the sparse step to more ranks, from counted bytes and the link speeds that you give.
 
     It measures nothing. --ranks, --compression and --check may be repeated.
     """
-    outputs = _Outputs(as_json, save, picture).checked()
+    outputs = _Outputs(as_json, out, picture).checked()
     links = _checked_links(inner_gb_s, inter_gb_s, latency_us, message_us)
     if isinstance(measured := reports.load(file), Projection):
         raise ValueError(f"{file} is itself a projection; give the JSON of routing or scaling")

@@ -1,0 +1,13 @@
+"""`heterps bench`."""
+
+import typer
+
+from heterps.cli.bench import programs, scaling, tables
+
+app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
+for command in (
+    *(tables.step, tables.table, tables.footprint, tables.checkpoint, tables.tiers),
+    *(programs.serve, programs.train, programs.allreduce),
+    *(scaling.scaling, scaling.routing, scaling.project, scaling.show),
+):
+    app.command()(command)

@@ -1,0 +1,169 @@
+"""`heterps bench step`, `table`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import heterps
+from heterps.backend.structs import MAX_DIM
+from heterps.bench import checkpoint as checkpoint_bench
+from heterps.bench import footprint as footprint_bench
+from heterps.bench import step as step_bench
+from heterps.bench import table as table_bench
+from heterps.bench.tiers import disk as disk_bench
+from heterps.bench.tiers import large as large_bench
+from heterps.bench.tiers import step as tier_step_bench
+from heterps.bench.timing import copy_bandwidth_gb_s, device_name
+from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from heterps.cli.bench.options import AllThreads, ScratchDisk, Threads, using
+from heterps.cli.bench.printing import print_results
+from heterps.cli.options import AsJson, RankDevice
+from heterps.cli.sizes import parse_size
+
+
+def step(
+    workloads: Annotated[
+        list[str] | None,
+        Argument(help=f"Any of {', '.join(WORKLOADS)}. The default suits the device."),
+    ] = None,
+    device: RankDevice = None,
+    threads: Threads = 1,
+    scale: Annotated[
+        float, Option(min=1e-4, max=1, help="Shrink the tables and batches by this factor.")
+    ] = 1.0,
+    policies: Annotated[bool, Option(help="Also time admission and eviction.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Time forward, backward and step, beside the memory floor and other libraries."""
+    for name in workloads or ():
+        if name not in WORKLOADS:
+            raise ValueError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS)}")
+    with using(device, threads) as chosen:
+        usual = GPU_WORKLOADS if chosen.type == "cuda" else CPU_WORKLOADS
+        selected = [WORKLOADS[name] for name in workloads] if workloads else usual
+        bandwidth = copy_bandwidth_gb_s(chosen)
+        results = [
+            step_bench.measure(each.scaled(scale), chosen, bandwidth, policies) for each in selected
+        ]
+    about = {"device": device_name(chosen), "copy_gb_s": bandwidth, "scale": scale}
+    print_results(about, results, "Times are microseconds a step.", as_json)
+
+
+def table(
+    dims: Annotated[
+        list[int] | None,
+        Option("--dim", min=1, max=MAX_DIM, help="May be repeated; else 8, 16, 64 and 128."),
+    ] = None,
+    rows: Annotated[
+        int | None, Option(min=1, help="The default is 2^25 on a GPU, and 2^21 on a CPU.")
+    ] = None,
+    device: RankDevice = None,
+    threads: Threads = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Time find, pull and assign, beside a gather that needs no index."""
+    with using(device, threads) as chosen:
+        rows = rows or table_bench.ROWS[chosen.type]
+        bandwidth = copy_bandwidth_gb_s(chosen)
+        results = [
+            table_bench.measure(dim, rows, chosen, bandwidth) for dim in dims or table_bench.DIMS
+        ]
+    units = "Rates are billions of keys a second."
+    print_results({"device": device_name(chosen), "copy_gb_s": bandwidth}, results, units, as_json)
+
+
+def footprint(
+    dims: Annotated[
+        list[int] | None,
+        Option("--dim", min=1, max=MAX_DIM, help="May be repeated; else 16 and 128."),
+    ] = None,
+    rows: Annotated[int, Option(min=1)] = footprint_bench.ROWS,
+    device: RankDevice = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a growing table's memory for each row, and the time to a first step."""
+    with using(device) as chosen:
+        results = [footprint_bench.measure(d, rows, chosen) for d in dims or footprint_bench.DIMS]
+    units = "Bytes are beyond a row's vector and rule state. Times are seconds."
+    print_results({"device": device_name(chosen), "rows": rows}, results, units, as_json)
+
+
+def checkpoint(
+    disk: ScratchDisk = Path(),
+    rows: Annotated[int, Option(min=1)] = checkpoint_bench.ROWS,
+    dim: Annotated[int, Option(min=1, max=MAX_DIM)] = checkpoint_bench.DIM,
+    device: RankDevice = None,
+    threads: AllThreads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time saving and loading a table, beside the disk's sequential rates."""
+    with using(device, threads) as chosen:
+        result = checkpoint_bench.measure(rows, dim, disk, chosen)
+    units = "Rates are GB a second, and shares are of the disk's."
+    print_results({"device": device_name(chosen)}, [result], units, as_json)
+
+
+_TIER_UNITS = {
+    "step": "Times are microseconds a step.",
+    "disk": "Rates are rows a second.",
+    "large": "Peaks are over the process's size at the start.",
+}
+
+
+def tiers(
+    part: Annotated[
+        str,
+        Argument(
+            help="step: a tenth of the rows on the device. disk: nearly all on disk. "
+            "large: the memory that a large table takes."
+        ),
+    ] = "step",
+    *,
+    disk: ScratchDisk = Path(),
+    scale: Annotated[
+        float | None,
+        Option(
+            min=1e-4, max=100, help="Multiplies the sizes. By default 1, or 0.02 for step on a CPU."
+        ),
+    ] = None,
+    device_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="For large. On a GPU the default is 16GB.")
+    ] = None,
+    host_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="For large. On a GPU the default is 96GB.")
+    ] = None,
+    device: RankDevice = None,
+    threads: AllThreads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a table that is larger than its device, beside one that fits or the disk's own rate."""
+    if part not in _TIER_UNITS:
+        raise ValueError(f"there is no part {part!r}; use any of {', '.join(_TIER_UNITS)}")
+    given = {"--device-memory": device_memory, "--host-memory": host_memory}
+    if part != "large" and any(given.values()):
+        raise ValueError(f"{part} chooses its own budgets; give none, or run large")
+    result: object
+    with (
+        using(device, threads) as chosen,
+        tempfile.TemporaryDirectory(prefix="heterps-bench-", dir=disk) as folder,
+    ):
+        scale = scale or (0.02 if (part, chosen.type) == ("step", "cpu") else 1.0)
+        if part == "step":
+            result = tier_step_bench.measure(scale, chosen)
+        elif part == "disk":
+            result = disk_bench.measure(round(disk_bench.ROWS * scale), Path(folder), chosen)
+        else:
+            on_device, on_host = (
+                round(usual * scale) if size is None else parse_size(option, size)
+                for (option, size), usual in zip(
+                    given.items(), large_bench.BUDGETS[chosen.type], strict=True
+                )
+            )
+            storage = heterps.Storage(on_device, on_host, folder)
+            rows = round(large_bench.ROWS[chosen.type] * scale)
+            result = large_bench.measure(rows, storage, chosen)
+    print_results(
+        {"device": device_name(chosen), "scale": scale}, [result], _TIER_UNITS[part], as_json
+    )
