@@ -23,7 +23,11 @@ constexpr int kMaxDim = 4096;
 constexpr int kLineBytes = 64;
 
 // Below this many items a thread, waking it costs more than it saves.
-constexpr i64 kGrain = 2048;
+// The sanitizers' builds lower it, so that small tests take the threads' paths.
+#ifndef HPS_GRAIN
+#define HPS_GRAIN 2048
+#endif
+constexpr i64 kGrain = HPS_GRAIN;
 
 // How many items ahead to prefetch: enough to cover a miss to memory at a few ns an item.
 constexpr i64 kAhead = 24;

@@ -1,0 +1,219 @@
+"""Request bodies, given to a writable server that runs in this process and listens on no port.
+
+An input's first line is `grpc`, or a path and any Content-Encoding. For HTTP, its second line is
+the JSON, and the rest is binary tensors. With an encoding, all that follows is the body as it is.
+"""
+
+import asyncio
+import contextlib
+import functools
+import gzip
+import json
+import logging
+import socket
+import tempfile
+import types
+import zlib
+from pathlib import Path
+from urllib.parse import quote
+
+import fuzzing
+import grpc
+import numpy as np
+import torch
+import uvloop
+from aiohttp import web
+from json_mutation import mutate_second_line
+
+import heterps
+from heterps import TableConfig, rules
+from heterps.serving.grpc_front import GrpcFront
+from heterps.serving.http_front import HttpFront
+from heterps.serving.messages import MESSAGES
+from heterps.serving.protocol import DTYPES, JSON_LENGTH
+from heterps.serving.service import Service
+from heterps.serving.settings import Limits, Settings
+from heterps.serving.tables import Tables
+
+TABLES = [
+    TableConfig("a", 2, pooling="mean", padding_key=5, dtype=torch.float16, max_rows=64),
+    TableConfig("c", 1, rule=rules.Ctr(embedx_threshold=0), pooling="cvm", max_rows=64),
+]
+LIMITS = Limits(body_bytes=1000, keys=4, reply_bytes=300, seconds=5)
+ENCODINGS = {"gzip": functools.partial(gzip.compress, mtime=0), "deflate": zlib.compress}
+WORDS = [
+    *DTYPES,
+    *("BYTES", "KEYS", "LENGTHS", "WEIGHTS", "NUMKEYS", "GRADS", "SHOW", "CLICK", "VALUES"),
+    *("FOUND", "OUTPUT0", "id", "data", "shape", "layout", "binary_data", "binary_data_size"),
+]
+KEYS, ROWS = ("INT64", [1, -1, 2**53 + 1]), ("FP32", [[0.5, 1], [2, 3], [-4, 5]])
+REQUESTS = [
+    ("a/infer", {"KEYS": KEYS}),
+    ("a/infer", {"KEYS": ("UINT32", [[1], [5]]), "LENGTHS": ("INT32", [0, 2])}),
+    ("c/infer", {"KEYS": KEYS, "LENGTHS": ("UINT64", [3]), "WEIGHTS": ("FP32", [1, 2, 3])}),
+    ("all_tables/infer", {"KEYS": KEYS, "NUMKEYS": ("INT32", [[1, 2]])}),
+    ("a/pull", {"KEYS": KEYS}),
+    ("c/push", {"KEYS": KEYS, "GRADS": ROWS, "CLICK": ("FP32", [0, 1, 0])}),
+    ("a/assign", {"KEYS": KEYS, "VALUES": ROWS}),
+    ("c/erase", {"KEYS": ("INT64", [1])}),
+]
+
+
+def forms(path, given):
+    """The request as each kind of client would send it."""
+    arrays = [np.array(data, DTYPES[datatype]) for datatype, data in given.values()]
+    heads = [
+        {"name": name, "datatype": given[name][0], "shape": its.shape}
+        for name, its in zip(given, arrays, strict=True)
+    ]
+
+    def inputs(more):
+        return [head | more(head, its) for head, its in zip(heads, arrays, strict=True)]
+
+    model, operation = path.split("/")
+    plain = {"id": "7", "inputs": inputs(lambda _, its: {"data": its.tolist()})}
+    binary = {
+        "inputs": inputs(lambda _, its: {"parameters": {"binary_data_size": its.nbytes}}),
+        "parameters": {"binary_data_output": True, "writer": path, "sequence": 1},
+    }
+    if model != "all_tables" and operation in ("infer", "pull"):
+        binary["outputs"] = [{"name": "VALUES", "parameters": {"binary_data": True}}]
+    raw = [its.tobytes() for its in arrays]
+    yield f"{path}\n{json.dumps(plain)}".encode()
+    yield f"{path}\n{json.dumps(binary)}\n".encode() + b"".join(raw)
+    if operation == "infer":
+        message = functools.partial(MESSAGES["InferRequest"], model_name=model, id="7")
+        typed = inputs(lambda head, its: {"contents": {head["datatype"]: its.ravel().tolist()}})
+        for its in (message(inputs=typed), message(inputs=heads, raw_input_contents=raw)):
+            yield b"grpc\n" + its.SerializeToString()
+    if list(given) == ["KEYS"] and model == "a":
+        for name, compress in ENCODINGS.items():
+            yield f"{path} {name}\n".encode() + compress(json.dumps(plain).encode())
+
+
+SEEDS = [form for request in REQUESTS for form in forms(*request)]
+mutate = functools.partial(mutate_second_line, words=WORDS)
+
+
+class Target:
+    """Works in a folder of its own. `outcomes` are the statuses that it has seen."""
+
+    def __init__(self, folder):
+        comm = heterps.HeterComm(TABLES, device="cpu")
+        for config in TABLES:
+            comm.build_ps(config.name, torch.tensor(KEYS[1]), torch.tensor(ROWS[1]))
+        heterps.save(folder, comm)
+        self._settings = Settings([Path(folder)], writable=True, limits=LIMITS)
+        self._loop, self._stack, self.outcomes = (
+            uvloop.new_event_loop(),
+            contextlib.ExitStack(),
+            set(),
+        )
+        self._loop.run_until_complete(self._start())
+
+    async def _start(self):
+        job = self._stack.enter_context(heterps.Communicator(device="cpu", rings=0))
+        self._tables = Tables(self._settings, job)
+        self._service = service = Service(self._settings, None, self._tables)
+        self._stack.callback(service.engine.close)
+        with self._tables.crew.turn:
+            service.keeper.load()
+        silent = logging.Logger("aiohttp", logging.CRITICAL)
+        self._server = web.Server(HttpFront(service).handle, access_log=None, logger=silent)
+        front = GrpcFront(service)
+        self._infer = front._handler("infer", front._infer).stream_stream
+        self._before = self._state()
+
+    def close(self):
+        self._stack.close()
+        self._loop.run_until_complete(self._server.shutdown(1))
+        self._loop.close()
+
+    def _state(self):
+        with self._tables.crew.turn:
+            rows = [its.export() for its in self._tables._comm._shards.values()]
+        assert all(values.isfinite().all() for _, values in rows)
+        return self._tables.version, [its.tolist() for pair in rows for its in pair]
+
+    def check(self, data):
+        first, _, body = data.partition(b"\n")
+        call = self._grpc(body) if first == b"grpc" else self._http(first, body)
+        status = self._loop.run_until_complete(call)
+        self.outcomes.add(status)
+        if self._tables.version != self._before[0]:
+            assert status == 200
+            assert not first.partition(b" ")[0].endswith(b"infer")
+            self._before = self._state()
+        elif status != 200 and not first.endswith((b"infer", b"grpc")):
+            assert self._state() == self._before
+        assert (self._service.pending, self._service.pending_bytes) == (0, 0)
+
+    async def _exchange(self, request, late):
+        ours, theirs = socket.socketpair()
+        with ours:
+            ours.sendall(request[: len(request) - late])
+            ours.setblocking(False)
+            await self._loop.connect_accepted_socket(self._server, theirs)
+            for _ in range(3 * late):
+                await asyncio.sleep(0)
+            with contextlib.suppress(ConnectionError):
+                ours.sendall(request[len(request) - late :])
+            reply = b""
+            with contextlib.suppress(ConnectionResetError):
+                while piece := await self._loop.sock_recv(ours, 2**16):
+                    reply += piece
+        return reply
+
+    async def _http(self, first, body):
+        path, _, encoding = first.partition(b" ")
+        head = f"POST /v2/models/{quote(path[:99])} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
+        text, is_binary, tensors = body.partition(b"\n")
+        if (encoding := encoding.decode("latin-1")) in ENCODINGS:
+            head += f"Content-Encoding: {encoding}\r\n"
+        elif is_binary:
+            head, body = f"{head}{JSON_LENGTH}: {len(text)}\r\n", text + tensors
+        # The last bytes may come once the server is waiting for them. But then aiohttp does not
+        # tell it of a deflate stream that is cut short, which gets 408 only after the deadline.
+        late = len(body) % 3 * (encoding != "deflate")
+        reply = await self._exchange(
+            f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body, late
+        )
+        head, _, body = reply.partition(b"\r\n\r\n")
+        status = int(head.split()[1])
+        assert status in (200, 400, 404, 405, 409, 413), reply
+        if (status, encoding in ENCODINGS, b"text/plain" in head) == (400, True, True):
+            return status  # aiohttp has refused it.
+        fields, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+        if status != 200:
+            assert fields.get("error") or fields["ready"] is False
+        for output in fields.get("outputs", ()):
+            count, dtype = int(np.prod(output["shape"])), DTYPES[output["datatype"]]
+            assert "parameters" in output or len(output["data"]) == count
+            end += count * dtype.itemsize * ("parameters" in output)
+        assert end == len(body)
+        return status
+
+    async def _grpc(self, message):
+        sent = []
+
+        async def read():
+            return message
+
+        async def send(*given):
+            sent.append(given)
+
+        calls = {"read": read, "write": send, "abort": send, "invocation_metadata": tuple}
+        await self._infer(None, types.SimpleNamespace(**calls))
+        ((first, *problem),) = sent
+        if problem:
+            assert first.name in ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"), problem
+            return first
+        reply = MESSAGES["InferResponse"].FromString(first)
+        for output, data in zip(reply.outputs, reply.raw_output_contents, strict=True):
+            assert len(data) == np.prod(output.shape) * DTYPES[output.datatype].itemsize
+        return grpc.StatusCode.OK
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        fuzzing.fuzz(Target(folder).check, SEEDS, mutate)
