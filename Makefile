@@ -6,19 +6,26 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/* csrc/read
 # The extra that matches torch's CUDA version, if torch sees a GPU.
 GPU_EXTRA := import torch; print(torch.cuda.is_available() * f",cuda{str(torch.version.cuda)[:2]}")
 
-.PHONY: demo test lint sanitize clean
+# The tests start hundreds of processes, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint sanitize sanitize-cpp clean
 
 demo: $(VENV)/installed
 	$(BIN)/heterps train --demo
 
-# Tests of deadlines mostly sleep, so a second worker pays even on few cores.
+# Tests of deadlines mostly sleep, so more workers than cores pay.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 4 -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -n 2 -m slow
 
 # mypy finds a package by its folder's name, so it reaches trainers/ through a link.
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	mkdir -p $(VENV)/typed && ln -sfn ../../trainers $(VENV)/typed/heterps_trainers
 	MYPYPATH=$(VENV)/typed $(BIN)/mypy -p heterps -p heterps_trainers
 
@@ -26,10 +33,13 @@ lint: $(VENV)/installed
 # cuda-bindings asks the driver for every function that it knows, newer ones too.
 sanitize: $(VENV)/installed
 	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no \
-	    --error-exitcode 1 --target-processes all \
+	  PYTHONFAULTHANDLER=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	    --report-api-errors no --error-exitcode 1 --target-processes all \
 	    $(BIN)/torchrun --nproc-per-node 3 tests/every_kernel.py || exit; \
 	done
+
+sanitize-cpp: $(VENV)/installed
+	$(BIN)/python tests/sanitizers/run.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info heterps/backend/*.so trainers/reading/*.so
