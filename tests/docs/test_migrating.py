@@ -4,19 +4,20 @@ import importlib.util
 import math
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_same_bits, copied_state, rows_of, table_state
+from manual import blocks_in, text_of
+from samples import run_python, run_shell
 
 import heterps
 
-PAGE = (Path(__file__).parents[1] / "docs/migrating.md").read_text()
+pytestmark = pytest.mark.xdist_group("docs")
+
+PAGE = text_of("docs/migrating.md")
 SECTIONS = {
-    title: re.findall(r"```(\w*)\n(.*?)```", text, re.S)
+    title: blocks_in(text)
     for title, text in re.findall(r"^## From (.*?)\n(.*?)(?=^## |\Z)", PAGE, re.S | re.M)
 }
 
@@ -27,20 +28,12 @@ needs_torchrec = pytest.mark.skipif(
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(shell):
     """Runs a section's blocks, compares what they print with their comments, and gives names."""
-    monkeypatch.chdir(tmp_path)
 
     def run(title, edit=lambda code: code):
-        names = {}
         for language, code in SECTIONS[title]:
-            if language == "sh":
-                script = f'heterps() {{ "$0" -m heterps "$@"; }}\n{code}'
-                subprocess.run(["sh", "-ec", script, sys.executable], check=True)
-                continue
-            exec(edit(code), names)
-            said = re.findall(r"^print\(.*\)  # (.*)$", edit(code), re.M)
-            assert capsys.readouterr().out.splitlines() == said
+            names = run_shell(shell, code) if language == "sh" else run_python(edit(code))
         return names
 
     return run
@@ -98,10 +91,10 @@ def test_a_dlrm_with_no_weights_to_keep_starts_on_the_meta_device(run):
 
 
 @needs_torchrec
-def test_the_saved_state_of_a_dlrm_gives_the_same_tables(run):
+def test_the_saved_state_of_a_dlrm_gives_the_same_tables(run, shell):
     names = run("TorchRec", lambda code: code.split("model.sparse_arch")[0])
     torch.save(names["model"].state_dict(), "dlrm.pt")
-    subprocess.run([sys.executable, "-m", "heterps", "import", "dlrm.pt", "ckpt"], check=True)
+    shell("heterps import dlrm.pt ckpt")
     imported = heterps.EmbeddingBagCollection(names["tables"], device="cpu")
     heterps.load("ckpt", imported)
     assert imported.comm.size("item") == 500

@@ -1,0 +1,111 @@
+"""The pages' links lead somewhere, and the pages name all of the public interface and no more."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+import typer
+from manual import PAGES, ROOT, prose_in, text_of
+
+import heterps
+from heterps.cli import app
+
+MANUAL = "\n".join(text_of(page) for page in PAGES if page != "docs/architecture.md")
+CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))
+"""All that is set as code, in a block or in a line."""
+
+# Those of torchrun, mpirun and sbatch.
+OTHER_PROGRAMS_FLAGS = {
+    *("--nnodes", "--nproc-per-node", "--rdzv-backend", "--rdzv-endpoint", "--rdzv-id"),
+    *("--shutdown-timeout", "--mca"),
+    *("--job-name", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--cpus-per-task"),
+    *("--exclusive", "--time"),
+}
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)$", prose_in(path.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", its.lower()).replace(" ", "-") for its in headings}
+
+
+def links_of(page):
+    """The file and the anchor of each."""
+    own = ROOT / page
+    targets = (its.partition("#") for its in re.findall(r"\]\((.*?)\)", prose_in(text_of(page))))
+    return [((own.parent / path).resolve() if path else own, at) for path, _, at in targets]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in links_of(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors_of(path), path
+
+
+def test_the_readme_links_to_every_page_and_example():
+    linked = {path for path, _ in links_of("README.md")}
+    assert {ROOT / page for page in PAGES[1:]} | set(ROOT.glob("examples/*/week.sh")) <= linked
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_all_code_is_in_blocks_that_the_test_of_samples_finds(page):
+    assert re.findall(r".*(?:```|~~~|<pre).*|\n\n(?:    |\t).*", prose_in(text_of(page))) == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_prose_is_wrapped(page):
+    lines = (re.sub(r"\]\(.*?\)", "]", its) for its in prose_in(text_of(page)).splitlines())
+    assert [line for line in lines if len(line) > 110 and not line.startswith("|")] == []
+
+
+def names_of(thing):
+    """Its arguments, and the members that heterps gives it, with their arguments."""
+    if inspect.isfunction(thing):
+        return set(inspect.signature(thing).parameters) - {"self"}
+    if not inspect.isclass(thing):
+        return set()
+    names = (
+        {its.name for its in dataclasses.fields(thing)}
+        if dataclasses.is_dataclass(thing)
+        else set()
+    )
+    inherited = [its for its in thing.__mro__ if not its.__module__.startswith("heterps")]
+    for name in set(dir(thing)) - {name for its in inherited for name in dir(its)} | {"__init__"}:
+        if name == "__init__" or not name.startswith("_"):
+            names |= {name, *names_of(getattr(thing, name))}
+    return names
+
+
+@pytest.mark.parametrize("module", [heterps, heterps.rules], ids=lambda its: its.__name__)
+def test_each_public_name_is_documented(module):
+    words = set(re.findall(r"\w+", CODE))
+    missing = {
+        public: {
+            its for its in {public, *names_of(getattr(module, public))} - words if its[0] != "_"
+        }
+        for public in module.__all__
+    }
+    assert {public: names for public, names in missing.items() if names} == {}
+
+
+def commands_under(command, name):
+    yield name, command
+    for own, its in getattr(command, "commands", {}).items():
+        yield from commands_under(its, f"{name} {own}")
+
+
+def test_the_documented_commands_and_flags_are_those_that_exist():
+    commands = dict(commands_under(typer.main.get_command(app), "heterps"))
+    assert [name for name in commands if name not in CODE] == []
+    options = (option for command in commands.values() for option in command.params)
+    flags = {flag for its in options for flag in its.opts + its.secondary_opts if flag[:2] == "--"}
+    documented = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", CODE))
+    assert documented - OTHER_PROGRAMS_FLAGS == flags | {"--help"}
+
+
+def test_the_documented_environment_variables_are_those_that_are_read():
+    sources = (its for top in ("heterps", "trainers") for its in (ROOT / top).rglob("*.py"))
+    variable = re.compile(r"HETERPS_[A-Z_]+")
+    read = {name for source in sources for name in variable.findall(source.read_text())}
+    assert set(variable.findall(text_of("docs/interface.md"))) == read
