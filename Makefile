@@ -14,9 +14,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/installed
 	$(BIN)/heterps train --demo
 
+# A thread that wakes must not preempt others: gloo's would spin while they hold its lock.
+BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
+
 # Tests of deadlines mostly sleep, so more workers than cores pay.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 4 -m "not slow"
+	$(BATCH) $(BIN)/python -m pytest -n 4 -m "not slow"
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 -m slow
