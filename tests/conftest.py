@@ -84,7 +84,7 @@ def permute_rows(monkeypatch):
     return lambda: monkeypatch.setattr(Arena, "grow", grow_shuffled)
 
 
-@pytest.fixture(params=["in order", "permuted"])
+@pytest.fixture(params=["in order", pytest.param("permuted", marks=pytest.mark.slow)])
 def row_order(request, permute_rows):
     if request.param == "permuted":
         permute_rows()

@@ -18,6 +18,7 @@ def invoke(*options):
     return CliRunner().invoke(app, line, catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_alone_its_ranks_share_the_device_and_it_says_so(device):
     line = [*COMMAND, "--ranks", "3", "--device", device, "--json"]
     report = json.loads(run_python(f"from heterps.cli import app; app({line!r})"))

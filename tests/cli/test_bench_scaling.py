@@ -260,6 +260,7 @@ def test_a_missing_matplotlib_is_reported_before_any_work(monkeypatch, job_of_on
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_routing_times_a_rank_whose_peers_send_real_keys(device, tmp_path):
     line = ["bench", "routing", "--ranks", "3", "--scale", "0.002", "--device", device]
     line += ["--out", str(tmp_path / "routing.json")]

@@ -166,6 +166,7 @@ def real_auc(name: str, *options: object) -> float:
     return found["test_auc"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_LOGS)
 def test_defaults_learn_real_logs(device: str, name: str) -> None:
     aucs = [real_auc(name, "--seed", seed, "--device", device) for seed in range(3)]

@@ -37,6 +37,7 @@ def stored_keys():
     return keys
 
 
+@pytest.mark.slow
 def test_a_week_with_a_model_of_ones_own(week):
     printed = week("own_model")
     monday, tuesday = map(int, re.findall(r"^(\d+) users", printed, re.M))
@@ -52,6 +53,7 @@ def test_a_week_with_a_model_of_ones_own(week):
     assert chance["Alice"] == chance["a stranger"] != chance["Bob"]
 
 
+@pytest.mark.slow
 def test_a_week_with_the_command(week):
     printed = week("click_logs")
     assert re.findall(r"^versions/\d+-(.*)", printed, re.M) == ["full", "delta", "delta"]

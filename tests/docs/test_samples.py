@@ -102,8 +102,15 @@ def code_of(page):
     return [block for block in BLOCKS[page] if block.language != "text"]
 
 
+def case_of(page):
+    runs_benchmarks = page in ("docs/performance.md", "docs/scaling.md")
+    return pytest.param(page, marks=[pytest.mark.slow] * runs_benchmarks)
+
+
 @pytest.mark.usefixtures("servers")
-@pytest.mark.parametrize("page", [its for its in PAGES if code_of(its) and its != RUN_ELSEWHERE])
+@pytest.mark.parametrize(
+    "page", [case_of(its) for its in PAGES if code_of(its) and its != RUN_ELSEWHERE]
+)
 def test_the_samples_of_a_page_run_in_order_and_print_what_they_say(page, shell):
     FILES.get(page, lambda: None)()
     lacks, unrun = set(), set()
