@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from heterps.table.config import POLICIES, TableConfig
-from heterps.table.initializers import Constant, Initializer, Normal, Uniform
+from heterps.table.initializers import INITIALIZERS, Initializer
 
 _PLAIN = ("features", "pooling", "padding_key", *POLICIES)
-_INITIALIZERS = {kind.__name__: kind for kind in (Constant, Normal, Uniform)}
 
 
 def describe(config: TableConfig) -> dict[str, Any]:
@@ -18,10 +17,10 @@ def describe(config: TableConfig) -> dict[str, Any]:
 
 
 def _initializer(text: str) -> Initializer:
-    if not (match := re.fullmatch(r"(\w+)\((.*)\)", text)) or match[1] not in _INITIALIZERS:
+    if not (match := re.fullmatch(r"(\w+)\((.*)\)", text)) or match[1] not in INITIALIZERS:
         raise ValueError(f"{text!r:.40} is no initializer")
     fields = (its.partition("=") for its in match[2].split(", "))
-    return _INITIALIZERS[match[1]](**{name: float(number) for name, _, number in fields})
+    return INITIALIZERS[match[1]](**{name: float(number) for name, _, number in fields})
 
 
 def described(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from heterps.backend.operands import ELEMENTS
 from heterps.backend.structs import MAX_DIM
 from heterps.table import rules
 from heterps.table.checks import whole_number
-from heterps.table.initializers import Constant, Initializer, Normal, Uniform
+from heterps.table.initializers import INITIALIZERS, Constant, Initializer, Uniform
 
 _DEFAULT_RULE = rules.RowWiseAdagrad()
 _DEFAULT_INIT = Uniform(-0.01, 0.01)
@@ -57,7 +57,7 @@ class TableConfig:
             raise ValueError(f"pooling={self.pooling!r} must be 'sum', 'mean' or 'cvm'")
         if type(self.rule) not in _RULES:
             raise TypeError(f"rule={self.rule!r} must be one of heterps.rules, such as rules.SGD()")
-        if type(self.init) not in (Constant, Normal, Uniform):  # A checkpoint names the class.
+        if type(self.init) not in INITIALIZERS.values():
             raise TypeError(f"init={self.init!r} must be heterps.Uniform, Normal or Constant")
         if self.dtype not in ELEMENTS:
             raise ValueError(f"dtype={self.dtype!r} must be torch.float32, float16 or bfloat16")

@@ -64,3 +64,7 @@ class Constant(Initializer):
 
     def _draw(self) -> tuple[int, float, float]:
         return UNIFORM, self.value, 0.0
+
+
+# A checkpoint names the class, so there can be no others.
+INITIALIZERS = {kind.__name__: kind for kind in (Constant, Normal, Uniform)}
