@@ -9,10 +9,19 @@ import jobs
 import torch
 
 import heterps
+from heterps import rules
 from heterps.backend.structs import LATE
 from heterps.table import snapshot
 
 TESTS = Path(__file__).parent
+
+
+def every_rule(**ctr):
+    """By name, with Ctr once for each of its optimizers."""
+    return {name: getattr(rules, name)() for name in rules.__all__ if name != "Ctr"} | {
+        f"Ctr with {its}": rules.Ctr(optimizer=its, **ctr)
+        for its in ("adagrad", "adam", "shared_adam")
+    }
 
 
 def rows_of(module, table):

@@ -25,7 +25,7 @@ from checkpoint_helpers import (
     use_small_pieces,
     with_another_process,
 )
-from helpers import assert_same_bits
+from helpers import assert_same_bits, every_rule
 from jobs import on_ranks
 from safetensors.torch import load_file
 from torch.nn.parallel import DistributedDataParallel
@@ -35,11 +35,7 @@ from heterps import rules
 from heterps.checkpoint import files
 
 CASES = {
-    **{name: {"rule": getattr(rules, name)()} for name in rules.__all__ if name != "Ctr"},
-    **{
-        f"Ctr with {optimizer}": {"rule": rules.Ctr(optimizer=optimizer, embedx_threshold=2)}
-        for optimizer in ("adagrad", "adam", "shared_adam")
-    },
+    **{name: {"rule": rule} for name, rule in every_rule(embedx_threshold=2).items()},
     "float16": {"dtype": torch.float16},
     "bfloat16": {"dtype": torch.bfloat16},
     "admission": {"admit_after": 3},

@@ -3,16 +3,12 @@
 import pytest
 import torch
 from checkpoint_helpers import with_another_process
-from helpers import assert_same_bits
+from helpers import assert_same_bits, every_rule
 from tier_helpers import Run, storage_over, tiers
 
 import heterps
-from heterps import rules
 
-RULES = {name: getattr(rules, name)() for name in rules.__all__ if name != "Ctr"} | {
-    f"Ctr with {its}": rules.Ctr(optimizer=its, embedx_threshold=1)
-    for its in ("adagrad", "adam", "shared_adam")
-}
+RULES = every_rule(embedx_threshold=1)
 
 
 class Scheduled(Run):

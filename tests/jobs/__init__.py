@@ -304,8 +304,13 @@ class Job:
         self.kill()
 
 
+def exit_code(process):
+    """None while it runs. It takes a process of subprocess or of multiprocessing."""
+    return process.poll() if hasattr(process, "poll") else process.exitcode
+
+
 def _has_ended(process):
-    return process.poll() is not None
+    return exit_code(process) is not None
 
 
 class Cache:

@@ -9,7 +9,7 @@ import every_kernel
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits
+from helpers import assert_same_bits, every_rule
 from oracle import owner
 from servers import Server
 
@@ -39,12 +39,7 @@ def test_modules_policies_and_tiers(threads):
 
 
 @pytest.mark.parametrize(
-    "rule",
-    [
-        *(getattr(rules, name)() for name in rules.__all__),
-        *(rules.Ctr(optimizer=name, embedx_threshold=1) for name in ("adam", "shared_adam")),
-    ],
-    ids=lambda rule: rule._kernel().name,
+    "rule", every_rule(embedx_threshold=1).values(), ids=lambda rule: rule._kernel().name
 )
 def test_each_rule_at_each_kind_of_width(rule, threads):
     is_ctr = isinstance(rule, rules.Ctr)

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import jobs
 import numpy as np
-import psutil
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -99,7 +98,7 @@ class Server:
 
     @property
     def codes(self):
-        return [its.poll() if hasattr(its, "poll") else its.exitcode for its in self.processes]
+        return list(map(jobs.exit_code, self.processes))
 
     def wait_for(self, pattern):
         def found():
@@ -167,11 +166,8 @@ class Server:
         assert set(self.ended()) == {0}, self.log
 
     def kill(self):
-        for process, code in zip(self.processes, self.codes, strict=True):
-            with contextlib.suppress(psutil.Error):
-                parent = psutil.Process(process.pid)
-                for each in (*parent.children(recursive=True), parent) if code is None else ():
-                    each.kill()
+        for process in self.processes:
+            jobs.kill_tree(process)
         self.ended()
 
     def __enter__(self):

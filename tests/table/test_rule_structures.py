@@ -3,15 +3,13 @@
 import subprocess
 
 import pytest
+from helpers import every_rule
 
 from heterps import rules
 from heterps.backend import jit
 from heterps.backend._cpu import operation
 
-EVERY_RULE = [
-    *(getattr(rules, name)() for name in rules.__all__),
-    *(rules.Ctr(optimizer=name) for name in ("adam", "shared_adam")),
-]
+EVERY_RULE = list(every_rule().values())
 
 
 def disagreements(chosen):
