@@ -1,5 +1,6 @@
 """New checkpoints and deltas, while clients read."""
 
+import ctypes
 import shutil
 import time
 
@@ -151,15 +152,22 @@ def test_tiered_tables_take_deltas_and_reloads(tmp_path, watched, device):
         assert len(readers.seen) == 5
 
 
+def return_freed_blocks():
+    """Else glibc keeps some of a load's buffers: up to 80 MB here, gained at random reloads."""
+    mmap_threshold = -3
+    assert ctypes.CDLL(None).mallopt(mmap_threshold, 2**17)
+
+
 def test_memory_is_level_over_reloads_of_one_folder(tmp_path):
     versions = Versions(tmp_path, rows=100_000, dim=32)
-    with Server(path := versions.save("model"), "--watch", path) as server:
+    path = versions.save("model")
+    with Server(path, "--watch", path, prepare=[return_freed_blocks]) as server:
         process, sizes = psutil.Process(server.processes[0].pid), []
         for _ in range(8):
             server.wait_to_serve(versions.save("model"))
             versions.read(server.client())
             sizes.append((process.memory_info().rss, process.num_fds()))
-        assert min(sizes[-2:])[0] < max(sizes[:2])[0] + 40e6  # One version is 45 MB.
+        assert min(sizes[-2:])[0] < max(sizes[:2])[0] + 10e6  # One version is 45 MB.
         assert sizes[-1][1] <= sizes[0][1] + 2
 
 
