@@ -130,7 +130,7 @@ CASES = [
             *case,
             number % case[0].ranks,
             id="-".join((*case[0], case[1], case[2].name)),
-            marks=case[0].param().marks,
+            marks=case[0].param(slow=case[0].layout != "2x2").marks,
         )
         for number, case in enumerate(CASES)
     ],

@@ -103,8 +103,7 @@ def code_of(page):
 
 
 def case_of(page):
-    runs_benchmarks = page in ("docs/performance.md", "docs/scaling.md")
-    return pytest.param(page, marks=[pytest.mark.slow] * runs_benchmarks)
+    return pytest.param(page, marks=[pytest.mark.slow] * (page != "README.md"))
 
 
 @pytest.mark.usefixtures("servers")

@@ -103,8 +103,11 @@ def shapes(
 
 
 def with_jobs(**choice):
-    """Once ranks have met the launcher plays no part, so their tests under mpirun are repeats."""
-    cases = [shape.param(slow=shape.launcher == "mpirun") for shape in shapes(**choice)]
+    """Each route is quick on its largest layout. The others are repeats, and so is mpirun."""
+    chosen = shapes(**choice)
+    own = sorted((its for its in chosen if its.launcher != "mpirun"), key=lambda its: its.ranks)
+    quick = {(its.device, its.launcher, its.route): its for its in own}.values()
+    cases = [shape.param(slow=shape not in quick) for shape in chosen]
     return pytest.mark.parametrize("job", cases, indirect=True)
 
 

@@ -153,7 +153,11 @@ def compiled(model):
 
 @pytest.mark.parametrize(
     ("wrap", "tolerance"),
-    [(under_autocast, 2e-2), (compiled, 1e-5), (torch.nn.parallel.DistributedDataParallel, 0)],
+    [
+        (under_autocast, 2e-2),
+        pytest.param(compiled, 1e-5, marks=pytest.mark.slow),
+        (torch.nn.parallel.DistributedDataParallel, 0),
+    ],
 )
 def test_training_inside_torchs_wrappers(device, process_group, wrap, tolerance):
     model, twin = ClickModel(device), ClickModel(device)

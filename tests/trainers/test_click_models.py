@@ -77,7 +77,7 @@ def xor_log(tmp_path, form, rows=3000):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_all_but_the_linear_model_learn_an_interaction(tmp_path, device, name, precision):
     dataset = xor_log(tmp_path, "csv")

@@ -121,7 +121,7 @@ CASES = [
             fate,
             number % shape.ranks,
             id="-".join((device, layout, moment, fate.name)),
-            marks=shape.param().marks,
+            marks=shape.param(slow=layout == "1x3").marks,
         )
         for number, (device, layout, moment, fate) in enumerate(CASES)
     ],

@@ -67,7 +67,14 @@ def assert_spread(run, lower):
 
 
 @pytest.mark.parametrize(
-    ("lower", "prefetch"), [("host", False), ("host", True), ("host+disk", True), ("disk", False)]
+    ("lower", "prefetch"),
+    [
+        ("host+disk", True),
+        *(
+            pytest.param(*its, marks=pytest.mark.slow)
+            for its in [("host", False), ("host", True), ("disk", False)]
+        ),
+    ],
 )
 @pytest.mark.parametrize("case", CASES)
 def test_training_with_a_tenth_on_the_device_gives_the_same_bits(
