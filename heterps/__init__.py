@@ -1,6 +1,7 @@
 """Embedding tables for PyTorch recommenders, keyed by raw 64-bit ids."""
 
 from heterps import rules
+from heterps.checkpoint.folder import lock_folder
 from heterps.checkpoint.load import load
 from heterps.checkpoint.reader import read_extra
 from heterps.checkpoint.save import save, save_delta
@@ -68,6 +69,7 @@ __all__ = [
     "init",
     "join",
     "load",
+    "lock_folder",
     "merge_grad",
     "read_extra",
     "rules",

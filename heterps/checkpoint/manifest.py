@@ -121,6 +121,13 @@ def extra_name(rank: int) -> str:
     return f"extra-rank{rank}"
 
 
+def begins_as_manifest(data: bytes) -> bool:
+    """Whether it can be a manifest of this version that was cut short, or damaged further on."""
+    head = json.dumps({"format": FORMAT, "version": VERSION})[:-1].encode() + b","
+    expected, found = (b"".join(its.split()) for its in (head, data.rstrip(b"\0")[:200]))
+    return expected.startswith(found[: len(expected)])
+
+
 def _checksum(fields: dict[str, Any]) -> str:
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return xxhash.xxh3_128_hexdigest(text.encode())
