@@ -91,6 +91,13 @@ def _remove_parts(folder: Path) -> None:
         folder.rmdir()  # NFS keeps a removed file under another name until it is closed.
 
 
+def other_parts(path: Path, manifest: Manifest | None) -> list[Path]:
+    """The parts folders that hold data, but for the manifest's own."""
+    names = set(filter(_PARTS.fullmatch, os.listdir(path))) - {manifest.folder if manifest else ""}
+    folders = (path / name for name in sorted(names))
+    return [its for its in folders if its.is_dir() and any(map(_DATA.fullmatch, os.listdir(its)))]
+
+
 def _make_folder(path: Path) -> None:
     if not path.is_dir():
         _make_folder(path.parent)

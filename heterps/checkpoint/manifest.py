@@ -21,6 +21,7 @@ FORMAT, VERSION = "heterps checkpoint", 1
 _OPTIONAL = ("receipts", "saved_ns")
 
 Content = Literal["rows", "removed", "waiting", "waiting_removed"]
+REMOVAL_OF: dict[Content, Content] = {"rows": "removed", "waiting": "waiting_removed"}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from heterps.checkpoint.manifest import Content, SavedTable
+from heterps.checkpoint.manifest import REMOVAL_OF, Content, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns, open_checkpoint
 from heterps.checkpoint.tools.columns import (
     Layout,
@@ -25,8 +25,6 @@ from heterps.table.config import TableConfig
 from heterps.table.hash_table import HashTable
 
 Integers = NDArray[np.int64]
-
-_REMOVALS: dict[Content, Content] = {"rows": "removed", "waiting": "waiting_removed"}
 
 
 def joined(arrays: Sequence[Integers]) -> Integers:
@@ -71,7 +69,7 @@ class Entries:
         self._parts: list[Columns] = []
         kept: list[bool] = []
         for checkpoint, table in layers:
-            for part in [] if table.whole else table.parts(_REMOVALS[content]):
+            for part in [] if table.whole else table.parts(REMOVAL_OF[content]):
                 self._parts.append(read_part(checkpoint, table, part))
                 kept.append(False)
             for part in table.parts(content):
