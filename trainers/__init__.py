@@ -7,10 +7,10 @@ progress (`display`). `predict` applies a saved model to new files, and `predict
 Each rank holds a part of the samples, and the ranks read the files together (`lockstep`). One
 process is a job of one rank.
 
-A run starts anew or from a checkpoint (`origin`), and saves (`keeper`) its `learner` with a
-`record` of itself into a `folder`, beside its `history` and a `plot` of that. A signal stops it
-between two steps (`lookout`). `publishing` writes deltas for servers, and `erase` takes ids out
-of a folder.
+A run starts anew or from a checkpoint (`origin`, after a `row_check`), and saves (`keeper`) its
+`learner` with a `record` of itself into a `folder`, beside its `history` and a `plot` of that. A
+signal stops it between two steps (`lookout`). `publishing` writes deltas for servers, and `erase`
+takes ids out of a folder. Files are deleted only by `removal` and `temporary`.
 
 With `budgets`, a run first claims its `scratch` space, and at the end reports its `tiers`.
 

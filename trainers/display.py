@@ -1,7 +1,10 @@
 """Notes and progress, all on standard error, so that standard output holds only the result."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import Progress as Bars
@@ -15,13 +18,33 @@ from .report import describe_scores
 _SHOWN_FEATURES = 100
 
 
+class ErrorStream:
+    """Standard error, which discards its text once its terminal has hung up or its reader left."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+
+    def write(self, text: str) -> None:
+        """Writes the text and flushes it."""
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:  # Python flushes the stream again at exit, and that must not fail.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class Display:
     """What the user sees while a run lasts. The bar appears only on a terminal."""
 
     def __init__(self, *, quiet: bool) -> None:
         # Names and paths come from the user: nothing in them may be taken for markup.
+        stream = cast(IO[str], ErrorStream())
         self._console = Console(
-            stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False
+            file=stream, quiet=quiet, markup=False, emoji=False, highlight=False
         )
         self._bars = Bars(
             console=self._console,

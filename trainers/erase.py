@@ -10,10 +10,10 @@ import torch
 import heterps
 
 from .budgets import NO_BUDGETS, Budgets
-from .folder import Folder, check_publishable, claim
+from .folder import Folder, check_publishable, claim, claim_run
 from .learner import Learner
 from .models import build_model
-from .publishing import Publisher, check_replaceable
+from .publishing import Publisher, remove_versions, replaceable_versions
 from .reading.encode import key_of
 from .reading.errors import quote, quote_names
 from .reading.formats import column_name
@@ -41,10 +41,10 @@ def erase(
     asked = [Erased(column_name(column), id, key_of(id)) for column, id in ids]
     _open(path, asked, publish)  # A mistake makes no folder and no lock.
     with ExitStack() as claims:
-        claims.enter_context(claim(path, "CKPT"))
+        claims.enter_context(claim_run(path, "CKPT"))
         if publish is not None:
             claims.enter_context(claim(publish, "--publish"))
-        folder = _open(path, asked, publish)
+        folder, versions = _open(path, asked, publish)
         for checkpoint, record in folder.saves.items():
             with budgets.explaining(), budgets.opening():
                 model = build_model(record.schema, record.config, communicator, budgets)
@@ -52,16 +52,23 @@ def erase(
                 (learner := Learner(model, record.config)).load(checkpoint)
                 _erase_rows(model.embeddings.comm, asked)
                 # With another serial, it does not pass for the model that was last published.
-                saved = replace(record, serial=record.serial + 1)
+                saved = replace(
+                    record, serial=record.serial + 1, server_save=folder.server_save(checkpoint)
+                )
                 heterps.save(checkpoint, model, learner.optimizer, extra=saved.to_extra())
                 if publish is not None and record is folder.best:
-                    Publisher(publish).start_anew(model, saved)
+                    Publisher(publish).publish(model, saved)
+        remove_versions(versions)
         folder.remove_remains()
     return asked
 
 
-def _open(path: Path, asked: list[Erased], publish: Path | None) -> Folder:
-    folder = Folder(path)
+def _open(
+    path: Path, asked: list[Erased], publish: Path | None
+) -> tuple[Folder, dict[Path, bytes | None]]:
+    """Returns the run, and the published versions that are to be removed."""
+    folder, versions = Folder(path), {}
+    folder.check_latest()
     if not folder.saves:
         raise ValueError(f"{path} holds no checkpoint; give the --out of `heterps train`")
     for record in folder.saves.values():
@@ -70,8 +77,8 @@ def _open(path: Path, asked: list[Erased], publish: Path | None) -> Folder:
         check_publishable(publish, path)
         if folder.best is None:
             raise ValueError(f"the run in {path} has not ended an epoch; leave out --publish")
-        check_replaceable(publish, folder.best)
-    return folder
+        versions = replaceable_versions(publish, folder.best)
+    return folder, versions
 
 
 def _check_columns(schema: Schema, asked: list[Erased]) -> None:

@@ -5,12 +5,9 @@ run is killed, the newer of the two can be resumed, and the best epoch that it n
 """
 
 import copy
-import fcntl
-import re
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,10 +15,16 @@ import heterps
 
 from .learner import Learner
 from .record import Record, read_record
+from .removal import (
+    MANIFEST,
+    WRITER_LOCK,
+    manifest_bytes,
+    remove_checkpoint,
+    remove_unused_parts,
+    server_save_id,
+)
 
-_MANIFEST = "manifest.json"
-_PARTS = re.compile("parts-[0-9a-f]{32}")
-_LOCK = "writer.lock"  # A writable server takes the same one.
+_LATEST = "latest"
 
 
 class Folder:
@@ -29,18 +32,24 @@ class Folder:
 
     Attributes:
         path: The folder, and the checkpoint of the best epoch.
-        best: The record there, if any.
+        latest: The checkpoint of any later save.
+        best: The record of the best epoch, if any.
         newest: The record of the last save, if any.
         saves: Each checkpoint's record when the folder was opened, that of `latest/` first.
         is_changed: Whether this object has saved.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._latest = path, path / "latest"
-        self.saves = {
-            its: read_record(its) for its in (self._latest, path) if (its / _MANIFEST).exists()
-        }
-        self.best, latest = self.saves.get(path), self.saves.get(self._latest)
+        self.path, self.latest = path, path / _LATEST
+        self.saves: dict[Path, Record] = {}
+        for checkpoint in (self.latest, path):
+            try:
+                self.saves[checkpoint] = read_record(checkpoint)
+            except heterps.CheckpointError:
+                if (checkpoint / MANIFEST).exists():  # A running trainer may have just removed it.
+                    raise
+        self.best, latest = self.saves.get(path), self.saves.get(self.latest)
+        self._latest_manifest = manifest_bytes(self.latest) if latest else None
         is_later = latest and (self.best is None or latest.serial > self.best.serial)
         self.newest = latest if is_later else self.best
         self.is_changed = False
@@ -48,7 +57,7 @@ class Folder:
     @property
     def newest_path(self) -> Path:
         """The checkpoint of the last save."""
-        return self.path if self.newest is self.best else self._latest
+        return self.path if self.newest is self.best else self.latest
 
     def model(self, taker: str) -> Record:
         """Returns the record of the best epoch, or raises what the option or command should say."""
@@ -63,81 +72,101 @@ class Folder:
             f"{self.path} holds no checkpoint; give {taker} the --out of an earlier run"
         )
 
+    def server_save(self, checkpoint: Path) -> str | None:
+        """Returns the id of a writable server's save, if the checkpoint holds one."""
+        record = self.saves.get(checkpoint)
+        return record and (server_save_id(checkpoint) or record.server_save)
+
+    def check_latest(self) -> None:
+        """Raises if `latest/` is the `--out` of another run, which a save here would replace."""
+        if (latest := self.saves.get(self.latest)) and latest.progress.is_at_best:
+            raise ValueError(
+                f"{self.latest} holds another run, and the run in {self.path} needs that name; "
+                "move it away"
+            )
+
     def save(self, learner: Learner, run: Record) -> Record:
         """Saves the learner, with its own progress in place of `run`'s. All ranks call it."""
         serial = self.newest.serial + 1 if self.newest else 1
         record = replace(run, progress=copy.deepcopy(learner.progress), serial=serial)
         is_best = record.progress.is_at_best
-        path = self.path if is_best else self._latest
+        path = self.path if is_best else self.latest
         heterps.save(path, learner.model, learner.optimizer, extra=record.to_extra())
         self.newest, self.is_changed = record, True
         if is_best:
             self.best = record
-            if learner.model.communicator.rank == 0:
-                self._remove_latest()
+        if learner.model.communicator.rank == 0:
+            with suppress(OSError):  # `latest/` does no harm if it stays when it is out of date.
+                if is_best:
+                    remove_checkpoint(self.latest, self._latest_manifest)
+                else:
+                    self._latest_manifest = manifest_bytes(self.latest)
         return record
 
     def remove_remains(self) -> None:
         """Leaves no rows but those of `saves`, which have all just been saved again."""
-        for path in (self._latest, self.path):
-            parts = [its for its in path.glob("*") if _PARTS.fullmatch(its.name)]
-            if path not in self.saves:  # A first save was killed.
-                for its in parts:
-                    shutil.rmtree(its)
-            elif len(parts) > 1:
-                raise ValueError(
-                    f"{path} still holds an older copy of the rows, which is being read or cannot "
-                    "be removed; run the same command again once that has passed"
-                )
+        for path in (self.latest, self.path):
+            if not remove_unused_parts(path):
+                raise older_copy_error(path)
 
-    def _remove_latest(self) -> None:
-        """It is out of date, so it does no harm if it stays. Without a manifest, it is not read."""
-        with suppress(OSError):
-            (self._latest / _MANIFEST).unlink(missing_ok=True)
-            for parts in self._latest.glob("parts-*"):
-                shutil.rmtree(parts)
-            self._latest.rmdir()
+
+def older_copy_error(path: Path) -> ValueError:
+    """Returns the error for an erasure that has had to leave some parts."""
+    return ValueError(
+        f"{path} still holds an older copy of the rows, which is being read or cannot be removed; "
+        "run the same command again once that has passed"
+    )
 
 
 @contextmanager
 def claim(path: Path, option: str = "--out") -> Iterator[None]:
-    """Makes the folder, and keeps other runs out of it. One rank calls it."""
-    with _explained(path, option):
-        path.mkdir(parents=True, exist_ok=True)
-        lock = (path / _LOCK).open("a")
-    with lock:
+    """Makes the folder, and keeps all other writers out of it. One rank calls it."""
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            with _explained(path, option):
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(heterps.lock_folder(path))
+        except heterps.CheckpointError:
             raise ValueError(
-                f"another run is saving to {path}, or a writable server is; stop it, or give "
-                f"another {option}"
+                f"another run is saving to {path}, or a writable server is, or some other "
+                f"program; stop it, or give another {option}"
             ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
         yield
+
+
+@contextmanager
+def claim_run(path: Path, option: str = "--out") -> Iterator[None]:
+    """As `claim`, for both checkpoints of a run. It leaves no empty `latest/` of its own."""
+    latest = path / _LATEST
+    with claim(path, option):
+        if latest.is_symlink() or (latest.exists() and not latest.is_dir()):
+            raise ValueError(
+                f"cannot save to {path}: {latest} is a file or a link, and a run keeps a "
+                f"checkpoint under that name; move it away, or give another {option}"
+            )
+        was_empty = latest.exists() and not any(latest.iterdir())
+        try:
+            with claim(latest, option):
+                yield
+        finally:
+            if not was_empty:
+                with suppress(OSError):
+                    latest.rmdir()
 
 
 def check_writable(path: Path, option: str) -> None:
     """Raises now what this rank's first save would. It follows `claim`."""
-    if not (path / _LOCK).exists():
+    if not (path / WRITER_LOCK).exists():
         raise ValueError(f"not all ranks see {path}; give {option} a folder that they share")
     with _explained(path, option):
-        for folder in filter(Path.exists, (path, path / "latest")):
+        for folder in filter(Path.is_dir, (path, path / _LATEST)):
             tempfile.TemporaryFile(dir=folder).close()
-
-
-def is_only_a_checkpoint(path: Path) -> bool:
-    """Whether it is a folder, and no link, with nothing but what a save writes, whole or not."""
-    if path.is_symlink() or not path.is_dir():
-        return False
-    return all(its.name == _MANIFEST or _PARTS.fullmatch(its.name) for its in path.iterdir())
 
 
 def check_publishable(publish: Path, out: Path) -> None:
     """A server that watches a checkpoint's folder passes over the full checkpoints within it."""
-    taken = (out.resolve(), (out / "latest").resolve())
-    if publish.resolve() in taken or (publish / _MANIFEST).exists():
+    taken = (out.resolve(), (out / _LATEST).resolve())
+    if publish.resolve() in taken or (publish / MANIFEST).exists():
         raise ValueError(f"--publish {publish} is a checkpoint's folder; give it one of its own")
 
 

@@ -1,14 +1,19 @@
 """`metrics.jsonl`: a run's learning curve, written anew from its progress at each save."""
 
 import json
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .progress import Mark, Progress
+from .temporary import replacing
 
 METRICS = "metrics.jsonl"
+
+_STEP_FIELDS = ["event", "epoch", "step", "samples", "keys", "train_logloss"]
+_EPOCH_FIELDS = [*_STEP_FIELDS, "valid_auc", "valid_logloss", "valid_calibration", "samples_per_s"]
 
 
 def events(progress: Progress) -> Iterator[dict[str, Any]]:
@@ -38,18 +43,41 @@ def events(progress: Progress) -> Iterator[dict[str, Any]]:
         number, before = number + 1, start
 
 
+def check_metrics(folder: Path) -> None:
+    """Raises if a run could not write its metrics there without replacing the user's file."""
+    if not _is_replaceable(folder / METRICS, _holds_metrics):
+        raise ValueError(
+            f"{folder / METRICS} is not as `heterps train` writes it, and a run keeps its metrics "
+            "under that name; move it away, or give another --out"
+        )
+
+
 def write_metrics(folder: Path, progress: Progress) -> None:
     """A resumed run thus has no line twice, and none from steps that it had to make again."""
     lines = (json.dumps(event, allow_nan=False) + "\n" for event in events(progress))
-    replace_file(folder / METRICS, "".join(lines).encode())
+    replace_file(folder / METRICS, "".join(lines).encode(), _holds_metrics)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Replaces a file whole. It only warns of a failure, which must not end a run on one rank."""
-    draft = path.with_name(f".{path.name}.draft")
+def replace_file(path: Path, content: bytes, is_own: Callable[[Path], bool]) -> None:
+    """Replaces a file whole, if it `is_own`. A failure only warns: it must not end one rank."""
     try:
-        if not path.is_file() or path.read_bytes() != content:
-            draft.write_bytes(content)
-            draft.replace(path)
+        if not _is_replaceable(path, is_own):
+            raise FileExistsError("`heterps train` did not write what is there; move it away")
+        if not path.exists() or path.read_bytes() != content:
+            with replacing(path) as stream:
+                stream.write(content)
     except OSError as error:
         warnings.warn(f"cannot write {path} ({error})", RuntimeWarning, stacklevel=2)
+
+
+def _is_replaceable(path: Path, is_own: Callable[[Path], bool]) -> bool:
+    return not os.path.lexists(path) or (path.is_file() and not path.is_symlink() and is_own(path))
+
+
+def _holds_metrics(path: Path) -> bool:
+    """A run that has not reached its first mark writes an empty file."""
+    try:
+        with path.open("rb") as lines:
+            return all(list(json.loads(line)) in (_STEP_FIELDS, _EPOCH_FIELDS) for line in lines)
+    except (ValueError, TypeError):
+        return False

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from .lookout import Lookout
 from .models.base import ClickModel
 from .publishing import Publisher
 from .record import Record, read_record
+from .row_check import RowCheck
 
 SAVE_SECONDS = 300.0
 
@@ -103,6 +105,7 @@ class FolderKeeper:
         self,
         folder: Folder,
         run: Record,
+        rows: RowCheck,
         source: Path | None,
         save_every: int | None,
         lookout: Lookout,
@@ -110,6 +113,7 @@ class FolderKeeper:
     ) -> None:
         """`run` is the run at its start, and `source` holds its weights then, unless it is new."""
         self._folder, self._run, self._source = folder, run, source
+        self._rows = rows
         self._save_every, self._lookout, self._publisher = save_every, lookout, publisher
         self._saved_steps, self._saved_at = run.progress.steps, lookout.seconds
 
@@ -134,7 +138,10 @@ class FolderKeeper:
         self._save(learner)
 
     def save(self, learner: Learner) -> None:
-        if learner.progress.steps > self._saved_steps:
+        saved, tail = self._run.tail, self._rows.tail()
+        # A resume accepts a corrected file only if the record tells of the bad row.
+        found_bad_row = tail and tail.digest is None and (saved is None or saved.digest is not None)
+        if learner.progress.steps > self._saved_steps or (self._saved_steps and found_bad_row):
             self._save(learner)
 
     def restore_best(self, model: ClickModel) -> None:
@@ -146,6 +153,7 @@ class FolderKeeper:
             self._publisher.take_up(model, record)
 
     def _store(self, learner: Learner) -> None:
+        self._run = replace(self._run, tail=self._rows.tail())
         record = self._folder.save(learner, self._run)
         if self._publisher and record.progress.is_at_best:
             self._publisher.publish(learner.model, record)

@@ -1,4 +1,4 @@
-"""Turns SIGTERM or Ctrl-C, on any rank, into an error that all ranks raise between two steps."""
+"""Turns SIGTERM, SIGHUP or Ctrl-C on any rank into an error that all ranks raise between steps."""
 
 import os
 import signal
@@ -48,7 +48,10 @@ class Lookout:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other may set a handler.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 self._handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
         return self
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .config import FIXED_IN_MODEL, FIXED_IN_RUN, Request, TrainConfig, describe_setting
-from .feeding.dataset import CHECKED_ROWS, Dataset
+from .feeding.dataset import Dataset
 from .folder import Folder
 from .progress import Progress
 from .reading.schema import Hints, conform_schema
 from .record import Record
+from .row_check import Match, RowCheck
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Origin:
     def __init__(self, request: Request, hints: Hints) -> None:
         self._request, out, init = request, request.out, request.init
         self.folder = None if out is None else Folder(out)
+        if self.folder:
+            self.folder.check_latest()
         self._earlier = earlier = self.folder.newest if self.folder else None
         in_place = bool(earlier and out and init and init.exists() and init.samefile(out))
         # A folder that is both --init and --out takes one run after another.
@@ -61,28 +64,63 @@ class Origin:
         if self.folder and earlier:
             self._check_earlier(self.folder, earlier)
 
-    def start(self, dataset: Dataset, checksums: dict[str, int]) -> Start:
-        """Returns where the run starts, given its rows."""
+    def compare_rows(self, rows: RowCheck) -> Match | None:
+        """Compares them with those of the run that may be resumed, if any. All ranks call it."""
+        return rows.compare(self._earlier) if self._earlier and self._request.resume else None
+
+    def start(self, dataset: Dataset, checksums: dict[str, int], match: Match | None) -> Start:
+        """Returns where the run starts, given its rows and what `compare_rows` has found."""
         self.config = self.config.for_samples(dataset.samples)
-        schema, fingerprint = dataset.schema, dataset.fingerprint
-        request, earlier, base = self._request, self._earlier, self._base
+        schema = dataset.schema
+        earlier, base = self._earlier, self._base
         if base is not None and schema.names != base.schema.names:
             raise ValueError(
                 f"the model in {self._base_path} reads other columns; give it files that have them"
             )
-        is_same = earlier and (earlier.checksums, earlier.fingerprint) == (checksums, fingerprint)
-        is_new = self._may_be_new and not (request.resume and is_same)
+        is_new = self._may_be_new and match is not Match.SAME
         if self.folder and earlier and not is_new:
             self._check_settings(earlier.config, FIXED_IN_RUN)
-            self._check_rows(earlier, checksums)
-            run = replace(earlier, config=self.config, schema=schema, fingerprint=fingerprint)
-            doubt = (
-                "The training files are not those that the run last had. Their labels and first "
-                f"{CHECKED_ROWS:,} rows are the same; other changes go unchecked."
-            )
-            notes = [doubt] * (not is_same) + [self._describe_resume(run)]
-            return Start(run, self.folder.newest_path, notes)
+            self._check_rows(earlier, match)
+            run = replace(earlier, config=self.config, schema=schema, server_save=None)
+            start = self._resume(self.folder, run)
+        else:
+            parent = base.identity if base else None
+            start = self._begin(Record(self.config, schema, checksums, parent, Progress()))
+        return self._keep_server_writes(self.folder, start) if self.folder else start
 
+    def _resume(self, folder: Folder, run: Record) -> Start:
+        """If a server has written to the best epoch, the steps after that are made again."""
+        source, notes = folder.newest_path, []
+        is_loaded = folder.server_save(folder.path) in (None, run.server_save_loaded)
+        if folder.best and source == folder.latest and not is_loaded and not run.is_finished:
+            # Until a run with --init has ended an epoch, the best is the model that it began from.
+            progress = folder.best.progress if run.progress.epochs else Progress()
+            run, source = replace(run, progress=progress), folder.path
+            notes.append(
+                f"A writable server has saved over {folder.path}. To keep its writes, the run goes "
+                f"on from there, and not from {folder.latest}."
+            )
+        if run.fingerprint is not None:
+            notes.append(
+                "The run was saved by an earlier heterps, which recorded only the labels of a long "
+                "log's later rows, and samples of its files. Those are the same."
+            )
+        return Start(replace(run, fingerprint=None), source, [*notes, self._describe_resume(run)])
+
+    def _keep_server_writes(self, folder: Folder, start: Start) -> Start:
+        """The run will replace both checkpoints, so it must go on from what a server has saved."""
+        if start.source != folder.latest and folder.server_save(folder.latest):
+            raise ValueError(
+                f"a writable server has saved to {folder.latest}, and this run would replace that "
+                f"without its writes; move it away, or use --init {folder.latest} and another --out"
+            )
+        if start.source == folder.latest:
+            return start
+        run = replace(start.run, server_save_loaded=folder.server_save(folder.path))
+        return replace(start, run=run)
+
+    def _begin(self, run: Record) -> Start:
+        request, earlier, base = self._request, self._earlier, self._base
         notes = []
         if request.resume and earlier is None:
             notes.append(f"Nothing is saved in {request.out} yet: starting from the beginning.")
@@ -90,8 +128,7 @@ class Origin:
             notes.append(f"Going on from the model in {request.init}{self._describe_inherited()}.")
         if self._init and self._init.newest and not self._init.newest.is_finished:
             notes.append(f"The run in {request.init} is unfinished; --resume would finish it.")
-        run = Record(self.config, schema, checksums, base.identity if base else None, Progress())
-        return Start(replace(run, fingerprint=fingerprint), request.init, notes)
+        return Start(run, request.init, notes)
 
     @property
     def _base_path(self) -> Path | None:
@@ -111,14 +148,28 @@ class Origin:
                     f"out, or {remedy}"
                 )
 
-    def _check_rows(self, earlier: Record, checksums: dict[str, int]) -> None:
-        for name in ("training", "validation"):
-            if checksums.get(name) != earlier.checksums.get(name):
-                raise ValueError(
-                    f"the run in {self._request.out} had other {name} rows; to resume it, give it "
-                    f"the same files in the same order. To train its model on new files, use "
-                    f"{self._new_run()}"
-                )
+    def _check_rows(self, earlier: Record, match: Match | None) -> None:
+        if match is Match.SAME:
+            return
+        if match is Match.UNKNOWN:
+            why = (
+                "by an earlier heterps"
+                if earlier.tail is None
+                else "before it had read all its rows"
+            )
+            problem = (
+                f"had other training files, and was saved {why}, so it cannot tell whether these "
+                "hold the same rows; to resume it, give it those files, unchanged"
+            )
+        else:
+            name = "validation" if match is Match.OTHER_VALIDATION else "training"
+            problem = (
+                f"had other {name} rows; to resume it, give it the same files in the same order"
+            )
+        raise ValueError(
+            f"the run in {self._request.out} {problem}. To train its model on new files, use "
+            f"{self._new_run()}"
+        )
 
     def _check_earlier(self, folder: Folder, earlier: Record) -> None:
         # The model of --init is not needed again, so it may have been removed.

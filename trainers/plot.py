@@ -1,13 +1,18 @@
 """`metrics.png`: a picture of a run's loss, AUC, calibration and table growth."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .history import events, replace_file
 from .progress import Progress
 
 PICTURE = "metrics.png"
+
+_SOFTWARE = "heterps train"
 
 
 def draw(folder: Path, progress: Progress) -> bool:
@@ -56,6 +61,21 @@ def draw(folder: Path, progress: Progress) -> bool:
         calibration.plot(limits, limits, color="grey", linestyle=":")
         calibration.plot(predicted, observed, color="C1", marker="o")
 
-    figure.savefig(picture := io.BytesIO(), format="png")
-    replace_file(folder / PICTURE, picture.getvalue())
+    figure.savefig(picture := io.BytesIO(), format="png", metadata={"Software": _SOFTWARE})
+    replace_file(folder / PICTURE, picture.getvalue(), _is_own_picture)
     return True
+
+
+def _is_own_picture(path: Path) -> bool:
+    """heterps 0.1.0 did not sign its pictures. They have this size, and each curve in its panel."""
+    from matplotlib.colors import to_rgb
+    from PIL import Image
+
+    with suppress(OSError), Image.open(path) as image:
+        software = image.info.get("Software", "")
+        if not software.startswith("Matplotlib") or image.size != (1000, 700):
+            return bool(software == _SOFTWARE)
+        pixels = np.asarray(image.convert("RGB")) / 255
+        panels = {"C0": pixels[:350, :500], "C2": pixels[350:, 500:]}
+        return all(np.isclose(its, to_rgb(name)).all(2).any() for name, its in panels.items())
+    return False

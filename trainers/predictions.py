@@ -1,9 +1,7 @@
 """Writes one column of probabilities, as CSV or Parquet."""
 
-import os
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -12,6 +10,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+
+from .temporary import replacing
 
 COLUMN = "probability"
 _SCHEMA = pa.schema([pa.field(COLUMN, pa.float32(), nullable=False)])
@@ -47,21 +47,22 @@ def to_file(path: Path, *, force: bool) -> Iterator[Write]:
         with path.open("wb") as stream, _writer(path, stream) as write:
             yield write
         return
+    _check_replaceable(path, force)
+    target = path.resolve()
+    with ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = stack.enter_context(replacing(target))
+        except OSError as error:
+            raise ValueError(f"cannot write {path} ({error}); give another --out") from error
+        with _writer(path, draft) as write:
+            yield write
+        _check_replaceable(path, force)  # Another program may have written it meanwhile.
+
+
+def _check_replaceable(path: Path, force: bool) -> None:
     if path.exists() and not force and not _holds_predictions(path):
         raise ValueError(f"{path} exists and holds no predictions; give another --out, or --force")
-    target = path.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent)
-    except OSError as error:
-        raise ValueError(f"cannot write {path} ({error}); give another --out") from error
-    with folder:
-        draft = Path(folder.name, target.name)
-        with draft.open("wb") as stream, _writer(path, stream) as write:
-            yield write
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
 
 
 @contextmanager

@@ -5,15 +5,23 @@ the two, and its next delta follows. Wherever that is not sure, a full checkpoin
 """
 
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 import heterps
 
-from .folder import is_only_a_checkpoint
+from .folder import claim, older_copy_error
 from .models.base import ClickModel
 from .record import Record, read_record
+from .removal import (
+    has_write_ahead_log,
+    is_only_a_checkpoint,
+    manifest_bytes,
+    remove_checkpoint,
+    server_save_id,
+)
 
 _NAME = re.compile("[0-9]{6,}-(full|delta)")
 
@@ -27,21 +35,51 @@ def _number(version: Path) -> int:
     return int(version.name.partition("-")[0])
 
 
-def check_replaceable(path: Path, best: Record) -> None:
-    """Raises unless the folder has versions of such a model, and they can be deleted whole."""
+def _has_server_writes(version: Path) -> bool:
+    """They are in its rows, or in a log for whose sake the checkpoint refuses to open."""
+    try:
+        heterps.read_extra(version)
+    except heterps.CheckpointError:
+        if manifest_bytes(version) and has_write_ahead_log(version):
+            return True
+    return server_save_id(version) is not None
+
+
+def replaceable_versions(path: Path, best: Record) -> dict[Path, bytes | None]:
+    """Returns each version's manifest. Raises unless they are this model's, and can be deleted."""
     if not (versions := _versions_in(path)):
         raise ValueError(f"{path} holds no version; give the --publish of `heterps train`")
-    newest = None
+    newest, manifests = None, {}
     for version in versions:
         if not is_only_a_checkpoint(version):
             raise ValueError(
                 f"{version} is a link, or not as `heterps train --publish` writes it, and so will "
                 f"not be deleted; move it out of {path}"
             )
+        manifests[version] = manifest_bytes(version)
+        if _has_server_writes(version):
+            raise ValueError(
+                f"a writable server has written to {version}, so it will not be deleted; stop the "
+                f"server, and move that version out of {path}"
+            )
         with suppress(heterps.CheckpointError):  # Its save was killed, or it is damaged.
             newest = read_record(version)
     if newest is not None and newest.schema.features != best.schema.features:
         raise ValueError(f"{path} holds a model of other columns; give this model's --publish")
+    return manifests
+
+
+def remove_versions(manifests: dict[Path, bytes | None]) -> None:
+    """Removes what `replaceable_versions` has found, unless it is in use or has changed since."""
+    left = []
+    for version, manifest in manifests.items():
+        with claim(version, "--publish"):
+            if _has_server_writes(version) or not remove_checkpoint(version, manifest):
+                left.append(version)
+        with suppress(OSError):
+            version.rmdir()
+    if left:
+        raise older_copy_error(left[0])
 
 
 class Publisher:
@@ -49,12 +87,12 @@ class Publisher:
 
     def __init__(self, path: Path) -> None:
         self._path, self._follows = path, False
-        self._versions = _versions_in(path)
+        self._newest = max(_versions_in(path), key=_number, default=None)
 
     def take_up(self, model: ClickModel, best: Record) -> None:
         """For a model that has just been loaded from a best epoch. That is published, or was."""
         self._follows = False
-        newest = self._versions[-1] if self._versions else None
+        newest = self._newest
         if newest is not None and newest.name.endswith("delta"):
             with suppress(heterps.CheckpointError, ValueError):  # It is damaged, or another's.
                 if read_record(newest) == best:
@@ -66,19 +104,15 @@ class Publisher:
     def publish(self, model: ClickModel, best: Record) -> None:
         """For a model that has just been saved as a best epoch."""
         if not self._follows:
-            heterps.save(self._add("full"), model, extra=best.to_extra())
+            heterps.save(self._add("full", model), model, extra=best.to_extra())
         # After a full one it has no news, but only a chain with a delta outlasts the process.
-        heterps.save_delta(self._add("delta"), model, extra=best.to_extra())
+        heterps.save_delta(self._add("delta", model), model, extra=best.to_extra())
         self._follows = True
 
-    def start_anew(self, model: ClickModel, best: Record) -> None:
-        """As `publish`, but it leaves no earlier version. It is for a job of one rank."""
-        earlier, self._follows = len(self._versions), False
-        self.publish(model, best)
-        for _ in range(earlier):
-            shutil.rmtree(self._versions.pop(0))
-
-    def _add(self, kind: str) -> Path:
-        number = max(map(_number, self._versions), default=0) + 1
-        self._versions.append(self._path / f"{number:06}-{kind}")
-        return self._versions[-1]
+    def _add(self, kind: str, model: ClickModel) -> Path:
+        """Another program may have saved under the next number meanwhile, so rank 0 looks again."""
+        known = [*_versions_in(self._path), *filter(None, [self._newest])]
+        last = torch.tensor([max(map(_number, known), default=0)])
+        number = int(model.communicator.broadcast(last, 0)) + 1
+        self._newest = self._path / f"{number:06}-{kind}"
+        return self._newest

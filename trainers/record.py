@@ -17,6 +17,21 @@ _VERSION = 2
 
 
 @dataclass(frozen=True)
+class Tail:
+    """What is known of a long log's training rows past those that `Record.checksums` cover.
+
+    Attributes:
+        stop: `checksum` covers the rows before this one, which include all that were trained on.
+        checksum: Their sum, which does not depend on the files' form.
+        digest: That of the files' bytes. It is None if a later row is bad, and must be corrected.
+    """
+
+    stop: int
+    checksum: int
+    digest: int | None
+
+
+@dataclass(frozen=True)
 class Record:
     """A run, as of one save.
 
@@ -27,7 +42,10 @@ class Record:
         parent: The `identity` of the run whose model it started from, if any.
         progress: How far it had come.
         serial: Counts the saves into one folder, so that the newest can be told.
-        fingerprint: That of its training files, if they are longer than the checksum covers.
+        fingerprint: What heterps 0.1.0 recorded in place of `tail`.
+        tail: The rest of the training rows, if there are more than `checksums` cover.
+        server_save: The id of the writable server's checkpoint that `heterps erase` made this from.
+        server_save_loaded: That of a server's save over the best epoch, if the run has loaded it.
     """
 
     config: TrainConfig
@@ -37,6 +55,9 @@ class Record:
     progress: Progress
     serial: int = 0
     fingerprint: int | None = None
+    tail: Tail | None = None
+    server_save: str | None = None
+    server_save_loaded: str | None = None
 
     @property
     def identity(self) -> int:
@@ -85,4 +106,7 @@ def read_record(path: Path) -> Record:
         ),
         extra["serial"],
         extra["fingerprint"],
+        Tail(**extra["tail"]) if extra.get("tail") else None,
+        extra.get("server_save"),
+        extra.get("server_save_loaded"),
     )

@@ -13,10 +13,9 @@ from .config import Request
 from .demo import generate_demo
 from .display import Display
 from .feeding.dataset import Dataset, Inputs, read_dataset
-from .feeding.log import Log
 from .feeding.parts import Place
-from .folder import Folder, check_publishable, check_writable, claim
-from .history import write_metrics
+from .folder import Folder, check_publishable, check_writable, claim, claim_run
+from .history import check_metrics, write_metrics
 from .keeper import FolderKeeper, Keeper, MemoryKeeper, ScratchKeeper
 from .lockstep import InputError, fitting_together, opening_together, reading_together
 from .lookout import Lookout, StoppedError
@@ -28,6 +27,7 @@ from .plot import draw
 from .publishing import Publisher
 from .reading.schema import Hints
 from .report import Report, describe_hardware
+from .row_check import RowCheck
 from .scratch import reserve, temporary_folder
 from .tiers import measure_tiers
 
@@ -76,6 +76,7 @@ def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicat
                 most_kept=job.origin.config.shuffle_rows,
                 place=job.place,
                 on_block=on_block,
+                sums_tail=request.out is not None,
             )
         _check_labels(dataset, communicator)
         return _run(dataset, job)
@@ -96,12 +97,17 @@ def _open(request: Request, hints: Hints, communicator: heterps.Communicator) ->
         with reading_together(communicator) as meet:
             if request.out and request.publish:
                 check_publishable(request.publish, request.out)
-            for option, path in (("--out", request.out), ("--publish", request.publish)):
+            for option, path, take in (
+                ("--out", request.out, claim_run),
+                ("--publish", request.publish, claim),
+            ):
                 if path is not None:
                     if communicator.rank == 0:
-                        claims.enter_context(claim(path, option))
+                        claims.enter_context(take(path, option))
                     meet(0)
                     check_writable(path, option)
+            if request.out:
+                check_metrics(request.out)
             origin = Origin(request, hints)
         reservation, scratch = claims.enter_context(ExitStack()), None
         if request.budgets:
@@ -140,27 +146,24 @@ def _check_labels(dataset: Dataset, communicator: heterps.Communicator) -> None:
                     raise log.negatives[-1]
 
 
-def _checksum(log: Log, communicator: heterps.Communicator) -> int:
-    parts = communicator.all_gather(torch.tensor([log.checksum - 2**63])).flatten().tolist()
-    return int(sum(part + 2**63 for part in parts) % 2**64)
-
-
 def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
-    folder, checksums = job.origin.folder, {}
+    folder, rows, match = job.origin.folder, None, None
     if folder is not None:
-        logs = {name: log for name, log in dataset.given.items() if name != "test"}
-        checksums = {name: _checksum(log, job.communicator) for name, log in logs.items()}
+        with job.display.bar("reading"), job.lookout.nothing_to_lose():
+            rows = RowCheck(dataset, job.communicator, job.place, job.lookout)
+            match = job.origin.compare_rows(rows)
+            rows.read_ahead()
     with reading_together(job.communicator):
-        start = job.origin.start(dataset, checksums)
+        start = job.origin.start(dataset, rows.checksums if rows else {}, match)
         publisher = Publisher(job.request.publish) if job.request.publish else None
     for note in start.notes:
         job.display.note(note)
     if job.scratch is not None:
         return ScratchKeeper(job.scratch, job.origin.config, start.source)
-    if folder is None:
+    if folder is None or rows is None:
         return MemoryKeeper(job.origin.config, start.source)
     return FolderKeeper(
-        folder, start.run, start.source, job.request.save_every, job.lookout, publisher
+        folder, start.run, rows, start.source, job.request.save_every, job.lookout, publisher
     )
 
 

@@ -1,17 +1,22 @@
 """What a run with budgets claims before it reads a row: its `--disk`, and a temporary folder."""
 
-import shutil
+import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import heterps
 
 from .budgets import Budgets
 from .lockstep import broadcast_path, opening_together, reading_together
+from .removal import is_only_a_checkpoint, manifest_bytes, remove_checkpoint
+from .temporary import abandoned_files, temporary_file
 
 _PREFIX = "heterps-best-epoch-"
+# Each folder has such a file beside it, which its run keeps locked.
+_LOCK = _PREFIX + "{}.lock"
+_UNLOCKED_FOLDER = re.compile(_PREFIX + "[a-z0-9_]{8}")  # As heterps 0.1.0 named them.
 
 
 @contextmanager
@@ -30,8 +35,8 @@ def reserve(budgets: Budgets, communicator: heterps.Communicator) -> Iterator[No
         )
     try:
         if budgets.disk is not None and communicator.rank == 0:
-            for left in budgets.disk.glob(f"{_PREFIX}*"):  # By a job that was killed.
-                shutil.rmtree(left, ignore_errors=True)
+            _remove_abandoned(budgets.disk)
+            _remove_unlocked(budgets.disk)
         yield
     finally:
         tables.close()
@@ -45,8 +50,7 @@ def temporary_folder(disk: Path | None, communicator: heterps.Communicator) -> I
         own = ""
         with reading_together(communicator):
             if communicator.rank == 0:
-                own = str(_make_folder(disk, option))
-                stack.callback(shutil.rmtree, own, ignore_errors=True)
+                own = str(_make_folder(disk, option, stack))
         path = Path(broadcast_path(communicator, own))
         with reading_together(communicator):
             if not path.is_dir():
@@ -57,12 +61,44 @@ def temporary_folder(disk: Path | None, communicator: heterps.Communicator) -> I
         yield path
 
 
-def _make_folder(disk: Path | None, option: str) -> Path:
+def _make_folder(disk: Path | None, option: str, stack: ExitStack) -> Path:
     parent = Path(disk or tempfile.gettempdir()).absolute()
     try:
-        return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        _remove_abandoned(parent)
+        folder = Path(stack.enter_context(temporary_file(parent, _LOCK)).name).with_suffix("")
+        folder.mkdir(0o700)
+        stack.callback(_remove, folder)
+        return folder
     except OSError as error:
         raise ValueError(
             f"cannot keep the best epoch in {parent} ({error}); give --out or {option} a "
             "folder that can be written"
         ) from error
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Removes the folders of runs that were killed. A lock file stays as long as its folder."""
+    for lock in abandoned_files(parent, _LOCK):
+        _remove(folder := lock.with_suffix(""))
+        if not folder.exists():
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _remove_unlocked(disk: Path) -> None:
+    """Removes the folders that heterps 0.1.0 has left on a disk which no other job can be using."""
+    for folder in disk.glob(f"{_PREFIX}*"):
+        if not folder.with_name(f"{folder.name}.lock").exists():
+            with suppress(OSError):
+                if _UNLOCKED_FOLDER.fullmatch(folder.name) and is_only_a_checkpoint(folder):
+                    _remove(folder)
+                else:
+                    folder.rmdir()  # Only if it is empty.
+
+
+def _remove(folder: Path) -> None:
+    with suppress(OSError, heterps.CheckpointError):
+        if folder.is_dir() and not folder.is_symlink():
+            with heterps.lock_folder(folder):
+                remove_checkpoint(folder, manifest_bytes(folder))
+            folder.rmdir()

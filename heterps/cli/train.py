@@ -118,10 +118,11 @@ def train(
 ) -> None:
     """Train a click model, and report its AUC and log loss.
 
-    Under torchrun or mpirun, the ranks share the rows and the tables. With --out, SIGTERM and
-    Ctrl-C save before leaving.
+    Under torchrun or mpirun, the ranks share the rows and the tables. With --out, SIGTERM,
+    SIGHUP and Ctrl-C save before leaving.
     """
     # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers.display import ErrorStream
     from heterps_trainers.feeding.dataset import Inputs
     from heterps_trainers.learner import DivergedError
     from heterps_trainers.lockstep import InputError
@@ -155,8 +156,10 @@ def train(
             text, status = f"heterps: {error}", 1
         except StoppedError as stop:
             text, status = f"heterps: {stop}", 128 + stop.signal
-        if communicator.rank == 0:
-            typer.echo(text, err=status != 0)
+        if communicator.rank == 0 and status:
+            ErrorStream().write(f"{text}\n")
+        elif communicator.rank == 0:
+            typer.echo(text)
         # A launcher ends all ranks once one fails, which must not be before rank 0 has printed.
         communicator.barrier()
     if status:

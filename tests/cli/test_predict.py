@@ -14,7 +14,7 @@ from train_runs import OPTIONS, report, run
 from typer.testing import CliRunner
 
 from heterps.cli import app
-from heterps_trainers import loop
+from heterps_trainers import loop, predictions
 from heterps_trainers.config import MODEL_NAMES
 from heterps_trainers.lockstep import InputError
 
@@ -130,6 +130,30 @@ def test_sigterm_leaves_no_draft(model, log, tmp_path, monkeypatch):
     line = ["predict", str(model), str(log), "--out", str(tmp_path / "new" / "out.csv")]
     assert CliRunner().invoke(app, line).exit_code == 143
     assert not list((tmp_path / "new").iterdir())
+
+
+def test_a_killed_runs_draft_is_removed_and_a_running_ones_is_not(model, log, tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    (mine := folder / ".heterps-draft-mine.tmp").touch()
+    code = f"""
+import os, heterps.cli, heterps_trainers.predict as predict
+predict.probabilities = lambda _: os.kill(os.getpid(), 9)
+heterps.cli.app(["predict", "{model}", "{log}", "--device=cpu", "--out", "{folder}/a.csv"])
+"""
+    with predictions.to_file(folder / "running.csv", force=False):
+        assert jobs.python("-c", code).returncode == -signal.SIGKILL
+        assert len(list(folder.iterdir())) == 3
+        invoke(model, log, "--out", folder / "b.csv")
+    assert set(folder.iterdir()) == {mine, folder / "b.csv", folder / "running.csv"}
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(tmp_path):
+    with (
+        pytest.raises(ValueError, match="holds no predictions"),
+        predictions.to_file(out := tmp_path / "out.csv", force=False),
+    ):
+        out.write_text("mine")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_a_blank_line_is_reported_and_a_second_header_refused(model, tmp_path):

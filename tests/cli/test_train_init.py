@@ -149,7 +149,7 @@ def test_a_long_log_that_differs_only_late_is_not_taken_for_the_last(
     assert "is finished" in run(*again, "--init", out).stderr
     assert "--shuffle-rows 50" in refusal(*again, "--init", out, "--shuffle-rows=5000")
     log.write_text(log.read_text().rstrip() + "7\n")
-    assert "other changes go unchecked" in run(*again).stderr
+    assert "had other training rows" in refusal(*again)
     assert "Going on from the model" in run(*again, "--init", out).stderr
 
 

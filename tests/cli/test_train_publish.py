@@ -27,6 +27,7 @@ from heterps_trainers import key_of
 from heterps_trainers.config import Request
 from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.folder import claim
+from heterps_trainers.learner import Learner
 from heterps_trainers.run import run_files
 
 
@@ -186,6 +187,29 @@ def test_erasing_removes_the_remains_of_a_save_and_tells_of_a_copy_in_use():
     assert not remains.exists()
 
 
+def test_erasing_leaves_a_version_to_its_reader_and_says_so():
+    train(0, "--publish", "published")
+    with open_checkpoint(versions()[0]) as reading:
+        with pytest.raises(ValueError, match="000001-full still holds an older copy"):
+            erase("model", "user=7", "--publish", "published")
+        reading.manifest.check_sizes(reading.folder)
+    erase("model", "user=7", "--publish", "published")
+    assert sorted(Path("published").iterdir()) == versions()
+    assert kinds() == ["full", "delta"]
+
+
+def test_a_version_that_another_program_adds_meanwhile_is_not_replaced(monkeypatch):
+    def step(*call, step=Learner.step):
+        if not versions():
+            heterps.save("published/000001-full", heterps.Embedding(2, name="t"), extra="mine")
+        step(*call)
+
+    monkeypatch.setattr(Learner, "step", step)
+    train(0, "--publish", "published")
+    assert heterps.read_extra("published/000001-full") == "mine"
+    assert kinds() == ["full", "full", "delta"]
+
+
 def test_erasing_leaves_the_users_files_alone():
     train(0)
     notes = [Path("model/parts-list.txt"), Path("model/latest/parts-mine/notes")]
@@ -201,16 +225,22 @@ def _notes(path):
     (path / "notes.txt").touch()
 
 
+def _notes_among_the_parts(path):
+    path.mkdir()
+    _notes(path / f"parts-{'0' * 32}")
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (_notes, "move it out"),
+        (_notes_among_the_parts, "move it out"),
         (Path.touch, "move it out"),
         (lambda path: path.symlink_to("000001-full"), "move it out"),
         (lambda path: shutil.copytree("model", path), "move it out"),
         (lambda path: heterps.save(path, heterps.Embedding(2, name="t")), "did not write"),
     ],
-    ids=["notes", "a file", "a link", "a run", "another checkpoint"],
+    ids=["notes", "notes among the parts", "a file", "a link", "a run", "another checkpoint"],
 )
 def test_erasing_deletes_nothing_that_only_has_a_versions_name(make, message):
     train(0, "--publish", "published")

@@ -10,6 +10,7 @@ from train_runs import (
     OPTIONS,
     assert_same_run,
     copies_after_each_save,
+    files_in,
     load,
     progress_in,
     refusal,
@@ -41,10 +42,6 @@ def saved_steps(monkeypatch) -> list[int]:
 
     monkeypatch.setattr(heterps, "save", counted)
     return steps
-
-
-def files_in(folder: Path) -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_folder_is_a_checkpoint_of_the_reported_model(log: Path, out: Path) -> None:

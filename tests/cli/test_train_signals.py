@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -31,7 +32,7 @@ from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.lockstep import InputError
 from heterps_trainers.lookout import Lookout, StoppedError
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ENDLESS = ["--epochs=100000", "--patience=100000"]
 SCORES = ("valid_auc", "valid_logloss", "test_auc", "test_logloss")
 
@@ -41,6 +42,14 @@ on_three_ranks = jobs.with_jobs(layouts=["1x3"], routes=["direct"], launchers=["
 @pytest.fixture
 def out(tmp_path: Path) -> Path:
     return tmp_path / "out"
+
+
+@pytest.fixture
+def hangup_handler() -> Iterator[None]:
+    """The tests may run under nohup. Without a handler, a missed SIGHUP would end them all."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
 
 
 @contextlib.contextmanager
@@ -69,6 +78,7 @@ def finish(log: Path, out: Path) -> tuple[dict, dict]:
     return report(*arguments, "--out", out), report(*arguments, "--out", out.with_name("whole"))
 
 
+@pytest.mark.usefixtures("hangup_handler")
 @pytest.mark.parametrize("number", SIGNALS)
 def test_a_signal_saves_after_its_step(
     log: Path, out: Path, monkeypatch, device: str, number: signal.Signals
@@ -86,6 +96,42 @@ def test_a_signal_saves_after_its_step(
     assert list(map(signal.getsignal, SIGNALS)) == handlers
     assert report(*arguments, "--out", out, "--resume") == expected
     assert_same_run(out, out.with_name("whole"))
+
+
+@pytest.mark.usefixtures("hangup_handler")
+def test_an_ignored_sighup_stays_ignored(log: Path, monkeypatch) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal_in_step(monkeypatch, 2, signal.SIGHUP)
+    assert report(log, *OPTIONS, "--epochs", 1)["epochs"] == 1
+
+
+def test_a_run_saves_when_its_terminal_hangs_up(log: Path, out: Path) -> None:
+    """It hangs up in step 3, and the signal comes in step 7, as when a shell passes it on late."""
+    code = """
+import os, signal, heterps.cli
+from heterps_trainers.learner import Learner
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+def step(learner, batch, step=Learner.step):
+    if learner.progress.steps == 2:
+        os.close(int(os.environ["TERMINAL"]))
+    if learner.progress.steps == 6:
+        signal.raise_signal(signal.SIGHUP)
+    step(learner, batch)
+Learner.step = step
+heterps.cli.main()
+"""
+    terminal, device = pty.openpty()
+    process = subprocess.Popen(
+        [*python_command(code), "train", log, *OPTIONS, *ENDLESS, "--device=cpu", "--out", out],
+        env=os.environ | {"TERMINAL": str(terminal), "TERM": "xterm", "PYTHONUNBUFFERED": ""},
+        stdout=device,
+        stderr=device,
+        pass_fds=[terminal],
+    )
+    os.close(terminal)
+    os.close(device)
+    assert process.wait() == 128 + signal.SIGHUP
+    assert progress_in(out).steps == 7
 
 
 def test_without_out_a_signal_only_stops(log: Path, monkeypatch) -> None:
@@ -202,6 +248,7 @@ def assert_close(found: dict, expected: dict) -> None:
 def train_on_ranks(job, log: Path, out: Path, signal_in=None, test=None, **settings):
     """Returns the report, or the signal that stopped the run. Only the last rank gets that."""
     if signal_in and job.rank == job.size - 1:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
         signal_in_step(job.patch, *signal_in)
     request = Request(TrainConfig(**SETTINGS, **settings), out=out, save_every=4, resume=True)
     try:
@@ -216,7 +263,7 @@ def train_on_ranks(job, log: Path, out: Path, signal_in=None, test=None, **setti
 @on_three_ranks
 def test_one_ranks_signal_stops_all_and_they_resume_to_the_bit(job, log: Path, out: Path) -> None:
     expected = job.run(train_on_ranks, log=log, out=out.with_name("whole"))
-    for step, number in zip((2, 11), SIGNALS, strict=True):
+    for step, number in zip((2, 6, 11), SIGNALS, strict=True):
         assert job.run(train_on_ranks, log=log, out=out, signal_in=(step, number)) == [number] * 3
         assert progress_in(out).steps >= step
     assert job.run(train_on_ranks, log=log, out=out) == expected

@@ -25,6 +25,7 @@ from heterps_trainers.budgets import Budgets
 from heterps_trainers.config import Request, TrainConfig
 from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.lockstep import InputError
+from heterps_trainers.scratch import temporary_folder
 
 # Of some 470 rows of 520 bytes, a batch has up to 85. The second epoch is worse than the first.
 SETTINGS = {"batch_size": 60, "lr": 0.2, "dense_lr": 0.01, "dim": 64, "epochs": 3, "patience": 1}
@@ -120,6 +121,42 @@ def test_without_a_disk_the_best_epoch_is_in_the_systems_folder(
     assert report(log, *OPTIONS, "--device-memory=70KB", "--host-memory=1MB") | UNTIMED == expected
     assert {path.parent for path in saved} == {disk}
     assert not left_in(disk)
+
+
+def test_a_killed_runs_best_epoch_is_removed_and_a_running_ones_is_not(
+    log: Path, disk: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    disk.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(disk))
+    line = [str(log), *OPTIONS, "--host-memory=1MB", "--device=cpu"]
+    code = f"""
+import os, tempfile, heterps.cli
+tempfile.tempdir = "{disk}"
+heterps.save = lambda *call, save=heterps.save: (save(*call), os.kill(os.getpid(), 9))
+heterps.cli.app(["train", *{line}])
+"""
+    assert jobs.python("-c", code).returncode == -signal.SIGKILL
+    (killed,) = disk.glob("*/manifest.json")
+    run(*line)
+    assert not killed.exists()
+    with temporary_folder(None, heterps.Communicator(device="cpu")) as running:
+        run(*line, "--disk", disk)
+        assert running.exists()
+    assert not left_in(disk)
+
+
+def test_only_a_runs_own_folders_are_removed_from_the_disk(
+    log: Path, disk: Path, tight: list
+) -> None:
+    first_release, *users = (
+        disk / f"heterps-best-epoch-{name}" for name in ("x7_k2m0a", "3", "my_notes")
+    )
+    for folder in (first_release, *users):
+        heterps.save(folder, heterps.Embedding(2, name="a", device="cpu"))
+    (users[1] / "notes").touch()
+    expected = {path for folder in users for path in (folder, *folder.rglob("*"))}
+    run(log, *OPTIONS, "--epochs=1", *tight)
+    assert set(left_in(disk)) == expected
 
 
 def test_the_text_report_shows_the_tiers(log: Path) -> None:

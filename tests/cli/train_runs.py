@@ -67,6 +67,10 @@ def copies_after_each_save(out, *arguments):
         return report(*arguments, "--out", out), copies
 
 
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def progress_in(folder):
     return Folder(folder).newest.progress
 

@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading.blocks import Series
-from ..reading.files import find_paths, fingerprint, open_files
+from ..reading.files import File, find_paths, open_files
 from ..reading.formats import Options
 from ..reading.infer import infer_schema
 from ..reading.schema import Hints, Schema
+from .checksum import RunningChecksum
 from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
 from .log import Log, survey
 from .parts import ALONE, Place, Source
 
-# The training rows that are read in full before the first step, and that the checksum covers.
+# The training rows that are read in full before the first step, and that `Log.checksum` covers.
 CHECKED_ROWS = 2**18
 
 
@@ -38,7 +39,8 @@ class Dataset:
 
     Attributes:
         holdout: The rows of `train` that are `valid`, and are not trained on.
-        fingerprint: That of the training files' bytes, if the checksum does not cover all rows.
+        tail: The checksum of the training rows past `CHECKED_ROWS`, if asked for and there are any.
+        files: The training files.
         format: That of the first training file.
         unused: The columns of the training files that the schema leaves out.
         notes: What the user should know of how the files were read.
@@ -49,7 +51,8 @@ class Dataset:
     valid: Log | None = None
     test: Log | None = None
     holdout: Holdout | None = None
-    fingerprint: int | None = None
+    tail: RunningChecksum | None = None
+    files: Sequence[File] = ()
     format: str = "generated"
     unused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -81,6 +84,7 @@ def read_dataset(
     most_kept: int,
     place: Place = ALONE,
     on_block: Callable[[int], None] = lambda checksum: None,
+    sums_tail: bool = False,
 ) -> Dataset:
     """Surveys the files. Without a `schema`, one is inferred from the first training rows.
 
@@ -103,7 +107,10 @@ def read_dataset(
         survey(Source(its, schema, place), most_kept, on_block=on_block) if its.files else None
         for its in all_series[1:]
     )
-    holdout = None
+    tail = holdout = None
+    if sums_tail and train.total > CHECKED_ROWS:
+        tail = RunningChecksum(train, CHECKED_ROWS)
+        train = replace(train, parts=tail.passing)
     if valid is None and train.total >= MIN_ROWS_TO_HOLD_OUT:
         holdout = Holdout(train, seed)
         valid = Log(holdout.parts, len(holdout.rows))
@@ -121,7 +128,8 @@ def read_dataset(
         valid,
         test,
         holdout,
-        fingerprint=fingerprint(files) if train.total > CHECKED_ROWS else None,
+        tail,
+        files,
         format=series.first()[1].format.value,
         unused=tuple(sorted((train.columns | named) - {schema.label, *schema.inputs})),
         notes=tuple(dict.fromkeys(notes)),

@@ -6,18 +6,20 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import xxhash
 
+from ..threads import in_order
 from .errors import DataError
 
 # Where a shell puts the pipe of <(command). A launcher does not pass it on to the ranks.
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
 _PIECES, _PIECE_BYTES = 32, 1 << 14
+_HASHED_BYTES, _READ_BYTES = 1 << 24, 1 << 20
 _COMPRESSIONS = {
     rb"\x1f\x8b": "gzip",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",  # pzstd starts with a frame to skip.
@@ -94,8 +96,34 @@ def open_files(paths: Sequence[Path], stack: ExitStack) -> list[File]:
     return [File(path, _copy(path, stack) if _is_stream(path) else None) for path in paths]
 
 
+def hash_pieces(files: Sequence[File], rank: int, ranks: int, threads: int) -> Generator[int]:
+    """Yields a rank's share of hashes whose sum, over any number of ranks, covers every byte.
+
+    All ranks yield equally many.
+    """
+    pieces = [
+        (number, offset)
+        for number, file in enumerate(files)
+        for offset in range(0, file.location.stat().st_size, _HASHED_BYTES)
+    ]
+
+    def work(first: int) -> int:
+        if first + rank >= len(pieces):
+            return 0
+        number, offset = pieces[first + rank]
+        state = xxhash.xxh3_64(number.to_bytes(8) + offset.to_bytes(8))
+        with files[number].location.open("rb") as stream:
+            stream.seek(offset)
+            for _ in range(_HASHED_BYTES // _READ_BYTES):
+                state.update(stream.read(_READ_BYTES))
+        return state.intdigest()
+
+    firsts = (first for first in range(0, len(pieces), ranks))
+    return in_order(work, firsts, threads=threads, ahead=threads + 1)
+
+
 def fingerprint(files: Sequence[File]) -> int:
-    """Returns a hash of the files' sizes and of some pieces of each, which is quick to make."""
+    """Returns what heterps 0.1.0 recorded: a hash of the files' sizes and some pieces of each."""
     state = xxhash.xxh32()
     for file in files:
         with file.location.open("rb") as stream:
