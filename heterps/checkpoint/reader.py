@@ -16,6 +16,7 @@ from heterps.checkpoint.files import Buffer, File, disk_errors, map_file, read_f
 from heterps.checkpoint.folder import PathLike, as_path, locked
 from heterps.checkpoint.manifest import Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
+from heterps.errors import CheckpointError
 
 Columns = dict[str, Tensor]
 
@@ -24,6 +25,8 @@ class Checkpoint:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest
         self.folder = path / manifest.folder
+        self.write_log = self.folder / "writes.log"
+        """It exists only if a server has taken writes since this was saved."""
 
     def _columns(self, part: Part, data: memoryview) -> Columns:
         try:
@@ -77,15 +80,26 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
-    """While it is open, a save to the same folder leaves its parts alone."""
+def open_checkpoint(path: PathLike, despite_log: bool = False) -> Iterator[Checkpoint]:
+    """While it is open, a save to the same folder leaves its parts alone.
+
+    It refuses a checkpoint that lacks writes which a server has answered, unless `despite_log`.
+    """
     folder = as_path(path)
     while True:
         checkpoint = Checkpoint(folder, read_manifest(folder))
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # Reading the parts will say what is wrong.
                 stack.enter_context(locked(checkpoint.folder, shared=True))
+            is_behind = not despite_log and checkpoint.write_log.exists()
             if read_manifest(folder).id == checkpoint.manifest.id:
+                if is_behind:
+                    raise CheckpointError(
+                        f"{folder} lacks the writes in the write-ahead log {checkpoint.write_log}. "
+                        "If its server is running, pause the writers and call Client.save(), or "
+                        f"stop it. If not, run `heterps serve {folder} --writable`, which replays "
+                        "them, and stop that once it is serving"
+                    )
                 yield checkpoint
                 return
 

@@ -66,6 +66,9 @@ def serve(
         float | None,
         Option(min=0.001, metavar="SECONDS", help="Also save this often, if written to."),
     ] = None,
+    wal: Annotated[
+        bool, Option(help="Sync each write to a write-ahead log before it is answered.")
+    ] = True,
     token_file: Annotated[
         Path | None, Option(metavar="FILE", help="The bearer token; else $HETERPS_TOKEN, if set.")
     ] = None,
@@ -93,8 +96,8 @@ def serve(
 ) -> None:
     """Serve a checkpoint's tables by the Open Inference Protocol, as Triton and KServe do.
 
-    Under torchrun or mpirun the ranks share the tables, and rank 0 takes the requests. SIGTERM and
-    Ctrl-C finish the requests in progress, and with --writable save.
+    Under torchrun or mpirun the ranks share the tables, and rank 0 takes the requests. SIGTERM,
+    SIGHUP and Ctrl-C finish the requests in progress, and with --writable save.
     """
     limits = Limits(
         _size("--max-body", max_body),
@@ -114,6 +117,7 @@ def serve(
         writable=writable,
         out=out and out.absolute(),
         save_seconds=save_seconds,
+        wal=wal,
         token_file=token_file,
         tls_cert=tls_cert,
         tls_key=tls_key,

@@ -73,6 +73,22 @@ class Catalog:
     def pooled_width(self, table: str) -> int:
         return self.widths[table] + CVM_COLUMNS * (self.tables[table].pooling == "cvm")
 
+    def require_tables_of(self, served: "Catalog") -> None:
+        """Raises unless each request that fits `served` gets a reply of the same shape here."""
+        for name, width in served.widths.items():
+            if name not in self.widths:
+                problem = f"it has no table {name!r}"
+            elif self.widths[name] != width:
+                problem = f"its table {name!r} has vectors of {self.widths[name]}, not {width}"
+            elif self.pooled_width(name) != served.pooled_width(name):
+                problem = f"its table {name!r} pools to another length"
+            else:
+                continue
+            raise CheckpointError(
+                f"{problem}, so the clients of the served model would fail; to serve it, restart "
+                "the server with it as CKPT"
+            )
+
     def signature(self, model: str) -> dict[str, Any]:
         """The protocol has no way to say that an input is optional, or may have any shape."""
         if model == self.joint_model:

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -51,14 +53,26 @@ class _Batch(NamedTuple):
 class Engine:
     """Jobs are done in their order. A batch is the lookups that have come, and waits for none."""
 
-    def __init__(self, tables: Tables, metrics: Metrics, tick: Callable[[], None]) -> None:
-        """`tick` is called a few times a second, with the turn."""
-        self._tables, self._metrics, self._tick = tables, metrics, tick
+    def __init__(
+        self,
+        tables: Tables,
+        metrics: Metrics,
+        tick: Callable[[], None],
+        synced: Callable[[], Future[None] | None],
+    ) -> None:
+        """`tick` is called a few times a second, with the turn.
+
+        No job is answered before what `synced` gives after it is done, so no reply tells of a write
+        that a crash could undo. The next jobs do not wait for that.
+        """
+        self._tables, self._metrics, self._tick, self._synced = tables, metrics, tick, synced
         self._loop, self._turn = asyncio.get_running_loop(), tables.crew.turn
         self._arrived: list[_Job] = []
         self._waiting: deque[_Job] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._with_thread, self._is_closed = 0, False
+        self._with_thread = 0
+        """Jobs that wait for the thread or for a sync. With none, all writes have been synced."""
+        self._is_closed = False
         self._errands = backend_for(tables.crew.communicator.device).errands()
         self._rounds: deque[_Batch] = deque()
         """Those that the errands have. The loop holds the turn for them."""
@@ -166,7 +180,21 @@ class Engine:
             while waiting and isinstance(work := waiting[0][0], Lookup) and work.bytes <= room:
                 room -= work.bytes
                 jobs.append(waiting.popleft())
-            batch = self._do(jobs)
+            batch, synced = self._do(jobs), self._synced()
+        if synced is None:
+            self._loop.call_soon_threadsafe(self._take_back, batch)
+        else:
+            synced.add_done_callback(functools.partial(self._after_sync, batch))
+
+    def _after_sync(self, batch: _Batch, synced: Future[None]) -> None:
+        """If the log has failed, lookups go on. 504 tells a client that a write's fate is open."""
+        is_write = not isinstance(batch.jobs[0][0], Lookup) and isinstance(batch.outcomes[0], str)
+        if is_write and (error := synced.exception()):
+            problem = (
+                f"the write is not on the disk, and lasts only if the server can save ({error}); "
+                "send it again with the same writer and sequence"
+            )
+            batch = batch._replace(outcomes=[ServerError(504, problem)])
         self._loop.call_soon_threadsafe(self._take_back, batch)
 
     # On either, with the turn.

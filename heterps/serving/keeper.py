@@ -1,53 +1,85 @@
-"""A writable server's changes, and the folder that they are saved in."""
+"""A writable server's changes, and the folder that keeps them: a checkpoint and its log."""
 
+import contextlib
 import logging
-import os
+import math
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import numpy as np
+import torch
 
 from heterps.checkpoint.files import disk_errors, map_file
-from heterps.checkpoint.folder import lock
+from heterps.checkpoint.folder import drafting, lock_folder, other_parts
 from heterps.checkpoint.manifest import NAME, read_manifest
-from heterps.checkpoint.reader import open_checkpoint
-from heterps.errors import CheckpointError, StateError
+from heterps.checkpoint.reader import Checkpoint, open_checkpoint
+from heterps.checkpoint.tools.erase_keys import erase_keys
+from heterps.errors import CheckpointError, ServerError, StateError
 from heterps.serving.metrics import Metrics
+from heterps.serving.protocol import Array
 from heterps.serving.receipts import Receipts, read_receipts
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
-from heterps.serving.tables import Tables
+from heterps.serving.tables import StoppingError, Tables
+from heterps.serving.write_log import Platform, WriteLog
 
 _log = logging.getLogger(__name__)
 
-# The trainer locks the same file, since either would save over what the other has saved.
-_LOCK = "writer.lock"
+# A save is due once the log is larger than both this and the checkpoint,
+_LOG_BYTES = 2**30
+
+# or once its writes have taken, as their replay would, both this long and so many times as long as
+# a save. So a model of any size spends only a small share of its time on saves.
+_REPLAY_SECONDS, _TIMES_A_SAVE = 30.0, 10
+
+# The pause after a failed save is at least this, and at least so many times the attempt's length.
+_RETRY_SECONDS, _TIMES_AN_ATTEMPT = 1.0, 4
+
+_ROLL_CALL_SECONDS, _TIDY_SECONDS = 0.25, 1.0
 
 
 class Keeper:
-    """It lives on rank 0, and its callers hold the crew's turn."""
+    """It lives on rank 0, and its callers hold the crew's turn.
+
+    A write is applied, then logged, and answered once `synced()` is done. So the log has only
+    writes that succeeded. Whenever the tables hold more than the log can replay, nothing more is
+    applied until a save has succeeded.
+    """
 
     def __init__(self, settings: Settings, tables: Tables, metrics: Metrics) -> None:
-        self._tables, self._metrics, self._paths = tables, metrics, settings.checkpoints
-        self._folder = settings.out or settings.checkpoints[0]
+        self._settings, self._tables, self._metrics = settings, tables, metrics
+        self._paths, self._folder = settings.checkpoints, settings.folder
         self._receipts, self._others = Receipts(), dict[str, memoryview]()
-        self.saved_at = time.monotonic()
-        with disk_errors("--writable"):
-            self._begin()
+        job = tables.crew.communicator
+        self._platform = Platform(job.world_size, job.device.type)
+        self._write_log: WriteLog | None = None
+        self._unlogged: str | None = f"{self._folder} has no checkpoint yet"
+        """Why the log cannot go on from the tables as they are."""
+        self._erased: dict[str, list[Array]] | None = None
+        """Since the last save, if the folder has a trainer's `latest`."""
+        self._saved_at, self._retry_at, self._save_problem = time.monotonic(), 0.0, ""
+        self._replay_seconds = self._save_seconds = self._tidy_at = 0.0
+        with contextlib.ExitStack() as stack, disk_errors("--writable"):
+            read_manifest(self._paths[-1])  # A mistake makes no folder.
+            stack.enter_context(lock_folder(self._folder))
+            self._choose_checkpoint()
+            self._locks = stack.pop_all()
 
-    def _begin(self) -> None:
-        given = read_manifest(self._paths[-1])
-        self._folder.mkdir(parents=True, exist_ok=True)
-        try:  # It stays open until the exit.
-            if not lock(os.open(self._folder / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)):
-                _log.warning("%s cannot be locked, so let nothing else save there", self._folder)
-        except BlockingIOError:
-            raise StateError(
-                f"another server saves to {self._folder}, or a training run does; stop it, or "
-                "give another --out"
-            ) from None
-        self._origin = given.id
+    def close(self) -> None:
+        with self._locks:
+            if self._write_log is not None:
+                self._write_log.close()
+
+    # The start.
+
+    def _choose_checkpoint(self) -> None:
+        self._origin = given = read_manifest(self._paths[-1]).id
         if (self._folder / NAME).exists():  # The same command must go on where it stopped.
-            with open_checkpoint(self._folder) as standing:
+            with open_checkpoint(self._folder, despite_log=True) as standing:
                 self._origin = read_receipts(standing)[0]
-            if given.id not in (standing.manifest.id, self._origin):
+            if given not in (standing.manifest.id, self._origin):
                 raise CheckpointError(
                     f"--out {self._folder} holds a checkpoint that no server made from what "
                     f"{self._paths[-1]} holds now; give another folder, or serve that one"
@@ -56,35 +88,190 @@ class Keeper:
 
     def load(self) -> None:
         """The dense state is mapped, and so outlasts its files for each save to pass on."""
-        with disk_errors("--writable"), open_checkpoint(self._paths[-1]) as checkpoint:
+        began, is_own = time.monotonic(), self._paths == [self._folder]
+        with disk_errors("--writable"), open_checkpoint(self._paths[-1], is_own) as checkpoint:
             self._receipts, files = read_receipts(checkpoint)[1], checkpoint.manifest.values()
             files.pop("receipts", None)
             self._others = {name: map_file(checkpoint.folder, its) for name, its in files.items()}
+            if (self._folder / "latest").is_dir() and _is_trainers(checkpoint):
+                self._locks.enter_context(lock_folder(self._folder / "latest"))
+                self._erased = defaultdict(list)
         self._tables.replace(list(map(str, self._paths)))
         if self._tables.manifest.id != checkpoint.manifest.id:
             raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
+        self._save_seconds = time.monotonic() - began  # An estimate, until there has been one.
+        if is_own:
+            self._replay(self._begin_log())
+        self._saved_at = time.monotonic()
+        self.save_if_due()
+        self._tables.is_loaded = True
+
+    def _begin_log(self) -> WriteLog:
+        self._write_log = WriteLog(Checkpoint(self._folder, self._tables.manifest), self._platform)
+        self._unlogged, self._replay_seconds = None, 0.0
+        return self._write_log
+
+    def _replay(self, log: WriteLog) -> None:
+        """It changes no record, so after any failure the next start can do the same."""
+        tables = self._tables
+        with disk_errors("--writable"):
+            for write in log.recover():
+                if tables.stopping.is_set():
+                    raise StoppingError("the server is stopping")
+                try:
+                    self._apply(write)
+                except Exception as error:
+                    raise StateError(
+                        f"a write in {log.path} cannot be replayed ({error}); start again with "
+                        "the memory and the budgets that the server had. The log is as it was"
+                    ) from error
+        if not tables.writes:
+            log.platform = self._platform
+            return
+        tables.count_rows()
+        _log.info("replayed %d writes from %s", tables.writes, log.path)
+        if log.platform != self._platform:  # The same version must not name other bits.
+            self._unlogged = "its log was written by {} ranks on {}".format(*log.platform)
+
+    # Writes.
+
+    def _problem(self) -> str | None:
+        """Why a write cannot be logged."""
+        if not self._settings.wal:
+            return None
+        return self._unlogged or (self._write_log.failure if self._write_log else None)
+
+    def synced(self) -> "Future[None] | None":
+        """Done once the writes so far are on the disk. It fails if the log does."""
+        return self._write_log.synced if self._write_log else None
+
+    def _apply(self, write: Write) -> Array | None:
+        began = time.monotonic()
+        values = self._tables.write(write.operation, write.table, tensors=write.tensors)
+        self._receipts.add(write)
+        if write.operation == "erase" and self._erased is not None:
+            self._erased[write.table].append(write.tensors["KEYS"].copy())
+        self._replay_seconds += time.monotonic() - began
+        return values
 
     def write(self, write: Write) -> None:
+        if self._problem():
+            self._try_to_save()
         if self._receipts.is_repeat(write):
             self._metrics.repeated_writes += 1
             return
-        values = self._tables.write(write.operation, write.table, tensors=write.tensors)
-        self._receipts.add(write)
+        if problem := self._problem():
+            raise ServerError(
+                503,
+                f"the write was not applied, since the server must save first ({problem}) and "
+                f"could not: {self._save_problem}",
+            )
+        before = self._tables.writes
+        try:
+            values = self._apply(write)
+        except Exception:
+            if self._tables.writes != before:
+                self._unlogged = "a write has failed half way"
+            raise
+        if self._settings.wal and self._write_log is not None:
+            self._write_log.append(write)
         if values is not None:
             write.outputs["VALUES"] = values.reshape(write.shape)
+
+    def describe_unsaved(self) -> str:
+        text, log = f"{self._tables.writes:,} writes were not saved", self._write_log
+        if self._settings.wal and log is not None and log.path.exists():
+            return f"{text}, and a restart replays those that were answered from {log.path}"
+        return text
+
+    # Saves.
+
+    def _is_log_long(self) -> bool:
+        if not self._settings.wal or self._write_log is None:
+            return False
+        if self._replay_seconds > max(_REPLAY_SECONDS, _TIMES_A_SAVE * self._save_seconds):
+            return True
+        size, files = self._write_log.bytes, self._tables.manifest.files()
+        return size > _LOG_BYTES and size > sum(file.bytes for file in files)
+
+    def save_if_due(self) -> None:
+        every = self._settings.save_seconds
+        is_time = every and time.monotonic() > self._saved_at + every
+        if self._tables.writes and (is_time or self._problem() or self._is_log_long()):
+            self._try_to_save()
+
+    def _try_to_save(self) -> None:
+        if (began := time.monotonic()) < self._retry_at:
+            return
+        if problem := self._problem():
+            _log.info("saving, because %s", problem)
+        try:
+            self.save()
+        except Exception as error:
+            if self._tables.crew.failure is not None:
+                raise
+            _log.error("the save has failed, and will be tried again: %s", error)
+            self._save_problem, now = str(error), time.monotonic()
+            self._retry_at = now + max(_RETRY_SECONDS, _TIMES_AN_ATTEMPT * (now - began))
 
     def save(self, always: bool = True) -> None:
         """Unless `always`, only if there have been writes."""
         if not always and not self._tables.writes:
             return
+        began, old_log = time.monotonic(), self._write_log
         values = {name: iter([data]) for name, data in self._others.items()}
         values["receipts"] = self._receipts.packed(self._origin).pieces()
         try:
+            self._keeping_ranks(self._prepare_save)
             self._tables.save(str(self._folder), values=values)
         except Exception:
             self._metrics.failed_saves += 1
             raise
         finally:
-            self.saved_at = time.monotonic()
+            self._saved_at = time.monotonic()
+        self._begin_log()
+        if old_log is not None:
+            old_log.close()
+        self._save_seconds, self._retry_at, self._tidy_at = self._saved_at - began, 0.0, 0.0
         self._metrics.saves += 1
         _log.info("saved version %s in %s", self._tables.version, self._folder)
+
+    def tidy(self) -> None:
+        """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
+        if self._write_log is None or time.monotonic() < self._tidy_at:
+            return
+        self._tidy_at = time.monotonic() + _TIDY_SECONDS
+        with contextlib.suppress(OSError, CheckpointError):
+            if other_parts(self._folder, self._tables.manifest):
+                self._keeping_ranks(self._remove_other_parts)
+            else:
+                self._tidy_at = math.inf
+
+    def _remove_other_parts(self) -> None:
+        with drafting(self._folder):  # A draft begins with that.
+            pass
+
+    def _prepare_save(self) -> None:
+        """The save removes the log. That is the only record of what `latest` must still lose."""
+        if synced := self.synced():
+            wait([synced])
+        if self._erased:
+            keys = {
+                name: torch.from_numpy(np.concatenate(its)) for name, its in self._erased.items()
+            }
+            with disk_errors("a save"):
+                erase_keys(self._folder / "latest", keys)
+            self._erased.clear()
+
+    def _keeping_ranks(self, work: Callable[[], None]) -> None:
+        """Does long work of rank 0's own, without letting the other ranks pass their deadline."""
+        with ThreadPoolExecutor(1, "heterps-save") as thread:
+            done = thread.submit(work)
+            while wait([done], _ROLL_CALL_SECONDS).not_done:
+                if not self._tables.crew.is_alone:
+                    self._tables.call_roll()
+            done.result()
+
+
+def _is_trainers(checkpoint: Checkpoint) -> bool:
+    return isinstance(extra := checkpoint.extra(), dict) and "trainer" in extra

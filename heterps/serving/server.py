@@ -18,16 +18,21 @@ from heterps.serving.watcher import Watcher
 
 _log = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _POLL_SECONDS = 0.02
 _SAVE_AGAIN_SECONDS = 5.0
+
+
+def _stop_signals() -> list[signal.Signals]:
+    """Under nohup, SIGHUP stays ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *([] if is_ignored else [signal.SIGHUP])]
 
 
 def serve(settings: Settings, communicator: Communicator, say: Callable[[str], None]) -> None:
     """All ranks call it, and it returns after a signal to any. Rank 0 alone raises its errors."""
     tables = Tables(settings, communicator)
     if not tables.crew.leads:
-        for number in _SIGNALS:
+        for number in _stop_signals():
             signal.signal(number, lambda *_: tables.stopping.set())
         return tables.crew.follow()
     try:
@@ -50,10 +55,12 @@ class _Server:
 
     async def run(self) -> None:
         settings, tables = self._settings, self._tables
-        for number in _SIGNALS:
+        for number in _stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         async with contextlib.AsyncExitStack() as stack:
             service = Service(settings, self._access.token, tables)
+            if (keeper := service.keeper) is not None:
+                stack.callback(keeper.close)
             stack.callback(service.engine.close)
             await self._listen(stack, service)
             loader = threading.Thread(target=self._load, args=(service,), name="heterps-loader")
@@ -66,10 +73,10 @@ class _Server:
                 await asyncio.sleep(_POLL_SECONDS)
             _log.info("stopping, with %d requests in progress", service.pending)
             await service.drain()
-            if service.keeper is not None and tables.is_loaded and not tables.crew.failure:
+            if keeper is not None and tables.is_loaded and not tables.crew.failure:
                 await self._save(service)
             if tables.crew.failure is not None:
-                lost = f"; {tables.writes:,} writes were not saved" * bool(tables.writes)
+                lost = f"; {keeper.describe_unsaved()}" if keeper and tables.writes else ""
                 raise PeerError(f"{service.engine.problem()}{lost}")
 
     async def _listen(self, stack: contextlib.AsyncExitStack, service: Service) -> None:
@@ -116,7 +123,7 @@ class _Server:
             self._failure = error
 
     async def _save(self, service: Service) -> None:
-        """To exit would lose the writes, so only another signal ends the attempts."""
+        """Until it is saved, the folder does not load, so only another signal ends the attempts."""
         while self._tables.crew.failure is None:
             try:
                 await service.save(always=False)
@@ -127,4 +134,4 @@ class _Server:
             for _ in range(round(_SAVE_AGAIN_SECONDS / _POLL_SECONDS)):
                 await asyncio.sleep(_POLL_SECONDS)
                 if self._signals > signals:
-                    raise StateError(f"{self._tables.writes:,} writes were not saved: {problem}")
+                    raise StateError(f"{service.require_writable().describe_unsaved()}: {problem}")

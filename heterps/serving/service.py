@@ -72,10 +72,12 @@ class Service:
         self.metrics.show("ready", "Whether requests are taken", lambda: self.is_ready)
         self.metrics.show("pending_requests", "In progress", lambda: self.pending)
         self.metrics.show("pending_bytes", "Their bodies and replies", lambda: self.pending_bytes)
-        self.engine = Engine(tables, self.metrics, self._tick)
+        self.engine = Engine(
+            tables, self.metrics, self._tick, self.keeper.synced if self.keeper else lambda: None
+        )
 
     def _tick(self) -> None:
-        tables, every = self._tables, self._settings.save_seconds
+        tables = self._tables
         if tables.crew.failure is not None:
             if not self._has_told:
                 _log.error("%s", self.engine.problem())
@@ -87,8 +89,8 @@ class Service:
             if tables.version != self._counted:
                 tables.count_rows()
                 self._counted = tables.version
-            if every and time.monotonic() > self.keeper.saved_at + every:
-                self.keeper.save(always=False)
+            self.keeper.save_if_due()
+            self.keeper.tidy()
 
     # Who is let in.
 

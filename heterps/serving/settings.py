@@ -39,6 +39,8 @@ class Settings:
     writable: bool = False
     out: Path | None = None
     save_seconds: float | None = None
+    wal: bool = True
+    """Whether a write is in the write-ahead log before it is answered."""
     token_file: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -52,6 +54,8 @@ class Settings:
             )
         if not self.writable and (self.out or self.save_seconds):
             raise ValueError("--out and --save-seconds are for a server with --writable; add that")
+        if not self.writable and not self.wal:
+            raise ValueError("--no-wal is for a server with --writable; add that")
         if self.writable and len(self.checkpoints) > 1 and not self.out:
             raise ValueError("a save would replace the base of these deltas; give --out DIR")
         if (self.tls_cert is None) != (self.tls_key is None):
@@ -60,6 +64,11 @@ class Settings:
             real_number("--save-seconds", self.save_seconds, 0.001)
         if not self.joint_model:
             raise ValueError("--all-tables-model is empty; give a name")
+
+    @property
+    def folder(self) -> Path:
+        """Where a writable server saves."""
+        return self.out or self.checkpoints[0]
 
 
 class Access(NamedTuple):

@@ -12,12 +12,12 @@ import torch
 
 from heterps.backend.base import Errands
 from heterps.checkpoint.load import load_in_turns
-from heterps.checkpoint.manifest import Manifest
+from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.save import Values, save_with
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator
-from heterps.errors import CheckpointError, Error, PeerError
+from heterps.errors import CapacityError, CheckpointError, Error, PeerError
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of
 from heterps.serving.crew import Crew
@@ -61,6 +61,9 @@ class Tables:
         self._settings, self.crew = settings, Crew(communicator, self._obey)
         self.stopping = threading.Event()
         self.is_loaded = False
+        """A writable server's keeper sets it, once the log has been replayed too."""
+        self.required: Catalog | None = None
+        """The tables that each new version must still have."""
         self.version, self.writes = "", 0
         """`writes` counts from the last load or save."""
         self.rows: dict[str, int] = {}
@@ -124,11 +127,25 @@ class Tables:
     def write(
         self, operation: str, table: str, *, tensors: dict[str, Array] | None = None
     ) -> Array | None:
-        """Returns the vectors of a pull."""
+        """Returns the vectors of a pull. A failed write counts only if it may be half done."""
+        shard = self._comm._shards[table]
+        with self._comm._together(operation):
+            before = shard._store.stamps()[shard._index]
+        self._name_version(self.manifest, self.writes + 1)
+        try:
+            return self._write(operation, table, tensors or {})
+        except Exception as error:
+            if self.crew.failure is None:
+                # Room is made before any update, so a lack of it leaves only what a stamp shows.
+                is_full = isinstance(error, CapacityError) or CapacityError.__name__ in str(error)
+                if all(self.crew.gather(is_full and shard._store.stamps()[shard._index] == before)):
+                    self._name_version(self.manifest, self.writes - 1)
+            raise
+
+    def _write(self, operation: str, table: str, tensors: dict[str, Array]) -> Array | None:
         comm, config, values = self._comm, self.catalog.tables[table], None
-        self._name_version(self.manifest, self.writes + 1)  # One that fails may be half done.
         with comm._together(operation):
-            given = {name: on_device([its], comm.device) for name, its in (tensors or {}).items()}
+            given = {name: on_device([its], comm.device) for name, its in tensors.items()}
             keys = given.get("KEYS", torch.empty(0, dtype=torch.int64))
             rows = given.get("GRADS", given.get("VALUES", torch.empty(0, config._width)))
             click = given.get("CLICK", torch.empty(0) if config._counts_clicks else None)
@@ -158,9 +175,11 @@ class Tables:
     @contextlib.contextmanager
     def _opened(self, path: str) -> Iterator[tuple[Checkpoint, Catalog]]:
         self.last_opened, settings = Path(path), self._settings
+        # A watcher follows saves alone, and a writable server replays its own folder's log.
+        despite_log = bool(settings.watch) or (settings.writable and Path(path) == settings.folder)
         with contextlib.ExitStack() as stack:
             with self.crew.agreeing():
-                checkpoint = stack.enter_context(open_checkpoint(path))
+                checkpoint = stack.enter_context(open_checkpoint(path, despite_log))
                 catalog = Catalog(checkpoint, settings.joint_model, settings.writable)
             yield checkpoint, catalog
 
@@ -178,6 +197,11 @@ class Tables:
         if self.stopping.is_set() and self.crew.leads:  # It hears of the others' signals.
             raise StoppingError("the server is stopping")
 
+    def require_tables_of(self, path: Path) -> None:
+        """For rank 0 alone, before the first load."""
+        checkpoint, settings = Checkpoint(path, read_manifest(path)), self._settings
+        self.required = Catalog(checkpoint, settings.joint_model, settings.writable)
+
     @_everywhere
     def replace(self, paths: list[str]) -> None:
         """Loads a checkpoint and its deltas beside the present tables, and then serves it."""
@@ -186,6 +210,9 @@ class Tables:
             with self._opened(path) as (delta, _), self.crew.agreeing():
                 delta.manifest.check_sizes(delta.folder)
         with self._opened(paths[-1]) as (last, catalog):
+            with self.crew.agreeing():
+                if self.required is not None:
+                    catalog.require_tables_of(self.required)
             self.last_opened = Path(paths[0])
             self._require_room(last.manifest, catalog, {})
             comm = HeterComm(catalog.tables.values(), device=job.device, storage=storage, group=job)
@@ -200,10 +227,10 @@ class Tables:
                 self._close(comm)
                 raise
         old = self._comm if self.is_loaded else None
-        self._comm, self.reader, self.catalog = comm, reader, catalog
+        self._comm, self.reader, self.catalog, self.required = comm, reader, catalog, catalog
         self._name_version(last.manifest)
         self._count_rows()
-        self.is_loaded = True
+        self.is_loaded = not self._settings.writable
         if old is not None:
             self._close(old)
 

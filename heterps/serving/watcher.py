@@ -1,5 +1,6 @@
 """Keeping a server that only reads at the latest version in a folder."""
 
+import contextlib
 import logging
 import math
 import time
@@ -38,6 +39,8 @@ class Watcher:
         with disk_errors("--watch"):
             self._arrivals.scan()
         given = self._arrivals.given(self._given[-1])
+        with contextlib.suppress(CheckpointError, OSError):  # It may be gone, or be the folder.
+            self._tables.require_tables_of(self._given[-1])
         self._catch_up(given.saved_ns - 1 if given else 0)
         if not self._tables.is_loaded:  # This raises the reason, unless it has just passed.
             self._load(self._given)

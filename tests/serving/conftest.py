@@ -2,6 +2,9 @@ import pytest
 import torch
 from servers import Server, Trained
 
+import heterps
+from heterps import TableConfig, rules
+
 DEVICES = [
     pytest.param("cpu", marks=pytest.mark.xdist_group("served-cpu")),
     pytest.param(
@@ -32,3 +35,11 @@ def served(trained):
 @pytest.fixture
 def model(tmp_path):
     return Trained(tmp_path / "model")
+
+
+@pytest.fixture
+def counter(tmp_path):
+    """A checkpoint in whose rows a push of -1 adds 1."""
+    table = TableConfig("t", 1, rule=rules.SGD(1.0), init=heterps.Constant(0))
+    heterps.save(tmp_path / "counter", heterps.HeterComm([table], device="cpu"))
+    return tmp_path / "counter"

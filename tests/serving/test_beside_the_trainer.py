@@ -1,5 +1,6 @@
 """A writable server and the trainer's commands would each save over what the other has saved."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,65 @@ def test_a_writable_server_keeps_out_train_and_erase_until_it_ends():
 
 def test_a_run_keeps_out_a_server_only_if_that_writes():
     with claim(MODEL):
-        assert "or a training run does" in refusal_at_start(MODEL.absolute(), "--writable")
+        assert "another process is saving to" in refusal_at_start(MODEL.absolute(), "--writable")
         with Server(MODEL.absolute()) as server:
             assert server.version == version_of(MODEL)
+
+
+def test_the_trainers_commands_refuse_a_folder_with_unsaved_writes():
+    with Server(MODEL.absolute(), "--writable") as server:
+        server.client().erase("user", [key_of("ann")])
+    before = version_of(MODEL)
+    for line in (
+        f"{TRAIN} 2",
+        "train log.csv --init model --out other",
+        "erase model user=bob",
+        "predict model log.csv --out scores.csv",
+    ):
+        result = CliRunner().invoke(app, [*line.split(), "--device=cpu"])
+        assert result.exit_code != 0
+        said = " ".join(f"{result.exception} {result.stderr}".split())
+        assert "heterps serve model --writable" in said, line
+    assert version_of(MODEL) == before
+
+
+def users_in(path):
+    with Server(path.absolute()) as server:
+        found = server.client().find("user", [key_of("ann"), key_of("bob")])[1]
+    return [name for name, is_found in zip(("ann", "bob"), found, strict=True) if is_found]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_an_erase_and_a_save_take_a_row_out_of_the_whole_run(is_killed):
+    # The more it learns of these rows, the worse it does on those, so its first epoch is its best.
+    Path("later.csv").write_text("label,user\n" + "1,bob\n" * 99 + "0,cy\n")
+    Path("valid.csv").write_text("label,user\n" + "0,bob\n" * 99 + "1,cy\n")
+    train = "train later.csv --valid valid.csv --init model --out run --resume --patience 9"
+    assert command(f"{train} --epochs 2").exit_code == 0
+    run = Path("run").absolute()
+    assert users_in(run / "latest") == ["ann", "bob"]
+    if is_killed:
+        with Server(run, "--writable") as server:
+            server.client().erase("user", [key_of("ann")])
+    with Server(run, "--writable", ranks=1 + is_killed) as server:
+        if not is_killed:
+            server.client().erase("user", [key_of("ann")])
+        server.client().save()
+        key = key_of("ann").to_bytes(8, "little", signed=True)
+        assert [its for its in run.rglob("*.*") if key in its.read_bytes()] == []
+        assert "another process is saving" in refusal_at_start(run / "latest", "--writable")
+    resumed = command(f"{train} --epochs 3")
+    assert (resumed.exit_code, "Resuming" in resumed.output) == (0, True)
+    assert users_in(run) == users_in(run / "latest") == ["bob"]
+
+
+def test_a_latest_folder_that_is_not_a_trainers_is_left_alone(counter):
+    with Server(counter, "--writable") as server:
+        (client := server.client()).pull("t", [1])
+        client.save()
+    shutil.copytree(counter, MODEL / "copy").rename(counter / "latest")
+    before = version_of(counter / "latest")
+    with Server(counter, "--writable") as server:
+        server.client().erase("t", [1])
+        server.stop()
+    assert version_of(counter / "latest") == before

@@ -81,7 +81,9 @@ def test_a_lost_rank_makes_the_server_unready_and_its_calls_fail(model, device, 
         assert server.ask("/v2/health/live")[0] == 200
         server.signal()
         until(lambda: server.codes[:2] == [1, 1])
-        assert "1 writes were not saved" in server.log
+        assert "1 writes were not saved, and a restart replays" in server.log
+    with Server(model.path, "--writable", device=device) as server:
+        assert server.client().find("user", [7, 0])[1].tolist() == [False, True]
 
 
 def test_the_requests_in_progress_fail_when_a_rank_dies(tmp_path):

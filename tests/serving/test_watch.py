@@ -1,6 +1,7 @@
 """New checkpoints and deltas, while clients read."""
 
 import ctypes
+import re
 import shutil
 import time
 
@@ -270,13 +271,13 @@ def test_it_follows_a_job_that_resumes_from_the_given_checkpoint(tmp_path, watch
         assert versions.read(server.client())[0][1] == 5
 
 
-def test_a_new_checkpoint_may_have_other_tables(watched):
+def test_a_new_checkpoint_may_have_more_tables_in_another_order(watched):
     versions = Versions(watched)
     with Server(versions.save("base"), "--watch", watched) as server:
         versions.read(client := server.client())
         client.find("a", versions.keys[:2])
-        # As wide together as the old ones, so that only the layout tells them apart.
-        other = heterps.HeterComm([TableConfig("b", 4), TableConfig("a", 8)], device="cpu")
+        # The old ones are as wide together as before, so only the layout shows their order.
+        other = heterps.HeterComm([TableConfig("b", 8), TableConfig("a", 4)], device="cpu")
         rows = other.pull_sparse("a", versions.keys[:2])
         heterps.save(watched / "other", other)
         server.wait_to_serve(watched / "other")
@@ -284,12 +285,40 @@ def test_a_new_checkpoint_may_have_other_tables(watched):
         assert_bits(client.find_all({"a": versions.keys[:2], "b": [1, 2]})["a"], rows)
 
         changed = heterps.HeterComm(
-            [TableConfig("b", 4), TableConfig("a", 8, pooling="mean")], device="cpu"
+            [TableConfig("b", 8), TableConfig("a", 4, pooling="mean")], device="cpu"
         )
         heterps.load(watched / "other", changed)
         heterps.save_delta(watched / "mean", changed)
         server.wait_to_serve(watched / "mean")
         assert_bits(client.pool("a", versions.keys[:2], [2]), rows.sum(0, keepdim=True) / 2)
+
+        server.wait_to_serve(save_tables(watched / "more", a=4, b=8, c=2))
+        assert client.tables() == {"a": 4, "b": 8, "c": 2}
+
+
+def save_tables(path, **dims):
+    tables = [TableConfig(name, dim) for name, dim in dims.items()]
+    heterps.save(path, heterps.HeterComm(tables, device="cpu"))
+    return path
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_version_that_lacks_a_served_table_is_refused(watched, ranks):
+    versions = Versions(watched)
+    base = versions.save("base")
+    save_tables(watched / "early", a=4)
+    with Server(base, "--watch", watched, ranks=ranks) as server:
+        assert server.version == version_of(base)
+        assert re.search("refused.*early.*has no table 'b'", server.log)
+        with Readers(server, versions, 2) as readers:
+            save_tables(watched / "unrelated", other=4)
+            server.wait_for("refused.*unrelated.*has no table 'a'.*restart the server with it")
+            save_tables(watched / "wider", a=4, b=9)
+            server.wait_for("refused.*wider.*'b' has vectors of 9, not 8")
+            server.wait_to_serve(versions.save("delta", delta=True))
+            readers.wait_for_more(10)
+        assert len(readers.seen) == 2
+        assert server.metric("heterps_versions_refused_total") == 3
 
 
 def break_off_once(gate):

@@ -13,64 +13,22 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from helpers import ClickModel, assert_same_bits, table_state, train
+from helpers import ClickModel, assert_same_bits, train
 from servers import (
-    AWKWARD,
     Server,
     Trained,
-    assert_bits,
     refusal_at_start,
     tensor,
     until,
     version_of,
 )
+from writers import assert_holds, count, counted, write_to_both
 
 import heterps
 from heterps import TableConfig, rules
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.serving import receipts
 from heterps.serving.requests import Write
-
-
-@pytest.fixture
-def counter(tmp_path):
-    """A checkpoint in whose rows a push of -1 adds 1."""
-    table = TableConfig("t", 1, rule=rules.SGD(1.0), init=heterps.Constant(0))
-    heterps.save(tmp_path / "counter", heterps.HeterComm([table], device="cpu"))
-    return tmp_path / "counter"
-
-
-def count(client):
-    client.push("t", [1], [[-1.0]])
-
-
-def counted(client):
-    return client.find("t", [1])[0].item()
-
-
-def write_to_both(client, comm):
-    """Every kind of write, to a server and to tables of this process."""
-    generator = torch.Generator().manual_seed(1)
-    keys = torch.tensor([*AWKWARD, 5, 100, 101, 100])
-    for config in Trained.TABLES:
-        name, (grads, values) = config.name, torch.randn(2, 14, config._width, generator=generator)
-        credits = {"show": torch.arange(14.0), "click": torch.ones(14)} if "tag" in name else {}
-        assert_bits(client.pull(name, keys + 1000), comm.pull_sparse(name, keys + 1000))
-        for its, push, assign in ((client, "push", "assign"), (comm, "push_sparse", "build_ps")):
-            getattr(its, push)(name, keys, grads, **credits)
-            getattr(its, assign)(name, keys[6:], values[6:])
-            its.erase(name, keys[2:4])
-            getattr(its, push)(name, keys[3:], grads[3:], **{k: v[3:] for k, v in credits.items()})
-            getattr(its, push)(name, keys[:0], grads[:0], **{k: v[:0] for k, v in credits.items()})
-        for ours, theirs in zip(client.find(name, keys), comm.find(name, keys), strict=True):
-            assert_bits(ours, theirs)
-
-
-def assert_holds(path, comm):
-    saved = heterps.HeterComm(Trained.TABLES, device="cpu")
-    heterps.load(path, saved)
-    for config in Trained.TABLES:
-        assert_same_bits(table_state(saved, config.name), table_state(comm, config.name))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -286,12 +244,13 @@ def test_a_request_that_is_under_way_at_sigterm_is_finished(counter):
         assert counted(server.client()) == 3
 
 
-def test_a_crash_loses_what_came_after_the_last_save(counter, tmp_path):
-    line, version = (counter, "--writable", "--out", tmp_path / "out"), version_of(counter)
+def test_with_no_log_a_crash_loses_what_came_after_the_last_save(counter, tmp_path):
+    line = counter, "--writable", "--no-wal", "--out", tmp_path / "out"
+    version = version_of(counter)
     with Server(*line, "--save-seconds", 0.1) as server:
         count(server.client())
         server.wait_for("saved version")
-        assert "another server saves to" in refusal_at_start(*line)
+        assert "another process is saving to" in refusal_at_start(*line)
     with Server(*line) as server:
         count(client := server.client())
         assert (counted(client), server.metric("heterps_unsaved_writes")) == (2, 1)

@@ -1,0 +1,202 @@
+"""The write-ahead log of a writable server. docs/serving.md describes its format."""
+
+import json
+import math
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from heterps.checkpoint.files import disk_errors, opened, sync_folder, unknown
+from heterps.checkpoint.manifest import NAME, read_manifest
+from heterps.checkpoint.reader import Checkpoint
+from heterps.errors import CheckpointError
+from heterps.serving.requests import WRITES, Write
+
+_MAGIC, _VERSION = b"heterps writes\n\0", 1
+
+# The magic, the version, the ranks, the kind of device, and where the last group starts.
+_HEADER = struct.Struct("<16sII8sQ")
+
+# The lengths of a record's JSON and of its tensors.
+_LENGTHS = struct.Struct("<QQ")
+
+_CHECKSUM_BYTES = 8
+_FIRST_RECORD = _HEADER.size + _CHECKSUM_BYTES
+
+
+class Platform(NamedTuple):
+    """What the bits of a write's result depend on, besides the tables."""
+
+    ranks: int
+    device: str
+
+
+def _encode(write: Write) -> bytes:
+    shapes = [[name, tensor.shape] for name, tensor in write.tensors.items()]
+    fields = [write.operation, write.table, write.writer, write.sequence, shapes]
+    text, data = json.dumps(fields).encode(), [its.tobytes() for its in write.tensors.values()]
+    return b"".join([_LENGTHS.pack(len(text), sum(map(len, data))), text, *data])
+
+
+def _decode(record: bytes) -> Write:
+    at = _LENGTHS.size + _LENGTHS.unpack_from(record)[0]
+    operation, table, writer, sequence, shapes = json.loads(record[_LENGTHS.size : at])
+    if operation not in WRITES:
+        raise ValueError(f"the operation {operation!r:.40} is unknown")
+    write = Write(operation, table, {}, (-1,), writer=writer, sequence=sequence)
+    for name, shape in shapes:
+        tensor = np.frombuffer(record, "<i8" if name == "KEYS" else "<f4", math.prod(shape), at)
+        write.tensors[name], at = tensor.reshape(shape), at + tensor.nbytes
+    return write
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+class WriteLog:
+    """The writes that follow one checkpoint. The file exists only once there has been one.
+
+    A thread syncs all the writes that have come during its last sync as one group. So a crash can
+    tear only the last group, and the header says where that starts.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, platform: Platform) -> None:
+        self.path, self.platform = checkpoint.write_log, platform
+        self.bytes = 0
+        """The length of the file, as far as it has been synced."""
+        self.synced: Future[None] | None = None
+        """It is done once all that was appended is on the disk, or has failed to get there."""
+        self.failure: str | None = None
+        """Why it takes nothing more. After a failed sync, a later one would prove nothing."""
+        self._id, self._manifest = checkpoint.manifest.id, checkpoint.path / NAME
+        self._manifest_stamp = (0, 0)
+        self._mutex, self._group = threading.Lock(), list[Write]()
+        self._thread = ThreadPoolExecutor(1, "heterps-log")
+
+    def _checksum(self, data: bytes, offset: int) -> bytes:
+        """It does not fit the same bytes in another place, or in another checkpoint's log."""
+        seed = xxhash.xxh3_64_intdigest(f"{self._id} {offset}".encode())
+        return xxhash.xxh3_64_digest(data, seed)
+
+    # Reading.
+
+    def _damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"the write-ahead log {self.path} {problem}; restore it from a copy, or delete it to "
+            "go back to the last save and lose the writes since"
+        )
+
+    def _read_header(self, header: bytes) -> int:
+        """Returns where the last group starts."""
+        if len(header) < _FIRST_RECORD or not header.startswith(_MAGIC):
+            raise self._damaged("has no header")
+        _, version, ranks, device, last_group = _HEADER.unpack_from(header)
+        if header[_HEADER.size :] != self._checksum(header[: _HEADER.size], 0):
+            raise self._damaged("has a damaged header, or is another checkpoint's")
+        if version != _VERSION:
+            raise unknown(self.path, f"has format version {version}, and not {_VERSION}")
+        self.platform = Platform(ranks, device.rstrip(b"\0").decode())
+        return int(last_group)
+
+    def _read_record(self, file: BinaryIO, offset: int, size: int) -> bytes | None:
+        """None if no whole record is there."""
+        if len(lengths := file.read(_LENGTHS.size)) < _LENGTHS.size:
+            return None
+        if (rest := sum(_LENGTHS.unpack(lengths))) > size - offset:
+            return None
+        record = lengths + file.read(rest)
+        return record if file.read(_CHECKSUM_BYTES) == self._checksum(record, offset) else None
+
+    def recover(self) -> Iterator[Write]:
+        """Yields the writes that are in the file. After the last, it cuts off what is torn."""
+        if not self.path.exists():
+            return
+        end = _FIRST_RECORD
+        with self.path.open("r+b") as file:
+            size, header = os.fstat(file.fileno()).st_size, file.read(_FIRST_RECORD)
+            if size > _FIRST_RECORD or any(header):  # Else the crash came as it was being made.
+                last_group = self._read_header(header)
+                while record := self._read_record(file, end, size):
+                    try:
+                        write = _decode(record)
+                    except (ValueError, TypeError) as error:
+                        raise unknown(self.path, f"has a bad record ({error})") from None
+                    yield write
+                    end += len(record) + _CHECKSUM_BYTES
+                if end < last_group:
+                    raise self._damaged(f"is damaged or cut short at byte {end:,}")
+            if end > _FIRST_RECORD:
+                file.truncate(end)
+                os.fsync(file.fileno())  # The last group may be whole, and yet not on the disk.
+                self.bytes = end
+        if not self.bytes:
+            self.path.unlink()
+
+    # Writing.
+
+    def append(self, write: Write) -> None:
+        """It does not wait for the disk; see `synced`."""
+        with self._mutex:
+            self._group.append(write)
+            if len(self._group) == 1:
+                self.synced = self._thread.submit(self._sync_group)
+
+    def _sync_group(self) -> None:
+        with self._mutex:
+            group, self._group = self._group, []
+        if self.failure is not None:
+            raise CheckpointError(self.failure)
+        try:
+            with disk_errors("the write-ahead log"):
+                if not self.bytes:
+                    self._create()
+                self._write_group(group)
+                self._require_checkpoint()
+        except Exception as error:
+            self.failure = str(error) or repr(error)
+            raise
+
+    def _write_header(self, descriptor: int, last_group: int) -> None:
+        ranks, device = self.platform
+        header = _HEADER.pack(_MAGIC, _VERSION, ranks, device.encode(), last_group)
+        _write_at(descriptor, header + self._checksum(header, 0), 0)
+
+    def _create(self) -> None:
+        with opened(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            self._write_header(descriptor, _FIRST_RECORD)
+            os.fsync(descriptor)
+        sync_folder(self.path.parent)
+        sync_folder(self._manifest.parent)  # Its save may have died just after its rename.
+        self.bytes = _FIRST_RECORD
+
+    def _write_group(self, group: list[Write]) -> None:
+        pieces, end = [], self.bytes
+        for record in map(_encode, group):
+            pieces += [record, self._checksum(record, end)]
+            end += len(record) + _CHECKSUM_BYTES
+        with opened(self.path, os.O_WRONLY) as descriptor:  # By name, in case it has been removed.
+            self._write_header(descriptor, self.bytes)
+            _write_at(descriptor, b"".join(pieces), self.bytes)
+            os.fsync(descriptor)
+        self.bytes = end
+
+    def _require_checkpoint(self) -> None:
+        """No restart would read the log of a checkpoint that has been replaced."""
+        status = self._manifest.stat()
+        if (stamp := (status.st_ino, status.st_ctime_ns)) != self._manifest_stamp:
+            if read_manifest(self._manifest.parent).id != self._id:
+                raise CheckpointError(f"the checkpoint that {self.path} follows has been replaced")
+            self._manifest_stamp = stamp
+
+    def close(self) -> None:
+        """Waits for the groups that are under way."""
+        self._thread.shutdown()
