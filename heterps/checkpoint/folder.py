@@ -1,7 +1,6 @@
 """A checkpoint's folder. Each save writes its parts in a new subfolder, and one rename commits."""
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
@@ -45,20 +44,6 @@ def as_path(path: object) -> Path:
 
 def new_id() -> str:
     return secrets.token_hex(16)
-
-
-def lock(descriptor: int, shared: bool = False) -> bool:
-    """Raises BlockingIOError if another holder is in the way. The lock dies with its process.
-
-    Returns False if the file system cannot lock, as some network ones cannot.
-    """
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise
-    except OSError:
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -196,7 +196,10 @@ def use_small_pieces(patch, size=512, slots=64, listed=24):
 
 
 def watch_disk(patch, folder, before):
-    """Calls before(name, path) ahead of each call that changes or syncs something in the folder."""
+    """Calls before(name, path) ahead of each call that changes or syncs something in the folder.
+
+    The lock file holds no data, and so is not watched.
+    """
 
     def path_of(file):
         return Path(
@@ -210,7 +213,8 @@ def watch_disk(patch, folder, before):
             path = path_of(first)
             if options.get("dir_fd") is not None:
                 path = path_of(options["dir_fd"]) / path
-            if path.is_relative_to(folder) and (name != "open" or others[0] & os.O_CREAT):
+            is_watched = path.is_relative_to(folder) and path.name != "writer.lock"
+            if is_watched and (name != "open" or others[0] & os.O_CREAT):
                 before(name, path)
             return original(first, *others, **options)
 

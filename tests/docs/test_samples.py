@@ -165,5 +165,5 @@ def test_a_checkpoint_has_the_files_that_its_page_lists(tmp_path):
     model(torch.arange(3))
     heterps.save(tmp_path, model, heterps.Optimizer(model))
     names = {re.sub("[0-9a-f]{32}", "<id>/", its.name) for its in tmp_path.rglob("*")}
-    of_a_server = {"receipts.safetensors"}
+    of_a_server = {"receipts.safetensors", "writer.lock", "writes.log"}
     assert names | of_a_server == set(BLOCKS["docs/format.md"][0].text.split()) - {"..."}

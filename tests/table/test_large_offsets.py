@@ -69,4 +69,4 @@ def test_a_scratch_file_of_two_billion_records_is_refused_before_it_grows(sparse
     disk, _ = sparse_disk(16)
     with pytest.raises(heterps.CapacityError, match=r"at most 2\^31 records"):
         disk.reserve(2**31)
-    assert [file.stat().st_size for file in tmp_path.glob("rank0/*")] == [disk.bytes] == [0]
+    assert [file.stat().st_size for file in tmp_path.glob("rank0/rows-*")] == [disk.bytes] == [0]

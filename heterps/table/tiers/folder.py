@@ -1,39 +1,43 @@
 """One rank's folder of scratch files, which it holds against other jobs."""
 
 import contextlib
+import errno
 import fcntl
 import gc
 import itertools
 import os
+import re
 import weakref
 from pathlib import Path
 
 from heterps.errors import StateError
+from heterps.locks import FileLock
 from heterps.table.tiers.buffers import Buffers
 
-_FILES = "rows-*.heterps"
-
-
-def _locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+_FILES = re.compile(r"rows-\d+\.heterps")
+_LOCK = "tier.lock"
 
 
 def _remove_files(path: Path) -> None:
-    for file in path.glob(_FILES):
-        file.unlink(missing_ok=True)
+    for name in filter(_FILES.fullmatch, os.listdir(path)):
+        (path / name).unlink(missing_ok=True)
 
 
-def _release(path: Path, descriptor: int, process: int) -> None:
-    if os.getpid() != process:  # A forked child shares the lock, and must leave it.
-        return
+def _release(lock: FileLock) -> None:
     with contextlib.suppress(OSError):
-        _remove_files(path)
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it held by such children.
-    os.close(descriptor)
+        if lock.is_held():  # Not in a forked child, nor if another job has made the folder anew.
+            _remove_files(lock.path.parent)
+    lock.release()
+
+
+def _acquire(lock: FileLock) -> bool:
+    """Returns False if another holder is in the way."""
+    try:
+        if not lock.acquire():
+            raise OSError(errno.ENOLCK, "its file system has no locks to keep other jobs out")
+    except BlockingIOError:
+        return False
+    return True
 
 
 class Folder:
@@ -42,28 +46,21 @@ class Folder:
     def __init__(self, disk: Path, rank: int) -> None:
         self.path, self._numbers = disk / f"rank{rank}", itertools.count()
         self.buffers, self._process = Buffers(), os.getpid()
+        lock = FileLock(self.path / _LOCK, temporary=True)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = self._hold(disk)
-            self.close = weakref.finalize(self, _release, self.path, descriptor, os.getpid())
-            _remove_files(self.path)
-        except OSError as error:
-            raise _unusable(disk, error) from error
-
-    def _hold(self, disk: Path) -> int:
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            if not _locked(descriptor):
+            if not _acquire(lock):
                 gc.collect()  # The holder may be a model of this process that is no longer used.
-                if not _locked(descriptor):
+                if not _acquire(lock):
                     raise StateError(
                         f"disk={str(disk)!r} is in use by another job or Storage; give each a "
                         "folder of its own. Tables of one job can share one Storage object"
                     )
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor
+            _remove_files(self.path)
+        except OSError as error:
+            lock.release()
+            raise _unusable(disk, error) from error
+        self.close = weakref.finalize(self, _release, lock)
 
     def check(self) -> None:
         """A forked child shares the files, and even its lookups would write over live records."""
@@ -76,7 +73,7 @@ class Folder:
     def new_file(self) -> tuple[Path, int]:
         """Its descriptor passes the page cache by, where the file system allows it."""
         self.check()
-        path = self.path / _FILES.replace("*", str(next(self._numbers)))
+        path = self.path / f"rows-{next(self._numbers)}.heterps"
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
@@ -87,4 +84,7 @@ class Folder:
 
 
 def _unusable(disk: Path, error: OSError) -> ValueError:
-    return ValueError(f"disk={str(disk)!r} cannot be used: {error}; give a folder that is writable")
+    return ValueError(
+        f"disk={str(disk)!r} cannot be used: {error}; give a folder that is writable, and best "
+        "on a local disk"
+    )

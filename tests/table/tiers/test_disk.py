@@ -8,6 +8,7 @@ import jobs
 import psutil
 import pytest
 import torch
+from file_systems import as_on_nfs, without_locks
 from helpers import assert_same_bits, python_command
 from tier_helpers import (
     DIM,
@@ -33,7 +34,7 @@ with_a_disk = pytest.mark.parametrize("lower", ["host+disk", "disk"])
 
 
 def files(folder):
-    return sorted(path for path in Path(folder).glob("rank*/*"))
+    return sorted(path for path in Path(folder).glob("rank*/*") if path.name != "tier.lock")
 
 
 def size_of(folder):
@@ -106,6 +107,29 @@ def test_a_folder_has_one_user_and_a_killed_one_leaves_nothing_in_the_way(device
     comm.close()
     assert files(tmp_path) == [notes]
     table(device, storage_over("disk", tmp_path), KEYS[:0])
+
+
+def test_on_nfs_a_second_machine_leaves_the_first_ones_disk_tier(device, tmp_path, monkeypatch):
+    as_on_nfs(monkeypatch)
+    comm, twin = twins(device, storage_over("disk", tmp_path))
+    before = files(tmp_path), size_of(tmp_path)
+    with pytest.raises(heterps.StateError, match="in use by another job"):
+        table(device, storage_over("disk", tmp_path), KEYS[:0])
+    assert (files(tmp_path), size_of(tmp_path)) == before != ([], 0)
+    assert_same_rows(comm, twin)
+
+
+def test_only_scratch_files_are_removed_and_only_under_a_lock(device, tmp_path, monkeypatch):
+    (tmp_path / "rank0").mkdir()
+    (left := tmp_path / "rank0" / "rows-7.heterps").touch()
+    (mine := tmp_path / "rank0" / "rows-backup.heterps").touch()
+    with monkeypatch.context() as patch:
+        without_locks(patch)
+        with pytest.raises(ValueError, match="has no locks"):
+            table(device, storage_over("disk", tmp_path), KEYS[:0])
+    assert files(tmp_path) == [left, mine]
+    table(device, storage_over("disk", tmp_path), KEYS[:0]).close()
+    assert os.listdir(tmp_path / "rank0") == [mine.name]
 
 
 @on_two_ranks
