@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import xxhash
 
 from heterps.errors import CheckpointError
@@ -157,6 +158,18 @@ def read_file(folder: Path, file: File, buffer: Buffer, direct: bool) -> memoryv
     return data
 
 
+def map_open_file(descriptor: int) -> memoryview:
+    """A private mapping that holds no descriptor. Each of Python's own would keep one open."""
+    if not (size := os.fstat(descriptor).st_size):
+        return memoryview(b"")
+    path = f"/proc/self/fd/{descriptor}"
+    try:
+        pages = torch.from_file(path, shared=False, size=size, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:
+        raise OSError(errno.ENOMEM, f"the file cannot be mapped ({error})") from error
+    return pages.numpy().data
+
+
 def map_file(folder: Path, file: File) -> memoryview:
     """The file, checked, and then mapped: one of any size takes only the page cache's memory."""
     check_size(folder, file)
@@ -165,4 +178,4 @@ def map_file(folder: Path, file: File) -> memoryview:
         while piece := os.read(descriptor, _LEAST_DIRECT):
             digest.update(piece)
         _check_digest(folder, file, digest.hexdigest())
-        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY) if file.bytes else b"")
+        return map_open_file(descriptor)

@@ -14,12 +14,12 @@ from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
 from heterps.checkpoint.tools.text import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
-from heterps.cli.options import AsJson, Checkpoints, allow_many_files
+from heterps.cli.options import AsJson, Checkpoints
 
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
 ]
-Force = Annotated[bool, Option("--force", help="Replace what is at OUT.")]
+Force = Annotated[bool, Option("--force", help="Replace what heterps has written at OUT.")]
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -48,7 +48,6 @@ def inspect(
 
 def verify(paths: Checkpoints, *, as_json: AsJson = False) -> None:
     """Check every file of a checkpoint and its deltas. The exit code is 1 if any is bad."""
-    allow_many_files()
     problems = problems_of(paths)
     verdict = counted(len(problems), "problem") if problems else "ok"
     report = {"ok": not problems, "problems": problems}
@@ -70,7 +69,6 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Compare two checkpoints. The exit code is 0 if equal, 1 if not, and 2 for an error."""
-    allow_many_files()
     try:
         with open_all([a, *(a_deltas or ())]) as first, open_all([b, *(b_deltas or ())]) as second:
             report = compare(first, second, tables or ())
@@ -100,7 +98,6 @@ def export(
     # Imported here, so that the other commands do not wait for pyarrow to load.
     from heterps.checkpoint.tools.export import Exported, export
 
-    allow_many_files()
     with open_all(paths) as checkpoints:
         chain = Chain(checkpoints)
         done = export(chain, out, tables or (), serving=serving, delta=delta, force=force)

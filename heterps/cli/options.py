@@ -43,7 +43,7 @@ def budgets_of(device_memory: str | None, host_memory: str | None, disk: Path | 
 
 
 def allow_many_files() -> None:
-    """Each connection and each mapped part keeps a descriptor, and the usual limit is 1,024."""
+    """Each connection keeps a descriptor, and the usual limit is 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -26,6 +26,9 @@ from heterps.table.hash_table import HashTable
 
 Integers = NDArray[np.int64]
 
+# A process usually has 1,024 descriptors and 65,530 mappings, and `diff` reads two chains.
+_MOST_LOCKED, _MOST_MAPPED = 256, 2**14
+
 
 def joined(arrays: Sequence[Integers]) -> Integers:
     return np.concatenate([np.empty(0, np.int64), *arrays])
@@ -67,15 +70,21 @@ class Entries:
     def __init__(self, layers: list[tuple[Checkpoint, SavedTable]], content: Content) -> None:
         self.layout = layout_of(last := layers[-1][1], content, _has_usage(*layers[-1]))
         self._parts: list[Columns] = []
-        kept: list[bool] = []
-        for checkpoint, table in layers:
-            for part in [] if table.whole else table.parts(REMOVAL_OF[content]):
-                self._parts.append(read_part(checkpoint, table, part))
-                kept.append(False)
-            for part in table.parts(content):
-                columns = read_part(checkpoint, table, part)
-                self._parts.append(_as_loaded(columns, table, last, self.layout))
-                kept.append(True)
+        sources = [
+            (checkpoint, table, part)
+            for checkpoint, table in layers
+            for its in ([content] if table.whole else [REMOVAL_OF[content], content])
+            for part in table.parts(its)
+        ]
+        largest = set(np.argsort([part.file.bytes for *_, part in sources])[-_MOST_MAPPED:])
+        for number, (checkpoint, table, part) in enumerate(sources):
+            columns = read_part(checkpoint, table, part)
+            if number not in largest:
+                columns = {name: cells.clone() for name, cells in columns.items()}
+            if part.content == content:
+                columns = _as_loaded(columns, table, last, self.layout)
+            self._parts.append(columns)
+        kept = [part.content == content for *_, part in sources]
 
         keys = joined([its["keys"].numpy() for its in self._parts])
         counts = np.array([len(its["keys"]) for its in self._parts], np.int64)
@@ -160,10 +169,16 @@ class Chain:
         return Entries(self._layers(name), content)
 
 
+def open_in(stack: contextlib.ExitStack, path: Path, number: int) -> Checkpoint:
+    """`number` counts those that were opened before. Only the first ones keep their locks."""
+    with contextlib.ExitStack() as own:
+        check_tables(checkpoint := own.enter_context(open_checkpoint(path)))
+        if number < _MOST_LOCKED:
+            stack.enter_context(own.pop_all())
+    return checkpoint
+
+
 @contextlib.contextmanager
 def open_all(paths: Sequence[Path]) -> Iterator[list[Checkpoint]]:
     with contextlib.ExitStack() as stack:
-        checkpoints = [stack.enter_context(open_checkpoint(path)) for path in paths]
-        for checkpoint in checkpoints:
-            check_tables(checkpoint)
-        yield checkpoints
+        yield [open_in(stack, path, number) for number, path in enumerate(paths)]

@@ -1,6 +1,5 @@
 """Reads weight matrices from NumPy, safetensors and torch.save files, which stay mapped."""
 
-import mmap
 import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from heterps.checkpoint import tensors as safetensors
+from heterps.checkpoint.files import map_open_file
 from heterps.checkpoint.manifest import SavedTable
 from heterps.checkpoint.tools.blocks import Block, Note, Origin
 from heterps.checkpoint.tools.chain import Integers, joined, repeated
@@ -50,12 +50,14 @@ def _load(path: Path) -> dict[str, Tensor]:
     if (kind := container(path)) is None:
         raise ValueError(f"{path} is not a .npy, .safetensors or torch.save file; check --format")
     try:
-        if kind == "npy":
-            return {"": torch.from_numpy(np.load(path, mmap_mode="c"))}
-        if kind == "safetensors":
+        if kind in ("npy", "safetensors"):
             with path.open("rb") as file:
-                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            return safetensors.parse(memoryview(data))[0]
+                data = map_open_file(file.fileno())
+            if kind == "safetensors":
+                return safetensors.parse(data)[0]
+            npy = np.load(path, mmap_mode="r")  # Only for its layout: it keeps a descriptor.
+            array = np.ndarray(npy.shape, npy.dtype, data, npy.offset, npy.strides)
+            return {"": torch.from_numpy(array)}
         loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=kind == "zip")
         return dict(_flattened("", loaded))
     except pickle.UnpicklingError:

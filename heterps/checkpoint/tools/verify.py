@@ -13,7 +13,7 @@ from heterps.checkpoint.tools.chain import (
     Integers,
     check_follows,
     joined,
-    open_all,
+    open_in,
     repeated,
 )
 from heterps.checkpoint.tools.columns import first_not_finite, read_part
@@ -90,10 +90,10 @@ def problems_of(paths: Sequence[Path]) -> list[str]:
     problems: list[str] = []
     chains: list[list[Checkpoint]] = [[]]
     with contextlib.ExitStack() as stack:
-        for path in paths:
+        for number, path in enumerate(paths):
             before, checkpoint = chains[-1], None
             with _noting(problems):
-                (checkpoint,) = stack.enter_context(open_all([path]))
+                checkpoint = open_in(stack, path, number)
             if checkpoint is None or checkpoint.manifest.kind == "full":
                 chains.append([])
             elif before:
