@@ -5,7 +5,6 @@ import functools
 import mmap
 import os
 import statistics
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ import heterps
 from heterps.bench.targets import above, below
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import scramble
+from heterps.scratch import scratch_folder
 
 ROWS, DIM = 10_000_000, 64
 
@@ -155,8 +155,8 @@ def measure(rows: int, dim: int, folder: Path, device: torch.device) -> Checkpoi
         for keys in _key_chunks(rows, device):
             table.pull_sparse("t", keys)
         for _ in range(_ROUNDS):
-            with tempfile.TemporaryDirectory(dir=folder, prefix="heterps-bench-") as scratch:
-                rounds.append(_round(table, rows, config, Path(scratch)))
+            with scratch_folder(folder) as scratch:
+                rounds.append(_round(table, rows, config, scratch))
     sizes, *rates, save_extras, load_extras = zip(*rounds, strict=True)
     save, load, write, read = (statistics.median(its) / 1e9 for its in rates)
     extras = max(save_extras) / 1e6, max(*load_extras, 0) / 1e6

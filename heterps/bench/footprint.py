@@ -1,19 +1,18 @@
 """What a table costs besides its steps: memory for each row, and the time to its first step."""
 
-import multiprocessing
 import os
 import statistics
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
 import heterps
+from heterps.bench.new_process import in_new_process
 from heterps.bench.targets import above
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import scramble
+from heterps.scratch import scratch_folder
 
 DIMS = (16, 128)
 ROWS = 10_000_000
@@ -69,11 +68,9 @@ def _first_step_s(dim: int, device: torch.device, cache: str) -> float:
 
 
 def measure(dim: int, rows: int, device: torch.device) -> Footprint:
-    memory, starts = _bytes_a_row(dim, rows, device), []
-    with tempfile.TemporaryDirectory(prefix="heterps-bench-") as cache:
-        for _ in ("cold", "warm"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                starts.append(process.submit(_first_step_s, dim, device, cache).result())
+    memory = _bytes_a_row(dim, rows, device)
+    with scratch_folder() as cache:
+        starts = [in_new_process(_first_step_s, dim, device, str(cache)) for _ in ("cold", "warm")]
     result = Footprint(dim, *memory, starts[0], starts[1], _TARGETS, [])
     result.missed = above(_TARGETS, vars(result))
     return result

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.bench.scaling import dlrm, model, plain, reports, turns, work
+from heterps.bench.scaling import dlrm, model, plain, projection, reports, turns, work
 from heterps.bench.scaling.census import Census
 from heterps.bench.scaling.reports import Kernels, Links, Routing, Variant
 from heterps.bench.scaling.traffic import Counters, Traffic, measured
@@ -318,6 +318,32 @@ def test_the_model_is_the_documented_sum(shape, has_inner_link, wire_us, latency
         Kernels(1000, 0.5, has_inner_link), Links(100, 10, 20, 2), shape, traffic
     )
     assert dataclasses.astuple(found) == pytest.approx((1250, wire_us, latency_us))
+
+
+@pytest.mark.parametrize(("option", "name"), [("--out", "p.json"), ("--plot", "p.pdf")])
+def test_an_output_replaces_only_an_earlier_one(routing_file, tmp_path, monkeypatch, option, name):
+    def overtaken(*arguments):
+        path.write_bytes(theirs)
+        return project(*arguments)
+
+    (path := tmp_path / name).write_text("mine")
+    line = ["project", routing_file, *SPEEDS, "--ranks", 8, option]
+    with pytest.raises(ValueError, match="no benchmark wrote"):
+        invoke(*line, path)
+    assert path.read_text() == "mine"
+    path.unlink()
+    invoke(*line, path), invoke(*line, path)
+
+    theirs, project = path.read_bytes() + b" ", projection.project
+    monkeypatch.setattr(projection, "project", overtaken)
+    with pytest.raises(ValueError, match="another process has written"):
+        invoke(*line, path)
+    assert path.read_bytes() == theirs
+
+
+def test_a_projection_does_not_replace_its_measurements(routing_file):
+    with pytest.raises(ValueError, match="holds measurements"):
+        invoke("project", routing_file, *SPEEDS, "--out", routing_file)
 
 
 def test_a_projection_reaches_1024_ranks_and_says_what_it_is(routing_file, tmp_path):

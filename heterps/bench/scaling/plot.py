@@ -13,6 +13,7 @@ from heterps.errors import BackendError
 Point = TypeVar("Point", Run, Projected)
 
 _SUFFIXES = (".png", ".svg", ".pdf")
+_CREATOR = "heterps bench --plot"
 _LINES = {None: "-", "bfloat16": "--", "int16": "-."}
 _MODELS = {SPARSE: "sparse step"}
 
@@ -27,6 +28,11 @@ def problem(path: Path) -> Exception | None:
             "--out here and `heterps bench show FILE --plot` on another machine"
         )
     return None
+
+
+def is_plot(path: Path) -> bool:
+    """Whether `draw` wrote the file."""
+    return _CREATOR.encode() in path.read_bytes()
 
 
 def _curves(axes: Any, points: Sequence[Point], value: Callable[[Point], float]) -> None:
@@ -124,4 +130,4 @@ def draw(report: Scaling | Projection, path: Path) -> None:
         _scaling(figure, report)
     else:
         _projection(figure, report)
-    figure.savefig(path)
+    figure.savefig(path, metadata={"Creator": _CREATOR})

@@ -183,3 +183,10 @@ def load(path: Path) -> Report:
             f"({type(error).__name__}: {error}); write it with their --out"
         ) from error
     return report
+
+
+def is_report(path: Path) -> bool:
+    """Whether it begins as `to_json` begins one."""
+    with path.open("rb") as file:
+        head = file.read(64)
+    return head.startswith(tuple(json.dumps({"kind": kind})[:-1].encode() for kind in _KINDS))

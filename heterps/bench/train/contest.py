@@ -3,11 +3,9 @@
 import contextlib
 import gc
 import io
-import multiprocessing
 import resource
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 import heterps
+from heterps.bench.new_process import in_new_process
 from heterps.bench.proc import kilobytes
 from heterps.bench.targets import below
 from heterps.bench.timing import WrongAnswerError
@@ -75,8 +74,7 @@ def measure(
         clicks, aucs = write_log(logs := folder / str(count), count, formats), set()
         for format in formats:
             path = logs / NAMES[format]
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                run = process.submit(_run, warm_up / NAMES[format], path, config, device).result()
+            run = in_new_process(_run, warm_up / NAMES[format], path, config, device)
             report = run.report
             aucs.add(report.valid_auc)
             if (report.rows, report.positives) != (count, clicks) or len(aucs) > 1:

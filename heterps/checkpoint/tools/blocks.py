@@ -23,6 +23,7 @@ from heterps.checkpoint.tools.columns import (
     rows_in_a_piece,
 )
 from heterps.checkpoint.tools.text import shown_key
+from heterps.signals import unwinding_on_signals
 
 Note = Callable[[str], None]
 """Tells the user of what was left out or assumed."""
@@ -151,7 +152,7 @@ def write_checkpoint(out: Path, blocks: Iterable[Block], force: bool) -> Manifes
     """A block's tensors must not change once it is yielded. A failure leaves `out` as it was."""
     is_new = not out.exists()
     try:
-        with drafting(out) as draft:
+        with unwinding_on_signals(), drafting(out) as draft:
             if (out / NAME).exists() and not force:
                 raise ValueError(f"{out} holds a checkpoint; replace it with --force")
             with PartWriter(draft.parts) as writer:

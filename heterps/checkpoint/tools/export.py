@@ -1,10 +1,8 @@
 """`heterps export`: tables as Parquet files."""
 
-import contextlib
 import dataclasses
 import os
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,15 +15,16 @@ import torch
 import xxhash
 
 from heterps.checkpoint.files import opened, sync_folder
-from heterps.checkpoint.folder import new_id
 from heterps.checkpoint.manifest import Content
 from heterps.checkpoint.reader import Columns
 from heterps.checkpoint.tools import parquet
 from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
 from heterps.checkpoint.tools.columns import Layout, rows_in_a_piece, rule_of, width_of
+from heterps.scratch import scratch_folder
 from heterps.table import rules
 
 _SUFFIX = ".parquet"
+_NEW, _OLD = "new", "old"
 # Few readers know float16, and Parquet has no bfloat16. float32 holds both exactly.
 _TYPES = {torch.float64: pa.float64(), torch.int32: pa.int32()}
 
@@ -129,26 +128,32 @@ def _write(chain: Chain, name: str, path: Path, serving: bool, delta: bool) -> E
     return Exported(name, counts["rows"], left_out, counts["waiting"], counts["removed"], path.name)
 
 
+def _versions(path: Path) -> set[tuple[int, int]]:
+    """The inode and the time of a file, or of each one in a folder."""
+    files = path.iterdir() if path.is_dir() else filter(Path.exists, [path])
+    return {(its.st_ino, its.st_mtime_ns) for its in map(os.lstat, files)}
+
+
 def _check_free(out: Path, one_file: bool, force: bool) -> None:
     if not out.exists():
         return
     if out.is_dir() == one_file:
         raise ValueError(f"{out} is a {'folder' if one_file else 'file'}; use another name")
     standing = [out] if one_file else sorted(out.iterdir())
-    if foreign := [path for path in standing if not one_file and not parquet.is_export(path)]:
-        raise ValueError(f"{foreign[0]} is not part of an export; export to a new folder")
+    for path in standing:
+        if one_file and not (parquet.is_export(out) or (out.is_file() and not out.stat().st_size)):
+            raise ValueError(f"{out} is not an export; remove it, or use another name")
+        if not one_file and (path.is_symlink() or not parquet.is_export(path)):
+            raise ValueError(f"{path} is not part of an export; export to a new folder")
     if standing and not force:
         raise ValueError(f"{out} exists; replace it with --force, or use another name")
 
 
-@contextlib.contextmanager
-def _scratch(out: Path) -> Iterator[Path]:
-    """A hidden folder on the output's file system."""
-    (folder := out.parent / f".heterps-export-{new_id()}").mkdir(parents=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def _put_back(scratch: Path) -> None:
+    """Undoes the first of an export's two renames, if the second has not happened."""
+    if (scratch / _NEW).exists():
+        for old in scratch.glob(f"{_OLD}/*"):
+            old.rename(scratch.parents[1] / old.name)
 
 
 def export(
@@ -162,18 +167,21 @@ def export(
         raise ValueError(f"{chain.last.path} has no tables; there is nothing to export")
     if one_file and len(names) > 1:
         raise ValueError(f"{out} can hold one of {names}; choose with --table, or give a folder")
-    _check_free(out, one_file, force)
     files, target = [out.name] if one_file else _file_names(names), out.resolve()
-    with _scratch(target) as scratch:
-        (new := scratch / "new").mkdir()
+    with scratch_folder(target.parent, ".heterps-export-", rescue=_put_back) as scratch:
+        replaced = _versions(standing := target)
+        _check_free(out, one_file, force)
+        (new := scratch / _NEW).mkdir()
         done = [
             _write(chain, name, new / file, serving, delta)
             for name, file in zip(names, files, strict=True)
         ]
         sync_folder(new)
-        _check_free(out, one_file, force)
-        if target.is_dir():  # A rename cannot replace a folder that has files.
-            target.rename(scratch / "old")
+        if replaced and not one_file and target.is_dir():  # A rename replaces only an empty one.
+            (scratch / _OLD).mkdir()
+            standing = target.rename(scratch / _OLD / target.name)
+        if _versions(standing) - replaced:
+            raise ValueError(f"another process has written to {out} meanwhile; use another name")
         (new / out.name if one_file else new).replace(target)
         sync_folder(target.parent)
     return done

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from heterps.checkpoint.folder import other_parts
 from heterps.checkpoint.manifest import NAME, Manifest
 from heterps.checkpoint.tools.blocks import Block, Note, write_checkpoint
 from heterps.checkpoint.tools.from_matrix import container, read_matrices
@@ -84,6 +85,9 @@ def import_files(
     if kind is not None and kind not in _OPTIONS:
         raise ValueError(f"--format {kind!r} must be one of {', '.join(_OPTIONS)}")
     files = [path for source in sources for path in _files(source, note)]
+    own = {parts.resolve() for parts in other_parts(out, None)} if out.is_dir() else set()
+    if inside := [path for path in files if path.resolve().parent in own]:
+        raise ValueError(f"a save to {out} would remove {inside[0]}; import to another folder")
     if kind is None:
         (kind, first), *others = {_format(path): path for path in files}.items()
         if others:

@@ -1,11 +1,12 @@
 """`heterps bench scaling`, `routing`, `project` and `show`."""
 
+import contextlib
 import math
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import torch
 from rich.console import Console
@@ -46,16 +47,30 @@ PlotOption = Annotated[
 ]
 
 
-class _Outputs(NamedTuple):
-    as_json: bool
-    out: Path | None
-    picture: Path | None
+class _Outputs:
+    """It replaces only a report or a plot, and only one that was there at the start."""
+
+    def __init__(self, as_json: bool, out: Path | None, picture: Path | None) -> None:
+        self.as_json, self.out, self.picture = as_json, out, picture
+        self._found = {path: _modified_ns(path) for path in (out, picture) if path}
 
     def problem(self) -> Exception | None:
-        """It is looked for before any work."""
-        for option, path in (("--out", self.out), ("--plot", self.picture)):
-            if path is not None and not _writable(path):
-                return ValueError(f"{option} is {str(path)!r}; name a file that can be written")
+        """It is looked for before any work, and again before the files are written."""
+        for option, path, is_own in (
+            ("--out", self.out, reports.is_report),
+            ("--plot", self.picture, plot.is_plot),
+        ):
+            if path is None:
+                continue
+            given = f"{option} is {str(path)!r}"
+            if not _writable(path):
+                return ValueError(f"{given}; name a file that can be written")
+            if (modified := _modified_ns(path)) not in (None, self._found[path]):
+                return ValueError(f"{given}, which another process has written; use another name")
+            if modified is not None and not is_own(path):
+                return ValueError(
+                    f"{given}, which no benchmark wrote; remove it, or use another name"
+                )
         if self.picture is not None and self.picture == self.out:
             return ValueError("--out and --plot name one file; give two")
         return None if self.picture is None else plot.problem(self.picture)
@@ -73,10 +88,19 @@ class _Outputs(NamedTuple):
             console.width = max(console.width, _LEAST_WIDTH)  # Or rich would cut figures short.
             for part in tables.parts(report):
                 console.print(part)
+        self.checked()
         if self.out is not None:
             self.out.write_text(reports.to_json(report) + "\n")
         if self.picture is not None and not isinstance(report, Routing):
             plot.draw(report, self.picture)
+
+
+def _modified_ns(path: Path) -> int | None:
+    """None if there is nothing to lose, as with an empty file or /dev/stdout."""
+    with contextlib.suppress(OSError):
+        if path.is_file() and path != Path("/dev/stdout") and (found := path.stat()).st_size:
+            return found.st_mtime_ns
+    return None
 
 
 def _writable(path: Path) -> bool:
@@ -240,6 +264,8 @@ def project(
     It measures nothing. --ranks, --compression and --check may be repeated.
     """
     outputs = _Outputs(as_json, out, picture).checked()
+    if out is not None and out.resolve() in [path.resolve() for path in (file, *(check or ()))]:
+        raise ValueError(f"--out is {str(out)!r}, which holds measurements; use another name")
     links = _checked_links(inner_gb_s, inter_gb_s, latency_us, message_us)
     if isinstance(measured := reports.load(file), Projection):
         raise ValueError(f"{file} is itself a projection; give the JSON of routing or scaling")

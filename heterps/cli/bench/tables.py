@@ -1,6 +1,5 @@
 """`heterps bench step`, `table`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +20,7 @@ from heterps.cli.bench.options import AllThreads, ScratchDisk, Threads, using
 from heterps.cli.bench.printing import print_results
 from heterps.cli.options import AsJson, RankDevice
 from heterps.cli.sizes import parse_size
+from heterps.scratch import scratch_folder
 
 
 def step(
@@ -147,13 +147,13 @@ def tiers(
     result: object
     with (
         using(device, threads) as chosen,
-        tempfile.TemporaryDirectory(prefix="heterps-bench-", dir=disk) as folder,
+        scratch_folder(disk) as folder,
     ):
         scale = scale or (0.02 if (part, chosen.type) == ("step", "cpu") else 1.0)
         if part == "step":
             result = tier_step_bench.measure(scale, chosen)
         elif part == "disk":
-            result = disk_bench.measure(round(disk_bench.ROWS * scale), Path(folder), chosen)
+            result = disk_bench.measure(round(disk_bench.ROWS * scale), folder, chosen)
         else:
             on_device, on_host = (
                 round(usual * scale) if size is None else parse_size(option, size)
