@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import parent_process
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -13,7 +14,7 @@ Result = TypeVar("Result")
 
 def _end_with_parent() -> int:
     def watch() -> None:
-        if parent := multiprocessing.parent_process():
+        if parent := parent_process():
             parent.join()
             os._exit(1)
 

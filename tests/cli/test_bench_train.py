@@ -16,7 +16,7 @@ def bench(*arguments):
 @pytest.mark.slow
 def test_both_formats_train_the_same_model_and_leave_no_file(tmp_path, device, monkeypatch):
     forks = SimpleNamespace(get_context=lambda _: jobs.forked.context())
-    monkeypatch.setattr("heterps.bench.train.contest.multiprocessing", forks)
+    monkeypatch.setattr("heterps.bench.new_process.multiprocessing", forks)
     found = bench(
         f"--disk={tmp_path}", "--rows=20000", "--hidden=16", "--batch-size=128", "--device", device
     )

@@ -13,6 +13,7 @@ from jobs import Shape
 
 import heterps
 from heterps import TableConfig
+from heterps.checkpoint import files
 from heterps.checkpoint.tools import chain
 
 forked = pytest.mark.parametrize("job", [Shape("cpu", "forked", "1x1").param()], indirect=True)
@@ -32,14 +33,15 @@ def run_with_few_descriptors(job, folder, lines, most):
     assert process.exitcode == 0
 
 
-def write_chain(deltas):
-    """Each delta has rows, waiting keys and removals of both. "full" is where they lead."""
-    comm = trained("base", config := TableConfig("t", 2, admit_after=2))
-    for number in range(deltas):
-        keys = torch.arange(4) + 4 * number + 100
-        train(comm, config, keys), train(comm, config, keys[:2])
-        comm.erase("t", keys[1:3] - 4)
-        heterps.save_delta(f"delta{number}", comm)
+def write_chain(patch, deltas):
+    """Each delta has a part for each of its rows and removals. "full" is where they lead."""
+    comm = trained("base", config := TableConfig("t", 2))
+    with patch.context() as small:
+        small.setattr(files, "PIECE_BYTES", 8)
+        for number in range(deltas):
+            train(comm, config, keys := torch.arange(3) + 3 * number + 100)
+            comm.erase("t", keys[:1] - 3)
+            heterps.save_delta(f"delta{number}", comm)
     heterps.save("full", comm)
     assert len(list(Path(f"delta{number}").glob("*/table0-*"))) == 4
     return [f"delta{number}" for number in range(deltas)]
@@ -55,8 +57,8 @@ def lines_for(deltas):
 @pytest.mark.parametrize(
     ("deltas", "most"), [(208, 1024), pytest.param(400, 300, marks=pytest.mark.slow)]
 )
-def test_a_long_chain_is_verified_exported_and_compared(job, deltas, most, tmp_path):
-    lines = lines_for(write_chain(deltas))
+def test_a_long_chain_is_verified_exported_and_compared(job, deltas, most, tmp_path, monkeypatch):
+    lines = lines_for(write_chain(monkeypatch, deltas))
     job.run(run_with_few_descriptors, folder=tmp_path, lines=lines, most=most)
 
 
@@ -72,7 +74,7 @@ def test_more_parts_or_sources_than_descriptors_are_read(job, tmp_path):
 
 
 def test_only_the_largest_parts_stay_mapped(monkeypatch):
-    deltas = write_chain(5)
+    deltas = write_chain(monkeypatch, 5)
     monkeypatch.setattr(chain, "_MOST_MAPPED", 3)
     with chain.open_all([Path("base"), *map(Path, deltas)]) as checkpoints:
         entries = chain.Chain(checkpoints).entries("t")
