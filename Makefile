@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/* csrc/reader/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/* csrc/lock/* csrc/reader/*)
 
 # The extra that matches torch's CUDA version, if torch sees a GPU.
 GPU_EXTRA := import torch; print(torch.cuda.is_available() * f",cuda{str(torch.version.cuda)[:2]}")

@@ -1,4 +1,4 @@
-"""Builds the CPU backend and the log reader, and ships the CUDA backend's sources."""
+"""Builds the CPU backend, the locks and the log reader, and ships the CUDA backend's sources."""
 
 from glob import glob
 
@@ -23,6 +23,14 @@ cpu_backend = Pybind11Extension(
     extra_link_args=["-fopenmp"],
 )
 
+locks = Pybind11Extension(
+    "heterps.backend._lock",
+    ["csrc/lock/module.cpp"],
+    depends=glob("csrc/lock/*.h"),
+    cxx_std=17,
+    extra_compile_args=["-O3"],
+)
+
 log_reader = Pybind11Extension(
     "heterps_trainers.reading._reader",
     ["csrc/reader/module.cpp"],
@@ -41,5 +49,5 @@ setup(
     ],
     package_dir={"heterps": "heterps", "heterps.csrc": "csrc", "heterps_trainers": "trainers"},
     package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "py.typed"]},
-    ext_modules=[cpu_backend, log_reader],
+    ext_modules=[cpu_backend, locks, log_reader],
 )

@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from heterps.backend.operands import ceil_div
+from heterps.backend.runtime import headroom
 from heterps.backend.views import view_bytes
 from heterps.errors import BackendError
 
@@ -185,7 +186,7 @@ class _Mapping:
 
 class DeviceRegion:
     def __init__(self, device: torch.device, on_host: bool, shrinks: bool) -> None:
-        self._device = device
+        self._device, self._on_host = device, on_host
         self._mapping = _Mapping(device.index, on_host, shrinks)
         self.size = 0
         release_with(self, device, self._mapping.release)
@@ -197,8 +198,14 @@ class DeviceRegion:
     def resize(self, size: int) -> None:
         with torch.cuda.device(self._device):
             self._mapping.shrink(size)
-            reclaiming(lambda: self._mapping.grow(size))
+            reclaiming(lambda: self._grow(size))
         self.size = size
+
+    def _grow(self, size: int) -> None:
+        takes_gpu_memory = size > self.size and not self._on_host
+        if takes_gpu_memory and size - self.size + headroom(size) > torch.cuda.mem_get_info()[0]:
+            raise MemoryError("the GPU is out of memory")
+        self._mapping.grow(size)
 
     def view(self) -> Tensor:
         return view_bytes(self, self._device, self.address, self.size)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from heterps.backend.device_memory import (
     primary_context,
     release_with,
 )
+from heterps.backend.host import can_map
 from heterps.backend.launcher import BLOCK, Launcher
 from heterps.backend.operands import RowFormat, Words
 from heterps.backend.runtime import Event, Mirror, Shared
@@ -109,6 +111,7 @@ class _Diversion:
         self._launcher, self._stream = weakref.proxy(launcher), stream
 
     def __enter__(self) -> None:
+        self._launcher.diverter = threading.get_ident()
         self._launcher.diverted = self._stream
 
     def __exit__(self, *_: object) -> None:
@@ -144,6 +147,8 @@ class Driver(Launcher):
     is_host = False
     diverted = 0
     """The stream that takes launches in place of the current one."""
+    diverter = 0
+    """The thread whose launches it takes. Another's backward() launches under no lock."""
 
     def __init__(self, device: torch.device) -> None:
         properties = torch.cuda.get_device_properties(device)
@@ -163,7 +168,9 @@ class Driver(Launcher):
 
     def launch(self, kernel: str, row: RowFormat, blocks: int, words: Words) -> None:
         # torch.cuda.current_stream() would cost as much as the launch.
-        stream = self.diverted or torch._C._cuda_getCurrentRawStream(self._index)
+        stream = self.diverted
+        if not stream or self.diverter != threading.get_ident():
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
         function, early = _function(self._index, kernel, row)
         early = early and blocks <= _EARLY_BLOCKS_EACH * self.multiprocessors
         if result := self._launch(function, blocks, stream, early, words):
@@ -181,6 +188,13 @@ class Driver(Launcher):
     @functools.cached_property
     def _copy_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device, priority=-1)
+
+    def can_allocate(self, size: int) -> bool:
+        free = torch.cuda.mem_get_info(self.device)[0]
+        if free < size:  # torch's cache counts too, but it is slow to ask for.
+            free += torch.cuda.memory_reserved(self.device)
+            free -= torch.cuda.memory_allocated(self.device)
+        return free >= size and can_map(size)
 
     def lane(self) -> _Lane:
         return _Lane(self.device)

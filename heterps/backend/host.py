@@ -14,20 +14,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from heterps.backend.runtime import Event, Mirror, Runtime
+from heterps.backend.runtime import Event, Mirror, Runtime, headroom
 from heterps.errors import BackendError
+
+
+def _anonymous(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def can_map(size: int) -> bool:
+    """Whether the process's limits allow it. Pages that are not touched cost nothing."""
+    try:
+        with _anonymous(size):
+            return True
+    except OSError:
+        return False
 
 
 class HostRegion:
     """Anonymous pages, which the kernel moves to a larger range without copying."""
 
     def __init__(self) -> None:
-        self._pages = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._pages = _anonymous(mmap.PAGESIZE)
         self.address = self.size = 0
 
     def resize(self, size: int) -> None:
         try:
-            self._pages.resize(max(size, mmap.PAGESIZE))
+            with _anonymous(headroom(size)) if size > self.size else contextlib.nullcontext():
+                self._pages.resize(max(size, mmap.PAGESIZE))
         except (OSError, OverflowError) as error:
             raise MemoryError(f"cannot map {size:,} bytes of host memory") from error
         with contextlib.suppress(OSError):  # Huge pages speed up random reads, where allowed.
@@ -104,6 +118,9 @@ class HostRuntime(Runtime):
 
     def region(self, on_host: bool = False, shrinks: bool = False) -> HostRegion:
         return HostRegion()
+
+    def can_allocate(self, size: int) -> bool:
+        return can_map(size)
 
     def lane(self) -> _Done:
         return _Done()

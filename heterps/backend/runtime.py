@@ -10,6 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+# A save works at full speed if it can have this much memory.
+_AMPLE_BYTES = 2**29
+
+
+def headroom(size: int) -> int:
+    """The memory that must stay free when a region grows to `size`, so that it can be saved."""
+    return min(2**24 + size, 2**26) + size // 256
+
 
 class Region(Protocol):
     """Memory that changes size without copying its contents. Its address may change."""
@@ -20,7 +28,7 @@ class Region(Protocol):
     def address(self) -> int: ...
 
     def resize(self, size: int) -> None:
-        """Raises MemoryError, unchanged, if it cannot. The device must be idle."""
+        """Raises MemoryError, unchanged, unless `headroom` is left. The device must be idle."""
 
     def view(self) -> Tensor:
         """The bytes, valid until the next resize."""
@@ -79,6 +87,14 @@ class Runtime(ABC):
     @abstractmethod
     def region(self, on_host: bool = False, shrinks: bool = False) -> Region:
         """An empty region that kernels reach. Unless it `shrinks`, it can only undo a growth."""
+
+    @abstractmethod
+    def can_allocate(self, size: int) -> bool:
+        """Whether the host and the device each have that much memory for tensors now."""
+
+    def scarcity(self) -> int:
+        """What to divide the size of a scan's or a save's buffers by. It is usually 1."""
+        return next((2**n for n in range(9) if self.can_allocate(_AMPLE_BYTES >> n)), 2**9)
 
     @abstractmethod
     def lane(self) -> Lane: ...

@@ -1,8 +1,6 @@
 """The state of a model's dense half, and of its optimizer."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,6 @@ from torch import Tensor
 
 from heterps.checkpoint.files import unknown
 from heterps.errors import CheckpointError
-from heterps.nn.base import TableModule
 from heterps.nn.optimizer import Optimizer
 from heterps.table.checks import real_number
 
@@ -23,18 +20,6 @@ _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 def check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}; pass a heterps.Optimizer")
-
-
-@contextlib.contextmanager
-def _without_rows(module: torch.nn.Module) -> Iterator[None]:
-    tables = [each for each in module.modules() if isinstance(each, TableModule)]
-    try:
-        for each in tables:
-            each._dense_only = True
-        yield
-    finally:
-        for each in tables:
-            each._dense_only = False
 
 
 def _is_sharded(value: object) -> bool:
@@ -87,12 +72,14 @@ def require_same_names(path: Path, what: str, saved: set[str], live: set[str]) -
 
 
 class DenseModel:
-    """Its names leave out those of DDP's and torch.compile's wrappers."""
+    """Its names leave out those of DDP's and torch.compile's wrappers.
+
+    Within `Subject.exclusively`, heterps's modules leave their rows out of the state.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        with _without_rows(module):
-            self._live = module.state_dict()
+        self._live = module.state_dict()
         wrapped = {
             f"{name}.module".lstrip(".")
             for name, each in module.named_modules(remove_duplicate=False)
@@ -139,8 +126,7 @@ class DenseModel:
             if plain in saved
         )
         state._metadata = getattr(self._live, "_metadata", None)
-        with _without_rows(self._module):
-            self._module.load_state_dict(state, strict=False)
+        self._module.load_state_dict(state, strict=False)
 
 
 def _is_optimizer_state(saved: Any) -> bool:

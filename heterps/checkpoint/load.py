@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from heterps.backend.lock import Interruptible
 from heterps.checkpoint import manifest
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
 from heterps.checkpoint.folder import PathLike
@@ -37,6 +38,12 @@ def load(
     model stays as it was. Unless `strict`, tables and dense state that only one side has are left.
     """
     subject = Subject(model, "load()")
+    return subject.exclusively(lambda: _load(path, subject, optimizer, strict))
+
+
+def _load(
+    path: PathLike, subject: Subject, optimizer: torch.optim.Optimizer | None, strict: bool
+) -> Any:
     with ExitStack() as stack:
         with subject.together():
             check_optimizer(optimizer)
@@ -46,7 +53,7 @@ def load(
             restores = _dense_restores(subject, checkpoint, optimizer, strict)
             extra = checkpoint.extra(subject.rank, subject.world_size)
         stack.callback(tables.free_room)
-        tables.load()
+        tables.load(Interruptible, None)
         with subject.together():
             try:
                 for restore in restores:
@@ -62,14 +69,15 @@ def load(
 def load_in_turns(checkpoint: Checkpoint, comm: HeterComm, aside: Aside, in_use: bool) -> None:
     """Loads the tables, and steps aside between short pieces of work.
 
-    If the tables are `in_use` by others, it does so only until it begins to change them.
+    If the tables are `in_use` by others, it does so only until it begins to change them. The
+    caller keeps other threads out, since this takes no lock.
     """
     subject = Subject(comm, "load()")
     with subject.together():
         checkpoint.manifest.check_sizes(checkpoint.folder)
         tables = _Tables(subject, checkpoint, strict=True)
     try:
-        tables.load(aside, nullcontext if in_use else aside)
+        tables.load(aside, None if in_use else aside)
     finally:
         tables.free_room()
 
@@ -112,7 +120,8 @@ class _Tables:
             self._by_store.setdefault(inflow.store, []).append(inflow)
         self._delta = checkpoint.manifest.kind == "delta"
 
-    def load(self, checking: Aside = nullcontext, changing: Aside = nullcontext) -> None:
+    def load(self, checking: Aside, changing: Aside | None) -> None:
+        """With no `changing`, nothing comes between the first change and the last."""
         subject = self._subject
         with subject.together():
             own = self._checkpoint.manifest.id, self._problem(), self._are_empty()
@@ -133,8 +142,9 @@ class _Tables:
         try:
             with subject.together():
                 self._clear()
-            rows_at_once = sys.maxsize if changing is nullcontext else _ROWS_A_TURN
-            subject.run(self._take(at_once, rows_at_once), changing)
+            rows_at_once = sys.maxsize if changing is None else _ROWS_A_TURN
+            aside = changing or (checking if at_once else nullcontext)
+            subject.run(self._take(at_once, rows_at_once), aside)
         except BaseException as error:
             if at_once:
                 self._clear()

@@ -36,10 +36,10 @@ class Outlet(NamedTuple):
 def write_store(writer: PartWriter, store: Store, outlets: Sequence[Outlet]) -> Iterator[None]:
     """Yields after each part. `outlets` has an entry for each of the store's tables."""
     for side in store.sides:
+        part_rows = max(files.PIECE_BYTES // writer.scarcity // (8 + side.layout.row_bytes), 1)
         for listing in {outlet.listing for outlet in outlets}:
             chosen = (its for its in side.scan(listing) if outlets[its.table].listing is listing)
-            part_rows = max(files.PIECE_BYTES // (8 + side.layout.row_bytes), 1)
-            for listed in _in_parts(chosen, part_rows):
+            for listed in _in_parts(chosen, part_rows, writer.scarcity):
                 _write_rows(writer, side, listed, outlets[listed.table])
                 yield
         for table, outlet in enumerate(outlets):
@@ -47,7 +47,7 @@ def write_store(writer: PartWriter, store: Store, outlets: Sequence[Outlet]) -> 
                 yield from _write_removals(writer, side, table, outlet.number)
 
 
-def _in_parts(found: Iterator[Listed], part_rows: int) -> Iterator[Listed]:
+def _in_parts(found: Iterator[Listed], part_rows: int, scarcity: int) -> Iterator[Listed]:
     held: defaultdict[int, list[Listed]] = defaultdict(list)
     counts: defaultdict[int, int] = defaultdict(int)
 
@@ -65,7 +65,7 @@ def _in_parts(found: Iterator[Listed], part_rows: int) -> Iterator[Listed]:
         counts[table] += len(keys)
         if counts[table] >= part_rows:
             yield from release(table, whole_parts=True)
-        if sum(counts.values()) > _MOST_LISTED:
+        if sum(counts.values()) > _MOST_LISTED // scarcity:
             yield from release(max(counts, key=counts.__getitem__), whole_parts=False)
     for table in list(held):
         yield from release(table, whole_parts=False)
@@ -91,7 +91,8 @@ def _write_removals(writer: PartWriter, side: Store, table: int, number: int) ->
     waiting = side.layout is WAITING
     recorded = side.tables[table].history.removed.get(waiting, ())
     found = (Listed(table, keys, keys) for keys in recorded)
-    for _, keys, _ in _in_parts(found, max(files.PIECE_BYTES // 32, 1)):
+    part_rows = max(files.PIECE_BYTES // writer.scarcity // 32, 1)
+    for _, keys, _ in _in_parts(found, part_rows, writer.scarcity):
         keys = keys.unique().to(side.backend.device)
         gone = keys[side.find(side.key_list(table, keys)).numbers < 0]  # Some have come back.
         if len(gone):

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +13,7 @@ from heterps.checkpoint import tensors
 from heterps.checkpoint.files import Buffer, File, write_file
 from heterps.checkpoint.manifest import Content, Part
 from heterps.checkpoint.tensors import Shape
+from heterps.table.workers import Workers
 
 # Parts in flight, each with a buffer and a thread. A disk needs several requests to be kept busy.
 IN_FLIGHT = 6
@@ -21,10 +22,12 @@ IN_FLIGHT = 6
 class PartWriter:
     """Writes one rank's parts into a folder. `table` is the table's place in the manifest."""
 
-    def __init__(self, folder: Path, rank: int = 0) -> None:
-        self._folder, self._rank = folder, rank
-        self._threads = ThreadPoolExecutor(IN_FLIGHT, "heterps-save")
-        self._buffers = itertools.cycle([Buffer() for _ in range(IN_FLIGHT)])
+    def __init__(self, folder: Path, rank: int = 0, scarcity: int = 1) -> None:
+        """Above a `scarcity` of 1, parts are that much smaller, and are written one at a time."""
+        self._folder, self._rank, self.scarcity = folder, rank, scarcity
+        threads = IN_FLIGHT if scarcity == 1 else 0  # Each has a stack and a heap of its own.
+        self._threads = Workers(threads, "heterps-save")
+        self._buffers = itertools.cycle([Buffer() for _ in range(threads or 1)])
         self._busy: deque[tuple[Future[File], int, Content, int]] = deque()
         self._begun: Counter[int] = Counter()
         self._written: defaultdict[int, list[Part]] = defaultdict(list)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from heterps.backend.lock import Interruptible
 from heterps.backend.operands import Listing
 from heterps.checkpoint import options
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, gathered
@@ -44,6 +45,9 @@ def save(
     All ranks call it, with a folder that all can reach. It holds the whole of the old checkpoint
     until it holds the whole of the new. `extra` is for `load` to return: numbers, strings, bytes,
     tensors and arrays, in lists, tuples, sets and dictionaries.
+
+    Any thread may call it, and so may a signal handler. It holds one whole step, and other threads'
+    calls on the tables wait until it has ended.
     """
     _Save(model, delta=False).run(path, optimizer, extra)
 
@@ -86,6 +90,7 @@ class _Save:
         self._subject = Subject(model, "save_delta()" if delta else "save()")
         self._tables = [shard._table for shard in self._subject.tables.values()]
         self._link: Link | None = None
+        self._stamps: list[list[tuple[int, ...]]] = []
 
     def run(
         self,
@@ -94,8 +99,18 @@ class _Save:
         extra: Any,
         values: Values | None = None,
     ) -> Manifest:
+        return self._subject.exclusively(lambda: self._run(path, optimizer, extra, values))
+
+    def _run(
+        self,
+        path: PathLike,
+        optimizer: torch.optim.Optimizer | None,
+        extra: Any,
+        values: Values | None,
+    ) -> Manifest:
         subject = self._subject
         with subject.together():
+            self._stamps = [store.stamps() for store in subject.stores]
             target, states = as_path(path), self._states(optimizer)
             for side in (side for store in subject.stores for side in store.sides):
                 side.collect_removals()
@@ -106,13 +121,25 @@ class _Save:
                 values = self._packed(states, extra) if values is None else values
                 draft = self._begin(stack, target) if subject.rank == 0 else None
             checkpoint: str = subject.gather(draft and draft.id)[0]
-            news = subject.gather(self._write(target / parts_folder(checkpoint), values))
+            with Interruptible():
+                own = self._write(target / parts_folder(checkpoint), values)
+            with subject.together():
+                self._require_unchanged()
+            news = subject.gather(own)
             with subject.together():
                 manifest = self._manifest(checkpoint, news)
                 if draft:
                     draft.commit(manifest)
         self._remember(checkpoint, manifest.saved_ns or 0)
         return manifest
+
+    def _require_unchanged(self) -> None:
+        """Only a graph's replay can change the tables without their lock."""
+        if self._stamps != [store.stamps() for store in self._subject.stores]:
+            raise StateError(
+                "the tables changed while they were being saved, so nothing was saved; call "
+                "Optimizer.prepare_replay() right before each replay of a CUDA graph"
+            )
 
     def _states(self, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
         check_optimizer(optimizer)
@@ -167,7 +194,8 @@ class _Save:
         """Returns this rank's shards and other files, as JSON."""
         subject = self._subject
         outlets = {name: self._outlet(number) for number, name in enumerate(subject.tables)}
-        with PartWriter(folder, subject.rank) as writer:
+        scarcity = max(comm._backend.runtime.scarcity() for comm in subject.comms)
+        with PartWriter(folder, subject.rank, scarcity) as writer:
             with subject.together():
                 if not folder.is_dir():
                     raise CheckpointError(
@@ -238,7 +266,7 @@ class _Save:
             table.history.link = None
             if restarts:
                 table.history.restart()
-        for store in self._subject.stores:
+        for store, stamps in zip(self._subject.stores, self._stamps, strict=True):
             for side in store.sides:
                 marks = side.marks()
                 marks[:, SAVED] = True
@@ -246,5 +274,7 @@ class _Save:
                     marks[:, CHANGED] = False
             parents = [checkpoint] if restarts else [*link.parents, checkpoint]
             number, has_delta = link.number + 1, self._delta or link.has_delta
-            for table, stamp in zip(store.tables, store.stamps(), strict=True):
+            for table, stamp, now in zip(store.tables, stamps, store.stamps(), strict=True):
+                if now != stamp:  # A late replay's marks have just been cleared.
+                    table.history.lose_track()
                 table.history.link = Link(link.chain, number, parents, has_delta, saved_ns, stamp)

@@ -2,18 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.exchange.exchange import Call
-from heterps.comm.heter_comm import HeterComm
-from heterps.errors import CheckpointError
+from heterps.comm.heter_comm import HeterComm, collective_guard
+from heterps.comm.job.thread_order import in_turn
+from heterps.errors import CheckpointError, StateError
 from heterps.nn.base import TableModule
 from heterps.table.config import distinct_names
 from heterps.table.hash_table import HashTable
 
+T = TypeVar("T")
 Model = torch.nn.Module | HeterComm
 
 Aside = Callable[[], contextlib.AbstractContextManager[object]]
@@ -47,6 +49,25 @@ class Subject:
         self.rank, self.world_size = self.comms[0]._place
         self._exchange = self.comms[0]._exchange
         self.comms[0]._warn_if_early()
+
+    def exclusively(self, work: Callable[[], T]) -> T:
+        """Does a whole save or load, while other threads' calls and signal handlers wait."""
+
+        def marked() -> T:
+            if any(comm._is_in_checkpoint for comm in self.comms):
+                raise StateError(
+                    f"{self._operation} was called from within a save or a load of the same "
+                    "tables; call it once that has returned"
+                )
+            try:
+                for comm in self.comms:
+                    comm._is_in_checkpoint = True
+                return work()
+            finally:
+                for comm in self.comms:
+                    comm._is_in_checkpoint = False
+
+        return in_turn(collective_guard(self.comms), marked)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Call]:

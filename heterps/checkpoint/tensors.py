@@ -79,8 +79,9 @@ def pieces(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> Iterator[
 
 
 def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
-    if tensor.nbytes > PIECE_BYTES:
-        rows = PIECE_BYTES // tensor[0].nbytes
+    most = PIECE_BYTES // 8  # Such copies fit even once the tables have run out of memory.
+    if tensor.nbytes > most:
+        rows = most // tensor[0].nbytes
         for block in tensor.split(rows) if rows else tensor.unbind():
             yield from _bytes_of(block)
     elif tensor.nbytes:

@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Device, backend_for
+from heterps.backend.exchange import Codec
+from heterps.backend.lock import Guard, Lock
 from heterps.comm.exchange.exchange import Call, Exchange, codec_for
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size, require_same
+from heterps.comm.job.thread_order import in_turn
 from heterps.comm.passes import Passes, checked_keys
 from heterps.comm.spread_table import SpreadTable
 from heterps.errors import StateError
@@ -29,7 +33,37 @@ from heterps.table.table import Place, Table, ample_share
 from heterps.table.tiers.budget import refuse_copy
 from heterps.table.tiers.passes import Pass
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _SET_UP = "the set-up of tables"
+
+
+def _in_order(locks: Iterable[Lock]) -> list[Lock]:
+    """All threads take locks of one kind in this order, so no two wait for each other."""
+    return sorted(set(locks), key=id)
+
+
+def local_guard(comms: Sequence["HeterComm"]) -> Guard:
+    """For a call that needs no other rank."""
+    return Guard(tuple(_in_order(comm._site.lock.lock for comm in comms)))
+
+
+def collective_guard(comms: Sequence["HeterComm"], gradients: Iterable[Lock] = ()) -> Guard:
+    """For a call that all ranks make, through `in_turn`."""
+    jobs = (comm._communicator._roll_call.threads.lock for comm in comms if comm._communicator)
+    tables = (comm._site.lock.lock for comm in comms)
+    return Guard((*_in_order(jobs), *_in_order(tables), *_in_order(gradients)))
+
+
+def _collective(
+    method: Callable[Concatenate["HeterComm", P], T],
+) -> Callable[Concatenate["HeterComm", P], T]:
+    @functools.wraps(method)
+    def locked(self: "HeterComm", /, *arguments: P.args, **named: P.kwargs) -> T:
+        return in_turn(self._guard, method, self, *arguments, **named)
+
+    return locked
 
 
 class HeterComm:
@@ -40,13 +74,14 @@ class HeterComm:
     no keys passes none. `compression` may be "bfloat16" or "int16", for rows that leave their node.
     `storage` has this rank's budgets; with none, all of its rows are on the device.
 
-    `table` is always a name. Keys, values and gradients are as for HashTable.
+    `table` is always a name. Keys, values and gradients are as for HashTable. Any thread may call,
+    and calls take turns.
     """
 
     _compression: str | None = None
     _communicator: Communicator | None = None
     _exchange: Exchange | None = None
-    _may_be_early = _closed = False
+    _may_be_early = _closed = _is_in_checkpoint = False
 
     def __init__(
         self,
@@ -68,6 +103,10 @@ class HeterComm:
         self._may_be_early = group is None and not job_size()
         with self._refusing():
             self._open(storage)
+        self._set_up(configs, seed, codec)
+
+    @_collective
+    def _set_up(self, configs: Sequence[TableConfig], seed: int, codec: Codec) -> None:
         self._add_new(configs, seed)
         if self._communicator is not None:
             self._exchange = Exchange(self._communicator, self._site, codec)
@@ -85,12 +124,14 @@ class HeterComm:
     def _open(self, storage: Storage | None) -> None:
         self._storage, self._site = storage, Site.on(self._backend, storage, self._place[0])
         self._fault, self._passes = self._site.fault, Passes(self._site.background)
+        self._guard = collective_guard([self])
         self._stores: list[Store] = []
         self._shards: dict[str, HashTable] = {}
         self._frozen: set[str] = set()
         self._infer = False
         self._rule_changes = 0
 
+    @_collective
     def _add_new(self, configs: Sequence[TableConfig], seed: int) -> None:
         if (communicator := self._communicator) is not None:
             communicator._roll_call.call(_SET_UP)
@@ -158,6 +199,7 @@ class HeterComm:
     def device(self) -> torch.device:
         return self._backend.device
 
+    @_collective
     def pull_sparse(self, table: str, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one, unless frozen or waiting for admission."""
         values = self._table(table).pull(keys)
@@ -166,8 +208,11 @@ class HeterComm:
 
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
-        return self._table(table).find(keys)
+        if self._exchange is None:  # The shard's own lock lets readers run side by side.
+            return self._table(table).find(keys)
+        return in_turn(self._guard, lambda: self._table(table).find(keys))
 
+    @_collective
     def push_sparse(
         self,
         table: str,
@@ -180,6 +225,7 @@ class HeterComm:
         """One step: an update of each distinct key, from the sum of its gradients on all ranks."""
         self._table(table).push(keys, grads, show=show, click=click)
 
+    @_collective
     def build_ps(self, table: str, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, in a frozen table too, and starts their rule state afresh.
 
@@ -187,10 +233,12 @@ class HeterComm:
         """
         self._table(table).assign(keys, values)
 
+    @_collective
     def erase(self, table: str, keys: Tensor) -> None:
         """Removes the rows of the keys that any rank gives."""
         self._table(table).erase(keys)
 
+    @_collective
     def clear(self, table: str) -> None:
         """Removes all of the table's rows. Their memory is kept for new ones."""
         with self._together(f"clear({table!r})"):
@@ -198,6 +246,7 @@ class HeterComm:
             shard._store.check()
         shard._store.clear([shard._index])
 
+    @_collective
     def begin_pass(self, keys: Mapping[str, Tensor]) -> None:
         """Brings the rows of each table's keys to the device, and keeps them until `end_pass`.
 
@@ -211,10 +260,12 @@ class HeterComm:
             self._passes.end()
             raise
 
+    @_collective
     def prepare_pass(self, keys: Mapping[str, Tensor]) -> None:
         """Brings the next pass's rows nearer in the background, while the present one is used."""
         self._passes.prepare(self._pass("prepare_pass()", keys, lambda: None))
 
+    @_collective
     def end_pass(self) -> None:
         """Lets the pass's rows go. Each is written back once another row needs its room."""
         with self._together("end_pass()"):
@@ -237,6 +288,7 @@ class HeterComm:
                 rows.add(self._shards[table]._store, owned)
         return rows
 
+    @_collective
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
         with self._together("shrink()"):
@@ -246,6 +298,7 @@ class HeterComm:
             ctr.shrink(store)
             store.sweep()
 
+    @_collective
     def end_day(self) -> None:
         """Adds a day to the `unseen_days` of each Ctr row."""
         with self._together("end_day()"):
@@ -258,6 +311,7 @@ class HeterComm:
         for store in self._stores:
             store.check()
 
+    @_collective
     def export_serving(self, table: str, delta: bool = False) -> tuple[Tensor, Tensor]:
         """This rank's keys of a Ctr table that are worth serving, and their vectors, on the host.
 
@@ -269,10 +323,12 @@ class HeterComm:
                 raise ValueError(f"table={table!r} has no show or click; it needs rules.Ctr")
         return ctr.take_served(shard._store, shard._index, bool(delta))
 
+    @_collective
     def size(self, table: str) -> int:
         """The number of rows on all ranks. Waits for the device."""
         return len(self._table(table))
 
+    @_collective
     def reserve(self, table: str, rows: int) -> None:
         """Makes room for the table to hold this many rows, on all ranks, without growing."""
         with self._together(f"reserve({table!r}, {rows!r})"):
@@ -280,6 +336,7 @@ class HeterComm:
             share = ample_share(whole_number("rows", rows, 0), self._place[1])
             shard._store.promise(shard._index, share)
 
+    @_collective
     def set_lr(self, table: str, lr: float) -> None:
         """Sets the table's learning rate. An Optimizer's group for the table follows it."""
         with self._setting(f"set_lr({table!r}, {lr!r})"):
@@ -296,6 +353,7 @@ class HeterComm:
             store.upload_settings()
         self._rule_changes += 1
 
+    @_collective
     def freeze(self, table: str, frozen: bool = True) -> None:
         """A frozen table ignores gradients and creates no rows; unknown keys read as zeros."""
         with self._setting(f"freeze({table!r}, {bool(frozen)})"):
@@ -303,6 +361,7 @@ class HeterComm:
         (self._frozen.add if frozen else self._frozen.discard)(table)
         self._upload_frozen()
 
+    @_collective
     def set_mode(self, infer: bool) -> None:
         """While `infer` is true, every table acts as if frozen."""
         with self._setting(f"set_mode(infer={bool(infer)})"):
@@ -322,12 +381,13 @@ class HeterComm:
         "tables" has each table's `HashTable.stats()` by name, "tiers" is of all the tables, and
         "exchange" is None on one rank.
         """
-        by_store = {store: table_stats(store) for store in self._stores}
-        return {
-            "tables": {name: by_store[s._store][s._index] for name, s in self._shards.items()},
-            "tiers": tier_stats(self._stores),
-            "exchange": None if self._exchange is None else self._exchange.stats(),
-        }
+        with self._site.lock.exclusive:
+            by_store = {store: table_stats(store) for store in self._stores}
+            return {
+                "tables": {name: by_store[s._store][s._index] for name, s in self._shards.items()},
+                "tiers": tier_stats(self._stores),
+                "exchange": None if self._exchange is None else self._exchange.stats(),
+            }
 
     def close(self) -> None:
         """Frees all rows and buffers. Later calls are refused.
@@ -335,12 +395,13 @@ class HeterComm:
         Peers may still map its peer memory, so that is freed with the Communicator, or when other
         tables are built after all ranks have closed these.
         """
-        self._closed = True
-        for store in self._stores:
-            store.close()
-        self._passes.close()
-        if self._exchange is not None:
-            self._exchange.close()
+        with self._site.lock.exclusive:
+            self._closed = True
+            for store in self._stores:
+                store.close()
+            self._passes.close()
+            if self._exchange is not None:
+                self._exchange.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
         if self._exchange is not None:
@@ -349,9 +410,11 @@ class HeterComm:
                 "again on all ranks, and load each rank's state_dict() into it"
             )
         refuse_copy(self._site.budget)
-        shards = self._shards.values()
-        rows = [snapshot.take(shard._store, shard._index) for shard in shards]
-        return self.device, [shard._table for shard in shards], rows, self._frozen, self._infer
+        with self._site.lock.exclusive:
+            shards = self._shards.values()
+            rows = [snapshot.take(shard._store, shard._index) for shard in shards]
+            tables = [dataclasses.replace(shard._table) for shard in shards]
+            return self.device, tables, rows, set(self._frozen), self._infer
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         device, tables, rows, frozen, infer = state

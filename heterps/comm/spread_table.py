@@ -72,6 +72,7 @@ class SpreadTable:
         with exchange.moving(operation):
             trip.carry_sums([Cargo.of(own, grads)], 1, Plan.push)
             self._store.end_step(range(self._shard._index, self._shard._index + 1))
+        self._store.warn()
 
     def assign(self, keys: Tensor, values: Tensor) -> None:
         operation, dim = self._operation("build_ps"), self._shard._width

@@ -1,6 +1,5 @@
 """What the embedding modules share: their tables, and how torch's module machinery treats them."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -14,6 +13,7 @@ from heterps.comm.job.communicator import communicator_for
 from heterps.nn.inputs import Packed
 from heterps.nn.lookup import Lookup, check_features
 from heterps.nn.prefetch import one_ahead
+from heterps.nn.same_step import take_at_same_step
 from heterps.nn.stand_in import StandIn
 from heterps.table import snapshot
 from heterps.table.checks import whole_number
@@ -56,8 +56,6 @@ def _check_same_place(
 
 class TableModule(torch.nn.Module):
     _pooled: bool
-    _dense_only = False
-    """Set while a checkpoint, which streams the rows itself, takes or loads the state."""
 
     def __init__(
         self,
@@ -126,15 +124,6 @@ class TableModule(torch.nn.Module):
         tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)
         return f"{tables}, device='{self.device}'"
 
-    @contextlib.contextmanager
-    def _without_stand_in(self) -> Iterator[None]:
-        """Lets torch handle whatever a subclass has added."""
-        stand_in, self._parameters["_stand_in"] = self._stand_in, None
-        try:
-            yield
-        finally:
-            self._parameters["_stand_in"] = stand_in
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casts leave the rows alone. A move to another device is refused."""
         target = fn(torch.empty(0, device=self.device)).device
@@ -143,19 +132,26 @@ class TableModule(torch.nn.Module):
                 f"tables on {self.device} cannot move to {target}; build the module with "
                 f"device='{target}', and load this one's state_dict() into it"
             )
-        with self._without_stand_in():
+        stand_in, self._parameters["_stand_in"] = self._stand_in, None
+        try:  # torch handles whatever a subclass has added.
             torch.nn.Module._apply(self, fn, recurse)
+        finally:
+            self._parameters["_stand_in"] = stand_in
         return self
+
+    def _is_dense_only(self) -> bool:
+        """Whether this thread is saving or loading a checkpoint, which streams the rows itself."""
+        return self.comm._site.lock.lock.is_mine() and self.comm._is_in_checkpoint
 
     def _shards(self, prefix: str) -> dict[str, HashTable]:
         return {f"{prefix}tables.{c.name}.": self.comm._shard(c.name) for c in self._configs}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        with self._without_stand_in():
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._dense_only:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}_stand_in"]
+        if self._is_dense_only():
             return
-        rank, world_size = place = self.comm._place
+        rank, world_size = self.comm._place
         if world_size > 1:
             warnings.warn(
                 f"state_dict() holds only the rows of rank {rank} of {world_size}; use "
@@ -163,9 +159,15 @@ class TableModule(torch.nn.Module):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        for its_prefix, shard in self._shards(prefix).items():
-            for name, tensor in snapshot.take(shard._store, shard._index, place).items():
-                destination[its_prefix + name] = tensor
+        tensors = take_at_same_step(destination, self._stand_in.ledger, self._take_rows)
+        destination.update((prefix + name, tensor) for name, tensor in tensors.items())
+
+    def _take_rows(self) -> snapshot.Snapshot:
+        return {
+            prefix + name: tensor
+            for prefix, shard in self._shards("").items()
+            for name, tensor in snapshot.take(shard._store, shard._index, self.comm._place).items()
+        }
 
     def _load_from_state_dict(
         self,
@@ -177,12 +179,13 @@ class TableModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        others: list[str] = []
-        with self._without_stand_in():
-            super()._load_from_state_dict(
-                state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs
-            )
-        if self._dense_only:
+        stand_in, missing = f"{prefix}_stand_in", list[str]()
+        others = [stand_in] * (state_dict.pop(stand_in, None) is not None)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing, others, error_msgs
+        )
+        missing_keys += [key for key in missing if key != stand_in]
+        if self._is_dense_only():
             unexpected_keys += others
             return
         loads, unused = [], set(others)
@@ -195,8 +198,9 @@ class TableModule(torch.nn.Module):
             else:
                 missing_keys += [keys[name] for name in snapshot.names(shard._store)]
         unexpected_keys += sorted(unused)
-        for shard, saved in loads:
-            snapshot.restore(shard._store, shard._index, saved)
+        with self.comm._site.lock.exclusive:
+            for shard, saved in loads:
+                snapshot.restore(shard._store, shard._index, saved)
 
     def __getstate__(self) -> dict[str, Any]:
         state = torch.nn.Module.__getstate__(self)

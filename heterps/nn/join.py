@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from heterps.comm.job.communicator import Communicator, communicator_for
+from heterps.comm.job.thread_order import in_turn
 from heterps.nn.inputs import as_sparse_batch
 from heterps.nn.sparse_batch import SparseBatch
 
@@ -43,7 +44,8 @@ def join(batches: Iterable[T], *, group: Any = None, empty: T | None = None) -> 
         if not busy:
             return
         if any(needs for _, needs in answers):
-            borrowed = _borrow(communicator, busy[0], batch)
+            guard = communicator._roll_call.threads.guard
+            borrowed = in_turn(guard, _borrow, communicator, busy[0], batch)
             latest, unknown = borrowed if unknown else latest, False
         yield batch if batch is not _ENDED else _empty_like(latest) if empty is None else empty
 
@@ -83,6 +85,7 @@ def _emptied(batch: Any) -> Any:
 
 def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
     """An empty batch for the ranks that have had none. Only tensors and plain containers travel."""
+    communicator._roll_call.call("join(), for a rank that has had no batch")
     file = io.BytesIO()
     if communicator.rank == lender:
         with contextlib.suppress(Exception):  # All ranks then fail to load it, and raise together.

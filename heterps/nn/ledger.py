@@ -6,13 +6,16 @@ they are not, and whatever it is multiplied by, they are multiplied by when appl
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from heterps.comm.heter_comm import HeterComm
+from heterps.backend.lock import Guard, Lock
+from heterps.comm.heter_comm import HeterComm, collective_guard
+from heterps.comm.job.thread_order import in_turn
 from heterps.errors import StateError
 from heterps.table.gradients import Gradients
 from heterps.table.plan import Located, Plan, prepare_updates
@@ -34,6 +37,14 @@ class _Norm(Tensor):
 class Ledger:
     def __init__(self, comm: HeterComm) -> None:
         self.comm = comm
+        self.lock = Lock()
+        self.recording = Guard((self.lock,), brief=True)
+        """For backward() and zero_grad(), which touch no row and so never wait for a save. That
+        could deadlock: another rank's save may be behind DDP's collective, which waits for them."""
+        self.guard = collective_guard([comm], [self.lock])
+        """For all else."""
+        self.last_step = [0]
+        """The thread that made it. It is another object after each step."""
         self.discards = 0
         self.has_optimizer = False
         self.shown: Tensor | None = None
@@ -50,7 +61,7 @@ class Ledger:
     def _check_capture(self) -> None:
         if self._captured and not self._capturing():
             self._captured = False
-            self.discard()
+            self._discard()
             raise StateError(
                 "a CUDA graph holds backward() but no step(), so its replays cannot train the "
                 "tables; capture the optimizer's step() in the same graph"
@@ -103,6 +114,10 @@ class Ledger:
             gradients.compact()
 
     def discard(self) -> None:
+        with self.recording:
+            self._discard()
+
+    def _discard(self) -> None:
         self._gradients, self.targets = {}, ()
         self._samples.clear()
         while self._held:
@@ -112,7 +127,13 @@ class Ledger:
         self._captured = self._captured and not self._capturing()
 
     def norm(self) -> Tensor | None:
-        if self.shown is None and self._gradients:
+        return in_turn(self.guard, self._read_norm) if self._lacks_norm() else self.shown
+
+    def _lacks_norm(self) -> bool:
+        return self.shown is None and bool(self._gradients)
+
+    def _read_norm(self) -> Tensor | None:
+        if self._lacks_norm():
             self._check_capture()
             for store in self._gradients:
                 store.check(updating=True)
@@ -158,11 +179,15 @@ class Ledger:
 
     def apply(self, factor: Tensor | None) -> None:
         recorded, samples = self._gradients, self._all_samples()
-        self.discard()
+        self._discard()
+        self.note_step()
         for gradients in recorded.values():
             gradients.apply(factor, samples)
         if recorded:
             self._count_step(factor)
+
+    def note_step(self) -> None:
+        self.last_step = [threading.get_ident()]
 
     def _count_step(self, factor: Tensor | None) -> None:
         for store in self.comm._stores:

@@ -1,5 +1,6 @@
 """A module's lookup: its features routed to stores, under autograd."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from heterps.backend.operands import Bags, Features
 from heterps.backend.structs import CVM, FOREIGN, POOLINGS, SUM, Feature
 from heterps.comm.exchange.pull import Share, by_trainable, pull_across
+from heterps.comm.job.thread_order import in_turn
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, Packer, missing_feature
 from heterps.nn.ledger import Ledger
@@ -16,6 +18,7 @@ from heterps.nn.prefetch import NO_BATCH, Prefetcher
 from heterps.nn.record import record
 from heterps.table.checks import credits, refuse_credits
 from heterps.table.config import CVM_COLUMNS, TableConfig
+from heterps.table.fault import Fault
 from heterps.table.memo import Memo
 from heterps.table.plan import Batch, Mode, describe_features, pull
 from heterps.table.store import Store
@@ -56,7 +59,8 @@ def check_features(configs: Sequence[TableConfig]) -> None:
 class Lookup:
     def __init__(self, ledger: Ledger, configs: Sequence[TableConfig], pooled: bool) -> None:
         self._ledger, self._pooled, self._number = ledger, pooled, next(ledger.module_numbers)
-        self._backend, self.fault = ledger.comm._backend, ledger.comm._fault
+        self._backend, self._fault = ledger.comm._backend, ledger.comm._fault
+        self._lock, self._readers = ledger.comm._site.lock, threading.local()
         self._exchange, self._tables = ledger.comm._exchange, repr([c.name for c in configs])
         self.dims: dict[str, int] = {}
         """Each feature's columns in the output, in configuration order."""
@@ -94,13 +98,24 @@ class Lookup:
             routes.append(_Route(store, described, sources))
         return routes
 
-    def _bags(self, packed: Packed) -> Bags:
+    def check_fault(self) -> None:
+        with self._lock.reading:
+            self._fault.check()
+
+    def _readers_fault(self) -> Fault:
+        """Readers that run side by side must not get one another's errors."""
+        fault: Fault | None = getattr(self._readers, "fault", None)
+        if fault is None:
+            fault = self._readers.fault = Fault(self._backend)
+        return fault
+
+    def _bags(self, packed: Packed, fault: Fault) -> Bags:
         if packed.lengths is None:
             return Bags(packed.keys.numel(), packed.samples)
         bags = self._backend.bags(
-            packed.lengths, packed.samples, packed.keys.numel(), packed.ends, self.fault.words
+            packed.lengths, packed.samples, packed.keys.numel(), packed.ends, fault.words
         )
-        self.fault.check()
+        fault.check()
         return bags
 
     def _shares(self, packed: Packed) -> list[Share]:
@@ -115,6 +130,9 @@ class Lookup:
         return shares
 
     def prefetch(self, given: Any, pack: Callable[[Any], Packed], training: bool) -> None:
+        in_turn(self._ledger.guard, self._prefetch, given, pack, training)
+
+    def _prefetch(self, given: Any, pack: Callable[[Any], Packed], training: bool) -> None:
         with self._ledger.comm._together("prefetch()") as call:
             contents, packed = self._prefetcher.pack(given, pack)
             shares, call.details = self._shares(packed), f"{self._tables} {training}"
@@ -129,12 +147,28 @@ class Lookup:
         click: Tensor | None = None,
     ) -> tuple[Tensor, Packed, Bags]:
         """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
-        differentiable, prefetcher = torch.is_grad_enabled(), self._prefetcher
+        differentiable = torch.is_grad_enabled()
         mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
+        if mode is not Mode.TRAIN and self._exchange is None and self._lock.shares_reads:
+            with self._lock.reading:
+                if self._prefetcher.is_idle:
+                    return self._run(given, pack, mode, show, click, self._readers_fault())
+        return in_turn(self._ledger.guard, self._run, given, pack, mode, show, click, self._fault)
+
+    def _run(
+        self,
+        given: Any,
+        pack: Callable[[Any], Packed],
+        mode: Mode,
+        show: Tensor | None,
+        click: Tensor | None,
+        fault: Fault,
+    ) -> tuple[Tensor, Packed, Bags]:
+        training, prefetcher = mode is not Mode.READ, self._prefetcher
         if self._exchange is None:
             self._ledger.comm._warn_if_early()
             packed, number = prefetcher.find(given, pack)
-            shares, batch, out = self._prepare(packed, mode, show, click)
+            shares, batch, out = self._prepare(packed, mode, show, click, fault)
             planned, pulls = prefetcher.take(number, training).planned, []
             for store, features, bound in shares:
                 its_mode = mode if store.trainable else Mode.READ
@@ -142,7 +176,7 @@ class Lookup:
         else:
             with self._exchange.together(_FORWARDS[mode], self._tables) as call:
                 packed, number = prefetcher.find(given, pack)
-                shares, batch, out = self._prepare(packed, mode, show, click)
+                shares, batch, out = self._prepare(packed, mode, show, click, fault)
                 self._exchange.count_given(packed.keys.numel())
                 call.details += repr([share.store.trainable for share in shares])
                 call.values = (number,)
@@ -155,7 +189,7 @@ class Lookup:
                 arguments = (chosen, batch, its_mode, out, its_mode.absent, routed.get(trainable))
                 pulls += pull_across(self._exchange, _FORWARDS[mode], *arguments)
         prefetcher.advance()
-        if differentiable:
+        if torch.is_grad_enabled():
             # A lasting anchor would tie each backward to the stream of an earlier one.
             anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
             samples = None if batch.credits is None else (self._number, packed.samples)
@@ -163,7 +197,7 @@ class Lookup:
         return out, packed, batch.bags
 
     def _prepare(
-        self, packed: Packed, mode: Mode, show: Tensor | None, click: Tensor | None
+        self, packed: Packed, mode: Mode, show: Tensor | None, click: Tensor | None, fault: Fault
     ) -> tuple[list[Share], Batch, Tensor]:
         """All of a lookup that bad input can stop."""
         if torch._C._is_tracing():
@@ -179,6 +213,6 @@ class Lookup:
         weights = packed.weights if self._pooled else None
         if weights is not None and not torch.is_grad_enabled():
             weights = weights.detach()
-        batch = Batch(packed.keys, self._bags(packed), weights, given)
+        batch = Batch(packed.keys, self._bags(packed, fault), weights, given)
         out = self._backend.floats(packed.samples if self._pooled else count, self._width)
         return shares, batch, out

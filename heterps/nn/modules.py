@@ -51,7 +51,7 @@ class EmbeddingCollection(TableModule):
     ) -> UnpooledOutput:
         lookup = self._lookup
         rows, packed, bags = lookup(batch, self._pack, self.training, show, click)
-        return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.fault)
+        return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.check_fault)
 
 
 class Embedding(TableModule):

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from heterps.comm.heter_comm import collective_guard, local_guard
+from heterps.comm.job.thread_order import in_turn
 from heterps.nn import norms
 from heterps.nn.base import TableModule
 from heterps.nn.dense_step import step_unless
@@ -54,14 +56,18 @@ class Optimizer(torch.optim.Optimizer):
     """Updates every heterps table in `model`, and steps the optional `dense` optimizer.
 
     Its groups are the dense optimizer's own, then one for each table, with its `name`. `step()`
-    uses up the tables' recorded gradients.
+    uses up the tables' recorded gradients. Other threads and signal handlers find all of the tables
+    and the dense parameters as they were before a step, or as they are after it.
     """
 
     def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
         _check_dense(dense)
         stand_ins = _stand_ins(model)
         self._ledgers = [stand_in.ledger for stand_in in stand_ins]
-        budgets = [ledger.comm._site.budget for ledger in self._ledgers]
+        comms = [ledger.comm for ledger in self._ledgers]
+        self._guard = collective_guard(comms, [ledger.lock for ledger in self._ledgers])
+        self._local_guard = local_guard(comms)
+        budgets = [comm._site.budget for comm in comms]
         self._sharing = [
             ledger
             for ledger, budget in zip(self._ledgers, budgets, strict=True)
@@ -149,6 +155,10 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        in_turn(self._guard, self._step)
+        return loss
+
+    def _step(self) -> None:
         # A verdict on gradients that have since been discarded no longer counts.
         skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
         for tables in self._tables:
@@ -163,26 +173,36 @@ class Optimizer(torch.optim.Optimizer):
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self.dense is not None:
             self.dense.step() if skip is None else step_unless(skip, self.dense)
-        return loss
+        for ledger in self._ledgers:
+            for store in ledger.comm._stores:
+                store.warn()
 
     def prepare_replay(self) -> None:
         """Call before each replay of a CUDA graph that holds a step.
 
         It raises errors that earlier replays flagged, uploads the tables' rates, and grows them.
         """
+        in_turn(self._guard, self._prepare_replay)
+
+    def _prepare_replay(self) -> None:
         for ledger, tables in zip(self._ledgers, self._tables, strict=True):
             with ledger.comm._together("prepare_replay()"):
                 for store in ledger.comm._stores:
                     store.prepare_replay()
                 tables.synchronize()
+            ledger.comm._site.lock.expect_replay()
+            ledger.note_step()
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""
-        for tables in self._tables:
-            tables.synchronize()
-        state = {"state": {}, "param_groups": []} if self.dense is None else self.dense.state_dict()
-        groups = [{**group, "params": []} for group in self._table_groups]
-        return {**state, "param_groups": [*state["param_groups"], *groups]}
+        with self._local_guard:
+            for tables in self._tables:
+                tables.synchronize()
+            state = (
+                {"state": {}, "param_groups": []} if self.dense is None else self.dense.state_dict()
+            )
+            groups = [{**group, "params": []} for group in self._table_groups]
+            return {**state, "param_groups": [*state["param_groups"], *groups]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         count = len(self._link())
@@ -194,13 +214,14 @@ class Optimizer(torch.optim.Optimizer):
                 f"state_dict has groups for the tables {list(saved)} after {count} dense ones, "
                 f"and this optimizer has {names}; build it as it was when saved"
             )
-        if self.dense is not None:
-            self.dense.load_state_dict({**state_dict, "param_groups": dense_groups})
-        for group in self._table_groups:
-            group.update(saved[group["name"]], params=group["params"])
-        for tables in self._tables:
-            tables.forget()
-            tables.synchronize()
+        with self._local_guard:
+            if self.dense is not None:
+                self.dense.load_state_dict({**state_dict, "param_groups": dense_groups})
+            for group in self._table_groups:
+                group.update(saved[group["name"]], params=group["params"])
+            for tables in self._tables:
+                tables.forget()
+                tables.synchronize()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a heterps.Optimizer cannot be pickled or copied; use its state_dict()")

@@ -1,7 +1,7 @@
 """What the modules return."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from heterps.backend.operands import Bags
 from heterps.errors import BatchError
 from heterps.nn.inputs import Packed
 from heterps.table.checks import whole_number
-from heterps.table.fault import Fault
 
 
 class _ByFeature:
@@ -70,10 +69,15 @@ class UnpooledOutput(_ByFeature):
     """One vector for each key."""
 
     def __init__(
-        self, rows: Tensor, dims: dict[str, int], packed: Packed, bags: Bags, fault: Fault
+        self,
+        rows: Tensor,
+        dims: dict[str, int],
+        packed: Packed,
+        bags: Bags,
+        check_fault: Callable[[], None],
     ) -> None:
         super().__init__(dims)
-        self._rows, self._bags, self._fault = rows, bags, fault
+        self._rows, self._bags, self._check_fault = rows, bags, check_fault
         self._features, self._counts = packed.features, packed.counts
         self._parts: tuple[Tensor, ...] | None = None
 
@@ -106,7 +110,7 @@ class UnpooledOutput(_ByFeature):
         offsets, samples = self._bags.offsets, self._bags.batch
         assert offsets is not None
         edges = offsets[: self._bags.count + 1 : samples].tolist()
-        self._fault.check()
+        self._check_fault()
         if offsets[self._bags.count + 1]:
             raise BatchError("the batch's lengths were negative, or did not add up to its keys")
         return [end - start for start, end in itertools.pairwise(edges)]

@@ -14,7 +14,6 @@ from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.pull import Routed, Share, by_trainable, route_ahead
 from heterps.errors import StateError
 from heterps.nn.inputs import Packed, as_sparse_batch
-from heterps.table.interrupts import uninterrupted
 from heterps.table.plan import Batch, Planned, plan_ahead
 from heterps.table.site import Site
 from heterps.table.store import Store
@@ -106,6 +105,11 @@ class Prefetcher:
         self._queue: deque[_Ahead] = deque(maxlen=_MOST_BATCHES)
         self._numbers = itertools.count()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a forward would leave it as it is."""
+        return not self._queue and not self._background.chores
+
     def pack(self, given: Any, pack: Callable[[Any], Packed]) -> tuple[Contents, Packed]:
         runtime = self._backend.runtime
         if runtime.capturing():
@@ -144,7 +148,7 @@ class Prefetcher:
 
     def advance(self) -> None:
         """After a forward, when the caller's dense work is about to begin."""
-        if (not self._queue and not self._background.chores) or self._backend.runtime.capturing():
+        if self.is_idle or self._backend.runtime.capturing():
             return
         if ahead := next((its for its in self._queue if its.plans is None), None):
             if self._exchange is not None:
@@ -168,12 +172,11 @@ class Prefetcher:
         ahead.plans, ahead.trainable = Plans({}, {}), [its.store.trainable for its in ahead.shares]
         with self._background.aside(), torch.no_grad():
             owned = self._plan(ahead, ahead.plans)
-            with uninterrupted():
-                stagings = [store.stage(keys) for store, keys in owned]
-                if any(map(any, stagings)):
-                    self._background.begin_moves()
-                for move in filter(None, (staging.move for staging in stagings)):
-                    move()
+            stagings = [store.stage(keys) for store, keys in owned]
+            if any(map(any, stagings)):
+                self._background.begin_moves()
+            for move in filter(None, (staging.move for staging in stagings)):
+                move()
         self._background.resume([its.waiting for its in stagings if its.waiting])
 
     def _plan(self, ahead: _Ahead, plans: Plans) -> list[tuple[Store, KeyList]]:

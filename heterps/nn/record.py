@@ -41,14 +41,16 @@ class _Record(torch.autograd.Function):
         grad = _holdable(grad)
         # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
         wanted = not ctx.needs_input_grad[1] or _will_execute(ctx.next_functions[0][0])
-        again = ctx.credited == ctx.ledger.discards
-        if wanted and not again:
-            ctx.credited = ctx.ledger.discards
-            if ctx.samples:
-                ctx.ledger.count_samples(*ctx.samples)
+        if wanted:
+            with ctx.ledger.recording:  # A step in another thread gets all of the pulls or none.
+                if not (again := ctx.credited == ctx.ledger.discards):
+                    ctx.credited = ctx.ledger.discards
+                    if ctx.samples:
+                        ctx.ledger.count_samples(*ctx.samples)
+                for _, _, plan in ctx.pulls:
+                    if plan is not None:
+                        ctx.ledger.record(plan.uncredited() if again else plan, grad)
         for pulled in ctx.pulls:
-            if wanted and pulled.plan is not None:
-                ctx.ledger.record(pulled.plan.uncredited() if again else pulled.plan, grad)
             if pulled.values is not None:
                 backend = ctx.ledger.comm._backend
                 if weight_grad is None:

@@ -15,6 +15,7 @@ from heterps.comm.exchange.exchange import Exchange
 from heterps.comm.exchange.pull import SpreadPlan
 from heterps.comm.exchange.trip import Cargo, Trip
 from heterps.comm.heter_comm import HeterComm
+from heterps.comm.job.thread_order import in_turn
 from heterps.errors import PeerError
 from heterps.nn.ledger import Ledger
 from heterps.table.gradients import Gradients
@@ -54,12 +55,15 @@ class SpreadLedger(Ledger):
     def compact(self) -> None:
         self._compact(self._unsent)
 
-    def discard(self) -> None:
-        super().discard()
+    def _discard(self) -> None:
+        super()._discard()
         self._unsent, self._collections, self._direct = {}, 0, None
 
-    def norm(self) -> Tensor | None:
-        if self._expecting:
+    def _lacks_norm(self) -> bool:
+        return self._expecting
+
+    def _read_norm(self) -> Tensor | None:
+        if self._lacks_norm():
             with torch.inference_mode(False), torch.no_grad():
                 self._collect(stepping=False, plain=False)
         return self.shown
@@ -68,6 +72,9 @@ class SpreadLedger(Ledger):
         return self._exchange.gather(super()._squares()[0]).sum(0, keepdim=True)
 
     def agree_on(self, norm: Tensor) -> Tensor:
+        return in_turn(self.guard, self._largest, norm)
+
+    def _largest(self, norm: Tensor) -> Tensor:
         with self._exchange.together("clip_grad_norm_()"):
             own = norm.to(self.comm.device)
         with self._exchange.moving("clip_grad_norm_()"):

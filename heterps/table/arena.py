@@ -9,7 +9,6 @@ from heterps.backend.runtime import Region
 from heterps.backend.structs import SLOT_BYTES
 from heterps.backend.tiers import UNBORN
 from heterps.table.columns import Columns, copied
-from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import OWNERS, PLACES, Column, RowLayout
 from heterps.table.site import Site
 from heterps.table.tiers.budget import Tier
@@ -108,13 +107,12 @@ class Arena:
         if not runtime.is_host:
             index.view().zero_()
         step = _REHASH_SLOTS if runtime.is_host else max(self.slots, 1)
-        with uninterrupted():
-            for start in range(0, self.slots, step):
-                some = range(start, min(start + step, self.slots))
-                self._backend.rehash(self.index, some, index)
-                self.index.discard(SLOT_BYTES * some.start, SLOT_BYTES * some.stop)
-            runtime.synchronize()
-            self.index = index
+        for start in range(0, self.slots, step):
+            some = range(start, min(start + step, self.slots))
+            self._backend.rehash(self.index, some, index)
+            self.index.discard(SLOT_BYTES * some.start, SLOT_BYTES * some.stop)
+        runtime.synchronize()
+        self.index = index
 
     def move(self, tier: Tier) -> None:
         region = functools.partial(self._region, tier)

@@ -8,6 +8,7 @@ from concurrent import futures
 
 from heterps.backend.runtime import Event, Lane, Runtime
 from heterps.errors import CapacityError
+from heterps.table.workers import Workers
 
 _ENDED = object()
 
@@ -32,8 +33,8 @@ class Background:
         return self._runtime.lane(), self._runtime.lane()
 
     @functools.cached_property
-    def _thread(self) -> futures.ThreadPoolExecutor:
-        return futures.ThreadPoolExecutor(1, "heterps-fetch")
+    def _thread(self) -> Workers:
+        return Workers(1, "heterps-fetch")
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """One shard of one table."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,7 +45,21 @@ from heterps.table.store import Store
 from heterps.table.table import Table
 from heterps.table.tiers.budget import refuse_copy
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 PASS_KEYS = 2**20
+
+
+def _exclusive(
+    method: Callable[Concatenate["HashTable", P], T],
+) -> Callable[Concatenate["HashTable", P], T]:
+    @functools.wraps(method)
+    def locked(self: "HashTable", /, *arguments: P.args, **named: P.kwargs) -> T:
+        with self._store.lock.exclusive:
+            return method(self, *arguments, **named)
+
+    return locked
 
 
 class HashTable:
@@ -53,6 +68,7 @@ class HashTable:
     Keys are one-dimensional int64, uint64 or int32 tensors, and may repeat. Values and gradients
     are [keys, dim]. Inputs on another device are copied; results are float32, on `device`.
     `pull`, `find` and `push` do not wait for a GPU unless the table must grow, or has tiers.
+    Any thread may call, and calls take turns.
     """
 
     def __init__(
@@ -68,7 +84,9 @@ class HashTable:
         self._open(Table.seeded(config, whole_number("seed", seed)), device, storage)
 
     def _open(self, table: Table, device: Device, storage: Storage | None = None) -> None:
-        self._bind(open_stores(Site.on(backend_for(device), storage), [table])[0], 0)
+        site = Site.on(backend_for(device), storage)
+        with site.lock.exclusive:
+            self._bind(open_stores(site, [table])[0], 0)
 
     def _bind(self, store: Store, index: int) -> None:
         self._store, self._index = store, index
@@ -109,6 +127,7 @@ class HashTable:
         bags = Batch.unbagged(keys).bags
         return self._store.backend.place(self._store.address, keys, bags, self._features())
 
+    @_exclusive
     def pull(self, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one, unless they must be admitted first."""
         store, backend, keys = self._store, self._store.backend, self._keys(keys)
@@ -123,14 +142,16 @@ class HashTable:
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
-        store, backend, keys = self._store, self._store.backend, self._keys(keys)
-        if store.direct:
-            return store.direct.find(store.address, store.format, keys, self._index)
-        placement, out = self._place(keys), backend.floats(len(keys), self._width)
-        rows = store.read(KeyList(keys, placement.tables, len(keys)))
-        read(backend, Source(rows, None), Batch.unbagged(keys), placement, out)
-        return out, rows.numbers >= 0
+        with self._store.lock.reading:
+            store, backend, keys = self._store, self._store.backend, self._keys(keys)
+            if store.direct:
+                return store.direct.find(store.address, store.format, keys, self._index)
+            placement, out = self._place(keys), backend.floats(len(keys), self._width)
+            rows = store.read(KeyList(keys, placement.tables, len(keys)))
+            read(backend, Source(rows, None), Batch.unbagged(keys), placement, out)
+            return out, rows.numbers >= 0
 
+    @_exclusive
     def push(
         self,
         keys: Tensor,
@@ -153,6 +174,7 @@ class HashTable:
         prepare_updates([plan.target])
         plan.push(grads)
         store.end_step(range(self._index, self._index + 1))
+        store.warn()
 
     def _checked_push(
         self, keys: Tensor, grads: Tensor, show: Tensor | None, click: Tensor | None
@@ -164,6 +186,7 @@ class HashTable:
         refuse_credits(show, click)
         return grads, None
 
+    @_exclusive
     def assign(self, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
         if isinstance(values, Tensor) and values.device == (device := self.device):
@@ -201,6 +224,7 @@ class HashTable:
     def _assign(self, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
         self._store.assign(self._index, distinct, sources, values)
 
+    @_exclusive
     def erase(self, keys: Tensor) -> None:
         """Removes the keys' rows, which are then reused. Keys with no row are passed over."""
         keys = self._keys(keys)
@@ -220,34 +244,45 @@ class HashTable:
             some = self._keys(some)
             yield KeyList(some, self._place(some).tables, len(some))
 
+    @_exclusive
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
         ctr.shrink(self._store)
         self._store.sweep()
 
+    @_exclusive
     def end_day(self) -> None:
         """Adds a day to the `unseen_days` of each Ctr row."""
         ctr.end_day(self._store)
 
+    @_exclusive
     def export(self) -> tuple[Tensor, Tensor]:
         """Every key, in ascending order as int64, and its vector."""
         listed = self._store.entries(self._index)
         return listed.keys, self._store.gather(listed, self._store.layout.columns[0])[0].float()
 
+    @_exclusive
     def __len__(self) -> int:
         return self._store.counts()[self._index].rows
 
+    @_exclusive
     def stats(self) -> dict[str, Any]:
         """Counts of this table, then of the memory that it shares with the tables of its kind."""
         return table_stats(self._store)[self._index]
 
+    @_exclusive
     def close(self) -> None:
         """Frees the rows now, without waiting for the object to be collected."""
         self._store.close()
 
+    @_exclusive
     def __getstate__(self) -> tuple[Any, ...]:
         refuse_copy(self._store.budget)
-        return self._table, self.device, snapshot.take(self._store, self._index)
+        return (
+            dataclasses.replace(self._table),
+            self.device,
+            snapshot.take(self._store, self._index),
+        )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         table, device, rows = state

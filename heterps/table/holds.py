@@ -27,24 +27,28 @@ class Holds:
         self._capturing = runtime.capturing
         self._held: weakref.WeakKeyDictionary[Pending, _Start] = weakref.WeakKeyDictionary()
         self._in_graphs: list[KeyList] = []
-        self._steps, self._warned = 0, False
+        self.steps, self._warned = 0, False
 
     def add(self, pending: Pending) -> None:
-        self._held[pending] = _Start(self._steps, self._capturing())
+        self._held[pending] = _Start(self.steps, self._capturing())
 
     def release(self, pending: Pending) -> None:
         self._held.pop(pending, None)
 
+    def _starts(self) -> list[tuple[Pending, _Start]]:
+        """A copy, since backward() and zero_grad() add and release without the tables' lock."""
+        alive = filter(None, (reference() for reference in self._held.keyrefs()))
+        return [(its, start) for its in alive if (start := self._held.get(its))]
+
     def lists(self) -> list[KeyList]:
         """A graph and the calls outside it cannot rely on each other's tensors."""
         capturing = bool(self._held) and self._capturing()
-        lists = [its.keys for its, start in self._held.items() if start.captured == capturing]
+        lists = [its.keys for its, start in self._starts() if start.captured == capturing]
         self._in_graphs += lists if capturing else ()
         return lists
 
-    def end_step(self, tables: str) -> None:
-        self._steps += 1
-        waits = (self._steps - its.step for its in self._held.values() if not its.captured)
+    def warn(self, tables: str) -> None:
+        waits = (self.steps - its.step for _, its in self._starts() if not its.captured)
         if not self._warned and max(waits, default=0) > _MOST_STEPS:
             self._warned = True
             warnings.warn(

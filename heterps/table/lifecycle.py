@@ -51,9 +51,12 @@ class PolicedStore(Store):
 
     def end_step(self, stepped: range, factor: Tensor | None = None) -> None:
         self._sweep(stepped, factor, stepping=True)
-        self._warn_of_drops()
+        self.holds.steps += 1
+
+    def warn(self) -> None:
+        super().warn()
         if self.layout.bounded:
-            self.holds.end_step(self._names())
+            self.holds.warn(self._names())
 
     def sweep(self) -> None:
         self._sweep(range(len(self.tables)), None, stepping=False)

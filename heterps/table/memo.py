@@ -25,7 +25,7 @@ class Memo(Generic[T]):
             return self._captured.setdefault(key, value) if capturing else value
         value = make()
         if not capturing:  # What a capture makes has no contents until its graph runs.
-            if len(self._latest) == _MOST_ENTRIES:
-                del self._latest[next(iter(self._latest))]
+            for old in list(self._latest)[: 1 - _MOST_ENTRIES]:  # Other readers may be here too.
+                self._latest.pop(old, None)
             self._latest[key] = value
         return value

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from heterps.backend import Backend
 from heterps.table.background import Background
 from heterps.table.fault import Fault
+from heterps.table.locks import TableLock
 from heterps.table.storage import Storage
 from heterps.table.tiers.budget import Budget, budget_of
 
@@ -14,11 +15,13 @@ class Site(NamedTuple):
     fault: Fault
     background: Background
     budget: Budget | None
+    lock: TableLock
 
     @staticmethod
     def on(backend: Backend, storage: Storage | None = None, rank: int = 0) -> "Site":
         budget = budget_of(storage, backend.runtime, rank)
-        return Site(backend, Fault(backend), Background(backend.runtime), budget)
+        lock = TableLock(backend.runtime, tiered=False) if budget is None else budget.lock
+        return Site(backend, Fault(backend), Background(backend.runtime), budget, lock)
 
     @property
     def tiered(self) -> bool:

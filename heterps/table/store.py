@@ -13,7 +13,6 @@ from heterps.backend import structs
 from heterps.backend.operands import Distinct, KeyList, Listing, Rows, Tally
 from heterps.table.cells import Cells, Listed
 from heterps.table.holds import Holds
-from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import WAITING, RowLayout
 from heterps.table.room import count_missing
 from heterps.table.site import Site
@@ -54,7 +53,7 @@ class Store(Cells):
     @torch.inference_mode(False)
     def __init__(self, site: Site, tables: Sequence[Table], layout: RowLayout) -> None:
         backend, shares = site.backend, [table.max_rows for table in tables]
-        self.fault, self.tables = site.fault, list(tables)
+        self.fault, self.lock, self.tables = site.fault, site.lock, list(tables)
         super().__init__(site, layout, sum(filter(None, shares)) if all(shares) else None)
         self.relocations = 0
         self.trainable = True
@@ -197,11 +196,10 @@ class Store(Cells):
     def assign(self, table: int, distinct: KeyList, sources: Tensor, values: Tensor) -> None:
         """Starts each key's row afresh from the row of `values` that `sources` names."""
         for some, keys in self.pieces(distinct):
-            with uninterrupted():  # A blank row must not be left so.
-                with self.thawed(table):
-                    rows = self.locate_now(keys, blank=True)
-                self.tables[table].history.edits += 1
-                self.start(rows, sources[some], values)
+            with self.thawed(table):
+                rows = self.locate_now(keys, blank=True)
+            self.tables[table].history.edits += 1
+            self.start(rows, sources[some], values)
 
     # Removing keys, and listing them.
 
@@ -273,11 +271,11 @@ class Store(Cells):
 
     def scan(self, listing: Listing, only: int | None = None) -> Iterator[Listed]:
         """Meanwhile rows may be erased, but none may be made."""
-        slots = self.arena.slots
+        slots, step = self.arena.slots, max(_SCAN_SLOTS // self.backend.runtime.scarcity(), 1)
         if listing is Listing.CHANGED_ROWS:
             self.marks()
-        for start in range(0, slots, _SCAN_SLOTS):
-            some = range(start, min(start + _SCAN_SLOTS, slots))
+        for start in range(0, slots, step):
+            some = range(start, min(start + step, slots))
             keys, tables, rows = self.backend.list_keys(
                 self.address, some, listing, only, len(some)
             )
@@ -305,7 +303,7 @@ class Store(Cells):
                 each.history.lose_track()
             raise
 
-    # A step. All but the last do nothing in a store with no policies.
+    # A step. The first three do nothing in a store with no policies.
 
     def expect(self, rows: Rows) -> None:
         """Makes room for the keys that `counting` may admit."""
@@ -322,6 +320,9 @@ class Store(Cells):
     def end_step(self, stepped: range, factor: Tensor | None = None) -> None:
         """Counts an applied step of some tables, and has the device report its counts."""
         self.backend.settle(self.address, stepped, factor)
+
+    def warn(self) -> None:
+        """It follows the whole of a step, since a filter may turn a warning into an error."""
         self._warn_of_drops()
 
     # Counts.

@@ -29,6 +29,7 @@ RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 FLAGS = "-std=c++17 -O0 -g1 -shared -fPIC -fvisibility=hidden -D_GLIBCXX_ASSERTIONS -DHPS_GRAIN=8"
 EXTENSIONS = {
     "cpu": ("heterps/backend/_cpu", "-fopenmp -ffp-contract=off"),
+    "lock": ("heterps/backend/_lock", ""),
     "reader": ("heterps_trainers/reading/_reader", ""),
 }
 
@@ -39,6 +40,8 @@ TESTS = [
     "tests/backend/test_cpu_kernels.py::test_many_lengths_are_summed_and_checked",
     "tests/nn/test_bad_input.py",
     "tests/table/test_hash_table.py",
+    "tests/threads/test_locks.py",
+    "tests/threads/test_threads.py",
     "tests/trainers/test_feeding.py",
     "tests/trainers/test_id_keys.py",
     "tests/trainers/test_parquet_logs.py",

@@ -14,6 +14,7 @@ from heterps.backend.dense import Message, Norm, add_norm
 from heterps.comm.dense import checks
 from heterps.comm.dense.team import Team
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size
+from heterps.comm.job.thread_order import in_turn
 from heterps.errors import StateError
 from heterps.table.checks import real_number, whole_number
 
@@ -55,7 +56,10 @@ class CustomAllreduce:
         self.rank, self.world_size = 0, 1
         if (communicator := self._communicator) is not None:
             self.rank, self.world_size = communicator.rank, communicator.world_size
-            self._team = Team(communicator, self._backend, max_bytes, one_shot_bytes)
+            options = self._backend, max_bytes, one_shot_bytes
+            self._team = in_turn(
+                communicator._roll_call.threads.guard, Team, communicator, *options
+            )
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Replaces `tensor` by the "sum" or "mean" over all ranks, and returns it.

@@ -16,6 +16,7 @@ from heterps.comm.exchange.barrier import lose_peer
 from heterps.comm.exchange.setup import peer_memory_problem
 from heterps.comm.job.communicator import Communicator, first_problem, require_same
 from heterps.comm.job.discovery import gpu_id
+from heterps.comm.job.thread_order import in_turn
 from heterps.errors import BackendError, CapacityError, StateError
 from heterps.table.fault import Fault
 
@@ -119,6 +120,9 @@ class Team:
 
     def register(self, size: int) -> Tensor | None:
         """Bytes that peers can read, if there is peer memory."""
+        return in_turn(self._roll_call.threads.guard, self._register, size)
+
+    def _register(self, size: int) -> Tensor | None:
         self.check()
         if self._backend.runtime.capturing():
             raise StateError("buffer() cannot be captured in a CUDA graph; call it before")
@@ -141,11 +145,20 @@ class Team:
         self.check()
         self._follow_last_call()
         workspace, (plan, place) = self._workspace, self._plan(message, tensor)
-        words = () if norm is None else norm.words()
         if workspace and plan and self._only_launches:
             self.calls[plan.path] += 1
-            return workspace.run(plan, tensor, words)
+            return workspace.run(plan, tensor, () if norm is None else norm.words())
+        guard = self._roll_call.threads.guard
+        in_turn(guard, self._reduce_with_hosts, message, tensor, norm, plan, place)
 
+    def _reduce_with_hosts(
+        self,
+        message: Message,
+        tensor: Tensor,
+        norm: Norm | None,
+        plan: Plan | None,
+        place: Place | None,
+    ) -> None:
         operation, runtime = _describe(message, place), self._backend.runtime
         if self._on_gloo and runtime.capturing():
             raise StateError(
@@ -156,8 +169,8 @@ class Team:
             self._roll_call.call(operation, self._name)
         self.calls[plan.path if plan else "library"] += 1
         with self._watch.moving(operation, runtime):
-            if workspace and plan:
-                workspace.run(plan, tensor, words)
+            if self._workspace and plan:
+                self._workspace.run(plan, tensor, () if norm is None else norm.words())
             elif message.elements:
                 self._reduce_by_library(message, tensor, norm)
             self.check()

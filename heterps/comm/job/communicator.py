@@ -93,6 +93,7 @@ class Communicator(Ring):
         if parent is None or size == 1:
             self.topology, groups = Topology([[0]]), [Groups((0,))] * (2 + rings)
             self._bind(groups[0], watch)
+            self._news = Ring._of(groups[0], watch)
             self._roll_call = RollCall([[0]], None, groups[0], watch)
         else:
             groups = self._connect(parent, watch, rings, topology)
@@ -118,9 +119,9 @@ class Communicator(Ring):
         maker = GroupMaker(parent, store, watch)
         self._releases, self._backends = maker.releases, maker.backends
 
-        def split(parts: Any) -> Groups:
+        def split(parts: Any, only_gloo: bool = False) -> Groups:
             try:
-                return within(watch.seconds + 1, lambda: maker.split(parts), self.device)
+                return within(watch.seconds + 1, lambda: maker.split(parts, only_gloo), self.device)
             except (TimeoutError, RuntimeError) as error:
                 peers = name_ranks([other for other in everyone[0] if other != rank], "or")
                 raise watch.fail(
@@ -129,6 +130,8 @@ class Communicator(Ring):
                 ) from error
 
         self._bind(split(everyone), watch)
+        # A save's news must not cross the collectives that another thread calls meanwhile.
+        self._news = Ring._of(split(everyone, only_gloo=True), watch)
         self.topology = topology or discovery.assemble(
             discovery.nodes_of(places), self._gather(discovery.reach(rank, places, self.device))
         )
@@ -165,8 +168,7 @@ class Communicator(Ring):
 
     def _gather(self, news: Any) -> list[Any]:
         """Each rank's news, which travels as JSON."""
-        host = Ring._of(Groups(self.ranks, self._groups.gloo), self._watch)
-        own = json.dumps(news).encode()
+        host, own = self._news, json.dumps(news).encode()
         longest = host.all_reduce(torch.tensor([len(own)], device="cpu"), "max")
         padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
         return [json.loads(its.tobytes()) for its in host.all_gather(padded).numpy()]

@@ -104,13 +104,13 @@ class GroupMaker:
         if self.backends and not self._own_nccl and self.job_ranks != sorted(self.job_ranks):
             raise ValueError(f"group has the ranks {self.job_ranks}; give them in ascending order")
 
-    def split(self, parts: Sequence[Sequence[int]]) -> Groups:
+    def split(self, parts: Sequence[Sequence[int]], only_gloo: bool = False) -> Groups:
         """Every rank calls it with the same parts, and gets the groups of its own."""
         own = next(tuple(part) for part in parts if self._watch.rank in part)
         self._made += 1
         store = PrefixStore(f"{self._made}/{own[0]}", self._store)
         others = None
-        if self.backends and max(map(len, parts)) > 1:
+        if self.backends and not only_gloo and max(map(len, parts)) > 1:
             with _without_teardown():
                 group = self._nccl(store, own) if self._own_nccl else self._new_group(parts)
             self._watch.on_failure.append(group.abort)

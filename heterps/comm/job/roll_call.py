@@ -15,18 +15,21 @@ from typing import Any
 
 import torch
 
+from heterps.backend.lock import Interruptible
 from heterps.comm.job.board import Board
 from heterps.comm.job.groups import Groups
+from heterps.comm.job.thread_order import Caller, ThreadOrder, in_turn
 from heterps.comm.job.watch import Watch, name_ranks
 from heterps.errors import PeerError
 
 Values = tuple[int, ...]
 
-# A status, a digest of the call, the caller's values, and a text for errors.
+# A status, a digest of the call, the caller's values, the Caller, and a text for errors.
 _VALUES = 6
-_ENTRY = struct.Struct(f"=q8s{_VALUES}q136s")
+_ENTRY = struct.Struct(f"=h8s{_VALUES}qI?137s")
 ENTRY_BYTES = _ENTRY.size
 _PRESENT, _REFUSING, _ABSENT, _UNKNOWN = range(4)
+_NO_CALLER = Caller(0, False)
 
 # Apart from the tag of a Communicator's own sends.
 _TAG = 1
@@ -37,9 +40,11 @@ def _digest(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
 
 
-def _entry(status: int, text: str, digest: bytes = b"", values: Values = ()) -> bytes:
+def _entry(
+    status: int, text: str, digest: bytes = b"", values: Values = (), caller: Caller = _NO_CALLER
+) -> bytes:
     padded = (*values, *(0,) * (_VALUES - len(values)))
-    return _ENTRY.pack(status, digest, *padded, text.encode(errors="replace"))
+    return _ENTRY.pack(status, digest, *padded, *caller, text.encode(errors="replace"))
 
 
 def _absence(reason: str) -> bytes:
@@ -56,14 +61,26 @@ class RollCall:
         self._ranks = [rank for cell in cells for rank in cell]
         # Each step waits a little longer than the one before, to hear who was missing there.
         self._grace = min(1.0, watch.seconds / 8)
+        self.threads = ThreadOrder(watch.seconds)
         self.number = 0
         self.seconds = 0.0
 
     def call(self, operation: str, details: str = "", values: Values = ()) -> list[Values]:
         """Each rank's values, if all made the same call. `details` must agree too."""
-        entries = self._gather(
-            operation, _entry(_PRESENT, operation, _digest(details + operation), values)
-        )
+        return in_turn(self.threads.guard, self._call, operation, details, values)
+
+    def _call(self, operation: str, details: str, values: Values) -> list[Values]:
+        caller = self.threads.caller()
+        entry = _entry(_PRESENT, operation, _digest(details + operation), values, caller)
+        while True:
+            entries = self._gather(operation, entry)
+            statuses, calls, *_ = zip(*entries, strict=True)
+            if _REFUSING in statuses or len(set(calls)) == 1:
+                break
+            callers = [Caller(*its[-3:-1]) for its in entries]
+            if not self.threads.resolve(operation, caller, callers, calls):
+                break
+        self.threads.end_conflict()
         own = entries[self._watch.rank]
         for rank, (status, *_, text) in enumerate(entries):
             if status == _REFUSING:
@@ -85,7 +102,7 @@ class RollCall:
         """
         if self._watch.failure is not None or self._watch.closed:
             return False
-        with contextlib.suppress(PeerError):
+        with self.threads.guard, contextlib.suppress(PeerError):
             self._gather(operation, _entry(_REFUSING, f"{type(error).__name__}: {error}"))
         return True
 
@@ -94,8 +111,9 @@ class RollCall:
         watch.check()
         self.number += 1
         try:
-            table = self._table(entry, started + watch.seconds)
-        except KeyboardInterrupt:
+            with Interruptible():  # A peer may take minutes, and no step is half applied here.
+                table = self._table(entry, started + watch.seconds)
+        except BaseException:
             watch.fail(f"rank {watch.rank} was interrupted during {operation}")
             raise
         self.seconds += time.monotonic() - started

@@ -11,7 +11,7 @@ import torch
 
 from heterps.backend.host import FileRegion
 from heterps.backend.runtime import Region, Runtime
-from heterps.table.interrupts import uninterrupted
+from heterps.table.locks import TableLock
 from heterps.table.storage import Storage, check_storage
 from heterps.table.tiers.folder import Folder
 from heterps.table.tiers.shares import Demand, Size, share_out
@@ -77,6 +77,8 @@ class Budget:
             device = torch.cuda.mem_get_info(runtime.device)[0] // 2
         self.limits = {Tier.DEVICE: device, Tier.HOST: host}
         self.tiered = bool(host or self._disk)
+        self.lock = TableLock(runtime, self.tiered)
+        """Any tenant's call may move the others' rows, so they have one."""
         self.device_bytes, self.host_bytes = _usable(device), _usable(host)
         if self._disk and not host:
             self.host_bytes = min(device // _BUFFER_SHARE, _MOST_BUFFER)
@@ -174,16 +176,15 @@ class Budget:
         if any(need.rows for need in asked):
             self._check_disk(list(demands.values()), sizes)
         # Memory is freed before it is taken again, and frames give their rows to the berths.
-        with uninterrupted():
-            for growing in (False, True):
-                for tenant, size in zip(demands, sizes, strict=True):
-                    tenant.resize(None, size.berths, growing)
-            for growing in (False, True):
-                for tenant, index, tier in zip(tenants, indexes, tiers, strict=True):
-                    if (tier < index.tier) if growing else (tier > index.tier):
-                        tenant.move_index(tier)
-                for tenant, size in zip(demands, sizes, strict=True):
-                    tenant.resize(size.frames, None, growing)
+        for growing in (False, True):
+            for tenant, size in zip(demands, sizes, strict=True):
+                tenant.resize(None, size.berths, growing)
+        for growing in (False, True):
+            for tenant, index, tier in zip(tenants, indexes, tiers, strict=True):
+                if (tier < index.tier) if growing else (tier > index.tier):
+                    tenant.move_index(tier)
+            for tenant, size in zip(demands, sizes, strict=True):
+                tenant.resize(size.frames, None, growing)
 
 
 def budget_of(storage: Storage | None, runtime: Runtime, rank: int) -> Budget | None:
@@ -192,7 +193,7 @@ def budget_of(storage: Storage | None, runtime: Runtime, rank: int) -> Budget | 
         return None
     budget: Budget | None = storage._budgets.get(key := (runtime.device, rank))
     if budget is None:
-        budget = storage._budgets[key] = Budget(storage, runtime, rank)
+        budget = storage._budgets.setdefault(key, Budget(storage, runtime, rank))
     return budget
 
 

@@ -25,7 +25,6 @@ from heterps.backend.tiers import (
     Use,
 )
 from heterps.errors import CapacityError
-from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import MARKS, Column, RowLayout
 from heterps.table.tiers.budget import Budget
 from heterps.table.tiers.level import SPAN, Level
@@ -164,9 +163,8 @@ class Frames:
 
     def bring(self, rows: Rows, use: Use, reach: Reach, guard: Guard) -> Rows:
         """Passes over the rows that are on disk, and does not wait."""
-        with uninterrupted():
-            to, move = self.seat(rows, use, reach, guard)
-            move()
+        to, move = self.seat(rows, use, reach, guard)
+        move()
         return to
 
     def holds_unborn(self, count: int) -> bool:
@@ -183,11 +181,10 @@ class Frames:
         for items, born in ((census.on_disk, True), (unborn[:0] if at_once else unborn, False)):
             for some in items.split(lower.berths.size) if len(items) else ():
                 part = chosen(rows, some, keyed=not born)
-                with uninterrupted():
-                    if born:
-                        lower.lift(part.numbers)
-                    else:
-                        lower.vacate(len(some) - self.level.vacant())
+                if born:
+                    lower.lift(part.numbers)
+                else:
+                    lower.vacate(len(some) - self.level.vacant())
                 reach = Reach.BERTHS_TOO if born else Reach.UNBORN_TOO
                 to.numbers[some] = self.bring(part, use, reach, guard).numbers
         return to

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from heterps.backend.operands import KeyList
 from heterps.backend.tiers import Use
 from heterps.errors import CapacityError
-from heterps.table.interrupts import uninterrupted
 from heterps.table.store import Store
 from heterps.table.tiers.budget import Need
 from heterps.table.tiers.row_set import RowSet
@@ -59,6 +58,5 @@ class Pass:
                     frames.fetch(rows, Use.SOON, census)
                 elif len(census.on_disk) and berthed + len(census.on_disk) <= berths.size * 3 // 4:
                     berthed += len(census.on_disk)
-                    with uninterrupted():
-                        frames.lower.lift(rows.numbers[census.on_disk])
+                    frames.lower.lift(rows.numbers[census.on_disk])
                 yield

@@ -13,7 +13,6 @@ from heterps.backend.operands import KeyList, Rows, Tally
 from heterps.backend.tiers import Count, Reach, Use
 from heterps.errors import CapacityError, StateError
 from heterps.table.cells import Listed
-from heterps.table.interrupts import uninterrupted
 from heterps.table.layout import MARKS, PLACES, Column, RowLayout
 from heterps.table.site import Site
 from heterps.table.store import Staging, Store
@@ -149,7 +148,7 @@ class TieredStore(Store):
                 self.budget.arrange({self: Need(needed)})
             census = frames.census(distinct)
         self.wanted = census.rows if insisting else self.wanted
-        self._tidy()  # A sweep may have erased many.
+        self.frames.lower.tidy()  # A sweep may have erased many.
         return frames.fetch(distinct, use, census)
 
     def _created(self, rows: Rows, use: Use) -> Rows:
@@ -276,26 +275,21 @@ class TieredStore(Store):
 
     # Space.
 
-    def _tidy(self) -> None:
-        with uninterrupted():
-            self.frames.lower.tidy()
-
     def erase_own(self, keys: KeyList, recorded: bool) -> None:
         super().erase_own(keys, recorded)
-        self._tidy()
+        self.frames.lower.tidy()
 
     def sweep(self) -> None:
         super().sweep()
-        self._tidy()
+        self.frames.lower.tidy()
 
     def _empty(self) -> None:
-        with uninterrupted():
-            super()._empty()
-            self.frames.empty()
+        super()._empty()
+        self.frames.empty()
 
     def clear(self, tables: Collection[int]) -> None:
         super().clear(tables)
-        self._tidy()
+        self.frames.lower.tidy()
 
     def usage(self) -> list[Usage]:
         frames, (device, host, disk) = self.frames, super().usage()

@@ -1,0 +1,120 @@
+"""Puts the collective calls of several threads in the same order on every rank.
+
+A rank's lock lets one thread into a collective call at a time, but the ranks' locks may choose
+different threads. That shows at the call's first roll call, before anything has changed. The ranks
+then agree on a thread to go first, and the other threads release their locks and start again.
+"""
+
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import torch
+
+from heterps.backend.lock import Guard, Lock
+from heterps.errors import PeerError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The label of the thread that made the Communicator.
+_HOME = 0
+
+# A thread goes first for this many roll calls, in which the other ranks can try each of theirs.
+_ROUNDS = 4
+_YIELD_SECONDS, _POLL_SECONDS = 0.01, 2e-4
+
+# Another thread's call is refused if it has met only other calls for this long.
+_PATIENCE_SECONDS = 10.0
+
+
+class Caller(NamedTuple):
+    """Who is in a rank's call."""
+
+    thread: int
+    """A label that is the same on all ranks."""
+    can_yield: bool
+    """This is the call's first roll call."""
+
+
+class _Overtaken(BaseException):
+    """It is no Exception, so that it passes by the code that tells other ranks of an error."""
+
+    def __init__(self, lock: Lock) -> None:
+        self.lock, self._turns = lock, lock.turns()
+
+    def wait(self) -> None:
+        """Until another thread has had the lock, or for a moment."""
+        deadline = time.monotonic() + _YIELD_SECONDS
+        while self.lock.turns() == self._turns and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def in_turn(guard: Guard, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+    """Makes a call under a guard. It must be safe to repeat up to its first roll call."""
+    while True:
+        try:
+            with guard:
+                return call(*arguments, **named)
+        except _Overtaken as overtaken:
+            if overtaken.lock.is_mine():  # It is the outermost call that starts again.
+                raise
+            overtaken.wait()
+
+
+class ThreadOrder:
+    """One for a Communicator. All ranks give it the same conflicts, so all choose alike."""
+
+    def __init__(self, timeout: float) -> None:
+        self.lock, self._home = Lock(), threading.get_ident()
+        self.guard = Guard((self.lock,))
+        self._patience = min(timeout, _PATIENCE_SECONDS)
+        self._opened_turn, self._first, self._rounds = 0, _HOME, 0
+        self._conflicts_since: dict[int, float] = {}
+
+    def caller(self) -> Caller:
+        """It holds the lock. Autograd's own threads work for the thread that trains."""
+        is_home = threading.get_ident() == self._home or torch._C._current_graph_task_id() >= 0
+        thread = _HOME if is_home else zlib.crc32(ascii(threading.current_thread().name).encode())
+        return Caller(thread, self.lock.turns() != self._opened_turn)
+
+    def end_conflict(self) -> None:
+        """The caller has met its peers, or has given up."""
+        self._opened_turn = self.lock.turns()
+        self._conflicts_since.pop(threading.get_ident(), None)
+
+    def resolve(
+        self, operation: str, own: Caller, callers: Sequence[Caller], calls: Sequence[bytes]
+    ) -> bool:
+        """Whether ranks that made different calls are to meet again. If not, they are out of step.
+
+        It raises in a thread that has to let another go first.
+        """
+        threads = sorted({its.thread for its in callers})
+        begun = {its.thread for its in callers if not its.can_yield}
+        pairs = {(its.thread, call) for its, call in zip(callers, calls, strict=True)}
+        if len(pairs) > len(threads) or len(begun) > 1:
+            return False
+        first = begun.pop() if begun else self._choose(threads)
+        since = self._conflicts_since.setdefault(threading.get_ident(), time.monotonic())
+        if own.can_yield and own.thread != _HOME and time.monotonic() > since + self._patience:
+            self.end_conflict()
+            rank = next(rank for rank, its in enumerate(callers) if its.thread != own.thread)
+            raise PeerError(
+                f"the thread {threading.current_thread().name!r} called {operation}, and for "
+                f"{self._patience:g} s rank {rank} has made only other calls; make it on all "
+                "ranks, at about the same time"
+            )
+        if own.thread != first:
+            raise _Overtaken(self.lock)
+        return True
+
+    def _choose(self, threads: list[int]) -> int:
+        """Each in turn, since one may not come on some rank until another has gone on."""
+        self._rounds += 1
+        if self._first not in threads or self._rounds > _ROUNDS:
+            self._first = next((its for its in threads if its > self._first), threads[0])
+            self._rounds = 1
+        return self._first
