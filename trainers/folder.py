@@ -75,7 +75,7 @@ class Folder:
     def server_save(self, checkpoint: Path) -> str | None:
         """Returns the id of a writable server's save, if the checkpoint holds one."""
         record = self.saves.get(checkpoint)
-        return record and (server_save_id(checkpoint) or record.server_save)
+        return None if record is None else server_save_id(checkpoint) or record.server_save
 
     def check_latest(self) -> None:
         """Raises if `latest/` is the `--out` of another run, which a save here would replace."""

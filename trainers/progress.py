@@ -95,6 +95,8 @@ class Progress:
         return self.epochs[-1]
 
     def __str__(self) -> str:
+        if not self.steps:
+            return "step 0"
         done = len(self.epochs)
         where = f"in epoch {done + 1}" if self.samples else f"the end of epoch {done}"
         return f"step {self.steps:,} ({where})"

@@ -35,16 +35,6 @@ def _number(version: Path) -> int:
     return int(version.name.partition("-")[0])
 
 
-def _has_server_writes(version: Path) -> bool:
-    """They are in its rows, or in a log for whose sake the checkpoint refuses to open."""
-    try:
-        heterps.read_extra(version)
-    except heterps.CheckpointError:
-        if manifest_bytes(version) and has_write_ahead_log(version):
-            return True
-    return server_save_id(version) is not None
-
-
 def replaceable_versions(path: Path, best: Record) -> dict[Path, bytes | None]:
     """Returns each version's manifest. Raises unless they are this model's, and can be deleted."""
     if not (versions := _versions_in(path)):
@@ -57,7 +47,7 @@ def replaceable_versions(path: Path, best: Record) -> dict[Path, bytes | None]:
                 f"not be deleted; move it out of {path}"
             )
         manifests[version] = manifest_bytes(version)
-        if _has_server_writes(version):
+        if server_save_id(version) or has_write_ahead_log(version):
             raise ValueError(
                 f"a writable server has written to {version}, so it will not be deleted; stop the "
                 f"server, and move that version out of {path}"
@@ -74,7 +64,7 @@ def remove_versions(manifests: dict[Path, bytes | None]) -> None:
     left = []
     for version, manifest in manifests.items():
         with claim(version, "--publish"):
-            if _has_server_writes(version) or not remove_checkpoint(version, manifest):
+            if has_write_ahead_log(version) or not remove_checkpoint(version, manifest):
                 left.append(version)
         with suppress(OSError):
             version.rmdir()

@@ -33,7 +33,7 @@ def server_save_id(path: Path) -> str | None:
 
 
 def has_write_ahead_log(path: Path) -> bool:
-    """Whether a writable server has kept its log in the folder."""
+    """Whether the folder holds writes that a server has answered and not yet saved."""
     return any((parts / _LOG).exists() for parts in _parts_in(path))
 
 

@@ -1,5 +1,6 @@
 """`heterps train` and `heterps erase` lose no write that a server has answered in their folders."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import heterps
 from heterps.cli import app
 from heterps_trainers import key_of
 from heterps_trainers.folder import Folder
+from heterps_trainers.learner import Learner
 from heterps_trainers.models import build_model
 
 MODEL = Path("model")
@@ -53,6 +55,17 @@ def test_a_resume_goes_on_from_the_best_epoch_once_after_a_server_has_saved_ther
     assert "at step 1 (the end of epoch 1)" in command(f"{TRAIN} 3").stderr
     assert has_row(MODEL / "latest", NEW_KEY)
     assert "at step 3 (the end of epoch 3)" in command(f"{TRAIN} 4").stderr
+
+
+def test_the_next_days_run_starts_again_from_what_a_server_has_saved(monkeypatch):
+    line, step = "train valid.csv --init model --out model --resume --epochs 1", Learner.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", lambda *call: (signal.raise_signal(15), step(*call)))
+        assert command(line).exit_code == 143
+    add_a_row(MODEL)
+    assert "at step 0" in command(line).stderr
+    assert Folder(MODEL).best.parent is not None
+    assert has_row(MODEL, NEW_KEY)
 
 
 def test_a_run_resumes_after_a_server_has_erased_a_row():
