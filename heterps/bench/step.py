@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from heterps.bench.timing import (
     times_us,
 )
 from heterps.bench.workloads import CPU_WORKLOADS, REFERENCE_GB_S, Workload, scramble
+from heterps.comm.job.thread_order import in_turn
 
 _STEPS = 100
 _BASELINE_STEPS = 16
@@ -44,6 +46,7 @@ class StepResult:
     one_thread_us: float | None
     """The eager step again, for a run on several CPU threads."""
     empty_step_us: float
+    lock_us: float
     replay_us: float | None
     new_keys_us: float
     policies_us: float | None
@@ -84,6 +87,18 @@ class _Subject:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return out
+
+    def lock_us(self) -> float:
+        """The host's time for the locks that `step` takes, with nothing done under them."""
+        ledger = self.module._stand_in.ledger
+
+        def take_locks() -> None:
+            for guard in (ledger.guard, self.optimizer._guard):  # Forward, and step().
+                in_turn(guard, int)
+                with ledger.recording:  # The backward() or zero_grad() after it.
+                    pass
+
+        return statistics.median(timeit.repeat(take_locks, number=_STEPS, repeat=25)) / _STEPS * 1e6
 
     def by_bag(self, out: Tensor) -> Tensor:
         """The output or its gradient as [bags, dim], feature-major."""
@@ -235,6 +250,7 @@ def measure(
         *filter(None, [fbgemm]),
     ]
     eager_us, empty_step_us, *others = medians_us(runs, _STEPS, device)
+    lock_us = subject.lock_us()
     replay_us, fbgemm_us = None, others[0] if others else None
     one_thread_us = _one_thread_us(runs[0], device)
     run = subject.runner(batches[0].values())
@@ -266,6 +282,7 @@ def measure(
         eager_us=eager_us,
         one_thread_us=one_thread_us,
         empty_step_us=empty_step_us,
+        lock_us=lock_us,
         replay_us=replay_us,
         new_keys_us=new_keys_us,
         policies_us=policies_us,

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from heterps.checkpoint.folder import PathLike, as_path, locked
 from heterps.checkpoint.manifest import Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
 from heterps.errors import CheckpointError
+from heterps.table.workers import Workers
 
 Columns = dict[str, Tensor]
 
@@ -52,7 +53,7 @@ class Checkpoint:
             part, data = coming.popleft()
             return part, self._columns(part, data.result())
 
-        with ThreadPoolExecutor(IN_FLIGHT, "heterps-load") as threads:
+        with Workers(IN_FLIGHT, "heterps-load") as threads:
             for part in parts:
                 reading = threads.submit(read_file, self.folder, part.file, next(buffers), once)
                 coming.append((part, reading))

@@ -79,7 +79,7 @@ def pieces(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> Iterator[
 
 
 def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
-    most = PIECE_BYTES // 8  # Such copies fit even once the tables have run out of memory.
+    most = min(PIECE_BYTES, 2**22)  # Such copies fit even once the tables have taken all memory.
     if tensor.nbytes > most:
         rows = most // tensor[0].nbytes
         for block in tensor.split(rows) if rows else tensor.unbind():
