@@ -58,12 +58,13 @@ class Engine:
         tables: Tables,
         metrics: Metrics,
         tick: Callable[[], None],
-        synced: Callable[[], Future[None] | None],
+        synced: Callable[[bool], Future[None] | None],
     ) -> None:
         """`tick` is called a few times a second, with the turn.
 
         No job is answered before what `synced` gives after it is done, so no reply tells of a write
-        that a crash could undo. The next jobs do not wait for that.
+        that a crash could undo. The next jobs do not wait for that. `synced` is told whether
+        the next job may be a write, which could share the sync.
         """
         self._tables, self._metrics, self._tick, self._synced = tables, metrics, tick, synced
         self._loop, self._turn = asyncio.get_running_loop(), tables.crew.turn
@@ -180,7 +181,8 @@ class Engine:
             while waiting and isinstance(work := waiting[0][0], Lookup) and work.bytes <= room:
                 room -= work.bytes
                 jobs.append(waiting.popleft())
-            batch, synced = self._do(jobs), self._synced()
+            batch = self._do(jobs)
+            synced = self._synced(bool(waiting) and not isinstance(waiting[0][0], Lookup))
         if synced is None:
             self._loop.call_soon_threadsafe(self._take_back, batch)
         else:

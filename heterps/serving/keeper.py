@@ -141,9 +141,13 @@ class Keeper:
             return None
         return self._unlogged or (self._write_log.failure if self._write_log else None)
 
-    def synced(self) -> "Future[None] | None":
+    def synced(self, expects_more: bool = False) -> Future[None] | None:
         """Done once the writes so far are on the disk. It fails if the log does."""
-        return self._write_log.synced if self._write_log else None
+        if self._write_log is None:
+            return None
+        if not expects_more:
+            self._write_log.end_group()
+        return self._write_log.synced
 
     def _apply(self, write: Write) -> Array | None:
         began = time.monotonic()

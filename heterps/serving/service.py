@@ -73,7 +73,7 @@ class Service:
         self.metrics.show("pending_requests", "In progress", lambda: self.pending)
         self.metrics.show("pending_bytes", "Their bodies and replies", lambda: self.pending_bytes)
         self.engine = Engine(
-            tables, self.metrics, self._tick, self.keeper.synced if self.keeper else lambda: None
+            tables, self.metrics, self._tick, self.keeper.synced if self.keeper else lambda _: None
         )
 
     def _tick(self) -> None:

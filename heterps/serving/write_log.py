@@ -29,6 +29,14 @@ _LENGTHS = struct.Struct("<QQ")
 _CHECKSUM_BYTES = 8
 _FIRST_RECORD = _HEADER.size + _CHECKSUM_BYTES
 
+# The longest that a group waits for the writes that are queued behind it. A sync takes more of the
+# CPU than a write does, so large groups are worth that.
+_COMMIT_DELAY_SECONDS = 0.01
+
+_MOST_PIECES = os.sysconf("SC_IOV_MAX")
+
+Bytes = bytes | memoryview
+
 
 class Platform(NamedTuple):
     """What the bits of a write's result depend on, besides the tables."""
@@ -37,11 +45,12 @@ class Platform(NamedTuple):
     device: str
 
 
-def _encode(write: Write) -> bytes:
+def _encode(write: Write) -> list[Bytes]:
+    """The pieces of a record, before its checksum. The tensors are not copied."""
     shapes = [[name, tensor.shape] for name, tensor in write.tensors.items()]
-    fields = [write.operation, write.table, write.writer, write.sequence, shapes]
-    text, data = json.dumps(fields).encode(), [its.tobytes() for its in write.tensors.values()]
-    return b"".join([_LENGTHS.pack(len(text), sum(map(len, data))), text, *data])
+    text = json.dumps([write.operation, write.table, write.writer, write.sequence, shapes]).encode()
+    data = [its.ravel().view(np.uint8).data for its in write.tensors.values()]
+    return [_LENGTHS.pack(len(text), sum(map(len, data))) + text, *data]
 
 
 def _decode(record: bytes) -> Write:
@@ -56,17 +65,22 @@ def _decode(record: bytes) -> Write:
     return write
 
 
-def _write_at(descriptor: int, data: bytes, offset: int) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+def _write_at(descriptor: int, pieces: list[Bytes], offset: int) -> None:
+    while pieces:
+        written, whole = os.pwritev(descriptor, pieces[:_MOST_PIECES], offset), 0
+        offset += written
+        while whole < len(pieces) and len(pieces[whole]) <= written:
+            written, whole = written - len(pieces[whole]), whole + 1
+        pieces = pieces[whole:]
+        if written:
+            pieces[0] = pieces[0][written:]
 
 
 class WriteLog:
     """The writes that follow one checkpoint. The file exists only once there has been one.
 
-    A thread syncs all the writes that have come during its last sync as one group. So a crash can
-    tear only the last group, and the header says where that starts.
+    A thread writes and syncs them in groups, one group at a time. So a crash can tear only the
+    last group, and the header says where that starts.
     """
 
     def __init__(self, checkpoint: Checkpoint, platform: Platform) -> None:
@@ -80,12 +94,15 @@ class WriteLog:
         self._id, self._manifest = checkpoint.manifest.id, checkpoint.path / NAME
         self._manifest_stamp = (0, 0)
         self._mutex, self._group = threading.Lock(), list[Write]()
+        self._is_complete = threading.Event()
         self._thread = ThreadPoolExecutor(1, "heterps-log")
 
-    def _checksum(self, data: bytes, offset: int) -> bytes:
+    def _checksum(self, pieces: list[Bytes], offset: int) -> bytes:
         """It does not fit the same bytes in another place, or in another checkpoint's log."""
-        seed = xxhash.xxh3_64_intdigest(f"{self._id} {offset}".encode())
-        return xxhash.xxh3_64_digest(data, seed)
+        digest = xxhash.xxh3_64(f"{self._id} {offset} ".encode())
+        for piece in pieces:
+            digest.update(piece)
+        return digest.digest()
 
     # Reading.
 
@@ -100,7 +117,7 @@ class WriteLog:
         if len(header) < _FIRST_RECORD or not header.startswith(_MAGIC):
             raise self._damaged("has no header")
         _, version, ranks, device, last_group = _HEADER.unpack_from(header)
-        if header[_HEADER.size :] != self._checksum(header[: _HEADER.size], 0):
+        if header[_HEADER.size :] != self._checksum([header[: _HEADER.size]], 0):
             raise self._damaged("has a damaged header, or is another checkpoint's")
         if version != _VERSION:
             raise unknown(self.path, f"has format version {version}, and not {_VERSION}")
@@ -114,7 +131,7 @@ class WriteLog:
         if (rest := sum(_LENGTHS.unpack(lengths))) > size - offset:
             return None
         record = lengths + file.read(rest)
-        return record if file.read(_CHECKSUM_BYTES) == self._checksum(record, offset) else None
+        return record if file.read(_CHECKSUM_BYTES) == self._checksum([record], offset) else None
 
     def recover(self) -> Iterator[Write]:
         """Yields the writes that are in the file. After the last, it cuts off what is torn."""
@@ -150,9 +167,17 @@ class WriteLog:
             if len(self._group) == 1:
                 self.synced = self._thread.submit(self._sync_group)
 
+    def end_group(self) -> None:
+        """Says that no more writes are queued, so that the sync need not wait for any."""
+        with self._mutex:
+            if self._group:
+                self._is_complete.set()
+
     def _sync_group(self) -> None:
+        self._is_complete.wait(_COMMIT_DELAY_SECONDS)
         with self._mutex:
             group, self._group = self._group, []
+            self._is_complete.clear()
         if self.failure is not None:
             raise CheckpointError(self.failure)
         try:
@@ -168,7 +193,7 @@ class WriteLog:
     def _write_header(self, descriptor: int, last_group: int) -> None:
         ranks, device = self.platform
         header = _HEADER.pack(_MAGIC, _VERSION, ranks, device.encode(), last_group)
-        _write_at(descriptor, header + self._checksum(header, 0), 0)
+        _write_at(descriptor, [header + self._checksum([header], 0)], 0)
 
     def _create(self) -> None:
         with opened(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
@@ -179,13 +204,13 @@ class WriteLog:
         self.bytes = _FIRST_RECORD
 
     def _write_group(self, group: list[Write]) -> None:
-        pieces, end = [], self.bytes
+        pieces, end = list[Bytes](), self.bytes
         for record in map(_encode, group):
-            pieces += [record, self._checksum(record, end)]
-            end += len(record) + _CHECKSUM_BYTES
+            pieces += [*record, self._checksum(record, end)]
+            end += sum(map(len, record)) + _CHECKSUM_BYTES
         with opened(self.path, os.O_WRONLY) as descriptor:  # By name, in case it has been removed.
             self._write_header(descriptor, self.bytes)
-            _write_at(descriptor, b"".join(pieces), self.bytes)
+            _write_at(descriptor, pieces, self.bytes)
             os.fsync(descriptor)
         self.bytes = end
 

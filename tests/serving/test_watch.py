@@ -305,20 +305,22 @@ def save_tables(path, **dims):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_version_that_lacks_a_served_table_is_refused(watched, ranks):
     versions = Versions(watched)
-    base = versions.save("base")
-    save_tables(watched / "early", a=4)
-    with Server(base, "--watch", watched, ranks=ranks) as server:
-        assert server.version == version_of(base)
-        assert re.search("refused.*early.*has no table 'b'", server.log)
+    with Server(base := versions.save("base"), "--watch", watched, ranks=ranks) as server:
         with Readers(server, versions, 2) as readers:
             save_tables(watched / "unrelated", other=4)
-            server.wait_for("refused.*unrelated.*has no table 'a'.*restart the server with it")
+            until(lambda: "refused" in server.log or server.version != version_of(base))
+            assert server.version == version_of(base)
+            assert re.search("unrelated.*has no table 'a'.*restart the server with it", server.log)
             save_tables(watched / "wider", a=4, b=9)
             server.wait_for("refused.*wider.*'b' has vectors of 9, not 8")
-            server.wait_to_serve(versions.save("delta", delta=True))
+            server.wait_to_serve(delta := versions.save("delta", delta=True))
             readers.wait_for_more(10)
         assert len(readers.seen) == 2
-        assert server.metric("heterps_versions_refused_total") == 3
+        assert server.metric("heterps_versions_refused_total") == 2
+    save_tables(watched / "last", a=4)
+    with Server(base, "--watch", watched, ranks=ranks) as server:
+        assert server.version == version_of(delta)
+        assert re.search("refused.*last.*has no table 'b'", server.log)
 
 
 def break_off_once(gate):

@@ -35,6 +35,7 @@ def erasure(number, keys=3):
 def append(log, *writes):
     for write in writes:
         log.append(write)
+    log.end_group()
     log.synced.result()
     return log.bytes
 
@@ -86,6 +87,18 @@ def test_any_pages_of_the_last_group_may_be_missing(counter):
         assert recovered(counter, torn) == list(range(1 + (good - start) // each))
 
 
+def test_a_group_of_many_writes_is_whole_although_the_system_takes_it_in_bits(counter, monkeypatch):
+    def short(descriptor, pieces, offset):
+        assert len(pieces) <= os.sysconf("SC_IOV_MAX")
+        return os.pwrite(descriptor, b"".join(pieces)[:997], offset)
+
+    monkeypatch.setattr(os, "pwritev", short)
+    writes = [erasure(number, keys=number % 5) for number in range(500)]
+    write_as_one_group(log_of(counter), writes)
+    found = [its.tensors["KEYS"].tolist() for its in log_of(counter).recover()]
+    assert found == [its.tensors["KEYS"].tolist() for its in writes]
+
+
 def test_a_log_whose_making_was_cut_short_is_removed(counter):
     append(log := log_of(counter), erasure(0))
     for data in (b"", bytes(48), log.path.read_bytes()[:48]):
@@ -122,8 +135,8 @@ def test_the_stored_sample_is_as_the_docs_describe_it():
     data, at, operations = log_of(STORED).path.read_bytes(), 48, []
 
     def is_checked(start, end):
-        seed = xxhash.xxh3_64_intdigest(f"{read_manifest(STORED).id} {start}".encode())
-        return data[end : end + 8] == xxhash.xxh3_64_digest(data[start:end], seed)
+        place = f"{read_manifest(STORED).id} {start} ".encode()
+        return data[end : end + 8] == xxhash.xxh3_64_digest(place + data[start:end])
 
     *header, last_group = struct.unpack_from("<16sII8sQ", data)
     assert header == [b"heterps writes\n\0", 1, 1, b"cpu\0\0\0\0\0"]
