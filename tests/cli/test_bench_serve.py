@@ -38,6 +38,8 @@ def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
     )
     assert report["share_of_constant"] == pytest.approx(ours / constant)
     assert report["times_redis"] == pytest.approx(ours / redis)
+    logged, unlogged = (its["requests_a_second"] for its in report["pushes"])
+    assert report["share_of_no_wal"] == pytest.approx(logged / unlogged)
 
 
 @pytest.mark.usefixtures("forked_servers")

@@ -1,4 +1,4 @@
-"""Throughput and latency of three servers that are asked for the same rows."""
+"""Throughput and latency of three servers that are asked for the same rows, and of pushes."""
 
 import contextlib
 import functools
@@ -15,14 +15,14 @@ import numpy as np
 import torch
 
 import heterps
-from heterps.bench.serve import load, servers
+from heterps.bench.serve import load, pushes, servers
 from heterps.bench.targets import below
 from heterps.bench.timing import device_name, require_same
 from heterps.serving.protocol import Array
 from heterps.signals import unwinding_on_signals
 
 _TURNS = 5
-_TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0}
+_TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0, "share_of_no_wal": 0.5}
 
 # Requests rotate through this many keys, whose rows are far more than a CPU's caches hold.
 _DRAWN_KEYS = 2**23
@@ -54,9 +54,12 @@ class Report:
     share_of_constant: float
     """This and the next compare each server's best throughput."""
     times_redis: float | None
+    share_of_no_wal: float
+    """Of the pushes a second, with the write-ahead log."""
     targets: dict[str, float]
     missed: list[str]
     results: list[Result]
+    pushes: list[Result]
     note: str | None
 
 
@@ -72,12 +75,10 @@ def _save_rows(workload: Workload, path: Path) -> tuple[Array, Array]:
 
 @contextlib.contextmanager
 def _checked_servers(
-    workload: Workload, device: torch.device
+    workload: Workload, folder: Path, device: torch.device
 ) -> Iterator[tuple[dict[str, load.Connect], Array]]:
     """How to reach each, and the batches of keys."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(unwinding_on_signals())
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heterps-bench-")))
         keys, values = _save_rows(workload, folder / "model")
         shape = min(_DRAWN_KEYS, 8 * workload.rows) // workload.keys + 8, workload.keys
         drawn = np.random.default_rng(0).integers(workload.rows, size=shape)
@@ -103,22 +104,34 @@ def _checked_servers(
         yield connects, keys[drawn]
 
 
-def measure(
-    workload: Workload, connections: Sequence[int], seconds: float, device: torch.device
-) -> Report:
+def _time(
+    connects: dict[str, load.Connect], counts: Sequence[int], drawn: Array, seconds: float
+) -> dict[tuple[int, str], Result]:
     """The servers take turns, so that a change in the machine's load meets all."""
     rounds: dict[tuple[int, str], list[load.Round]] = defaultdict(list)
-    with _checked_servers(workload, device) as (connects, drawn):
-        batches = itertools.cycle(drawn)
-        for turn, count in itertools.product(range(1 + _TURNS), sorted(set(connections))):
-            for name, connect in connects.items():
-                done = load.run(connect, count, batches, seconds / _TURNS)
-                rounds[count, name] += [done] * (turn > 0)  # The first warms up.
-    results = {}
+    batches, results = itertools.cycle(drawn), {}
+    for turn, count in itertools.product(range(1 + _TURNS), sorted(set(counts))):
+        for name, connect in connects.items():
+            done = load.run(connect, count, batches, seconds / _TURNS)
+            rounds[count, name] += [done] * (turn > 0)  # The first warms up.
     for (count, name), its in rounds.items():
         p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in its]), (50, 99))
         rate = statistics.median(done.requests_a_second for done in its)
         results[count, name] = Result(name, count, rate, float(p50), float(p99))
+    return results
+
+
+def measure(
+    workload: Workload, connections: Sequence[int], seconds: float, device: torch.device
+) -> Report:
+    with unwinding_on_signals(), tempfile.TemporaryDirectory(prefix="heterps-bench-") as name:
+        with _checked_servers(workload, Path(name), device) as (connects, drawn):
+            results = _time(connects, connections, drawn, seconds)
+        with pushes.checked_servers(
+            Path(name, "model"), workload.dim, drawn[0], device
+        ) as writable:
+            logged, unlogged = _time(writable, [pushes.WRITERS], drawn, seconds).values()
+    kept = logged.requests_a_second / unlogged.requests_a_second
     rates = {
         name: max(results[count, name].requests_a_second for count in connections)
         for name in connects
@@ -130,8 +143,12 @@ def measure(
         *workload,
         share,
         times,
+        kept,
         _TARGETS,
-        below(_TARGETS, {"share_of_constant": share, "times_redis": times}),
+        below(
+            _TARGETS, {"share_of_constant": share, "times_redis": times, "share_of_no_wal": kept}
+        ),
         list(results.values()),
+        [logged, unlogged],
         None if times else "To compare with Redis, install redis-server and hiredis.",
     )

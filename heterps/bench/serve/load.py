@@ -50,23 +50,28 @@ class Connection(ABC):
         """Reads once. Returns the rows if they are all there, valid until the next call."""
 
 
+def described(name: str, datatype: str, shape: tuple[int, ...], size: int) -> dict[str, object]:
+    sizes = {"binary_data_size": size}
+    return {"name": name, "shape": shape, "datatype": datatype, "parameters": sizes}
+
+
+def request_head(operation: str, text: str, size: int) -> bytes:
+    """All that comes before the `size` bytes of the tensors."""
+    return (
+        f"POST /v2/models/{TABLE}/{operation} HTTP/1.1\r\nHost: localhost\r\n"
+        f"Content-Length: {len(text) + size}\r\n{JSON_LENGTH}: {len(text)}\r\n\r\n{text}"
+    ).encode()
+
+
 class HttpConnection(Connection):
     _head, _count, _size, _start, _end = b"", -1, 0, 0, 0
     json_length = 0
 
     def send(self, keys: Array) -> None:
         if len(keys) != self._count:
-            sizes = {"binary_data_size": keys.nbytes}
-            tensor = {"name": "KEYS", "shape": keys.shape, "datatype": "INT64", "parameters": sizes}
+            tensor = described("KEYS", "INT64", keys.shape, keys.nbytes)
             text = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}})
-            self._count, self._head = (
-                len(keys),
-                (
-                    f"POST /v2/models/{TABLE}/infer HTTP/1.1\r\nHost: localhost\r\n"
-                    f"Content-Length: {len(text) + keys.nbytes}\r\n{JSON_LENGTH}: {len(text)}\r\n"
-                    f"\r\n{text}"
-                ).encode(),
-            )
+            self._count, self._head = len(keys), request_head("infer", text, keys.nbytes)
             self._buffer = memoryview(bytearray(2**12 + len(keys) * (4 * self._dim + 1)))
         self._size = self._end = 0
         self.socket.sendall(self._head + keys.tobytes())
@@ -79,8 +84,9 @@ class HttpConnection(Connection):
                 return None
             if not head.startswith(b"HTTP/1.1 200"):
                 raise WrongAnswerError(f"the server answered {head + ended + rest!r}")
-            self._start, self.json_length = len(head + ended), int(_JSON_LENGTH.findall(head)[0])
-            self._end = self._start + int(_LENGTH.findall(head)[0])
+            self._start, length = len(head + ended), int(_LENGTH.findall(head)[0])
+            self._end = self._start + length
+            self.json_length = int(match[1]) if (match := _JSON_LENGTH.search(head)) else length
         if self._size < self._end:
             return None
         at = self._start + self.json_length

@@ -44,10 +44,11 @@ def _line(process: "subprocess.Popen[bytes]") -> str:
 
 
 @contextlib.contextmanager
-def heterps_server(checkpoint: Path, device: torch.device) -> Iterator[int]:
+def heterps_server(checkpoint: Path, device: torch.device, *more: str) -> Iterator[int]:
     """Each of these gives its port."""
     options = "--port", "0", "--device", str(device), "--max-reply", "2GiB", "--max-pending", "1TiB"
-    with _started(sys.executable, "-m", "heterps", "serve", str(checkpoint), *options) as process:
+    command = sys.executable, "-m", "heterps", "serve", str(checkpoint), *options, *more
+    with _started(*command) as process:
         listening, _serving = _line(process), _line(process)
         yield int(listening.rpartition(":")[2])
 

@@ -34,14 +34,17 @@ def serve(
     device: RankDevice = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the server from another process, beside a constant reply and Redis's MGET."""
+    """Time the server from another process, beside a constant reply and Redis's MGET.
+
+    It also times pushes from 16 writers, with and without the write-ahead log, on $TMPDIR's disk.
+    """
     loads = [whole_number("--connections", its, 1, 512) for its in connections or (1, 16, 64)]
     require_serve_extra()
     from heterps.bench.serve import contest
 
     with using(device) as chosen:
         report = contest.measure(contest.Workload(rows, dim, keys), loads, seconds, chosen)
-    print_report(report, ["results"], "Times are microseconds a request.", as_json)
+    print_report(report, ["results", "pushes"], "Times are microseconds a request.", as_json)
 
 
 def train(
