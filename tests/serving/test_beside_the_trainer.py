@@ -1,6 +1,7 @@
 """A writable server and the trainer's commands would each save over what the other has saved."""
 
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from servers import Server, refusal_at_start, version_of
 from typer.testing import CliRunner
 
 from heterps.cli import app
+from heterps.serving import keeper
 from heterps_trainers import key_of
 from heterps_trainers.folder import claim
 
@@ -95,6 +97,20 @@ def test_an_erase_and_a_save_take_a_row_out_of_the_whole_run(is_killed):
     resumed = command(f"{train} --epochs 3")
     assert (resumed.exit_code, "Resuming" in resumed.output) == (0, True)
     assert users_in(run) == users_in(run / "latest") == ["bob"]
+
+
+def erase_slowly():
+    keeper.erase_keys = lambda *_: print("erased from latest", time.sleep(4), flush=True)
+
+
+@pytest.mark.slow
+def test_the_other_ranks_outlast_a_long_erasure_from_latest():
+    (MODEL / "latest").mkdir(exist_ok=True)
+    line = MODEL.absolute(), "--writable", "--timeout", 3
+    with Server(*line, ranks=2, prepare=[erase_slowly]) as server:
+        server.client().erase("user", [key_of("ann")])
+        assert server.client().save() == version_of(MODEL)
+        assert "erased from latest" in server.log
 
 
 def test_a_latest_folder_that_is_not_a_trainers_is_left_alone(counter):

@@ -27,7 +27,7 @@ from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.cli import app
 from heterps.serving import keeper
-from heterps.table.plan import Plan
+from heterps.table.store import Store
 
 KILL_TRIALS = int(os.environ.get("HETERPS_TEST_KILL_TRIALS", "6"))
 
@@ -203,22 +203,23 @@ def test_a_write_that_finds_no_room_is_not_replayed_with_more(counter):
         assert server.metric("heterps_rows") == 1
 
 
-def run_out_of_room_half_way():
-    def pushing(plan, *given, push=Plan.push):
-        if plan.target.store.rows() > 20 and os.environ.pop("ONCE", None):
+def run_out_of_room_on_rank_0():
+    def making_room(store, *given, make_room=Store._make_room):
+        if os.environ["RANK"] == "0" and os.environ.pop("ONCE", None):
             raise heterps.CapacityError("there is no room")
-        push(plan, *given)
+        make_room(store, *given)
 
-    Plan.push = pushing
+    Store._make_room = making_room
 
 
-def test_what_a_write_has_done_before_it_failed_is_saved(counter):
-    with Server(counter, "--writable", prepare=[run_out_of_room_half_way], ONCE="1") as server:
+def test_what_one_rank_has_done_of_a_failed_write_is_saved(counter):
+    start = {"ranks": 2, "prepare": [run_out_of_room_on_rank_0], "ONCE": "1"}
+    with Server(counter, "--writable", **start) as server:
         assert push(server, 1, range(100))[0] == 507
         count(client := server.client())
         before = client.find("t", range(100))
-        assert before[1].all()
-    with Server(counter, "--writable") as server:
+        assert 20 < before[1].sum() < 80
+    with Server(counter, "--writable", ranks=2) as server:
         assert server.version == client.version
         for ours, theirs in zip(server.client().find("t", range(100)), before, strict=True):
             assert_bits(ours, theirs)
