@@ -38,7 +38,7 @@ def load(
     model stays as it was. Unless `strict`, tables and dense state that only one side has are left.
     """
     subject = Subject(model, "load()")
-    return subject.exclusively(lambda: _load(path, subject, optimizer, strict))
+    return subject.exclusively(path, optimizer, lambda: _load(path, subject, optimizer, strict))
 
 
 def _load(
@@ -247,6 +247,7 @@ class _Tables:
             its.saved.name: dataclasses.replace(its.table.rule, lr=its.lr) for its in self._inflows
         }
         for comm in self._subject.comms:
+            comm._site.lock.note_step()
             comm._set_rules({name: rule for name, rule in rules.items() if name in comm._shards})
         for store, inflows in self._by_store.items():
             stamps = store.stamps()

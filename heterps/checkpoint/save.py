@@ -99,7 +99,9 @@ class _Save:
         extra: Any,
         values: Values | None = None,
     ) -> Manifest:
-        return self._subject.exclusively(lambda: self._run(path, optimizer, extra, values))
+        return self._subject.exclusively(
+            path, optimizer, lambda: self._run(path, optimizer, extra, values)
+        )
 
     def _run(
         self,

@@ -8,10 +8,11 @@ import torch
 
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.exchange.exchange import Call
-from heterps.comm.heter_comm import HeterComm, collective_guard
+from heterps.comm.heter_comm import HeterComm, job_guard, local_guard
 from heterps.comm.job.thread_order import in_turn
 from heterps.errors import CheckpointError, StateError
 from heterps.nn.base import TableModule
+from heterps.nn.optimizer import Optimizer
 from heterps.table.config import distinct_names
 from heterps.table.hash_table import HashTable
 
@@ -50,24 +51,30 @@ class Subject:
         self._exchange = self.comms[0]._exchange
         self.comms[0]._warn_if_early()
 
-    def exclusively(self, work: Callable[[], T]) -> T:
+    def exclusively(self, path: object, optimizer: object, work: Callable[[], T]) -> T:
         """Does a whole save or load, while other threads' calls and signal handlers wait."""
+        if any(comm._is_checkpointing() for comm in self.comms):
+            raise StateError(
+                f"{self._operation} was called from within a save or a load of the same tables; "
+                "call it once that has returned"
+            )
+        # The optimizer may have more tables than the model, and its state takes their locks.
+        ledgers = optimizer._ledgers if isinstance(optimizer, Optimizer) else []
+        comms = [*self.comms, *(ledger.comm for ledger in ledgers)]
 
-        def marked() -> T:
-            if any(comm._is_in_checkpoint for comm in self.comms):
-                raise StateError(
-                    f"{self._operation} was called from within a save or a load of the same "
-                    "tables; call it once that has returned"
-                )
-            try:
-                for comm in self.comms:
-                    comm._is_in_checkpoint = True
-                return work()
-            finally:
-                for comm in self.comms:
-                    comm._is_in_checkpoint = False
+        def run() -> T:
+            if self._exchange is not None:  # Until all have come, other threads may use the tables.
+                self._exchange.communicator._roll_call.call(self._operation, topic=str(path))
+            with local_guard(comms):
+                try:
+                    for comm in self.comms:
+                        comm._in_checkpoint = True
+                    return work()
+                finally:
+                    for comm in self.comms:
+                        comm._in_checkpoint = False
 
-        return in_turn(collective_guard(self.comms), marked)
+        return in_turn(job_guard(comms), run) if self._exchange else run()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Call]:

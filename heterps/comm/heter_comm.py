@@ -39,21 +39,32 @@ T = TypeVar("T")
 _SET_UP = "the set-up of tables"
 
 
-def _in_order(locks: Iterable[Lock]) -> list[Lock]:
+def _in_order(locks: Iterable[Lock]) -> tuple[Lock, ...]:
     """All threads take locks of one kind in this order, so no two wait for each other."""
-    return sorted(set(locks), key=id)
+    return tuple(sorted(set(locks), key=id))
+
+
+def _job_locks(comms: Sequence["HeterComm"]) -> tuple[Lock, ...]:
+    return _in_order(c._communicator._roll_call.threads.lock for c in comms if c._communicator)
+
+
+def _table_locks(comms: Sequence["HeterComm"]) -> tuple[Lock, ...]:
+    return _in_order(comm._site.lock.lock for comm in comms)
+
+
+def job_guard(comms: Sequence["HeterComm"]) -> Guard:
+    """For meeting the other ranks, through `in_turn`."""
+    return Guard(_job_locks(comms))
 
 
 def local_guard(comms: Sequence["HeterComm"]) -> Guard:
     """For a call that needs no other rank."""
-    return Guard(tuple(_in_order(comm._site.lock.lock for comm in comms)))
+    return Guard(_table_locks(comms))
 
 
 def collective_guard(comms: Sequence["HeterComm"], gradients: Iterable[Lock] = ()) -> Guard:
-    """For a call that all ranks make, through `in_turn`."""
-    jobs = (comm._communicator._roll_call.threads.lock for comm in comms if comm._communicator)
-    tables = (comm._site.lock.lock for comm in comms)
-    return Guard((*_in_order(jobs), *_in_order(tables), *_in_order(gradients)))
+    """Both of those."""
+    return Guard(_job_locks(comms) + _table_locks(comms) + _in_order(gradients))
 
 
 def _collective(
@@ -81,7 +92,7 @@ class HeterComm:
     _compression: str | None = None
     _communicator: Communicator | None = None
     _exchange: Exchange | None = None
-    _may_be_early = _closed = _is_in_checkpoint = False
+    _may_be_early = _closed = _in_checkpoint = False
 
     def __init__(
         self,
@@ -157,6 +168,10 @@ class HeterComm:
         if table not in self._shards:
             raise ValueError(f"table={table!r} is unknown; use one of {list(self._shards)}")
         return self._shards[table]
+
+    def _is_checkpointing(self) -> bool:
+        """Whether this thread is within a save or a load of these tables."""
+        return self._site.lock.lock.is_mine() and self._in_checkpoint
 
     def _warn_if_early(self) -> None:
         if self._may_be_early and (ranks := job_size()):

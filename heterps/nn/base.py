@@ -132,16 +132,12 @@ class TableModule(torch.nn.Module):
                 f"tables on {self.device} cannot move to {target}; build the module with "
                 f"device='{target}', and load this one's state_dict() into it"
             )
-        stand_in, self._parameters["_stand_in"] = self._stand_in, None
-        try:  # torch handles whatever a subclass has added.
-            torch.nn.Module._apply(self, fn, recurse)
-        finally:
-            self._parameters["_stand_in"] = stand_in
+        rest = torch.nn.Module()  # Whatever a subclass has added, for torch to handle.
+        rest._parameters = {name: p for name, p in self._parameters.items() if name != "_stand_in"}
+        rest._buffers, rest._modules = self._buffers, self._modules
+        rest._apply(fn, recurse)
+        self._parameters.update(rest._parameters)
         return self
-
-    def _is_dense_only(self) -> bool:
-        """Whether this thread is saving or loading a checkpoint, which streams the rows itself."""
-        return self.comm._site.lock.lock.is_mine() and self.comm._is_in_checkpoint
 
     def _shards(self, prefix: str) -> dict[str, HashTable]:
         return {f"{prefix}tables.{c.name}.": self.comm._shard(c.name) for c in self._configs}
@@ -149,7 +145,7 @@ class TableModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}_stand_in"]
-        if self._is_dense_only():
+        if self.comm._is_checkpointing():  # That streams the rows itself.
             return
         rank, world_size = self.comm._place
         if world_size > 1:
@@ -159,7 +155,7 @@ class TableModule(torch.nn.Module):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        tensors = take_at_same_step(destination, self._stand_in.ledger, self._take_rows)
+        tensors = take_at_same_step(destination, self.comm, self._take_rows)
         destination.update((prefix + name, tensor) for name, tensor in tensors.items())
 
     def _take_rows(self) -> snapshot.Snapshot:
@@ -185,7 +181,7 @@ class TableModule(torch.nn.Module):
             state_dict, prefix, local_metadata, strict, missing, others, error_msgs
         )
         missing_keys += [key for key in missing if key != stand_in]
-        if self._is_dense_only():
+        if self.comm._is_checkpointing():
             unexpected_keys += others
             return
         loads, unused = [], set(others)
@@ -199,6 +195,7 @@ class TableModule(torch.nn.Module):
                 missing_keys += [keys[name] for name in snapshot.names(shard._store)]
         unexpected_keys += sorted(unused)
         with self.comm._site.lock.exclusive:
+            self.comm._site.lock.note_step()
             for shard, saved in loads:
                 snapshot.restore(shard._store, shard._index, saved)
 

@@ -6,7 +6,6 @@ they are not, and whatever it is multiplied by, they are multiplied by when appl
 """
 
 import itertools
-import threading
 import weakref
 from collections.abc import Sequence
 
@@ -43,8 +42,6 @@ class Ledger:
         could deadlock: another rank's save may be behind DDP's collective, which waits for them."""
         self.guard = collective_guard([comm], [self.lock])
         """For all else."""
-        self.last_step = [0]
-        """The thread that made it. It is another object after each step."""
         self.discards = 0
         self.has_optimizer = False
         self.shown: Tensor | None = None
@@ -180,14 +177,11 @@ class Ledger:
     def apply(self, factor: Tensor | None) -> None:
         recorded, samples = self._gradients, self._all_samples()
         self._discard()
-        self.note_step()
+        self.comm._site.lock.note_step()
         for gradients in recorded.values():
             gradients.apply(factor, samples)
         if recorded:
             self._count_step(factor)
-
-    def note_step(self) -> None:
-        self.last_step = [threading.get_ident()]
 
     def _count_step(self, factor: Tensor | None) -> None:
         for store in self.comm._stores:

@@ -191,7 +191,6 @@ class Optimizer(torch.optim.Optimizer):
                     store.prepare_replay()
                 tables.synchronize()
             ledger.comm._site.lock.expect_replay()
-            ledger.note_step()
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""

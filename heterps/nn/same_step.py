@@ -6,8 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from heterps.comm.heter_comm import local_guard
-from heterps.nn.ledger import Ledger
+from heterps.comm.heter_comm import HeterComm, local_guard
 from heterps.table.snapshot import Snapshot
 
 Take = Callable[[], Snapshot]
@@ -16,20 +15,20 @@ Take = Callable[[], Snapshot]
 class _Copy:
     """One module's tensors in a state. It keeps neither them nor the module alive."""
 
-    def __init__(self, ledger: Ledger, take: Take, tensors: Snapshot) -> None:
-        self.ledger, self._take = weakref.ref(ledger), weakref.WeakMethod(take)
-        self._step, self._tensors = ledger.last_step, weakref.WeakValueDictionary(tensors)
+    def __init__(self, comm: HeterComm, take: Take, tensors: Snapshot) -> None:
+        self.comm, self._take = weakref.ref(comm), weakref.WeakMethod(take)
+        self._lock, self._tensors = comm._site.lock, weakref.WeakValueDictionary(tensors)
+        self._step = self._lock.last_step
 
     def is_stale(self) -> bool:
         """A thread that steps between its own calls means to get two steps."""
-        ledger = self.ledger()
-        is_stepped = ledger is not None and ledger.last_step is not self._step
-        return is_stepped and ledger is not None and ledger.last_step[0] != threading.get_ident()
+        step = self._lock.last_step
+        return step is not self._step and step[0] != threading.get_ident()
 
     def refresh(self) -> None:
         """In place, since hooks may have renamed the tensors."""
-        if self.is_stale() and (ledger := self.ledger()) and (take := self._take()):
-            self._step = ledger.last_step
+        if self.is_stale() and (take := self._take()):
+            self._step = self._lock.last_step
             for name, fresh in take().items():
                 if (tensor := self._tensors.get(name)) is not None:
                     tensor.data = fresh
@@ -39,7 +38,7 @@ class _Copy:
 _copies: dict[int, list[_Copy]] = {}
 
 
-def take_at_same_step(destination: Any, ledger: Ledger, take: Take) -> Snapshot:
+def take_at_same_step(destination: Any, comm: HeterComm, take: Take) -> Snapshot:
     """Calls `take`, which is a module's method. If another thread has stepped the tables that were
     copied to `destination` before, they are copied again.
     """
@@ -48,11 +47,11 @@ def take_at_same_step(destination: Any, ledger: Ledger, take: Take) -> Snapshot:
         if id(destination) not in _copies:
             weakref.finalize(destination, _copies.pop, id(destination))
         copies = _copies.setdefault(id(destination), copies)
-    with ledger.comm._site.lock.exclusive:
-        copies.append(_Copy(ledger, take, tensors := take()))
+    with comm._site.lock.exclusive:
+        copies.append(_Copy(comm, take, tensors := take()))
         if not any(copy.is_stale() for copy in copies):
             return tensors
-    with local_guard([its.comm for copy in copies if (its := copy.ledger())]):
+    with local_guard([its for copy in copies if (its := copy.comm())]):
         for copy in copies:
             copy.refresh()
     return tensors

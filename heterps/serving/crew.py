@@ -66,6 +66,7 @@ class Crew:
     def __init__(self, communicator: Communicator, obey: Callable[[str, list[Any]], None]) -> None:
         self.communicator, self._obey = communicator, obey
         self.leads, self.is_alone = communicator.rank == 0, communicator.world_size == 1
+        communicator._roll_call.threads.is_ordered = True
         self.turn = Turn()
         """On rank 0, only its holder uses the tables or gives an order."""
         self.has_demand = False

@@ -44,8 +44,14 @@ class TableLock:
         self.shares_reads = runtime.is_host and not tiered
         """With tiers, a read moves rows. On a GPU, it holds the lock only while it launches."""
         self.reading = Guard((self.lock,), shared=self.shares_reads)
+        self.last_step = [0]
+        """The thread that last stepped or loaded the tables. It is another object each time."""
+
+    def note_step(self) -> None:
+        self.last_step = [threading.get_ident()]
 
     def expect_replay(self) -> None:
         """Other threads' calls will wait until this thread has launched its graph."""
+        self.note_step()
         if self._device is not None:
             self._device.replay = threading.get_ident(), time.monotonic() + _REPLAY_SECONDS

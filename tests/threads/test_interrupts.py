@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_same_bits
+from helpers import assert_same_bits, in_own_process
 from stepping import DIMS, Counting
 
 import heterps
@@ -136,20 +136,24 @@ def test_a_handler_that_saves_waits_for_a_running_save(tmp_path, while_writing):
     assert heterps.read_extra(tmp_path) == "handler"
 
 
-def test_a_second_ctrl_c_reaches_its_handler_during_a_save_but_cannot_save(tmp_path, while_writing):
-    def press_twice():
-        signal.raise_signal(signal.SIGINT)
-        time.sleep(0.3)
-        signal.raise_signal(signal.SIGINT)
+def presses_that_end_a_save(folder):
+    def press(*_):
+        for _ in range(3):
+            presses.append(True)
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.3)
 
-    model = Counting("cpu")
+    model, presses = Counting("cpu"), []
     model.step(torch.arange(3))
-    while_writing(press_twice)
-    with (
-        handling(signal.SIGINT, lambda *_: heterps.save(tmp_path / "handler", model)),
-        pytest.raises(heterps.StateError, match="from within a save"),
-    ):
-        heterps.save(tmp_path / "loop", model)
+    parts.PartWriter.fill = press
+    signal.signal(signal.SIGINT, lambda *_: heterps.save(f"{folder}/handler", model))
+    with pytest.raises(heterps.StateError, match="from within a save"):
+        heterps.save(f"{folder}/loop", model)
+    return len(presses)
+
+
+def test_a_second_ctrl_c_reaches_its_handler_during_a_save_but_cannot_save(tmp_path):
+    assert in_own_process(presses_that_end_a_save, str(tmp_path)) == 2
 
 
 def test_ctrl_c_ends_a_wait_for_another_threads_save(tmp_path):

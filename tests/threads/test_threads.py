@@ -84,6 +84,37 @@ def test_state_dict_in_a_thread_has_all_modules_at_one_step(device):
     assert len(seen) > 2
 
 
+def test_state_dict_beside_loads_has_all_modules_at_one_step(device, tmp_path):
+    model = Counting(device)
+    for name in "01":
+        train(model, 1, keys=50)
+        heterps.save(tmp_path / name, model)
+
+    def check(_):
+        stamps = [its for name, its in model.state_dict().items() if name.endswith("stamp")]
+        assert len({int(its[-1]) for its in stamps}) == 1
+
+    beside(lambda: [heterps.load(tmp_path / str(n % 2), model) for n in range(10)], check)
+
+
+@pytest.mark.parametrize("part", ["first", "second"])
+def test_a_thread_may_save_a_part_of_the_model_with_the_whole_optimizer(part, tmp_path):
+    model = Counting("cpu")
+    module = getattr(model, part)
+    beside(lambda: train(model, 20), lambda _: heterps.save(tmp_path, module, model.optimizer))
+    assert model.clocks() == {20}
+
+
+def test_a_module_keeps_its_tables_while_another_thread_casts_it():
+    module = heterps.Embedding(2, name="t", device="cpu")
+    comm = module.comm
+
+    def look(_):
+        assert module.comm is comm
+
+    beside(lambda: [module.float() for _ in range(2000)], look)
+
+
 def test_one_threads_two_states_in_one_dictionary_keep_their_own_steps(device):
     model = Counting(device)
     state = model.state_dict(prefix="before.")

@@ -62,8 +62,10 @@ def test_a_call_in_a_thread_of_one_rank_alone_is_refused_and_training_goes_on(jo
         model, outcomes = Counting("cpu", group=communicator), {}
         if job.rank == 0:
             started("saver", lambda: heterps.save(tmp_path / "saved", model), outcomes)
-        for steps in itertools.count(1):  # noqa: B007
+        for steps in itertools.count(1):
             model.step(torch.arange(5))
+            time.sleep(0.01 * (job.rank == 0))  # The saver then waits for its peer.
+            assert model.comm("a").stats()["tables"]["a"]["steps"] == steps
             if communicator.all_reduce(torch.tensor([len(outcomes)])):
                 break
         assert model.clocks() == {steps}
@@ -71,3 +73,38 @@ def test_a_call_in_a_thread_of_one_rank_alone_is_refused_and_training_goes_on(jo
         with pytest.raises(heterps.PeerError, match=r"'saver' called save.* on all ranks"):
             raise outcomes["saver"]
     assert not (tmp_path / "saved").exists()
+
+
+@on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_a_threads_bad_input_is_raised_in_that_thread(job):
+    model, outcomes = Counting("cpu", group=job.group), {}
+
+    def misread():
+        time.sleep(0.15 * job.rank)
+        model.comm("a").find("a", torch.ones(3))
+
+    thread = started("reader", misread, outcomes)
+    for _ in range(30):
+        model.step(torch.arange(5))
+        time.sleep(0.01)
+    thread.join()
+    assert isinstance(outcomes["reader"], TypeError)
+    assert model.clocks() == {30}
+
+
+@on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_two_threads_saves_that_come_in_opposite_orders_both_succeed(job, tmp_path):
+    model, outcomes = Counting("cpu", group=job.group), {}
+
+    def save(name, is_late):
+        time.sleep(0.2 * is_late)
+        heterps.save(tmp_path / name, model, extra=name)
+
+    thread = started("saver", lambda: save("periodic", job.rank == 0), outcomes)
+    save("best", job.rank == 1)
+    thread.join()
+    assert outcomes == {"saver": None}
+    assert [heterps.load(tmp_path / it, model) for it in ("best", "periodic")] == [
+        "best",
+        "periodic",
+    ]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,8 +17,8 @@ import heterps
 from heterps.bench.serve import load, pushes, servers
 from heterps.bench.targets import below
 from heterps.bench.timing import device_name, require_same
+from heterps.scratch import scratch_folder
 from heterps.serving.protocol import Array
-from heterps.signals import unwinding_on_signals
 
 _TURNS = 5
 _TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0, "share_of_no_wal": 0.5}
@@ -124,8 +123,8 @@ def _time(
 def measure(
     workload: Workload, connections: Sequence[int], seconds: float, device: torch.device
 ) -> Report:
-    with unwinding_on_signals(), tempfile.TemporaryDirectory(prefix="heterps-bench-") as name:
-        with _checked_servers(workload, Path(name), device) as (connects, drawn):
+    with scratch_folder() as folder:
+        with _checked_servers(workload, folder, device) as (connects, drawn):
             results = _time(connects, connections, drawn, seconds)
         with pushes.checked_servers(
             Path(name, "model"), workload.dim, drawn[0], device

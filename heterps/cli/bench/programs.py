@@ -1,7 +1,6 @@
 """`heterps bench serve`, `train` and `allreduce`: what takes several processes or ranks."""
 
 import functools
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +17,7 @@ from heterps.cli.bench.printing import print_report, print_results
 from heterps.cli.options import AsJson, RankDevice, require_serve_extra
 from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
+from heterps.scratch import scratch_folder
 from heterps.table.checks import whole_number
 
 
@@ -71,10 +71,8 @@ def train(
             raise ValueError(f"--format is {name!r}; it must be {' or '.join(NAMES)}")
     config = TrainConfig(model, hidden=hidden, batch_size=batch_size, precision=precision)
     config, chosen = config.for_samples(rows), resolve_device(device)
-    with tempfile.TemporaryDirectory(prefix="heterps-bench-", dir=disk) as logs:
-        results = contest.measure(
-            Path(logs), rows, [*dict.fromkeys(formats or NAMES)], config, chosen
-        )
+    with scratch_folder(disk) as logs:
+        results = contest.measure(logs, rows, [*dict.fromkeys(formats or NAMES)], config, chosen)
     about = {"device": device_name(chosen), "model": model, "precision": precision}
     print_results(about | {"batch_size": config.batch_size}, results, "Sizes are in MB.", as_json)
 

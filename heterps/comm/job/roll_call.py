@@ -10,7 +10,7 @@ import functools
 import hashlib
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,11 @@ from heterps.comm.job.watch import Watch, name_ranks
 from heterps.errors import PeerError
 
 Values = tuple[int, ...]
+Entry = tuple[Any, ...]
 
 # A status, a digest of the call, the caller's values, the Caller, and a text for errors.
 _VALUES = 6
-_ENTRY = struct.Struct(f"=h8s{_VALUES}qI?137s")
+_ENTRY = struct.Struct(f"=h8s{_VALUES}qI?I133s")
 ENTRY_BYTES = _ENTRY.size
 _PRESENT, _REFUSING, _ABSENT, _UNKNOWN = range(4)
 _NO_CALLER = Caller(0, False)
@@ -65,22 +66,15 @@ class RollCall:
         self.number = 0
         self.seconds = 0.0
 
-    def call(self, operation: str, details: str = "", values: Values = ()) -> list[Values]:
-        """Each rank's values, if all made the same call. `details` must agree too."""
-        return in_turn(self.threads.guard, self._call, operation, details, values)
+    def call(
+        self, operation: str, details: str = "", values: Values = (), topic: str = ""
+    ) -> list[Values]:
+        """Each rank's values, if all made the same call. `details` must agree too.
 
-    def _call(self, operation: str, details: str, values: Values) -> list[Values]:
-        caller = self.threads.caller()
-        entry = _entry(_PRESENT, operation, _digest(details + operation), values, caller)
-        while True:
-            entries = self._gather(operation, entry)
-            statuses, calls, *_ = zip(*entries, strict=True)
-            if _REFUSING in statuses or len(set(calls)) == 1:
-                break
-            callers = [Caller(*its[-3:-1]) for its in entries]
-            if not self.threads.resolve(operation, caller, callers, calls):
-                break
-        self.threads.end_conflict()
+        Calls of different threads are taken for the same only if their `topic` agrees as well.
+        """
+        entry = functools.partial(_entry, _PRESENT, operation, _digest(details + operation), values)
+        entries = in_turn(self.threads.guard, self._meet, operation, entry, topic)
         own = entries[self._watch.rank]
         for rank, (status, *_, text) in enumerate(entries):
             if status == _REFUSING:
@@ -102,16 +96,29 @@ class RollCall:
         """
         if self._watch.failure is not None or self._watch.closed:
             return False
-        with self.threads.guard, contextlib.suppress(PeerError):
-            self._gather(operation, _entry(_REFUSING, f"{type(error).__name__}: {error}"))
+        entry = functools.partial(_entry, _REFUSING, f"{type(error).__name__}: {error}", b"", ())
+        with contextlib.suppress(PeerError):
+            in_turn(self.threads.guard, self._meet, operation, entry, "")
         return True
 
-    def _gather(self, operation: str, entry: bytes) -> list[tuple[Any, ...]]:
+    def _meet(self, operation: str, entry: Callable[[Caller], bytes], topic: str) -> list[Entry]:
+        """Every rank's entry, once all are in the same thread's call."""
+        own = self.threads.caller(topic)
+        while True:
+            entries = self._gather(operation, entry(own), own.can_yield)
+            if all(its[-4] == own.thread for its in entries) or not self.threads.resolve(
+                operation, own, [Caller(*its[-4:-1]) for its in entries], [it[1] for it in entries]
+            ):
+                self.threads.end_conflict()
+                return entries
+
+    def _gather(self, operation: str, entry: bytes, is_first: bool) -> list[Entry]:
         watch, started = self._watch, time.monotonic()
         watch.check()
         self.number += 1
         try:
-            with Interruptible():  # A peer may take minutes, and no step is half applied here.
+            # A peer may take minutes to begin a call, and until then nothing has changed.
+            with Interruptible() if is_first else contextlib.nullcontext():
                 table = self._table(entry, started + watch.seconds)
         except BaseException:
             watch.fail(f"rank {watch.rank} was interrupted during {operation}")

@@ -37,6 +37,12 @@ class Caller(NamedTuple):
     """A label that is the same on all ranks."""
     can_yield: bool
     """This is the call's first roll call."""
+    topic: int = 0
+    """A digest of what tells two threads' calls apart, though one thread's may differ in it."""
+
+
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 class _Overtaken(BaseException):
@@ -70,15 +76,18 @@ class ThreadOrder:
     def __init__(self, timeout: float) -> None:
         self.lock, self._home = Lock(), threading.get_ident()
         self.guard = Guard((self.lock,))
+        self.is_ordered = False
+        """Set by a program that orders its threads itself, and whose ranks have different ones."""
         self._patience = min(timeout, _PATIENCE_SECONDS)
         self._opened_turn, self._first, self._rounds = 0, _HOME, 0
         self._conflicts_since: dict[int, float] = {}
 
-    def caller(self) -> Caller:
+    def caller(self, topic: str) -> Caller:
         """It holds the lock. Autograd's own threads work for the thread that trains."""
-        is_home = threading.get_ident() == self._home or torch._C._current_graph_task_id() >= 0
-        thread = _HOME if is_home else zlib.crc32(ascii(threading.current_thread().name).encode())
-        return Caller(thread, self.lock.turns() != self._opened_turn)
+        is_home = self.is_ordered or threading.get_ident() == self._home
+        is_home = is_home or torch._C._current_graph_task_id() >= 0
+        thread = _HOME if is_home else _digest(threading.current_thread().name)
+        return Caller(thread, self.lock.turns() != self._opened_turn, _digest(topic))
 
     def end_conflict(self) -> None:
         """The caller has met its peers, or has given up."""
@@ -88,14 +97,18 @@ class ThreadOrder:
     def resolve(
         self, operation: str, own: Caller, callers: Sequence[Caller], calls: Sequence[bytes]
     ) -> bool:
-        """Whether ranks that made different calls are to meet again. If not, they are out of step.
+        """Whether ranks that are in different threads are to meet again.
 
-        It raises in a thread that has to let another go first.
+        `calls` are digests, which are zeros for a refusal. It raises in a thread that has to let
+        another go first.
         """
         threads = sorted({its.thread for its in callers})
+        each = list(zip(callers, calls, strict=True))
+        if len({(its.topic, call) for its, call in each}) == 1:
+            return False
         begun = {its.thread for its in callers if not its.can_yield}
-        pairs = {(its.thread, call) for its, call in zip(callers, calls, strict=True)}
-        if len(pairs) > len(threads) or len(begun) > 1:
+        made = {(its.thread, call) for its, call in each if any(call)}
+        if len(begun) > 1 or len(made) > len(dict(made)):  # One thread is out of step by itself.
             return False
         first = begun.pop() if begun else self._choose(threads)
         since = self._conflicts_since.setdefault(threading.get_ident(), time.monotonic())
