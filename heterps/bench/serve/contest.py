@@ -126,9 +126,7 @@ def measure(
     with scratch_folder() as folder:
         with _checked_servers(workload, folder, device) as (connects, drawn):
             results = _time(connects, connections, drawn, seconds)
-        with pushes.checked_servers(
-            Path(name, "model"), workload.dim, drawn[0], device
-        ) as writable:
+        with pushes.checked_servers(folder / "model", workload.dim, drawn[0], device) as writable:
             logged, unlogged = _time(writable, [pushes.WRITERS], drawn, seconds).values()
     kept = logged.requests_a_second / unlogged.requests_a_second
     rates = {
