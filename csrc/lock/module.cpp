@@ -144,10 +144,29 @@ class Interruptible {
   bool is_outermost_ = false;
 };
 
+template <class Context, auto method>
+PyObject* call(PyObject* self, PyObject* const*, Py_ssize_t) {
+  try {
+    (py::cast<Context&>(self).*method)();
+    Py_RETURN_NONE;
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+// A step enters four guards, and pybind11's own methods would take as long as their work.
 template <class Context>
-void make_context_manager(py::class_<Context> type) {
-  type.def("__enter__", &Context::enter);
-  type.def("__exit__", [](Context& its, py::handle, py::handle, py::handle) { its.exit(); });
+void make_context_manager(const py::class_<Context>& type) {
+  static PyMethodDef methods[] = {
+      {"__enter__", (PyCFunction)(void*)call<Context, &Context::enter>, METH_FASTCALL, nullptr},
+      {"__exit__", (PyCFunction)(void*)call<Context, &Context::exit>, METH_FASTCALL, nullptr}};
+  for (PyMethodDef& method : methods) {
+    PyObject* const descriptor = PyDescr_NewMethod((PyTypeObject*)type.ptr(), &method);
+    type.attr(method.ml_name) = py::reinterpret_steal<py::object>(descriptor);
+  }
 }
 
 }  // namespace

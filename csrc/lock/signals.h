@@ -74,13 +74,15 @@ class Handlers {
  public:
   Handlers() : module_(py::module_::import("_signal")), get_(module_.attr("getsignal")) {
     if (PyCFunction_GetFlags(get_.ptr()) != METH_O) throw py::import_error("unknown getsignal()");
+    for (int number = 1; number < NSIG; ++number) numbers_[number] = py::int_(number);
   }
 
   bool ctrl_c_only_raises() const { return of(SIGINT).is(module_.attr("default_int_handler")); }
 
   // For the main thread. A C handler that is not Python's is left alone.
   void intercept_all() {
-    for (int number = 1; number < NSIG; ++number) {
+    const int end = calls_++ % kRealTimeInterval ? kFirstRealTime : NSIG;
+    for (int number = 1; number < end; ++number) {
       const py::object handler = of(number);
       if (PyLong_CheckExact(handler.ptr()) || handler.is_none()) continue;  // Default, or ignored.
       struct sigaction action;
@@ -96,10 +98,13 @@ class Handlers {
  private:
   using Handler = void (*)(int);
 
-  // An ordinary call would cost three times as much, and this runs 64 times a call.
+  // Half of the signals are real-time ones. Few programs handle any, so few calls look for that.
+  static constexpr int kFirstRealTime = 32, kRealTimeInterval = 16;
+
+  // An ordinary call would cost three times as much, and this runs for each signal.
   py::object of(int number) const {
     const auto get = PyCFunction_GET_FUNCTION(get_.ptr());
-    return py::reinterpret_steal<py::object>(get(module_.ptr(), py::int_(number).ptr()));
+    return py::reinterpret_steal<py::object>(get(module_.ptr(), numbers_[number].ptr()));
   }
 
   // Python does not export it, so it is made to install it, and then that is undone.
@@ -110,8 +115,9 @@ class Handlers {
     return installed.sa_handler;
   }
 
-  py::object module_, get_;
+  py::object module_, get_, numbers_[NSIG];
   Handler pythons_ = nullptr;
+  unsigned calls_ = 0;
 };
 
 }  // namespace heterps::lock::signals

@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class _Sequence:
         self._last = torch.cuda.current_stream(device)
         self._handle = self._last.cuda_stream
 
-    def __call__(self) -> None:
+    def follow(self) -> None:
         if torch._C._cuda_getCurrentRawStream(self._index) == self._handle:
             return
         stream, capturing = torch.cuda.current_stream(self._device), []
@@ -241,8 +241,8 @@ class Driver(Launcher):
         event: Event = torch.cuda.current_stream(self.device).record_event()
         return event
 
-    def sequence(self) -> _Sequence:
-        return _Sequence(self.device)
+    def sequence(self) -> Callable[[], None]:
+        return _Sequence(self.device).follow
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

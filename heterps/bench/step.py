@@ -91,14 +91,11 @@ class _Subject:
     def lock_us(self) -> float:
         """The host's time for the locks that `step` takes, with nothing done under them."""
         ledger = self.module._stand_in.ledger
-
-        def take_locks() -> None:
-            for guard in (ledger.guard, self.optimizer._guard):  # Forward, and step().
-                in_turn(guard, int)
-                with ledger.recording:  # The backward() or zero_grad() after it.
-                    pass
-
-        return statistics.median(timeit.repeat(take_locks, number=_STEPS, repeat=25)) / _STEPS * 1e6
+        names: dict[str, object] = {"in_turn": in_turn, "recording": ledger.recording}
+        names |= {"forward": ledger.guard, "step": self.optimizer._guard}
+        code = "in_turn(forward, int)\nwith recording: ...\nin_turn(step, int)\nwith recording: ..."
+        seconds = timeit.repeat(code, number=_STEPS, repeat=25, globals=names)
+        return statistics.median(seconds) / _STEPS * 1e6
 
     def by_bag(self, out: Tensor) -> Tensor:
         """The output or its gradient as [bags, dim], feature-major."""

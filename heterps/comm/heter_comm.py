@@ -72,7 +72,7 @@ def _collective(
 ) -> Callable[Concatenate["HeterComm", P], T]:
     @functools.wraps(method)
     def locked(self: "HeterComm", /, *arguments: P.args, **named: P.kwargs) -> T:
-        return in_turn(self._guard, method, self, *arguments, **named)
+        return in_turn(self._guard, lambda: method(self, *arguments, **named))
 
     return locked
 

@@ -19,7 +19,7 @@ class _DeviceOrder:
         self.replay: tuple[int, float] | None = None
         """The thread that is about to replay a graph, and until when it is waited for."""
 
-    def __call__(self) -> None:
+    def begin_turn(self) -> None:
         if self.replay is not None:
             thread, deadline = self.replay
             # A replay takes no lock. It is out of the way once its thread waits in another call.
@@ -39,7 +39,7 @@ class TableLock:
 
     def __init__(self, runtime: Runtime, tiered: bool) -> None:
         self._device = None if runtime.is_host else _DeviceOrder(runtime)
-        self.lock = Lock(self._device)
+        self.lock = Lock(self._device.begin_turn if self._device else None)
         self.exclusive = Guard((self.lock,))
         self.shares_reads = runtime.is_host and not tiered
         """With tiers, a read moves rows. On a GPU, it holds the lock only while it launches."""

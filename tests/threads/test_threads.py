@@ -338,7 +338,7 @@ def test_a_save_in_a_thread_holds_one_whole_replay_of_a_graph(gpu, tmp_path):
     before = (tmp_path / "0/manifest.json").read_bytes()
     model.optimizer.prepare_replay()
     model.register_state_dict_pre_hook(unannounced)
-    with pytest.raises(heterps.StateError, match=r"changed while .* prepare_replay"):
+    with pytest.raises(heterps.StateError, match=r"changed while .*prepare_replay"):
         heterps.save(tmp_path / "0", model)
     assert (tmp_path / "0/manifest.json").read_bytes() == before
 

@@ -9,14 +9,14 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import torch
 
 from heterps.backend.lock import Guard, Lock
 from heterps.errors import PeerError
 
-P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
 # The label of the thread that made the Communicator.
@@ -58,12 +58,12 @@ class _Overtaken(BaseException):
             time.sleep(_POLL_SECONDS)
 
 
-def in_turn(guard: Guard, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+def in_turn(guard: Guard, call: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Makes a call under a guard. It must be safe to repeat up to its first roll call."""
     while True:
         try:
             with guard:
-                return call(*arguments, **named)
+                return call(*arguments)
         except _Overtaken as overtaken:
             if overtaken.lock.is_mine():  # It is the outermost call that starts again.
                 raise
