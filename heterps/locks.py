@@ -75,7 +75,8 @@ class FileLock:
         if self._file is None or self._file.closed or not self._is_taken:
             return False
         try:
-            return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
+            with io.FileIO(self.path) as named:  # NFS may answer a stat() from its cache.
+                return os.path.sameopenfile(self._file.fileno(), named.fileno())
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
                 raise

@@ -5,8 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .history import events, replace_file
 from .progress import Progress
 
@@ -67,15 +65,8 @@ def draw(folder: Path, progress: Progress) -> bool:
 
 
 def _is_own_picture(path: Path) -> bool:
-    """heterps 0.1.0 did not sign its pictures. They have this size, and each curve in its panel."""
-    from matplotlib.colors import to_rgb
     from PIL import Image
 
     with suppress(OSError), Image.open(path) as image:
-        software = image.info.get("Software", "")
-        if not software.startswith("Matplotlib") or image.size != (1000, 700):
-            return bool(software == _SOFTWARE)
-        pixels = np.asarray(image.convert("RGB")) / 255
-        panels = {"C0": pixels[:350, :500], "C2": pixels[350:, 500:]}
-        return all(np.isclose(its, to_rgb(name)).all(2).any() for name, its in panels.items())
+        return bool(image.info.get("Software") == _SOFTWARE)
     return False

@@ -11,7 +11,8 @@ MANIFEST, WRITER_LOCK = "manifest.json", "writer.lock"
 _LOG = "writes.log"
 _PARTS = re.compile("parts-[0-9a-f]{32}")
 _DATA = re.compile(
-    r"(dense|optimizer|receipts|extra-rank\d+|table\d+-rank\d+-\d+-[a-z_]+)\.safetensors"
+    r"(table\d+-rank\d+-\d+-(rows|removed|waiting|waiting_removed)"
+    r"|dense|optimizer|receipts|extra-rank\d+)\.safetensors"
 )
 
 

@@ -1,6 +1,5 @@
 """What a run with budgets claims before it reads a row: its `--disk`, and a temporary folder."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,13 +9,12 @@ import heterps
 
 from .budgets import Budgets
 from .lockstep import broadcast_path, opening_together, reading_together
-from .removal import is_only_a_checkpoint, manifest_bytes, remove_checkpoint
+from .removal import manifest_bytes, remove_checkpoint
 from .temporary import abandoned_files, temporary_file
 
 _PREFIX = "heterps-best-epoch-"
 # Each folder has such a file beside it, which its run keeps locked.
 _LOCK = _PREFIX + "{}.lock"
-_UNLOCKED_FOLDER = re.compile(_PREFIX + "[a-z0-9_]{8}")  # As heterps 0.1.0 named them.
 
 
 @contextmanager
@@ -36,7 +34,6 @@ def reserve(budgets: Budgets, communicator: heterps.Communicator) -> Iterator[No
     try:
         if budgets.disk is not None and communicator.rank == 0:
             _remove_abandoned(budgets.disk)
-            _remove_unlocked(budgets.disk)
         yield
     finally:
         tables.close()
@@ -83,17 +80,10 @@ def _remove_abandoned(parent: Path) -> None:
         if not folder.exists():
             with suppress(OSError):
                 lock.unlink()
-
-
-def _remove_unlocked(disk: Path) -> None:
-    """Removes the folders that heterps 0.1.0 has left on a disk which no other job can be using."""
-    for folder in disk.glob(f"{_PREFIX}*"):
+    for folder in parent.glob(f"{_PREFIX}*"):  # Its lock file may have been deleted.
         if not folder.with_name(f"{folder.name}.lock").exists():
             with suppress(OSError):
-                if _UNLOCKED_FOLDER.fullmatch(folder.name) and is_only_a_checkpoint(folder):
-                    _remove(folder)
-                else:
-                    folder.rmdir()  # Only if it is empty.
+                folder.rmdir()  # Only if it is empty, since it may be the user's.
 
 
 def _remove(folder: Path) -> None:

@@ -207,6 +207,11 @@ def lock_folder(path: PathLike) -> Iterator[None]:
         writer.leave(writer)
 
 
+def is_exclusive(path: Path) -> bool:
+    """Whether a `lock_folder` block holds the folder, on a file system that has locks."""
+    return any(its.holds(path) and its.is_exclusive for its in list(_writers))
+
+
 class Draft:
     """A checkpoint that is being written. Until `commit`, the folder holds the one before."""
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from heterps.checkpoint.files import disk_errors, map_file
-from heterps.checkpoint.folder import drafting, lock_folder, other_parts
+from heterps.checkpoint.folder import drafting, is_exclusive, lock_folder, other_parts
 from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.tools.erase_keys import erase_keys
@@ -64,6 +64,11 @@ class Keeper:
         with contextlib.ExitStack() as stack, disk_errors("--writable"):
             read_manifest(self._paths[-1])  # A mistake makes no folder.
             stack.enter_context(lock_folder(self._folder))
+            if settings.wal and not is_exclusive(self._folder):
+                raise CheckpointError(
+                    f"{self._folder} is on a file system without locks, so a second server could "
+                    "overwrite this one's log; give --out a folder on another, or give --no-wal"
+                )
             self._choose_checkpoint()
             self._locks = stack.pop_all()
 
@@ -103,6 +108,8 @@ class Keeper:
         if is_own:
             self._replay(self._begin_log())
         self._saved_at = time.monotonic()
+        if self._tables.writes and not self._settings.wal:  # So that the folder can be read.
+            self._try_to_save()
         self.save_if_due()
         self._tables.is_loaded = True
 
@@ -263,8 +270,14 @@ class Keeper:
             keys = {
                 name: torch.from_numpy(np.concatenate(its)) for name, its in self._erased.items()
             }
-            with disk_errors("a save"):
-                erase_keys(self._folder / "latest", keys)
+            try:
+                with disk_errors("a save"):
+                    erase_keys(latest := self._folder / "latest", keys)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"the erased keys must first leave {latest}, but {error}. If that lasts, "
+                    "delete that checkpoint; a run then resumes from its best epoch"
+                ) from error
             self._erased.clear()
 
     def _keeping_ranks(self, work: Callable[[], None]) -> None:

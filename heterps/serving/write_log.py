@@ -1,6 +1,7 @@
 """The write-ahead log of a writable server. docs/serving.md describes its format."""
 
 import json
+import logging
 import math
 import os
 import struct
@@ -18,9 +19,11 @@ from heterps.checkpoint.reader import Checkpoint
 from heterps.errors import CheckpointError
 from heterps.serving.requests import WRITES, Write
 
+_log = logging.getLogger(__name__)
+
 _MAGIC, _VERSION = b"heterps writes\n\0", 1
 
-# The magic, the version, the ranks, the kind of device, and where the last group starts.
+# The magic, the version, the ranks, the kind of device, and the offset of what may be torn.
 _HEADER = struct.Struct("<16sII8sQ")
 
 # The lengths of a record's JSON and of its tensors.
@@ -80,7 +83,8 @@ class WriteLog:
     """The writes that follow one checkpoint. The file exists only once there has been one.
 
     A thread writes and syncs them in groups, one group at a time. So a crash can tear only the
-    last group, and the header says where that starts.
+    last group, and the header says where that starts. Once the group is synced, the header moves
+    on to its last record, so that later damage to the others does not pass for a tear.
     """
 
     def __init__(self, checkpoint: Checkpoint, platform: Platform) -> None:
@@ -113,16 +117,16 @@ class WriteLog:
         )
 
     def _read_header(self, header: bytes) -> int:
-        """Returns where the last group starts."""
+        """Returns the offset before which nothing can be torn."""
         if len(header) < _FIRST_RECORD or not header.startswith(_MAGIC):
             raise self._damaged("has no header")
-        _, version, ranks, device, last_group = _HEADER.unpack_from(header)
+        _, version, ranks, device, whole_until = _HEADER.unpack_from(header)
         if header[_HEADER.size :] != self._checksum([header[: _HEADER.size]], 0):
             raise self._damaged("has a damaged header, or is another checkpoint's")
         if version != _VERSION:
             raise unknown(self.path, f"has format version {version}, and not {_VERSION}")
         self.platform = Platform(ranks, device.rstrip(b"\0").decode())
-        return int(last_group)
+        return int(whole_until)
 
     def _read_record(self, file: BinaryIO, offset: int, size: int) -> bytes | None:
         """None if no whole record is there."""
@@ -141,7 +145,7 @@ class WriteLog:
         with self.path.open("r+b") as file:
             size, header = os.fstat(file.fileno()).st_size, file.read(_FIRST_RECORD)
             if size > _FIRST_RECORD or any(header):  # Else the crash came as it was being made.
-                last_group = self._read_header(header)
+                whole_until = self._read_header(header)
                 while record := self._read_record(file, end, size):
                     try:
                         write = _decode(record)
@@ -149,8 +153,10 @@ class WriteLog:
                         raise unknown(self.path, f"has a bad record ({error})") from None
                     yield write
                     end += len(record) + _CHECKSUM_BYTES
-                if end < last_group:
+                if end < whole_until:
                     raise self._damaged(f"is damaged or cut short at byte {end:,}")
+                if end < size:
+                    _log.warning("dropping %d torn bytes at the end of %s", size - end, self.path)
             if end > _FIRST_RECORD:
                 file.truncate(end)
                 os.fsync(file.fileno())  # The last group may be whole, and yet not on the disk.
@@ -190,9 +196,9 @@ class WriteLog:
             self.failure = str(error) or repr(error)
             raise
 
-    def _write_header(self, descriptor: int, last_group: int) -> None:
+    def _write_header(self, descriptor: int, whole_until: int) -> None:
         ranks, device = self.platform
-        header = _HEADER.pack(_MAGIC, _VERSION, ranks, device.encode(), last_group)
+        header = _HEADER.pack(_MAGIC, _VERSION, ranks, device.encode(), whole_until)
         _write_at(descriptor, [header + self._checksum([header], 0)], 0)
 
     def _create(self) -> None:
@@ -206,12 +212,13 @@ class WriteLog:
     def _write_group(self, group: list[Write]) -> None:
         pieces, end = list[Bytes](), self.bytes
         for record in map(_encode, group):
-            pieces += [*record, self._checksum(record, end)]
+            pieces += [*record, self._checksum(record, last_record := end)]
             end += sum(map(len, record)) + _CHECKSUM_BYTES
         with opened(self.path, os.O_WRONLY) as descriptor:  # By name, in case it has been removed.
             self._write_header(descriptor, self.bytes)
             _write_at(descriptor, pieces, self.bytes)
             os.fsync(descriptor)
+            self._write_header(descriptor, last_record)  # It holds whenever it reaches the disk.
         self.bytes = end
 
     def _require_checkpoint(self) -> None:

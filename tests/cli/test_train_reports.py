@@ -54,13 +54,10 @@ def test_a_picture_is_drawn_with_or_without_validation(log, tmp_path, monkeypatc
 def test_a_picture_replaces_only_one_that_a_run_drew(log, tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "draw", plot.draw)
     line, picture = [log, *OPTIONS, "--resume", "--out", tmp_path], tmp_path / "metrics.png"
-    with monkeypatch.context() as patch:  # The first release did not sign its pictures.
-        patch.setattr(Figure, "savefig", _without_metadata)
-        run(*line, "--epochs=1")
-    for epochs in (2, 3):
-        before = picture.read_bytes()
-        run(*line, "--epochs", epochs)
-        assert picture.read_bytes() != before
+    run(*line, "--epochs=1")
+    before = picture.read_bytes()
+    run(*line, "--epochs=2")
+    assert picture.read_bytes() != before
 
     (figure := Figure(figsize=(10, 7))).subplots().plot([1, 2])
     figure.savefig(picture)
@@ -68,10 +65,6 @@ def test_a_picture_replaces_only_one_that_a_run_drew(log, tmp_path, monkeypatch)
     with pytest.warns(RuntimeWarning, match="metrics.png .*did not write"):
         run(*line)
     assert picture.read_bytes() == before
-
-
-def _without_metadata(figure, file, *, format, metadata=None, savefig=Figure.savefig):
-    savefig(figure, file, format=format)
 
 
 def test_without_matplotlib_the_run_says_how_to_get_a_picture(log, tmp_path, monkeypatch):

@@ -148,10 +148,8 @@ heterps.cli.app(["train", *{line}])
 def test_only_a_runs_own_folders_are_removed_from_the_disk(
     log: Path, disk: Path, tight: list
 ) -> None:
-    first_release, *users = (
-        disk / f"heterps-best-epoch-{name}" for name in ("x7_k2m0a", "3", "my_notes")
-    )
-    for folder in (first_release, *users):
+    users = [disk / f"heterps-best-epoch-{name}" for name in ("20261231", "my_notes")]
+    for folder in users:
         heterps.save(folder, heterps.Embedding(2, name="a", device="cpu"))
     (users[1] / "notes").touch()
     expected = {path for folder in users for path in (folder, *folder.rglob("*"))}

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from file_systems import without_locks
 from servers import Server, Trained, assert_bits, refusal_at_start, tensor, until, version_of
 from typer.testing import CliRunner
 from writers import assert_holds, count, counted, write_to_both
@@ -136,6 +137,20 @@ def test_no_reply_tells_of_a_write_before_its_sync_and_writes_share_one(counter,
         assert (first[0], repeat[0], seen >= 1) == (200, 200, True)
         synced = re.findall(r"synced (\d+)", server.log.partition("a sync is held")[2])
         assert synced[1:] == [str(logs_in(counter)[0].stat().st_size)]
+
+
+def on_a_file_system_without_locks():
+    without_locks(pytest.MonkeyPatch())
+
+
+def test_without_locks_a_server_starts_only_with_no_log_and_saves_an_old_one(counter):
+    with Server(counter, "--writable") as server:
+        count(server.client())
+    options = {"prepare": (on_a_file_system_without_locks,)}
+    assert "give --no-wal" in refusal_at_start(counter, "--writable", **options)
+    assert logs_in(counter)
+    with Server(counter, "--writable", "--no-wal", **options) as server:
+        assert (counted(server.client()), logs_in(counter)) == (1, [])
 
 
 def test_after_a_failed_sync_a_save_takes_the_place_of_the_log(counter, tmp_path):

@@ -74,11 +74,13 @@ def test_a_last_record_that_is_cut_short_or_followed_by_anything_is_dropped(coun
         assert recovered(counter, data + more) == [0, 1]
 
 
-def test_any_pages_of_the_last_group_may_be_missing(counter):
+def test_any_pages_of_the_last_group_may_be_missing_until_its_sync(counter, monkeypatch):
     start = append(log := log_of(counter), erasure(0, keys=600))
-    before = log.path.read_bytes()
-    write_as_one_group(log, [erasure(number, keys=400) for number in range(1, 5)])
-    after = log.path.read_bytes()
+    before, unsynced = log.path.read_bytes(), []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: unsynced.append(log.path.read_bytes()))
+        write_as_one_group(log, [erasure(number, keys=400) for number in range(1, 5)])
+    (after,) = unsynced
     before, pages, each = before.ljust(len(after), b"\0"), range(5), (len(after) - start) // 4
     assert pages[-1] == len(after) // PAGE
     for chosen in itertools.product((before, after), repeat=len(pages)):
@@ -117,6 +119,15 @@ def test_damage_before_the_last_group_is_refused_by_name(counter):
         with pytest.raises(CheckpointError, match=f"{log.path}.*restore it from a copy"):
             list(log_of(counter).recover())
         assert log.path.read_bytes() == damaged
+
+
+def test_of_a_group_that_was_synced_only_the_last_record_can_pass_for_torn(counter):
+    write_as_one_group(log := log_of(counter), [erasure(number) for number in range(3)])
+    data = log.path.read_bytes()
+    assert recovered(counter, data[:-1]) == [0, 1]
+    log.path.write_bytes(data[:80] + bytes([data[80] ^ 1]) + data[81:])
+    with pytest.raises(CheckpointError, match="damaged or cut short at byte 48"):
+        list(log_of(counter).recover())
 
 
 def test_the_log_of_another_checkpoint_or_a_later_version_is_refused(counter, monkeypatch):
