@@ -89,7 +89,7 @@ def measure(rows: int, folder: Path, device: torch.device) -> DiskResult:
     batches = list(torch.randint(rows, shape, generator=generator, device=device))
     table.train(batches[:_FILLING_STEPS])  # Then the file has the size at which it is repacked.
 
-    (file,), rates, seconds = folder.glob("*/*"), [], 0.0
+    (file,), rates, seconds = folder.glob("*/rows-*"), [], 0.0
     before = table.tiers()["disk"]["fetched"]
     for turn in range(_TURNS):  # A disk's rate may drift, so the two take turns.
         rates.append(_read_rates(file, rows // _READS_SHARE))
