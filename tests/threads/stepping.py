@@ -1,6 +1,8 @@
 """A model whose state shows how many steps it has had, and threads that end with the first."""
 
+import inspect
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -48,21 +50,25 @@ class Counting(torch.nn.Module):
 def beside(main, *others):
     """Calls each of `others` with 0, 1, ... in a thread of its own, for as long as `main` runs.
 
-    Returns how often each was called.
+    If `main` is a generator function, it waits at each `yield` until each of the others has ended
+    another call, so that it cannot outrun them on a busy machine. Returns their numbers of calls.
     """
-    ended = threading.Event()
+    ended, counts = threading.Event(), [0] * len(others)
 
-    def repeat(call):
-        count = 0
-        while not (ended.is_set() and count):
-            call(count)
-            count += 1
-        return count
+    def repeat(at):
+        while not (ended.is_set() and counts[at]):
+            others[at](counts[at])
+            counts[at] += 1
 
     with ThreadPoolExecutor(len(others)) as pool:
-        running = [pool.submit(repeat, call) for call in others]
+        running = [pool.submit(repeat, at) for at in range(len(others))]
         try:
-            main()
+            for _ in steps if inspect.isgenerator(steps := main()) else ():
+                for at, count in enumerate(counts.copy()):
+                    while counts[at] == count and not running[at].done():
+                        time.sleep(0.001)
         finally:
             ended.set()
-        return [its.result() for its in running]
+        for its in running:
+            its.result()
+    return counts

@@ -19,9 +19,11 @@ PATIENCE = 60
 
 
 def train(model, steps, keys=500):
-    """Half of each step's keys are new."""
+    """For `beside`. Half of each step's keys are new."""
     for step in range(steps):
         model.step(torch.arange(keys) + step * keys // 2)
+        if step % 3 == 0:
+            yield
 
 
 def test_a_save_in_a_thread_loads_and_holds_one_whole_step(device, tmp_path):
@@ -70,7 +72,7 @@ def test_find_in_threads_gives_the_rows_while_the_table_grows(device):
 
 def test_state_dict_in_a_thread_has_all_modules_at_one_step(device):
     model, seen = Counting(device), set()
-    train(model, 1)
+    model.step(torch.arange(50))
 
     def check(_):
         state = model.state_dict()
@@ -87,7 +89,7 @@ def test_state_dict_in_a_thread_has_all_modules_at_one_step(device):
 def test_state_dict_beside_loads_has_all_modules_at_one_step(device, tmp_path):
     model = Counting(device)
     for name in "01":
-        train(model, 1, keys=50)
+        model.step(torch.arange(50))
         heterps.save(tmp_path / name, model)
 
     def check(_):
@@ -118,7 +120,7 @@ def test_a_module_keeps_its_tables_while_another_thread_casts_it():
 def test_one_threads_two_states_in_one_dictionary_keep_their_own_steps(device):
     model = Counting(device)
     state = model.state_dict(prefix="before.")
-    train(model, 1)
+    model.step(torch.arange(50))
     model.state_dict(destination=state, prefix="after.")
     assert [int(state[f"{it}.first.tables.a.stamp"][-1]) for it in ("before", "after")] == [0, 1]
 
@@ -213,6 +215,8 @@ def test_four_threads_that_train_read_erase_and_save_agree_with_the_oracle(devic
             optimizer.step()
             optimizer.zero_grad()
             trained.append(step)
+            if step % 3 == 0:
+                yield
 
     def erase(_):
         if len(erased) == len(trained):
