@@ -4,13 +4,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import torch
 
 import heterps
+
+from .lockstep import reading_together
 
 # A meeting of the ranks costs a round of the network, which a short step would feel.
 _MEETING_SECONDS = 0.1
@@ -84,6 +86,17 @@ class Lookout:
         if self._communicator.world_size > 1:
             pace = max(self.seconds - before, 1e-6) / self._stride
             self._stride = max(1, min(int(_MEETING_SECONDS / pace), 2 * self._stride))
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[..., None]]:
+        """As `reading_together`, with a `check` after each block. The checksum may be left out."""
+        with reading_together(self._communicator) as meet:
+
+            def on_block(checksum: int = 0) -> None:
+                meet(checksum)
+                self.check()
+
+            yield on_block
 
     @contextmanager
     def nothing_to_lose(self) -> Iterator[None]:

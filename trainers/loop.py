@@ -17,7 +17,6 @@ import heterps
 from .config import TrainConfig
 from .feeding.batches import Batch, load
 from .feeding.dataset import Dataset
-from .feeding.holdout import Holdout
 from .feeding.log import Log
 from .feeding.parts import Part
 from .feeding.windows import Order, cut
@@ -67,7 +66,9 @@ def fit(
             lookout.check()
             model.train()
             if dataset.holdout is not None and progress.samples:
-                _catch_up(dataset.holdout, progress.samples, lookout, model.communicator)
+                # A resumed epoch skips the rows behind it, and some of those are held out.
+                with lookout.reading() as on_block:
+                    dataset.holdout.catch_up(progress.samples, on_block)
             shuffle = config.seed, len(progress.epochs)
             order = Order(
                 batch_size, config.shuffle_rows, shuffle, dataset.held_out, progress.samples
@@ -97,19 +98,6 @@ def fit(
     if not progress.is_at_best:
         keeper.restore_best(model)
     return progress
-
-
-def _catch_up(
-    holdout: Holdout, samples: int, lookout: Lookout, communicator: heterps.Communicator
-) -> None:
-    """A resumed epoch skips the rows behind it, and some of those are held out."""
-    with reading_together(communicator) as meet:
-
-        def on_block() -> None:
-            meet(0)
-            lookout.check()
-
-        holdout.catch_up(samples, on_block)
 
 
 def _in_step(

@@ -66,12 +66,7 @@ class RowCheck:
                 is_same = fingerprint(self._dataset.files) == earlier.fingerprint
             return Match.SAME if is_same else Match.UNKNOWN
         if saved.digest != self._digest:
-            with reading_together(self._communicator) as meet:
-
-                def on_block() -> None:
-                    meet(0)
-                    self._lookout.check()
-
+            with self._lookout.reading() as on_block:
                 own = running.recompute(saved.stop, on_block)
             if self._add_up(own) != saved.checksum:
                 return Match.OTHER_TRAINING
@@ -99,13 +94,12 @@ class RowCheck:
         threads = count_threads(place.ranks_on_node)
         files, digest = self._dataset.files, 0
         with (
-            reading_together(self._communicator) as meet,
+            self._lookout.reading() as on_block,
             closing(hash_pieces(files, place.rank, place.world_size, threads)) as hashes,
         ):
             for piece in hashes:
                 digest = (digest + piece) % 2**64
-                meet(0)
-                self._lookout.check()
+                on_block()
         return self._add_up(digest)
 
     def _add_up(self, own: int) -> int:

@@ -61,13 +61,8 @@ def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicat
         with (
             job.display.bar("reading"),
             job.lookout.nothing_to_lose(),
-            reading_together(communicator) as meet,
+            job.lookout.reading() as on_block,
         ):
-
-            def on_block(its_checksum: int) -> None:
-                meet(its_checksum)
-                job.lookout.check()
-
             dataset = read_dataset(
                 inputs,
                 files,
