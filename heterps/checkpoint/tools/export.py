@@ -139,13 +139,13 @@ def _check_free(out: Path, one_file: bool, force: bool) -> None:
         return
     if out.is_dir() == one_file:
         raise ValueError(f"{out} is a {'folder' if one_file else 'file'}; use another name")
-    standing = [out] if one_file else sorted(out.iterdir())
-    for path in standing:
-        if one_file and not (parquet.is_export(out) or (out.is_file() and not out.stat().st_size)):
-            raise ValueError(f"{out} is not an export; remove it, or use another name")
-        if not one_file and (path.is_symlink() or not parquet.is_export(path)):
+    if one_file and not (parquet.is_export(out) or (out.is_file() and not out.stat().st_size)):
+        raise ValueError(f"{out} is not an export; remove it, or use another name")
+    inside = [] if one_file else sorted(out.iterdir())
+    for path in inside:
+        if path.is_symlink() or not parquet.is_export(path):
             raise ValueError(f"{path} is not part of an export; export to a new folder")
-    if standing and not force:
+    if (one_file or inside) and not force:
         raise ValueError(f"{out} exists; replace it with --force, or use another name")
 
 
