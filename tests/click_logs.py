@@ -46,7 +46,7 @@ def write(folder: Path, content: str | bytes | dict | pa.Table, name: str = "log
     return path
 
 
-def survey(*files, hints=None, options=None, seed=0, most_kept=10**6, place=ALONE, schema=None):
+def prescan(*files, hints=None, options=None, seed=0, most_kept=10**6, place=ALONE, schema=None):
     """`files` are the training, validation and test files: each a path, or a list of them."""
     lists = [its if isinstance(its, list) else [its] for its in files]
     inputs = Inputs(*lists, hints=hints or Hints(), options=options or Options())
@@ -58,7 +58,7 @@ def survey(*files, hints=None, options=None, seed=0, most_kept=10**6, place=ALON
 
 def read(folder: Path, content, hints=None, **options):
     words = dict.fromkeys(("format", "columns", "decimal", "encoding")) | options
-    return survey(write(folder, content), hints=hints, options=Options.parse(**words))
+    return prescan(write(folder, content), hints=hints, options=Options.parse(**words))
 
 
 def batches(dataset, log=None, order=None):

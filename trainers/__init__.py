@@ -7,12 +7,13 @@ progress (`display`). `predict` applies a saved model to new files, and `predict
 Each rank holds a part of the samples, and the ranks read the files together (`lockstep`). One
 process is a job of one rank.
 
-A run starts anew or from a checkpoint (`origin`, after a `row_check`), and saves (`keeper`) its
-`learner` with a `record` of itself into a `folder`, beside its `history` and a `plot` of that. A
-signal stops it between two steps (`lookout`). `publishing` writes deltas for servers, and `erase`
-takes ids out of a folder. Files are deleted only by `removal` and `temporary`.
+A run starts anew or from a checkpoint, as `resume_policy` decides after a `row_check`. Its
+`checkpoint_manager` saves the `learner` with a `record` of the run into a `folder`, beside the
+`metrics_file` and a `plot` of that. The `signal_handler` stops a run between two steps.
+`publishing` writes deltas for servers, and `erase` takes ids out of a folder. Files are deleted
+only by `removal` and `temporary`.
 
-With `budgets`, a run first claims its `scratch` space, and at the end reports its `tiers`.
+With `budgets`, a run first makes a `disk_reservation`, and at the end reports its `tiers`.
 
 Only `key_of` is public.
 """

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .feeding.dataset import Dataset
 from .feeding.log import Log
 from .feeding.parts import Place
-from .metrics import Tally
+from .metrics import ScoreHistogram
 from .reading.samples import Samples
 from .reading.schema import USUAL_SEPARATORS, Feature, Kind, Schema
 
@@ -64,7 +64,7 @@ def generate_demo(seed: int, place: Place) -> Demo:
 
     parts = np.split(np.arange(rows), [_TRAIN_ROWS, _TRAIN_ROWS + _VALID_ROWS])
     train, valid, test = (Log.of(Samples.select([samples], part), place) for part in parts)
-    truth = Tally()
+    truth = ScoreHistogram()
     truth.add(labels[parts[-1]], logits[parts[-1]].astype(np.float32))
     return Demo(Dataset(_SCHEMA, train, valid, test), truth.scores().auc)
 

@@ -83,18 +83,18 @@ def _open(
 
 def _check_columns(schema: Schema, asked: list[Erased]) -> None:
     known = [feature.name for feature in schema.features if feature.has_ids]
-    for its in asked:
-        if its.column not in known:
+    for entry in asked:
+        if entry.column not in known:
             raise ValueError(
-                f"the model has no ids of a column {quote(its.column)}; it has those of "
+                f"the model has no ids of a column {quote(entry.column)}; it has those of "
                 f"{quote_names(known) or 'none'}"
             )
 
 
 def _erase_rows(comm: heterps.HeterComm, asked: list[Erased]) -> None:
-    for table in dict.fromkeys(its.column for its in asked):
-        own = [its for its in asked if its.column == table]
-        keys = torch.tensor([its.key for its in own])
-        for its, is_found in zip(own, comm.find(table, keys)[1].tolist(), strict=True):
-            its.had_row |= is_found
+    for table in dict.fromkeys(entry.column for entry in asked):
+        own = [entry for entry in asked if entry.column == table]
+        keys = torch.tensor([entry.key for entry in own])
+        for entry, is_found in zip(own, comm.find(table, keys)[1].tolist(), strict=True):
+            entry.had_row |= is_found
         comm.erase(table, keys)

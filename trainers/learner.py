@@ -28,7 +28,7 @@ class Learner:
     """Trains `model`, a step at a time. All ranks make the same calls.
 
     Attributes:
-        progress: Its `seconds` and `losses` are up to date only after `settle`.
+        progress: Its `seconds` and `losses` are up to date only after `synchronize`.
         replay: What makes the steps, where a CUDA graph can hold them.
     """
 
@@ -63,14 +63,14 @@ class Learner:
         """Yields them for `step`. Rows below the device are fetched a batch ahead."""
         if self.model.budgets.has_tiers_below(self.model.device):
             batches = self.model.embeddings.prefetching(batches, lambda batch: batch.features)
-        self._unsettle()  # The wait for a batch counts as training time.
+        self._start_clock()  # The wait for a batch counts as training time.
         for batch in batches:
             yield batch
-            self._unsettle()
+            self._start_clock()
 
     def step(self, batch: Batch) -> None:
         """Learns from one batch, without waiting for the device."""
-        self._unsettle()
+        self._start_clock()
         if self.replay is not None and batch.total == self._config.batch_size:
             self.replay.run(self._learn, batch)
         else:
@@ -78,7 +78,7 @@ class Learner:
         self.progress.steps += 1
         self.progress.samples += batch.total
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for the steps made so far, and raises if they have ruined the model."""
         if self._started is None:
             return
@@ -92,7 +92,7 @@ class Learner:
         if not sound or not math.isfinite(sum(self.progress.losses)):
             raise DivergedError
 
-    def _unsettle(self) -> None:
+    def _start_clock(self) -> None:
         """Starts the clock, unless it runs."""
         if self._started is None:
             self._started = time.perf_counter()

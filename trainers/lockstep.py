@@ -21,22 +21,22 @@ class InputError(heterps.Error):
 def reading_together(communicator: heterps.Communicator) -> Iterator[Callable[[int], None]]:
     """Gives a function for all ranks to call with the checksum of each block that they have read.
 
-    A ValueError or OSError on any rank becomes an `InputError` on all. They meet after each block,
+    A ValueError or OSError on any rank becomes an `InputError` on all. They sync after each block,
     and not just at the end, so that no wait grows with the files and runs into the timeout.
     """
     try:
-        yield lambda checksum: _meet(communicator, checksum)
+        yield lambda checksum: _compare_ranks(communicator, checksum)
     except (ValueError, OSError) as error:
-        _meet(communicator, _FINISHED, str(error) or repr(error))
+        _compare_ranks(communicator, _FINISHED, str(error) or repr(error))
     else:
-        _meet(communicator, _FINISHED)
+        _compare_ranks(communicator, _FINISHED)
 
 
 @contextmanager
 def fitting_together(budgets: Budgets, communicator: heterps.Communicator) -> Iterator[None]:
     """For a block of calls on tables. A rank's lack of room becomes an `InputError` on all.
 
-    They meet only after an error: that rank's call has raised `PeerError` on the others.
+    They sync only after an error: that rank's call has raised `PeerError` on the others.
     """
     try:
         yield
@@ -74,19 +74,19 @@ def _broadcast(communicator: heterps.Communicator, own: bytes, size: int, rank: 
 def _share(communicator: heterps.Communicator, problem: str) -> None:
     """Raises the first rank's problem, if any has one."""
     with suppress(heterps.PeerError):
-        _meet(communicator, _FINISHED, problem)
+        _compare_ranks(communicator, _FINISHED, problem)
     if problem:  # The job has broken, so this rank must speak for itself.
         raise ValueError(problem)
 
 
-def _meet(communicator: heterps.Communicator, checksum: int, problem: str = "") -> None:
+def _compare_ranks(communicator: heterps.Communicator, checksum: int, problem: str = "") -> None:
     own = problem.encode(errors="backslashreplace")
     checksums, sizes = communicator.all_gather(torch.tensor([checksum, len(own)])).T.tolist()
     for rank, size in enumerate(sizes):
         if size:
             raise InputError(_broadcast(communicator, own, size, rank).decode())
-    for rank, theirs in enumerate(checksums):
-        if theirs != checksums[0]:
+    for rank, of_rank in enumerate(checksums):
+        if of_rank != checksums[0]:
             raise InputError(
                 f"rank 0 and rank {rank} have read different rows; give all ranks the same "
                 "files, and each will take its share"

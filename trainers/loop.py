@@ -14,25 +14,25 @@ from numpy.typing import NDArray
 
 import heterps
 
+from .checkpoint_manager import CheckpointManager, MemoryCheckpointManager
 from .config import TrainConfig
 from .feeding.batches import Batch, load
 from .feeding.dataset import Dataset
 from .feeding.log import Log
 from .feeding.parts import Part
 from .feeding.windows import Order, cut
-from .keeper import Keeper, MemoryKeeper
 from .learner import DivergedError, Learner
 from .lockstep import InputError, reading_together
-from .lookout import Lookout, StoppedError
-from .metrics import Scores, Tally
+from .metrics import ScoreHistogram, Scores
 from .models.base import ClickModel
 from .progress import Epoch, Progress
+from .signal_handler import SignalHandler, StoppedError
 
 # Without gradients a batch is cheap, and its size does not change what is learnt. It is per rank.
 _EVAL_BATCH_SIZE = 4096
 _EVAL_WINDOW_BATCHES = 8
 # Each point of the learning curve waits for the device.
-_MARKS_IN_EPOCH, _FEWEST_STEPS_TO_MARK = 20, 50
+_MARKS_IN_EPOCH, _FEWEST_STEPS_PER_POINT = 20, 50
 _TO_MEND = (
     ". A saved run can resume if cells are corrected where they are, but not with rows removed or "
     "other options for its columns"
@@ -44,30 +44,33 @@ def fit(
     dataset: Dataset,
     config: TrainConfig,
     *,
-    keeper: Keeper | None = None,
-    lookout: Lookout | None = None,
+    checkpoints: CheckpointManager | None = None,
+    signals: SignalHandler | None = None,
     on_step: Callable[[Progress], None] = lambda progress: None,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
 ) -> Progress:
     """Trains `model`, and leaves it as it was after its best epoch on the validation samples.
 
-    Without those, all of `config.epochs` run and the last counts as the best. If `lookout` sees
-    a signal, or a row cannot be read, `keeper` saves the run before the error is raised.
+    Without those, all of `config.epochs` run and the last counts as the best. If `signals` sees
+    a signal, or a row cannot be read, `checkpoints` saves the run before the error is raised.
     """
     config = config.for_samples(dataset.samples)
-    keeper, lookout = keeper or MemoryKeeper(config), lookout or Lookout(model.communicator)
+    checkpoints, signals = (
+        checkpoints or MemoryCheckpointManager(config),
+        signals or SignalHandler(model.communicator),
+    )
     learner = Learner(model, config)
-    keeper.begin(learner)
+    checkpoints.begin(learner)
     progress, batch_size = learner.progress, config.batch_size or 0
-    mark_every = max(dataset.samples // batch_size // _MARKS_IN_EPOCH, _FEWEST_STEPS_TO_MARK)
+    mark_every = max(dataset.samples // batch_size // _MARKS_IN_EPOCH, _FEWEST_STEPS_PER_POINT)
 
     try:
         while not progress.is_finished(config):
-            lookout.check()
+            signals.check()
             model.train()
             if dataset.holdout is not None and progress.samples:
                 # A resumed epoch skips the rows behind it, and some of those are held out.
-                with lookout.reading() as on_block:
+                with signals.reading() as on_block:
                     dataset.holdout.catch_up(progress.samples, on_block)
             shuffle = config.seed, len(progress.epochs)
             order = Order(
@@ -79,24 +82,24 @@ def fit(
                 for batch in learner.timed(_in_step(batches, order, model.communicator, _TO_MEND)):
                     learner.step(batch)
                     if progress.steps % mark_every == 0 and progress.samples < dataset.samples:
-                        learner.settle()
-                        progress.marks.append(progress.mark(model.count_keys()))
+                        learner.synchronize()
+                        progress.marks.append(progress.curve_point(model.count_keys()))
                     on_step(progress)
-                    keeper.end_step(learner)
-                    lookout.glance()
-            learner.settle()
+                    checkpoints.end_step(learner)
+                    signals.poll()
+            learner.synchronize()
 
             valid = dataset.valid
-            scores = None if valid is None else evaluate(model, valid, on_batch=lookout.glance)
+            scores = None if valid is None else evaluate(model, valid, on_batch=signals.poll)
             epoch = progress.end_epoch(scores, model.count_keys())
-            keeper.end_epoch(learner)
+            checkpoints.end_epoch(learner)
             on_epoch(epoch)
     except (StoppedError, InputError):
-        keeper.save(learner)
+        checkpoints.save(learner)
         raise
 
     if not progress.is_at_best:
-        keeper.restore_best(model)
+        checkpoints.restore_best(model)
     return progress
 
 
@@ -118,12 +121,12 @@ def _in_step(
 
 def evaluate(model: ClickModel, log: Log, *, on_batch: Callable[[], None] = lambda: None) -> Scores:
     """Scores the model without changing its weights."""
-    tally = Tally()
+    histogram = ScoreHistogram()
     with closing(apply(model, log.parts)) as batches:
         for labels, logits in batches:
-            tally.add(labels, logits)
+            histogram.add(labels, logits)
             on_batch()
-    return tally.scores()
+    return histogram.scores()
 
 
 def apply(

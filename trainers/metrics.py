@@ -31,7 +31,7 @@ class Scores:
         return (self.auc or 0.0, -self.logloss) > (other.auc or 0.0, -other.logloss)
 
 
-class Tally:
+class ScoreHistogram:
     """Counts samples by level: a logit's place among all float32, without its last few bits."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Tally:
             levels, self._dropped_bits = levels >> 1, self._dropped_bits + 1
         self._levels, merged = np.unique(levels, return_inverse=True)
         places = merged[places]
-        self._sums = np.stack([np.bincount(places, its) for its in sums])
+        self._sums = np.stack([np.bincount(places, weights) for weights in sums])
 
 
 def probabilities(logits: NDArray[np.floating]) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .history import events, replace_file
+from .metrics_file import events, replace_file
 from .progress import Progress
 
 PICTURE = "metrics.png"
@@ -25,10 +25,10 @@ def draw(folder: Path, progress: Progress) -> bool:
 
     def curve(axes: Any, field: str, event: str | None, **style: Any) -> None:
         chosen = [
-            its for its in lines if event in (None, its["event"]) and its.get(field) is not None
+            line for line in lines if event in (None, line["event"]) and line.get(field) is not None
         ]
         if chosen:
-            axes.plot([its["step"] for its in chosen], [its[field] for its in chosen], **style)
+            axes.plot([line["step"] for line in chosen], [line[field] for line in chosen], **style)
 
     curve(loss, "train_logloss", "step", color="C0", alpha=0.35, label="training, recent steps")
     curve(loss, "train_logloss", "epoch", color="C0", marker="o", label="training, whole epoch")

@@ -16,7 +16,7 @@ from .folder import Folder
 from .loop import apply
 from .metrics import probabilities
 from .models import build_model
-from .reading.blocks import Series
+from .reading.blocks import FileSequence
 from .reading.files import find_paths, open_files
 from .reading.formats import Options
 
@@ -35,9 +35,9 @@ def predict(
     """
     record = Folder(checkpoint).model("heterps predict")
     schema = record.schema
-    options = replace(schema.guide(options), for_prediction=True)
+    options = replace(schema.reader_options(options), for_prediction=True)
     with ExitStack() as stack:
-        series = Series(open_files(find_paths(paths), stack), options)
+        series = FileSequence(open_files(find_paths(paths), stack), options)
         series.check(schema.inputs)  # Before a large model is loaded.
         with budgets.explaining():
             with budgets.opening():

@@ -7,7 +7,7 @@ from .metrics import Scores
 
 
 @dataclass(frozen=True)
-class Mark:
+class CurvePoint:
     """A point of the learning curve.
 
     Attributes:
@@ -37,7 +37,7 @@ class Epoch:
     number: int
     seconds: float
     valid: Scores | None
-    end: Mark
+    end: CurvePoint
 
     @property
     def train_logloss(self) -> float:
@@ -59,7 +59,7 @@ class Progress:
     """
 
     epochs: list[Epoch] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[CurvePoint] = field(default_factory=list)
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -84,13 +84,13 @@ class Progress:
         done = len(self.epochs)
         return done > 0 and (done >= config.epochs or done - self.best.number >= config.patience)
 
-    def mark(self, keys: int) -> Mark:
+    def curve_point(self, keys: int) -> CurvePoint:
         """Returns the present point."""
-        return Mark(self.steps, self.samples, sum(self.losses), keys)
+        return CurvePoint(self.steps, self.samples, sum(self.losses), keys)
 
     def end_epoch(self, valid: Scores | None, keys: int) -> Epoch:
         """Returns the epoch whose steps have all been made, and starts the next."""
-        self.epochs.append(Epoch(len(self.epochs) + 1, self.seconds, valid, self.mark(keys)))
+        self.epochs.append(Epoch(len(self.epochs) + 1, self.seconds, valid, self.curve_point(keys)))
         self.samples, self.seconds, self.losses = 0, 0.0, []
         return self.epochs[-1]
 

@@ -28,7 +28,7 @@ _NAME = re.compile("[0-9]{6,}-(full|delta)")
 
 def _versions_in(path: Path) -> list[Path]:
     """The oldest comes first."""
-    return sorted((its for its in path.glob("*") if _NAME.fullmatch(its.name)), key=_number)
+    return sorted((entry for entry in path.glob("*") if _NAME.fullmatch(entry.name)), key=_number)
 
 
 def _number(version: Path) -> int:
@@ -79,7 +79,7 @@ class Publisher:
         self._path, self._follows = path, False
         self._newest = max(_versions_in(path), key=_number, default=None)
 
-    def take_up(self, model: ClickModel, best: Record) -> None:
+    def continue_from(self, model: ClickModel, best: Record) -> None:
         """For a model that has just been loaded from a best epoch. That is published, or was."""
         self._follows = False
         newest = self._newest
@@ -95,7 +95,7 @@ class Publisher:
         """For a model that has just been saved as a best epoch."""
         if not self._follows:
             heterps.save(self._add("full", model), model, extra=best.to_extra())
-        # After a full one it has no news, but only a chain with a delta outlasts the process.
+        # After a full one it is empty, but only a chain with a delta outlasts the process.
         heterps.save_delta(self._add("delta", model), model, extra=best.to_extra())
         self._follows = True
 

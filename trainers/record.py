@@ -9,7 +9,7 @@ import heterps
 
 from .config import FIXED_IN_RUN, TrainConfig
 from .metrics import Scores
-from .progress import Epoch, Mark, Progress
+from .progress import CurvePoint, Epoch, Progress
 from .reading.formats import Format
 from .reading.schema import Feature, Kind, Schema
 
@@ -91,10 +91,18 @@ def read_record(path: Path) -> Record:
         remedy = "upgrade heterps" if extra["trainer"] > _VERSION else "train the model again"
         raise ValueError(f"{path} was written by another version of `heterps train`; {remedy}")
     schema, progress = extra["schema"], extra["progress"]
-    features = (Feature(**its | {"kind": Kind(its["kind"])}) for its in schema["features"])
+    features = (
+        Feature(**feature | {"kind": Kind(feature["kind"])}) for feature in schema["features"]
+    )
     epochs = [
-        Epoch(**its | {"valid": its["valid"] and Scores(**its["valid"]), "end": Mark(**its["end"])})
-        for its in progress["epochs"]
+        Epoch(
+            **epoch
+            | {
+                "valid": epoch["valid"] and Scores(**epoch["valid"]),
+                "end": CurvePoint(**epoch["end"]),
+            }
+        )
+        for epoch in progress["epochs"]
     ]
     return Record(
         TrainConfig(**extra["config"]),
@@ -102,7 +110,8 @@ def read_record(path: Path) -> Record:
         extra["checksums"],
         extra["parent"],
         Progress(
-            **progress | {"epochs": epochs, "marks": [Mark(**its) for its in progress["marks"]]}
+            **progress
+            | {"epochs": epochs, "marks": [CurvePoint(**point) for point in progress["marks"]]}
         ),
         extra["serial"],
         extra["fingerprint"],

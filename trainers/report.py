@@ -28,7 +28,7 @@ class Report:
         epochs: Epochs that ran.
         best_epoch: The epoch that the scores come from.
         samples_per_s: Samples trained on in a second, with their reading; without the files'
-            survey, validation and saving.
+            prescan, validation and saving.
         best_possible_auc: For synthetic data, the test AUC of the true click probabilities.
         tiers: With budgets, the "device", the "host" and the "disk" at the end of the run.
         table_bytes: This rank's tables' memory. It depends on how they grew, so it is not printed.

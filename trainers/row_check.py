@@ -1,6 +1,6 @@
 """Tells whether a run is given the rows that it had when it was saved.
 
-The survey's checksums cover all validation rows, all labels and the first training rows. The tail
+The prescan's checksums cover all validation rows, all labels and the first training rows. The tail
 of a longer log is summed while the first epoch parses it, so that the start need not wait for that.
 A digest of the files' bytes stands in for the rows that no save has seen yet, and saves a resumed
 run from parsing files that have not changed.
@@ -16,10 +16,10 @@ import heterps
 from .feeding.dataset import Dataset
 from .feeding.parts import Place
 from .lockstep import reading_together
-from .lookout import Lookout
 from .reading.errors import DataError
 from .reading.files import fingerprint, hash_pieces
 from .record import Record, Tail
+from .signal_handler import SignalHandler
 from .threads import count_threads
 
 # These take about a second to parse. They are summed before the first step, so that all but the
@@ -41,13 +41,17 @@ class RowCheck:
     """For a run with `--out`. All ranks make it, and call its methods, together.
 
     Attributes:
-        checksums: Those of the survey, as a `Record` has them.
+        checksums: Those of the prescan, as a `Record` has them.
     """
 
     def __init__(
-        self, dataset: Dataset, communicator: heterps.Communicator, place: Place, lookout: Lookout
+        self,
+        dataset: Dataset,
+        communicator: heterps.Communicator,
+        place: Place,
+        signals: SignalHandler,
     ) -> None:
-        self._dataset, self._communicator, self._lookout = dataset, communicator, lookout
+        self._dataset, self._communicator, self._signals = dataset, communicator, signals
         logs = {name: log for name, log in dataset.given.items() if name != "test"}
         self.checksums = {name: self._add_up(log.checksum) for name, log in logs.items()}
         self._digest = None if dataset.tail is None else self._digest_files(place)
@@ -66,7 +70,7 @@ class RowCheck:
                 is_same = fingerprint(self._dataset.files) == earlier.fingerprint
             return Match.SAME if is_same else Match.UNKNOWN
         if saved.digest != self._digest:
-            with self._lookout.reading() as on_block:
+            with self._signals.reading() as on_block:
                 own = running.recompute(saved.stop, on_block)
             if self._add_up(own) != saved.checksum:
                 return Match.OTHER_TRAINING
@@ -94,7 +98,7 @@ class RowCheck:
         threads = count_threads(place.ranks_on_node)
         files, digest = self._dataset.files, 0
         with (
-            self._lookout.reading() as on_block,
+            self._signals.reading() as on_block,
             closing(hash_pieces(files, place.rank, place.world_size, threads)) as hashes,
         ):
             for piece in hashes:

@@ -9,26 +9,31 @@ import torch
 
 import heterps
 
+from .checkpoint_manager import (
+    CheckpointManager,
+    FolderCheckpointManager,
+    MemoryCheckpointManager,
+    TemporaryCheckpointManager,
+)
 from .config import Request
 from .demo import generate_demo
+from .disk_reservation import reserve, temporary_folder
 from .display import Display
 from .feeding.dataset import Dataset, Inputs, read_dataset
 from .feeding.parts import Place
 from .folder import Folder, check_publishable, check_writable, claim, claim_run
-from .history import check_metrics, write_metrics
-from .keeper import FolderKeeper, Keeper, MemoryKeeper, ScratchKeeper
 from .lockstep import InputError, fitting_together, opening_together, reading_together
-from .lookout import Lookout, StoppedError
 from .loop import evaluate, fit
+from .metrics_file import check_metrics, write_metrics
 from .models import build_model
 from .models.base import ClickModel
-from .origin import Origin
 from .plot import draw
 from .publishing import Publisher
 from .reading.schema import Hints
 from .report import Report, describe_hardware
+from .resume_policy import ResumePolicy
 from .row_check import RowCheck
-from .scratch import reserve, temporary_folder
+from .signal_handler import SignalHandler, StoppedError
 from .tiers import measure_tiers
 
 
@@ -44,15 +49,15 @@ class _Job:
     request: Request
     communicator: heterps.Communicator
     display: Display
-    lookout: Lookout
-    origin: Origin
+    signals: SignalHandler
+    resume_policy: ResumePolicy
     reservation: ExitStack
     scratch: Path | None
 
     @property
     def place(self) -> Place:
-        its = self.communicator
-        return Place(its.rank, its.world_size, its.inner.world_size)
+        communicator = self.communicator
+        return Place(communicator.rank, communicator.world_size, communicator.inner.world_size)
 
 
 def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicator) -> Report:
@@ -60,15 +65,15 @@ def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicat
     with _open(request, inputs.hints, communicator) as job, ExitStack() as files:
         with (
             job.display.bar("reading"),
-            job.lookout.nothing_to_lose(),
-            job.lookout.reading() as on_block,
+            job.signals.interruptible(),
+            job.signals.reading() as on_block,
         ):
             dataset = read_dataset(
                 inputs,
                 files,
-                schema=job.origin.schema,
-                seed=job.origin.config.seed,
-                most_kept=job.origin.config.shuffle_rows,
+                schema=job.resume_policy.schema,
+                seed=job.resume_policy.config.seed,
+                most_kept=job.resume_policy.config.shuffle_rows,
                 place=job.place,
                 on_block=on_block,
                 sums_tail=request.out is not None,
@@ -81,15 +86,15 @@ def run_demo(request: Request, communicator: heterps.Communicator) -> Report:
     """Trains on a generated log."""
     with _open(request, Hints(), communicator) as job:
         job.display.note("The data is synthetic: its scores say nothing about real click logs.")
-        demo = generate_demo(job.origin.config.seed, job.place)
+        demo = generate_demo(job.resume_policy.config.seed, job.place)
         report = _run(demo.dataset, job)
     return replace(report, synthetic=True, best_possible_auc=demo.best_possible_auc)
 
 
 @contextmanager
 def _open(request: Request, hints: Hints, communicator: heterps.Communicator) -> Iterator[_Job]:
-    with Lookout(communicator) as lookout, ExitStack() as claims:
-        with reading_together(communicator) as meet:
+    with SignalHandler(communicator) as signals, ExitStack() as claims:
+        with reading_together(communicator) as compare_block:
             if request.out and request.publish:
                 check_publishable(request.publish, request.out)
             for option, path, take in (
@@ -99,11 +104,11 @@ def _open(request: Request, hints: Hints, communicator: heterps.Communicator) ->
                 if path is not None:
                     if communicator.rank == 0:
                         claims.enter_context(take(path, option))
-                    meet(0)
+                    compare_block(0)
                     check_writable(path, option)
             if request.out:
                 check_metrics(request.out)
-            origin = Origin(request, hints)
+            resume_policy = ResumePolicy(request, hints)
         reservation, scratch = claims.enter_context(ExitStack()), None
         if request.budgets:
             reservation.enter_context(reserve(request.budgets, communicator))
@@ -111,14 +116,14 @@ def _open(request: Request, hints: Hints, communicator: heterps.Communicator) ->
                 scratch = claims.enter_context(temporary_folder(request.budgets.disk, communicator))
         display = Display(quiet=communicator.rank != 0)
         try:
-            yield _Job(request, communicator, display, lookout, origin, reservation, scratch)
-            lookout.check()  # Else a script that runs day after day would go on to the next.
+            yield _Job(request, communicator, display, signals, resume_policy, reservation, scratch)
+            signals.check()  # Else a script that runs day after day would go on to the next.
         except StoppedError as stop:
-            raise StoppedError(stop.signal, _describe_saves(origin.folder)) from None
+            raise StoppedError(stop.signal, _describe_saves(resume_policy.folder)) from None
         except InputError as error:
-            if not (origin.folder and origin.folder.is_changed):
+            if not (resume_policy.folder and resume_policy.folder.is_changed):
                 raise
-            raise InputError(f"{error}. {_describe_saves(origin.folder)}") from None
+            raise InputError(f"{error}. {_describe_saves(resume_policy.folder)}") from None
 
 
 def _describe_saves(folder: Folder | None) -> str:
@@ -141,43 +146,45 @@ def _check_labels(dataset: Dataset, communicator: heterps.Communicator) -> None:
                     raise log.negatives[-1]
 
 
-def _choose_keeper(dataset: Dataset, job: _Job) -> Keeper:
-    folder, rows, match = job.origin.folder, None, None
+def _choose_checkpoint_manager(dataset: Dataset, job: _Job) -> CheckpointManager:
+    folder, rows, match = job.resume_policy.folder, None, None
     if folder is not None:
-        with job.display.bar("reading"), job.lookout.nothing_to_lose():
-            rows = RowCheck(dataset, job.communicator, job.place, job.lookout)
-            match = job.origin.compare_rows(rows)
+        with job.display.bar("reading"), job.signals.interruptible():
+            rows = RowCheck(dataset, job.communicator, job.place, job.signals)
+            match = job.resume_policy.compare_rows(rows)
             rows.read_ahead()
     with reading_together(job.communicator):
-        start = job.origin.start(dataset, rows.checksums if rows else {}, match)
+        start = job.resume_policy.start(dataset, rows.checksums if rows else {}, match)
         publisher = Publisher(job.request.publish) if job.request.publish else None
     for note in start.notes:
         job.display.note(note)
     if job.scratch is not None:
-        return ScratchKeeper(job.scratch, job.origin.config, start.source)
+        return TemporaryCheckpointManager(job.scratch, job.resume_policy.config, start.source)
     if folder is None or rows is None:
-        return MemoryKeeper(job.origin.config, start.source)
-    return FolderKeeper(
-        folder, start.run, rows, start.source, job.request.save_every, job.lookout, publisher
+        return MemoryCheckpointManager(job.resume_policy.config, start.source)
+    return FolderCheckpointManager(
+        folder, start.run, rows, start.source, job.request.save_every, job.signals, publisher
     )
 
 
 def _run(dataset: Dataset, job: _Job) -> Report:
     communicator, budgets = job.communicator, job.request.budgets
-    keeper = _choose_keeper(dataset, job)
-    schema, config = dataset.schema, job.origin.config
+    checkpoints = _choose_checkpoint_manager(dataset, job)
+    schema, config = dataset.schema, job.resume_policy.config
     if not budgets:
-        return _train(build_model(schema, config, communicator), dataset, keeper, job)
+        return _train(build_model(schema, config, communicator), dataset, checkpoints, job)
     job.reservation.close()
     with opening_together(budgets, communicator):
         model = build_model(schema, config, communicator, budgets)
     # The disk's files go now: after an error, a launcher may kill this rank as it exits.
     with closing(model.embeddings.comm), fitting_together(budgets, communicator):
-        return _train(model, dataset, keeper, job)
+        return _train(model, dataset, checkpoints, job)
 
 
-def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Report:
-    communicator, display, config = job.communicator, job.display, job.origin.config
+def _train(
+    model: ClickModel, dataset: Dataset, checkpoints: CheckpointManager, job: _Job
+) -> Report:
+    communicator, display, config = job.communicator, job.display, job.resume_policy.config
     rows, held_out = dataset.train.total, len(dataset.held_out)
     positives = int(communicator.all_reduce(torch.tensor([dataset.train.positives])))
 
@@ -197,8 +204,8 @@ def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Re
             model,
             dataset,
             config,
-            keeper=keeper,
-            lookout=job.lookout,
+            checkpoints=checkpoints,
+            signals=job.signals,
             on_step=display.show_progress,
             on_epoch=display.end_epoch,
         )
@@ -210,7 +217,7 @@ def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Re
             if not draw(out, history):
                 display.note('For a picture of the run, install heterps with ".[plot]".')
     if dataset.test is not None:
-        test = evaluate(model, dataset.test, on_batch=job.lookout.glance)
+        test = evaluate(model, dataset.test, on_batch=job.signals.poll)
 
     return Report(
         model=config.model,
@@ -237,5 +244,5 @@ def _train(model: ClickModel, dataset: Dataset, keeper: Keeper, job: _Job) -> Re
         test_auc=test.auc if test else None,
         test_logloss=test.logloss if test else None,
         tiers=measure_tiers(model) if model.budgets else None,
-        table_bytes=sum(its["bytes"] for its in model.embeddings.comm.stats()["tiers"].values()),
+        table_bytes=sum(tier["bytes"] for tier in model.embeddings.comm.stats()["tiers"].values()),
     )

@@ -88,7 +88,7 @@ py::tuple arrays_of(OwnedSamples&& samples) {
 
 py::tuple cut(const Array<u8>& data, i64 line, bool is_last, const std::string& delimiter,
               bool keeps_empty, bool has_comments, i64 most_bytes, i64 most_records) {
-  const Cutting how{mark_of(delimiter), keeps_empty, has_comments, most_bytes, most_records};
+  const RecordFormat how{mark_of(delimiter), keeps_empty, has_comments, most_bytes, most_records};
   Records out = unlocked([&] { return cut_records(text_of(data), line, is_last, how); });
   const py::ssize_t rows = out.spans.size();
   return py::make_tuple(adopt<i32>(std::move(out.spans), {rows, 2}),
@@ -137,25 +137,25 @@ py::tuple encode(i64 rows, py::handle labels, std::optional<double> positive_fro
   return py::make_tuple(arrays_of(std::move(out)), out.first_zero, out.first_minus_one);
 }
 
-class Pile {
+class ChunkedSamples {
  public:
-  explicit Pile(const py::tuple& parts) : kept_(parts) {
+  explicit ChunkedSamples(const py::tuple& parts) : kept_(parts) {
     for (py::handle part : parts) parts_.push_back(samples_of(part));
   }
 
   py::tuple select(const Array<i64>& positions) const {
     return arrays_of(
-        unlocked([&] { return Choice(parts_, positions.data(), positions.size()).copy(); }));
+        unlocked([&] { return Selection(parts_, positions.data(), positions.size()).copy(); }));
   }
 
   // `allocate` gets the number of keys, and gives the arrays of a Batch.
   void gather(const Array<i64>& positions, const py::function& allocate) const {
-    const Choice choice =
-        unlocked([&] { return Choice(parts_, positions.data(), positions.size()); });
-    const py::tuple out = allocate(choice.keys);
+    const Selection selection =
+        unlocked([&] { return Selection(parts_, positions.data(), positions.size()); });
+    const py::tuple out = allocate(selection.keys);
     const Batch batch{memory_of<float>(out[0]), memory_of<float>(out[1]), memory_of<float>(out[2]),
                       memory_of<i32>(out[3]), memory_of<i64>(out[4])};
-    unlocked([&] { choice.copy_to(batch); });
+    unlocked([&] { selection.copy_to(batch); });
   }
 
  private:
@@ -193,10 +193,10 @@ PYBIND11_MODULE(_reader, module) {
       .value("COUNT", Feature::kCount)
       .value("HOUR", Feature::kHour)
       .value("WEEKDAY", Feature::kWeekday);
-  py::class_<Pile>(module, "Pile")
+  py::class_<ChunkedSamples>(module, "ChunkedSamples")
       .def(py::init<const py::tuple&>())
-      .def("select", &Pile::select)
-      .def("gather", &Pile::gather);
+      .def("select", &ChunkedSamples::select)
+      .def("gather", &ChunkedSamples::gather);
 
   module.attr("MOST_SLOTS") = kMostSlots;
   module.def("cut", &cut);

@@ -8,7 +8,7 @@
 namespace heterps::reader {
 
 // A decimal with a unit, or an accountant's negative one: $3.90, 3,9 kg, 12.5%, (1.5) or 1.5-.
-inline bool is_dressed_number(Text text) {
+inline bool is_formatted_number(Text text) {
   const size_t first = text.find_first_of("0123456789"), last = text.find_last_of("0123456789");
   if (first > 4 || text.size() - last > 5) return false;
   const Text before = text.substr(0, first), after = text.substr(last + 1);
@@ -20,7 +20,7 @@ inline bool is_dressed_number(Text text) {
 }
 
 inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text separators) {
-  i64 values = 0, numbers = 0, fractions = 0, points = 0, commas = 0, bracketed = 0, dressed = 0,
+  i64 values = 0, numbers = 0, fractions = 0, points = 0, commas = 0, bracketed = 0, formatted = 0,
       width = 0;
   i64 labels[4] = {}, holding[256] = {};
   for (i64 row = 0; row < rows; ++row) {
@@ -35,8 +35,8 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text s
       ++labels[1 + label_of(column, item)];
       if (column.type != Column::kText || column.bounds) continue;
       const Text text = column.text_of(item);
-      dressed += number.form == Number::kText && text.front() != '[' && text.front() != '{' &&
-                 is_dressed_number(text);
+      formatted += number.form == Number::kText && text.front() != '[' && text.front() != '{' &&
+                 is_formatted_number(text);
       bracketed += (text.front() == '[' && text.back() == ']') ||
                    (text.front() == '{' && text.back() == '}');
       for (char mark : separators) holding[(u8)mark] += text.find(mark) != Text::npos;
@@ -46,7 +46,7 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text s
       {"values", values},  {"numbers", numbers},      {"fractions", fractions},
       {"points", points},  {"commas", commas},        {"bracketed", bracketed},
       {"width", width},    {"minus ones", labels[0]}, {"zeros", labels[1]},
-      {"ones", labels[2]}, {"dressed", dressed}};
+      {"ones", labels[2]}, {"formatted", formatted}};
   for (char mark : separators) counts[std::string(1, mark)] = holding[(u8)mark];
   return counts;
 }

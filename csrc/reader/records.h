@@ -5,7 +5,7 @@
 
 namespace heterps::reader {
 
-struct Cutting {
+struct RecordFormat {
   char delimiter;    // 0 if quotes mean nothing.
   bool keeps_empty;  // Whether a line of bare delimiters is a record.
   bool has_comments;
@@ -20,7 +20,7 @@ struct Records {
   bool is_ascii = true;
 };
 
-inline bool is_blank(Text line, const Cutting& how) {
+inline bool is_blank(Text line, const RecordFormat& how) {
   // Spreadsheets save an empty row as its delimiters.
   const size_t first = line.find_first_not_of(how.keeps_empty ? " \x1a" : " \t,;|\"\x1a");
   return first == Text::npos || (how.has_comments && line[first] == '#');
@@ -50,7 +50,7 @@ class Finder {
 };
 
 // `data` starts at `line`. Unless it `is_last`, a record that may go on is left.
-inline Records cut_records(Text data, i64 line, bool is_last, const Cutting& how) {
+inline Records cut_records(Text data, i64 line, bool is_last, const RecordFormat& how) {
   Records out;
   const char *const begin = data.data(), *const limit = begin + data.size(), *at = begin;
   Finder feeds(data, '\n'), returns(data, '\r'), quotes(data, '"'), nuls(data, '\0');

@@ -33,9 +33,9 @@ struct Batch {
 };
 
 // Chosen samples of several parts, which are numbered through all of them.
-class Choice {
+class Selection {
  public:
-  Choice(const std::vector<Samples>& parts, const i64* positions, i64 count) {
+  Selection(const std::vector<Samples>& parts, const i64* positions, i64 count) {
     std::vector<i64> ends;
     for (const Samples& part : parts) ends.push_back((ends.empty() ? 0 : ends.back()) + part.count);
     rows_.reserve(count);

@@ -87,7 +87,7 @@ def tuesday() -> None:
         heterps.save_delta("saves/tuesday", model, optimizer)
         users = model.emb.comm.size("user")  # It counts over the ranks, so all of them call it.
         if job.rank == 0:
-            tiers = {name: its["rows"] for name, its in model.emb.comm.stats()["tiers"].items()}
+            tiers = {name: tier["rows"] for name, tier in model.emb.comm.stats()["tiers"].items()}
             print(f"{users} users; rank 0's rows are on {tiers}")
 
 

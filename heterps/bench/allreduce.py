@@ -13,9 +13,9 @@ import heterps
 from heterps.backend import backend_for
 from heterps.backend.dense import Message, Norm, add_norm
 from heterps.backend.operands import ELEMENTS
+from heterps.bench.stopwatch import Stopwatch
 from heterps.bench.targets import above, below
 from heterps.bench.timing import BATCHES, device_name, require_close
-from heterps.bench.together import Stopwatch
 from heterps.comm.dense.allreduce import MAX_BYTES
 from heterps.comm.job.discovery import gpu_id
 
@@ -122,7 +122,9 @@ def _measure_sums(
         allreduces.check()
         return median
 
-    def ours(name: str, allreduce: heterps.CustomAllreduce, pool: Tensor, count: int) -> float:
+    def time_custom(
+        name: str, allreduce: heterps.CustomAllreduce, pool: Tensor, count: int
+    ) -> float:
         return time(name, functools.partial(allreduce.all_reduce, op="mean"), pool, count)
 
     results, size, spread = [], _SMALLEST, len(communicator.topology.nodes) > 1
@@ -131,10 +133,12 @@ def _measure_sums(
         results.append(
             SumResult(
                 size,
-                None if local and size > MAX_BYTES else ours("custom", usual, ordinary, count),
-                None if spread else ours("one-shot", one_shot, ordinary, count),
-                ours("two-shot", two_shot, ordinary, count),
-                ours("registered", two_shot, registered, count),
+                None
+                if local and size > MAX_BYTES
+                else time_custom("custom", usual, ordinary, count),
+                None if spread else time_custom("one-shot", one_shot, ordinary, count),
+                time_custom("two-shot", two_shot, ordinary, count),
+                time_custom("registered", two_shot, registered, count),
                 None if local else time("library's", _library_mean, ordinary, count),
             )
         )
@@ -189,11 +193,11 @@ def _measure_norm(
 
 def _verdict(sums: list[SumResult], norms: list[NormResult]) -> tuple[dict[str, float], list[str]]:
     """The targets of the sizes that were timed, and those that were missed."""
-    figures = {f"{its.bytes}_bytes_us": its.custom_us for its in sums}
-    figures |= {f"{its.rows}_rows_speedup": its.speedup for its in norms}
+    figures = {f"{result.bytes}_bytes_us": result.custom_us for result in sums}
+    figures |= {f"{result.rows}_rows_speedup": result.speedup for result in norms}
     most, least = (
-        {name: target for name, target in its.items() if name in figures}
-        for its in (_MOST_US, _LEAST_SPEEDUP)
+        {name: target for name, target in targets.items() if name in figures}
+        for targets in (_MOST_US, _LEAST_SPEEDUP)
     )
     return most | least, above(most, figures) + below(least, figures)
 

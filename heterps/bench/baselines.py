@@ -31,7 +31,7 @@ def torch_step(workload: Workload, weights: Tensor, batches: list[Tensor], grad:
     return step
 
 
-class _Untouched(torch.autograd.Function):
+class _NoOpFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, out: Tensor) -> Tensor:
         return out.detach()
@@ -41,7 +41,7 @@ class _Untouched(torch.autograd.Function):
         return None, None
 
 
-class _Idle(torch.optim.Optimizer):
+class _NoOpOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         return None
 
@@ -49,7 +49,10 @@ class _Idle(torch.optim.Optimizer):
 def empty_step(grad: Tensor) -> Step:
     """What torch alone takes of the host, for an autograd function and an optimizer."""
     anchor = grad.new_empty(0, requires_grad=True)
-    optimizer, forward = _Idle([anchor], {}), cast(Callable[..., Tensor], _Untouched.apply)
+    optimizer, forward = (
+        _NoOpOptimizer([anchor], {}),
+        cast(Callable[..., Tensor], _NoOpFunction.apply),
+    )
 
     def step(batch: int) -> None:
         forward(anchor, grad).backward(grad)

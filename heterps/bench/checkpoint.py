@@ -158,7 +158,7 @@ def measure(rows: int, dim: int, folder: Path, device: torch.device) -> Checkpoi
             with scratch_folder(folder) as scratch:
                 rounds.append(_round(table, rows, config, scratch))
     sizes, *rates, save_extras, load_extras = zip(*rounds, strict=True)
-    save, load, write, read = (statistics.median(its) / 1e9 for its in rates)
+    save, load, write, read = (statistics.median(rounds) / 1e9 for rounds in rates)
     extras = max(save_extras) / 1e6, max(*load_extras, 0) / 1e6
     speeds = write, save, save / write, read, load, load / read
     result = CheckpointResult(rows, dim, int(sizes[0]), *speeds, *extras, _LEAST | _MOST, [])

@@ -58,14 +58,18 @@ class StepResult:
     missed: list[str]
 
 
-class _Subject:
+class _TimedModel:
     """The workload's module, filled from `weights`, with a fixed output gradient."""
 
     def __init__(
-        self, workload: Workload, weights: Tensor, generator: torch.Generator, policed: bool = False
+        self,
+        workload: Workload,
+        weights: Tensor,
+        generator: torch.Generator,
+        with_policy: bool = False,
     ) -> None:
         self.workload, device = workload, weights.device
-        configs = workload.table_configs(policed)
+        configs = workload.table_configs(with_policy)
         kind = heterps.EmbeddingBagCollection if workload.pooled else heterps.EmbeddingCollection
         self.module = kind(configs, device=device)
         self.optimizer = heterps.Optimizer(self.module)
@@ -159,13 +163,13 @@ def _with_new_keys(workload: Workload, step: int, generator: torch.Generator) ->
 
 
 def _new_keys_us(
-    subject: _Subject, run: Callable[[Tensor], object], generator: torch.Generator
+    model: _TimedModel, run: Callable[[Tensor], object], generator: torch.Generator
 ) -> float:
     """The mean, so that growth counts."""
-    batches = [_with_new_keys(subject.workload, step, generator) for step in range(_STEPS)]
-    before = sum(subject.counts("rows"))
+    batches = [_with_new_keys(model.workload, step, generator) for step in range(_STEPS)]
+    before = sum(model.counts("rows"))
     times = times_us(lambda step: run(batches[step][0]), _STEPS, generator.device)
-    added, new = sum(subject.counts("rows")) - before, sum(count for _, count in batches)
+    added, new = sum(model.counts("rows")) - before, sum(count for _, count in batches)
     require_close("the count of new rows", torch.tensor(added), torch.tensor(new), 0)
     return statistics.fmean(times)
 
@@ -185,20 +189,20 @@ def _policies(
     workload: Workload, weights: Tensor, generator: torch.Generator
 ) -> tuple[float, float, float]:
     """The mean step while full tables admit and evict, and how many rows come and go in one."""
-    subject = _Subject(workload, weights, generator, policed=True)
+    model = _TimedModel(workload, weights, generator, with_policy=True)
     batches = (_with_returning_keys(workload, step, generator) for step in itertools.count())
-    subject.step(subject.batch(first := next(batches)))
-    run = subject.runner(first)
+    model.step(model.batch(first := next(batches)))
+    run = model.runner(first)
 
     def timed(steps: int) -> list[float]:
         keys = list(itertools.islice(batches, steps))
         return times_us(lambda step: run(keys[step]), steps, generator.device)
 
     timed(BATCHES)
-    before = [sum(subject.counts(name)) for name in ("rows", "evicted")]
+    before = [sum(model.counts(name)) for name in ("rows", "evicted")]
     times = [each for _ in range(_POLICY_ROUNDS[generator.device.type]) for each in timed(_STEPS)]
-    rows, evicted = subject.counts("rows"), sum(subject.counts("evicted")) - before[1]
-    subject.module.comm.close()
+    rows, evicted = model.counts("rows"), sum(model.counts("evicted")) - before[1]
+    model.module.comm.close()
     if not evicted or any(count > workload.most_rows(t) for t, count in enumerate(rows)):
         raise WrongAnswerError(f"{evicted} rows were evicted, and the tables have {rows}")
     admitted = sum(rows) - before[0] + evicted
@@ -235,30 +239,30 @@ def measure(
 ) -> StepResult:
     generator = torch.Generator(device).manual_seed(0)
     weights = torch.empty(sum(workload.rows), workload.dim, device=device)
-    subject = _Subject(workload, weights.uniform_(-0.1, 0.1, generator=generator), generator)
+    model = _TimedModel(workload, weights.uniform_(-0.1, 0.1, generator=generator), generator)
     numbers = [workload.draw(generator) for _ in range(BATCHES)]
-    batches = [subject.batch(scramble(batch)) for batch in numbers]
-    subject.check(weights, numbers[0])
+    batches = [model.batch(scramble(batch)) for batch in numbers]
+    model.check(weights, numbers[0])
 
-    fbgemm = baselines.fbgemm_step(workload, numbers, subject.grad)
+    fbgemm = baselines.fbgemm_step(workload, numbers, model.grad)
     runs = [
-        lambda i: subject.step(batches[i]),
-        baselines.empty_step(subject.grad),
+        lambda i: model.step(batches[i]),
+        baselines.empty_step(model.grad),
         *filter(None, [fbgemm]),
     ]
     eager_us, empty_step_us, *others = medians_us(runs, _STEPS, device)
-    lock_us = subject.lock_us()
+    lock_us = model.lock_us()
     replay_us, fbgemm_us = None, others[0] if others else None
     one_thread_us = _one_thread_us(runs[0], device)
-    run = subject.runner(batches[0].values())
+    run = model.runner(batches[0].values())
     if device.type == "cuda":
         replay_us = median_us(lambda i: run(batches[i].values()), _STEPS, device)
-    new_keys_us = _new_keys_us(subject, run, generator)
-    subject.module.comm.close()
+    new_keys_us = _new_keys_us(model, run, generator)
+    model.module.comm.close()
     policies_us, admitted, evicted = (
         _policies(workload, weights, generator) if policies else (None, None, None)
     )
-    torch_step = baselines.torch_step(workload, weights, numbers, subject.grad)
+    torch_step = baselines.torch_step(workload, weights, numbers, model.grad)
 
     distinct = statistics.fmean(len(batch.unique()) for batch in numbers)
     targets = _targets_us(workload, bandwidth_gb_s, replay_us, fbgemm_us)

@@ -15,5 +15,5 @@ def below(targets: Mapping[str, float], figures: Figures) -> list[str]:
     return [
         name
         for name, least in targets.items()
-        if (its := figures[name]) is not None and its < least
+        if (figure := figures[name]) is not None and figure < least
     ]

@@ -60,13 +60,13 @@ def medians_us(
 ) -> list[float]:
     """The median of each run(batch), rotating through BATCHES batches.
 
-    The runs take turns, each after a warm-up, so that a change in the machine's load meets all.
+    The runs take turns, each after a warm-up, so that a change in the machine's load affects all.
     """
     times: list[list[float]] = [[] for _ in runs]
     while len(times[0]) < count:
-        for run, its_times in zip(runs, times, strict=True):
-            its_times += _turn_us(run, min(count, _TURN), device)
-    return [statistics.median(its_times) for its_times in times]
+        for run, run_times in zip(runs, times, strict=True):
+            run_times += _turn_us(run, min(count, _TURN), device)
+    return [statistics.median(run_times) for run_times in times]
 
 
 def _turn_us(run: Callable[[int], object], count: int, device: torch.device) -> list[float]:

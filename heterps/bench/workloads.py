@@ -66,8 +66,8 @@ class Workload:
         """A `max_rows` that the table has reached, unless one batch has more keys for it."""
         return max(self.rows[table], self.batch * self.bag_lengths[table])
 
-    def table_configs(self, policed: bool = False) -> list[TableConfig]:
-        """`policed` tables admit a key at its second sighting, and evict at `most_rows`."""
+    def table_configs(self, with_policy: bool = False) -> list[TableConfig]:
+        """`with_policy` tables admit a key at its second sighting, and evict at `most_rows`."""
         tables = len(self.rows)
         return [
             TableConfig(
@@ -75,8 +75,8 @@ class Workload:
                 self.dim,
                 features=self.features[t::tables],
                 rule=self.rule,
-                admit_after=2 if policed else 1,
-                max_rows=self.most_rows(t) if policed else None,
+                admit_after=2 if with_policy else 1,
+                max_rows=self.most_rows(t) if with_policy else None,
             )
             for t in range(tables)
         ]
@@ -130,4 +130,6 @@ VARIED_WORKLOADS = (
 CPU_WORKLOADS = tuple(
     Workload(f"cpu{dim}", (1000000,), _ONE_EACH, 4096, dim, uniform=True) for dim in (16, 64)
 )
-WORKLOADS = {its.name: its for its in (*GPU_WORKLOADS, *VARIED_WORKLOADS, *CPU_WORKLOADS)}
+WORKLOADS = {
+    workload.name: workload for workload in (*GPU_WORKLOADS, *VARIED_WORKLOADS, *CPU_WORKLOADS)
+}

@@ -74,7 +74,7 @@ def require_same_names(path: Path, what: str, saved: set[str], live: set[str]) -
 class DenseModel:
     """Its names leave out those of DDP's and torch.compile's wrappers.
 
-    Within `Subject.exclusively`, heterps's modules leave their rows out of the state.
+    Within `CheckpointTarget.exclusively`, heterps's modules leave their rows out of the state.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -137,8 +137,8 @@ def _is_optimizer_state(saved: Any) -> bool:
                 return False
         count = sum(len(group["params"]) for group in saved["param_groups"])
         return "kind" in saved and all(
-            0 <= number < count and isinstance(its, dict)
-            for number, its in saved["state"].items()
+            0 <= number < count and isinstance(entry, dict)
+            for number, entry in saved["state"].items()
             if isinstance(number, int)
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
@@ -164,18 +164,20 @@ class DenseOptimizer:
             raise unknown(path, "holds no optimizer's state")
 
         def shape(state: State) -> str:
-            return f"{state['kind']} over {[len(its['params']) for its in state['param_groups']]}"
+            return (
+                f"{state['kind']} over {[len(group['params']) for group in state['param_groups']]}"
+            )
 
-        if (theirs := shape(saved)) != (ours := shape(self.state())):
+        if (in_file := shape(saved)) != (in_model := shape(self.state())):
             raise CheckpointError(
-                f"{path} has the dense optimizer {theirs} parameters, and this one is {ours}; "
+                f"{path} has the dense optimizer {in_file} parameters, and this one is {in_model}; "
                 "build it as it was when saved, or load with no optimizer"
             )
 
     def restore(self, saved: State) -> None:
         """The tables' own rates have been restored before."""
         live = self.state()
-        tables = [saved["tables"].get(name, its) for name, its in live["tables"].items()]
+        tables = [saved["tables"].get(name, group) for name, group in live["tables"].items()]
         groups = self._dense.param_groups if self._dense else ()
         parameters = [parameter for group in groups for parameter in group["params"]]
 
@@ -193,10 +195,10 @@ class DenseOptimizer:
             )
         )
         # Some optimizers also keep state that is of no parameter, under a name.
-        named = {key: its for key, its in saved["state"].items() if not isinstance(key, int)}
+        named = {key: entry for key, entry in saved["state"].items() if not isinstance(key, int)}
         state["state"] = _placed_like(live["state"], named) | {
-            number: {key: owned(parameters[number], value) for key, value in its.items()}
-            for number, its in saved["state"].items()
+            number: {key: owned(parameters[number], value) for key, value in entry.items()}
+            for number, entry in saved["state"].items()
             if isinstance(number, int)
         }
         self._optimizer.load_state_dict(state)

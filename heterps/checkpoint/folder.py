@@ -80,7 +80,11 @@ def other_parts(path: Path, manifest: Manifest | None) -> list[Path]:
     """The parts folders that hold data, but for the manifest's own."""
     names = set(filter(_PARTS.fullmatch, os.listdir(path))) - {manifest.folder if manifest else ""}
     folders = (path / name for name in sorted(names))
-    return [its for its in folders if its.is_dir() and any(map(_DATA.fullmatch, os.listdir(its)))]
+    return [
+        folder
+        for folder in folders
+        if folder.is_dir() and any(map(_DATA.fullmatch, os.listdir(folder)))
+    ]
 
 
 def _make_folder(path: Path) -> None:
@@ -96,7 +100,7 @@ def _prepare(path: Path) -> None:
     _make_folder(path)
 
 
-def _standing(path: Path) -> Manifest | None:
+def _existing_manifest(path: Path) -> Manifest | None:
     """The checkpoint that is there. A damaged one may be replaced, but no other program's file."""
     try:
         return read_manifest(path)
@@ -209,7 +213,7 @@ def lock_folder(path: PathLike) -> Iterator[None]:
 
 def is_exclusive(path: Path) -> bool:
     """Whether a `lock_folder` block holds the folder, on a file system that has locks."""
-    return any(its.holds(path) and its.is_exclusive for its in list(_writers))
+    return any(writer.holds(path) and writer.is_exclusive for writer in list(_writers))
 
 
 class Draft:
@@ -222,10 +226,10 @@ class Draft:
         self._outdated: set[str] = set()
         self._digest = b""
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         found = set(filter(_PARTS.fullmatch, os.listdir(self.path)))
         self._writer.check_replaceable()
-        self.replaces = _standing(self.path)
+        self.replaces = _existing_manifest(self.path)
         in_use = {self.replaces.folder} if self.replaces else set()
         # Without locks, any other parts may be those of a save that is running.
         self._outdated = found if self._writer.is_exclusive else in_use
@@ -250,7 +254,7 @@ class Draft:
         for name in self._outdated:
             _remove_parts(self.path / name)
 
-    def _discard_unless_committed(self) -> None:
+    def discard_unless_committed(self) -> None:
         with contextlib.suppress(OSError):
             if not self._digest or _manifest_digest(self.path) != self._digest:
                 _remove_parts(self.parts)
@@ -260,11 +264,11 @@ class Draft:
 def drafting(path: Path) -> Iterator[Draft]:
     """Keeps other saves out of the folder, and removes the draft unless it was committed."""
     _prepare(path)
-    writer = next((its for its in list(_writers) if its.holds(path)), None) or _Writer(path)
+    writer = next((held for held in list(_writers) if held.holds(path)), None) or _Writer(path)
     draft = Draft(path, writer)
     with contextlib.ExitStack() as stack:
         stack.callback(writer.leave, draft)
         writer.enter(draft)
-        stack.callback(draft._discard_unless_committed)
-        draft._begin()
+        stack.callback(draft.discard_unless_committed)
+        draft.begin()
         yield draft

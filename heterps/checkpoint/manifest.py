@@ -125,7 +125,7 @@ def extra_name(rank: int) -> str:
 def begins_as_manifest(data: bytes) -> bool:
     """Whether it can be a manifest of this version that was cut short, or damaged further on."""
     head = json.dumps({"format": FORMAT, "version": VERSION})[:-1].encode() + b","
-    expected, found = (b"".join(its.split()) for its in (head, data.rstrip(b"\0")[:200]))
+    expected, found = (b"".join(text.split()) for text in (head, data.rstrip(b"\0")[:200]))
     return expected.startswith(found[: len(expected)])
 
 
@@ -144,7 +144,7 @@ def _check_counts(table: SavedTable) -> None:
                 raise ValueError(f"it counts {live:,} {content} {where}, and lists {held:,}")
         if small := [part for part in shard.parts if 8 * part.count > part.file.bytes]:
             raise ValueError(f"{small[0].file.name} is too small for {small[0].count:,} keys")
-    if max(table.steps, sum(its.dropped + its.evicted for its in table.shards)) >= 2**63:
+    if max(table.steps, sum(shard.dropped + shard.evicted for shard in table.shards)) >= 2**63:
         raise ValueError(f"a count of table {table.name!r} is too large")
 
 

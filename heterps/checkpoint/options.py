@@ -19,7 +19,7 @@ def describe(config: TableConfig) -> dict[str, Any]:
 def _initializer(text: str) -> Initializer:
     if not (match := re.fullmatch(r"(\w+)\((.*)\)", text)) or match[1] not in INITIALIZERS:
         raise ValueError(f"{text!r:.40} is no initializer")
-    fields = (its.partition("=") for its in match[2].split(", "))
+    fields = (field.partition("=") for field in match[2].split(", "))
     return INITIALIZERS[match[1]](**{name: float(number) for name, _, number in fields})
 
 
@@ -27,4 +27,6 @@ def described(options: Mapping[str, Any]) -> dict[str, Any]:
     """As arguments of TableConfig. Raises ValueError or TypeError."""
     if others := options.keys() - {"init", *_PLAIN}:
         raise ValueError(f"the option {min(others)!r:.40} is unknown")
-    return {name: _initializer(its) if name == "init" else its for name, its in options.items()}
+    return {
+        name: _initializer(value) if name == "init" else value for name, value in options.items()
+    }

@@ -22,10 +22,10 @@ IN_FLIGHT = 6
 class PartWriter:
     """Writes one rank's parts into a folder. `table` is the table's place in the manifest."""
 
-    def __init__(self, folder: Path, rank: int = 0, scarcity: int = 1) -> None:
-        """Above a `scarcity` of 1, parts are that much smaller, and are written one at a time."""
-        self._folder, self._rank, self.scarcity = folder, rank, scarcity
-        threads = IN_FLIGHT if scarcity == 1 else 0  # Each has a stack and a heap of its own.
+    def __init__(self, folder: Path, rank: int = 0, memory_divisor: int = 1) -> None:
+        """A `memory_divisor` above 1 makes parts that much smaller, and writes one at a time."""
+        self._folder, self._rank, self.memory_divisor = folder, rank, memory_divisor
+        threads = IN_FLIGHT if memory_divisor == 1 else 0  # Each has a stack and a heap of its own.
         self._threads = Workers(threads, "heterps-save")
         self._buffers = itertools.cycle([Buffer() for _ in range(threads or 1)])
         self._busy: deque[tuple[Future[File], int, Content, int]] = deque()
@@ -64,7 +64,9 @@ class PartWriter:
             for name, target in targets.items():
                 target.copy_(columns[name])
 
-        self.fill(table, content, {name: Shape.of(its) for name, its in columns.items()}, copy)
+        self.fill(
+            table, content, {name: Shape.of(column) for name, column in columns.items()}, copy
+        )
 
     def parts(self, table: int) -> list[Part]:
         """Waits until the parts of all tables are on the disk."""

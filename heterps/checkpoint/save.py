@@ -17,9 +17,9 @@ from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer
 from heterps.checkpoint.files import File, write_file
 from heterps.checkpoint.folder import Draft, PathLike, as_path, drafting
 from heterps.checkpoint.manifest import Manifest, SavedTable, Shard, extra_name, parts_folder
-from heterps.checkpoint.outflow import Outlet, write_store
 from heterps.checkpoint.parts import PartWriter
-from heterps.checkpoint.subject import Model, Subject
+from heterps.checkpoint.table_writer import WriteSpec, write_store
+from heterps.checkpoint.target import CheckpointTarget, Model
 from heterps.checkpoint.tree import Packed
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CheckpointError, StateError
@@ -79,16 +79,16 @@ def _shared_link(tables: list[Table]) -> Link | None:
         return None
     common = set.intersection(*(set(link.parents) for link in links))
     parents = [parent for parent in links[0].parents if parent in common]
-    number, has_delta = max(its.number for its in links), any(its.has_delta for its in links)
-    saved_ns = max(its.saved_ns for its in links)
+    number, has_delta = max(link.number for link in links), any(link.has_delta for link in links)
+    saved_ns = max(link.saved_ns for link in links)
     return Link(links[0].chain, number, parents, has_delta, saved_ns) if parents else None
 
 
 class _Save:
     def __init__(self, model: Model, delta: bool) -> None:
         self._delta = delta
-        self._subject = Subject(model, "save_delta()" if delta else "save()")
-        self._tables = [shard._table for shard in self._subject.tables.values()]
+        self._target = CheckpointTarget(model, "save_delta()" if delta else "save()")
+        self._tables = [shard._table for shard in self._target.tables.values()]
         self._link: Link | None = None
         self._stamps: list[list[tuple[int, ...]]] = []
 
@@ -99,7 +99,7 @@ class _Save:
         extra: Any,
         values: Values | None = None,
     ) -> Manifest:
-        return self._subject.exclusively(
+        return self._target.exclusively(
             path, optimizer, lambda: self._run(path, optimizer, extra, values)
         )
 
@@ -110,26 +110,26 @@ class _Save:
         extra: Any,
         values: Values | None,
     ) -> Manifest:
-        subject = self._subject
-        with subject.together():
-            self._stamps = [store.stamps() for store in subject.stores]
-            target, states = as_path(path), self._states(optimizer)
-            for side in (side for store in subject.stores for side in store.sides):
+        target = self._target
+        with target.together():
+            self._stamps = [store.stamps() for store in target.stores]
+            folder, states = as_path(path), self._states(optimizer)
+            for side in (side for store in target.stores for side in store.sides):
                 side.collect_removals()
         self._agree_on_history()
-        states = gathered(states, keep=subject.rank == 0)
+        states = gathered(states, keep=target.rank == 0)
         with contextlib.ExitStack() as stack:
-            with subject.together():
+            with target.together():
                 values = self._packed(states, extra) if values is None else values
-                draft = self._begin(stack, target) if subject.rank == 0 else None
-            checkpoint: str = subject.gather(draft and draft.id)[0]
+                draft = self._begin(stack, folder) if target.rank == 0 else None
+            checkpoint: str = target.gather(draft and draft.id)[0]
             with Interruptible():
-                own = self._write(target / parts_folder(checkpoint), values)
-            with subject.together():
+                own = self._write(folder / parts_folder(checkpoint), values)
+            with target.together():
                 self._require_unchanged()
-            news = subject.gather(own)
-            with subject.together():
-                manifest = self._manifest(checkpoint, news)
+            reports = target.gather(own)
+            with target.together():
+                manifest = self._manifest(checkpoint, reports)
                 if draft:
                     draft.commit(manifest)
         self._remember(checkpoint, manifest.saved_ns or 0)
@@ -137,7 +137,7 @@ class _Save:
 
     def _require_unchanged(self) -> None:
         """Only a graph's replay can change the tables without their lock."""
-        if self._stamps != [store.stamps() for store in self._subject.stores]:
+        if self._stamps != [store.stamps() for store in self._target.stores]:
             raise StateError(
                 "the tables changed while they were being saved, so nothing was saved; call "
                 "Optimizer.prepare_replay() right before each replay of a CUDA graph"
@@ -146,14 +146,14 @@ class _Save:
     def _states(self, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
         check_optimizer(optimizer)
         states = {}
-        if self._subject.module is not None:
-            states["dense"] = DenseModel(self._subject.module).state()
+        if self._target.module is not None:
+            states["dense"] = DenseModel(self._target.module).state()
         if optimizer is not None:
             states["optimizer"] = DenseOptimizer(optimizer).state()
         return states
 
     def _packed(self, states: dict[str, Any], extra: Any) -> Values:
-        rank = self._subject.rank
+        rank = self._target.rank
         packed = {name: Packed(name, state) for name, state in states.items()}
         packed = (packed if rank == 0 else {}) | {extra_name(rank): Packed("extra", extra)}
         return {name: value.pieces() for name, value in packed.items()}
@@ -161,8 +161,8 @@ class _Save:
     def _agree_on_history(self) -> None:
         link = _shared_link(self._tables)
         own = [link and link.parents, [table.history.whole for table in self._tables]]
-        parents, wholes = zip(*self._subject.gather(own), strict=True)
-        self._link = link if all(its == parents[0] for its in parents) else None
+        parents, wholes = zip(*self._target.gather(own), strict=True)
+        self._link = link if all(parent == parents[0] for parent in parents) else None
         for table, *whole in zip(self._tables, *wholes, strict=True):
             if any(whole):
                 table.history.lose_track()
@@ -183,60 +183,60 @@ class _Save:
                 )
         return draft
 
-    def _outlet(self, number: int) -> Outlet:
+    def _write_spec(self, number: int) -> WriteSpec:
         partial = not self._tables[number].history.whole
         if self._delta:
             listing = Listing.CHANGED_ROWS if partial else Listing.EVERY_ROW
-            return Outlet(number, listing, tracked=False)
+            return WriteSpec(number, listing, tracked=False)
         # Then a job that resumes from here can still write the delta that followers wait for.
         tracked = partial and self._link is not None and self._link.has_delta
-        return Outlet(number, Listing.EVERY_ROW, tracked)
+        return WriteSpec(number, Listing.EVERY_ROW, tracked)
 
     def _write(self, folder: Path, values: Values) -> dict[str, Any]:
         """Returns this rank's shards and other files, as JSON."""
-        subject = self._subject
-        outlets = {name: self._outlet(number) for number, name in enumerate(subject.tables)}
-        scarcity = max(comm._backend.runtime.scarcity() for comm in subject.comms)
-        with PartWriter(folder, subject.rank, scarcity) as writer:
-            with subject.together():
+        target = self._target
+        specs = {name: self._write_spec(number) for number, name in enumerate(target.tables)}
+        memory_divisor = max(comm._backend.runtime.scarcity() for comm in target.comms)
+        with PartWriter(folder, target.rank, memory_divisor) as writer:
+            with target.together():
                 if not folder.is_dir():
                     raise CheckpointError(
-                        f"rank {subject.rank} cannot see {folder}, which rank 0 has made; give "
+                        f"rank {target.rank} cannot see {folder}, which rank 0 has made; give "
                         "all ranks the same path, on a file system that they share"
                     )
                 files = {
                     name: write_file(folder / f"{name}.safetensors", pieces)
                     for name, pieces in values.items()
                 }
-            subject.run(
+            target.run(
                 itertools.chain.from_iterable(
-                    write_store(writer, store, [outlets[t.config.name] for t in store.tables])
-                    for store in subject.stores
+                    write_store(writer, store, [specs[t.config.name] for t in store.tables])
+                    for store in target.stores
                 )
             )
-            with subject.together():
+            with target.together():
                 shards, steps = {}, {}
-                for store in subject.stores:
+                for store in target.stores:
                     for table, own, waiting in zip(
                         store.tables, store.counts(), store.waiting_counts(), strict=True
                     ):
-                        parts = writer.parts(outlets[name := table.config.name].number)
+                        parts = writer.parts(specs[name := table.config.name].number)
                         shard = Shard(own.rows, waiting, own.dropped, own.evicted, parts)
                         shards[name], steps[name] = dataclasses.asdict(shard), own.steps
         described = {name: dataclasses.asdict(file) for name, file in files.items()}
         return {"shards": shards, "steps": steps, "files": described}
 
-    def _manifest(self, checkpoint: str, news: list[dict[str, Any]]) -> Manifest:
-        files = {name: File(**file) for its in news for name, file in its["files"].items()}
+    def _manifest(self, checkpoint: str, reports: list[dict[str, Any]]) -> Manifest:
+        files = {name: File(**file) for report in reports for name, file in report["files"].items()}
         link = self._link
         return Manifest(
             id=checkpoint,
             chain=link.chain if link else checkpoint,
-            tables=[self._described(number, news) for number in range(len(self._tables))],
+            tables=[self._described(number, reports) for number in range(len(self._tables))],
             kind="delta" if self._delta else "full",
             number=link.number + 1 if link else 0,
             parents=link.parents if link and (self._delta or link.has_delta) else [],
-            world_size=len(news),
+            world_size=len(reports),
             dense=files.get("dense"),
             optimizer=files.get("optimizer"),
             extras=[files[name] for name in map(extra_name, range(len(files))) if name in files],
@@ -244,20 +244,20 @@ class _Save:
             saved_ns=max(time.time_ns(), link.saved_ns + 1 if link else 0),
         )
 
-    def _described(self, number: int, news: list[dict[str, Any]]) -> SavedTable:
-        table, outlet = self._tables[number], self._outlet(number)
+    def _described(self, number: int, reports: list[dict[str, Any]]) -> SavedTable:
+        table, spec = self._tables[number], self._write_spec(number)
         config = table.config
         return SavedTable(
             name=config.name,
             dim=config.dim,
             dtype=str(config.dtype).removeprefix("torch."),  # type: ignore[arg-type]
-            shards=[from_json(Shard, its["shards"][config.name]) for its in news],
+            shards=[from_json(Shard, report["shards"][config.name]) for report in reports],
             rule=rules.describe(table.rule),
             seed=table.seed,
-            steps=news[0]["steps"][config.name],
+            steps=reports[0]["steps"][config.name],
             options=options.describe(config),
-            whole=outlet.listing is Listing.EVERY_ROW,
-            tracked=outlet.tracked,
+            whole=spec.listing is Listing.EVERY_ROW,
+            tracked=spec.tracked,
         )
 
     def _remember(self, checkpoint: str, saved_ns: int) -> None:
@@ -268,7 +268,7 @@ class _Save:
             table.history.link = None
             if restarts:
                 table.history.restart()
-        for store, stamps in zip(self._subject.stores, self._stamps, strict=True):
+        for store, stamps in zip(self._target.stores, self._stamps, strict=True):
             for side in store.sides:
                 marks = side.marks()
                 marks[:, SAVED] = True

@@ -93,7 +93,9 @@ def _shape_in(entry: dict[str, Any]) -> Shape:
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"the dtype {entry['dtype']!r:.20} is unknown")
     sizes = tuple(entry["shape"])
-    if len(sizes) > _MOST_AXES or not all(type(its) is int and 0 <= its < 2**63 for its in sizes):
+    if len(sizes) > _MOST_AXES or not all(
+        type(size) is int and 0 <= size < 2**63 for size in sizes
+    ):
         raise ValueError(f"{entry['shape']!r:.40} is no shape")
     return Shape(DTYPES[entry["dtype"]], sizes)
 

@@ -94,7 +94,7 @@ def unpack(data: memoryview, take: Callable[[Tensor], Tensor]) -> Any:
                 return tensors.pop(content).numpy().copy()
             case "scalar", str():
                 return tensors.pop(content).numpy()[()]
-            case _, list() if kind in _MAPPINGS and all(type(its) is list for its in content):
+            case _, list() if kind in _MAPPINGS and all(type(pair) is list for pair in content):
                 return _MAPPINGS[kind](dict(value(content)))
             case _, list() if kind in _SEQUENCES:
                 return _SEQUENCES[kind](value(content))

@@ -12,7 +12,7 @@ from heterps.backend.structs import MAX_DIM
 from heterps.checkpoint.tools import summary
 from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
-from heterps.checkpoint.tools.text import counted, grid, parse_key
+from heterps.checkpoint.tools.formatting import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.cli.options import AsJson, Checkpoints
 

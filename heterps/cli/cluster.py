@@ -37,7 +37,7 @@ def examine_cluster(communicator: heterps.Communicator) -> dict[str, Any]:
     faulty = communicator.all_gather(wrong).nonzero().flatten().tolist()
     stats = comm.stats()["exchange"] or {"hops": [], "fallback": None}
     hops = [(hop["between_nodes"], hop["transport"]) for hop in stats["hops"]]
-    used = [hop for its in communicator._gather(hops) for hop in its]
+    used = [hop for of_rank in communicator._gather(hops) for hop in of_rank]
     return {
         "ranks": communicator.world_size,
         "backend": comm.device.type,

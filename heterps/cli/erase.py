@@ -47,8 +47,8 @@ def erase(
     with unwinding_on_signals(), heterps.Communicator(device=device) as communicator:
         done = erase_ids(checkpoint, pairs, communicator, budgets, publish)
     lines = (
-        f"{its.column}={its.id}, key {its.key}: {'erased' if its.had_row else 'had no row'}"
-        for its in done
+        f"{entry.column}={entry.id}, key {entry.key}: {'erased' if entry.had_row else 'had no row'}"
+        for entry in done
     )
     typer.echo(json.dumps({"ids": [*map(asdict, done)]}) if as_json else "\n".join(lines))
 

@@ -126,10 +126,10 @@ def train(
     from heterps_trainers.feeding.dataset import Inputs
     from heterps_trainers.learner import DivergedError
     from heterps_trainers.lockstep import InputError
-    from heterps_trainers.lookout import StoppedError
     from heterps_trainers.reading.formats import Options
     from heterps_trainers.reading.schema import Hints
     from heterps_trainers.run import run_demo, run_files
+    from heterps_trainers.signal_handler import StoppedError
 
     settings = {field.name: context.params[field.name] for field in fields(TrainConfig)}
     config = TrainConfig(**settings)

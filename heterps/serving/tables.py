@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from heterps.backend.base import Errands
-from heterps.checkpoint.load import load_in_turns
+from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.save import Values, save_with
@@ -219,9 +219,11 @@ class Tables:
             try:
                 for path in paths[:-1]:
                     with self._opened(path) as (checkpoint, _):
-                        load_in_turns(catalog.as_held(checkpoint), comm, self._aside, in_use=False)
+                        load_incrementally(
+                            catalog.as_held(checkpoint), comm, self._aside, in_use=False
+                        )
                 self.last_opened = last.path
-                load_in_turns(catalog.as_held(last), comm, self._aside, in_use=False)
+                load_incrementally(catalog.as_held(last), comm, self._aside, in_use=False)
                 reader = _warmed_up(comm)
             except BaseException:
                 self._close(comm)
@@ -244,7 +246,7 @@ class Tables:
             shards = self._comm._shards.values()
             links = [shard._table.history.link for shard in shards]
             try:
-                load_in_turns(catalog.as_held(delta), self._comm, self._aside, in_use=True)
+                load_incrementally(catalog.as_held(delta), self._comm, self._aside, in_use=True)
             except BaseException:
                 is_changed = links != [shard._table.history.link for shard in shards]
                 if self.crew.failure is None and any(self.crew.gather(is_changed)):

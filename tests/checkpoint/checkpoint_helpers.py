@@ -11,7 +11,7 @@ from jobs import DEVICES, Shape, on_ranks
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.checkpoint import files, outflow, tensors
+from heterps.checkpoint import files, table_writer, tensors
 from heterps.checkpoint.manifest import read_manifest
 from heterps.checkpoint.reader import open_checkpoint
 from heterps.table import store
@@ -102,7 +102,7 @@ class Training:
         rates = [(float(group["lr"]), group["betas"]) for group in optimizer["param_groups"]]
         with warnings.catch_warnings(action="ignore"):
             model = self.model.state_dict()
-        model = {name.replace("_orig_mod.", ""): its for name, its in model.items()}
+        model = {name.replace("_orig_mod.", ""): tensor for name, tensor in model.items()}
         whole = {"model": model, "optimizer": optimizer["state"], "rates": rates}
         return on_host({**whole, "tables": table_counts(self.comm)})
 
@@ -162,11 +162,11 @@ def stored_keys(path, table="t", content="rows"):
 
 
 def saved_table(path, table="t"):
-    return next(its for its in read_manifest(path).tables if its.name == table)
+    return next(saved for saved in read_manifest(path).tables if saved.name == table)
 
 
 def files_in(path):
-    return sorted(its for its in path.rglob("*") if its.is_file())
+    return sorted(entry for entry in path.rglob("*") if entry.is_file())
 
 
 def assert_tidy(path):
@@ -192,7 +192,7 @@ def use_small_pieces(patch, size=512, slots=64, listed=24):
     for module in (files, tensors):
         patch.setattr(module, "PIECE_BYTES", size)
     patch.setattr(store, "_SCAN_SLOTS", slots)
-    patch.setattr(outflow, "_MOST_LISTED", listed)
+    patch.setattr(table_writer, "_MOST_LISTED", listed)
 
 
 def watch_disk(patch, folder, before):

@@ -167,7 +167,9 @@ def test_a_file_that_cannot_be_read_is_refused(device, tmp_path, monkeypatch):
     ],
     ids=["dim", "dtype", "rule", "dense shape", "padding key"],
 )
-def test_a_model_of_another_make_is_left_as_it_was(device, options, problem, steps, tmp_path):
+def test_a_refused_load_leaves_a_model_with_other_tables_as_it_was(
+    device, options, problem, steps, tmp_path
+):
     Training(device).train(range(3)).save(tmp_path)
     target, twin = (Training(device, seed=1, **options).train(range(steps)) for _ in range(2))
     for strict in (True, False):
@@ -261,7 +263,7 @@ def test_a_delta_is_refused_by_a_model_that_has_changed(device, change, tmp_path
     assert_same_bits(exported(target), exported(source))
 
 
-def test_reading_is_no_change(device, tmp_path):
+def test_reading_rows_does_not_make_a_model_refuse_a_delta(device, tmp_path):
     source, target = Training(device, **POLICIES).train(range(3)), Training(device, **POLICIES)
     source.save(tmp_path / "base")
     source.train([3]).save_delta(tmp_path / "delta")

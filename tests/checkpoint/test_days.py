@@ -31,11 +31,11 @@ def live_a_month(folder, device, rank=0):
             for side in shard._table.history.removed.values()
             for keys in side
         ]
-        used.append(sum(recorded) + sum(its["bytes"] for its in stats.values()))
+        used.append(sum(recorded) + sum(table["bytes"] for table in stats.values()))
         (heterps.save_delta if day else heterps.save)(f"{folder}/{day}", live, optimizer)
         assert all(live.comm.size(config.name) <= config.max_rows for config in TABLES)
     assert max(used[5:]) <= 1.05 * used[4], used
-    assert all(its["evicted"] > 4 * its["rows"] for its in stats.values())
+    assert all(table["evicted"] > 4 * table["rows"] for table in stats.values())
     for day in range(DAYS):
         heterps.load(f"{folder}/{day}", follower)
     for config in TABLES:
@@ -48,5 +48,5 @@ def test_memory_is_level_and_base_plus_deltas_is_the_live_table(device, tmp_path
 
 @pytest.mark.slow
 @on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
-def test_so_it_is_on_two_ranks(job, tmp_path):
+def test_on_two_ranks_memory_is_level_and_base_plus_deltas_is_the_live_table(job, tmp_path):
     live_a_month(tmp_path, job.device, job.rank)

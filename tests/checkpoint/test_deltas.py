@@ -59,8 +59,8 @@ class Chain:
         return comm
 
     def assert_level(self, comm):
-        def state(its):
-            return [table_state(its, name) for name in its._shards], table_counts(its)
+        def state(comm):
+            return [table_state(comm, name) for name in comm._shards], table_counts(comm)
 
         assert_same_bits(state(comm), state(self.source))
 
@@ -100,7 +100,9 @@ def test_training_resumes_exactly_from_a_base_and_deltas(device, tmp_path, monke
     for number, path in enumerate(paths):
         source.train(range(3 * number, 3 * number + 3))
         (source.save_delta if number else source.save)(path, number)
-    assert all(saved_table(paths[3], "tag").count(its) for its in ("removed", "waiting_removed"))
+    assert all(
+        saved_table(paths[3], "tag").count(content) for content in ("removed", "waiting_removed")
+    )
     target = Training(device, seed=1, **POLICIES).load(*paths)
     assert target.extra == 3
     assert_alike(target.train(range(12, 16)), Training(device, **POLICIES).train(range(16)))

@@ -91,7 +91,7 @@ def test_an_extra_that_one_rank_cannot_store_stops_all(job, tmp_path):
 
 
 @pytest.mark.parametrize("call", [heterps.save, heterps.save_delta, heterps.load])
-def test_bad_arguments_are_named(call, tmp_path):
+def test_bad_arguments_of_save_and_load_are_named(call, tmp_path):
     comm = plain_tables("cpu")
     twins = torch.nn.ModuleList(heterps.Embedding(2, name="t", device="cpu") for _ in range(2))
     for arguments, kind, problem in [

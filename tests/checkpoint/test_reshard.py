@@ -81,7 +81,7 @@ def check_resharding(job, folder, before, after):
         evicted = found["tables"]["user"]["evicted"] if new else 0
         assert sum(job.communicator._gather(evicted)) == expected["tables"]["user"]["evicted"] > 0
     assert stored_keys(paths[0], "user") == sorted(set(stored_keys(paths[0], "user")))
-    assert all(stored_keys(paths[1], "user", its) for its in ("removed", "waiting_removed"))
+    assert all(stored_keys(paths[1], "user", content) for content in ("removed", "waiting_removed"))
 
     if new:  # The new world goes on with the chain.
         target.train(range(11, 13)).save_delta(folder / "next")

@@ -191,15 +191,15 @@ def test_without_strict_what_only_one_side_has_is_left(device, tmp_path):
             push(emb.comm, range(len(layer), 20), name)
         return model, heterps.Optimizer(model)
 
-    (source, optimizer), (target, its_optimizer) = build("ab", "old"), build("ca", "newer")
+    (source, optimizer), (target, target_optimizer) = build("ab", "old"), build("ca", "newer")
     source.emb.comm.set_lr("a", 0.7), target.emb.comm.set_lr("c", 0.3)
     heterps.save(tmp_path, source, optimizer)
     expected = {k: source.state_dict().get(k, v).clone() for k, v in target.state_dict().items()}
     with refused("lacks the model's tables 'c'.*strict=False"):
         heterps.load(tmp_path, target)
-    heterps.load(tmp_path, target, its_optimizer, strict=False)
+    heterps.load(tmp_path, target, target_optimizer, strict=False)
     assert_same_bits(dict(target.state_dict()), expected)
-    assert [group["lr"] for group in its_optimizer.param_groups] == [0.3, 0.7]
+    assert [group["lr"] for group in target_optimizer.param_groups] == [0.3, 0.7]
 
 
 def test_the_optimizer_may_be_left_out_on_either_side(device, tmp_path):

@@ -26,9 +26,9 @@ from jobs import PATIENCE
 
 import heterps
 from heterps.checkpoint.folder import drafting
-from heterps.checkpoint.inflow import Inflow
 from heterps.checkpoint.manifest import read_manifest
 from heterps.checkpoint.reader import open_checkpoint
+from heterps.checkpoint.table_loader import TableLoader
 
 KILLED_DRAFT = "parts-" + "0" * 32
 
@@ -59,7 +59,9 @@ def deny_writing(patch, *paths):
     original = os.open
 
     def opening(path, flags, *others, **options):
-        if flags & os.O_ACCMODE != os.O_RDONLY and any(its in str(path) for its in map(str, paths)):
+        if flags & os.O_ACCMODE != os.O_RDONLY and any(
+            denied in str(path) for denied in map(str, paths)
+        ):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
         return original(path, flags, *others, **options)
 
@@ -81,15 +83,15 @@ def test_on_nfs_a_save_is_refused_while_another_machine_saves(tmp_path, monkeypa
 
 def test_on_nfs_a_save_leaves_the_parts_that_another_machine_is_loading(tmp_path, monkeypatch):
     def save_first(*arguments):
-        monkeypatch.setattr(Inflow, "check", check)
+        monkeypatch.setattr(TableLoader, "check", check)
         save(tmp_path, 2)
         check(*arguments)
 
     as_on_nfs(monkeypatch)
     use_small_pieces(monkeypatch, size=40)
     save(tmp_path, 60)
-    check = Inflow.check
-    monkeypatch.setattr(Inflow, "check", save_first)
+    check = TableLoader.check
+    monkeypatch.setattr(TableLoader, "check", save_first)
     assert (rows_in(tmp_path), rows_in(tmp_path)) == (60, 2)
     save(tmp_path, 3)
     assert_tidy(tmp_path)
@@ -189,7 +191,7 @@ def test_a_threads_save_excludes_the_others_and_keeps_the_lock_past_the_block(
 def outlive_a_locking_parent(job, path):
     """The parent's child is refused, leaves the block, and lives on like a DataLoader's worker."""
     forking = multiprocessing.get_context("fork")
-    ours, theirs = forking.Pipe()
+    parent_end, child_end = forking.Pipe()
 
     def parent():
         with heterps.lock_folder(path):
@@ -200,20 +202,20 @@ def outlive_a_locking_parent(job, path):
                 outcome = "saved"
             except heterps.CheckpointError as error:
                 outcome = str(error)
-        theirs.send(outcome)
-        theirs.poll(PATIENCE)
+        child_end.send(outcome)
+        child_end.poll(PATIENCE)
         os._exit(0)
 
     (process := forking.Process(target=parent)).start()
     try:
-        assert ours.poll(PATIENCE)
-        assert "another process is saving" in ours.recv()
+        assert parent_end.poll(PATIENCE)
+        assert "another process is saving" in parent_end.recv()
         with refused("another process is saving"):
             save(path, 2)
         process.kill(), process.join()
         save(path, 3)
     finally:
-        process.kill(), ours.send("end")
+        process.kill(), parent_end.send("end")
 
 
 @with_another_process(["cpu"])

@@ -21,5 +21,5 @@ def test_tables_that_cannot_grow_are_saved_and_give_a_delta(device, monkeypatch,
         source.save(tmp_path / "full")
     twin = Training(device, ttl_steps=4).train(range(8))
     for names in (["base", "delta"], ["full"]):
-        loaded = Training(device, seed=1, ttl_steps=4).load(*(tmp_path / its for its in names))
+        loaded = Training(device, seed=1, ttl_steps=4).load(*(tmp_path / name for name in names))
         assert_alike(loaded, twin)

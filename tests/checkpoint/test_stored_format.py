@@ -36,12 +36,12 @@ def build(device, seed):
 
 def tensors(model, optimizer):
     state = optimizer.state_dict()
-    moments = {f"{n}.{name}": t for n, its in state["state"].items() for name, t in its.items()}
+    moments = {f"{n}.{name}": t for n, entry in state["state"].items() for name, t in entry.items()}
     rates = torch.tensor([group["lr"] for group in state["param_groups"]])
     return {**model.state_dict(), **moments, "rates": rates}
 
 
-def test_the_present_format_is_among_them():
+def test_the_present_format_has_a_stored_checkpoint():
     assert (STORED / f"v{VERSION}").is_dir()
 
 
@@ -63,8 +63,8 @@ def merged(name, shards):
     if "tables" not in table:
         return shards[0][name]
     keys = f"{table}.{'waiting_' * column.startswith('waiting')}keys"
-    return torch.cat([its[name] for its in shards])[
-        torch.cat([its[keys] for its in shards]).argsort()
+    return torch.cat([shard[name] for shard in shards])[
+        torch.cat([shard[keys] for shard in shards]).argsort()
     ]
 
 

@@ -36,8 +36,8 @@ TABLES = [
     TableConfig("adam", 2, rule=rules.Adam(), init=heterps.Normal(0.25, 2.0)),
     TableConfig("ftrl", 2, rule=rules.Ftrl(l1=0.5)),
     *(
-        TableConfig(f"ctr {its}", 2, rule=rules.Ctr(optimizer=its, embedx_threshold=1))
-        for its in ("adagrad", "adam", "shared_adam")
+        TableConfig(f"ctr {optimizer}", 2, rule=rules.Ctr(optimizer=optimizer, embedx_threshold=1))
+        for optimizer in ("adagrad", "adam", "shared_adam")
     ),
 ]
 KEYS = torch.tensor([0, -1, -(2**63), 2**63 - 1, 2**53 + 1])
@@ -60,9 +60,9 @@ def step(model, keys):
 
 def states(model):
     """The step brings a new key, so it also shows the seeds."""
-    before = {f"before.{name}": its.clone() for name, its in model.state_dict().items()}
+    before = {f"before.{name}": tensor.clone() for name, tensor in model.state_dict().items()}
     step(model, torch.cat([KEYS, torch.tensor([9])]))
-    return before, {f"after.{name}": its for name, its in model.state_dict().items()}
+    return before, {f"after.{name}": tensor for name, tensor in model.state_dict().items()}
 
 
 def erasure():
@@ -84,8 +84,8 @@ def test_the_stored_tables_have_every_rule_and_dtype_of_the_first_version():
     with open_checkpoint(V1 / "served") as served, open_checkpoint(V1 / "base") as base:
         tables = served.manifest.tables + base.manifest.tables
         assert list(Catalog(served, "all", writable=True).tables.values()) == TABLES
-    assert len({(its.rule["name"], its.rule.get("optimizer")) for its in tables}) == 8
-    assert {its.dtype for its in tables} == {"float32", "float16", "bfloat16"}
+    assert len({(table.rule["name"], table.rule.get("optimizer")) for table in tables}) == 8
+    assert {table.dtype for table in tables} == {"float32", "float16", "bfloat16"}
     names = "served", "imported", "base", "delta1", "delta2", "full", "delta2"
     assert problems_of([V1 / name for name in names]) == []
 
@@ -97,8 +97,8 @@ def test_each_rule_goes_on_from_its_stored_state(device):
     before, after = states(model)
     assert before.keys() | after.keys() == expected.keys()
     for found, tolerance in ((before, {"rtol": 0, "atol": 0}), (after, {})):
-        its = {name: expected[name] for name in found}
-        torch.testing.assert_close(found, its, check_device=False, **tolerance)
+        wanted = {name: expected[name] for name in found}
+        torch.testing.assert_close(found, wanted, check_device=False, **tolerance)
 
 
 @pytest.mark.parametrize("rule", [rules.SGD(), rules.Ftrl()], ids=["SGD", "Ftrl"])

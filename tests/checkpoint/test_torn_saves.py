@@ -31,8 +31,8 @@ from jobs import PATIENCE, SLACK, TIMEOUTS, Job, Shape
 import heterps
 from heterps.checkpoint import parts, reader
 from heterps.checkpoint import save as saving
-from heterps.checkpoint.inflow import Inflow
 from heterps.checkpoint.manifest import read_manifest
+from heterps.checkpoint.table_loader import TableLoader
 
 KINDS = ("first", "over", "delta")
 KILL_TRIALS = int(os.environ.get("HETERPS_TEST_KILL_TRIALS", "6"))
@@ -136,7 +136,9 @@ def test_all_data_is_synced_before_the_rename_and_the_folder_after(kind, tmp_pat
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_full_disk_at_each_call(device, kind, tmp_path, monkeypatch):
+def test_a_full_disk_at_any_call_of_a_save_leaves_a_whole_checkpoint(
+    device, kind, tmp_path, monkeypatch
+):
     names = [name for name, _ in disk_calls(monkeypatch, tmp_path / "trial", kind)]
     assert names.count("fsync") > 6
     for number, name in enumerate(names):
@@ -181,7 +183,7 @@ def die_at_each_call(job, kind, folder):
 
 @with_another_process(["cpu"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_death_at_each_call(job, kind, tmp_path):
+def test_a_save_that_dies_at_any_call_leaves_a_whole_checkpoint(job, kind, tmp_path):
     (names,) = job.run(die_at_each_call, kind=kind, folder=tmp_path)
     assert {"mkdir", "open", "write", "fsync", "replace"} <= set(names)
     assert ("unlink" in names) == (kind == "over")
@@ -244,7 +246,7 @@ def test_a_second_save_to_a_folder_is_refused_while_one_runs(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("owner", "moment", "version"), [(reader, "locked", 2), (Inflow, "check", 1)]
+    ("owner", "moment", "version"), [(reader, "locked", 2), (TableLoader, "check", 1)]
 )
 def test_a_load_gets_one_whole_checkpoint_while_a_save_replaces_it(
     owner, moment, version, tmp_path, monkeypatch
@@ -319,10 +321,10 @@ def test_ranks_that_do_not_share_the_folder_or_the_call_are_told(job, tmp_path):
     assert model.emb.comm.size("t") == model.rows
 
 
-def outlive_a_saver(job, folder, victim, fate):
+def outlive_a_saver(job, folder, victim, signal_number):
     def strike(name, where):
         if (job.rank, name) == (victim, "write") and where.name.startswith("table0"):
-            os.kill(os.getpid(), fate)
+            os.kill(os.getpid(), signal_number)
 
     model = ready_to_save(folder, job.device, job.new_communicator(TIMEOUTS[job.device]))
     watch_disk(job.patch, folder, strike)
@@ -333,13 +335,13 @@ def outlive_a_saver(job, folder, victim, fate):
 
 
 @pytest.mark.parametrize(
-    ("victim", "fate"),
+    ("victim", "signal_number"),
     [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)],
     ids=["0 killed", "1 killed", "1 paused"],
 )
-def test_a_rank_lost_in_a_save_is_named_and_blocks_no_restart(victim, fate, tmp_path):
+def test_a_rank_lost_in_a_save_is_named_and_blocks_no_restart(victim, signal_number, tmp_path):
     with Job(Shape("cpu", "forked", "1x2")) as job:
-        job.start(outlive_a_saver, folder=tmp_path, victim=victim, fate=fate)
+        job.start(outlive_a_saver, folder=tmp_path, victim=victim, signal_number=signal_number)
         assert job.results([1 - victim])[0] < TIMEOUTS["cpu"] + SLACK
         model = Versioned()
         assert model.load(tmp_path / "base") == 1
@@ -410,6 +412,8 @@ def test_kill_9_at_a_random_moment_of_a_save(ranks, tmp_path):
         outcomes[kind, "new" if found > version else "old", "held" if held else "running"] += 1
         version = found if kind == "over" else version
         shutil.rmtree(folder / "new", ignore_errors=True)
-    print(*(f"{' '.join(its)}: {count}" for its, count in sorted(outcomes.items())), sep="\n")
+    print(
+        *(f"{' '.join(outcome)}: {count}" for outcome, count in sorted(outcomes.items())), sep="\n"
+    )
     Versioned().save(folder / "base")
     assert_tidy(folder / "base")

@@ -58,7 +58,7 @@ def with_column(name):
         columns = safetensors.torch.load(data)
         return safetensors.torch.save(columns | {name: torch.ones(len(columns["keys"]), 3)})
 
-    return lambda path: replace_file(path, lambda its: shard(its)["parts"][0]["file"], add)
+    return lambda path: replace_file(path, lambda record: shard(record)["parts"][0]["file"], add)
 
 
 def with_value(name, change):
@@ -90,9 +90,9 @@ LATER = {
     "set of a tensor": with_extra('{"set": {"tensor": "a"}}'),
     "empty file": with_extra(None),
     "dense state": with_value("dense", lambda _: 5),
-    "optimizer": with_value("optimizer", lambda its: list(its)),
-    "parameter": with_value("optimizer", lambda its: its | {"state": {99: {}}}),
-    "table's group": with_value("optimizer", lambda its: its | {"tables": {"tag": {}}}),
+    "optimizer": with_value("optimizer", lambda state: list(state)),
+    "parameter": with_value("optimizer", lambda state: state | {"state": {99: {}}}),
+    "table's group": with_value("optimizer", lambda state: state | {"tables": {"tag": {}}}),
 }
 WRONG = {
     "rows": in_manifest(shard, rows=2**30),
@@ -117,7 +117,7 @@ def test_other_files_and_notes_are_passed_over(tmp_path):
         return safetensors.torch.save(safetensors.torch.load(data), {"author": "another program"})
 
     (source := Training("cpu").train([0])).save(tmp_path)
-    file = replace_file(tmp_path, lambda its: shard(its)["parts"][0]["file"], annotated)
+    file = replace_file(tmp_path, lambda record: shard(record)["parts"][0]["file"], annotated)
     (file.parent / "index").write_text("of a later heterps")
     assert problems_of([tmp_path]) == []
     assert_alike(Training("cpu", seed=1).load(tmp_path), source)

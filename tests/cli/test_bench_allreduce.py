@@ -19,14 +19,14 @@ def invoke(*options):
 
 
 @pytest.mark.slow
-def test_alone_its_ranks_share_the_device_and_it_says_so(device):
+def test_without_a_launcher_the_ranks_share_the_device_and_the_report_says_so(device):
     line = [*COMMAND, "--ranks", "3", "--device", device, "--json"]
     report = json.loads(run_python(f"from heterps.cli import app; app({line!r})"))
     assert (report["ranks"], report["library"], report["fallback"]) == (3, None, None)
     assert report["replayed"] == (device == "cuda")
     assert "says nothing of NVLink" in report["note"]
-    assert [its.pop("bytes") for its in report["sums"]] == [1024, 4096, 16384]
-    assert all(its.pop("library_us") is None and min(its.values()) > 0 for its in report["sums"])
+    assert [row.pop("bytes") for row in report["sums"]] == [1024, 4096, 16384]
+    assert all(row.pop("library_us") is None and min(row.values()) > 0 for row in report["sums"])
     (norm,) = report["norms"]
     faster = min(norm["unfused_us"], norm["unfused_one_shot_us"])
     assert norm["speedup"] == pytest.approx(faster / norm["fused_us"])
@@ -35,7 +35,7 @@ def test_alone_its_ranks_share_the_device_and_it_says_so(device):
 @pytest.mark.parametrize(
     "shape", [Shape("cpu", "torchrun", "2x2").param(), Shape("cuda", "torchrun", "1x2").param()]
 )
-def test_under_a_launcher_it_times_the_library_too(shape, tmp_path):
+def test_under_a_launcher_the_library_allreduce_is_timed_too(shape, tmp_path):
     (script := tmp_path / "bench.py").write_text(
         "import os; os.environ['NCCL_HOSTID'] = os.environ['RANK']\n"
         "from heterps.cli import main; main()"
@@ -62,7 +62,7 @@ def test_the_tables_have_a_row_for_each_size():
         (allreduce, "add_norm", "unfused residual"),
     ],
 )
-def test_nothing_is_timed_if_an_answer_is_wrong(monkeypatch, owner, name, what):
+def test_no_allreduce_is_timed_if_an_answer_is_wrong(monkeypatch, owner, name, what):
     monkeypatch.setattr(owner, name, lambda *_, **__: None)
     with pytest.raises(WrongAnswerError, match=what):
         invoke("--ranks", "2")

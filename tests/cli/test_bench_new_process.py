@@ -16,7 +16,7 @@ with unwinding_on_signals():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda its: its.name)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_to_the_benchmark_ends_its_measuring_process(number):
     with jobs.piped(python_command(CODE)) as benchmark:
         child = psutil.Process(int(benchmark.stdout.readline()))

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.bench.scaling import dlrm, model, plain, projection, reports, turns, work
-from heterps.bench.scaling.census import Census
+from heterps.bench.scaling import cost_model, dlrm, plain, projection, rank_scheduler, reports, work
 from heterps.bench.scaling.reports import Kernels, Links, Routing, Variant
 from heterps.bench.scaling.traffic import Counters, Traffic, measured
+from heterps.bench.scaling.traffic_simulator import TrafficSimulator
 from heterps.bench.timing import BATCHES, WrongAnswerError
 from heterps.cli import app
 from heterps.comm.exchange import peer_link
@@ -122,20 +122,24 @@ def test_phases_and_links_follow_the_routing(saved):
 
 @pytest.mark.slow
 @one_job
-def test_the_census_has_the_traffic_that_real_ranks_report(saved):
+def test_simulated_traffic_is_what_real_ranks_report(saved):
     workload = work.shaped("onehot16", batch=48)
-    nodes = [Census((work.draw(workload, 2 * n + r, CPU) for r in (0, 1)), n) for n in (0, 1)]
+    nodes = [
+        TrafficSimulator((work.draw(workload, 2 * n + r, CPU) for r in (0, 1)), n) for n in (0, 1)
+    ]
     runs = reports.load(saved / "scaling.json").parts()[0]
     for run in (run for run in runs if run.ranks > 1 and run.variant.routing != "plain"):
         routing, compression = dataclasses.astuple(run.variant)
-        counted = [its.traffic(its.hops(run.ranks, routing), 16, compression) for its in nodes]
+        counted = [node.traffic(node.hops(run.ranks, routing), 16, compression) for node in nodes]
         for field in ("keys", "distinct", "hop_keys", "inner_bytes", "inter_bytes"):
-            views = torch.tensor([getattr(its, field) for its in counted[: run.nodes]], dtype=float)
+            views = torch.tensor(
+                [getattr(traffic, field) for traffic in counted[: run.nodes]], dtype=float
+            )
             assert views.mean(0).tolist() == getattr(run.traffic, field)
 
 
 @pytest.mark.parametrize(("routing", "compression"), [("two-level", "int16"), ("flat", None)])
-def test_the_census_has_the_bytes_of_each_link(routing, compression):
+def test_simulated_traffic_has_the_bytes_of_each_link(routing, compression):
     workload, nodes = work.shaped("multihot", batch=3), [[0, 1], [2, 3], [4, 5]]
 
     def hops_of(communicator):
@@ -148,17 +152,18 @@ def test_the_census_has_the_bytes_of_each_link(routing, compression):
 
     topology = heterps.Topology(nodes if routing == "two-level" else [[rank] for rank in range(6)])
     reported = on_local_ranks(6, CPU, hops_of, topology=topology)
-    censuses = [
-        Census((work.draw(workload, r, CPU) for r in its), n) for n, its in enumerate(nodes)
+    simulators = [
+        TrafficSimulator((work.draw(workload, r, CPU) for r in members), n)
+        for n, members in enumerate(nodes)
     ]
-    for hop, views in enumerate(zip(*(its.hops(6, routing) for its in censuses), strict=True)):
+    for hop, views in enumerate(zip(*(node.hops(6, routing) for node in simulators), strict=True)):
         moved = torch.zeros(6, 6, dtype=torch.int64)
         for receiver, hops in enumerate(reported):
-            for sender, cargo in hops[hop]["bytes_by_rank"].items():
-                moved[sender, receiver] = sum(cargo.values())
-        counted = torch.cat([its.bytes(workload.dim, compression) for its in views])
+            for sender, payload in hops[hop]["bytes_by_rank"].items():
+                moved[sender, receiver] = sum(payload.values())
+        counted = torch.cat([view.bytes(workload.dim, compression) for view in views])
         assert counted.fill_diagonal_(0).tolist() == moved.tolist()
-        received = torch.cat([its.keys for its in views]).sum(0)
+        received = torch.cat([view.keys for view in views]).sum(0)
         assert received.tolist() == [hops[hop]["keys_before_dedup"] for hops in reported]
     assert hop + 1 == len(reported[0])
 
@@ -231,7 +236,7 @@ def test_nothing_is_timed_if_an_answer_is_wrong(monkeypatch, job_of_one, owner, 
         (["--plot", "picture.txt"], r"end it in \.png"),
     ],
 )
-def test_bad_options_are_named(job_of_one, options, complaint):
+def test_bad_options_of_bench_scaling_are_named(job_of_one, options, complaint):
     with pytest.raises(ValueError, match=complaint):
         invoke("scaling", "--device", "cpu", *options)
 
@@ -286,35 +291,35 @@ def test_routing_notices_gradients_that_do_not_arrive(monkeypatch):
 
 
 def test_ranks_that_take_turns_never_run_together():
-    order, running, crowds = turns.Turns(CPU), set(), []
+    order, running, concurrent = rank_scheduler.RankScheduler(CPU), set(), []
 
     def body(communicator):
         order.join(communicator)
         with order.taken():
             for _ in range(3):
                 running.add(communicator.rank)
-                turns.time.sleep(0.005)
-                crowds.append(len(running))
+                rank_scheduler.time.sleep(0.005)
+                concurrent.append(len(running))
                 running.remove(communicator.rank)
                 communicator.barrier()
         return order.held_us
 
     with order.installed():
         assert min(on_local_ranks(3, CPU, body)) >= 15_000
-    assert crowds == [1] * 9
+    assert concurrent == [1] * 9
 
 
 @pytest.mark.parametrize(
     ("shape", "has_inner_link", "wire_us", "latency_us"),
     [
-        (model.Shape(8, 1, "two-level"), False, 1.5 * (40 + 100), 0),
-        (model.Shape(32, 4, "two-level"), True, 1.5 * 100, 7 * (20 + 3 * 2)),
-        (model.Shape(32, 4, "flat"), True, 1.5 * max(40, 100), 7 * (20 + 31 * 2)),
+        (cost_model.Shape(8, 1, "two-level"), False, 1.5 * (40 + 100), 0),
+        (cost_model.Shape(32, 4, "two-level"), True, 1.5 * 100, 7 * (20 + 3 * 2)),
+        (cost_model.Shape(32, 4, "flat"), True, 1.5 * max(40, 100), 7 * (20 + 31 * 2)),
     ],
 )
 def test_the_model_is_the_documented_sum(shape, has_inner_link, wire_us, latency_us):
     traffic = Traffic(900, 300, [300, 200], inner_bytes=4e6, inter_bytes=1e6, balance=1.5)
-    found = model.estimate(
+    found = cost_model.estimate(
         Kernels(1000, 0.5, has_inner_link), Links(100, 10, 20, 2), shape, traffic
     )
     assert dataclasses.astuple(found) == pytest.approx((1250, wire_us, latency_us))
@@ -323,7 +328,7 @@ def test_the_model_is_the_documented_sum(shape, has_inner_link, wire_us, latency
 @pytest.mark.parametrize(("option", "name"), [("--out", "p.json"), ("--plot", "p.pdf")])
 def test_an_output_replaces_only_an_earlier_one(routing_file, tmp_path, monkeypatch, option, name):
     def overtaken(*arguments):
-        path.write_bytes(theirs)
+        path.write_bytes(foreign)
         return project(*arguments)
 
     (path := tmp_path / name).write_text("mine")
@@ -334,11 +339,11 @@ def test_an_output_replaces_only_an_earlier_one(routing_file, tmp_path, monkeypa
     path.unlink()
     invoke(*line, path), invoke(*line, path)
 
-    theirs, project = path.read_bytes() + b" ", projection.project
+    foreign, project = path.read_bytes() + b" ", projection.project
     monkeypatch.setattr(projection, "project", overtaken)
     with pytest.raises(ValueError, match="another process has written"):
         invoke(*line, path)
-    assert path.read_bytes() == theirs
+    assert path.read_bytes() == foreign
 
 
 def test_a_projection_does_not_replace_its_measurements(routing_file):
@@ -389,10 +394,12 @@ def test_the_model_is_checked_against_the_runs_that_did_not_set_it(saved, tmp_pa
     assert "no real network" in check["notes"][0]
     assert report["kernel_notes"] == check["notes"]
     others = [run.step_us for run in runs[3:] if run.variant.routing != "plain"]
-    assert [its["measured_us"] for its in check["comparisons"]] == others
-    for its in check["comparisons"]:
-        assert its["error"] == pytest.approx(its["projected_us"] / its["measured_us"] - 1)
-    assert f"{its['error']:+.0%}" in invoke(*line, "--plot", saved / "checked.png")
+    assert [comparison["measured_us"] for comparison in check["comparisons"]] == others
+    for comparison in check["comparisons"]:
+        assert comparison["error"] == pytest.approx(
+            comparison["projected_us"] / comparison["measured_us"] - 1
+        )
+    assert f"{comparison['error']:+.0%}" in invoke(*line, "--plot", saved / "checked.png")
 
 
 @pytest.mark.parametrize(

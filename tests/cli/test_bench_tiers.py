@@ -61,6 +61,6 @@ def test_rows_that_the_disk_gives_back_wrong_are_noticed(bench, monkeypatch):
         ("large --host-memory much", "--host-memory"),
     ],
 )
-def test_bad_options_are_refused(bench, options, message):
+def test_bad_options_of_bench_tiers_are_refused(bench, options, message):
     with pytest.raises(ValueError, match=message):
         bench(options)

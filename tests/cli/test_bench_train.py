@@ -20,7 +20,7 @@ def test_both_formats_train_the_same_model_and_leave_no_file(tmp_path, device, m
     found = bench(
         f"--disk={tmp_path}", "--rows=20000", "--hidden=16", "--batch-size=128", "--device", device
     )
-    runs = [(its["format"], its["rows"]) for its in found["results"]]
+    runs = [(result["format"], result["rows"]) for result in found["results"]]
     assert runs == [(format, rows) for rows in (2000, 20_000) for format in ("parquet", "text")]
     *_, parquet, text = found["results"]
     assert parquet["keys"] == text["keys"] > 20_000

@@ -32,13 +32,13 @@ def test_doctor_checks_a_job_and_rank_0_reports(shape):
 
 
 @on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
-def test_the_check_names_a_rank_that_pulls_wrong_values(job):
+def test_the_cluster_check_names_a_rank_that_pulls_wrong_values(job):
     pull = HeterComm.pull_sparse
     job.patch.setattr(HeterComm, "pull_sparse", lambda *call: pull(*call) + job.rank)
     report = cluster.examine_cluster(job.communicator)
     assert report["problem"] == "the ranks [1] pulled wrong values"
 
 
-def test_the_check_needs_a_launcher():
+def test_the_cluster_check_needs_a_launcher():
     with pytest.raises(ValueError, match="start it with torchrun or mpirun"):
         doctor(cluster=True)

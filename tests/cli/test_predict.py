@@ -134,7 +134,7 @@ def test_sigterm_leaves_no_draft(model, log, tmp_path, monkeypatch):
 
 def test_a_killed_runs_draft_is_removed_and_a_running_ones_is_not(model, log, tmp_path):
     (folder := tmp_path / "new").mkdir()
-    (mine := folder / ".heterps-draft-mine.tmp").touch()
+    (users_file := folder / ".heterps-draft-mine.tmp").touch()
     code = f"""
 import os, heterps.cli, heterps_trainers.predict as predict
 predict.probabilities = lambda _: os.kill(os.getpid(), 9)
@@ -144,7 +144,7 @@ heterps.cli.app(["predict", "{model}", "{log}", "--device=cpu", "--out", "{folde
         assert jobs.python("-c", code).returncode == -signal.SIGKILL
         assert len(list(folder.iterdir())) == 3
         invoke(model, log, "--out", folder / "b.csv")
-    assert set(folder.iterdir()) == {mine, folder / "b.csv", folder / "running.csv"}
+    assert set(folder.iterdir()) == {users_file, folder / "b.csv", folder / "running.csv"}
 
 
 def test_a_file_that_appears_meanwhile_is_not_replaced(tmp_path):

@@ -138,8 +138,8 @@ def test_the_same_rows_as_csv_and_as_parquet_give_the_same_model(
     tags = [[f"t{user % 3}", str(user)][: user % 3] for user in users]
     table = {"Click": users % 2 == 1, "user": users, "price": prices, "tags": tags}
     lines = (
-        f"{'|'.join(its)},{price},{user % 2},{user}\n"
-        for its, price, user in zip(tags, prices, users, strict=True)
+        f"{'|'.join(row_tags)},{price},{user % 2},{user}\n"
+        for row_tags, price, user in zip(tags, prices, users, strict=True)
     )
     for name, content in {
         "text": "tags,price,click,user\n" + "".join(lines),
@@ -174,7 +174,7 @@ def test_defaults_learn_real_logs(device: str, name: str) -> None:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [its for its in MODEL_NAMES if its != TrainConfig.model])
+@pytest.mark.parametrize("model", [name for name in MODEL_NAMES if name != TrainConfig.model])
 @pytest.mark.parametrize("name", REAL_LOGS)
 def test_every_model_learns_real_logs(device: str, name: str, model: str) -> None:
     assert real_auc(name, "--model", model, "--device", device) > REAL_LOGS[name][3]

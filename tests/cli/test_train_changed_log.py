@@ -1,4 +1,4 @@
-"""`--resume` on a log that is longer than the survey reads in full."""
+"""`--resume` on a log that is longer than the prescan reads in full."""
 
 import gzip
 import signal
@@ -38,7 +38,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def shorten_the_survey(patch, cells_ahead=0):
+def shorten_the_prescan(patch, cells_ahead=0):
     """Makes 3,000 rows behave as billions do: a save in the first epoch has not seen them all."""
     patch.setattr("heterps_trainers.feeding.dataset.CHECKED_ROWS", 100)
     patch.setattr("heterps_trainers.reading.text.BLOCK_BYTES", 500)
@@ -47,7 +47,7 @@ def shorten_the_survey(patch, cells_ahead=0):
 
 @pytest.fixture
 def log(monkeypatch):
-    shorten_the_survey(monkeypatch)
+    shorten_the_prescan(monkeypatch)
     return write_log(Path("log.csv"), 3000)
 
 
@@ -160,7 +160,7 @@ def test_a_record_of_the_first_release_meets_its_bad_cell_again_and_then_takes_a
 
 
 def _resume(job, files, out):
-    shorten_the_survey(job.patch)
+    shorten_the_prescan(job.patch)
     job.patch.setattr("heterps_trainers.reading.files._HASHED_BYTES", 10_000)
     job.patch.setattr("heterps_trainers.reading.files._READ_BYTES", 1000)
     request = Request(TrainConfig(**SETTINGS), out=out, resume=True)
@@ -178,7 +178,7 @@ def test_three_ranks_check_the_rows_of_one(job, log, tmp_path, monkeypatch):
 
     def resume(*files):
         (result,) = set(
-            job.run(_resume, files=[tmp_path / it for it in files], out=tmp_path / "out")
+            job.run(_resume, files=[tmp_path / name for name in files], out=tmp_path / "out")
         )
         return result
 

@@ -49,11 +49,11 @@ def erase(*arguments):
 
 
 def versions(folder="published"):
-    return sorted(its.parent for its in Path(folder).glob("*/manifest.json"))
+    return sorted(path.parent for path in Path(folder).glob("*/manifest.json"))
 
 
 def kinds():
-    return [its.name.partition("-")[2] for its in versions()]
+    return [path.name.partition("-")[2] for path in versions()]
 
 
 def assert_a_follower_has_the_model(published="published", model="model"):
@@ -148,7 +148,9 @@ def test_erasing_takes_only_those_rows_from_both_checkpoints(monkeypatch, name):
         f"user=nobody, key {key_of('nobody')}: had no row",
     ]
     for part in ("", "latest"):
-        (model, optimizer), (expected, old) = (load(Path(its, part)) for its in ("model", "before"))
+        (model, optimizer), (expected, old) = (
+            load(Path(name, part)) for name in ("model", "before")
+        )
         expected.embeddings.comm.erase("user", torch.tensor([7]))
         expected.embeddings.comm.erase("tags", torch.tensor([key_of("a1")]))
         assert_same_bits(model.state_dict(), expected.state_dict())
@@ -161,7 +163,7 @@ def test_erasing_leaves_no_published_copy_and_the_deltas_go_on():
     assert has_row("model", "tags", key_of("a1"))
     found = json.loads(erase("model", "tags=a1", "--publish", "published", "--json"))
     assert found == {"ids": [{"column": "tags", "id": "a1", "key": key_of("a1"), "had_row": True}]}
-    assert [its.name for its in versions()] == ["000003-full", "000004-delta"]
+    assert [path.name for path in versions()] == ["000003-full", "000004-delta"]
     assert not has_row("model", "tags", key_of("a1"))
     assert_a_follower_has_the_model()
     train(1, "--publish", "published")

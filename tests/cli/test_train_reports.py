@@ -23,7 +23,7 @@ def test_the_metrics_agree_with_the_report_and_survive_a_resume(log, tmp_path, m
     arguments = [log, *OPTIONS, "--epochs=2", "--resume", "--out"]
     found = report(*arguments, tmp_path / "whole")
     lines = lines_in(tmp_path / "whole")
-    assert [(its["event"], its["epoch"], its["step"]) for its in lines] == [
+    assert [(line["event"], line["epoch"], line["step"]) for line in lines] == [
         ("step" if step % 5 else "epoch", (step + 4) // 5, step) for step in range(1, 11)
     ]
     best = lines[5 * found["best_epoch"] - 1]

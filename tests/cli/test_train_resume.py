@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from click_logs import survey
+from click_logs import prescan
 from train_runs import (
     OPTIONS,
     assert_same_run,
@@ -20,7 +20,7 @@ from train_runs import (
 )
 
 import heterps
-from heterps_trainers import keeper
+from heterps_trainers import checkpoint_manager
 from heterps_trainers.folder import Folder, claim
 from heterps_trainers.learner import Learner
 from heterps_trainers.loop import evaluate
@@ -50,7 +50,7 @@ def test_the_folder_is_a_checkpoint_of_the_reported_model(log: Path, out: Path) 
     assert found == report(*arguments)
     assert 1 < found["best_epoch"] < found["epochs"]
     model, _ = load(out)
-    scores = evaluate(model, survey(log).train)
+    scores = evaluate(model, prescan(log).train)
     assert (scores.auc, scores.logloss) == (found["test_auc"], found["test_logloss"])
     assert model.count_keys() == found["keys"]
 
@@ -90,10 +90,10 @@ def test_saves_follow_each_epoch_and_the_count_of_steps(
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(1e6, [5]), (0, [1, 2, 3, 4, 5, 5])])
-def test_by_default_the_clock_decides(
+def test_without_save_every_the_clock_decides_when_to_save(
     log: Path, out: Path, saved_steps: list[int], monkeypatch, seconds: float, expected: list[int]
 ) -> None:
-    monkeypatch.setattr(keeper, "SAVE_SECONDS", seconds)
+    monkeypatch.setattr(checkpoint_manager, "SAVE_SECONDS", seconds)
     run(log, *OPTIONS, "--epochs", 1, "--out", out)
     assert saved_steps == expected
 
@@ -156,7 +156,7 @@ def test_the_same_rows_may_come_in_other_files(log: Path, out: Path, tmp_path: P
         "label,a,b\n1,1,2\n0,3,\n0,,\n",
     ],
 )
-def test_other_rows_are_refused(out: Path, tmp_path: Path, text: str) -> None:
+def test_a_resume_on_other_rows_is_refused(out: Path, tmp_path: Path, text: str) -> None:
     (log := tmp_path / "log.csv").write_text("label,a,b\n1,1,2\n0,3,\n")
     (other := tmp_path / "other.csv").write_text(text)
     run(log, "--valid", log, "--epochs", 1, "--out", out)
@@ -175,7 +175,7 @@ def test_a_validation_file_that_changes_costs_no_step(log: Path, out: Path, monk
     assert progress_in(out).samples == 1200
 
 
-def test_other_settings_are_refused(log: Path, out: Path) -> None:
+def test_a_resume_with_other_settings_is_refused(log: Path, out: Path) -> None:
     run(log, "--epochs", 1, "--out", out)
     before = files_in(out)
     for option, saved, given in [

@@ -30,7 +30,7 @@ from heterps_trainers import run as runs
 from heterps_trainers.config import Request, TrainConfig
 from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.lockstep import InputError
-from heterps_trainers.lookout import Lookout, StoppedError
+from heterps_trainers.signal_handler import SignalHandler, StoppedError
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ENDLESS = ["--epochs=100000", "--patience=100000"]
@@ -270,7 +270,7 @@ def test_one_ranks_signal_stops_all_and_they_resume_to_the_bit(job, log: Path, o
     assert_same_run(out, out.with_name("whole"))
 
 
-def train_past_the_survey(job, log: Path, out: Path):
+def train_past_the_prescan(job, log: Path, out: Path):
     job.patch.setattr("heterps_trainers.feeding.dataset.CHECKED_ROWS", 1)
     job.patch.setattr("heterps_trainers.reading.text.BLOCK_BYTES", 500)
     try:
@@ -281,15 +281,15 @@ def train_past_the_survey(job, log: Path, out: Path):
 
 @on_three_ranks
 def test_a_bad_row_within_an_epoch_stops_all_and_can_be_mended(job, log: Path, out: Path) -> None:
-    expected = job.run(train_past_the_survey, log=log, out=out.with_name("whole"))
+    expected = job.run(train_past_the_prescan, log=log, out=out.with_name("whole"))
     lines = (good := log.read_text()).splitlines()
     lines[1000] = lines[1000][:2] + "1.23E+18,5,a"
     log.write_text("\n".join(lines))
-    (said,) = set(job.run(train_past_the_survey, log=log, out=out))
+    (said,) = set(job.run(train_past_the_prescan, log=log, out=out))
     assert f"{log}, line 1001: column 'user' holds '1.23E+18'" in said
     assert f"The run is saved in {out}, at step 3" in said
     log.write_text(good)
-    assert job.run(train_past_the_survey, log=log, out=out) == expected
+    assert job.run(train_past_the_prescan, log=log, out=out) == expected
     assert_same_run(out, out.with_name("whole"))
 
 
@@ -304,22 +304,24 @@ def test_three_ranks_go_on_where_one_stopped(job, log: Path, out: Path, monkeypa
 
 
 @jobs.on_ranks(devices=["cpu"], layouts=["1x3"], routes=["direct"], launchers=["torchrun"])
-def test_ranks_meet_by_the_clock_and_not_in_every_step(job) -> None:
-    now, meetings, all_reduce = [0.0], [], job.communicator.all_reduce
+def test_ranks_poll_for_signals_by_the_clock_and_not_in_every_step(job) -> None:
+    now, syncs, all_reduce = [0.0], [], job.communicator.all_reduce
 
     def counted(*arguments):
-        meetings.append(now[0])
+        syncs.append(now[0])
         return all_reduce(*arguments)
 
-    job.patch.setattr("heterps_trainers.lookout.time", SimpleNamespace(monotonic=lambda: now[0]))
+    job.patch.setattr(
+        "heterps_trainers.signal_handler.time", SimpleNamespace(monotonic=lambda: now[0])
+    )
     job.patch.setattr(job.communicator, "all_reduce", counted)
     for step_seconds, expected in ((1.0, range(500, 501)), (0.001, range(5, 20))):
-        lookout = Lookout(job.communicator)
-        meetings.clear()
+        signals = SignalHandler(job.communicator)
+        syncs.clear()
         for _ in range(500):
             now[0] += step_seconds * (1 + job.rank / 10)
-            lookout.glance()
-        assert len(meetings) in expected
+            signals.poll()
+        assert len(syncs) in expected
 
 
 def test_a_rank_is_killed_and_the_other_does_not_spoil_the_saves(log: Path, out: Path) -> None:

@@ -23,9 +23,9 @@ from heterps.cli.sizes import parse_size
 from heterps_trainers import run as runs
 from heterps_trainers.budgets import Budgets
 from heterps_trainers.config import Request, TrainConfig
+from heterps_trainers.disk_reservation import temporary_folder
 from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.lockstep import InputError
-from heterps_trainers.scratch import temporary_folder
 
 # Of some 470 rows of 520 bytes, a batch has up to 85. The second epoch is worse than the first.
 SETTINGS = {"batch_size": 60, "lr": 0.2, "dense_lr": 0.01, "dim": 64, "epochs": 3, "patience": 1}
@@ -86,7 +86,7 @@ def test_a_size_is_read_exactly(text: str, size: int) -> None:
 @pytest.mark.parametrize(
     "text", ["", "GB", "-1GB", "1.5", "1e9", "8Gi", "8 G B", "1,5GB", "inf", "1PB", "1\u212aB"]
 )
-def test_anything_else_is_not_a_size(text: str) -> None:
+def test_a_malformed_size_is_refused(text: str) -> None:
     with pytest.raises(ValueError, match=r"^--size is .*such as 1\.5GB$") as error:
         parse_size("--size", text)
     assert repr(text) in str(error.value)
@@ -205,7 +205,7 @@ def test_a_run_resumes_under_other_budgets(
     assert report(*arguments, broken) == expected
 
 
-def test_a_model_is_taken_up_under_other_budgets(log: Path, tight: list, tmp_path: Path) -> None:
+def test_init_loads_a_model_under_other_budgets(log: Path, tight: list, tmp_path: Path) -> None:
     run(log, *OPTIONS, "--epochs=1", "--out", tmp_path / "monday", *tight)
     tuesday = [write_log(tmp_path / "next.csv", seed=1), "--init", tmp_path / "monday", "--out"]
     assert report(*tuesday, tmp_path / "free")["tiers"] is None
@@ -235,9 +235,9 @@ def test_a_bad_disk_is_refused_before_the_rows_are_read(log: Path, disk: Path, t
 
     storage = heterps.Storage(2**20, disk=disk)
     other = heterps.HeterComm([heterps.TableConfig("a", 1)], device="cpu", storage=storage)
-    (its_best := disk / "heterps-best-epoch-other").mkdir()
+    (other_best := disk / "heterps-best-epoch-other").mkdir()
     assert refusal("absent.csv", *tight).startswith(f"heterps: --disk {disk} is in use")
-    assert its_best.exists()
+    assert other_best.exists()
     other.close()
 
 

@@ -20,7 +20,7 @@ from json_mutation import mutate_second_line
 import heterps
 from heterps import CheckpointError, TableConfig, rules
 from heterps.checkpoint import tensors
-from heterps.checkpoint.load import load_in_turns
+from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools import summary
@@ -190,7 +190,9 @@ def serve(path, writable):
         catalog = Catalog(checkpoint, "all", writable)
         if checkpoint.manifest.kind == "full":
             comm = heterps.HeterComm(catalog.tables.values(), device="cpu")
-            load_in_turns(catalog.as_held(checkpoint), comm, contextlib.nullcontext, in_use=False)
+            load_incrementally(
+                catalog.as_held(checkpoint), comm, contextlib.nullcontext, in_use=False
+            )
 
 
 if __name__ == "__main__":

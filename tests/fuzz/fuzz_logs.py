@@ -24,7 +24,7 @@ import numpy as np
 from heterps_trainers.feeding import parts
 from heterps_trainers.feeding.dataset import Inputs, read_dataset
 from heterps_trainers.reading import _reader, infer, text
-from heterps_trainers.reading.blocks import Series
+from heterps_trainers.reading.blocks import FileSequence
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.files import File
 from heterps_trainers.reading.formats import AVAZU_COLUMNS, Format, Options
@@ -123,7 +123,7 @@ def rows_of(part):
         made.extend([*floats, np.empty(samples.lengths.size, np.int32), np.empty(keys, np.int64)])
         return (*made[:2], made[2] if is_weighted else None, *made[3:])
 
-    _reader.Pile((samples,)).gather(np.arange(count), allocate)
+    _reader.ChunkedSamples((samples,)).gather(np.arange(count), allocate)
     labels, numbers, weights, lengths, keys = made
     weights = weights if is_weighted else np.ones(len(keys))
     assert {*labels.tolist()} <= {0, 1}
@@ -171,15 +171,15 @@ def require_a_row_for_each_line(inputs, content, count):
     """Where it is plain what a line is, none is lost but those above the table, and blank ones."""
     if inputs.options.encoding or not re.fullmatch(rb"[\t\n\r !$-~]*", content):
         return
-    series = Series([File(inputs.train[0])], inputs.hints.guide(inputs.options))
+    series = FileSequence([File(inputs.train[0])], inputs.hints.reader_options(inputs.options))
     first = next(series.blocks((), None)).records.lines[0]
     assert count == sum(bool(its.strip(b" \t,;|")) for its in content.splitlines()[first - 1 :])
 
 
 def predict(inputs, content, schema):
     """Returns each row's features. A header that training took for a title may now be refused."""
-    options = replace(schema.guide(inputs.options), for_prediction=True)
-    source = parts.Source(Series([File(inputs.train[0])], options), schema, labelled=False)
+    options = replace(schema.reader_options(inputs.options), for_prediction=True)
+    source = parts.Source(FileSequence([File(inputs.train[0])], options), schema, labelled=False)
     try:
         return [row[2:] for part in source.parts() for row in rows_of(part)]
     except DataError as error:

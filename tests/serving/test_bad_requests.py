@@ -272,10 +272,10 @@ def test_a_grpc_client_that_takes_no_reply_is_counted_until_it_is_cut_off(model)
 
 
 def hold_the_load(gate):
-    from heterps.checkpoint.inflow import Inflow
+    from heterps.checkpoint.table_loader import TableLoader
 
-    check = Inflow.check
-    Inflow.check = lambda *given: (until(Path(gate).exists), check(*given))
+    check = TableLoader.check
+    TableLoader.check = lambda *given: (until(Path(gate).exists), check(*given))
 
 
 def test_during_the_load_it_is_live_and_not_ready(model, tmp_path):

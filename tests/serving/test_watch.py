@@ -12,7 +12,7 @@ from servers import Readers, Server, Versions, assert_bits, until, version_of
 import heterps
 from heterps import TableConfig
 from heterps.checkpoint import load
-from heterps.checkpoint.inflow import Inflow
+from heterps.checkpoint.table_loader import TableLoader
 from heterps.serving import memory, tables
 
 
@@ -64,19 +64,19 @@ def test_a_hundred_clients_are_served_during_reloads_and_a_failed_one(tmp_path, 
 
 
 def wait_in_the_second_load(gate):
-    take, stores = Inflow.take, []
+    take, stores = TableLoader.take, []
 
-    def taking(inflow, *given):
-        take(inflow, *given)
-        stores.append(inflow.store.fault)
+    def taking(loader, *given):
+        take(loader, *given)
+        stores.append(loader.store.fault)
 
-    def checking(inflow, *given, check=Inflow.check):
+    def checking(loader, *given, check=TableLoader.check):
         if stores and stores[-1] is not stores[0]:
             print("half loaded", flush=True)
             until(gate.exists)
-        check(inflow, *given)
+        check(loader, *given)
 
-    Inflow.take, Inflow.check = taking, checking
+    TableLoader.take, TableLoader.check = taking, checking
 
 
 def test_the_old_version_is_served_while_the_new_one_is_half_loaded(tmp_path, watched):
@@ -222,13 +222,13 @@ def test_a_delta_that_a_full_save_has_overtaken_is_not_called_refused(tmp_path, 
 
 
 def tell_of_loads():
-    load_in_turns = tables.load_in_turns
+    load_incrementally = tables.load_incrementally
 
     def loading(checkpoint, *given, **options):
         print("reading", checkpoint.path.name, flush=True)
-        load_in_turns(checkpoint, *given, **options)
+        load_incrementally(checkpoint, *given, **options)
 
-    tables.load_in_turns = loading
+    tables.load_incrementally = loading
 
 
 def test_an_incomplete_delta_costs_no_load_of_its_base(tmp_path, watched):
@@ -333,11 +333,11 @@ def break_off_once(gate):
                 raise OSError(5, "Input/output error")
             yield piece
 
-    def checking(*given, check=Inflow.check):
+    def checking(*given, check=TableLoader.check):
         until(lambda: not has_failed or gate.exists())
         check(*given)
 
-    load._Tables._take, Inflow.check = taking, checking
+    load._Tables._take, TableLoader.check = taking, checking
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

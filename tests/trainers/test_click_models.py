@@ -73,7 +73,7 @@ def xor_log(tmp_path, form, rows=3000):
         "libfm": lambda a, b, n: f"{(a + b) % 2} {a}:1 {6 + b}:1 {'20:0.1 ' * n}\n",
     }[form]
     return read(
-        tmp_path, "label,a,b,tags,x\n" * (form == "csv") + "".join(line(*its) for its in draws)
+        tmp_path, "label,a,b,tags,x\n" * (form == "csv") + "".join(line(*draw) for draw in draws)
     )
 
 
@@ -118,13 +118,13 @@ def test_mixed_precision_multiplies_in_bfloat16_and_keeps_float32_weights(tmp_pa
 
 def trained(dataset, config, device, prepare):
     model = build_model(dataset.schema, config, heterps.Communicator(device=device))
-    prepare(its := Learner(model, config))
+    prepare(learner := Learner(model, config))
     for epoch in range(2):
-        cuts = cut(dataset.train.parts, Order(config.batch_size, 1000, (epoch,)))
-        for batch in its.timed(load(cuts, dataset.schema, model.device)):
-            its.step(batch)
-        its.settle()
-    return its, [copied_state(model), its.progress.losses]
+        selections = cut(dataset.train.parts, Order(config.batch_size, 1000, (epoch,)))
+        for batch in learner.timed(load(selections, dataset.schema, model.device)):
+            learner.step(batch)
+        learner.synchronize()
+    return learner, [copied_state(model), learner.progress.losses]
 
 
 @pytest.mark.parametrize(("name", "form"), [("dlrm", "csv"), ("fm", "libfm"), ("slot-dnn", "csv")])
@@ -136,7 +136,9 @@ def test_the_filler_of_a_graph_changes_no_bit(tmp_path, device, name, form):
 
     dataset, config = xor_log(tmp_path, form, 500), TrainConfig(name, batch_size=128)
     plain, padded = (
-        trained(dataset, config, device, lambda its, way=way: setattr(its, "replay", way))[1]
+        trained(dataset, config, device, lambda learner, way=way: setattr(learner, "replay", way))[
+            1
+        ]
         for way in (None, Padded())
     )
     assert_same_bits(padded, plain)
@@ -151,7 +153,7 @@ def test_replays_have_the_bits_of_eager_steps(tmp_path, gpu, monkeypatch, name, 
     monkeypatch.setattr(replay, "_LEAST_HEADROOM", 1)
     dataset = xor_log(tmp_path, form)
     config = TrainConfig(name, batch_size=128, precision=precision)
-    _, expected = trained(dataset, config, gpu, lambda its: setattr(its, "replay", None))
-    its, found = trained(dataset, config, gpu, lambda its: None)
-    assert its.replay.replays > its.replay.captures > 1
+    _, expected = trained(dataset, config, gpu, lambda learner: setattr(learner, "replay", None))
+    learner, found = trained(dataset, config, gpu, lambda learner: None)
+    assert learner.replay.replays > learner.replay.captures > 1
     assert_same_bits(found, expected)

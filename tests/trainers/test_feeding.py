@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click_logs import batches, contents, criteo_row, survey, write
+from click_logs import batches, contents, criteo_row, prescan, write
 
 from heterps_trainers.feeding import holdout, parts
 from heterps_trainers.feeding.dataset import Inputs, read_dataset
@@ -27,7 +27,7 @@ def numbered(folder, rows, name="log"):
 
 
 def with_ids(*files, **options):
-    return survey(*files, hints=Hints(ids=["id"]), **options)
+    return prescan(*files, hints=Hints(ids=["id"]), **options)
 
 
 def ids(dataset, log=None, order=None):
@@ -69,7 +69,7 @@ def test_what_is_not_there_is_reported_before_any_reading(tmp_path):
         "folder": "no files",
     }.items():
         with pytest.raises(DataError, match=message):
-            survey(bad, [], tmp_path / name)
+            prescan(bad, [], tmp_path / name)
 
 
 def test_a_pipe_is_read_again_from_a_copy_and_refused_by_several_ranks(tmp_path):
@@ -84,7 +84,7 @@ def test_a_pipe_is_read_again_from_a_copy_and_refused_by_several_ranks(tmp_path)
     os.mkfifo(tmp_path / "fifo")
     for path in (pipe, tmp_path / "fifo"):
         with pytest.raises(DataError, match="several ranks cannot read one pipe"):
-            survey(tmp_path / "log", [], path, place=Place(0, 2))
+            prescan(tmp_path / "log", [], path, place=Place(0, 2))
 
 
 def test_a_file_that_changes_between_passes_is_refused(tmp_path):
@@ -108,14 +108,14 @@ def test_each_row_is_held_by_exactly_one_rank(tmp_path, form, world_size):
         return write(tmp_path, content[form], str(rows.start))
 
     files = [file(range(4)), file(range(4, 5)), file(range(5, 7))]
-    whole = survey(files)
+    whole = prescan(files)
     shares = [
-        survey(files, place=Place(rank, world_size), most_kept=1) for rank in range(world_size)
+        prescan(files, place=Place(rank, world_size), most_kept=1) for rank in range(world_size)
     ]
     for rank, share in enumerate(shares):
         assert (share.schema, share.train.total) == (whole.schema, 7)
         assert contents(share) == {
-            name: its[rank::world_size] for name, its in contents(whole).items()
+            name: column[rank::world_size] for name, column in contents(whole).items()
         }
     assert sum(share.train.checksum for share in shares) % 2**64 == whole.train.checksum
 
@@ -130,11 +130,11 @@ def test_a_long_log_is_counted_by_its_labels_and_has_one_checksum_in_any_form(
         rows = "".join(map("{},{}\n".format, labels, values))
         path = write(tmp_path, {"label": labels, "a": values} if parquet else "label,a\n" + rows)
         places = [Place(rank, world_size) for rank in range(world_size)]
-        logs = [survey(path, most_kept=2, place=place).train for place in places]
+        logs = [prescan(path, most_kept=2, place=place).train for place in places]
         return (
             logs[0].total,
-            sum(its.positives for its in logs),
-            sum(its.checksum for its in logs) % 2**64,
+            sum(log.positives for log in logs),
+            sum(log.checksum for log in logs) % 2**64,
         )
 
     labels, values = [0, 1, 0] * 3, [*range(9)]
@@ -152,15 +152,15 @@ def test_a_long_log_is_counted_by_its_labels_and_has_one_checksum_in_any_form(
 def test_a_sorted_log_that_the_window_cannot_mix_gets_a_note(tmp_path, is_sorted, kept, notes):
     labels = np.random.default_rng(0).random(200_000) < 0.01
     path = write(tmp_path, {"label": np.sort(labels) if is_sorted else labels, "a": labels})
-    assert sum("look sorted" in note for note in survey(path, most_kept=kept).notes) == notes
+    assert sum("look sorted" in note for note in prescan(path, most_kept=kept).notes) == notes
 
 
 def test_past_the_sample_only_its_own_rank_parses_a_row(tmp_path, monkeypatch):
     monkeypatch.setattr(infer, "SAMPLE_ROWS", 1)
     path = write(tmp_path, "label:1 a:x\nlabel:0 a:y\n\nlabel:1 a:z\nlabel:0 bad\n")
-    assert contents(survey(path, place=Place(0, 2)))["label"] == [1, 1]
+    assert contents(prescan(path, place=Place(0, 2)))["label"] == [1, 1]
     with pytest.raises(DataError, match="line 5: found 'bad'"):
-        survey(path, place=Place(1, 2))
+        prescan(path, place=Place(1, 2))
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -215,14 +215,14 @@ def test_the_rows_in_memory_do_not_grow_with_the_log(tmp_path, monkeypatch):
     def tracked(*arguments, **options):
         found = encode(*arguments, **options)
         alive[id(found.samples)] = found.samples
-        peaks.append(sum(len(its() or ()) for its in alive.valuerefs()))
+        peaks.append(sum(len(reference() or ()) for reference in alive.valuerefs()))
         return found
 
     monkeypatch.setattr(parts, "encode", tracked)
     monkeypatch.setattr(parts, "count_threads", lambda _: 2)
     dataset = with_ids(numbered(tmp_path, range(30_000)), most_kept=1000)
-    with closing(cut(dataset.train.parts, Order(100, 1000, (0, 0)))) as cuts:
-        assert sum(len(its.positions) for its in cuts) == 30_000
+    with closing(cut(dataset.train.parts, Order(100, 1000, (0, 0)))) as selections:
+        assert sum(len(batch.positions) for batch in selections) == 30_000
     assert 1000 < max(peaks) < 3500
 
 

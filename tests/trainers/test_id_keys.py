@@ -15,7 +15,7 @@ from heterps_trainers.reading.schema import Feature, Kind, Schema
 
 def encoded(values, kind=Kind.ID, in_lists=False, start=0):
     """Lists take the general path, and single cells first the quick one."""
-    array = pa.array([[its] for its in values] if in_lists else values)[start:]
+    array = pa.array([[value] for value in values] if in_lists else values)[start:]
     cells = Cells("file", np.arange(len(array)), {"a": _column(array)})
     schema = Schema("label", (Feature("a", kind, "a", as_written=True),))
     return encode(cells, schema, labelled=False).samples
@@ -58,7 +58,7 @@ def test_a_whole_number_is_its_own_key(text, key):
         *("-", "١٢", "192.168.100.200", "2017-05-06", "1.23E+18", "1,234"),
     ],
 )
-def test_other_text_is_hashed(text):
+def test_text_that_is_no_whole_number_is_hashed(text):
     assert encoded([text]).keys.tolist() == [hashed(text)]
 
 
@@ -93,7 +93,7 @@ def test_a_number_has_one_value_however_it_is_written(number, form):
     text = form.format(number)
     expected = encoded([number], Kind.NUMBER)
     assert expected.numbers[0, 0] == np.float32(
-        np.clip(number, *[its * 3.4028234663852886e38 for its in (-1, 1)])
+        np.clip(number, *[sign * 3.4028234663852886e38 for sign in (-1, 1)])
     )
     for in_lists in (False, True):
         found = encoded([text], Kind.NUMBER, in_lists)

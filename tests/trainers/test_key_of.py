@@ -7,8 +7,8 @@ from heterps_trainers import key_of
 
 def test_an_id_has_the_key_that_training_gives_its_cell(tmp_path):
     ids = ["alice", " Zoë ", "007", "-1", "7.0", "TRUE", "1234e567", "2024-05-01T00:00:00Z"]
-    found = contents(read(tmp_path, "label,id\n" + "".join(f"1,{its}\n" for its in ids)))
-    assert [[key_of(its)] for its in ids] == found["id"]
+    found = contents(read(tmp_path, "label,id\n" + "".join(f"1,{text}\n" for text in ids)))
+    assert [[key_of(text)] for text in ids] == found["id"]
     assert key_of("alice") == hashed("alice")
 
 

@@ -10,11 +10,11 @@ on_three_ranks = jobs.on_ranks(
 
 
 def read(communicator: heterps.Communicator, blocks: list[int | Exception]) -> None:
-    with reading_together(communicator) as meet:
+    with reading_together(communicator) as compare_block:
         for block in blocks:
             if isinstance(block, Exception):
                 raise block
-            meet(block)
+            compare_block(block)
 
 
 @on_three_ranks

@@ -5,7 +5,7 @@ import gzip
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from click_logs import contents, kinds, numbers, read, survey, write
+from click_logs import contents, kinds, numbers, prescan, read, write
 
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.schema import Hints
@@ -50,12 +50,12 @@ def test_a_column_gives_what_its_text_would(tmp_path, name):
     array, cells = COLUMNS[name]
     stored = write(tmp_path, {"A.b": array, "Label": [1.0, 0.0, 1.0]}, "stored")
     text = write(tmp_path, "label,a.b\n" + "".join(map("{},{}\n".format, "101", cells)))
-    found, expected = survey(stored), survey(text)
+    found, expected = prescan(stored), prescan(text)
     assert (found.format, kinds(found)) == ("parquet", kinds(expected))
     assert (contents(found), numbers(found)) == (contents(expected), numbers(expected))
     assert found.train.checksum == expected.train.checksum
     for first, then in ((stored, text), (text, stored)):
-        both = survey(first, then)
+        both = prescan(first, then)
         assert contents(both, both.valid) == contents(both)
 
 
@@ -64,7 +64,7 @@ def test_a_list_of_fractions_is_that_many_numbers(tmp_path):
     assert numbers(dataset) == [[0.5, 2], [None, None], [None, 3]]
     longer = write(tmp_path, {"label": [1], "x": [[1.0, 2.0, 3.0]]}, "longer")
     with pytest.raises(DataError, match="longer, row 1: column 'x' holds '3', past the count"):
-        survey(tmp_path / "log", longer)
+        prescan(tmp_path / "log", longer)
 
 
 def test_columns_stay_side_by_side_across_row_groups(tmp_path):
@@ -72,7 +72,7 @@ def test_columns_stay_side_by_side_across_row_groups(tmp_path):
     table = {"label": [n % 2 for n in rows], "a": [[n] * (n % 3) for n in rows]}
     table["b"] = pa.array([str(n % 4) for n in rows]).dictionary_encode()
     pq.write_table(pa.table(table), tmp_path / "log", row_group_size=5)
-    assert contents(survey(tmp_path / "log")) == table | {"b": [[n % 4] for n in rows]}
+    assert contents(prescan(tmp_path / "log")) == table | {"b": [[n % 4] for n in rows]}
 
 
 def test_the_index_of_pandas_is_no_feature(tmp_path):

@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from click_logs import batches, bucket, contents, criteo_row, hashed, survey, write
+from click_logs import batches, bucket, contents, criteo_row, hashed, prescan, write
 
 import heterps
 from heterps_trainers.config import TrainConfig
 from heterps_trainers.feeding.parts import Place, Source
 from heterps_trainers.models import build_model
-from heterps_trainers.reading.blocks import Series
+from heterps_trainers.reading.blocks import FileSequence
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.files import File
 from heterps_trainers.reading.formats import Options
 
 COUNTS, IDS = ["", "0", "-1", "-2", "-3"], ["1234e567", "00000000", "", "1234e568", "0000e000"]
-ROWS = [criteo_row(str(n % 2), *its) for n, its in enumerate(zip(COUNTS, IDS, strict=True))]
+ROWS = [criteo_row(str(n % 2), *cells) for n, cells in enumerate(zip(COUNTS, IDS, strict=True))]
 KEYS = [[hashed("1234e567")], [0], [], [hashed("1234e568")], [hashed("0000e000")]]
 
 
@@ -25,11 +25,13 @@ def test_ranks_share_the_rows_and_read_them_alike_without_labels(tmp_path, end):
     path = write(tmp_path, end.join(ROWS))
     bare = write(tmp_path, end.join(row[2:] for row in ROWS), "bare")
     for rank in range(2):
-        dataset = survey(path, place=Place(rank, 2))
+        dataset = prescan(path, place=Place(rank, 2))
         found = contents(dataset)
         assert found["c1"] == KEYS[rank::2]
-        assert found["i1"] == [[bucket(float(its))] if its else [] for its in COUNTS[rank::2]]
-        series = Series([File(bare)], dataset.schema.guide(Options(for_prediction=True)))
+        assert found["i1"] == [[bucket(float(count))] if count else [] for count in COUNTS[rank::2]]
+        series = FileSequence(
+            [File(bare)], dataset.schema.reader_options(Options(for_prediction=True))
+        )
         unlabelled = Source(series, dataset.schema, Place(rank, 2), labelled=False)
         assert contents(dataset, unlabelled) == found | {"label": [0] * len(found["label"])}
 
@@ -38,13 +40,13 @@ def test_ranks_share_the_rows_and_read_them_alike_without_labels(tmp_path, end):
 def test_a_bad_last_row_is_named_by_its_line(tmp_path):
     path = write(tmp_path, "\r\n".join([*ROWS, "", criteo_row(count="x")]))
     with pytest.raises(DataError, match=f"{path}, line 7: column 'i1' holds 'x'"):
-        survey(path)
+        prescan(path)
 
 
 @pytest.mark.parametrize("name", ["lr", "dlrm"])
 def test_negative_and_missing_counts_give_finite_logits_that_differ_from_zeros(tmp_path, name):
-    rows = [criteo_row(count=its) for its in (*COUNTS, "1e38")]
-    dataset = survey(write(tmp_path, "\n".join(rows)))
+    rows = [criteo_row(count=count) for count in (*COUNTS, "1e38")]
+    dataset = prescan(write(tmp_path, "\n".join(rows)))
     model = build_model(dataset.schema, TrainConfig(name), heterps.Communicator(device="cpu"))
     (batch,) = batches(dataset)
     with torch.no_grad():

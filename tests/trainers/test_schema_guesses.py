@@ -1,5 +1,5 @@
 import pytest
-from click_logs import contents, hashed, kinds, read, survey, write
+from click_logs import contents, hashed, kinds, prescan, read, write
 
 from heterps_trainers.reading import infer
 from heterps_trainers.reading.errors import DataError
@@ -54,7 +54,7 @@ def test_only_the_first_rows_are_guessed_from_and_a_later_list_is_still_parted(
 
 def test_later_files_are_read_by_the_schema_of_the_first(tmp_path):
     first = write(tmp_path, "label,price,tags\n1,2.5,a|b\n")
-    dataset = survey(first, write(tmp_path, "extra;tags;price;label\nx;a;3;0\n", "valid"))
+    dataset = prescan(first, write(tmp_path, "extra;tags;price;label\nx;a;3;0\n", "valid"))
     expected = read(tmp_path, "label,price,tags\n0,3,a\n", Hints(numbers=["price"]))
     assert contents(dataset, dataset.valid) == contents(expected)
 
@@ -66,8 +66,8 @@ def test_a_file_that_lacks_a_column_is_refused(tmp_path):
     )
     for files in ([full, [], narrow], [[full, narrow]]):
         with pytest.raises(DataError, match="narrow: the file lacks 'b'"):
-            survey(*files)
-    assert survey([narrow, full]).unused == ("b",)
+            prescan(*files)
+    assert prescan([narrow, full]).unused == ("b",)
 
 
 def test_bad_hints_are_explained(tmp_path):

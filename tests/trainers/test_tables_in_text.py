@@ -8,7 +8,7 @@ import io
 
 import pyarrow as pa
 import pytest
-from click_logs import bucket, contents, criteo_row, hashed, kinds, numbers, read, survey, write
+from click_logs import bucket, contents, criteo_row, hashed, kinds, numbers, prescan, read, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -335,11 +335,11 @@ def test_damaged_text_is_read_or_refused_clearly(tmp_path, content, data):
     for _ in range(data.draw(st.integers(1, 4))):
         place = data.draw(st.integers(0, len(damaged)))
         damaged[place : place + data.draw(st.integers(0, 3))] = data.draw(
-            st.binary(max_size=2) | st.sampled_from([bytes([its]) for its in b'",:\n\r |.e-'])
+            st.binary(max_size=2) | st.sampled_from([bytes([byte]) for byte in b'",:\n\r |.e-'])
         )
     path = write(tmp_path, bytes(damaged))
     try:
-        dataset, problem = survey(path), ""
+        dataset, problem = prescan(path), ""
     except DataError as error:
         problem = str(error)
     assert problem.startswith(str(path)) or len(contents(dataset)["label"]) == dataset.train.total

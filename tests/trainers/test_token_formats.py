@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from click_logs import bucket, contents, kinds, numbers, read, survey, write
+from click_logs import bucket, contents, kinds, numbers, prescan, read, write
 
 from heterps_trainers.feeding.parts import Place
 from heterps_trainers.reading import infer
@@ -82,14 +82,14 @@ def test_a_slot_that_comes_late_is_reported_and_can_be_named(tmp_path, monkeypat
 
 def test_a_rank_whose_rows_have_none_of_the_slots_does_not_refuse_the_file(tmp_path):
     files = write(tmp_path, "click:1 a:1\n"), write(tmp_path, "click:1 a:1\nclick:0 b:1\n", "valid")
-    dataset = survey(*files, place=Place(1, 2))
+    dataset = prescan(*files, place=Place(1, 2))
     assert contents(dataset, dataset.valid) == {"label": [0], "a": [[]]}
 
 
 def test_a_file_with_none_of_the_slots_is_refused(tmp_path):
     first = write(tmp_path, "click:1 a:1\n")
     with pytest.raises(DataError, match="its rows have 'b', and none of the model's 'a'"):
-        survey(first, [first, write(tmp_path, "click:1 b:1\n", "valid")])
+        prescan(first, [first, write(tmp_path, "click:1 b:1\n", "valid")])
 
 
 GOOD = "1 3:1\n" * 2

@@ -13,7 +13,7 @@ import heterps
 
 from ..reading.schema import Schema
 from ..threads import count_threads, in_order
-from .windows import Cut
+from .windows import SampleSelection
 
 # Gathering a batch takes one thread about as long as four steps take a GPU.
 _THREADS = 6
@@ -55,28 +55,35 @@ class _Packed(NamedTuple):
     is_own: NDArray[np.bool_]
 
 
-def load(cuts: Generator[Cut], schema: Schema, device: torch.device) -> Generator[Batch]:
+def load(
+    selections: Generator[SampleSelection], schema: Schema, device: torch.device
+) -> Generator[Batch]:
     """Yields the batches, ready for the current stream. Close the generator to end its threads."""
     if device.type == "cpu":
         return in_order(
-            lambda cut: _unpack(_gather(cut, schema, False), schema), cuts, threads=1, ahead=2
+            lambda selection: _unpack(_gather(selection, schema, False), schema),
+            selections,
+            threads=1,
+            ahead=2,
         )
-    return _load_on_gpu(cuts, schema, device)
+    return _load_on_gpu(selections, schema, device)
 
 
-def _load_on_gpu(cuts: Generator[Cut], schema: Schema, device: torch.device) -> Generator[Batch]:
+def _load_on_gpu(
+    selections: Generator[SampleSelection], schema: Schema, device: torch.device
+) -> Generator[Batch]:
     # torch deals streams out in turn. This one is from another pool than any that captures a graph.
     side, current = torch.cuda.Stream(device, priority=-1), torch.cuda.current_stream(device)
 
-    def upload(cut: Cut) -> Batch:
+    def upload(selection: SampleSelection) -> Batch:
         # A new thread would pin memory through the first GPU, whichever is this rank's.
         with torch.cuda.device(device), torch.cuda.stream(side):
-            packed = _gather(cut, schema, pinned=True)
+            packed = _gather(selection, schema, pinned=True)
             words = packed.words.to(device)  # Only this thread waits.
         words.record_stream(current)
         return _unpack(packed._replace(words=words), schema)
 
-    return in_order(upload, cuts, threads=min(_THREADS, count_threads()), ahead=_AHEAD)
+    return in_order(upload, selections, threads=min(_THREADS, count_threads()), ahead=_AHEAD)
 
 
 def empty_batch(schema: Schema, device: torch.device) -> Batch:
@@ -85,9 +92,9 @@ def empty_batch(schema: Schema, device: torch.device) -> Batch:
     return _unpack(_Packed(words, [0] * 5, np.empty(0, np.bool_)), schema)
 
 
-def _gather(cut: Cut, schema: Schema, pinned: bool) -> _Packed:
-    is_own = cut.positions >= 0
-    positions, made = cut.positions[is_own], []
+def _gather(selection: SampleSelection, schema: Schema, pinned: bool) -> _Packed:
+    is_own = selection.positions >= 0
+    positions, made = selection.positions[is_own], []
 
     def allocate(keys: int) -> tuple[NDArray[Any] | None, ...]:
         sizes = [len(positions) * each for each in (len(schema.features), 1, schema.numbers)]
@@ -96,16 +103,16 @@ def _gather(cut: Cut, schema: Schema, pinned: bool) -> _Packed:
         made.append(_Packed(words, sizes, is_own))
         array, ends = words.numpy(), [*accumulate(sizes)]
         ids, lengths, *floats = (array[end - n : end] for n, end in zip(sizes, ends, strict=True))
-        labels, numbers, weights = (its.view(np.float32) for its in floats)
+        labels, numbers, weights = (array.view(np.float32) for array in floats)
         return labels, numbers, weights if schema.is_weighted else None, lengths, ids.view(np.int64)
 
-    cut.pile.gather(positions, allocate)
+    selection.samples.gather(positions, allocate)
     return made[0]
 
 
 def _unpack(packed: _Packed, schema: Schema) -> Batch:
     keys, lengths, *floats = packed.words.split_with_sizes(packed.sizes)
-    labels, numbers, weights = (its.view(torch.float32) for its in floats)
+    labels, numbers, weights = (tensor.view(torch.float32) for tensor in floats)
     features = heterps.SparseBatch(
         schema.names, keys.view(torch.int64), lengths, weights if schema.is_weighted else None
     )

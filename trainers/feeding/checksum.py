@@ -1,4 +1,4 @@
-"""The checksum of a long log's rows past the survey, gathered when they are first parsed."""
+"""The checksum of a long log's rows past the prescan, gathered when they are first parsed."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -26,13 +26,13 @@ class RunningChecksum:
         self._read, self._first, self.total = log.parts, first, log.total
         self.stop, self.sums, self.has_failed = first, {first: 0}, False
 
-    def passing(self, start: int = 0) -> Generator[Part]:
+    def read_through(self, start: int = 0) -> Generator[Part]:
         """As the log's `parts`. It reads any rows before `start` that are not yet summed too."""
         return self._read(start) if self.stop == self.total else self._summing(start)
 
     def catch_up(self, stop: int) -> None:
         """Sums the rows before `stop` now."""
-        with closing(self.passing(self.stop)) as parts:
+        with closing(self.read_through(self.stop)) as parts:
             while self.stop < min(stop, self.total) and next(parts, None):
                 pass
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reading.blocks import Series
+from ..reading.blocks import FileSequence
 from ..reading.files import File, find_paths, open_files
 from ..reading.formats import Options
 from ..reading.infer import infer_schema
 from ..reading.schema import Hints, Schema
 from .checksum import RunningChecksum
 from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
-from .log import Log, survey
+from .log import Log, prescan
 from .parts import ALONE, Place, Source
 
 # The training rows that are read in full before the first step, and that `Log.checksum` covers.
@@ -86,7 +86,7 @@ def read_dataset(
     on_block: Callable[[int], None] = lambda checksum: None,
     sums_tail: bool = False,
 ) -> Dataset:
-    """Surveys the files. Without a `schema`, one is inferred from the first training rows.
+    """Prescans the files. Without a `schema`, one is inferred from the first training rows.
 
     The dataset can be read until `stack` is closed.
     """
@@ -97,26 +97,29 @@ def read_dataset(
         find_paths(given, allow_pipes=place.world_size == 1)
         for given in (inputs.train, inputs.valid, inputs.test)
     ]
-    files, *others = (open_files(its, stack) for its in paths)
-    series = Series(files, (schema or inputs.hints).guide(inputs.options))
+    files, *others = (open_files(given, stack) for given in paths)
+    series = FileSequence(files, (schema or inputs.hints).reader_options(inputs.options))
     schema = schema or infer_schema(series, inputs.hints, inputs.options.columns)
 
-    train = survey(Source(series, schema, place), most_kept, CHECKED_ROWS, on_block)
-    all_series = [series, *(Series(its, schema.guide(inputs.options)) for its in others)]
+    train = prescan(Source(series, schema, place), most_kept, CHECKED_ROWS, on_block)
+    all_series = [
+        series,
+        *(FileSequence(log_files, schema.reader_options(inputs.options)) for log_files in others),
+    ]
     valid, test = (
-        survey(Source(its, schema, place), most_kept, on_block=on_block) if its.files else None
-        for its in all_series[1:]
+        prescan(Source(log, schema, place), most_kept, on_block=on_block) if log.files else None
+        for log in all_series[1:]
     )
     tail = holdout = None
     if sums_tail and train.total > CHECKED_ROWS:
         tail = RunningChecksum(train, CHECKED_ROWS)
-        train = replace(train, parts=tail.passing)
+        train = replace(train, parts=tail.read_through)
     if valid is None and train.total >= MIN_ROWS_TO_HOLD_OUT:
         holdout = Holdout(train, seed)
         valid = Log(holdout.parts, len(holdout.rows))
-        train = replace(train, parts=holdout.passing)
+        train = replace(train, parts=holdout.read_through)
     named = {name for _, reader in series.readers() for name in reader.names or ()}
-    notes = [note for its in all_series for note in its.notes]
+    notes = [note for log in all_series for note in log.notes]
     if train.total > most_kept and train.looks_sorted:
         notes.append(
             f"The training rows look sorted by label, and only {most_kept:,} are shuffled at a "

@@ -32,7 +32,7 @@ class Holdout:
         self._own: list[Part] = []
         self._seen = 0
 
-    def passing(self, start: int = 0) -> Generator[Part]:
+    def read_through(self, start: int = 0) -> Generator[Part]:
         """As the whole log's `parts`. It reads any unseen rows before `start` too."""
         with closing(self._read(min(start, self._seen))) as parts:
             for part in parts:
@@ -44,7 +44,7 @@ class Holdout:
     def catch_up(self, stop: int, on_block: Callable[[], None] = lambda: None) -> None:
         """Picks up the rows before `stop`, for a run that resumes there."""
         if self._seen < stop:
-            with closing(self.passing(self._seen)) as parts:
+            with closing(self.read_through(self._seen)) as parts:
                 while self._seen < stop and next(parts, None):
                     on_block()
 

@@ -59,7 +59,7 @@ class Log:
         return cls(parts, total, int(np.count_nonzero(own.labels)), own.checksum(numbers))
 
 
-def survey(
+def prescan(
     source: Source,
     most_kept: int,
     checked: int | None = None,

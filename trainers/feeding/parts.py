@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reading.blocks import Series
+from ..reading.blocks import FileSequence
 from ..reading.cells import Block, Cells
 from ..reading.encode import encode
 from ..reading.errors import DataError, quote_names
@@ -66,7 +66,7 @@ class Parsed(NamedTuple):
 class Source:
     """Files, and how one rank makes samples of them. Labels or features may be left unread."""
 
-    series: Series
+    series: FileSequence
     schema: Schema
     place: Place = ALONE
     labelled: bool = True

@@ -18,15 +18,15 @@ from ..threads import ahead_of
 from .parts import Part
 
 
-class Cut(NamedTuple):
+class SampleSelection(NamedTuple):
     """Samples of all ranks.
 
     Attributes:
-        pile: Holds this rank's.
-        positions: Each one's place in `pile`, or -1 if it is another rank's.
+        samples: Holds this rank's.
+        positions: Each one's place in `samples`, or -1 if it is another rank's.
     """
 
-    pile: _reader.Pile
+    samples: _reader.ChunkedSamples
     positions: NDArray[np.int64]
 
 
@@ -53,17 +53,17 @@ class Order:
         return -(-self.window_rows // self.batch_size) * self.batch_size
 
 
-def cut(parts: Callable[[int], Generator[Part]], order: Order) -> Generator[Cut]:
+def cut(parts: Callable[[int], Generator[Part]], order: Order) -> Generator[SampleSelection]:
     """Yields each batch. The last may be short. The next window is read while one is used."""
     windows = ahead_of(_windows(parts, order), 1)
     with closing(windows):
-        for pile, positions in windows:
+        for samples, positions in windows:
             for start in range(0, len(positions), order.batch_size):
-                yield Cut(pile, positions[start : start + order.batch_size])
-            del pile
+                yield SampleSelection(samples, positions[start : start + order.batch_size])
+            del samples
 
 
-def _windows(read: Callable[[int], Generator[Part]], order: Order) -> Generator[Cut]:
+def _windows(read: Callable[[int], Generator[Part]], order: Order) -> Generator[SampleSelection]:
     size, left_out = order.window_size, order.left_out
     samples_before = left_out - np.arange(len(left_out))
 
@@ -83,7 +83,9 @@ def _windows(read: Callable[[int], Generator[Part]], order: Order) -> Generator[
             positions = _positions(held, start, min(stop, held[-1].stop), left_out)
             if order.shuffle:
                 positions = positions[_shuffled(len(positions), order, window)]
-            yield Cut(_reader.Pile(tuple(part.samples for part in held)), positions[skipped:])
+            yield SampleSelection(
+                _reader.ChunkedSamples(tuple(part.samples for part in held)), positions[skipped:]
+            )
             skipped = 0
 
 

@@ -36,7 +36,9 @@ class Plan:
     def linear_gain(self) -> float:
         """The factor for each id's linear weight. With few features, each has more to explain."""
         features = self.schema.features
-        return _LINEAR_GAIN / sum(its.width if its.kind is Kind.WEIGHTED else 1 for its in features)
+        return _LINEAR_GAIN / sum(
+            feature.width if feature.kind is Kind.WEIGHTED else 1 for feature in features
+        )
 
     def hidden(self, *default: int) -> Sequence[int]:
         """Returns the widths of the hidden layers."""
@@ -62,7 +64,10 @@ class ClickModel(torch.nn.Module):
         self.schema, self.communicator, self.budgets = plan.schema, plan.communicator, plan.budgets
         config = plan.config
         self.embeddings = heterps.EmbeddingBagCollection(
-            [self._table(its, row_dim or config.dim, config) for its in plan.schema.features],
+            [
+                self._table(feature, row_dim or config.dim, config)
+                for feature in plan.schema.features
+            ],
             device=plan.communicator.device,
             seed=config.seed,
             storage=plan.budgets.storage(),
@@ -101,7 +106,7 @@ class ClickModel(torch.nn.Module):
         return rows
 
 
-def squashed(numbers: Tensor) -> Tensor:
+def signed_log(numbers: Tensor) -> Tensor:
     """Returns signed logarithms, and 0 for a missing number. Its bucket tells that from a 0."""
     numbers = numbers.nan_to_num()
     return _NUMBER_SCALE * numbers.abs().log1p().copysign(numbers)
@@ -109,7 +114,7 @@ def squashed(numbers: Tensor) -> Tensor:
 
 def layers(*widths: int) -> torch.nn.Sequential:
     """Returns linear layers from the first width to the last, each followed by a ReLU."""
-    pairs = ((torch.nn.Linear(*its), torch.nn.ReLU()) for its in pairwise(widths))
+    pairs = ((torch.nn.Linear(*pair), torch.nn.ReLU()) for pair in pairwise(widths))
     return torch.nn.Sequential(*(layer for pair in pairs for layer in pair))
 
 

@@ -7,7 +7,7 @@ import heterps
 
 from ..config import TrainConfig
 from ..reading.schema import Feature
-from .base import ClickModel, Logit, Plan, layers, squashed
+from .base import ClickModel, Logit, Plan, layers, signed_log
 
 _CROSS_LAYERS, _CROSS_RANK = 2, 64
 _BOTTOM_WIDTH = 64
@@ -37,7 +37,7 @@ class DCN(ClickModel):
         self.mlp, self.last = layers(width, *hidden), Logit(width + hidden[-1])
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
-        crossed = first = torch.cat([rows.flatten(1), squashed(numbers)], 1)
+        crossed = first = torch.cat([rows.flatten(1), signed_log(numbers)], 1)
         for cross in self.crosses:
             crossed = torch.addcmul(crossed, first, cross(crossed))
         logits: Tensor = self.last(torch.cat([crossed, self.mlp(first)], 1))
@@ -61,7 +61,7 @@ class DLRM(ClickModel):
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
         dense = self.bottom(
-            squashed(numbers) if self.schema.numbers else rows.new_ones(len(rows), 1)
+            signed_log(numbers) if self.schema.numbers else rows.new_ones(len(rows), 1)
         )
         vectors = torch.cat([dense[:, None], (_DLRM_SCALE * rows).to(dense.dtype)], 1)
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
@@ -88,7 +88,9 @@ class SlotDNN(ClickModel):
         self.mlp = layers(*widths).append(Logit(widths[-1]))
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
-        deep: Tensor = self.mlp(torch.cat([(rows * self.scales).flatten(1), squashed(numbers)], 1))
+        deep: Tensor = self.mlp(
+            torch.cat([(rows * self.scales).flatten(1), signed_log(numbers)], 1)
+        )
         return deep + self._gain * rows[:, :, len(_CVM_SCALES) - 1].sum(1)
 
     def _table(self, feature: Feature, dim: int, config: TrainConfig) -> heterps.TableConfig:

@@ -34,7 +34,7 @@ class FM(Logistic):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, plan.config.dim)
-        is_single = [float(its.kind is not Kind.WEIGHTED) for its in plan.schema.features]
+        is_single = [float(feature.kind is not Kind.WEIGHTED) for feature in plan.schema.features]
         self.is_single = torch.tensor(is_single, device=self.device)
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:

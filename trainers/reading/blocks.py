@@ -15,7 +15,7 @@ from .text import read_head
 from .tokens import TOKEN_FORMATS, TokenReader, recognise
 
 
-class Series:
+class FileSequence:
     """Files that are one log. Each one's layout is found when it is first needed."""
 
     def __init__(self, files: Sequence[File], options: Options) -> None:
@@ -25,8 +25,10 @@ class Series:
     @property
     def notes(self) -> list[str]:
         """What the user should know of the files that have been read."""
-        empty = [str(self.files[place].path) for place, its in self._readers.items() if not its]
-        notes = [note for its in self._readers.values() if its for note in its.notes]
+        empty = [
+            str(self.files[place].path) for place, reader in self._readers.items() if not reader
+        ]
+        notes = [note for reader in self._readers.values() if reader for note in reader.notes]
         return notes + [f"These files are empty: {quote_names(empty)}."] * bool(empty)
 
     def readers(self) -> Generator[tuple[File, Reader]]:
@@ -62,7 +64,9 @@ class Series:
 
 
 def _check_has(file: File, reader: Reader, needed: Collection[str]) -> None:
-    if reader.names is not None and (absent := [its for its in needed if its not in reader.names]):
+    if reader.names is not None and (
+        absent := [name for name in needed if name not in reader.names]
+    ):
         problem = (
             f"the file lacks {quote_names(absent)}, which the model reads; it has "
             f"{quote_names(reader.names)}"

@@ -73,7 +73,7 @@ def _encoding_of(head: bytes) -> str:
     return "utf-8"
 
 
-class Guess:
+class EncodingDetector:
     """Whether a file is in UTF-8 or in Windows-1252. Its first text past ASCII decides.
 
     Text that is partly UTF-8 is damaged or joined from two files, and is not Windows-1252.
@@ -90,14 +90,14 @@ class Guess:
         text = data.tobytes()
         in_utf8 = text.decode(errors="ignore").encode().translate(None, _ASCII).decode()
         if in_utf8 and self._is_windows:
-            raise self._misfit(text, text.index(in_utf8[0].encode()), line)
+            raise self._mixed_encoding_error(text, text.index(in_utf8[0].encode()), line)
         self._is_windows = self._may_be_windows and not in_utf8
         try:
             return text.decode("cp1252" if self._is_windows else "utf-8").encode()
         except UnicodeDecodeError as error:
-            raise self._misfit(text, error.start, line) from None
+            raise self._mixed_encoding_error(text, error.start, line) from None
 
-    def _misfit(self, text: bytes, place: int, line: int) -> DataError:
+    def _mixed_encoding_error(self, text: bytes, place: int, line: int) -> DataError:
         problem = (
             f"found the byte {text[place]:#x}, which does not fit the encoding of the rest; "
             "save the file as UTF-8, or give --encoding"

@@ -11,7 +11,7 @@ from .errors import DataError, quote
 from .files import File
 from .formats import AVAZU_COLUMNS, Format, Options, is_criteo
 from .header import Layout
-from .text import OPEN_QUOTE, Cutting, TextBlock, read_rows
+from .text import OPEN_QUOTE, RecordFormat, TextBlock, read_rows
 
 # Each file's first rows show its decimal mark.
 DECIMAL_ROWS = 5000
@@ -32,7 +32,7 @@ class DelimitedReader:
             )
         # Without a label, a row in which every value is missing is a row like any other.
         is_unlabelled = options.label is not None and options.label not in layout.names
-        self._cutting = Cutting(layout.delimiter, keeps_empty=is_unlabelled)
+        self._cutting = RecordFormat(layout.delimiter, keeps_empty=is_unlabelled)
         self._decimals = dict.fromkeys(layout.names, options.decimal)
         if not options.decimal:
             with closing(self.blocks(None)) as blocks:
@@ -105,16 +105,16 @@ def _profile(blocks: Iterator[Block]) -> dict[str, Counter[str]]:
 def _find_decimals(profiles: dict[str, Counter[str]], delimiter: str) -> dict[str, str]:
     """A number such as 3,9 shows the mark of its column, and of those that show none."""
     shown = {
-        name: "." * bool(its["points"]) + "," * bool(its["commas"])
-        for name, its in profiles.items()
-        if 2 * its["numbers"] > its["values"]
+        name: "." * bool(counts["points"]) + "," * bool(counts["commas"])
+        for name, counts in profiles.items()
+        if 2 * counts["numbers"] > counts["values"]
     }
     # Between commas, a quoted 1,2 is too likely a list to speak for other columns.
     usual = {*"".join(shown.values())} - {delimiter}
     decimals = {}
-    for name, its in profiles.items():
+    for name, counts in profiles.items():
         marks = shown.get(name) or "".join(usual)
         # Where semicolons part the fields, 1.234 among whole numbers is probably one too.
-        is_doubtful = not marks and delimiter == ";" and 0 < its["fractions"] < its["numbers"]
+        is_doubtful = not marks and delimiter == ";" and 0 < counts["fractions"] < counts["numbers"]
         decimals[name] = marks if len(marks) == 1 else "?" * is_doubtful
     return decimals

@@ -65,14 +65,14 @@ def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
         raise _error(cells, 0, schema.label, b"", "no label")
     features = [
         (
-            _READINGS.get(its.kind, ids),
-            columns.get(its.column),
-            its.separators,
-            not its.as_written,
-            its.item,
-            its.width,
+            _READINGS.get(feature.kind, ids),
+            columns.get(feature.column),
+            feature.separators,
+            not feature.as_written,
+            feature.item,
+            feature.width,
         )
-        for its in schema.features
+        for feature in schema.features
     ]
     label = columns.get(schema.label) if labelled else None
     try:

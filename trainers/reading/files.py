@@ -143,7 +143,9 @@ def _expand(path: Path) -> list[Path]:
     if path.exists() or not re.search(r"[*?[]", str(path)):
         return [path]
     matches = map(Path, glob.glob(os.path.expanduser(path), recursive=True))
-    found = (_files_in(its) if its.is_dir() else [its] for its in matches if _is_data(its))
+    found = (
+        _files_in(entry) if entry.is_dir() else [entry] for entry in matches if _is_data(entry)
+    )
     if not (files := sorted({file for each in found for file in each}, key=_natural_order)):
         raise DataError(path, None, "no file matches this pattern")
     return files
@@ -151,7 +153,7 @@ def _expand(path: Path) -> list[Path]:
 
 def _files_in(folder: Path) -> list[Path]:
     entries = sorted(filter(_is_data, folder.iterdir()), key=_natural_order)
-    return [file for its in entries for file in (_files_in(its) if its.is_dir() else [its])]
+    return [file for entry in entries for file in (_files_in(entry) if entry.is_dir() else [entry])]
 
 
 def _is_data(path: Path) -> bool:

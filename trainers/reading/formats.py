@@ -78,7 +78,7 @@ class Options:
         cls, format: str | None, columns: str | None, decimal: str | None, encoding: str | None
     ) -> Self:
         """Checks the words of the command line."""
-        formats = {its.replace(":", "-"): its for its in Format}
+        formats = {member.replace(":", "-"): member for member in Format}
         chosen = formats.get((format or "").lower().replace(":", "-").replace("_", "-"))
         if format is not None and chosen is None:
             raise ValueError(f"--format is {format!r}; choose from: {', '.join(Format)}")

@@ -69,7 +69,7 @@ class Head:
 
     def named_layout(self) -> Layout | None:
         """Returns that of the line with the most names that a header should have, if any has."""
-        found = max(self._named_lines(), key=lambda its: its[0], default=None)
+        found = max(self._named_lines(), key=lambda candidate: candidate[0], default=None)
         return found and self._with_header(*found[1:])
 
     def other_layout(self) -> Layout:
@@ -91,7 +91,7 @@ class Head:
         usual = (
             (number, self._usual_columns(row)) for number, row in rows.items() if number >= line
         )
-        start, names = next((its for its in usual if its[1]), (line, ()))
+        start, names = next((candidate for candidate in usual if candidate[1]), (line, ()))
         if self._options.columns:
             start, names = line, self._options.names_for(width)
         if names:
@@ -124,7 +124,7 @@ class Head:
             numbers = list(rows)
             for place, (number, row) in enumerate(rows.items()):
                 below = [rows[later] for later in numbers[place + 1 : place + 4]]
-                fits_below = not below or any(len(its) > 1 for its in below)
+                fits_below = not below or any(len(row) > 1 for row in below)
                 is_wide = sum(map(bool, row)) > 1 and fits_below
                 if (is_wide or not place) and (count := self._count_names(row, below, not place)):
                     yield (count * (1 + is_wide), -number), mark, number

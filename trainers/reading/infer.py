@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..threads import count_threads
-from .blocks import Series
+from .blocks import FileSequence
 from .cells import Cells
 from .encode import keys_as_written
 from .errors import DataError, quote, quote_names
@@ -75,10 +75,12 @@ class _Sample:
 
     def is_two_valued(self, name: str, share: float = 1.0) -> bool:
         """Tells whether that share of the rows has one of two labels."""
-        its = self.counts[name]
-        ones, negatives = its["ones"], max(its["zeros"], its["minus ones"])
+        counts = self.counts[name]
+        ones, negatives = counts["ones"], max(counts["zeros"], counts["minus ones"])
         return (
-            its["width"] == 1 and min(ones, negatives) > 0 and ones + negatives >= share * self.rows
+            counts["width"] == 1
+            and min(ones, negatives) > 0
+            and ones + negatives >= share * self.rows
         )
 
 
@@ -86,7 +88,7 @@ def _are_distinct(keys: NDArray[np.int64], count: int) -> bool:
     return len(keys) == count and bool(np.diff(np.sort(keys)).all())
 
 
-def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = ()) -> Schema:
+def infer_schema(series: FileSequence, hints: Hints, given_columns: tuple[str, ...] = ()) -> Schema:
     """Returns the same schema for the same rows, whatever their format and order of columns."""
     file, reader = series.first()
     for name, flag in hints.flags.items():
@@ -97,7 +99,9 @@ def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = 
             )
             raise DataError(file.path, None, problem)
     ignored = set(map(column_name, hints.ignored))
-    wanted = None if reader.names is None else [its for its in reader.names if its not in ignored]
+    wanted = (
+        None if reader.names is None else [name for name in reader.names if name not in ignored]
+    )
     sample = _Sample()
     with (
         closing(series.blocks(wanted or (), wanted)) as blocks,
@@ -109,7 +113,7 @@ def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = 
         raise series.no_rows()
 
     # A slot that the user names may be too rare to be among the first rows.
-    names = [its for its in wanted or {**sample.counts, **hints.flags} if its not in ignored]
+    names = [name for name in wanted or {**sample.counts, **hints.flags} if name not in ignored]
     label = column_name(hints.label or "") or _find_label(
         file.path,
         reader.format,
@@ -123,10 +127,13 @@ def infer_schema(series: Series, hints: Hints, given_columns: tuple[str, ...] = 
         if name != label
         for feature in _features_of(name, hints.flags.get(name), {*names}, sample)
     ]
-    unique = [its.name for its in features if _is_useless(its, hints, {*names}, sample)]
+    unique = [feature.name for feature in features if _is_useless(feature, hints, {*names}, sample)]
     if len(unique) == len(features):  # With nothing else to learn from, it is the user's choice.
         unique = []
-    features = sorted((its for its in features if its.name not in unique), key=lambda its: its.name)
+    features = sorted(
+        (feature for feature in features if feature.name not in unique),
+        key=lambda feature: feature.name,
+    )
     if not features:
         raise DataError(file.path, None, "there is no column to learn from, besides the label")
     for name, count in Counter(feature.name for feature in features).items():
@@ -198,8 +205,8 @@ def _features_of(name: str, flag: str | None, names: set[str], sample: _Sample) 
     separators = _separators(counts, is_declared=flag == "--list")
     # Whole numbers are ids, however they are written: only a fraction marks a quantity. Half is
     # enough, so that a slip in a column of numbers is reported instead of turning all into ids.
-    numbers = counts["numbers"] + counts["dressed"]
-    is_quantity = (counts["fractions"] or counts["dressed"]) and 2 * numbers > counts["values"]
+    numbers = counts["numbers"] + counts["formatted"]
+    is_quantity = (counts["fractions"] or counts["formatted"]) and 2 * numbers > counts["values"]
     if flag == "--number" or (flag is None and is_quantity and not separators):
         if (width := counts["width"]) <= 1:
             return [Feature(name, Kind.NUMBER, name)]

@@ -45,18 +45,20 @@ class ParquetReader:
         self.notes: list[str] = []
         with self._opened() as parquet:
             stored = [
-                its for its in parquet.schema_arrow.names if not its.startswith(_PANDAS_INDEX)
+                name for name in parquet.schema_arrow.names if not name.startswith(_PANDAS_INDEX)
             ]
         require_distinct(file.path, None, map(column_name, stored))
         self._stored = {column_name(name): name for name in stored if column_name(name)}
         self.names: tuple[str, ...] | None = tuple(self._stored)
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
-        columns = [its for name, its in self._stored.items() if wanted is None or name in wanted]
+        columns = [
+            stored for name, stored in self._stored.items() if wanted is None or name in wanted
+        ]
         with self._opened() as parquet, ExitStack() as stack:
             about, size = parquet.metadata, self._file.location.stat().st_size % 2**32
             # pyarrow's own threads would wait for the slowest column at the end of each block.
-            groups = _deal(
+            groups = _balanced_groups(
                 columns,
                 parquet.schema_arrow,
                 count_threads() if about.num_rows > _MOST_BLOCK_ROWS else 1,
@@ -95,11 +97,11 @@ class ParquetReader:
         self._file.check_unchanged()
 
 
-def _deal(columns: list[str], schema: pa.Schema, most: int) -> list[list[str]]:
+def _balanced_groups(columns: list[str], schema: pa.Schema, most: int) -> list[list[str]]:
     """Returns groups that take about equally long to decode: lists are slowest, and then text."""
     kinds = {field.name: field.type for field in schema}
     order = sorted(
-        columns, key=lambda it: (pa.types.is_primitive(kinds[it]), -kinds[it].num_fields)
+        columns, key=lambda name: (pa.types.is_primitive(kinds[name]), -kinds[name].num_fields)
     )
     return [order[first::most] for first in range(min(most, len(order)))]
 
@@ -107,12 +109,12 @@ def _deal(columns: list[str], schema: pa.Schema, most: int) -> list[list[str]]:
 def _side_by_side(streams: list[Generator[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:
     """Yields equally long pieces. A dictionary ends its stream's batch with each row group."""
     left: list[Any] = [next(stream, None) for stream in streams]
-    while left and all(its is not None for its in left):
+    while left and all(batch is not None for batch in left):
         rows = min(map(len, left))
-        yield [its if len(its) == rows else its[:rows] for its in left]
+        yield [batch if len(batch) == rows else batch[:rows] for batch in left]
         left = [
-            next(stream, None) if len(its) == rows else its[rows:]
-            for its, stream in zip(left, streams, strict=True)
+            next(stream, None) if len(batch) == rows else batch[rows:]
+            for batch, stream in zip(left, streams, strict=True)
         ]
 
 
@@ -141,9 +143,11 @@ class _Block:
 
     def parse(self, rows: slice) -> Cells:
         chosen = np.arange(len(self))[rows]
-        pieces = [its if len(chosen) == len(self) else its.take(chosen) for its in self.pieces]
+        pieces = [
+            piece if len(chosen) == len(self) else piece.take(chosen) for piece in self.pieces
+        ]
         cells = Cells(self.path, self.first + chosen, {}, unit="row")
-        named = (zip(its.schema.names, its.columns, strict=True) for its in pieces)
+        named = (zip(piece.schema.names, piece.columns, strict=True) for piece in pieces)
         for name, array in chain.from_iterable(named):
             try:
                 column = _column(array)
@@ -186,7 +190,7 @@ def _column(array: pa.Array) -> Column:
 
 
 def _flat(array: pa.Array) -> Column:
-    bitmap, *buffers = (np.frombuffer(its or b"", np.uint8) for its in array.buffers())
+    bitmap, *buffers = (np.frombuffer(buffer or b"", np.uint8) for buffer in array.buffers())
     valid, start, count = bitmap if array.null_count else None, array.offset, len(array)
     if (dtype := _FLAT[array.type.id]) is not None:
         items: NDArray[Any] = np.frombuffer(buffers[0], dtype, start + count)[start:]

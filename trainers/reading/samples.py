@@ -48,7 +48,7 @@ class Samples:
     @classmethod
     def select(cls, parts: Sequence[Self], rows: NDArray[np.int64]) -> Self:
         """Returns a copy of these samples, which are numbered through all the parts."""
-        arrays, like = _reader.Pile(tuple(parts)).select(rows), parts[0]
+        arrays, like = _reader.ChunkedSamples(tuple(parts)).select(rows), parts[0]
         shape = like.lengths.shape[1], like.numbers.shape[1]
         return cls.shaped(arrays, *shape, weighted=like.weights is not None)
 

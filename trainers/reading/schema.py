@@ -96,7 +96,7 @@ class Schema:
         """Whether keys have weights."""
         return any(feature.kind is Kind.WEIGHTED for feature in self.features)
 
-    def guide(self, options: Options) -> Options:
+    def reader_options(self, options: Options) -> Options:
         """Returns the options for opening more files of this kind."""
         return replace(
             options,
@@ -140,7 +140,7 @@ class Hints:
                     )
         return flags
 
-    def guide(self, options: Options) -> Options:
+    def reader_options(self, options: Options) -> Options:
         """Returns the options for opening the files that these hints are about."""
         return replace(options, expected=frozenset(self.flags))
 

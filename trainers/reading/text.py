@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from . import _reader
-from .decoding import LINE_END, Guess, Utf8
+from .decoding import LINE_END, EncodingDetector, Utf8
 from .errors import DataError
 from .files import File
 from .formats import Options
@@ -33,7 +33,7 @@ _PROBLEMS = {
 }
 
 
-class Cutting(NamedTuple):
+class RecordFormat(NamedTuple):
     """What a record is.
 
     Attributes:
@@ -86,7 +86,7 @@ class TextBlock:
 
 def read_head(file: File, encoding: str | None) -> dict[int, str]:
     """Returns the first lines that are not blank, by their numbers."""
-    with closing(read_records(file, encoding, Cutting())) as blocks:
+    with closing(read_records(file, encoding, RecordFormat())) as blocks:
         lines = (
             (int(line), records.data[begin:end].tobytes().decode())
             for records in blocks
@@ -101,12 +101,12 @@ def read_head(file: File, encoding: str | None) -> dict[int, str]:
 
 
 def read_rows(
-    file: File, options: Options, cutting: Cutting, notes: list[str], first_line: int = 1
+    file: File, options: Options, record_format: RecordFormat, notes: list[str], first_line: int = 1
 ) -> Generator[Records]:
     """As `read_records`. For a prediction, it notes the first line between rows that gets none."""
     start = f"{file.path}: blank lines are not rows"
-    is_owed = options.for_prediction and not any(its.startswith(start) for its in notes)
-    with closing(read_records(file, options.encoding, cutting, first_line)) as blocks:
+    is_owed = options.for_prediction and not any(note.startswith(start) for note in notes)
+    with closing(read_records(file, options.encoding, record_format, first_line)) as blocks:
         for records in blocks:
             if is_owed and 0 < (line := records.first_blank) < records.lines[-1]:
                 notes.append(f"{start}, and get no prediction. The first is line {line}.")
@@ -115,11 +115,14 @@ def read_rows(
 
 
 def read_records(
-    file: File, encoding: str | None, cutting: Cutting, first_line: int = 1
+    file: File, encoding: str | None, record_format: RecordFormat, first_line: int = 1
 ) -> Generator[Records]:
     """Yields the records in order. Nothing above `first_line` is a record, or opens a quote."""
     with file.unpacked() as raw:
-        stream, guess = Utf8(file, raw, encoding), Guess(file, may_be_windows=encoding is None)
+        stream, guess = (
+            Utf8(file, raw, encoding),
+            EncodingDetector(file, may_be_windows=encoding is None),
+        )
         data, line, is_last = np.empty(0, np.uint8), 1, False
         while not is_last:
             data, is_last = stream.read_after(data, line, BLOCK_BYTES)
@@ -127,7 +130,7 @@ def read_records(
                 guess.converted(data[:used], line)
                 data, line = data[used:], line + 1
             while line >= first_line:
-                records, used, line = _cut(file, data, line, is_last, cutting, guess)
+                records, used, line = _cut(file, data, line, is_last, record_format, guess)
                 data = data[used:]
                 if len(records):
                     yield records
@@ -146,19 +149,21 @@ def _cut(
     data: NDArray[np.uint8],
     line: int,
     is_last: bool,
-    cutting: Cutting,
-    guess: Guess,
+    record_format: RecordFormat,
+    guess: EncodingDetector,
 ) -> tuple[Records, int, int]:
     """Returns the whole records at the start of `data`, the bytes they took, and the next line."""
     try:
         limits = MAX_LINE_BYTES, _BLOCK_RECORDS
         spans, lines, used, next_line, is_ascii, blank = _reader.cut(
-            data, line, is_last, *cutting, *limits
+            data, line, is_last, *record_format, *limits
         )
         data = data[:used]
         if not is_ascii and (converted := guess.converted(data, line)) is not None:
             data = np.frombuffer(converted, np.uint8)
-            spans, lines, *_ = _reader.cut(data, line, True, *cutting, len(data), _BLOCK_RECORDS)
+            spans, lines, *_ = _reader.cut(
+                data, line, True, *record_format, len(data), _BLOCK_RECORDS
+            )
     except _reader.Fault as fault:
         raise DataError(file.path, fault.args[2], _PROBLEMS[fault.args[0]]) from None
     return Records(data, spans, lines, blank), used, next_line

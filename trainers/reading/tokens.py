@@ -11,7 +11,7 @@ from .cells import Block, Cells, Column
 from .errors import DataError, quote
 from .files import File
 from .formats import Format, Options
-from .text import Cutting, TextBlock, read_rows
+from .text import RecordFormat, TextBlock, read_rows
 
 # Each format's tokenizer, and what a token looks like.
 TOKEN_FORMATS = {
@@ -103,7 +103,7 @@ class TokenReader:
                 raise DataError(file.path, None, problem)
 
     def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
-        rows = read_rows(self._file, self._options, Cutting(has_comments=True), self.notes)
+        rows = read_rows(self._file, self._options, RecordFormat(has_comments=True), self.notes)
         with closing(rows):
             for records in rows:
                 yield _Block(self._file.path, records, self.format, self.names or ())
@@ -134,6 +134,6 @@ class _Block(TextBlock):
             zero_is_empty=self.format is Format.MULTISLOT,
         )
         columns = {
-            name: column._replace(bounds=its) for name, its in zip(names, bounds, strict=True)
+            name: column._replace(bounds=starts) for name, starts in zip(names, bounds, strict=True)
         }
         return Cells(self.path, records.lines, columns)

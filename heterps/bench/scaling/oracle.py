@@ -33,7 +33,7 @@ class Oracle:
         self._tolerance = _COMPRESSED_TOLERANCE if compressed else _TOLERANCE
         self._samples = min(max(_SAMPLES // self._ranks, 1), workload.batch)
         sizes = [workload.batch * length for length in workload.bag_lengths]
-        self._bags = [its.view(workload.batch, -1) for its in numbers.split(sizes)]
+        self._bags = [feature.view(workload.batch, -1) for feature in numbers.split(sizes)]
         used = torch.cat([bags[: self._samples].flatten() for bags in self._bags]).cpu()
         used = used if communicator is None else communicator.all_gather(used)
         self._numbers = used.unique().to(numbers.device)

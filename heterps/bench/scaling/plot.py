@@ -104,8 +104,8 @@ def _projection(figure: Any, report: Projection) -> None:
     moved.set(title="Between nodes, counted for the projection", ylabel="MB a rank and step")
     for axes, check in zip(checks, report.checks, strict=True):
         for shade, routing in enumerate(ROUTINGS):
-            if own := [its for its in check.comparisons if its.variant.routing == routing]:
-                times = [(its.measured_us / 1e3, its.projected_us / 1e3) for its in own]
+            if own := [point for point in check.comparisons if point.variant.routing == routing]:
+                times = [(point.measured_us / 1e3, point.projected_us / 1e3) for point in own]
                 axes.scatter(*zip(*times, strict=True), color=f"C{shade}", label=routing)
         axes.axline((0, 0), slope=1, color="grey", linestyle=":")
         axes.set(title=f"The model beside runs of {check.workload}\non {check.device}")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from heterps.backend.exchange import MOST_PARTS
-from heterps.bench.scaling import model
-from heterps.bench.scaling.census import Census
+from heterps.bench.scaling import cost_model
 from heterps.bench.scaling.reports import (
     Check,
     Links,
@@ -17,6 +16,7 @@ from heterps.bench.scaling.reports import (
     Variant,
 )
 from heterps.bench.scaling.traffic import FLAT, TWO_LEVEL
+from heterps.bench.scaling.traffic_simulator import TrafficSimulator
 from heterps.bench.scaling.work import draw, shaped
 
 NOTE = (
@@ -38,7 +38,10 @@ def _variants(ranks: int, nodes: int, compressions: Sequence[str]) -> list[Varia
     """Flat routing is left out where it is the same, or has more ranks than one hop may join."""
     flat = [None, *compressions] if nodes < ranks <= MOST_PARTS else []
     two_level = [None, *compressions] if nodes > 1 else [None]
-    return [*(Variant(TWO_LEVEL, its) for its in two_level), *(Variant(FLAT, its) for its in flat)]
+    return [
+        *(Variant(TWO_LEVEL, codec) for codec in two_level),
+        *(Variant(FLAT, codec) for codec in flat),
+    ]
 
 
 def project(
@@ -50,21 +53,25 @@ def project(
     checks: Sequence[Check],
 ) -> Projection:
     _check_sizes(ranks, ranks_per_node)
-    kernels = model.kernels_of(measured)
+    kernels = cost_model.kernels_of(measured)
     if isinstance(measured, Routing):
         workload = shaped(measured.workload, measured.scale, measured.batch)
     else:
-        workload = shaped(measured.workload, batch=model.calibrating(measured)[0].batch)
-    census = Census(draw(workload, rank, torch.device("cpu")) for rank in range(ranks_per_node))
+        workload = shaped(measured.workload, batch=cost_model.calibrating(measured)[0].batch)
+    simulator = TrafficSimulator(
+        draw(workload, rank, torch.device("cpu")) for rank in range(ranks_per_node)
+    )
     jobs = []
     for count in ranks:
         nodes = count // ranks_per_node
         variants = _variants(count, nodes, compressions)
-        hops = {routing: census.hops(count, routing) for routing in {v.routing for v in variants}}
+        hops = {
+            routing: simulator.hops(count, routing) for routing in {v.routing for v in variants}
+        }
         for variant in variants:
-            traffic = census.traffic(hops[variant.routing], workload.dim, variant.compression)
-            shape = model.Shape(count, nodes, variant.routing)
-            estimate = model.estimate(kernels, links, shape, traffic)
+            traffic = simulator.traffic(hops[variant.routing], workload.dim, variant.compression)
+            shape = cost_model.Shape(count, nodes, variant.routing)
+            estimate = cost_model.estimate(kernels, links, shape, traffic)
             step_us = estimate.step_us
             rate, efficiency = 1e6 * count * workload.batch / step_us, kernels.alone_us / step_us
             jobs.append(

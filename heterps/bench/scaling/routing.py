@@ -15,11 +15,11 @@ import torch
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.bench.scaling.census import Census
 from heterps.bench.scaling.oracle import Oracle
+from heterps.bench.scaling.rank_scheduler import RankScheduler, without_peers
 from heterps.bench.scaling.reports import Routing
 from heterps.bench.scaling.traffic import TWO_LEVEL, Counters
-from heterps.bench.scaling.turns import Turns, without_peers
+from heterps.bench.scaling.traffic_simulator import TrafficSimulator
 from heterps.bench.scaling.work import Collection, FixedGradient, Learner, alone, draw, shaped
 from heterps.bench.timing import BATCHES, WrongAnswerError, device_name, times_us
 from heterps.bench.workloads import Workload, scramble
@@ -128,43 +128,43 @@ def _time_replays(ranks: Sequence[_Rank], single: _Rank, device: torch.device) -
     return timed
 
 
-def _time_turns(rank: _Rank, single: _Rank | None, turns: Turns) -> _Timed:
+def _time_eager(rank: _Rank, single: _Rank | None, scheduler: RankScheduler) -> _Timed:
     """All ranks call it, and rank 0 gives the world of one."""
     for each in filter(None, (rank, single)):
         each.oracle.require("the update", each.learner.step(0))
     timed = _Timed(rank)
     for step in range(BATCHES * _ROUNDS["cpu"]):
-        for its, times in ((rank, timed.routed_us), (single, timed.alone_us)):
-            if its is not None:
-                with turns.taken():
-                    its.learner.step(step % BATCHES)
-                times.append(turns.held_us)
+        for timed_rank, times in ((rank, timed.routed_us), (single, timed.alone_us)):
+            if timed_rank is not None:
+                with scheduler.taken():
+                    timed_rank.learner.step(step % BATCHES)
+                times.append(scheduler.held_us)
     return timed
 
 
 def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routing:
-    workload, turns, on_gpu = shaped(name, scale), Turns(device), device.type == "cuda"
+    workload, scheduler, on_gpu = shaped(name, scale), RankScheduler(device), device.type == "cuda"
     head = FixedGradient(workload, 0, device)  # One for all, since it is as large as an output.
 
     def start(communicator: heterps.Communicator) -> tuple[_Rank, _Timed | None]:
-        turns.join(communicator)
-        rank = _Rank(workload, head, device, communicator, turns.taken)
+        scheduler.join(communicator)
+        rank = _Rank(workload, head, device, communicator, scheduler.taken)
         if on_gpu:
             return rank, None
         single = _Rank(workload, head, device) if communicator.rank == 0 else None
-        return rank, _time_turns(rank, single, turns)
+        return rank, _time_eager(rank, single, scheduler)
 
     if on_gpu:
         torch.cuda.synchronize(device)  # The ranks read the gradient on streams of their own.
     # Each rank would take the headroom that is meant for a whole card, though no key is new.
-    with turns.installed(), mock.patch.object(Room, "_spare", return_value=0):
+    with scheduler.installed(), mock.patch.object(Room, "_spare", return_value=0):
         started = on_local_ranks(ranks, device, start)
     everyone, timed = [rank for rank, _ in started], started[0][1]
     if timed is None:
         torch.cuda.empty_cache()  # What the ranks' streams have cached is of no use to others.
         timed = _time_replays(everyone, _Rank(workload, head, device), device)
     counted, steps = timed.counted(), len(timed.routed_us)
-    (hop,) = Census(rank.numbers for rank in everyone).hops(ranks, TWO_LEVEL)
+    (hop,) = TrafficSimulator(rank.numbers for rank in everyone).hops(ranks, TWO_LEVEL)
     expected = int(hop.keys[:, 0].sum()) * steps // BATCHES
     if counted.hop_keys != [expected]:
         raise WrongAnswerError(f"rank 0 received {counted.hop_keys} keys, and not {expected}")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 import heterps
-from heterps.bench.scaling.contest import Task, contest
 from heterps.bench.scaling.reports import STRONG, WEAK, Links, Run, Scaling, Variant
 from heterps.bench.scaling.traffic import FLAT, PLAIN, TWO_LEVEL
+from heterps.bench.scaling.variant_comparison import Task, compare_variants
 from heterps.bench.scaling.work import shaped
 from heterps.bench.scaling.worlds import World, doublings, gather, world_of
 from heterps.bench.timing import BATCHES, device_name
@@ -90,9 +90,9 @@ def _compared(runs: Sequence[Run]) -> list[Run]:
 
 def _notes(job: heterps.Communicator) -> list[str]:
     places, notes = gather(whereabouts(job.rank, job.device)), []
-    if len({its["node"].rpartition("/")[0] for its in places}) < len(job.topology.nodes):
+    if len({place["node"].rpartition("/")[0] for place in places}) < len(job.topology.nodes):
         notes.append("Nodes share a machine, so the links between them are no real network.")
-    if job.device.type == "cuda" and len({its["gpu"] for its in places}) < job.world_size:
+    if job.device.type == "cuda" and len({place["gpu"] for place in places}) < job.world_size:
         notes.append("The ranks take turns on a card, so these times say nothing of speed.")
     return notes
 
@@ -113,7 +113,9 @@ def measure(job: heterps.Communicator, sweep: Sweep, tell: Callable[[str], None]
                     task, topology = sweep.task(mode, model, ranks), world.real.topology
                     found += [
                         dataclasses.replace(run, links=links.get(run.variant.routing))
-                        for run in contest(world, task, sweep.variants(topology), sweep.turns)
+                        for run in compare_variants(
+                            world, task, sweep.variants(topology), sweep.turns
+                        )
                     ]
                 job.barrier()  # The other ranks sleep here.
     on_gpus = job.device.type == "cuda" and "nccl" in dist.get_backend()

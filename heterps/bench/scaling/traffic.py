@@ -47,7 +47,9 @@ class Counters(NamedTuple):
         """From `stats()["exchange"]`."""
         hops, moved = exchange["hops"], Counter[int]()
         for hop in hops:
-            moved.update({rank: sum(its.values()) for rank, its in hop["bytes_by_rank"].items()})
+            moved.update(
+                {rank: sum(sizes.values()) for rank, sizes in hop["bytes_by_rank"].items()}
+            )
         return cls(
             exchange["keys_before_dedup"],
             exchange["keys_after_dedup"],
@@ -79,17 +81,17 @@ def imbalance(amounts: Sequence[float]) -> float:
 def measured(everyone: Sequence[Counters], steps: int, topology: heterps.Topology) -> Traffic:
     """`topology` has the real nodes, whatever the routing took them to be."""
     share, moved = len(everyone) * steps, {True: 0, False: 0}
-    for rank, its in enumerate(everyone):
+    for rank, counters in enumerate(everyone):
         node = topology._node_of[rank]
-        for peer, size in its.bytes_by_rank.items():
+        for peer, size in counters.bytes_by_rank.items():
             moved[peer in node] += size
     # Unequal nodes have unequally many hops, but each rank's last brings the keys that it owns.
-    hops = itertools.zip_longest(*(its.hop_keys[::-1] for its in everyone), fillvalue=0)
+    hops = itertools.zip_longest(*(counters.hop_keys[::-1] for counters in everyone), fillvalue=0)
     return Traffic(
-        keys=sum(its.keys for its in everyone) / share,
-        distinct=sum(its.distinct for its in everyone) / share,
+        keys=sum(counters.keys for counters in everyone) / share,
+        distinct=sum(counters.distinct for counters in everyone) / share,
         hop_keys=[sum(keys) / share for keys in hops][::-1],
         inner_bytes=moved[True] / share,
         inter_bytes=moved[False] / share,
-        balance=imbalance([its.hop_keys[-1] for its in everyone]),
+        balance=imbalance([counters.hop_keys[-1] for counters in everyone]),
     )

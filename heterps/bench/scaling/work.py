@@ -15,8 +15,10 @@ from heterps.bench.workloads import WORKLOADS, Workload, scramble
 
 POOLED = [  # Those that the oracle can follow.
     name
-    for name, its in WORKLOADS.items()
-    if its.pooled and not its.ragged and isinstance(its.rule, heterps.rules.RowWiseAdagrad)
+    for name, workload in WORKLOADS.items()
+    if workload.pooled
+    and not workload.ragged
+    and isinstance(workload.rule, heterps.rules.RowWiseAdagrad)
 ]
 STAGES = ("lookup", "backward", "update")
 
@@ -95,7 +97,7 @@ class Learner:
     """One rank's training loop."""
 
     def __init__(self, tables: Tables, head: Head, numbers: Sequence[Tensor]) -> None:
-        self.tables, self.head, self.keys = tables, head, [scramble(its) for its in numbers]
+        self.tables, self.head, self.keys = tables, head, [scramble(batch) for batch in numbers]
         self._optimizer = heterps.Optimizer(tables.module, dense=head.optimizer)
 
     def stages(self, keys: Tensor, batch: int) -> Iterator[Tensor]:

@@ -42,8 +42,8 @@ class World:
     def gather(self, own: T) -> list[T]:
         return gather(own, self.group)
 
-    def settle(self) -> None:
-        """With no roll call, whose time the exchange would count."""
+    def synchronize(self) -> None:
+        """Waits for all ranks without a rendezvous, whose time the exchange would count."""
         if self.real.device.type == "cuda":
             torch.cuda.synchronize(self.real.device)
         self.real.all_reduce(torch.zeros(1, device="cpu"))
@@ -71,7 +71,7 @@ class World:
         out = ring.all_to_all(sent[0])
         senders = torch.arange(ring.world_size, device=device, dtype=out.dtype)
         require_same("an all-to-all", out, senders[:, None].expand_as(out))
-        self.settle()
+        self.synchronize()
         times = times_us(lambda i: ring.all_to_all(sent[i % BATCHES], out=out), 2 * BATCHES, device)
         return max(self.gather(statistics.median(times)))
 

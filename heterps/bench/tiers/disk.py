@@ -14,7 +14,7 @@ import torch
 import heterps
 from heterps.backend.cpu import read_records
 from heterps.bench.targets import below
-from heterps.bench.tiers.filled import ROW_BYTES, Filled
+from heterps.bench.tiers.synthetic_table import ROW_BYTES, SyntheticTable
 
 ROWS = 2**20
 _MEMORY_SHARE, _BATCH_SHARE = 8, 256
@@ -82,7 +82,7 @@ def _read_rates(file: Path, reads: int) -> list[list[float]]:
 
 def measure(rows: int, folder: Path, device: torch.device) -> DiskResult:
     memory = rows * ROW_BYTES // _MEMORY_SHARE
-    table = Filled(device, heterps.Storage(memory, disk=folder))
+    table = SyntheticTable(device, heterps.Storage(memory, disk=folder))
     table.build(rows)
     generator = torch.Generator(device).manual_seed(0)
     shape = _FILLING_STEPS + _STEPS, rows // _BATCH_SHARE

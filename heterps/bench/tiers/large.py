@@ -12,7 +12,7 @@ import torch
 import heterps
 from heterps.bench.proc import kilobytes
 from heterps.bench.targets import above
-from heterps.bench.tiers.filled import DIM, ROW_BYTES, Filled
+from heterps.bench.tiers.synthetic_table import DIM, ROW_BYTES, SyntheticTable
 from heterps.bench.workloads import Workload
 
 ROWS = {"cuda": 200_000_000, "cpu": 8_000_000}
@@ -80,7 +80,7 @@ def _watching(device: torch.device) -> Iterator[dict[str, int]]:
 
 def _load_code(device: torch.device) -> None:
     """torch imports much at an optimizer's first step, and a GPU needs the kernels compiled."""
-    table = Filled(device, heterps.Storage(2**20, 2**23))
+    table = SyntheticTable(device, heterps.Storage(2**20, 2**23))
     table.build(5000)
     table.train([torch.arange(100, device=device)])
     table.module.comm.close()
@@ -95,7 +95,7 @@ def measure(rows: int, storage: heterps.Storage, device: torch.device) -> LargeR
 
     _load_code(device)
     with _watching(device) as peaks:
-        table, start = Filled(device, storage), time.perf_counter()
+        table, start = SyntheticTable(device, storage), time.perf_counter()
         table.build(rows)
         built = time.perf_counter()
         table.train(batches())

@@ -20,7 +20,7 @@ _DENSE_US, _DENSE_WIDTH = 3000, {"cuda": 1024, "cpu": 64}
 _TARGET_US, _PREFETCH_RATIO = 2500.0, 1.5
 
 # What a budget needs beyond a row's vector: on the device, in the host's tier, and for the index.
-_FRAME_BYTES, _BERTH_BYTES, _INDEX_BYTES = 14, 8, 38
+_DEVICE_SLOT_BYTES, _HOST_SLOT_BYTES, _INDEX_BYTES = 14, 8, 38
 
 
 @dataclass
@@ -40,7 +40,7 @@ class TierStepResult:
     missed: list[str]
 
 
-class _Subject:
+class _TimedModel:
     def __init__(self, workload: Workload, device: torch.device, storage: heterps.Storage | None):
         self._workload, self._lengths = workload, workload.lengths(device)
         configs = [
@@ -63,7 +63,9 @@ class _Subject:
 
     def batches(self, count: int) -> list[heterps.SparseBatch]:
         keys = (scramble(self._workload.draw(self._generator)) for _ in range(count))
-        return [heterps.SparseBatch(self._workload.features, its, self._lengths) for its in keys]
+        return [
+            heterps.SparseBatch(self._workload.features, batch, self._lengths) for batch in keys
+        ]
 
     def step(
         self, batch: heterps.SparseBatch, dense: Callable[[], object] = lambda: None
@@ -100,8 +102,9 @@ class _Subject:
 def _storage(workload: Workload, device: torch.device) -> heterps.Storage:
     rows, vector = sum(workload.rows), 4 * workload.dim
     index = _INDEX_BYTES * rows
-    frames = (vector + _FRAME_BYTES) * rows // _DEVICE_SHARE + index * (device.type == "cuda")
-    return heterps.Storage(frames * 16 // 15, (vector + _BERTH_BYTES) * rows * 5 // 4)
+    device_bytes = (vector + _DEVICE_SLOT_BYTES) * rows // _DEVICE_SHARE
+    device_bytes += index * (device.type == "cuda")
+    return heterps.Storage(device_bytes * 16 // 15, (vector + _HOST_SLOT_BYTES) * rows * 5 // 4)
 
 
 def _dense_work(samples: int, device: torch.device) -> Callable[[], object]:
@@ -121,13 +124,13 @@ def _dense_work(samples: int, device: torch.device) -> Callable[[], object]:
 def measure(scale: float, device: torch.device) -> TierStepResult:
     workload = _WORKLOAD.scaled(scale)
     untiered, tiered = (
-        _Subject(workload, device, its) for its in (None, _storage(workload, device))
+        _TimedModel(workload, device, storage) for storage in (None, _storage(workload, device))
     )
 
     def check(steps: int) -> None:
         for _ in range(steps):
-            ours, theirs = (its.step(its.batches(1)[0]) for its in (tiered, untiered))
-        require_same("the tiered table's output", ours, theirs)
+            found, expected = (module.step(module.batches(1)[0]) for module in (tiered, untiered))
+        require_same("the tiered table's output", found, expected)
 
     check(_FILLING_STEPS)
     before = tiered.tiers()["host"]["fetched"]

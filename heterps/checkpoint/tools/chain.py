@@ -73,8 +73,8 @@ class Entries:
         sources = [
             (checkpoint, table, part)
             for checkpoint, table in layers
-            for its in ([content] if table.whole else [REMOVAL_OF[content], content])
-            for part in table.parts(its)
+            for kind in ([content] if table.whole else [REMOVAL_OF[content], content])
+            for part in table.parts(kind)
         ]
         largest = set(np.argsort([part.file.bytes for *_, part in sources])[-_MOST_MAPPED:])
         for number, (checkpoint, table, part) in enumerate(sources):
@@ -86,8 +86,8 @@ class Entries:
             self._parts.append(columns)
         kept = [part.content == content for *_, part in sources]
 
-        keys = joined([its["keys"].numpy() for its in self._parts])
-        counts = np.array([len(its["keys"]) for its in self._parts], np.int64)
+        keys = joined([part["keys"].numpy() for part in self._parts])
+        counts = np.array([len(part["keys"]) for part in self._parts], np.int64)
         self._starts = np.concatenate([[0], counts.cumsum()])
         places = keys.argsort(kind="stable")
         keys = keys[places]
@@ -120,18 +120,18 @@ def check_follows(before: Checkpoint, after: Checkpoint) -> None:
     if after.manifest.kind != "delta":
         raise CheckpointError(f"{after.path} is a full checkpoint; only deltas follow the first")
     if before.manifest.id not in after.manifest.parents:
-        its, other = after.manifest, before.manifest
-        reason = f"they are numbers {its.number} and {other.number} of their chain"
+        later, other = after.manifest, before.manifest
+        reason = f"they are numbers {later.number} and {other.number} of their chain"
         raise CheckpointError(
             f"{after.path} does not apply to {before.path}: "
-            f"{reason if its.chain == other.chain else 'they are of different chains'}; "
+            f"{reason if later.chain == other.chain else 'they are of different chains'}; "
             "give a checkpoint, and then each of its deltas in order"
         )
 
 
 def choose_tables(checkpoints: Sequence[Checkpoint], names: Sequence[str]) -> list[str]:
     """The names, which must be known. With none, those of all the checkpoints' tables."""
-    known = [table.name for its in checkpoints for table in its.manifest.tables]
+    known = [table.name for checkpoint in checkpoints for table in checkpoint.manifest.tables]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"there is no table {unknown[0]!r}; choose from {sorted(set(known))}")
     return list(dict.fromkeys(names or known))
@@ -150,7 +150,9 @@ class Chain:
     def _layers(self, name: str) -> list[tuple[Checkpoint, SavedTable]]:
         layers: list[tuple[Checkpoint, SavedTable]] = []
         for checkpoint in reversed(self.checkpoints):
-            table = next((its for its in checkpoint.manifest.tables if its.name == name), None)
+            table = next(
+                (saved for saved in checkpoint.manifest.tables if saved.name == name), None
+            )
             if table is None:
                 raise CheckpointError(
                     f"{checkpoint.path} lacks the table {name!r}, which {layers[0][0].path} "

@@ -65,7 +65,7 @@ def layout_of(table: SavedTable, content: Content, usage: bool) -> Layout:
 
 
 def layout_in(columns: Mapping[str, Tensor]) -> Layout:
-    return {name: Shape(its.dtype, tuple(its.shape[1:])) for name, its in columns.items()}
+    return {name: Shape(column.dtype, tuple(column.shape[1:])) for name, column in columns.items()}
 
 
 def rows_in_a_piece(layout: Layout) -> int:

@@ -11,7 +11,7 @@ from heterps.checkpoint.manifest import SavedTable
 from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
 from heterps.checkpoint.tools.columns import rows_in_a_piece
-from heterps.checkpoint.tools.text import grid, shown
+from heterps.checkpoint.tools.formatting import grid, shown
 
 Report = dict[str, Any]
 
@@ -36,7 +36,7 @@ def _compare_entries(a: Entries, b: Entries) -> Report:
     in_b = np.flatnonzero(in_a < len(a.keys))
     in_b = in_b[a.keys[in_a[in_b]] == b.keys[in_b]]
     in_a = in_a[in_b]
-    vectors, states, largest, its_key = 0, 0, 0.0, None
+    vectors, states, largest, largest_key = 0, 0, 0.0, None
     step = min(rows_in_a_piece(a.layout), rows_in_a_piece(b.layout))
     for start in range(0, len(in_a), step):
         old, new = a.take(in_a[start : start + step]), b.take(in_b[start : start + step])
@@ -49,7 +49,7 @@ def _compare_entries(a: Entries, b: Entries) -> Report:
         if moved.any() and old["vector"].shape == new["vector"].shape:
             change, at = (new["vector"].double() - old["vector"]).abs_().amax(1).max(0)
             if change > largest:
-                largest, its_key = float(change), int(keys[at])
+                largest, largest_key = float(change), int(keys[at])
     return {
         "added": len(b.keys) - len(in_b),
         "removed": len(a.keys) - len(in_a),
@@ -57,7 +57,7 @@ def _compare_entries(a: Entries, b: Entries) -> Report:
         "state_changed": states,
         "equal": len(in_a) - vectors - states,
         "largest_change": largest,
-        "largest_change_key": its_key,
+        "largest_change_key": largest_key,
         "other_removals": len(np.setxor1d(a.removed, b.removed, assume_unique=True)),
     }
 
@@ -112,7 +112,7 @@ def _values(checkpoint: Checkpoint) -> dict[tuple[object, ...], object]:
     files = {"dense": manifest.dense, "optimizer": manifest.optimizer}
     files["extra"] = next(iter(manifest.extras), None)
     read = {name: checkpoint.value(f, lambda mapped: mapped) for name, f in files.items() if f}
-    return dict(_leaves((), {name: its for name, its in read.items() if its is not None}))
+    return dict(_leaves((), {name: value for name, value in read.items() if value is not None}))
 
 
 def _change(a: object, b: object) -> str | None:

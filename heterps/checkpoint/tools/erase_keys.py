@@ -83,7 +83,7 @@ def erase_keys(path: Path, keys: Mapping[str, Tensor]) -> None:
     """
     if not path.is_dir():
         return
-    on_host = {name: its.to("cpu", torch.int64).flatten() for name, its in keys.items()}
+    on_host = {name: given.to("cpu", torch.int64).flatten() for name, given in keys.items()}
     with disk_errors("erasing keys"), drafting(path) as draft:
         manifest = _rewritten(draft, on_host) if (path / NAME).exists() else None
         if manifest:

@@ -131,7 +131,7 @@ def _write(chain: Chain, name: str, path: Path, serving: bool, delta: bool) -> E
 def _versions(path: Path) -> set[tuple[int, int]]:
     """The inode and the time of a file, or of each one in a folder."""
     files = path.iterdir() if path.is_dir() else filter(Path.exists, [path])
-    return {(its.st_ino, its.st_mtime_ns) for its in map(os.lstat, files)}
+    return {(status.st_ino, status.st_mtime_ns) for status in map(os.lstat, files)}
 
 
 def _check_free(out: Path, one_file: bool, force: bool) -> None:

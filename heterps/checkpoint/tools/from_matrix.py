@@ -13,11 +13,11 @@ from torch import Tensor
 from heterps.checkpoint import tensors as safetensors
 from heterps.checkpoint.files import map_open_file
 from heterps.checkpoint.manifest import SavedTable
-from heterps.checkpoint.tools.blocks import Block, Note, Origin
 from heterps.checkpoint.tools.chain import Integers, joined, repeated
 from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
+from heterps.checkpoint.tools.formatting import counted, shown_key
+from heterps.checkpoint.tools.importing import Block, Note, RowLocations
 from heterps.checkpoint.tools.lines import read_lines
-from heterps.checkpoint.tools.text import counted, shown_key
 from heterps.table.checks import key_vector
 
 _TORCHREC = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+)\.weight")
@@ -108,21 +108,21 @@ def _read_keys(path: Path) -> Integers:
         if len(found) != 1 or not _is_plain(found[0]):
             raise ValueError(f"{path} does not hold just one plain tensor; save the keys alone")
         keys = key_vector(f"--keys {path}", found[0], torch.device("cpu")).numpy()
-        origin = Origin(f"{path}, element", np.arange(len(keys)))
+        locations = RowLocations(f"{path}, element", np.arange(len(keys)))
     else:
         pieces, numbers = [], []
         for lines in read_lines(path):
             if (long := lines.lengths > 1).any():
-                where = lines.origin(int(long.argmax()))
+                where = lines.locations(int(long.argmax()))
                 raise ValueError(f"{where}: it has several fields; give one key a line")
             pieces.append(lines.keys())
-            numbers.append(lines.origin.numbers)
-        keys, origin = joined(pieces), Origin(f"{path}, line", joined(numbers))
+            numbers.append(lines.locations.numbers)
+        keys, locations = joined(pieces), RowLocations(f"{path}, line", joined(numbers))
     if (key := repeated(keys.copy())) is not None:
         first, second = np.flatnonzero(keys == key)[:2]
         raise ValueError(
-            f"{origin(second)}: key {shown_key(key)} is also at {origin(first)}; give each row a "
-            "key of its own"
+            f"{locations(second)}: key {shown_key(key)} is also at {locations(first)}; give each "
+            "row a key of its own"
         )
     return keys
 
@@ -145,7 +145,7 @@ def _blocks(name: str, where: str, matrix: Tensor, keys: Path | None) -> Iterato
         vector = matrix[start : start + step].detach().to(getattr(torch, table.dtype))
         rows = np.arange(start, start + len(vector))
         columns = {"keys": torch.from_numpy(rows if given is None else given[rows])}
-        yield Block(table, columns | {"vector": vector}, Origin(f"{where}, row", rows))
+        yield Block(table, columns | {"vector": vector}, RowLocations(f"{where}, row", rows))
 
 
 def read_matrices(
@@ -158,28 +158,28 @@ def read_matrices(
 ) -> Iterator[Block]:
     """Row i gets key i, or the i-th of `keys`."""
     loaded = {path: _load(path) for path in files}
-    known = [its for found in loaded.values() for its in found]
-    if missing := [its for its in tensors if its not in known]:
+    known = [tensor for found in loaded.values() for tensor in found]
+    if missing := [tensor for tensor in tensors if tensor not in known]:
         raise ValueError(f"there is no tensor {missing[0]!r}; choose from {_listed(known)}")
     tables: dict[str, tuple[str, Tensor]] = {}
     for path, found in loaded.items():
         chosen = _choose(path, found, tensors)
-        if others := [its for its in found if its not in chosen]:
+        if others := [tensor for tensor in found if tensor not in chosen]:
             note(f"left out the tensors {_listed(others)}")
         for tensor in chosen:
             where = f"{path}, tensor {tensor!r}" if tensor else str(path)
-            if (its_name := _table_name(path, tensor)) in tables:
+            if (table_name := _table_name(path, tensor)) in tables:
                 raise ValueError(
-                    f"{tables[its_name][0]} and {where} would both be table {its_name!r}; "
+                    f"{tables[table_name][0]} and {where} would both be table {table_name!r}; "
                     "give one file, and choose with --tensor"
                 )
-            tables[its_name] = where, found[tensor]
+            tables[table_name] = where, found[tensor]
     if len(tables) > 1 and (name is not None or keys):
         raise ValueError(
             f"--name and --keys are for one matrix, and there are {_listed(list(tables))}; "
             "choose one with --tensor"
         )
-    for its_name, (where, matrix) in tables.items():
+    for table_name, (where, matrix) in tables.items():
         if matrix.dtype == torch.float64:
             note("rounded float64 to float32")
-        yield from _blocks(its_name if name is None else name, where, matrix, keys)
+        yield from _blocks(table_name if name is None else name, where, matrix, keys)

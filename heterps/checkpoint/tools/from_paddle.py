@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from heterps.backend.structs import MAX_DIM
 from heterps.checkpoint.manifest import SavedTable
 from heterps.checkpoint.reader import Columns
-from heterps.checkpoint.tools.blocks import Block, Note
+from heterps.checkpoint.tools.formatting import counted
+from heterps.checkpoint.tools.importing import Block, Note
 from heterps.checkpoint.tools.lines import Lines, read_lines
-from heterps.checkpoint.tools.text import counted
 from heterps.table import rules
 
 Floats = NDArray[np.float64]
@@ -50,15 +50,15 @@ def _fits(optimizer: str, lines: Lines, numbers: Floats) -> NDArray[np.bool_]:
     return np.asarray(fits)
 
 
-def _misfit(lines: Lines, line: int, optimizers: Sequence[str]) -> ValueError:
+def _mismatch(lines: Lines, line: int, optimizers: Sequence[str]) -> ValueError:
     def lengths(name: str) -> str:
         short, fixed = _head_length(name), _state_length(name, 0)
         return f"{short} or {short + fixed} + {'3 * ' * (name == 'adam')}dim for {name}"
 
     return ValueError(
-        f"{lines.origin(line)}: its {counted(int(lines.lengths[line]), 'field')} cannot be a row "
-        f"of Paddle's text model, which has {', '.join(map(lengths, optimizers))}, with a whole "
-        "slot and dim after embed_w's state; correct or remove the line, or check --optimizer"
+        f"{lines.locations(line)}: its {counted(int(lines.lengths[line]), 'field')} cannot be a "
+        f"row of Paddle's text model, which has {', '.join(map(lengths, optimizers))}, with a "
+        "whole slot and dim after embed_w's state; correct or remove the line, or check --optimizer"
     )
 
 
@@ -70,8 +70,8 @@ def _infer_optimizer(files: Sequence[Path]) -> str:
         numbers = lines.numbers()
         fitting = {name: _fits(name, lines, numbers) for name in _OPTIMIZERS}
         if not (known := np.any(list(fitting.values()), axis=0)).all():
-            raise _misfit(lines, int(known.argmin()), _OPTIMIZERS)
-        votes.update({name: int(its.sum()) for name, its in fitting.items()})
+            raise _mismatch(lines, int(known.argmin()), _OPTIMIZERS)
+        votes.update({name: int(fits.sum()) for name, fits in fitting.items()})
         (best, most), (_, fewer) = votes.most_common(2)
         if most > fewer:
             return best
@@ -126,7 +126,7 @@ def _columns(rule: rules.Ctr, dim: int, cells: Floats, has_embedx: NDArray[np.bo
         of_w, of_x = of_w[:, -2:], of_x[:, -2:]
     statistics = cells[:, [_DELTA_SCORE, _UNSEEN_DAYS]]
     columns["row_state"] = [statistics, has_embedx[:, None].astype(np.float64), of_w, of_x]
-    floats = {name: torch.from_numpy(np.hstack(its)).float() for name, its in columns.items()}
+    floats = {name: torch.from_numpy(np.hstack(pieces)).float() for name, pieces in columns.items()}
     return floats | {"clicks": torch.from_numpy(cells[:, _SHOW : _CLICK + 1].copy())}
 
 
@@ -160,18 +160,18 @@ def read_paddle(
     for lines in (lines for path in files for lines in read_lines(path)):
         keys, numbers = lines.keys(), lines.numbers()
         if not (fits := _fits(rule.optimizer, lines, numbers)).all():
-            raise _misfit(lines, int(fits.argmin()), [rule.optimizer])
+            raise _mismatch(lines, int(fits.argmin()), [rule.optimizer])
         slots, dims = (numbers[lines.starts + head - i].astype(np.int64) for i in (2, 1))
         for group in _groups(slots, dims):
-            slot, dim, origin = int(slots[group[0]]), int(dims[group[0]]), lines.origin[group]
+            slot, dim, locations = int(slots[group[0]]), int(dims[group[0]]), lines.locations[group]
             slot_rows[slot] += len(group)
             if slot in skipped_slots:
                 continue
             if dim == _UNSET:
                 if unset_dim is None:
                     raise ValueError(
-                        f"{origin(0)}: its dim is -1, as in a row that Paddle never trained; give "
-                        f"such rows one with --unset-dim, or use --skip-slot {slot}"
+                        f"{locations(0)}: its dim is -1, as in a row that Paddle never trained; "
+                        f"give such rows one with --unset-dim, or use --skip-slot {slot}"
                     )
                 dim = unset_dim
             fields = np.arange(head + _state_length(rule.optimizer, dim) + dim)
@@ -182,8 +182,8 @@ def read_paddle(
                 "keys": torch.from_numpy(keys[group]),
                 **_columns(rule, dim, cells, has_embedx),
             }
-            its_name = names.get(slot, f"slot_{slot}" if name is None else name)
-            yield Block(SavedTable(its_name, dim, "float32", [], description), columns, origin)
+            table_name = names.get(slot, f"slot_{slot}" if name is None else name)
+            yield Block(SavedTable(table_name, dim, "float32", [], description), columns, locations)
     for slot in dict.fromkeys(skipped_slots):
         note(f"left out {counted(slot_rows[slot], 'row')} of slot {slot}")
     for slot in sorted(names.keys() - slot_rows.keys()):

@@ -14,8 +14,8 @@ from torch import Tensor
 from heterps.checkpoint.manifest import Content, SavedTable
 from heterps.checkpoint.tensors import Shape
 from heterps.checkpoint.tools import parquet
-from heterps.checkpoint.tools.blocks import Block, Note, Origin
 from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
+from heterps.checkpoint.tools.importing import Block, Note, RowLocations
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -39,21 +39,23 @@ def _column(path: Path, schema: pa.Schema, role: str, given: str | None) -> str:
     return given
 
 
-def _refuse_any(bad: pa.Array | np.ndarray, origin: Origin, problem: str, width: int = 1) -> None:
+def _refuse_any(
+    bad: pa.Array | np.ndarray, locations: RowLocations, problem: str, width: int = 1
+) -> None:
     if (marks := np.asarray(bad)).any():
         row = int(marks.argmax()) // width
-        raise ValueError(f"{origin(row)}: {problem}; correct or remove the row")
+        raise ValueError(f"{locations(row)}: {problem}; correct or remove the row")
 
 
-def _cells(name: str, column: pa.Array, shape: Shape, origin: Origin) -> Tensor:
-    _refuse_any(column.is_null(), origin, f"{name!r} is null")
+def _cells(name: str, column: pa.Array, shape: Shape, locations: RowLocations) -> Tensor:
+    _refuse_any(column.is_null(), locations, f"{name!r} is null")
     if not shape.sizes:
         return torch.from_numpy(column.to_numpy().astype(np.int64))  # uint64 keeps its bits.
     (width,) = shape.sizes
     ragged = np.asarray(pc.list_value_length(column)) != width
-    _refuse_any(ragged, origin, f"{name!r} does not have the table's {width} elements")
+    _refuse_any(ragged, locations, f"{name!r} does not have the table's {width} elements")
     flat = column.flatten()
-    _refuse_any(flat.is_null(), origin, f"{name!r} has a null element", width)
+    _refuse_any(flat.is_null(), locations, f"{name!r} has a null element", width)
     return torch.from_numpy(flat.to_numpy().copy()).view(-1, width).to(shape.dtype)
 
 
@@ -86,18 +88,18 @@ def _check_export(path: Path, schema: pa.Schema, table: SavedTable) -> None:
 
 
 def _sections(
-    batch: pa.RecordBatch, origin: Origin, with_status: bool
-) -> Iterator[tuple[Content, pa.RecordBatch, Origin]]:
+    batch: pa.RecordBatch, locations: RowLocations, with_status: bool
+) -> Iterator[tuple[Content, pa.RecordBatch, RowLocations]]:
     if not with_status:
-        yield "rows", batch, origin
+        yield "rows", batch, locations
         return
     contents: tuple[Content, ...] = ("rows", "waiting")
     known = pa.array([parquet.STATUSES[content] for content in contents])
     codes = np.asarray(pc.index_in(batch[parquet.STATUS].cast(pa.string()), known).fill_null(-1))
-    _refuse_any(codes < 0, origin, "its status is neither 'row' nor 'waiting'")
+    _refuse_any(codes < 0, locations, "its status is neither 'row' nor 'waiting'")
     for code, content in enumerate(contents):
         if (chosen := codes == code).any():
-            yield content, batch.filter(chosen), origin[chosen]
+            yield content, batch.filter(chosen), locations[chosen]
 
 
 def _read_file(
@@ -116,26 +118,35 @@ def _read_file(
             return
         usage, with_status = "usage" in extras, parquet.STATUS in extras
         layout = layout_of(table, "rows", usage)
-        used = [sources.get(its, its) for its in layout] + [parquet.STATUS] * with_status
-        if others := [its for its in schema.names if its not in used]:
+        used = [sources.get(column, column) for column in layout] + [parquet.STATUS] * with_status
+        if others := [column for column in schema.names if column not in used]:
             note(f"left out the columns {others}")
         if schema.field(sources["vector"]).type.value_type == pa.float64():
             note("rounded float64 to float32")
         where, start = f"{path}, row", 0
         if not file.metadata.num_rows:
-            yield Block(table, {"keys": torch.arange(0)}, Origin(where, np.arange(0)))
+            yield Block(table, {"keys": torch.arange(0)}, RowLocations(where, np.arange(0)))
         for batch in file.iter_batches(rows_in_a_piece(layout), columns=used):
             numbers = np.arange(start, start := start + len(batch))
-            for content, rows, origin in _sections(batch, Origin(where, numbers), with_status):
+            for content, rows, locations in _sections(
+                batch, RowLocations(where, numbers), with_status
+            ):
                 # Rows have none if it is there for the waiting keys alone.
                 has_usage = usage and rows["usage"].null_count < len(rows)
                 if content == "waiting" and not usage:
-                    raise ValueError(f"{origin(0)}: a waiting key has no 'usage'; remove the row")
+                    raise ValueError(
+                        f"{locations(0)}: a waiting key has no 'usage'; remove the row"
+                    )
                 columns = {
-                    its: _cells(sources.get(its, its), rows[sources.get(its, its)], shape, origin)
-                    for its, shape in layout_of(table, content, has_usage).items()
+                    column: _cells(
+                        sources.get(column, column),
+                        rows[sources.get(column, column)],
+                        shape,
+                        locations,
+                    )
+                    for column, shape in layout_of(table, content, has_usage).items()
                 }
-                yield Block(table, columns, origin, content)
+                yield Block(table, columns, locations, content)
 
 
 def read_parquet(

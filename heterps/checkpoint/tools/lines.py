@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from heterps.checkpoint.tools.blocks import Origin
 from heterps.checkpoint.tools.chain import Integers
-from heterps.checkpoint.tools.text import KEY_FORMS
+from heterps.checkpoint.tools.formatting import KEY_FORMS
+from heterps.checkpoint.tools.importing import RowLocations
 
 BLOCK_CHARACTERS = 2**23
 
@@ -21,8 +21,8 @@ BLOCK_CHARACTERS = 2**23
 class Lines:
     """Lines that are not blank, each split at white space into `lengths` fields."""
 
-    def __init__(self, fields: pa.ListArray, origin: Origin) -> None:
-        self._fields, self.origin = fields.flatten(), origin
+    def __init__(self, fields: pa.ListArray, locations: RowLocations) -> None:
+        self._fields, self.locations = fields.flatten(), locations
         self.starts: Integers = fields.offsets.to_numpy()[:-1].astype(np.int64)
         self.lengths: Integers = fields.value_lengths().to_numpy().astype(np.int64)
 
@@ -43,7 +43,7 @@ class Lines:
 
     def _refuse(self, field: int, problem: str) -> ValueError:
         line = int(self.starts.searchsorted(field, "right")) - 1
-        return ValueError(f"{self.origin(line)}: {self._fields[field].as_py()!r:.40} {problem}")
+        return ValueError(f"{self.locations(line)}: {self._fields[field].as_py()!r:.40} {problem}")
 
     def keys(self) -> Integers:
         """Each line's first field."""
@@ -80,7 +80,7 @@ def read_lines(path: Path) -> Iterator[Lines]:
                 lines = pc.utf8_trim_whitespace(lines)
                 if len(kept := np.flatnonzero(pc.binary_length(lines))):
                     fields = pc.utf8_split_whitespace(lines.take(kept))
-                    yield Lines(fields, Origin(f"{path}, line", first + kept))
+                    yield Lines(fields, RowLocations(f"{path}, line", first + kept))
                 first += len(lines)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text in UTF-8, plain or gzipped; convert it") from None

@@ -10,11 +10,11 @@ import torch
 
 from heterps.checkpoint.folder import other_parts
 from heterps.checkpoint.manifest import NAME, Manifest
-from heterps.checkpoint.tools.blocks import Block, Note, write_checkpoint
+from heterps.checkpoint.tools.formatting import counted, shown_key
 from heterps.checkpoint.tools.from_matrix import container, read_matrices
 from heterps.checkpoint.tools.from_paddle import read_paddle
 from heterps.checkpoint.tools.from_parquet import read_parquet
-from heterps.checkpoint.tools.text import counted, shown_key
+from heterps.checkpoint.tools.importing import Block, Note, write_checkpoint
 
 # For each format, its options and the argument of its reader that each one sets.
 _OPTIONS = {
@@ -65,7 +65,9 @@ def _without(key: int, blocks: Iterable[Block], note: Note) -> Iterator[Block]:
         if not (kept := block.columns["keys"] != key).all():
             count += int(torch.count_nonzero(~kept))
             columns = {name: cells[kept] for name, cells in block.columns.items()}
-            block = dataclasses.replace(block, columns=columns, origin=block.origin[kept.numpy()])
+            block = dataclasses.replace(
+                block, columns=columns, locations=block.locations[kept.numpy()]
+            )
         yield block
     note(f"left out {counted(count, 'row')} with the padding key {shown_key(key)}")
 

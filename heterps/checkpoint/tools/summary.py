@@ -6,7 +6,7 @@ from heterps.checkpoint.files import File
 from heterps.checkpoint.manifest import VERSION, Content, Manifest, SavedTable
 from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools.columns import by_name, read_part
-from heterps.checkpoint.tools.text import grid, shown, shown_key
+from heterps.checkpoint.tools.formatting import grid, shown, shown_key
 
 Report = dict[str, Any]
 
@@ -75,7 +75,9 @@ def tables_text(report: Report) -> list[str]:
 
 def summary_text(report: Report) -> list[str]:
     head = report | {"parents": " ".join(report["parents"]) or None}
-    lines = grid([(name.replace("_", " "), its) for name, its in head.items() if name != "tables"])
+    lines = grid(
+        [(name.replace("_", " "), value) for name, value in head.items() if name != "tables"]
+    )
     return [*lines, "", *tables_text(report)]
 
 
@@ -86,7 +88,7 @@ def _find(checkpoint: Checkpoint, table: SavedTable, key: int) -> Report:
         for part in table.parts(content):
             columns = read_part(checkpoint, table, part)
             if len(at := (columns["keys"] == key).nonzero()):
-                cells = {name: its[int(at[0])] for name, its in columns.items()}
+                cells = {name: column[int(at[0])] for name, column in columns.items()}
                 return {"status": status, "row": by_name(table, cells) or None}
     return {"status": "absent" if table.whole else "unchanged", "row": None}
 

@@ -17,7 +17,7 @@ from heterps.checkpoint.tools.chain import (
     repeated,
 )
 from heterps.checkpoint.tools.columns import first_not_finite, read_part
-from heterps.checkpoint.tools.text import shown_key
+from heterps.checkpoint.tools.formatting import shown_key
 from heterps.errors import CheckpointError
 
 
@@ -60,7 +60,7 @@ def _shard_problems(checkpoint: Checkpoint, table: SavedTable, rank: int) -> lis
     if len(with_usage) > 1:
         note(checkpoint.folder / with_usage[False], f"lacks the 'usage' of {with_usage[True]}")
     if (key := repeated(joined(list(keys.values())))) is not None:
-        for name in (name for name, its in keys.items() if key in its):
+        for name in (name for name, listed in keys.items() if key in listed):
             note(checkpoint.folder / name, f"holds key {shown_key(key)}, which its table has twice")
     return problems
 
@@ -79,7 +79,7 @@ def _own_problems(checkpoint: Checkpoint) -> list[str]:
 def _check_outcome(chain: Chain) -> None:
     for name, table in chain.tables.items():
         if not table.whole and chain.is_whole(name):
-            found, live = len(chain.entries(name).keys), sum(its.rows for its in table.shards)
+            found, live = len(chain.entries(name).keys), sum(shard.rows for shard in table.shards)
             if found != live:
                 problem = f"leaves {found:,} rows in table {name!r}, which had {live:,}"
                 raise damaged(chain.last.path, problem)

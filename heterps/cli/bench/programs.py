@@ -38,7 +38,7 @@ def serve(
 
     It also times pushes from 16 writers, with and without the write-ahead log, on $TMPDIR's disk.
     """
-    loads = [whole_number("--connections", its, 1, 512) for its in connections or (1, 16, 64)]
+    loads = [whole_number("--connections", count, 1, 512) for count in connections or (1, 16, 64)]
     require_serve_extra()
     from heterps.bench.serve import contest
 
@@ -62,8 +62,8 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Time one epoch from file to updated weights, on generated rows in Criteo's form."""
-    from heterps.bench.train import contest
-    from heterps.bench.train.rows import NAMES
+    from heterps.bench.train import epoch
+    from heterps.bench.train.click_log import NAMES
     from heterps_trainers.config import TrainConfig
 
     for name in formats or ():
@@ -72,7 +72,7 @@ def train(
     config = TrainConfig(model, hidden=hidden, batch_size=batch_size, precision=precision)
     config, chosen = config.for_samples(rows), resolve_device(device)
     with scratch_folder(disk) as logs:
-        results = contest.measure(logs, rows, [*dict.fromkeys(formats or NAMES)], config, chosen)
+        results = epoch.measure(logs, rows, [*dict.fromkeys(formats or NAMES)], config, chosen)
     about = {"device": device_name(chosen), "model": model, "precision": precision}
     print_results(about | {"batch_size": config.batch_size}, results, "Sizes are in MB.", as_json)
 

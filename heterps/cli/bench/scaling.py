@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 import heterps
 from heterps.backend import resolve_device
-from heterps.bench.scaling import model, plot, projection, reports, sweep, tables
+from heterps.bench.scaling import cost_model, plot, projection, reports, sweep, text_report
 from heterps.bench.scaling import routing as routing_bench
 from heterps.bench.scaling.reports import MODELS, MODES, Links, Projection, Report, Routing, Scaling
 from heterps.bench.scaling.traffic import ROUTINGS
@@ -86,7 +86,7 @@ class _Outputs:
         else:
             console = Console(markup=False, highlight=False)
             console.width = max(console.width, _LEAST_WIDTH)  # Or rich would cut figures short.
-            for part in tables.parts(report):
+            for part in text_report.parts(report):
                 console.print(part)
         self.checked()
         if self.out is not None:
@@ -126,9 +126,9 @@ def _sizes(given: Sequence[int] | None) -> list[int]:
 
 
 def _widths(hidden: str) -> list[int]:
-    if not all(its.strip().isdecimal() and int(its) for its in hidden.split(",")):
+    if not all(width.strip().isdecimal() and int(width) for width in hidden.split(",")):
         raise ValueError(f"--hidden is {hidden!r}; give widths above 0, as in 256,128")
-    return [int(its) for its in hidden.split(",")]
+    return [int(width) for width in hidden.split(",")]
 
 
 def scaling(
@@ -189,9 +189,9 @@ def scaling(
     torch.set_num_threads(threads)
     with heterps.init(device=device, rings=0) as job:
 
-        def tell(news: str) -> None:
+        def tell(message: str) -> None:
             if job.rank == 0:
-                print(news, file=sys.stderr, flush=True)
+                print(message, file=sys.stderr, flush=True)
 
         asked = asked.for_job(job.world_size)
         if problem := gather(outputs.problem() if job.rank == 0 else None)[0]:
@@ -269,7 +269,7 @@ def project(
     links = _checked_links(inner_gb_s, inter_gb_s, latency_us, message_us)
     if isinstance(measured := reports.load(file), Projection):
         raise ValueError(f"{file} is itself a projection; give the JSON of routing or scaling")
-    checks = [model.check(_scaling_report(path)) for path in check or ()]
+    checks = [cost_model.check(_scaling_report(path)) for path in check or ()]
     largest = _LARGEST_PROJECTED // ranks_per_node * ranks_per_node
     sizes = _sizes(ranks) or doublings(max(ranks_per_node, 2), largest)
     chosen = _compressions(compressions)

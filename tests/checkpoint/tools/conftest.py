@@ -1,6 +1,6 @@
 import pytest
 
-from heterps.checkpoint.tools import blocks, columns, lines
+from heterps.checkpoint.tools import columns, importing, lines
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """A few rows fill a part, a batch or a block of lines."""
-    for module in (blocks, columns):
+    for module in (importing, columns):
         monkeypatch.setattr(module, "PIECE_BYTES", 200)
-    monkeypatch.setattr(blocks, "_MOST_WAITING_BYTES", 300)
+    monkeypatch.setattr(importing, "_MOST_WAITING_BYTES", 300)
     monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 100)

@@ -73,7 +73,10 @@ def test_tables_of_other_shapes_and_names_differ():
     shared, old, new = report("diff", "a", "b", code=1)["tables"]
     assert shared["vector_changed"] == 8
     assert shared["settings"] == {"dim": [3, 4], "rule": ["RowWiseAdagrad", "SGD"]}
-    assert [(its["name"], its["only_in"]) for its in (old, new)] == [("old", "A"), ("new", "B")]
+    assert [(table["name"], table["only_in"]) for table in (old, new)] == [
+        ("old", "A"),
+        ("new", "B"),
+    ]
     assert "new: only in B, with 8 rows" in run("diff", "a", "b").out
 
 

@@ -67,7 +67,7 @@ def test_a_delta_of_the_old_checkpoint_is_refused_and_the_next_one_removes_the_k
         erase_keys(Path("next"), ERASED)
 
 
-def test_without_the_keys_only_a_killed_saves_rows_go():
+def test_erasing_absent_keys_removes_only_a_killed_saves_rows():
     trained("a")
     before = read_manifest(Path("a"))
     for folder in ("a", "killed"):
@@ -79,7 +79,7 @@ def test_without_the_keys_only_a_killed_saves_rows_go():
     assert len(os.listdir("a")) == 2
 
 
-def test_it_fails_until_no_load_reads_the_old_rows():
+def test_erasing_fails_until_no_load_reads_the_old_rows():
     trained("a")
     with open_checkpoint("a"), pytest.raises(heterps.CheckpointError, match="older copy"):
         erase_keys(Path("a"), {"t": torch.tensor([7])})

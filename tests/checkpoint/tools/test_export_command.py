@@ -53,10 +53,10 @@ def test_export_then_import_trains_on_to_the_bit(options, small_pieces):
     succeed("export", "a", "out")
     assert not succeed("import", "out", "b").err
     assert report("diff", "a", "b", "--table", "t", "--table", "empty")["equal"]
-    for path, its in (("a", comm), ("b", loaded("b", config, empty))):
+    for path, model in (("a", comm), ("b", loaded("b", config, empty))):
         torch.manual_seed(1)
-        train(its, config, [*KEYS[3:].tolist(), 99])
-        heterps.save(path, its)
+        train(model, config, [*KEYS[3:].tolist(), 99])
+        heterps.save(path, model)
     assert report("diff", "a", "b")["equal"]
 
 

@@ -39,15 +39,17 @@ def test_an_embedding_trains_on_as_it_would_have():
     done = succeed("import", "m.pt", "a", "--name", "item", "--padding-key", 0)
     assert "left out the tensors 'model.bias'" in done.err
     assert sizes("a") == {"item": 5}
-    ours = heterps.Embedding(4, name="item", rule=rules.SGD(lr=0.1), padding_key=0, device="cpu")
-    heterps.load("a", ours)
+    imported = heterps.Embedding(
+        4, name="item", rule=rules.SGD(lr=0.1), padding_key=0, device="cpu"
+    )
+    heterps.load("a", imported)
     for module, optimizer in (
         (dense, torch.optim.SGD(dense.parameters(), 0.1)),
-        (ours, heterps.Optimizer(ours)),
+        (imported, heterps.Optimizer(imported)),
     ):
         module(torch.tensor([0, 2, 2, 5])).square().sum().backward()
         optimizer.step()
-    torch.testing.assert_close(ours(torch.arange(6)), dense(torch.arange(6)))
+    torch.testing.assert_close(imported(torch.arange(6)), dense(torch.arange(6)))
 
 
 def test_torchrec_names_give_the_tables():

@@ -31,7 +31,9 @@ def line(key, slot=7, dim=2):
 
 
 def shapes(path):
-    return {its["name"]: (its["dim"], its["rows"]) for its in report("inspect", path)["tables"]}
+    return {
+        table["name"]: (table["dim"], table["rows"]) for table in report("inspect", path)["tables"]
+    }
 
 
 def paddles_step(optimizer, weights, state, gradient):
@@ -155,7 +157,7 @@ def test_a_bad_line_is_named(bad, problem, before, small_pieces):
         (["--skip-slot", 7], "no rows to import"),
     ],
 )
-def test_bad_options_are_refused(options, problem):
+def test_bad_options_of_a_paddle_import_are_refused(options, problem):
     assert problem in refusal("import", write(LONG), "a", *options)
 
 

@@ -80,7 +80,7 @@ def test_names_are_shown_as_they_are_but_for_control_characters():
         assert r"'a\x1b[2J\nb'" in out
 
 
-def test_bad_arguments_are_refused():
+def test_bad_arguments_of_inspect_are_refused():
     trained("a")
     for key in ("x", "1.5", "", 2**64, -(2**63) - 1):
         assert "is not a key" in refusal("inspect", "a", "--key", key)
@@ -88,6 +88,6 @@ def test_bad_arguments_are_refused():
     assert "there is no checkpoint at b" in refusal("inspect", "b")
 
 
-def test_the_other_commands_do_not_load_pyarrow():
+def test_commands_that_need_no_parquet_do_not_load_pyarrow():
     code = "import heterps.cli; print('pyarrow' in sys.modules)"
     assert run_python(code) == "False\n"

@@ -22,8 +22,8 @@ def signalled(line, number, call="replace"):
     """Runs a command in a child, which gets the signal ahead of its first such call of `os`."""
 
     def child():
-        for its in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(its, signal.SIG_DFL)
+        for handled in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(handled, signal.SIG_DFL)
         setattr(os, call, lambda *_: os.kill(os.getpid(), number))
         os._exit(run(*line).code)
 
@@ -113,16 +113,16 @@ def test_an_export_leaves_the_folder_of_a_running_one(monkeypatch):
 def test_an_export_leaves_what_another_has_written_meanwhile(out, exists, monkeypatch):
     def export_another():
         succeed("export", "b", out, "--force")
-        theirs.update((path, path.read_bytes()) for path in Path().glob("[!.]*/*.parquet"))
-        theirs.update((path, path.read_bytes()) for path in Path().glob("*.parquet"))
+        other_export.update((path, path.read_bytes()) for path in Path().glob("[!.]*/*.parquet"))
+        other_export.update((path, path.read_bytes()) for path in Path().glob("*.parquet"))
 
     trained("a"), trained("b")
     if exists:
         succeed("export", "a", out)
-    theirs = {}
+    other_export = {}
     during_the_next_export(monkeypatch, export_another)
     assert "meanwhile" in refusal("export", "a", out, "--force")
-    assert theirs == {path: path.read_bytes() for path in Path().rglob("*.parquet")}
+    assert other_export == {path: path.read_bytes() for path in Path().rglob("*.parquet")}
 
 
 def test_force_replaces_no_file_or_link_of_the_users():

@@ -48,7 +48,7 @@ def write_chain(patch, deltas):
 
 
 def lines_for(deltas):
-    applied = [f"--a-delta={its}" for its in deltas]
+    applied = [f"--a-delta={delta}" for delta in deltas]
     ends = ["export", "base", *deltas, "out"], ["diff", "base", "full", *applied]
     return [["verify", "base", *deltas], *ends]
 

@@ -47,7 +47,7 @@ def test_every_bad_file_is_named():
 def test_what_checksums_cannot_see_is_found(shards, fields, problem):
     found = problems(write_by_hand(Path("a"), *shards, **fields))
     assert found
-    assert all(problem in its and its.startswith("a/") for its in found)
+    assert all(problem in line and line.startswith("a/") for line in found)
 
 
 @pytest.mark.parametrize("world_size", [2, 3, 7])

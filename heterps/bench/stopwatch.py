@@ -22,7 +22,7 @@ class Stopwatch:
     def __init__(self, communicator: heterps.Communicator, replay: bool) -> None:
         self._communicator, self._device, self.replay = communicator, communicator.device, replay
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         self._communicator.barrier()
@@ -30,9 +30,9 @@ class Stopwatch:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Outside these blocks, no kernel waits for another rank."""
-        self._settle()
+        self._synchronize()
         yield
-        self._settle()
+        self._synchronize()
 
     def median_us(self, call: Callable[[int], object]) -> float:
         """Of one call(batch), on the slowest rank."""
@@ -43,7 +43,7 @@ class Stopwatch:
                 call(number % BATCHES)
 
         if self.replay:
-            self._settle()
+            self._synchronize()
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
             side = None if stream == torch.cuda.default_stream(self._device) else stream
             with _capturing, torch.cuda.graph(graph, None, side, "thread_local"):

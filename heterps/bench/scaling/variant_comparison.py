@@ -35,7 +35,7 @@ class _Record(NamedTuple):
     rows: int
 
 
-class _Contender:
+class _TimedVariant:
     def __init__(
         self, world: World, task: Task, variant: Variant, numbers: Sequence[Tensor]
     ) -> None:
@@ -78,10 +78,10 @@ class _Contender:
         return Counters.of(self._tables.comm.stats()["exchange"])
 
     def take_turn(self) -> None:
-        """A step on each batch. Contenders share the clock of roll calls, so turns count alone."""
+        """Steps on each batch. Variants share the rendezvous timer, so only own steps count."""
         learner, before = self._learner, self._counters()
         stages = itertools.chain.from_iterable(map(learner.stages, learner.keys, range(BATCHES)))
-        self._world.settle()
+        self._world.synchronize()
         count, device = len(STAGES) * BATCHES, self._world.real.device
         self._times += times_us(lambda _: next(stages), count, device)
         if before and (after := self._counters()):
@@ -101,9 +101,9 @@ class _Contender:
         )
         self._tables.comm.close()
         task, topology = self._task, self._world.real.topology
-        step_us = max(its.step_us for its in everyone)
-        counters = [its.counters for its in everyone if its.counters]
-        owned = [its.owned for its in counters if its.owned is not None]
+        step_us = max(record.step_us for record in everyone)
+        counters = [record.counters for record in everyone if record.counters]
+        owned = [counted.owned for counted in counters if counted.owned is not None]
         return Run(
             mode=task.mode,
             model=task.model,
@@ -116,25 +116,27 @@ class _Contender:
             efficiency=None,
             over_plain=None,
             stages_us={
-                name: statistics.fmean(its.stages_us[stage] for its in everyone)
+                name: statistics.fmean(record.stages_us[stage] for record in everyone)
                 for stage, name in enumerate(STAGES)
             },
             phases_us={
-                name: 1e6 * statistics.fmean(its.seconds[name] for its in counters) / steps
+                name: 1e6 * statistics.fmean(counted.seconds[name] for counted in counters) / steps
                 for name in (counters[0].seconds if counters else ())
             },
             traffic=measured(counters, steps, topology) if counters else None,
             owned=statistics.fmean(owned) / steps if owned else None,
-            row_balance=imbalance([its.rows for its in everyone]),
+            row_balance=imbalance([record.rows for record in everyone]),
             links=None,
         )
 
 
-def contest(world: World, task: Task, variants: Sequence[Variant], turns: int) -> list[Run]:
-    """They take turns, so that a change in the machines' load meets all."""
+def compare_variants(
+    world: World, task: Task, variants: Sequence[Variant], turns: int
+) -> list[Run]:
+    """Times the variants in turn, so that a change in the machines' load affects all alike."""
     numbers = draw(task.workload, world.real.rank, world.real.device)
-    contenders = [_Contender(world, task, variant, numbers) for variant in variants]
+    timed_variants = [_TimedVariant(world, task, variant, numbers) for variant in variants]
     for _ in range(turns):
-        for contender in contenders:
-            contender.take_turn()
-    return [contender.finish() for contender in contenders]
+        for timed in timed_variants:
+            timed.take_turn()
+    return [timed.finish() for timed in timed_variants]

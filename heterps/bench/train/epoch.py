@@ -17,7 +17,7 @@ from heterps.bench.new_process import in_new_process
 from heterps.bench.proc import kilobytes
 from heterps.bench.targets import below
 from heterps.bench.timing import WrongAnswerError
-from heterps.bench.train.rows import NAMES, write_log
+from heterps.bench.train.click_log import NAMES, write_log
 from heterps_trainers.config import Request, TrainConfig
 from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.report import Report
@@ -35,7 +35,7 @@ class Result:
     """The median run of one epoch.
 
     Attributes:
-        seconds: All of the run: the survey of the file, the epoch and the validation.
+        seconds: All of the run: the prescan of the file, the epoch and the validation.
         samples_per_s: The samples trained on, over those seconds.
         epoch_samples_per_s: The same over the epoch alone, with its reading.
         host_mb: The most resident memory of the process. On the CPU, less the tables'.

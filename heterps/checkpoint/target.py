@@ -19,7 +19,7 @@ from heterps.table.hash_table import HashTable
 T = TypeVar("T")
 Model = torch.nn.Module | HeterComm
 
-Aside = Callable[[], contextlib.AbstractContextManager[object]]
+Unlocked = Callable[[], contextlib.AbstractContextManager[object]]
 """Lets others use the device, and make collective calls, during a block that touches no table."""
 
 _ENDED = object()
@@ -38,7 +38,9 @@ def _comms(model: object) -> list[HeterComm]:
     return comms
 
 
-class Subject:
+class CheckpointTarget:
+    """The tables and the dense module that one save or load acts on."""
+
     def __init__(self, model: Model, operation: str) -> None:
         self.comms, self._operation = _comms(model), operation
         distinct_names("the model's tables", [name for c in self.comms for name in c._shards])
@@ -99,28 +101,28 @@ class Subject:
             raise self._shared(refusal)
 
     def _shared(self, own: CheckpointError | None) -> CheckpointError:
-        """This rank's error, or else the first other's. A roll call has no room for a path."""
-        news = self.gather(own and [isinstance(own, OSError), getattr(own, "errno", 0), str(own)])
-        rank, (of_disk, number, text) = next(its for its in enumerate(news) if its[1])
+        """This rank's error, or else the first other's. A rendezvous has no room for a path."""
+        errors = self.gather(own and [isinstance(own, OSError), getattr(own, "errno", 0), str(own)])
+        rank, (of_disk, number, text) = next(pair for pair in enumerate(errors) if pair[1])
         text = f"on rank {rank}, {text}"
         return own or (DiskError(number, text) if of_disk else CheckpointError(text))
 
-    def gather(self, news: Any) -> list[Any]:
-        """Each rank's news, which must be JSON."""
+    def gather(self, report: Any) -> list[Any]:
+        """Returns each rank's report, which must be JSON."""
         if self._exchange is None:
-            return [news]
+            return [report]
         with self._exchange.moving(self._operation):
-            return self._exchange.communicator._gather(news)
+            return self._exchange.communicator._gather(report)
 
-    def run(self, work: Iterator[object], aside: Aside = contextlib.nullcontext) -> None:
-        """The ranks meet after each piece of work, so that no wait grows with the tables.
+    def run(self, work: Iterator[object], unlocked: Unlocked = contextlib.nullcontext) -> None:
+        """The ranks synchronize after each piece of work, so that no wait grows with the tables.
 
-        `work` advances within `aside`. If it yields a function, that is the rest of the piece.
+        `work` advances within `unlocked`. If it yields a function, that is the rest of the piece.
         """
         busy = True
         while busy:
             with self.together() as call:
-                with aside():
+                with unlocked():
                     rest = next(work, _ENDED)
                 if callable(rest):
                     rest()

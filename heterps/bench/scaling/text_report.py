@@ -118,7 +118,7 @@ def _routing(report: Routing) -> Iterator[Part]:
         name: _figure(getattr(report, name)) for name in ("keys", "distinct", "received", "owned")
     }
     times = {"alone µs": report.alone_us, "routed µs": report.routed_us, "ratio": report.ratio}
-    yield _table("one rank's step", [row | {name: _figure(its) for name, its in times.items()}])
+    yield _table("one rank's step", [row | {name: _figure(us) for name, us in times.items()}])
     if (target := report.target_ratio) is not None:
         outcome = "met" if report.ratio <= target else "missed"
         yield f"Target, a ratio of at most {target:g}: {outcome}."
@@ -127,16 +127,16 @@ def _routing(report: Routing) -> Iterator[Part]:
 
 def _check(check: Check) -> Iterator[Part]:
     rows = [
-        _job(its)
+        _job(comparison)
         | {
-            "measured ms": _figure(its.measured_us, 1e3),
-            "projected ms": _figure(its.projected_us, 1e3),
-            "error": f"{its.error:+.0%}",
+            "measured ms": _figure(comparison.measured_us, 1e3),
+            "projected ms": _figure(comparison.projected_us, 1e3),
+            "error": f"{comparison.error:+.0%}",
         }
-        for its in check.comparisons
+        for comparison in check.comparisons
     ]
     yield _table(f"the model beside runs of {check.workload} on {check.device}", rows)
-    errors = [its.error for its in check.comparisons]
+    errors = [comparison.error for comparison in check.comparisons]
     yield (
         f"The projected times are off by {min(errors):+.0%} to {max(errors):+.0%}, and by "
         f"{statistics.median(map(abs, errors)):.0%} at the median."

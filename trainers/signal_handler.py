@@ -14,10 +14,10 @@ import heterps
 
 from .lockstep import reading_together
 
-# A meeting of the ranks costs a round of the network, which a short step would feel.
-_MEETING_SECONDS = 0.1
-# A launcher may pass on a signal that its ranks have had too. No finger is as quick as that echo.
-_ECHO_SECONDS = 0.2
+# Synchronizing the ranks costs a network round trip, which would slow a short step.
+_SYNC_SECONDS = 0.1
+# A launcher may pass on a signal that its ranks have had too. A repeat within this time is ignored.
+_DUPLICATE_SECONDS = 0.2
 # Takes the progress bar off a terminal, and shows the cursor that the bar hides.
 _CLEAR_BAR = "\r\x1b[2K\x1b[?25h"
 
@@ -34,11 +34,11 @@ class StoppedError(heterps.Error):
         self.signal = number
 
 
-class Lookout:
+class SignalHandler:
     """Catches the signals, within a `with` block. All ranks call its methods together.
 
     Attributes:
-        seconds: A clock that reads the same on all ranks. It moves when they meet.
+        seconds: A clock that reads the same on all ranks. It moves when they synchronize.
     """
 
     def __init__(self, communicator: heterps.Communicator) -> None:
@@ -46,7 +46,7 @@ class Lookout:
         self._handlers: dict[int, Any] = {}
         self._signal, self._signalled_at, self._at_once = 0, 0.0, False
         self._made_at, self.seconds = time.monotonic(), 0.0
-        self._glances, self._stride, self._heard = 0, 1, 0
+        self._polls, self._stride, self._any_signal = 0, 1, 0
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other may set a handler.
@@ -61,45 +61,45 @@ class Lookout:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
-    def meet(self) -> None:
-        """Sets the clock, and hears of the others' signals. It waits for hosts, not devices."""
-        news = [self._signal, time.monotonic() - self._made_at]
+    def synchronize(self) -> None:
+        """Sets the clock, and learns of other ranks' signals. It waits for hosts, not devices."""
+        state = [self._signal, time.monotonic() - self._made_at]
         if self._communicator.world_size > 1:
-            own = torch.tensor(news, dtype=torch.float64)
-            news = self._communicator.all_reduce(own, "max").tolist()
-        number, self.seconds = news
-        self._glances, self._heard = 0, int(number)
+            own = torch.tensor(state, dtype=torch.float64)
+            state = self._communicator.all_reduce(own, "max").tolist()
+        number, self.seconds = state
+        self._polls, self._any_signal = 0, int(number)
 
     def check(self) -> None:
         """Raises `StoppedError` if any rank has had a signal."""
-        self.meet()
-        if self._heard:
-            raise StoppedError(self._heard)
+        self.synchronize()
+        if self._any_signal:
+            raise StoppedError(self._any_signal)
 
-    def glance(self) -> None:
+    def poll(self) -> None:
         """A `check` for every step. Several ranks skip some, if their steps are short."""
-        self._glances += 1
-        if self._glances < self._stride and not self._heard:
+        self._polls += 1
+        if self._polls < self._stride and not self._any_signal:
             return
         before = self.seconds
         self.check()
         if self._communicator.world_size > 1:
             pace = max(self.seconds - before, 1e-6) / self._stride
-            self._stride = max(1, min(int(_MEETING_SECONDS / pace), 2 * self._stride))
+            self._stride = max(1, min(int(_SYNC_SECONDS / pace), 2 * self._stride))
 
     @contextmanager
     def reading(self) -> Iterator[Callable[..., None]]:
         """As `reading_together`, with a `check` after each block. The checksum may be left out."""
-        with reading_together(self._communicator) as meet:
+        with reading_together(self._communicator) as compare_block:
 
             def on_block(checksum: int = 0) -> None:
-                meet(checksum)
+                compare_block(checksum)
                 self.check()
 
             yield on_block
 
     @contextmanager
-    def nothing_to_lose(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """In this block a lone rank raises wherever it is, as in a wait for a silent pipe."""
         self._at_once = self._communicator.world_size == 1
         try:
@@ -114,13 +114,13 @@ class Lookout:
             if self._at_once:
                 raise StoppedError(number)
             if number == signal.SIGINT and self._communicator.rank == 0:
-                _say("Stopping. Ctrl-C again leaves at once, without saving.")
-        elif number == signal.SIGINT and time.monotonic() > self._signalled_at + _ECHO_SECONDS:
-            _say("heterps: stopped by a second Ctrl-C. Earlier saves are intact.")
+                _write_stderr("Stopping. Ctrl-C again leaves at once, without saving.")
+        elif number == signal.SIGINT and time.monotonic() > self._signalled_at + _DUPLICATE_SECONDS:
+            _write_stderr("heterps: stopped by a second Ctrl-C. Earlier saves are intact.")
             os._exit(128 + number)  # An exception would first wait for writes and for peers.
 
 
-def _say(text: str) -> None:
+def _write_stderr(text: str) -> None:
     """The signal may have come in the middle of a write to sys.stderr, or have ended its reader."""
     with suppress(OSError):
         os.write(2, f"{_CLEAR_BAR if os.isatty(2) else ''}{text}\n".encode())

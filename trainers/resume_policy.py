@@ -28,7 +28,7 @@ class Start:
     notes: list[str]
 
 
-class Origin:
+class ResumePolicy:
     """What the checkpoints say of a run. Whatever can be refused before reading the rows, is.
 
     Attributes:

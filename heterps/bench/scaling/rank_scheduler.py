@@ -1,7 +1,7 @@
 """Makes ranks that are threads of one process run one at a time, so that each is timed alone.
 
 It stands in for the two ways in which a node's ranks wait for each other: the devices' barrier, and
-the hosts' board.
+the hosts' mailbox.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from heterps.comm.exchange.barrier import Barrier
 from heterps.comm.job.board import Board
 
 
-class Turns:
+class RankScheduler:
     """A rank gives up its turn wherever it would wait, and no kernel spins."""
 
     def __init__(self, device: torch.device) -> None:

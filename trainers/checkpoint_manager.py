@@ -10,19 +10,19 @@ import heterps
 
 from .config import TrainConfig
 from .folder import Folder
-from .history import write_metrics
 from .learner import Learner
 from .lockstep import InputError
-from .lookout import Lookout
+from .metrics_file import write_metrics
 from .models.base import ClickModel
 from .publishing import Publisher
 from .record import Record, read_record
 from .row_check import RowCheck
+from .signal_handler import SignalHandler
 
 SAVE_SECONDS = 300.0
 
 
-class Keeper(Protocol):
+class CheckpointManager(Protocol):
     """What the loop calls, on all ranks together."""
 
     def begin(self, learner: Learner) -> None:
@@ -41,7 +41,7 @@ class Keeper(Protocol):
         """Gives the model the weights of the best epoch."""
 
 
-class MemoryKeeper:
+class MemoryCheckpointManager:
     """For a run without `--out`: it holds a copy of the best epoch, and saves nothing."""
 
     def __init__(self, config: TrainConfig, source: Path | None = None) -> None:
@@ -75,7 +75,7 @@ class MemoryKeeper:
             self._best = copy.deepcopy(model.state_dict())
 
 
-class ScratchKeeper(MemoryKeeper):
+class TemporaryCheckpointManager(MemoryCheckpointManager):
     """For a run with budgets and no `--out`, where a copy of the tables in memory would break them.
 
     The best epoch is a checkpoint in `folder`, which all ranks share and the caller removes.
@@ -98,7 +98,7 @@ class ScratchKeeper(MemoryKeeper):
         heterps.load(self._folder, model)
 
 
-class FolderKeeper:
+class FolderCheckpointManager:
     """Saves after each epoch, and every `save_every` steps or else every `SAVE_SECONDS`."""
 
     def __init__(
@@ -108,19 +108,19 @@ class FolderKeeper:
         rows: RowCheck,
         source: Path | None,
         save_every: int | None,
-        lookout: Lookout,
+        signals: SignalHandler,
         publisher: Publisher | None,
     ) -> None:
         """`run` is the run at its start, and `source` holds its weights then, unless it is new."""
         self._folder, self._run, self._source = folder, run, source
         self._rows = rows
-        self._save_every, self._lookout, self._publisher = save_every, lookout, publisher
-        self._saved_steps, self._saved_at = run.progress.steps, lookout.seconds
+        self._save_every, self._signals, self._publisher = save_every, signals, publisher
+        self._saved_steps, self._saved_at = run.progress.steps, signals.seconds
 
     def begin(self, learner: Learner) -> None:
         if self._source is not None:
             learner.load(self._source)
-            self._take_up(learner.model, self._source)
+            self._resume_publishing(learner.model, self._source)
             learner.reset_rates()
         learner.progress = copy.deepcopy(self._run.progress)
         if self._run.is_finished and self._folder.newest and not self._folder.newest.is_finished:
@@ -128,7 +128,7 @@ class FolderKeeper:
 
     def end_step(self, learner: Learner) -> None:
         if self._save_every is None:
-            is_due = self._lookout.seconds >= self._saved_at + SAVE_SECONDS
+            is_due = self._signals.seconds >= self._saved_at + SAVE_SECONDS
         else:
             is_due = learner.progress.steps % self._save_every == 0
         if is_due:
@@ -146,11 +146,11 @@ class FolderKeeper:
 
     def restore_best(self, model: ClickModel) -> None:
         heterps.load(self._folder.path, model)
-        self._take_up(model, self._folder.path)
+        self._resume_publishing(model, self._folder.path)
 
-    def _take_up(self, model: ClickModel, loaded: Path) -> None:
+    def _resume_publishing(self, model: ClickModel, loaded: Path) -> None:
         if self._publisher and (record := read_record(loaded)).progress.is_at_best:
-            self._publisher.take_up(model, record)
+            self._publisher.continue_from(model, record)
 
     def _store(self, learner: Learner) -> None:
         self._run = replace(self._run, tail=self._rows.tail())
@@ -159,9 +159,10 @@ class FolderKeeper:
             self._publisher.publish(learner.model, record)
 
     def _save(self, learner: Learner) -> None:
-        learner.settle()
+        learner.synchronize()
         self._store(learner)
         if learner.model.communicator.rank == 0:
             write_metrics(self._folder.path, learner.progress)
-        self._lookout.meet()  # Heard of a step later, a signal from meanwhile would cost a save.
-        self._saved_steps, self._saved_at = learner.progress.steps, self._lookout.seconds
+        # A signal that came during this save would cost another, if it were noticed a step later.
+        self._signals.synchronize()
+        self._saved_steps, self._saved_at = learner.progress.steps, self._signals.seconds

@@ -29,15 +29,15 @@ class Hop(NamedTuple):
         return self.keys * (PACKET_BYTES + 2 * row_bytes)
 
 
-class Census:
+class TrafficSimulator:
     def __init__(self, numbers: Iterable[Sequence[Tensor]], node: int = 0) -> None:
         """`numbers` has the batches of row numbers of each of the node's ranks."""
         distinct = []
         for batches in numbers:
             distinct.append([batch.unique() for batch in batches])
             self._batches, self._keys = len(batches), len(batches[0])
-        self._of_ranks = [scramble(torch.cat(its)).cpu() for its in distinct]
-        together = [torch.cat(its).unique() for its in zip(*distinct, strict=True)]
+        self._of_ranks = [scramble(torch.cat(of_rank)).cpu() for of_rank in distinct]
+        together = [torch.cat(of_batch).unique() for of_batch in zip(*distinct, strict=True)]
         self._of_node = scramble(torch.cat(together)).cpu()
         self._size, self._first = len(distinct), node * len(distinct)
 

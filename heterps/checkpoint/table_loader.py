@@ -1,4 +1,4 @@
-"""One saved table on its way into this rank's shard, from a world of any size."""
+"""Loads one saved table into this rank's shard, from a world of any size."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from heterps.table.table import Place, ample_share
 REMOVALS = ("removed", "waiting_removed")
 
 
-class Inflow:
+class TableLoader:
     def __init__(
         self, checkpoint: Checkpoint, saved: SavedTable, shard: HashTable, place: Place
     ) -> None:
@@ -34,12 +34,12 @@ class Inflow:
         self.store, self.index, self.table = shard._store, shard._index, shard._table
         self.lr = self._checked_rule()
         (rank, ranks), sources = place, len(saved.shards)
-        # Ranks own ranges of a hash, so each needs only the shards whose ranges meet its own.
+        # Ranks own ranges of a hash, so each needs only the shards whose ranges overlap its own.
         first, end = rank * sources // ranks, ceil_div((rank + 1) * sources, ranks)
         self._shards = saved.shards[first:end]
         self._removed: list[tuple[bool, Tensor]] = []
 
-    def _misfit(self, what: str, saved: object, own: object) -> CheckpointError:
+    def _mismatch(self, what: str, saved: object, own: object) -> CheckpointError:
         return CheckpointError(
             f"{self._checkpoint.path / manifest.NAME} has table {self.saved.name!r} with {what} "
             f"{saved}, and the model has {own}; configure the table as it was when saved"
@@ -50,7 +50,7 @@ class Inflow:
         saved, config = self.saved, self.table.config
         if saved.rule is None:
             if saved.dim != config._width:
-                raise self._misfit("vectors of", saved.dim, config._width)
+                raise self._mismatch("vectors of", saved.dim, config._width)
             return self.table.rule.lr
         try:
             rule = rules.described(saved.rule)
@@ -58,13 +58,13 @@ class Inflow:
         except (ValueError, TypeError, OverflowError) as error:
             problem = f"has a bad rule for table {saved.name!r}: {error}"
             raise unknown(self._checkpoint.path / manifest.NAME, problem) from None
-        for what, theirs, ours in (
+        for what, in_file, in_model in (
             ("dim", saved.dim, config.dim),
             ("dtype", f"torch.{saved.dtype}", str(config.dtype)),
             ("the rule", rule._kernel().name, self.store.format.rule),
         ):
-            if theirs != ours:
-                raise self._misfit(what, theirs, ours)
+            if in_file != in_model:
+                raise self._mismatch(what, in_file, in_model)
         return rule.lr
 
     def parts(self) -> list[Part]:
@@ -81,11 +81,13 @@ class Inflow:
 
     def final_rows(self, side: Store) -> int:
         waiting = side.layout is WAITING
-        rows = self._share([its.waiting if waiting else its.rows for its in self.saved.shards])
+        rows = self._share(
+            [shard.waiting if waiting else shard.rows for shard in self.saved.shards]
+        )
         if self.saved.whole:
             return rows
         coming = self.saved.count("waiting" if waiting else "rows")
-        return min(rows, side.rows_of([self.index]) + coming)  # No file vouches for a delta's.
+        return min(rows, side.rows_of([self.index]) + coming)  # A delta's count is unchecked.
 
     def removals(self, side: Store) -> int:
         """The slots that a partial delta leaves erased."""
@@ -172,19 +174,25 @@ class Inflow:
         self.table.seed = self.table.seed if saved.seed is None else saved.seed
         for side in self.store.sides:
             side.table_counts[self.index, Store.STEPS] = saved.steps
-        heirs = saved.shards[rank::ranks]
-        self.store.table_counts[self.index, Store.DROPPED] = sum(its.dropped for its in heirs)
-        self.store.table_counts[self.index, Store.EVICTED] = sum(its.evicted for its in heirs)
+        inherited = saved.shards[rank::ranks]
+        self.store.table_counts[self.index, Store.DROPPED] = sum(
+            shard.dropped for shard in inherited
+        )
+        self.store.table_counts[self.index, Store.EVICTED] = sum(
+            shard.evicted for shard in inherited
+        )
 
     def join_chain(self, stamp: tuple[int, ...]) -> None:
-        its, history = self._checkpoint.manifest, self.table.history
+        loaded, history = self._checkpoint.manifest, self.table.history
         history.restart()
-        earlier = its.parents if its.kind == "full" else []
-        forgotten = not self.store.waiting and any(its.waiting for its in self.saved.shards)
+        earlier = loaded.parents if loaded.kind == "full" else []
+        forgotten = not self.store.waiting and any(shard.waiting for shard in self.saved.shards)
         if forgotten or (earlier and not self.saved.tracked):
             history.lose_track()
         else:
             for waiting, keys in self._removed:
                 history.removed.setdefault(waiting, []).append(keys)
-        parents, saved_ns = [*earlier, its.id], its.saved_ns or 0
-        history.link = Link(its.chain, its.number, parents, bool(its.parents), saved_ns, stamp)
+        parents, saved_ns = [*earlier, loaded.id], loaded.saved_ns or 0
+        history.link = Link(
+            loaded.chain, loaded.number, parents, bool(loaded.parents), saved_ns, stamp
+        )

@@ -20,8 +20,8 @@ from heterps.bench.scaling.reports import (
 from heterps.bench.scaling.traffic import FLAT, PLAIN, TWO_LEVEL, Traffic
 
 # Between nodes, a step has four all-to-all calls (counts, keys, values and gradients), and three
-# roll calls.
-_MEETINGS = 7
+# rendezvous.
+_COLLECTIVES = 7
 
 
 class Shape(NamedTuple):
@@ -44,7 +44,7 @@ def estimate(kernels: Kernels, links: Links, shape: Shape, traffic: Traffic) -> 
     return Estimate(
         kernels_us=kernels.alone_us + kernels.key_us * sum(traffic.hop_keys),
         wire_us=wire_us * traffic.balance,
-        latency_us=_MEETINGS * (links.latency_us + links.message_us * peers) if peers else 0.0,
+        latency_us=_COLLECTIVES * (links.latency_us + links.message_us * peers) if peers else 0.0,
     )
 
 

@@ -21,7 +21,7 @@ def _values(numbers: Tensor) -> Tensor:
     return (numbers % 65521 / 65521)[:, None] + columns / DIM
 
 
-class Filled:
+class SyntheticTable:
     """Its rows are numbered, and a row's key is its number scrambled."""
 
     def __init__(self, device: torch.device, storage: heterps.Storage | None) -> None:
@@ -53,9 +53,11 @@ class Filled:
         trained = torch.cat([batch[: _CHECKED // len(batches) + 1] for batch in batches])
         spread = torch.linspace(0, rows - 1, _CHECKED, dtype=torch.float64, device=self._device)
         chosen = torch.cat((trained, spread.long())).unique()
-        twin = Filled(self._device, None)
+        twin = SyntheticTable(self._device, None)
         twin._assign(chosen)
         twin.train(batch[torch.isin(batch, chosen)] for batch in batches)
-        ours, theirs = (its.module.comm.find("t", scramble(chosen))[0] for its in (self, twin))
-        require_same("the tiered table's rows", ours, theirs)
+        found, expected = (
+            table.module.comm.find("t", scramble(chosen))[0] for table in (self, twin)
+        )
+        require_same("the tiered table's rows", found, expected)
         require_same("its size", torch.tensor(self.module.comm.size("t")), torch.tensor(rows))

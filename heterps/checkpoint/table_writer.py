@@ -19,7 +19,7 @@ from heterps.table.store import Store
 _MOST_LISTED = 2**21
 
 
-class Outlet(NamedTuple):
+class WriteSpec(NamedTuple):
     """What to write of one table."""
 
     number: int
@@ -33,21 +33,23 @@ class Outlet(NamedTuple):
         return self.tracked or self.listing is Listing.CHANGED_ROWS
 
 
-def write_store(writer: PartWriter, store: Store, outlets: Sequence[Outlet]) -> Iterator[None]:
-    """Yields after each part. `outlets` has an entry for each of the store's tables."""
+def write_store(writer: PartWriter, store: Store, specs: Sequence[WriteSpec]) -> Iterator[None]:
+    """Yields after each part. `specs` has an entry for each of the store's tables."""
     for side in store.sides:
-        part_rows = max(files.PIECE_BYTES // writer.scarcity // (8 + side.layout.row_bytes), 1)
-        for listing in {outlet.listing for outlet in outlets}:
-            chosen = (its for its in side.scan(listing) if outlets[its.table].listing is listing)
-            for listed in _in_parts(chosen, part_rows, writer.scarcity):
-                _write_rows(writer, side, listed, outlets[listed.table])
+        part_rows = max(
+            files.PIECE_BYTES // writer.memory_divisor // (8 + side.layout.row_bytes), 1
+        )
+        for listing in {spec.listing for spec in specs}:
+            chosen = (rows for rows in side.scan(listing) if specs[rows.table].listing is listing)
+            for listed in _in_parts(chosen, part_rows, writer.memory_divisor):
+                _write_rows(writer, side, listed, specs[listed.table])
                 yield
-        for table, outlet in enumerate(outlets):
-            if outlet.removals:
-                yield from _write_removals(writer, side, table, outlet.number)
+        for table, spec in enumerate(specs):
+            if spec.removals:
+                yield from _write_removals(writer, side, table, spec.number)
 
 
-def _in_parts(found: Iterator[Listed], part_rows: int, scarcity: int) -> Iterator[Listed]:
+def _in_parts(found: Iterator[Listed], part_rows: int, memory_divisor: int) -> Iterator[Listed]:
     held: defaultdict[int, list[Listed]] = defaultdict(list)
     counts: defaultdict[int, int] = defaultdict(int)
 
@@ -65,34 +67,34 @@ def _in_parts(found: Iterator[Listed], part_rows: int, scarcity: int) -> Iterato
         counts[table] += len(keys)
         if counts[table] >= part_rows:
             yield from release(table, whole_parts=True)
-        if sum(counts.values()) > _MOST_LISTED // scarcity:
+        if sum(counts.values()) > _MOST_LISTED // memory_divisor:
             yield from release(max(counts, key=counts.__getitem__), whole_parts=False)
     for table in list(held):
         yield from release(table, whole_parts=False)
 
 
-def _write_rows(writer: PartWriter, side: Store, listed: Listed, outlet: Outlet) -> None:
+def _write_rows(writer: PartWriter, side: Store, listed: Listed, spec: WriteSpec) -> None:
     count, columns = len(listed.keys), side.layout.columns
     shapes = {"keys": Shape.of(listed.keys)}
     shapes |= {column.name: Shape(column.dtype, (count, column.width)) for column in columns}
-    if outlet.tracked:
+    if spec.tracked:
         shapes["changed"] = Shape(torch.bool, (count,))
 
     def fill(part: dict[str, Tensor]) -> None:
         part["keys"].copy_(listed.keys)
         side.gather_to_host(listed, {column: part[column.name] for column in columns})
-        if outlet.tracked:
+        if spec.tracked:
             part["changed"].copy_(side.marks()[listed.rows, CHANGED])
 
-    writer.fill(outlet.number, "waiting" if side.layout is WAITING else "rows", shapes, fill)
+    writer.fill(spec.number, "waiting" if side.layout is WAITING else "rows", shapes, fill)
 
 
 def _write_removals(writer: PartWriter, side: Store, table: int, number: int) -> Iterator[None]:
     waiting = side.layout is WAITING
     recorded = side.tables[table].history.removed.get(waiting, ())
     found = (Listed(table, keys, keys) for keys in recorded)
-    part_rows = max(files.PIECE_BYTES // writer.scarcity // 32, 1)
-    for _, keys, _ in _in_parts(found, part_rows, writer.scarcity):
+    part_rows = max(files.PIECE_BYTES // writer.memory_divisor // 32, 1)
+    for _, keys, _ in _in_parts(found, part_rows, writer.memory_divisor):
         keys = keys.unique().to(side.backend.device)
         gone = keys[side.find(side.key_list(table, keys)).numbers < 0]  # Some have come back.
         if len(gone):

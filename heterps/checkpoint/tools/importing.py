@@ -22,7 +22,7 @@ from heterps.checkpoint.tools.columns import (
     layout_in,
     rows_in_a_piece,
 )
-from heterps.checkpoint.tools.text import shown_key
+from heterps.checkpoint.tools.formatting import shown_key
 from heterps.signals import unwinding_on_signals
 
 Note = Callable[[str], None]
@@ -33,7 +33,7 @@ _MOST_WAITING_BYTES = 8 * PIECE_BYTES
 
 
 @dataclass(frozen=True)
-class Origin:
+class RowLocations:
     """Where each of some rows came from."""
 
     where: str
@@ -43,8 +43,8 @@ class Origin:
     def __call__(self, row: int | np.intp) -> str:
         return f"{self.where} {self.numbers[row]}"
 
-    def __getitem__(self, chosen: np.ndarray) -> "Origin":
-        return Origin(self.where, self.numbers[chosen])
+    def __getitem__(self, chosen: np.ndarray) -> "RowLocations":
+        return RowLocations(self.where, self.numbers[chosen])
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,16 @@ class Block:
     table: SavedTable
     """With no parts."""
     columns: Columns
-    origin: Origin
+    locations: RowLocations
     content: Content = "rows"
 
 
 class _Table:
     def __init__(self, writer: PartWriter, place: int, first: Block) -> None:
         self._writer, self._place, self.table = writer, place, first.table
-        self._source = first.origin(0) if len(first.origin.numbers) else "an empty file"
+        self._source = first.locations(0) if len(first.locations.numbers) else "an empty file"
         self._held: dict[Content, list[Columns]] = {}
-        self._seen: list[tuple[Integers, Origin]] = []
+        self._seen: list[tuple[Integers, RowLocations]] = []
         self._names: dict[Content, set[str]] = {}
         self.held_bytes = 0
         try:
@@ -72,27 +72,27 @@ class _Table:
             ) from None
 
     def add(self, block: Block) -> None:
-        name, columns, origin = self.table.name, block.columns, block.origin
+        name, columns, locations = self.table.name, block.columns, block.locations
         if not len(columns["keys"]):
             return
         if block.table.dim != self.table.dim:
             raise ValueError(
-                f"{origin(0)}: table {name!r} has dim {block.table.dim} here, and "
+                f"{locations(0)}: table {name!r} has dim {block.table.dim} here, and "
                 f"{self.table.dim} at {self._source}; a table's rows need one dim"
             )
         names = self._names.setdefault(block.content, set(columns))
         if block.table != self.table or names != set(columns):
             raise ValueError(
-                f"{origin(0)}: table {name!r} has other settings or columns than at "
+                f"{locations(0)}: table {name!r} has other settings or columns than at "
                 f"{self._source}; import the files apart"
             )
         if bad := first_not_finite(columns):
             raise ValueError(
-                f"{origin(bad[1])}: the {bad[0]} of key {shown_key(int(columns['keys'][bad[1]]))} "
-                f"has a NaN, an infinity or a value too large for {columns[bad[0]].dtype}; "
-                "correct or remove the row"
+                f"{locations(bad[1])}: the {bad[0]} of key "
+                f"{shown_key(int(columns['keys'][bad[1]]))} has a NaN, an infinity or a value too "
+                f"large for {columns[bad[0]].dtype}; correct or remove the row"
             )
-        self._seen.append((columns["keys"].numpy().copy(), origin))
+        self._seen.append((columns["keys"].numpy().copy(), locations))
         size = sum(cells.nbytes for cells in columns.values())
         if self.held_bytes + size > PIECE_BYTES:
             self.flush()
@@ -101,7 +101,7 @@ class _Table:
 
     def flush(self) -> None:
         for content, held in self._held.items():
-            columns = {name: torch.cat([its[name] for its in held]) for name in held[0]}
+            columns = {name: torch.cat([piece[name] for piece in held]) for name in held[0]}
             step = rows_in_a_piece(layout_in(columns))
             for start in range(0, len(columns["keys"]), step):
                 piece = {name: cells[start : start + step] for name, cells in columns.items()}
@@ -111,7 +111,9 @@ class _Table:
     def finish(self) -> SavedTable:
         if (key := repeated(joined([keys for keys, _ in self._seen]))) is not None:
             places = (
-                origin(at) for keys, origin in self._seen for at in np.flatnonzero(keys == key)
+                locations(at)
+                for keys, locations in self._seen
+                for at in np.flatnonzero(keys == key)
             )
             first, second = next(places), next(places)
             raise ValueError(
@@ -140,7 +142,7 @@ def _write_tables(writer: PartWriter, blocks: Iterable[Block]) -> list[SavedTabl
         table.add(block)
         held_bytes += table.held_bytes
         while held_bytes > _MOST_WAITING_BYTES:
-            fullest = max(tables.values(), key=lambda its: its.held_bytes)
+            fullest = max(tables.values(), key=lambda table: table.held_bytes)
             held_bytes -= fullest.held_bytes
             fullest.flush()
     if not tables:

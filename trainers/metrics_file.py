@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .progress import Mark, Progress
+from .progress import CurvePoint, Progress
 from .temporary import replacing
 
 METRICS = "metrics.jsonl"
@@ -17,20 +17,20 @@ _EPOCH_FIELDS = [*_STEP_FIELDS, "valid_auc", "valid_logloss", "valid_calibration
 
 
 def events(progress: Progress) -> Iterator[dict[str, Any]]:
-    """Yields a line for each mark and each epoch, in order of step."""
+    """Yields a line for each point of the curve and each epoch, in order of step."""
     ends = {epoch.end.steps: epoch for epoch in progress.epochs}
-    marks = sorted(
-        [*progress.marks, *(its.end for its in progress.epochs)], key=lambda it: it.steps
+    points = sorted(
+        [*progress.marks, *(epoch.end for epoch in progress.epochs)], key=lambda point: point.steps
     )
-    number, start = 1, Mark(0, 0, 0.0, 0)
+    number, start = 1, CurvePoint(0, 0, 0.0, 0)
     before = start
-    for mark in marks:
-        line: dict[str, Any] = {"event": "step", "epoch": number, "step": mark.steps}
-        line |= {"samples": mark.samples, "keys": mark.keys}
-        if (epoch := ends.get(mark.steps)) is None:
-            loss = (mark.loss - before.loss) / (mark.samples - before.samples)
+    for point in points:
+        line: dict[str, Any] = {"event": "step", "epoch": number, "step": point.steps}
+        line |= {"samples": point.samples, "keys": point.keys}
+        if (epoch := ends.get(point.steps)) is None:
+            loss = (point.loss - before.loss) / (point.samples - before.samples)
             yield line | {"train_logloss": loss}
-            before = mark
+            before = point
             continue
         yield line | {
             "event": "epoch",
@@ -38,7 +38,7 @@ def events(progress: Progress) -> Iterator[dict[str, Any]]:
             "valid_auc": epoch.valid and epoch.valid.auc,
             "valid_logloss": epoch.valid and epoch.valid.logloss,
             "valid_calibration": epoch.valid and epoch.valid.calibration,
-            "samples_per_s": mark.samples / epoch.seconds,
+            "samples_per_s": point.samples / epoch.seconds,
         }
         number, before = number + 1, start
 
@@ -75,7 +75,7 @@ def _is_replaceable(path: Path, is_own: Callable[[Path], bool]) -> bool:
 
 
 def _holds_metrics(path: Path) -> bool:
-    """A run that has not reached its first mark writes an empty file."""
+    """A run that has not reached its first point writes an empty file."""
     try:
         with path.open("rb") as lines:
             return all(list(json.loads(line)) in (_STEP_FIELDS, _EPOCH_FIELDS) for line in lines)
