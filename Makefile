@@ -4,14 +4,14 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/common/* csrc/cpu/* csrc/lock/* csrc/reader/*)
 
 # The extra that matches torch's CUDA version, if torch sees a GPU.
-GPU_EXTRA := import torch; print(torch.cuda.is_available() * f",cuda{str(torch.version.cuda)[:2]}")
+GPU_EXTRA := import torch; print(torch.cuda.is_available() * f"[cuda{str(torch.version.cuda)[:2]}]")
 
 # The tests start hundreds of processes, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint sanitize sanitize-cpp clean
 
-demo: $(VENV)/installed
+demo: $(VENV)/runtime-installed
 	$(BIN)/heterps train --demo
 
 # A thread that wakes must not preempt others: gloo's would spin while they hold its lock.
@@ -47,8 +47,13 @@ sanitize-cpp: $(VENV)/installed
 clean:
 	rm -rf $(VENV) build dist *.egg-info heterps/backend/*.so trainers/reading/*.so
 
-$(VENV)/installed: $(SOURCES)
+$(VENV)/runtime-installed: $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev$$($(BIN)/python -W ignore -c '$(GPU_EXTRA)')]"
+	$(BIN)/pip install --quiet --editable ".$$($(BIN)/python -W ignore -c '$(GPU_EXTRA)')"
+	touch $@
+
+# Given a name and not a path, pip adds the extra to the installed heterps and compiles nothing.
+$(VENV)/installed: $(VENV)/runtime-installed
+	$(BIN)/pip install --quiet "heterps[dev]"
 	touch $@
