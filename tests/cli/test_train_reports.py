@@ -19,7 +19,7 @@ def lines_in(out):
 
 
 def test_the_metrics_agree_with_the_report_and_survive_a_resume(log, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_FEWEST_STEPS_TO_MARK", 1)
+    monkeypatch.setattr(loop, "_FEWEST_STEPS_PER_POINT", 1)
     arguments = [log, *OPTIONS, "--epochs=2", "--resume", "--out"]
     found = report(*arguments, tmp_path / "whole")
     lines = lines_in(tmp_path / "whole")
