@@ -5,8 +5,7 @@ from heterps.checkpoint.folder import lock_folder
 from heterps.checkpoint.load import load
 from heterps.checkpoint.reader import read_extra
 from heterps.checkpoint.save import save, save_delta
-from heterps.comm.dense.allreduce import CustomAllreduce
-from heterps.comm.dense.hook import allreduce_hook
+from heterps.comm.dense.allreduce import CustomAllreduce, allreduce_hook
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.launch import init

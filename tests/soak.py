@@ -28,6 +28,7 @@ import torch
 
 import heterps
 from heterps import TableConfig, rules
+from heterps.comm.job.communicator import job_of
 
 DAY, LEAST_DAYS = 1000, 16
 SAMPLES, NEW_IDS, YOUNG_IDS, LIVE_IDS = 32, 4, 400, 6000
@@ -234,7 +235,7 @@ def run(soak, days, seconds):
     for day in range(days):
         soak.live(day)
         readings[day] = torch.tensor(list(soak.measures().values()), dtype=torch.float64)
-        if any(job._gather(time.monotonic() - start > seconds)) and day + 1 >= LEAST_DAYS:
+        if any(job_of(job).gather(time.monotonic() - start > seconds)) and day + 1 >= LEAST_DAYS:
             break
     lines, growing = judge(dict(zip(names, readings[: day + 1].T, strict=True)))
     counts = soak.counts()
@@ -268,9 +269,9 @@ def main():
         parser.error("graph needs --device cuda")
     torch.set_num_threads(1)
     with heterps.init(device=options.device) as job, tempfile.TemporaryDirectory() as own:
-        soak = Soak(options.variant, job, Path(job._gather(own)[0]))
+        soak = Soak(options.variant, job, Path(job_of(job).gather(own)[0]))
         passed = run(soak, options.steps // DAY, options.seconds)
-        return int(not all(job._gather(passed)))
+        return int(not all(job_of(job).gather(passed)))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from heterps.bench.stopwatch import Stopwatch
 from heterps.bench.targets import above, below
 from heterps.bench.timing import BATCHES, device_name, require_close
 from heterps.comm.dense.allreduce import MAX_BYTES
+from heterps.comm.job.communicator import job_of
 from heterps.comm.job.discovery import gpu_id
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ELEMENTS}
@@ -215,7 +216,7 @@ def measure(
         forced(one_shot_bytes=2**30),
         forced(one_shot_bytes=0),
     )
-    library = communicator._library_for(device)
+    library = job_of(communicator).library_for(device)
     fallback = allreduces.usual.stats()["fallback"]
     capturable = library != "gloo" or (local and not fallback)
     watch = Stopwatch(communicator, replay=device.type == "cuda" and capturable and not eager)
@@ -231,7 +232,7 @@ def measure(
     if local:
         how = "streams on one card" if device.type == "cuda" else "threads that share Python's lock"
         note = f"The ranks are {how}, so this says nothing of NVLink, a network or NCCL."
-    elif device.type == "cuda" and len(set(communicator._gather(gpu_id(device)))) < ranks:
+    elif device.type == "cuda" and len(set(job_of(communicator).gather(gpu_id(device)))) < ranks:
         note = "The ranks take turns on a card, so these times say nothing of speed."
     is_stated = local and watch.replay and ranks == _TARGET_RANKS and dtype is None
     targets, missed = _verdict(sums, norms) if is_stated else ({}, [])

@@ -9,6 +9,7 @@ import torch
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.exchange.exchange import Call
 from heterps.comm.heter_comm import HeterComm, job_guard, local_guard
+from heterps.comm.job.communicator import job_of
 from heterps.comm.job.thread_order import in_turn
 from heterps.errors import CheckpointError, StateError
 from heterps.nn.base import TableModule
@@ -66,7 +67,9 @@ class CheckpointTarget:
 
         def run() -> T:
             if self._exchange is not None:  # Until all have come, other threads may use the tables.
-                self._exchange.communicator._roll_call.call(self._operation, topic=str(path))
+                job_of(self._exchange.communicator).rendezvous.call(
+                    self._operation, topic=str(path)
+                )
             with local_guard(comms):
                 try:
                     for comm in self.comms:
@@ -112,7 +115,7 @@ class CheckpointTarget:
         if self._exchange is None:
             return [report]
         with self._exchange.moving(self._operation):
-            return self._exchange.communicator._gather(report)
+            return job_of(self._exchange.communicator).gather(report)
 
     def run(self, work: Iterator[object], unlocked: Unlocked = contextlib.nullcontext) -> None:
         """The ranks synchronize after each piece of work, so that no wait grows with the tables.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import heterps
+from heterps.comm.job.communicator import job_of
 
 _STEPS = 20
 _KEYS = 20_000
@@ -37,7 +38,7 @@ def examine_cluster(communicator: heterps.Communicator) -> dict[str, Any]:
     faulty = communicator.all_gather(wrong).nonzero().flatten().tolist()
     stats = comm.stats()["exchange"] or {"hops": [], "fallback": None}
     hops = [(hop["between_nodes"], hop["transport"]) for hop in stats["hops"]]
-    used = [hop for of_rank in communicator._gather(hops) for hop in of_rank]
+    used = [hop for of_rank in job_of(communicator).gather(hops) for hop in of_rank]
     return {
         "ranks": communicator.world_size,
         "backend": comm.device.type,

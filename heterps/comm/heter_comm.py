@@ -14,7 +14,13 @@ from heterps.backend import Device, backend_for
 from heterps.backend.exchange import Codec
 from heterps.backend.lock import Guard, Lock
 from heterps.comm.exchange.exchange import Call, Exchange, codec_for
-from heterps.comm.job.communicator import Communicator, communicator_for, job_size, require_same
+from heterps.comm.job.communicator import (
+    Communicator,
+    communicator_for,
+    job_of,
+    job_size,
+    require_same,
+)
 from heterps.comm.job.thread_order import in_turn
 from heterps.comm.passes import Passes, checked_keys
 from heterps.comm.spread_table import SpreadTable
@@ -45,7 +51,9 @@ def _in_order(locks: Iterable[Lock]) -> tuple[Lock, ...]:
 
 
 def _job_locks(comms: Sequence["HeterComm"]) -> tuple[Lock, ...]:
-    return _in_order(c._communicator._roll_call.threads.lock for c in comms if c._communicator)
+    return _in_order(
+        job_of(c._communicator).rendezvous.threads.lock for c in comms if c._communicator
+    )
 
 
 def _table_locks(comms: Sequence["HeterComm"]) -> tuple[Lock, ...]:
@@ -129,7 +137,7 @@ class HeterComm:
             yield
         except Exception as error:
             if self._communicator is not None:
-                self._communicator._roll_call.refuse(_SET_UP, error)
+                job_of(self._communicator).rendezvous.refuse(_SET_UP, error)
             raise
 
     def _open(self, storage: Storage | None) -> None:
@@ -145,14 +153,14 @@ class HeterComm:
     @_collective
     def _add_new(self, configs: Sequence[TableConfig], seed: int) -> None:
         if (communicator := self._communicator) is not None:
-            communicator._roll_call.call(_SET_UP)
+            job_of(communicator).rendezvous.call(_SET_UP)
             own = [f"device {self.device.type!r}, {seed=} and compression={self._compression!r}"]
-            require_same("their tables", communicator._gather([*own, *map(repr, configs)]))
+            require_same("their tables", job_of(communicator).gather([*own, *map(repr, configs)]))
         tables = [Table.seeded(config, seed, self._place) for config in configs]
         with self._refusing():
             self._add(tables)
         if communicator is not None:
-            communicator._roll_call.call(_SET_UP)
+            job_of(communicator).rendezvous.call(_SET_UP)
 
     def _add(self, tables: list[Table]) -> None:
         for table in tables:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from heterps.comm.job.communicator import Communicator, communicator_for
+from heterps.comm.job.communicator import Communicator, communicator_for, job_of
 from heterps.comm.job.thread_order import in_turn
 from heterps.nn.inputs import as_sparse_batch
 from heterps.nn.sparse_batch import SparseBatch
@@ -39,12 +39,14 @@ def join(batches: Iterable[T], *, group: Any = None, empty: T | None = None) -> 
         batch = next(own, _ENDED)
         if batch is not _ENDED and empty is None:
             latest, unknown = batch, False
-        answers = communicator._roll_call.call("join()", values=(batch is not _ENDED, unknown))
+        answers = job_of(communicator).rendezvous.call(
+            "join()", values=(batch is not _ENDED, unknown)
+        )
         busy = [rank for rank, (has_batch, _) in enumerate(answers) if has_batch]
         if not busy:
             return
         if any(needs for _, needs in answers):
-            guard = communicator._roll_call.threads.guard
+            guard = job_of(communicator).rendezvous.threads.guard
             borrowed = in_turn(guard, _borrow, communicator, busy[0], batch)
             latest, unknown = borrowed if unknown else latest, False
         yield batch if batch is not _ENDED else _empty_like(latest) if empty is None else empty
@@ -85,12 +87,12 @@ def _emptied(batch: Any) -> Any:
 
 def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
     """An empty batch for the ranks that have had none. Only tensors and plain containers travel."""
-    communicator._roll_call.call("join(), for a rank that has had no batch")
+    job_of(communicator).rendezvous.call("join(), for a rank that has had no batch")
     file = io.BytesIO()
     if communicator.rank == lender:
         with contextlib.suppress(Exception):  # All ranks then fail to load it, and raise together.
             torch.save(_empty_like(batch), file)
-    data = bytes.fromhex(communicator._gather(file.getvalue().hex())[lender])
+    data = bytes.fromhex(job_of(communicator).gather(file.getvalue().hex())[lender])
     gpu = communicator.device if communicator.device.type == "cuda" else torch.device("cuda")
 
     def placed(storage: Any, location: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from heterps.checkpoint.files import disk_errors
-from heterps.comm.job.communicator import Communicator, first_problem
+from heterps.comm.job.communicator import Communicator, first_problem, job_of
 from heterps.errors import CheckpointError
 
 # An order is its length and its JSON. One that is longer than this takes a second message.
@@ -66,7 +66,7 @@ class Crew:
     def __init__(self, communicator: Communicator, obey: Callable[[str, list[Any]], None]) -> None:
         self.communicator, self._obey = communicator, obey
         self.leads, self.is_alone = communicator.rank == 0, communicator.world_size == 1
-        communicator._roll_call.threads.is_ordered = True
+        job_of(communicator).rendezvous.threads.is_ordered = True
         self.turn = Turn()
         """On rank 0, only its holder uses the tables or gives an order."""
         self.has_demand = False
@@ -76,12 +76,12 @@ class Crew:
     @property
     def failure(self) -> str | None:
         """Why the ranks can no longer work together."""
-        return self.communicator._watch.failure
+        return job_of(self.communicator).watchdog.failure
 
     def staying(self) -> contextlib.AbstractContextManager[None]:
         """For rank 0, until it dismisses the others: to lose one of its node is a failure."""
-        board, watch = self.communicator._board, self.communicator._watch
-        return watch.needing(board.exited) if board else contextlib.nullcontext()
+        board, watch = job_of(self.communicator).mailbox, job_of(self.communicator).watchdog
+        return watch.watching_exits(board.exited) if board else contextlib.nullcontext()
 
     def use_device(self) -> None:
         """A new thread starts on GPU 0."""
@@ -135,7 +135,7 @@ class Crew:
             self.dismiss()
 
     def gather(self, news: Any) -> list[Any]:
-        return [news] if self.is_alone else self.communicator._gather(news)
+        return [news] if self.is_alone else job_of(self.communicator).gather(news)
 
     @contextlib.contextmanager
     def agreeing(self) -> Iterator[None]:

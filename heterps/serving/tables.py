@@ -16,7 +16,7 @@ from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.save import Values, save_with
 from heterps.comm.heter_comm import HeterComm
-from heterps.comm.job.communicator import Communicator
+from heterps.comm.job.communicator import Communicator, job_of
 from heterps.errors import CapacityError, CheckpointError, Error, PeerError
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of
@@ -81,7 +81,7 @@ class Tables:
     @_everywhere
     def call_roll(self) -> None:
         """Keeps idle ranks from their deadline, finds a dead one, and hears of a signal to any."""
-        roll_call = self.crew.communicator._roll_call
+        roll_call = job_of(self.crew.communicator).rendezvous
         if (True,) in roll_call.call("serving", values=(self.stopping.is_set(),)):
             self.stopping.set()
 

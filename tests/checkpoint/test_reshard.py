@@ -25,6 +25,7 @@ from jobs import on_ranks
 from oracle import owner
 
 import heterps
+from heterps.comm.job.communicator import job_of
 
 on_four_ranks = on_ranks(devices=["cpu"], layouts=["2x2"], **ONE_WAY)
 
@@ -79,7 +80,8 @@ def check_resharding(job, folder, before, after):
             assert_same_bits(found["optimizer"], expected["optimizer"])
             assert target.extra == 0
         evicted = found["tables"]["user"]["evicted"] if new else 0
-        assert sum(job.communicator._gather(evicted)) == expected["tables"]["user"]["evicted"] > 0
+        total = sum(job_of(job.communicator).gather(evicted))
+        assert total == expected["tables"]["user"]["evicted"] > 0
     assert stored_keys(paths[0], "user") == sorted(set(stored_keys(paths[0], "user")))
     assert all(stored_keys(paths[1], "user", content) for content in ("removed", "waiting_removed"))
 

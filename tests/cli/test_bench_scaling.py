@@ -279,13 +279,13 @@ def test_routing_times_a_rank_whose_peers_send_real_keys(device, tmp_path):
 
 
 def test_routing_notices_gradients_that_do_not_arrive(monkeypatch):
-    send_rows = peer_link._PeerCrossing.send_rows
+    send_rows = peer_link._PeerHandle.send_rows
 
     def forgetful(self, lanes, writers, *others):
         writers = writers if self._link.own == 0 else [lambda _, to: to.zero_()]
         return send_rows(self, lanes, writers, *others)
 
-    monkeypatch.setattr(peer_link._PeerCrossing, "send_rows", forgetful)
+    monkeypatch.setattr(peer_link._PeerHandle, "send_rows", forgetful)
     with pytest.raises(WrongAnswerError, match="the update"):
         invoke("routing", "--ranks", 2, "--scale", 0.001, "--device", "cpu")
 

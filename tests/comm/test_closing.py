@@ -50,7 +50,7 @@ def gloo_threads():
 def still_running(threads):
     """The kernel lists a thread for a moment after it has been joined."""
     deadline = time.monotonic() + 5
-    while (left := [its for its in threads if its.exists()]) and time.monotonic() < deadline:
+    while (left := list(filter(Path.exists, threads))) and time.monotonic() < deadline:
         time.sleep(0.01)
     return left
 

@@ -19,15 +19,15 @@ from jobs import LAYOUTS, SLACK, TIMEOUTS, Job, Shape, with_jobs
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.structs import FaultWord
-from heterps.comm.exchange.barrier import Errand, lose_peer
 from heterps.comm.exchange.exchange import Exchange
+from heterps.comm.exchange.peer_link import BarrierOp, lose_peer
 from heterps.comm.exchange.trip import Trip
-from heterps.comm.job.groups import GroupMaker
-from heterps.comm.job.watch import Watch
+from heterps.comm.job.process_groups import ProcessGroupFactory
+from heterps.comm.job.watchdog import Watchdog
 
 MOMENTS = {
     "before set-up": ("set-up", heterps, "init"),
-    "in set-up": ("set-up", GroupMaker, "split"),
+    "in set-up": ("set-up", ProcessGroupFactory, "split"),
     "before pull": ("forward", heterps.Embedding, "forward"),
     "in pull": ("forward|pull", Trip, "bring_back"),
     "before push": ("step", heterps.Optimizer, "step"),
@@ -153,7 +153,7 @@ def relay_after_a_missed_barrier(job, moment):
     before = copied_state(table)
 
     def miss_barrier(*arguments):  # A GPU's host is ahead, and does not know yet.
-        table.comm._fault.word.fill_(rank_7_was_late(Errand.PUSH))
+        table.comm._fault.word.fill_(rank_7_was_late(BarrierOp.PUSH))
         return original(*arguments)
 
     def step():
@@ -203,26 +203,26 @@ def test_synchronize_aborts_a_collective_that_a_peer_never_joins(device):
 
 
 def test_a_host_that_is_stuck_in_a_backend_is_aborted_at_the_deadline():
-    watch, aborted = Watch(0, 0.05, torch.device("cpu")), threading.Event()
-    watch.on_failure.append(aborted.set)
-    with watch.blocking("rank 1 did not connect"):
+    watchdog, aborted = Watchdog(0, 0.05, torch.device("cpu")), threading.Event()
+    watchdog.on_failure.append(aborted.set)
+    with watchdog.blocking("rank 1 did not connect"):
         assert aborted.wait(60)
     with pytest.raises(heterps.PeerError, match="rank 1 did not connect within the timeout"):
-        watch.check()
+        watchdog.check()
 
 
 def test_a_missed_barrier_names_the_users_call():
-    watch = Watch(0, 6, torch.device("cpu"))
-    with watch.moving("step()", backend_for("cpu").runtime):
-        error = lose_peer(watch, FaultWord.unpack(rank_7_was_late(Errand.PUSH)))
+    watchdog = Watchdog(0, 6, torch.device("cpu"))
+    with watchdog.moving("step()", backend_for("cpu").runtime):
+        error = lose_peer(watchdog, FaultWord.unpack(rank_7_was_late(BarrierOp.PUSH)))
     assert re.match(r"rank 7 did not reach a barrier of a push .* during step\(\)\. ", str(error))
 
 
-def test_the_patrol_has_stopped_when_python_ends():
+def test_the_watchdog_has_stopped_when_python_ends():
     code = (
         "import atexit, threading; atexit.register(lambda: print(threading.active_count()))\n"
-        "import torch; from heterps.comm.job.watch import Watch\n"
-        "with (watch := Watch(0, 60, torch.device('cpu'))).blocking(''):\n"
+        "import torch; from heterps.comm.job.watchdog import Watchdog\n"
+        "with (watchdog := Watchdog(0, 60, torch.device('cpu'))).blocking(''):\n"
         "    print(threading.active_count())"
     )
     assert run_python(code).split() == ["2", "1"]
@@ -289,6 +289,6 @@ def test_two_nodes_train_over_a_link_and_raise_when_it_is_cut(two_hosts):
         cut = time.monotonic()
         messages = job.results()
         assert time.monotonic() - cut < 6 + SLACK
-    assert all(re.match(r"rank \d .*during (forward|step)", its) for its in messages), messages
+    assert all(re.match(r"rank \d .*during (forward|step)", text) for text in messages), messages
     for own, others in (((0, 1), "23"), ((2, 3), "01")):
         assert any(re.match(f"rank [{others}]", messages[rank]) for rank in own), messages

@@ -11,7 +11,8 @@ from jobs import on_ranks
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.comm.job.watch import within
+from heterps.comm.job.communicator import job_of
+from heterps.comm.job.watchdog import within
 
 CPU, KEYS = torch.device("cpu"), torch.arange(50)
 TABLES = [heterps.TableConfig("t", 256)]
@@ -58,8 +59,8 @@ def test_ranks_with_five_batches_raise_at_once_when_one_with_three_has_closed(no
 def test_close_does_not_wait_for_ever_for_a_backend_that_waits_for_the_others():
     others_closed = threading.Event()
     first, _ = on_local_ranks(2, CPU, lambda communicator: communicator, 60)
-    first._releases.append(lambda: others_closed.wait(60))
-    first._watch.seconds = 0.01
+    job_of(first).releases.append(lambda: others_closed.wait(60))
+    job_of(first).watchdog.seconds = 0.01
     with pytest.warns(RuntimeWarning, match=r"rank 1 did not call close\(\) within the timeout"):
         first.close()
     others_closed.set()
@@ -70,9 +71,9 @@ def test_a_handler_at_exit_can_work_where_python_starts_no_more_threads(monkeypa
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
     communicator, aborted = heterps.Communicator(device="cpu"), threading.Event()
-    communicator._watch.on_failure.append(aborted.set)
+    job_of(communicator).watchdog.on_failure.append(aborted.set)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    with communicator._watch.blocking("a first call"):
+    with job_of(communicator).watchdog.blocking("a first call"):
         assert within(60, lambda: "connected") == "connected"
     communicator.abort()
     assert aborted.is_set()

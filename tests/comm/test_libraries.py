@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.comm.job import groups
-from heterps.comm.job.watch import Watch
+from heterps.comm.job import process_groups
+from heterps.comm.job.watchdog import Watchdog
 
 CPU = torch.device("cpu")
 
@@ -45,13 +45,15 @@ def made_with(monkeypatch):
     seen = []
 
     def new_group(*_, **__):
-        seen.append({name: its for name, its in os.environ.items() if "NCCL" in name})
+        seen.append({name: value for name, value in os.environ.items() if "NCCL" in name})
         return types.SimpleNamespace(abort=None)
 
     def split(parts):
-        maker = groups.GroupMaker(dist.ProcessGroup(0, 2), dist.HashStore(), Watch(0, 60, CPU))
-        maker.backends = {"cuda": "nccl"}
-        maker.split(parts)
+        factory = process_groups.ProcessGroupFactory(
+            dist.ProcessGroup(0, 2), dist.HashStore(), Watchdog(0, 60, CPU)
+        )
+        factory.backends = {"cuda": "nccl"}
+        factory.split(parts)
         return seen
 
     for name in [name for name in os.environ if "NCCL" in name]:
@@ -82,7 +84,7 @@ def test_a_backend_that_cannot_tell_of_errors_has_none():
 
     def failed(**methods):
         backend = types.SimpleNamespace(**methods)
-        return groups.has_failed(types.SimpleNamespace(_get_backend=lambda _: backend), CPU)
+        return process_groups.has_failed(types.SimpleNamespace(_get_backend=lambda _: backend), CPU)
 
     assert failed(get_error=lambda: types.SimpleNamespace(name="COMM_ERROR"))
     assert not failed(get_error=lambda: types.SimpleNamespace(name="SUCCESS"))
@@ -90,15 +92,15 @@ def test_a_backend_that_cannot_tell_of_errors_has_none():
     assert not failed()
 
 
-def test_a_patrol_that_cannot_ask_the_device_aborts_the_groups():
+def test_a_watchdog_that_cannot_ask_the_device_aborts_the_groups():
     def query():
         raise RuntimeError("CUDA error: unspecified launch failure")
 
-    watch, aborted = Watch(0, 0.01, CPU), threading.Event()
-    watch.on_failure.append(aborted.set)
+    watchdog, aborted = Watchdog(0, 0.01, CPU), threading.Event()
+    watchdog.on_failure.append(aborted.set)
     event = types.SimpleNamespace(query=query)
-    watch._start_patrol()
-    watch.expect(types.SimpleNamespace(record_event=lambda: event, device=CPU), bool, "")
+    watchdog._start_thread()
+    watchdog.watch_stream(types.SimpleNamespace(record_event=lambda: event, device=CPU), bool, "")
     assert aborted.wait(60)
     with pytest.raises(heterps.PeerError, match=r"lost track of its calls \(CUDA error"):
-        watch.check()
+        watchdog.check()

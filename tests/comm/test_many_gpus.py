@@ -36,7 +36,7 @@ def test_links_are_those_of_the_gpus_whatever_their_numbers_in_each_rank(monkeyp
         nvmlDeviceGetP2PStatus=lambda a, b, pairs: (min(a, b), max(a, b)) in pairs,
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    seen, current, places = [], [], []
+    seen, current, locations = [], [], []
     for name, fake in {
         "is_available": lambda: True,
         "device_count": lambda: len(seen),
@@ -48,11 +48,11 @@ def test_links_are_those_of_the_gpus_whatever_their_numbers_in_each_rank(monkeyp
     for rank in range(4):
         seen[:] = VIEWS[view](rank)[0]
         assert launch._pick_device(None, rank) == current[rank]
-        places.append(discovery.whereabouts(rank, current[rank]))
-    reaches = [discovery.reach(rank, places, torch.device("cpu")) for rank in range(4)]
+        locations.append(discovery.rank_location(rank, current[rank]))
+    reports = [discovery.connectivity(rank, locations, torch.device("cpu")) for rank in range(4)]
     gpus = [VIEWS[view](rank)[1] for rank in range(4)]
     ring = [(a, b) for a, b in itertools.combinations(range(4), 2) if (gpus[a] - gpus[b]) % 2]
-    assert discovery.assemble([range(4)], reaches) == heterps.Topology([range(4)], links=ring)
+    assert discovery.assemble([range(4)], reports) == heterps.Topology([range(4)], links=ring)
 
 
 def test_a_new_thread_that_uses_a_lane_opens_no_context_on_gpu_0(monkeypatch):

@@ -13,8 +13,8 @@ from heterps.backend import backend_for, resolve_device
 from heterps.backend.exchange import Alarm, Mover
 from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.comm.exchange.barrier import Barrier, Errand
 from heterps.comm.exchange.local_storage import Window
+from heterps.comm.exchange.peer_link import Barrier, BarrierOp
 from heterps.table.fault import Fault
 
 PATIENCE = 20
@@ -52,11 +52,11 @@ class Racer:
         for place in self.places:
             place.copy_(self.number)
         if waits:
-            self.barrier(7, Errand.PULL, PATIENCE)
+            self.barrier(7, BarrierOp.PULL, PATIENCE)
         self.dawdle()
         self.wrong += self.mover.largest(self.window.addresses, self.size) != self.number
         if waits:
-            self.barrier(7, Errand.PUSH, PATIENCE)
+            self.barrier(7, BarrierOp.PUSH, PATIENCE)
 
     def fault_word(self):
         return FaultWord.unpack(int(self.fault.word))
@@ -113,22 +113,22 @@ def test_barriers_keep_concurrent_threads_exact_for_10000_rounds(count, threads)
 
 def test_a_barrier_gives_up_at_its_deadline_and_tells_the_late_rank(device):
     first, second, third = racers(device, 3)
-    first.barrier(7, Errand.PUSH, 0.01)
-    assert first.fault_word() == (LATE, 1, Errand.PUSH)
-    first.barrier(7, Errand.PULL, 10**6)  # It no longer waits, and passes the fault on.
-    first.barrier(7, Errand.PULL, 10**6)
-    third.barrier(7, Errand.PULL, 0.01)
+    first.barrier(7, BarrierOp.PUSH, 0.01)
+    assert first.fault_word() == (LATE, 1, BarrierOp.PUSH)
+    first.barrier(7, BarrierOp.PULL, 10**6)  # It no longer waits, and passes the fault on.
+    first.barrier(7, BarrierOp.PULL, 10**6)
+    third.barrier(7, BarrierOp.PULL, 0.01)
     assert third.fault_word()[:2] == (LATE, 1)
     second.aborted.words[0] = 1
-    second.barrier(8, Errand.PULL, 10**6)
+    second.barrier(8, BarrierOp.PULL, 10**6)
     assert second.fault_word().code >= LATE
 
 
 def test_a_barrier_notices_a_peer_in_another_call(device):
     first, second = racers(device, 2)
-    first.barrier(7, Errand.PULL, 0.01)
-    second.barrier(8, Errand.PULL, PATIENCE)
-    assert second.fault_word() == (OUT_OF_STEP, 0, Errand.PULL)
+    first.barrier(7, BarrierOp.PULL, 0.01)
+    second.barrier(8, BarrierOp.PULL, PATIENCE)
+    assert second.fault_word() == (OUT_OF_STEP, 0, BarrierOp.PULL)
 
 
 def race_exchanges(device, count, topology=None, steps=150):

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import heterps
-from heterps.comm.job.handshake import handshake
+from heterps.comm.job.process_groups import handshake
 
 SCRIPT = """
 import os, pathlib, time, heterps
@@ -33,8 +33,8 @@ def test_ranks_meet_after_an_attempt_that_only_one_reached(early):
         return [handshake(store, rank, 3, [number, rank], 60)[0] for number in range(20)]
 
     with ThreadPoolExecutor(3) as pool:
-        heard = list(pool.map(meet, range(3)))
-    assert heard == [[[[number, rank] for rank in range(3)] for number in range(20)]] * 3
+        infos = list(pool.map(meet, range(3)))
+    assert infos == [[[[number, rank] for rank in range(3)] for number in range(20)]] * 3
 
 
 def test_torchrun_restarts_two_nodes_after_one_has_failed(tmp_path):

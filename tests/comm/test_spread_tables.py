@@ -35,7 +35,7 @@ def assert_holds(job, comm, oracle):
 def pull_and_push(job, comm, oracle, keys):
     """`keys` has each rank's."""
     name, dim = oracle.config.name, oracle.config.dim
-    grads = [torch.randn(len(its), dim) for its in keys]
+    grads = [torch.randn(len(own), dim) for own in keys]
     expected = [oracle.leaf(key).detach().numpy() for key in keys[job.rank].tolist()]
     found = comm.pull_sparse(name, keys[job.rank])
     np.testing.assert_allclose(found.cpu(), np.reshape(expected, (-1, dim)), rtol=2e-5, atol=2e-5)
@@ -128,7 +128,7 @@ def test_build_ps_takes_chunks_from_any_rank(job):
     comm, oracle = spread(job, compression="bfloat16"), OracleTable(PLAIN, 3)
     comm.freeze("t")
     keys = [torch.randint(300, (430 * rank,)) + 1000 * rank for rank in range(job.size)]
-    values = [torch.randn(len(its), 4, dtype=torch.float64) for its in keys]
+    values = [torch.randn(len(own), 4, dtype=torch.float64) for own in keys]
     comm.build_ps("t", keys[job.rank], values[job.rank])
     oracle.assign(torch.cat(keys).tolist(), torch.cat(values))
     assert_holds(job, comm, oracle)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from heterps import Path, Ring, Topology
 from heterps.comm.job import discovery
+from heterps.comm.job.topology import Routes
 
 # Eight GPUs, as two fully linked fours with a link from each to its counterpart.
 CUBE = [(a, b) for a, b in itertools.combinations(range(8), 2) if a // 4 == b // 4 or b == a + 4]
@@ -30,12 +31,12 @@ def topologies(draw):
 @settings(deadline=None, database=None)
 @given(topologies())
 def test_the_hops_take_every_key_along_its_path_and_out_of_a_node_at_one_rank(topology):
-    ranks = range(topology.world_size)
-    hops = [topology._hops(rank) for rank in ranks]
+    ranks, routes = range(topology.world_size), Routes(topology)
+    hops = [routes.hops(rank) for rank in ranks]
     # A stage is: before or after the network, and which hop there. A rank may skip the network.
     stages = {}
     for rank in ranks:
-        node = topology._node_of[rank]
+        node = routes.node_of[rank]
         outward = max(len(topology.path(a, b).ranks) - 1 for a in node for b in node)
         inner = [hop for hop in hops[rank] if not hop.between_nodes]
         assert len(inner) == sum(not hop.between_nodes for hop in hops[node[0]])
@@ -52,20 +53,21 @@ def test_the_hops_take_every_key_along_its_path_and_out_of_a_node_at_one_rank(to
                     continue
                 visited.append(there)
                 if phase == 1:
-                    assert there in topology._rail_of(here)
+                    assert there in routes.rail_of(here)
                     assert {here, there} <= set(topology.near_card)
-                    assert exits.setdefault((topology._node_of[source], owner), here) == here
+                    assert exits.setdefault((routes.node_of[source], owner), here) == here
                 else:
-                    assert topology._linked(here, there)
+                    assert routes.linked(here, there)
         assert Path(tuple(visited)) == topology.path(source, owner)
         assert visited[-1] == owner
 
 
 def test_regular_nodes_exchange_among_the_ranks_of_one_place():
     topology = Topology([[0, 1, 2], [3, 4, 5]])
-    assert topology._rails == [(0, 3), (1, 4), (2, 5)]
+    routes = Routes(topology)
+    assert routes.rails == [(0, 3), (1, 4), (2, 5)]
     assert (topology.path(0, 5).ranks, topology.path(0, 3).relays) == ((0, 2, 5), ())
-    assert [hop.between_nodes for hop in topology._hops(0)] == [False, True]
+    assert [hop.between_nodes for hop in routes.hops(0)] == [False, True]
 
 
 def test_a_pair_with_no_link_has_one_relay_and_a_rank_with_no_card_has_a_partner():
@@ -118,7 +120,7 @@ def found(monkeypatch, nvlink, peer_access, near=()):
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     places = [{"node": "a", "gpu": str(rank)} for rank in range(8)]
-    reaches = [discovery.reach(rank, places, torch.device("cpu")) for rank in range(8)]
+    reaches = [discovery.connectivity(rank, places, torch.device("cpu")) for rank in range(8)]
     for rank in near:
         reaches[rank]["near_card"] = True
     return discovery.assemble(discovery.nodes_of(places), reaches)
@@ -166,7 +168,7 @@ def test_a_real_gpu_can_be_looked_up(gpu):
 def test_ranks_per_node_can_be_declared(monkeypatch, declared, nodes):
     monkeypatch.setenv("HETERPS_RANKS_PER_NODE", declared)
     cpu = torch.device("cpu")
-    assert discovery.nodes_of([discovery.whereabouts(rank, cpu) for rank in range(5)]) == nodes
+    assert discovery.nodes_of([discovery.rank_location(rank, cpu) for rank in range(5)]) == nodes
     monkeypatch.setenv("HETERPS_RANKS_PER_NODE", "two")
     with pytest.raises(ValueError, match="HETERPS_RANKS_PER_NODE='two'"):
-        discovery.whereabouts(0, cpu)
+        discovery.rank_location(0, cpu)

@@ -12,13 +12,14 @@ import heterps
 from heterps import HeterComm, TableConfig, rules
 from heterps.backend import backend_for
 from heterps.bench.workloads import WORKLOADS, scramble
+from heterps.comm.job.communicator import job_of
 
 PACKET_BYTES = 12
 
 
 def exchange_stats(job, comm):
     """Every rank's."""
-    return job.communicator._gather(comm.stats()["exchange"])
+    return job_of(job.communicator).gather(comm.stats()["exchange"])
 
 
 @on_ranks
@@ -41,7 +42,9 @@ def test_each_key_takes_its_path_once_however_many_ranks_want_it(job):
     stats = comm.stats()["exchange"]
     for source in set(range(job.size)) - {job.rank}:
         moved = [hop["bytes_by_rank"].get(source) for hop in stats["hops"]]
-        total = {kind: sum(its[kind] for its in moved if its) for kind in stats["bytes"]["inner"]}
+        total = {
+            kind: sum(part[kind] for part in moved if part) for kind in stats["bytes"]["inner"]
+        }
         count = total["keys"] // (2 * PACKET_BYTES)
         assert total == {
             "keys": 2 * PACKET_BYTES * count,
@@ -85,15 +88,15 @@ def test_no_key_of_onehot16_leaves_a_node_twice(job):
     module = heterps.EmbeddingBagCollection(tables, device=job.device, group=job.group)
     keys = scramble(workload.draw(torch.Generator().manual_seed(job.rank)))
     module(heterps.SparseBatch(workload.features, keys, workload.lengths("cpu")))
-    counted = [its["bytes"]["inter"] for its in exchange_stats(job, module.comm)]
+    counted = [part["bytes"]["inter"] for part in exchange_stats(job, module.comm)]
 
     node_keys = job.communicator.inner.all_gather(keys.view(26, -1))
     distinct = [node_keys[:, table].unique().numpy().view("u8") for table in range(26)]
     # With two nodes, the top bit of the owner's hash is the owner's node.
-    leaving = sum(int((mix(mix(its)) >> 63 != job.communicator.node).sum()) for its in distinct)
+    leaving = sum(int((mix(mix(part)) >> 63 != job.communicator.node).sum()) for part in distinct)
     pairs = int(job.communicator.all_reduce(torch.tensor(leaving * (job.rank % 2))))
-    assert sum(its["keys"] for its in counted) == PACKET_BYTES * pairs
-    assert sum(its["pulled"] for its in counted) == 4 * 16 * pairs
+    assert sum(part["keys"] for part in counted) == PACKET_BYTES * pairs
+    assert sum(part["pulled"] for part in counted) == 4 * 16 * pairs
 
 
 @on_ranks(layouts=["2x1", "2x2"], routes=["direct"])

@@ -9,7 +9,7 @@ import pytest
 from servers import Readers, Server, Trained, Versions, refusal_at_start, until, version_of
 
 import heterps
-from heterps.comm.exchange.barrier import Barrier
+from heterps.comm.exchange.peer_link import Barrier
 
 needs_mpi = pytest.mark.skipif(not jobs.has_mpi(), reason="needs Open MPI")
 

@@ -57,7 +57,7 @@ def test_threads_that_save_and_read_at_their_own_pace_see_whole_steps(job, tmp_p
 
 @on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
 def test_a_call_in_a_thread_of_one_rank_alone_is_refused_and_training_goes_on(job, tmp_path):
-    job.patch.setattr(thread_order, "_PATIENCE_SECONDS", 0.3)
+    job.patch.setattr(thread_order, "_CONFLICT_SECONDS", 0.3)
     with job.new_communicator(120) as communicator:
         model, outcomes = Counting("cpu", group=communicator), {}
         if job.rank == 0:

@@ -13,8 +13,9 @@ from unittest import mock
 import torch
 
 import heterps
-from heterps.comm.exchange.barrier import Barrier
-from heterps.comm.job.board import Board
+from heterps.comm.exchange.peer_link import Barrier
+from heterps.comm.job.communicator import job_of
+from heterps.comm.job.rendezvous import Mailbox
 
 
 class RankScheduler:
@@ -25,9 +26,9 @@ class RankScheduler:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        try_swap, own = Board.try_swap, self._own
+        try_swap, own = Mailbox.try_swap, self._own
 
-        def swap(board: Board, note: bytes, seconds: float) -> list[bytes | str]:
+        def swap(board: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
             if getattr(own, "since", None) is None:
                 return try_swap(board, note, seconds)
             self._give()
@@ -42,14 +43,14 @@ class RankScheduler:
             own.board.swap(b"")
 
         with (
-            mock.patch.object(Board, "try_swap", swap),
+            mock.patch.object(Mailbox, "try_swap", swap),
             mock.patch.object(Barrier, "__call__", barrier),
         ):
             yield
 
     def join(self, communicator: heterps.Communicator) -> None:
         """Each rank's thread calls it first."""
-        self._own.board, self._own.seconds = communicator._board, 0.0
+        self._own.board, self._own.seconds = job_of(communicator).mailbox, 0.0
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -83,11 +84,11 @@ def without_peers() -> Iterator[None]:
     On a GPU they would, since a host's notes depend on its batch's size and not on its keys.
     """
 
-    def echo(board: Board, note: bytes, seconds: float) -> list[bytes | str]:
+    def echo(board: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
         return [note] * len(board.ranks)
 
     with (
-        mock.patch.object(Board, "try_swap", echo),
+        mock.patch.object(Mailbox, "try_swap", echo),
         mock.patch.object(Barrier, "__call__", return_value=None),
     ):
         yield

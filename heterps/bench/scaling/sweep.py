@@ -15,7 +15,7 @@ from heterps.bench.scaling.variant_comparison import Task, compare_variants
 from heterps.bench.scaling.work import shaped
 from heterps.bench.scaling.worlds import World, doublings, gather, world_of
 from heterps.bench.timing import BATCHES, device_name
-from heterps.comm.job.discovery import whereabouts
+from heterps.comm.job.discovery import rank_location
 
 TARGET_OVER_PLAIN = 2.0
 
@@ -89,7 +89,7 @@ def _compared(runs: Sequence[Run]) -> list[Run]:
 
 
 def _notes(job: heterps.Communicator) -> list[str]:
-    places, notes = gather(whereabouts(job.rank, job.device)), []
+    places, notes = gather(rank_location(job.rank, job.device)), []
     if len({place["node"].rpartition("/")[0] for place in places}) < len(job.topology.nodes):
         notes.append("Nodes share a machine, so the links between them are no real network.")
     if job.device.type == "cuda" and len({place["gpu"] for place in places}) < job.world_size:

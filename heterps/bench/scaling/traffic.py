@@ -82,7 +82,7 @@ def measured(everyone: Sequence[Counters], steps: int, topology: heterps.Topolog
     """`topology` has the real nodes, whatever the routing took them to be."""
     share, moved = len(everyone) * steps, {True: 0, False: 0}
     for rank, counters in enumerate(everyone):
-        node = topology._node_of[rank]
+        node = next(node for node in topology.nodes if rank in node)
         for peer, size in counters.bytes_by_rank.items():
             moved[peer in node] += size
     # Unequal nodes have unequally many hops, but each rank's last brings the keys that it owns.

@@ -1,4 +1,4 @@
-"""The peer memory through which a node's ranks add up dense tensors, and the plan of each call."""
+"""What carries a dense sum: peer memory within a node, and the process group's library."""
 
 import zlib
 from collections.abc import Sequence
@@ -20,17 +20,46 @@ from heterps.backend.dense import (
 )
 from heterps.backend.exchange import Alarm, Mover
 from heterps.backend.operands import Words
+from heterps.backend.runtime import Mirror
 from heterps.backend.structs import pack_words
-from heterps.comm.dense.library import Library
-from heterps.comm.exchange.barrier import Errand, try_peer_memory
 from heterps.comm.exchange.local_storage import LocalStorage, Window, aligned
-from heterps.comm.job.communicator import Communicator
-from heterps.comm.job.topology import Topology
+from heterps.comm.exchange.peer_link import BarrierOp, probe_peer_memory
+from heterps.comm.job.communicator import Communicator, job_of
+from heterps.comm.job.ring import Ring
+from heterps.comm.job.topology import Routes
+from heterps.comm.job.watchdog import Heartbeat
 from heterps.errors import BackendError
 from heterps.table.fault import Fault
 
-# Two rows of signals. Each lane's fill a cache line.
-_LANE_BYTES = 2 * 8 * MOST_RANKS
+# Two rows of signals. Each thread block's fill a cache line.
+_SIGNAL_BYTES = 2 * 8 * MOST_RANKS
+
+_ENTERING, _LEAVING = pack_words([1, 1]), pack_words([1, 0])
+
+
+class LibraryAllreduce:
+    """Sums through NCCL, or whichever library the ring has, with a deadline in replays too."""
+
+    def __init__(self, communicator: Communicator, ring: Ring, backend: Backend) -> None:
+        self._watchdog, self._ring, self._backend = job_of(communicator).watchdog, ring, backend
+        self._heartbeat: Mirror = backend.runtime.mirror(2)
+        self._watched = False
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self._ring.world_size == 1:
+            return
+        if not self._backend.runtime.capturing():
+            self._ring.all_reduce(tensor)
+            return
+        # The host knows nothing of a replay, so the device tells it when it is in the collective.
+        if not self._watched:
+            peers = self._watchdog.name_peers(self._ring.ranks)
+            what = f"{peers} did not finish all_reduce() in a replayed graph"
+            self._watchdog.watch_replays(Heartbeat(self._heartbeat.words, what))
+            self._watched = True
+        self._backend.upload(self._heartbeat.address, _ENTERING)
+        self._ring.all_reduce(tensor)
+        self._backend.upload(self._heartbeat.address, _LEAVING)
 
 
 class Place(NamedTuple):
@@ -43,22 +72,22 @@ class Place(NamedTuple):
 class Plan(NamedTuple):
     path: str
     launches: tuple[Launch, ...]
-    crossing: Tensor | None = None
+    inter_node: Tensor | None = None
     """What this rank adds up with other nodes, between its two launches."""
 
 
-def _owners(topology: Topology, node: Sequence[int]) -> list[int]:
+def _owners(routes: Routes, node: Sequence[int]) -> list[int]:
     """The node's ranks that each add up a share. Between nodes, there is one for each rail."""
-    if len(topology.nodes) == 1:
+    if len(routes.nodes) == 1:
         return list(node)
-    return [min(set(rail) & set(node)) for rail in topology._rails if len(rail) > 1]
+    return [min(set(rail) & set(node)) for rail in routes.rails if len(rail) > 1]
 
 
-def _require_suitable(topology: Topology, node: Sequence[int]) -> None:
+def _require_suitable(routes: Routes, node: Sequence[int]) -> None:
     if len(node) > MOST_RANKS:
         raise BackendError(f"the node has more than {MOST_RANKS} ranks")
     for a in node:
-        if apart := [b for b in node if not topology._linked(a, b)]:
+        if apart := [b for b in node if not routes.linked(a, b)]:
             raise BackendError(f"rank {a} has no link to rank {apart[0]}")
 
 
@@ -67,30 +96,41 @@ class Workspace:
 
     @torch.inference_mode(False)
     def __init__(
-        self, communicator: Communicator, backend: Backend, fault: Fault, packs: int, lanes: int
+        self,
+        communicator: Communicator,
+        backend: Backend,
+        fault: Fault,
+        packs: int,
+        thread_blocks: int,
     ) -> None:
         """Raises BackendError if the node cannot have one for messages of that many packs."""
-        topology, rank, board = communicator.topology, communicator.rank, communicator._board
-        node, nodes = communicator.inner.ranks, len(topology.nodes)
-        _require_suitable(topology, node)
-        self.packs, self.fault, self._lanes, self._backend = packs, fault, lanes, backend
-        self._inter = Library(communicator, communicator.inter, backend)
-        self._aborted = communicator._watch.alarm(backend.runtime)
+        job, rank = job_of(communicator), communicator.rank
+        routes, mailbox = job.routes, job.mailbox
+        node, nodes = communicator.inner.ranks, len(routes.nodes)
+        _require_suitable(routes, node)
+        self.packs, self.fault, self._thread_blocks, self._backend = (
+            packs,
+            fault,
+            thread_blocks,
+            backend,
+        )
+        self._inter = LibraryAllreduce(communicator, communicator.inter, backend)
+        self._aborted = job.watchdog.abort_flag(backend.runtime)
         self._storage = LocalStorage(backend, communicator)
 
-        owners = _owners(topology, node)
-        terms = lanes * _LANE_BYTES
+        owners = _owners(routes, node)
+        terms = thread_blocks * _SIGNAL_BYTES
         seals = terms + 2 * packs * PACK_BYTES
         sums = seals + nodes * SEAL_BYTES
-        sums += -sums % _LANE_BYTES
-        slots = Cut.most_slots(packs, lanes, len(owners))
+        sums += -sums % _SIGNAL_BYTES
+        slots = Cut.most_slots(packs, thread_blocks, len(owners))
         self._window = self._storage.open(sums + 2 * slots * PACK_BYTES)
         bases = self._window.bases
         self._terms, self._head_bytes = [base + terms for base in bases], sums - seals
         self._outgoing = self._window.floats[seals // 4 :]
 
         self._ranks = backend.constant(pack_words(node))
-        self.rounds, turns = backend.longs(2 * lanes).zero_().split(lanes)
+        self.rounds, turns = backend.longs(2 * thread_blocks).zero_().split(thread_blocks)
         peers = (self._window.addresses.data_ptr(), self._ranks.data_ptr(), len(node))
         alarm = (self._aborted.address, *fault.words, int(1e9 * communicator.timeout))
         self._seating = Seating(
@@ -104,9 +144,9 @@ class Workspace:
         )
         self._buffers: list[Window] = []
         self._extents: dict[int, tuple[int, int]] = {}
-        if board is not None:  # Last, since only the ranks at the ends of a bad link raise.
+        if mailbox is not None:  # Last, since only the ranks at the ends of a bad link raise.
             mover = Mover(backend, Alarm(self._aborted.address, fault.words, clock=0))
-            try_peer_memory(backend, mover, self._storage, board)
+            probe_peer_memory(backend, mover, self._storage, mailbox)
 
     @property
     def size(self) -> int:
@@ -139,15 +179,15 @@ class Workspace:
 
     def plan(self, message: Message, one_shot: bool, place: Place | None = None) -> Plan:
         seating = self._seating
-        errand = Errand.ALL_REDUCE_RMS_NORM if message.hidden else Errand.ALL_REDUCE
-        seat = seating.words(errand, zlib.crc32(repr((message, one_shot, place)).encode()))
-        cut = Cut.of(message, self._lanes, len(seating.sums))
+        op = BarrierOp.ALL_REDUCE_RMS_NORM if message.hidden else BarrierOp.ALL_REDUCE
+        arguments = seating.words(op, zlib.crc32(repr((message, one_shot, place)).encode()))
+        cut = Cut.of(message, self._thread_blocks, len(seating.sums))
         terms, area = self._terms, self.packs
         if place is not None:
             terms, area = [base + place.offset for base in self._buffers[place.buffer].bases], 0
 
         def launch(steps: Steps) -> Launch:
-            return Launch(self._backend, seat, terms, area, steps, message, cut)
+            return Launch(self._backend, arguments, terms, area, steps, message, cut)
 
         suffix = "" if place is None else "_registered"
         if seating.nodes == 1:
@@ -159,8 +199,8 @@ class Workspace:
 
     def run(self, plan: Plan, tensor: Tensor, norm: Words = ()) -> None:
         plan.launches[0](tensor, norm)
-        if plan.crossing is not None:
+        if plan.inter_node is not None:
             # A rail may hold more of a node's ranks than its owner, and those add nothing.
             owns = self._seating.own_share >= 0
-            self._inter.all_reduce(plan.crossing if owns else plan.crossing.zero_())
+            self._inter.all_reduce(plan.inter_node if owns else plan.inter_node.zero_())
             plan.launches[1](tensor, norm)

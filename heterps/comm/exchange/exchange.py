@@ -12,15 +12,12 @@ from torch import Tensor
 from heterps.backend.exchange import Alarm, Codec, Mover, Phase
 from heterps.backend.operands import Bags, Distinct, KeyList, Placement
 from heterps.backend.structs import MAX_KEYS
-from heterps.comm.exchange.barrier import lose_peer
-from heterps.comm.exchange.link import Station
+from heterps.comm.exchange.link import DedupCounter, LinkContext, seconds_by_phase, total_bytes
 from heterps.comm.exchange.local_storage import LocalStorage
-from heterps.comm.exchange.meter import DedupTally, seconds_by_phase, total_bytes
-from heterps.comm.exchange.peer_link import PeerLink
-from heterps.comm.exchange.setup import open_links
+from heterps.comm.exchange.peer_link import PeerLink, lose_peer, open_links
 from heterps.comm.exchange.trip import Leg, Trip, push_lanes
-from heterps.comm.job.communicator import Communicator
-from heterps.comm.job.roll_call import Values
+from heterps.comm.job.communicator import Communicator, job_of
+from heterps.comm.job.rendezvous import Values
 from heterps.errors import PeerError, StateError
 from heterps.table.plan import describe_features
 from heterps.table.site import Site
@@ -51,19 +48,19 @@ class Exchange:
     def __init__(self, communicator: Communicator, site: Site, codec: Codec) -> None:
         backend, fault, self._background = site.backend, site.fault, site.background
         self.communicator, self.backend, self._fault = communicator, backend, fault
-        self._watch = watch = communicator._watch
-        self._roll_call = communicator._roll_call
+        self._watch = watch = job_of(communicator).watchdog
+        self._roll_call = job_of(communicator).rendezvous
         self._name = f"{self._roll_call.number}:"
-        self._aborted = self._watch.alarm(backend.runtime)
+        self._aborted = self._watch.abort_flag(backend.runtime)
         self._clock = backend.longs(len(Phase)).zero_()
         self._unpooled = describe_features(backend, [], pooled=False)
-        self._own_keys = DedupTally(backend)
+        self._own_keys = DedupCounter(backend)
         fault.lose_peer = functools.partial(lose_peer, watch)
-        fault.knows_of_loss = lambda: watch.told
+        fault.knows_of_loss = lambda: watch.reported
         self.storage = LocalStorage(backend, communicator)
         mover = Mover(backend, Alarm(self._aborted.address, fault.words, self._clock.data_ptr()))
         with self.moving("set-up"):
-            station = Station(communicator, backend, mover, fault, self.storage)
+            station = LinkContext(communicator, backend, mover, fault, self.storage)
             self._links, self._fallback = open_links(station, codec)
         self._capturable = all(isinstance(link, PeerLink) for link in self._links)
 
@@ -155,7 +152,7 @@ class Exchange:
                     grouped = self.backend.grouping(distinct, placement, None)
                     leg.segments.append(grouping.enter_context(grouped))
             legs.append(leg)
-            lists, most = [distinct.list for distinct in leg.distinct], leg.crossing.most
+            lists, most = [distinct.list for distinct in leg.distinct], leg.crossing.node_bounds
         return Trip(self._roll_call.number, stores, legs)
 
     def gather(self, number: Tensor) -> Tensor:

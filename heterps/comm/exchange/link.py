@@ -1,26 +1,32 @@
-"""One hop of the exchange, whatever carries it. Lists have an entry for each store or lane."""
+"""One hop of the exchange, whatever carries it, and its counters.
 
+Lists have an entry for each table group, or for each channel. Counts and times are kept on the
+device, so that nothing waits for them and replays count too.
+"""
+
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.exchange import PACKET_BYTES, Mover
-from heterps.backend.operands import KeyList, Segments, Source
+from heterps.backend.exchange import PACKET_BYTES, Mover, Phase
+from heterps.backend.operands import Distinct, KeyList, Segments, Source
 from heterps.comm.exchange.local_storage import LocalStorage
-from heterps.comm.exchange.meter import ByteTally, DedupTally
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.topology import Hop
 from heterps.table.fault import Fault
+
+_BYTE_KINDS = ("keys", "pulled", "pushed")
 
 Writer = Callable[[Tensor, Tensor], None]
 """Given each key's slot and a matrix, it writes each key's row at its slot."""
 
 
-class Station(NamedTuple):
+class LinkContext(NamedTuple):
     """What one rank's links share."""
 
     communicator: Communicator
@@ -30,10 +36,10 @@ class Station(NamedTuple):
     storage: LocalStorage
 
 
-class Lane(NamedTuple):
-    """Rows of `dim` floats, one for each key of the list at `store`."""
+class Channel(NamedTuple):
+    """Rows of `dim` floats, one for each key of the table group at index `group`."""
 
-    store: int
+    group: int
     dim: int
     counts: bool = False
     """They go beside the vectors or gradients, and are never compressed."""
@@ -47,18 +53,18 @@ class Terms(NamedTuple):
     matrix: Tensor
 
 
-class Crossing(ABC):
-    """What it takes to move rows along the way that some keys went."""
+class LinkHandle(ABC):
+    """What `send_keys` returns. It moves rows along the hop that those keys took, either way."""
 
     slots: list[Tensor]
     """Each sent key's slot."""
     received: list[KeyList]
     """In order of the sender's rank, and then in the order in which it had them."""
-    most: list[int] | None = None
+    node_bounds: list[int] | None = None
     """A bound on the keys that all of the node's ranks received together, if one is known."""
 
     @abstractmethod
-    def return_rows(self, lanes: Sequence[Lane], sources: Sequence[Source]) -> list[Tensor]:
+    def return_rows(self, channels: Sequence[Channel], sources: Sequence[Source]) -> list[Tensor]:
         """Answers each received key with a row. Returns the answers to the sent keys, by slot.
 
         They are valid until the link is next used.
@@ -67,14 +73,14 @@ class Crossing(ABC):
     @abstractmethod
     def send_rows(
         self,
-        lanes: Sequence[Lane],
+        channels: Sequence[Channel],
         writers: Sequence[Writer],
-        groups: Sequence[tuple[KeyList, Segments]],
+        segmented: Sequence[tuple[KeyList, Segments]],
         exact: bool,
     ) -> list[Terms]:
-        """Sends a row for each sent key. `groups` has the received keys' segments.
+        """Sends a row for each sent key. The terms are valid until `release`.
 
-        The terms are valid until `release`.
+        `segmented` has each table group's distinct received keys, and their segments.
         """
 
     @abstractmethod
@@ -85,21 +91,21 @@ class Link(ABC):
     transport: str
 
     @torch.inference_mode(False)
-    def __init__(self, station: Station, hop: Hop, ranks: Sequence[int]) -> None:
-        self.station, self.between_nodes, self.ranks = station, hop.between_nodes, ranks
-        self.own = ranks.index(station.communicator.rank)
+    def __init__(self, context: LinkContext, hop: Hop, ranks: Sequence[int]) -> None:
+        self.context, self.between_nodes, self.ranks = context, hop.between_nodes, ranks
+        self.own = ranks.index(context.communicator.rank)
         part_of = {rank: part for part, rank in enumerate(ranks)}
         parts = [part_of[target] for target in hop.targets]
-        self.part_by_owner = torch.tensor(parts, dtype=torch.int32, device=station.backend.device)
-        self.bytes, self.dedup = ByteTally(station.backend, ranks), DedupTally(station.backend)
+        self.part_by_owner = torch.tensor(parts, dtype=torch.int32, device=context.backend.device)
+        self.bytes, self.dedup = ByteCounter(context.backend, ranks), DedupCounter(context.backend)
 
     @abstractmethod
     def send_keys(
-        self, lists: Sequence[KeyList], lanes: Sequence[Lane], most: list[int] | None
-    ) -> Crossing:
+        self, lists: Sequence[KeyList], channels: Sequence[Channel], node_bounds: list[int] | None
+    ) -> LinkHandle:
         """Hands each distinct key to the next rank on its path.
 
-        `lanes` are the widest that will follow, and `most` is the last crossing's.
+        `channels` are the widest that will follow, and `node_bounds` is the previous hop's.
         """
 
     @abstractmethod
@@ -108,7 +114,7 @@ class Link(ABC):
 
     def stats(self) -> dict[str, Any]:
         by_rank = self.bytes.read()
-        received = sum(its["keys"] for its in by_rank.values()) // PACKET_BYTES
+        received = sum(counts["keys"] for counts in by_rank.values()) // PACKET_BYTES
         del by_rank[self.ranks[self.own]]
         return {
             "between_nodes": self.between_nodes,
@@ -117,3 +123,59 @@ class Link(ABC):
             "keys_before_dedup": received,
             "bytes_by_rank": by_rank,
         }
+
+
+@contextlib.contextmanager
+def timed(mover: Mover, phase: Phase) -> Iterator[None]:
+    """A barrier within the block takes its own wait out of the phase."""
+    with mover.profiled(phase):
+        mover.tick(Phase.IDLE)
+        yield
+        mover.tick(phase)
+
+
+def seconds_by_phase(clock: Tensor) -> dict[str, float]:
+    spent = clock.tolist()
+    return {phase.name.lower(): spent[phase] / 1e9 for phase in Phase if phase is not Phase.IDLE}
+
+
+class DedupCounter:
+    @torch.inference_mode(False)
+    def __init__(self, backend: Backend) -> None:
+        self._counts = backend.longs(2).zero_()
+        self._before, self._after = self._counts.split(1)
+
+    def add_given(self, keys: int) -> None:
+        self._before += keys
+
+    def add_distinct(self, distinct: Distinct) -> None:
+        self._after += distinct.list.exact
+
+    def read(self) -> dict[str, int]:
+        return dict(
+            zip(("keys_before_dedup", "keys_after_dedup"), self._counts.tolist(), strict=True)
+        )
+
+
+class ByteCounter:
+    """The bytes of the keys that came from each peer, and of the rows that moved for them."""
+
+    @torch.inference_mode(False)
+    def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
+        self._ranks = ranks
+        self._counts = (
+            backend.longs(len(_BYTE_KINDS) * len(ranks)).zero_().view(len(_BYTE_KINDS), -1)
+        )
+        self.keys, self.pulled, self.pushed = self._counts
+
+    def read(self) -> dict[int, dict[str, Any]]:
+        return {
+            rank: dict(zip(_BYTE_KINDS, counts, strict=True))
+            for rank, counts in zip(self._ranks, self._counts.T.tolist(), strict=True)
+        }
+
+
+def total_bytes(by_rank: Sequence[dict[int, dict[str, int]]]) -> dict[str, int]:
+    return {
+        kind: sum(peer[kind] for hop in by_rank for peer in hop.values()) for kind in _BYTE_KINDS
+    }

@@ -8,7 +8,7 @@ from torch import Tensor
 from heterps.backend import Backend
 from heterps.backend.runtime import Shared
 from heterps.backend.structs import pack_words
-from heterps.comm.job.communicator import Communicator
+from heterps.comm.job.communicator import Communicator, job_of
 from heterps.errors import BackendError, StateError
 
 _LEAST_BYTES = 2**16
@@ -41,9 +41,9 @@ class Window:
 class LocalStorage:
     def __init__(self, backend: Backend, communicator: Communicator) -> None:
         self._backend, self._runtime = backend, backend.runtime
-        self._board, self._exports = communicator._board, communicator._exports
-        topology, rank = communicator.topology, communicator.rank
-        self._linked = [topology._linked(rank, peer) for peer in communicator.inner.ranks]
+        job = job_of(communicator)
+        self._mailbox, self._exports = job.mailbox, job.exports
+        self._linked = [job.routes.linked(communicator.rank, peer) for peer in job.inner.ranks]
         self._buffers: dict[Hashable, Tensor] = {}
         self._windows: dict[Hashable, Window] = {}
         self._in_graphs: set[Window] = set()
@@ -59,7 +59,7 @@ class LocalStorage:
         if name not in self._buffers or len(self._buffers[name]) < size:
             self.growths += self._buffers.pop(name, None) is not None
             with torch.inference_mode(False):
-                self._buffers[name] = self._backend.ints(_roomy(size) // 4).view(torch.uint8)
+                self._buffers[name] = self._backend.ints(_with_margin(size) // 4).view(torch.uint8)
         return self._buffers[name][:size]
 
     def window(self, name: Hashable, size: int) -> Window:
@@ -72,7 +72,7 @@ class LocalStorage:
                     "first run the step on all ranks without a graph, on batches of the same size"
                 )
             self._retire(name)
-            self._windows[name] = self.open(_roomy(size))
+            self._windows[name] = self.open(_with_margin(size))
         if capturing:  # The graph holds its address, so it must outlive any larger one.
             self._in_graphs.add(self._windows[name])
         return self._windows[name]
@@ -89,35 +89,35 @@ class LocalStorage:
         if unmapped is not None:
             self._exports.forget(unmapped.own)
 
-    def _swap(self, note: bytes) -> list[str]:
+    def _swap(self, message: bytes) -> list[str]:
         """Raises BackendError on all of the node's ranks, if one has refused."""
-        notes = [note] if self._board is None else self._board.swap(note)
-        for at, its in enumerate(notes):
-            if its.startswith(_REFUSAL):
-                who = "it" if self._board is None else f"rank {self._board.ranks[at]}"
-                raise BackendError(f"{who} has no peer memory: {its[1:].decode()}")
-        return [its.decode() for its in notes]
+        messages = [message] if self._mailbox is None else self._mailbox.swap(message)
+        for at, reply in enumerate(messages):
+            if reply.startswith(_REFUSAL):
+                who = "it" if self._mailbox is None else f"rank {self._mailbox.ranks[at]}"
+                raise BackendError(f"{who} has no peer memory: {reply[1:].decode()}")
+        return [reply.decode() for reply in messages]
 
     def open(self, size: int) -> Window:
         """A window that is the caller's to keep. All of the node's ranks ask for the same size."""
         try:
             own = self._runtime.share(size)
             self._runtime.synchronize()
-            note = own.handle.encode()
+            message = own.handle.encode()
         except (BackendError, MemoryError) as error:
-            note = _REFUSAL + f"{error}, for {size:,} bytes".encode()
-        handles = self._swap(note)
+            message = _REFUSAL + f"{error}, for {size:,} bytes".encode()
+        handles = self._swap(message)
         try:
             blocks = [
                 own if handle == own.handle else self._runtime.attach(handle) if linked else None
                 for handle, linked in zip(handles, self._linked, strict=True)
             ]
-            note = b""
+            message = b""
         except (BackendError, MemoryError) as error:
-            blocks, note = [own], _REFUSAL + str(error).encode()
+            blocks, message = [own], _REFUSAL + str(error).encode()
         window = Window(self._backend, own, blocks)
         self._exports.keep(handles[0], window, own)  # If this rank has failed, a peer may not have.
-        self._swap(note)
+        self._swap(message)
         return window
 
     def close(self) -> None:
@@ -125,5 +125,5 @@ class LocalStorage:
         self._buffers, self._windows, self._in_graphs = {}, {}, set()
 
 
-def _roomy(size: int) -> int:
+def _with_margin(size: int) -> int:
     return aligned(max(int(size * _MARGIN), _LEAST_BYTES))

@@ -1,29 +1,120 @@
-"""A hop through peer memory. The host never waits for the device, so a graph can hold it.
+"""A hop through peer memory, its barrier, and the set-up that decides whether a job can use it.
 
-A rank's window has room for its own keys and their rows. It writes the keys and the gradients
-there; the ranks that serve those keys read them, and write the values back. So no window depends
-on how the keys are spread over owners.
+The host never waits for the device, so a CUDA graph can hold such a hop. A rank's window has room
+for its own keys and their rows. It writes the keys and the gradients there; the ranks that serve
+those keys read them, and write the values back. So no window depends on how the keys are spread
+over owners.
 """
 
+import enum
+import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from heterps.backend.exchange import PACKET_BYTES, Parts, Phase, Wire
+from heterps.backend import Backend
+from heterps.backend.exchange import (
+    MOST_PARTS,
+    MOST_PEERS,
+    PACKET_BYTES,
+    Codec,
+    Mover,
+    Parts,
+    Phase,
+    Wire,
+)
 from heterps.backend.operands import KeyList, Segments, Source
-from heterps.comm.exchange.barrier import Barrier, Errand
-from heterps.comm.exchange.link import Crossing, Lane, Link, Station, Terms, Writer
-from heterps.comm.exchange.local_storage import Window, aligned
-from heterps.comm.exchange.meter import timed
-from heterps.comm.job.board import Board
+from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord, pack_words
+from heterps.comm.exchange.collective_link import CollectiveLink
+from heterps.comm.exchange.link import Channel, Link, LinkContext, LinkHandle, Terms, Writer, timed
+from heterps.comm.exchange.local_storage import LocalStorage, Window, aligned
+from heterps.comm.job.communicator import Job, first_problem, job_of
+from heterps.comm.job.rendezvous import Mailbox
 from heterps.comm.job.topology import Hop
+from heterps.comm.job.watchdog import Watchdog
+from heterps.errors import BackendError, PeerError
+
+
+class BarrierOp(enum.IntEnum):
+    """What a barrier belongs to. A device reports it with a missed deadline."""
+
+    PULL = 0
+    PUSH = 1
+    NORM = 2
+    ALL_REDUCE = 3
+    ALL_REDUCE_RMS_NORM = 4
+
+
+def lose_peer(watchdog: Watchdog, fault: FaultWord) -> PeerError:
+    """The error for a fatal fault."""
+    name = BarrierOp(fault.operation).name.lower()
+    dense = fault.operation >= BarrierOp.ALL_REDUCE
+    barrier = f"a barrier of {name}()" if dense else f"a barrier of a {name}"
+    if fault.code == LATE:
+        # On a GPU, the call that finds the fault may come after the one that had it.
+        found = (
+            f", as found during {watchdog.operation}" if watchdog.operation and not dense else ""
+        )
+        return watchdog.fail(
+            f"rank {fault.rank} did not reach {barrier} {watchdog.overdue()}{found}"
+        )
+    if fault.code == OUT_OF_STEP:
+        how = "with another size, dtype, op or buffer" if dense else "in another call or graph"
+        return watchdog.fail(f"rank {fault.rank} reached {barrier} {how}")
+    during = f"{name}()" if dense else watchdog.operation
+    return watchdog.fail(f"rank {fault.rank} has given up after an error, during {during}")
+
+
+class Barrier:
+    """A barrier that a node's devices pass by themselves."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, backend: Backend, mover: Mover, signals: Window, ranks: Sequence[int], own: int
+    ) -> None:
+        """`signals` has two zeroed words for each rank."""
+        self._mover, self._signals = mover, signals
+        self._ranks = backend.constant(pack_words(ranks))
+        self.round = backend.longs(1).zero_()
+        addresses = (signals.addresses.data_ptr(), self._ranks.data_ptr())
+        self._words = (*addresses, len(ranks), own, self.round.data_ptr())
+
+    def __call__(self, call: int, op: BarrierOp, seconds: float) -> None:
+        """Waits for the linked ranks, whose `call` must be the same. The host goes on at once."""
+        with self._mover.profiled(Phase.INNER_BARRIER):
+            self._mover.barrier(self._words, call, op, seconds)
+
+
+def probe_peer_memory(
+    backend: Backend, mover: Mover, storage: LocalStorage, mailbox: Mailbox
+) -> None:
+    """Has a kernel write to each linked peer, and read from it. Raises BackendError if in vain.
+
+    It does not spin, so memory that drops writes costs no time.
+    """
+    count, own = len(mailbox.ranks), mailbox.own
+    window = storage.window("probe", 16 * count)
+    linked = [peer for peer, block in enumerate(window.blocks) if block is not None]
+    for block in filter(None, window.blocks):
+        backend.upload(block.address + 8 * own, pack_words([own + 1]))
+    backend.upload(window.address + 8 * (count + own), pack_words([own + 1]))
+    backend.runtime.synchronize()
+    mailbox.swap(b"")
+    written = window.floats.view(torch.int64)[:count].tolist()
+    read = mover.largest(window.addresses, 2 * count)[count:].tolist()
+    mailbox.swap(b"")
+    for peer in linked:
+        if written[peer] != peer + 1:
+            raise BackendError(f"a write by rank {mailbox.ranks[peer]} did not arrive")
+        if read[peer] != peer + 1:
+            raise BackendError(f"a read from rank {mailbox.ranks[peer]} gave the wrong value")
 
 
 class _Section(NamedTuple):
-    """Where one store's things lie in every window of the node."""
+    """Where one table group's arrays lie in every window of the node."""
 
     starts: int
     packets: int
@@ -32,63 +123,63 @@ class _Section(NamedTuple):
     end: int
     capacity: int
 
-    def offset(self, lane: Lane) -> int:
-        return self.counts if lane.counts else self.rows
+    def offset(self, channel: Channel) -> int:
+        return self.counts if channel.counts else self.rows
 
 
 class PeerLink(Link):
     transport = "peer memory"
 
-    def __init__(self, station: Station, hop: Hop, board: Board, barrier: Barrier) -> None:
-        super().__init__(station, hop, board.ranks)
-        self._board, self._barrier, self._name = board, barrier, object()
+    def __init__(self, context: LinkContext, hop: Hop, mailbox: Mailbox, barrier: Barrier) -> None:
+        super().__init__(context, hop, mailbox.ranks)
+        self._mailbox, self._barrier, self._name = mailbox, barrier, object()
+        self._rendezvous = job_of(context.communicator).rendezvous
 
     def window(self, size: int) -> Window:
-        return self.station.storage.window(self._name, size)
+        return self.context.storage.window(self._name, size)
 
-    def barrier(self, errand: Errand) -> None:
-        communicator = self.station.communicator
-        self._barrier(communicator._roll_call.number, errand, communicator.timeout)
-        self.station.fault.check_peers()
+    def barrier(self, op: BarrierOp) -> None:
+        self._barrier(self._rendezvous.number, op, self.context.communicator.timeout)
+        self.context.fault.check_peers()
 
     def send_keys(
-        self, lists: Sequence[KeyList], lanes: Sequence[Lane], most: list[int] | None
-    ) -> Crossing:
-        note = array("q", [most is not None, *(keys.bound for keys in lists)])
-        notes = [array("q", its) for its in self._board.swap(note.tobytes())]
-        relaying, *bounds = zip(*notes, strict=True)
+        self, lists: Sequence[KeyList], channels: Sequence[Channel], node_bounds: list[int] | None
+    ) -> LinkHandle:
+        message = array("q", [node_bounds is not None, *(keys.bound for keys in lists)])
+        messages = [array("q", reply) for reply in self._mailbox.swap(message.tobytes())]
+        relaying, *bounds = zip(*messages, strict=True)
         totals = list(map(sum, bounds))
         # Unless a rank has had new keys since, from the network too, the node has no more of them.
-        if most is not None and all(relaying):
-            totals = list(map(min, totals, most))
+        if node_bounds is not None and all(relaying):
+            totals = list(map(min, totals, node_bounds))
         sections: list[_Section] = []
-        dims = {(lane.store, lane.counts): lane.dim for lane in lanes}
-        for store, its in enumerate(bounds):
-            start, capacity = sections[-1].end if sections else 0, max(its)
+        dims = {(channel.group, channel.counts): channel.dim for channel in channels}
+        for group, by_rank in enumerate(bounds):
+            start, capacity = sections[-1].end if sections else 0, max(by_rank)
             packets = start + aligned(4 * (len(self.ranks) + 1))
             rows = packets + aligned(PACKET_BYTES * capacity)
-            counts = rows + aligned(4 * dims[store, False] * capacity)
-            end = counts + aligned(4 * dims.get((store, True), 0) * capacity)
+            counts = rows + aligned(4 * dims[group, False] * capacity)
+            end = counts + aligned(4 * dims.get((group, True), 0) * capacity)
             sections.append(_Section(start, packets, rows, counts, end, capacity))
-        return _PeerCrossing(self, lists, sections, totals)
+        return _PeerHandle(self, lists, sections, totals)
 
     def largest(self, words: Tensor) -> Tensor:
         window = self.window(words.nbytes)
-        with timed(self.station.mover, Phase.INNER_EXCHANGE):
+        with timed(self.context.mover, Phase.INNER_EXCHANGE):
             window.floats[: 2 * len(words)].view(torch.int64).copy_(words)
-            self.barrier(Errand.NORM)
-            words = self.station.mover.largest(window.addresses, len(words))
-            self.barrier(Errand.NORM)
+            self.barrier(BarrierOp.NORM)
+            words = self.context.mover.largest(window.addresses, len(words))
+            self.barrier(BarrierOp.NORM)
         return words
 
 
-class _PeerCrossing(Crossing):
+class _PeerHandle(LinkHandle):
     def __init__(
         self, link: PeerLink, lists: Sequence[KeyList], sections: list[_Section], bounds: list[int]
     ) -> None:
         """All of the node's keys may have one owner, so `bounds` counts them all."""
-        self._link, self._mover, self._sections = link, link.station.mover, sections
-        self.most = bounds
+        self._link, self._mover, self._sections = link, link.context.mover, sections
+        self.node_bounds = bounds
         mover, window, count = self._mover, self._window(), len(link.ranks)
         with timed(mover, Phase.INNER_EXCHANGE):
             self.slots = [
@@ -101,7 +192,7 @@ class _PeerCrossing(Crossing):
                 )
                 for keys, at in zip(lists, sections, strict=True)
             ]
-            link.barrier(Errand.PULL)
+            link.barrier(BarrierOp.PULL)
             self._places, self.received = [], []
             for at, bound in zip(sections, bounds, strict=True):
                 starts, firsts = mover.survey(window.addresses, at.starts, link.own, bound)
@@ -113,45 +204,104 @@ class _PeerCrossing(Crossing):
         """It may have been replaced by a larger one since the keys were sent."""
         return self._link.window(self._sections[-1].end)
 
-    def _peers_rows(self, window: Window, lane: Lane, tally: Tensor) -> Parts:
-        starts, firsts = self._places[lane.store]
+    def _peers_rows(self, window: Window, channel: Channel, counter: Tensor) -> Parts:
+        starts, firsts = self._places[channel.group]
         return Parts(
-            starts, window.addresses, self._sections[lane.store].offset(lane), firsts, tally
+            starts, window.addresses, self._sections[channel.group].offset(channel), firsts, counter
         )
 
-    def _own_rows(self, window: Window, lane: Lane) -> Tensor:
-        section = self._sections[lane.store]
-        return window.matrix(section.offset(lane), section.capacity, lane.dim)
+    def _own_rows(self, window: Window, channel: Channel) -> Tensor:
+        section = self._sections[channel.group]
+        return window.matrix(section.offset(channel), section.capacity, channel.dim)
 
-    def return_rows(self, lanes: Sequence[Lane], sources: Sequence[Source]) -> list[Tensor]:
+    def return_rows(self, channels: Sequence[Channel], sources: Sequence[Source]) -> list[Tensor]:
         link, window = self._link, self._window()
         with timed(self._mover, Phase.INNER_EXCHANGE):
-            for lane, source in zip(lanes, sources, strict=True):
-                parts = self._peers_rows(window, lane, link.bytes.pulled)
-                self._mover.send_rows(source, Wire(parts, self.received[lane.store].bound))
-            link.barrier(Errand.PULL)
-        return [self._own_rows(window, lane) for lane in lanes]
+            for channel, source in zip(channels, sources, strict=True):
+                parts = self._peers_rows(window, channel, link.bytes.pulled)
+                self._mover.send_rows(source, Wire(parts, self.received[channel.group].bound))
+            link.barrier(BarrierOp.PULL)
+        return [self._own_rows(window, channel) for channel in channels]
 
     def send_rows(
         self,
-        lanes: Sequence[Lane],
+        channels: Sequence[Channel],
         writers: Sequence[Writer],
-        groups: Sequence[tuple[KeyList, Segments]],
+        segmented: Sequence[tuple[KeyList, Segments]],
         exact: bool,
     ) -> list[Terms]:
         link, window, arrived = self._link, self._window(), []
         with timed(self._mover, Phase.INNER_EXCHANGE):
-            for lane, write in zip(lanes, writers, strict=True):
-                write(self.slots[lane.store], self._own_rows(window, lane))
-            link.barrier(Errand.PUSH)
-            for lane in lanes:
-                keys, segments = groups[lane.store]
-                parts = self._peers_rows(window, lane, link.bytes.pushed)
-                aimed = self._mover.aim(segments, keys, parts, window.floats, lane.dim)
+            for channel, write in zip(channels, writers, strict=True):
+                write(self.slots[channel.group], self._own_rows(window, channel))
+            link.barrier(BarrierOp.PUSH)
+            for channel in channels:
+                keys, segments = segmented[channel.group]
+                parts = self._peers_rows(window, channel, link.bytes.pushed)
+                aimed = self._mover.aim(segments, keys, parts, window.floats, channel.dim)
                 arrived.append(Terms(keys, *aimed))
         return arrived
 
     def release(self) -> None:
         """No rank may write to its window again until all have read it."""
         self._mover.tick(Phase.IDLE)
-        self._link.barrier(Errand.PUSH)
+        self._link.barrier(BarrierOp.PUSH)
+
+
+def peer_memory_problem(job: Job, attempt: Callable[[], object], instead: str) -> str | None:
+    """If `attempt` raises BackendError on any rank, all warn of what they do `instead`."""
+    problem = job.mailbox_problem
+    if problem is None:
+        try:
+            attempt()
+        except BackendError as error:
+            problem = str(error)
+        problem = first_problem(job.gather(problem))
+    if problem is not None:
+        text = f"peer memory does not work ({problem}), so {instead}"
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    return problem
+
+
+def _open_peer_memory(context: LinkContext) -> tuple[Barrier | None, str | None]:
+    """The node's barrier, or the reason why no rank of the job will use peer memory."""
+    communicator, backend, mover, _, storage = context
+    mailbox, barrier = job_of(communicator).mailbox, None
+
+    def attempt() -> None:
+        nonlocal barrier
+        if mailbox is None:
+            return
+        if len(mailbox.ranks) > MOST_PEERS:
+            raise BackendError(f"the node has more than {MOST_PEERS} ranks")
+        signals = storage.window("signals", 16 * len(mailbox.ranks))
+        barrier = Barrier(backend, mover, signals, mailbox.ranks, mailbox.own)
+        probe_peer_memory(backend, mover, storage, mailbox)
+
+    instead = (
+        "all ranks use collectives within their nodes. That is slower, and cannot be captured in a "
+        "CUDA graph"
+    )
+    if problem := peer_memory_problem(job_of(communicator), attempt, instead):
+        storage.close()
+        return None, problem
+    return barrier, None
+
+
+def open_links(context: LinkContext, codec: Codec) -> tuple[list[Link], str | None]:
+    """A link for each hop, and the reason if they have fallen back on collectives."""
+    communicator = context.communicator
+    job = job_of(communicator)
+    if max(map(len, (*job.routes.nodes, *job.routes.rails))) > MOST_PARTS:
+        raise ValueError(f"a hop joins more than {MOST_PARTS} ranks; use a smaller group")
+    job.exports.free_unmapped(job.gather)
+    barrier, problem = _open_peer_memory(context)
+    links: list[Link] = []
+    for hop in job.routes.hops(communicator.rank):
+        if hop.between_nodes:
+            links.append(CollectiveLink(context, hop, communicator.inter, codec))
+        elif barrier is None or job.mailbox is None:
+            links.append(CollectiveLink(context, hop, communicator.inner, Codec.EXACT))
+        else:
+            links.append(PeerLink(context, hop, job.mailbox, barrier))
+    return links, problem

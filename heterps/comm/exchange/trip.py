@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heterps.backend import Backend
 from heterps.backend.operands import Absent, Distinct, KeyList, RowFormat, Rows, Segments, Source
-from heterps.comm.exchange.link import Crossing, Lane, Terms, Writer
+from heterps.comm.exchange.link import Channel, LinkHandle, Terms, Writer
 from heterps.table.gradients import Sums
 from heterps.table.plan import Located, Plan
 from heterps.table.store import Store
@@ -20,7 +20,7 @@ _CLICKS = RowFormat(2, "Float64")
 class Leg(NamedTuple):
     """One hop, and what this rank made of the keys that it received there."""
 
-    crossing: Crossing
+    crossing: LinkHandle
     sent: list[KeyList]
     distinct: list[Distinct]
     segments: list[Segments]
@@ -34,14 +34,14 @@ def copying(backend: Backend, keys: KeyList, rows: Tensor) -> Writer:
     return lambda slots, to: backend.accumulate(keys, rows, slots, None, to)
 
 
-def _row_lanes(stores: Sequence[Store]) -> list[Lane]:
-    return [Lane(at, store.format.dim) for at, store in enumerate(stores)]
+def _row_lanes(stores: Sequence[Store]) -> list[Channel]:
+    return [Channel(at, store.format.dim) for at, store in enumerate(stores)]
 
 
-def push_lanes(stores: Sequence[Store]) -> list[Lane]:
+def push_lanes(stores: Sequence[Store]) -> list[Channel]:
     """Each store's gradients, and then the tallies of those that need them."""
     widths = enumerate(store.layout.tally_width for store in stores)
-    return _row_lanes(stores) + [Lane(at, width, counts=True) for at, width in widths if width]
+    return _row_lanes(stores) + [Channel(at, width, counts=True) for at, width in widths if width]
 
 
 class Cargo(NamedTuple):
@@ -86,27 +86,27 @@ class Trip:
         lanes, sources = _row_lanes(self.stores), [Source(rows, None, absent) for rows in found]
         for at, store in enumerate(self.stores):
             if store.layout.counts_clicks:
-                lanes.append(Lane(at, _CLICKS.dim, counts=True))
+                lanes.append(Channel(at, _CLICKS.dim, counts=True))
                 sources.append(Source(found[at]._replace(format=_CLICKS), None))
         for leg in reversed(self._legs):
             asked = [
-                source._replace(restore=leg.distinct[lane.store].restore)
+                source._replace(restore=leg.distinct[lane.group].restore)
                 for lane, source in zip(lanes, sources, strict=True)
             ]
             answers = leg.crossing.return_rows(lanes, asked)
             for at, (lane, vectors) in enumerate(zip(lanes, answers, strict=True)):
-                keys, slots = leg.sent[lane.store], leg.crossing.slots[lane.store]
+                keys, slots = leg.sent[lane.group], leg.crossing.slots[lane.group]
                 rows = sources[at].rows._replace(keys=keys, numbers=slots)
                 sources[at] = Source(rows, None, copies=vectors)
         for lane, clicks in zip(lanes, sources, strict=True):
             if lane.counts:
-                sources[lane.store] = sources[lane.store]._replace(click_copies=clicks.copies)
+                sources[lane.group] = sources[lane.group]._replace(click_copies=clicks.copies)
         return sources[: len(found)]
 
     @contextlib.contextmanager
     def _carry(
         self,
-        lanes: Sequence[Lane],
+        lanes: Sequence[Channel],
         writers: Sequence[Writer],
         choose: Callable[[KeyList, Segments], Segments],
         exact: bool,
@@ -131,10 +131,10 @@ class Trip:
     ) -> None:
         """Sums gradients at each hop, in order of rank. `take` must use its matrix at once."""
         lanes, backend = push_lanes(self.stores), self.stores[0].backend
-        writers = [cargoes[lane.store][lane.counts] for lane in lanes]
+        writers = [cargoes[lane.group][lane.counts] for lane in lanes]
         with self._carry(lanes, writers, lambda _, segments: segments, exact=False) as arrived:
             tallies = {
-                lane.store: backend.reduce(*terms, lane.dim)
+                lane.group: backend.reduce(*terms, lane.dim)
                 for lane, terms in zip(lanes, arrived, strict=True)
                 if lane.counts
             }

@@ -1,11 +1,11 @@
-"""The one home of a job's groups, deadlines and aborts."""
+"""The public Communicator, and the Job behind it, which the rest of the package uses."""
 
 import contextlib
 import json
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -13,29 +13,33 @@ import torch.distributed as dist
 
 from heterps.backend import Device, resolve_device
 from heterps.backend.host import HostRuntime
+from heterps.backend.runtime import Shared
 from heterps.comm.job import discovery
-from heterps.comm.job.board import Board, board_bytes
-from heterps.comm.job.exports import Exports
-from heterps.comm.job.groups import GroupMaker, Groups, group_timeout
-from heterps.comm.job.handshake import handshake
-from heterps.comm.job.ring import Ring
-from heterps.comm.job.roll_call import ENTRY_BYTES, RollCall
-from heterps.comm.job.topology import Topology
-from heterps.comm.job.watch import (
+from heterps.comm.job.process_groups import (
+    ProcessGroupFactory,
+    ProcessGroups,
+    group_timeout,
+    handshake,
+)
+from heterps.comm.job.rendezvous import ENTRY_BYTES, Mailbox, Rendezvous, mailbox_bytes
+from heterps.comm.job.ring import BoundRing, Ring
+from heterps.comm.job.topology import Routes, Topology
+from heterps.comm.job.watchdog import (
     DEFAULT_SECONDS,
     Timeout,
-    Watch,
-    name_ranks,
+    Watchdog,
     timeout_seconds,
     within,
 )
 from heterps.errors import BackendError, PeerError
 from heterps.table.checks import whole_number
 
-_LEAST_NOTE_BYTES = 2**14
+_LEAST_MESSAGE_BYTES = 2**14
 
 # The Communicator that stands for a process group, wherever that is passed as `group`.
-_usual: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
+_default_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def job_size() -> int:
@@ -54,15 +58,194 @@ def _process_group(group: object) -> dist.ProcessGroup | None:
     return group
 
 
+class Exports:
+    """Memory that a rank has shared. CUDA wants its peers to unmap it before its owner frees it.
+
+    Keeping it here lets a rank drop the holder of its mappings at any time, with no wait for peers.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[weakref.ref[object], Shared]] = {}
+
+    def keep(self, name: str, holder: object, block: Shared) -> None:
+        """On each of the node's ranks, the `holder` of that name maps the peers' blocks."""
+        self._kept[name] = weakref.ref(holder), block
+
+    def forget(self, block: Shared) -> None:
+        """For one that all peers are known to have unmapped."""
+        self._kept = {name: kept for name, kept in self._kept.items() if kept[1] is not block}
+
+    def free_unmapped(self, gather: Callable[[Any], list[Any]]) -> None:
+        """All ranks call it together."""
+        held = [name for name, (holder, _) in self._kept.items() if holder() is not None]
+        for name in self._kept.keys() - set().union(*gather(held)):
+            del self._kept[name]
+
+
+class Job:
+    """One rank's internal state in a Communicator. `job_of` gives it.
+
+    Attributes:
+        watchdog: The deadline, and the first failure.
+        rendezvous: The hosts' check that all ranks are in the same call.
+        mailbox: The node's shared memory. None for a rank that is alone on its node, or if
+            `mailbox_problem` tells why some node could not have one.
+        routes: The routing tables of `topology`.
+        exports: The peer memory that this rank has shared.
+        world, inner, inter, rings: The process groups of the Communicator and of its rings.
+        backends: The name of the backend for each device type that gloo does not serve.
+        releases: What `close` calls to release the process groups.
+    """
+
+    def __init__(
+        self,
+        parent: dist.ProcessGroup | None,
+        watchdog: Watchdog,
+        rings: int,
+        topology: Topology | None,
+    ) -> None:
+        self.watchdog, self.exports = watchdog, Exports()
+        self.releases: list[Callable[[], object]] = []
+        self.backends: dict[str, str] = {}
+        self.mailbox: Mailbox | None = None
+        self.mailbox_problem: str | None = None
+        if parent is None or parent.size() == 1:
+            self.world = self.inner = self.inter = ProcessGroups((0,))
+            self.rings, self._host_ring = [self.world] * rings, BoundRing(self.world, watchdog)
+            self.topology = Topology([[0]])
+            self.routes = Routes(self.topology)
+            self.rendezvous = Rendezvous([[0]], None, self.world, watchdog)
+        else:
+            self._connect(parent, rings, topology)
+        watchdog.operation = ""
+
+    def _connect(self, parent: dist.ProcessGroup, rings: int, topology: Topology | None) -> None:
+        watchdog, size = self.watchdog, parent.size()
+        rank, device, everyone = watchdog.rank, watchdog.device, [range(size)]
+        job_rank = dist.get_rank() if dist.is_initialized() else rank
+        info = [discovery.rank_location(job_rank, device), [f"{rings=}, {topology=}"]]
+        infos, store = handshake(parent.get_group_store(), rank, size, info, watchdog.seconds)
+        locations, options = zip(*infos, strict=True)
+        require_same("the Communicator's options", options)
+        factory = ProcessGroupFactory(parent, store, watchdog)
+        self.releases, self.backends = factory.releases, factory.backends
+
+        def split(parts: Sequence[Sequence[int]], only_gloo: bool = False) -> ProcessGroups:
+            try:
+                return within(watchdog.seconds + 1, lambda: factory.split(parts, only_gloo), device)
+            except (TimeoutError, RuntimeError) as error:
+                peers = watchdog.name_peers(range(size))
+                raise watchdog.fail(
+                    f"{peers} did not connect during set-up {watchdog.reason(error)}; between "
+                    "machines, check that $GLOO_SOCKET_IFNAME names a network that joins them"
+                ) from error
+
+        self.world = split(everyone)
+        # What a save gathers must not cross the collectives that another thread calls meanwhile.
+        self._host_ring = BoundRing(split(everyone, only_gloo=True), watchdog)
+        self.topology = topology or discovery.assemble(
+            discovery.nodes_of(locations),
+            self.gather(discovery.connectivity(rank, locations, device)),
+        )
+        self.routes = Routes(self.topology)
+        self._open_mailbox()
+        domains = [(peer,) for peer in range(size)] if self.mailbox_problem else self.topology.nodes
+        self.rendezvous = Rendezvous(domains, self.mailbox, self.world, watchdog)
+        self.inner, self.inter = split(self.topology.nodes), split(self.routes.rails)
+        self.rings = [split(everyone) for _ in range(rings)]
+        self.rendezvous.call("set-up")
+
+    def _open_mailbox(self) -> None:
+        node, host = self.routes.node_of[self.watchdog.rank], HostRuntime()
+        memory = problem = None
+        if self.watchdog.rank == node[0] and len(node) > 1:
+            longest = max(_LEAST_MESSAGE_BYTES, ENTRY_BYTES * self.topology.world_size)
+            try:
+                memory = host.share(mailbox_bytes(len(node), longest))
+            except BackendError as error:
+                problem = str(error)
+        handles, processes = zip(*self.gather([memory and memory.handle, os.getpid()]), strict=True)
+        if memory is None and handles[node[0]]:
+            try:
+                memory = host.attach(handles[node[0]])
+            except BackendError as error:
+                problem = str(error)
+        self.mailbox_problem = first_problem(self.gather(problem))
+        if memory is not None and not self.mailbox_problem:
+            self.mailbox = Mailbox(memory, node, [processes[rank] for rank in node], self.watchdog)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, which travels between the hosts as JSON. All ranks call it."""
+        ring, own = self._host_ring, json.dumps(value).encode()
+        longest = ring.all_reduce(torch.tensor([len(own)], device="cpu"), "max")
+        padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
+        return [json.loads(row.tobytes()) for row in ring.all_gather(padded).numpy()]
+
+    def library_for(self, device: torch.device) -> str:
+        """What carries the collectives of that device's tensors."""
+        return self.backends.get(device.type, "gloo")
+
+    def close(self) -> None:
+        watchdog = self.watchdog
+        if watchdog.closed:
+            return
+        with contextlib.suppress(PeerError):
+            watchdog.synchronize()
+        watchdog.close()
+        # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
+        if watchdog.failure is not None or watchdog.captured:
+            return
+        try:  # NCCL waits for the machine's other ranks to release theirs, and has no deadline.
+            for release in self.releases:
+                within(watchdog.seconds + 1, release, watchdog.device)
+        except TimeoutError:
+            # It is no error: a rank may have more work than the others before it closes.
+            warnings.warn(
+                f"{watchdog.name_peers(self.world.ranks)} did not call close() "
+                f"{watchdog.overdue()}, so rank {watchdog.rank} leaves its groups to the end of "
+                "the process",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        else:
+            self.releases.clear()  # A process group's threads and sockets last while it is held.
+
+    def ends_in_step(self) -> bool:
+        """For a rank about to wait for the others at exit. Any that still need it will raise."""
+        if self.watchdog.closed or self.watchdog.failure is not None:
+            return self.watchdog.failure is None
+        try:
+            self.rendezvous.call("exit()")
+        except PeerError:
+            return self.watchdog.failure is not None  # The others are only late, and may be busy.
+        return True
+
+
 class Communicator(Ring):
     """The ranks of a process group, with a deadline on every wait. All of them construct it.
 
-    `group=None` is the default process group if there is one, else this process alone. Its own
-    collectives run on the current stream. `inner` holds this node's ranks, `inter` those that this
-    rank meets between nodes, and each of `rings` holds all ranks and has a stream of its own.
+    It is a Ring of all ranks on the current stream. `heterps.init()` returns the one for the whole
+    job. A `with` block closes it, and first aborts if the block has raised.
 
-    `timeout` is in seconds: by default $HETERPS_TIMEOUT, or else the group's own. `topology` is
-    by default found from the machines.
+    Args:
+        group: A process group that holds this rank. None is the default process group if there is
+            one, and else this process alone.
+        device: This rank's device. By default it is the current GPU, or the CPU if there is none.
+        timeout: Seconds, or a timedelta, for any wait on a peer. By default it is $HETERPS_TIMEOUT,
+            or else the process group's own.
+        rings: How many of `rings` to make, up to 64. All ranks give the same number.
+        topology: By default it is found from the machines. All ranks give the same one.
+
+    Attributes:
+        node: This rank's node, as an index into `topology.nodes`.
+        local_rank: This rank's place in its node.
+        inner: The Ring of this node's ranks.
+        inter: The Ring of the ranks that this one exchanges with between nodes.
+        rings: Rings of all ranks, each with a CUDA stream of its own.
+
+    Example:
+        >>> with heterps.Communicator(dist.new_group([0, 1]), timeout=60) as pair:
+        ...     table = heterps.Embedding(16, name="item", group=pair)
     """
 
     def __init__(
@@ -84,150 +267,42 @@ class Communicator(Ring):
         self.timeout = timeout_seconds(
             timeout, (parent and group_timeout(parent)) or DEFAULT_SECONDS
         )
-        watch = Watch(rank, self.timeout, self.device)
-        self._releases: list[Callable[[], object]] = []
-        self._exports = Exports()
-        self._board: Board | None = None
-        self._board_problem: str | None = None
-        self._backends: dict[str, str] = {}
-        if parent is None or size == 1:
-            self.topology, groups = Topology([[0]]), [Groups((0,))] * (2 + rings)
-            self._bind(groups[0], watch)
-            self._news = Ring._of(groups[0], watch)
-            self._roll_call = RollCall([[0]], None, groups[0], watch)
-        else:
-            groups = self._connect(parent, watch, rings, topology)
-        node = self.topology._node_of[rank]
+        watchdog = Watchdog(rank, self.timeout, self.device)
+        self._job = job = Job(parent, watchdog, rings, topology)
+        self._bind(job.world, watchdog)
+        self.topology, node = job.topology, job.routes.node_of[rank]
         self.node, self.local_rank = self.topology.nodes.index(node), node.index(rank)
-        self.inner, self.inter = Ring._of(groups[0], watch), Ring._of(groups[1], watch)
-        self.rings = [Ring._of(its, watch, self._new_stream()) for its in groups[2:]]
-        watch.operation = ""
+        self.inner: Ring = BoundRing(job.inner, watchdog)
+        self.inter: Ring = BoundRing(job.inter, watchdog)
+        self.rings: list[Ring] = [
+            BoundRing(ring, watchdog, self._new_stream()) for ring in job.rings
+        ]
 
     def _new_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
-    def _connect(
-        self, parent: dist.ProcessGroup, watch: Watch, rings: int, topology: Topology | None
-    ) -> list[Groups]:
-        """Returns the groups of `inner`, `inter` and the rings."""
-        rank, everyone = watch.rank, [range(parent.size())]
-        job_rank = dist.get_rank() if dist.is_initialized() else rank
-        news = [discovery.whereabouts(job_rank, self.device), f"{rings=}, {topology=}"]
-        heard, store = handshake(parent.get_group_store(), rank, parent.size(), news, watch.seconds)
-        places, options = zip(*heard, strict=True)
-        require_same("the Communicator's options", [[its] for its in options])
-        maker = GroupMaker(parent, store, watch)
-        self._releases, self._backends = maker.releases, maker.backends
-
-        def split(parts: Any, only_gloo: bool = False) -> Groups:
-            try:
-                return within(watch.seconds + 1, lambda: maker.split(parts, only_gloo), self.device)
-            except (TimeoutError, RuntimeError) as error:
-                peers = name_ranks([other for other in everyone[0] if other != rank], "or")
-                raise watch.fail(
-                    f"{peers} did not connect during set-up {watch.reason(error)}; between "
-                    "machines, check that $GLOO_SOCKET_IFNAME names a network that joins them"
-                ) from error
-
-        self._bind(split(everyone), watch)
-        # A save's news must not cross the collectives that another thread calls meanwhile.
-        self._news = Ring._of(split(everyone, only_gloo=True), watch)
-        self.topology = topology or discovery.assemble(
-            discovery.nodes_of(places), self._gather(discovery.reach(rank, places, self.device))
-        )
-        self._open_board()
-        shapes = (self.topology.nodes, self.topology._rails, *[everyone] * rings)
-        groups = [split(parts) for parts in shapes]
-        self._roll_call.call("set-up")
-        return groups
-
-    def _open_board(self) -> None:
-        node, host = self.topology._node_of[self.rank], HostRuntime()
-        memory = problem = None
-        if self.rank == node[0] and len(node) > 1:
-            size = board_bytes(len(node), max(_LEAST_NOTE_BYTES, ENTRY_BYTES * self.world_size))
-            try:
-                memory = host.share(size)
-            except BackendError as error:
-                problem = str(error)
-        handles, processes = zip(
-            *self._gather([memory and memory.handle, os.getpid()]), strict=True
-        )
-        if memory is None and handles[node[0]]:
-            try:
-                memory = host.attach(handles[node[0]])
-            except BackendError as error:
-                problem = str(error)
-        self._board_problem = first_problem(self._gather(problem))
-        cells: Any = self.topology.nodes
-        if self._board_problem:
-            cells = [[rank] for rank in range(self.world_size)]
-        elif memory is not None:
-            self._board = Board(memory, node, [processes[rank] for rank in node], self._watch)
-        self._roll_call = RollCall(cells, self._board, self._groups, self._watch)
-
-    def _gather(self, news: Any) -> list[Any]:
-        """Each rank's news, which travels as JSON."""
-        host, own = self._news, json.dumps(news).encode()
-        longest = host.all_reduce(torch.tensor([len(own)], device="cpu"), "max")
-        padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
-        return [json.loads(its.tobytes()) for its in host.all_gather(padded).numpy()]
-
-    def _library_for(self, device: torch.device) -> str:
-        """What carries the collectives of that device's tensors."""
-        return self._backends.get(device.type, "gloo")
-
     def barrier(self) -> None:
         """Returns when every rank's host has called it. It does not wait for devices."""
-        self._roll_call.call("barrier()")
+        self._job.rendezvous.call("barrier()")
 
     def synchronize(self) -> None:
-        """Waits for all calls made so far, on every ring.
+        """Waits for all calls that this rank has made so far, on every ring.
 
-        If one fails in the background, or is not done by its deadline, this aborts and raises.
+        Raises:
+            PeerError: A call has failed in the background, or is not done by its deadline.
         """
-        self._watch.synchronize()
+        self._watchdog.synchronize()
 
     def abort(self) -> None:
         """Ends every wait on this rank, on its GPU too. Later calls raise PeerError."""
-        self._watch.fail(f"abort() was called on rank {self.rank}")
+        self._watchdog.fail(f"abort() was called on rank {self.rank}")
 
     def close(self) -> None:
-        """Waits for the calls in flight, and releases the groups. Later calls are refused."""
-        if self._watch.closed:
-            return
-        with contextlib.suppress(PeerError):
-            self.synchronize()
-        self._watch.close()
-        # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
-        if self._watch.failure is None and not self._watch.captured:
-            self._release_groups()
+        """Waits for the calls in flight, and releases the process groups. Later calls are refused.
 
-    def _release_groups(self) -> None:
-        """NCCL waits for the machine's other ranks to release theirs, and has no deadline."""
-        try:
-            for release in self._releases:
-                within(self._watch.seconds + 1, release, self.device)
-        except TimeoutError:
-            # It is no error: a rank may have more work than the others before it closes.
-            warnings.warn(
-                f"{self._suspects()} did not call close() {self._watch.overdue()}, so rank "
-                f"{self.rank} leaves its groups to the end of the process",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        else:
-            self._releases.clear()  # A group's threads and sockets last until nothing holds it.
-
-    def _ends_in_step(self) -> bool:
-        """For a rank about to wait for the others at exit. Any that still need it will raise."""
-        if self._watch.closed or self._watch.failure is not None:
-            return self._watch.failure is None
-        try:
-            self._roll_call.call("exit()")
-        except PeerError:
-            return self._watch.failure is not None  # The others are only late, and may be busy.
-        return True
+        With NCCL it waits for the machine's other ranks to close too, and warns at the timeout.
+        """
+        self._job.close()
 
     def __enter__(self) -> Self:
         return self
@@ -245,15 +320,19 @@ class Communicator(Ring):
         return f"Communicator(rank {self.rank} of {self.topology}, device='{self.device}')"
 
 
+def job_of(communicator: Communicator) -> Job:
+    return communicator._job  # noqa: SLF001
+
+
 def first_problem(problems: list[str | None]) -> str | None:
-    return next((f"on rank {rank}, {its}" for rank, its in enumerate(problems) if its), None)
+    return next((f"on rank {rank}, {text}" for rank, text in enumerate(problems) if text), None)
 
 
-def require_same(what: str, descriptions: list[list[str]]) -> None:
+def require_same(what: str, descriptions: Sequence[list[str]]) -> None:
     """Raises on every rank unless all gave the same list."""
     first = [*descriptions[0], "nothing more"]
-    for rank, its in enumerate(descriptions):
-        for ours, theirs in zip(first, [*its, "nothing more"], strict=False):
+    for rank, description in enumerate(descriptions):
+        for ours, theirs in zip(first, [*description, "nothing more"], strict=False):
             if ours != theirs:
                 raise PeerError(
                     f"the ranks differ in {what}: rank 0 has {ours}, and rank {rank} has {theirs}; "
@@ -261,8 +340,8 @@ def require_same(what: str, descriptions: list[list[str]]) -> None:
                 )
 
 
-def make_usual(communicator: Communicator, group: dist.ProcessGroup) -> None:
-    _usual[group] = communicator
+def set_default_communicator(communicator: Communicator, group: dist.ProcessGroup) -> None:
+    _default_communicators[group] = communicator
 
 
 def communicator_for(group: object, device: Device = None) -> Communicator | None:
@@ -272,6 +351,9 @@ def communicator_for(group: object, device: Device = None) -> Communicator | Non
     parent = _process_group(group)
     if parent is None or parent.size() == 1:
         return None
-    if parent not in _usual or _usual[parent]._watch.closed:
-        _usual[parent] = Communicator(parent, device=device, rings=0)
-    return _usual[parent]
+    if (
+        parent not in _default_communicators
+        or job_of(_default_communicators[parent]).watchdog.closed
+    ):
+        _default_communicators[parent] = Communicator(parent, device=device, rings=0)
+    return _default_communicators[parent]

@@ -21,18 +21,20 @@ _MOST_LINKS = 2
 CAPABILITIES = {"NVLink": "NVML_P2P_CAPS_INDEX_NVLINK", "PCIe": "NVML_P2P_CAPS_INDEX_WRITE"}
 
 
-class Whereabouts(TypedDict):
+class RankLocation(TypedDict):
+    """Names that are equal for the ranks that share a node, or a GPU."""
+
     node: str
     gpu: str | None
 
 
-class Reach(TypedDict):
+class Connectivity(TypedDict):
     peers: dict[str, list[int]]
     """The ranks of the node whose memory a rank reaches, by kind of link."""
     near_card: bool
 
 
-def whereabouts(job_rank: int, device: torch.device) -> Whereabouts:
+def rank_location(job_rank: int, device: torch.device) -> RankLocation:
     boot = ""
     with contextlib.suppress(OSError):  # Machines made from one image can have one name.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -48,17 +50,21 @@ def gpu_id(device: torch.device) -> str | None:
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
-def nodes_of(everyone: Sequence[Whereabouts]) -> list[list[int]]:
+def nodes_of(locations: Sequence[RankLocation]) -> list[list[int]]:
     nodes: dict[str, list[int]] = {}
-    for rank, its in enumerate(everyone):
-        nodes.setdefault(its["node"], []).append(rank)
+    for rank, location in enumerate(locations):
+        nodes.setdefault(location["node"], []).append(rank)
     return list(nodes.values())
 
 
-def reach(rank: int, everyone: Sequence[Whereabouts], device: torch.device) -> Reach:
-    own = everyone[rank]["gpu"]
+def connectivity(
+    rank: int, locations: Sequence[RankLocation], device: torch.device
+) -> Connectivity:
+    own = locations[rank]["gpu"]
     peers = {
-        r: its["gpu"] for r, its in enumerate(everyone) if its["node"] == everyone[rank]["node"]
+        r: location["gpu"]
+        for r, location in enumerate(locations)
+        if location["node"] == locations[rank]["node"]
     }
 
     def over(capability: str) -> list[int]:
@@ -105,14 +111,14 @@ def is_near_card(bus_address: str) -> bool:
     return gpu.exists() and root_port(gpu) in map(root_port, cards)
 
 
-def assemble(nodes: Sequence[Sequence[int]], reaches: Sequence[Reach]) -> Topology:
+def assemble(nodes: Sequence[Sequence[int]], reports: Sequence[Connectivity]) -> Topology:
     """Each node uses its fastest kind of link that joins all of its ranks closely enough.
 
-    If none does, or none is known, all pairs count as linked, and the trial of peer memory decides.
+    If none does, or none is known, all pairs count as linked, and the probe of peer memory decides.
     """
     links: list[tuple[int, int]] = []
     near_card: list[int] = []
-    peers = [its["peers"] for its in reaches]
+    peers = [report["peers"] for report in reports]
     for node in nodes:
         every = list(itertools.combinations(node, 2))
         found = (
@@ -120,10 +126,10 @@ def assemble(nodes: Sequence[Sequence[int]], reaches: Sequence[Reach]) -> Topolo
             for kind in CAPABILITIES
         )
         links += next((pairs for pairs in found if _joins(node, pairs)), every)
-        near_card += [rank for rank in node if reaches[rank]["near_card"]] or node
+        near_card += [rank for rank in node if reports[rank]["near_card"]] or node
     return Topology(nodes, links=links, near_card=near_card)
 
 
 def _joins(node: Sequence[int], links: list[tuple[int, int]]) -> bool:
     reached = distances(node, links).values()
-    return all(len(its) == len(node) and max(its.values()) <= _MOST_LINKS for its in reached)
+    return all(len(row) == len(node) and max(row.values()) <= _MOST_LINKS for row in reached)

@@ -1,30 +1,40 @@
 """Joining a job that torchrun or mpirun has started."""
 
+import atexit
 import datetime
 import functools
 import os
-from typing import NamedTuple
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from heterps.backend import Device, resolve_device
-from heterps.comm.job.communicator import Communicator, make_usual
+from heterps.comm.job.communicator import Communicator, job_of, set_default_communicator
 from heterps.comm.job.discovery import gpu_id
-from heterps.comm.job.groups import destroy
-from heterps.comm.job.handshake import handshake
-from heterps.comm.job.mpi import Mpi, launched_by_mpi
+from heterps.comm.job.process_groups import destroy, handshake
 from heterps.comm.job.topology import Topology
-from heterps.comm.job.watch import Timeout, timeout_seconds, within
-from heterps.errors import PeerError
+from heterps.comm.job.watchdog import Timeout, timeout_seconds, within
+from heterps.errors import BackendError, PeerError
+
+# Open MPI's, and that of MPICH and its descendants.
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_MESSAGE_BYTES = 320
 
 # The store that this process last served. It outlasts close(), because a rank that closed sooner
 # may already be joining again through it.
 _served: list[TCPStore] = []
 
 
-class _Seat(NamedTuple):
+class _Membership(NamedTuple):
+    """What a launcher tells a rank."""
+
     store: Store
     rank: int
     size: int
@@ -35,8 +45,12 @@ def _launched_by_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def _launched_by_mpi() -> bool:
+    return any(name in os.environ for name in _MPI_SIZES)
+
+
 def launched() -> bool:
-    return _launched_by_torchrun() or launched_by_mpi()
+    return _launched_by_torchrun() or _launched_by_mpi()
 
 
 def _setting(name: str, default: int | None = None) -> int:
@@ -64,7 +78,7 @@ def _open_store(host: str, port: int, serve: bool, seconds: float) -> TCPStore:
     return store
 
 
-def _seat_from_environment(seconds: float) -> _Seat:
+def _membership_from_environment(seconds: float) -> _Membership:
     rank, size, port = map(_setting, ("RANK", "WORLD_SIZE", "MASTER_PORT"))
     if rank >= size or not os.environ.get("MASTER_ADDR"):
         raise ValueError(
@@ -72,10 +86,68 @@ def _seat_from_environment(seconds: float) -> _Seat:
         )
     serve = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = _open_store(os.environ["MASTER_ADDR"], port, serve, seconds)
-    return _Seat(store, rank, size, _setting("LOCAL_RANK", rank))
+    return _Membership(store, rank, size, _setting("LOCAL_RANK", rank))
 
 
-def _seat_from_mpi(mpi: Mpi, seconds: float) -> _Seat:
+class _Mpi:
+    """Under mpirun, MPI only tells the ranks where the job's key-value store is."""
+
+    def __init__(self) -> None:
+        try:
+            import mpi4py
+
+            if "mpi4py.MPI" not in sys.modules:
+                mpi4py.rc.finalize = False
+            from mpi4py import MPI
+            from mpi4py.run import set_abort_status
+        except (ImportError, RuntimeError) as error:
+            raise BackendError(
+                f"the job was started by mpirun, and mpi4py cannot be loaded ({error}); "
+                'run `pip install "heterps[mpi]"`, or use torchrun'
+            ) from error
+        self._mpi: Any = MPI
+        self._abort_at_exit = set_abort_status
+        self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+        self.ends_in_step: Callable[[], bool] = lambda: False
+        atexit.unregister(_Mpi.leave)  # Of several init() calls, the last decides.
+        atexit.register(_Mpi.leave, self, os.getpid(), mpi4py.rc.finalize is False)
+
+    def leave(self, process: int, ours: bool) -> None:
+        """MPI_Finalize waits for all ranks. A failed rank skips it, and mpirun ends the job."""
+        if process != os.getpid() or self._mpi.Is_finalized():
+            return
+        failed = hasattr(sys, "last_value") or not self.ends_in_step()
+        if ours and not failed:
+            self._mpi.Finalize()
+        elif failed and not ours:  # The user's import has mpi4py finalize, unless it aborts.
+            self._abort_at_exit(1)
+
+    def gather(self, message: str, seconds: float) -> list[str]:
+        own = np.frombuffer(message.encode().ljust(_MESSAGE_BYTES), np.uint8)
+        messages = np.empty((self.size, _MESSAGE_BYTES), np.uint8)
+        self._buffers = own, messages  # MPI may write to them after a timeout.
+        request = self._mpi.COMM_WORLD.Iallgather(own, messages)
+        deadline = time.monotonic() + seconds
+        while not request.Test():
+            if time.monotonic() > deadline:
+                raise PeerError(
+                    f"another rank did not reach rank {self.rank} during set-up, within the "
+                    f"timeout of {seconds:g} s; every rank must call heterps.init()"
+                )
+            time.sleep(0.005)
+        return [row.tobytes().decode().rstrip() for row in messages]
+
+    def find_store(self, port: int, seconds: float) -> tuple[str, int, int]:
+        """The host and port of rank 0's store, and this rank's place on its machine."""
+        messages = [
+            text.rsplit(" ", 1) for text in self.gather(f"{socket.gethostname()} {port}", seconds)
+        ]
+        hosts = [host for host, _ in messages]
+        host = os.environ.get("MASTER_ADDR") or (hosts[0] if len(set(hosts)) > 1 else "127.0.0.1")
+        return host, int(messages[0][1]), hosts[: self.rank].count(hosts[self.rank])
+
+
+def _membership_from_mpi(mpi: _Mpi, seconds: float) -> _Membership:
     served = (
         _open_store("127.0.0.1", _setting("MASTER_PORT", 0), True, seconds)
         if mpi.rank == 0
@@ -83,7 +155,7 @@ def _seat_from_mpi(mpi: Mpi, seconds: float) -> _Seat:
     )
     host, port, local_rank = mpi.find_store(0 if served is None else served.port, seconds)
     store = _open_store(host, port, False, seconds) if served is None else served
-    return _Seat(store, mpi.rank, mpi.size, local_rank)
+    return _Membership(store, mpi.rank, mpi.size, local_rank)
 
 
 def _pick_device(device: Device, local_rank: int | None) -> torch.device:
@@ -99,22 +171,24 @@ def _pick_device(device: Device, local_rank: int | None) -> torch.device:
     return chosen
 
 
-def _start_group(seat: _Seat, device: torch.device, backend: str | None, seconds: float) -> None:
-    news = [gpu_id(device), os.environ.get("NCCL_HOSTID")]
-    heard, store = handshake(seat.store, seat.rank, seat.size, news, seconds)
+def _init_process_group(
+    membership: _Membership, device: torch.device, backend: str | None, seconds: float
+) -> None:
+    info = [gpu_id(device), os.environ.get("NCCL_HOSTID")]
+    infos, store = handshake(membership.store, membership.rank, membership.size, info, seconds)
     if backend is None:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-        apart = all(gpu for gpu, _ in heard) and len(set(map(tuple, heard))) == seat.size
+        apart = all(gpu for gpu, _ in infos) and len(set(map(tuple, infos))) == membership.size
         backend = "cpu:gloo,cuda:nccl" if apart and dist.is_nccl_available() else "gloo"
     timeout = datetime.timedelta(seconds=seconds)
     try:
         dist.init_process_group(
-            backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout
+            backend, store=store, rank=membership.rank, world_size=membership.size, timeout=timeout
         )
     except AssertionError as error:
         raise ValueError(f"backend={backend!r} is not registered with torch: {error}") from error
     except RuntimeError as error:
         raise PeerError(
-            f"rank {seat.rank} could not connect during set-up ({error}); between machines, "
+            f"rank {membership.rank} could not connect during set-up ({error}); between machines, "
             "check that $GLOO_SOCKET_IFNAME names a network that joins them"
         ) from error
 
@@ -129,21 +203,37 @@ def init(
 ) -> Communicator:
     """Joins the job, and returns the Communicator that `group=None` means from now on.
 
-    It makes torch's default process group unless there is one; with no launcher, that holds this
-    process alone. `device` is by default the GPU of this rank's place on its machine, which becomes
-    the current one. `backend` is torch's: by default NCCL for GPUs, and gloo otherwise.
-    The other arguments are the Communicator's.
+    All ranks call it, before they build any table. It reads torchrun's environment, or asks MPI,
+    and makes torch's default process group unless there is one. With no launcher, the job is this
+    process alone.
+
+    Args:
+        device: By default, the GPU of this rank's place on its machine, or the CPU if there is
+            none. A GPU becomes the current device.
+        timeout: Seconds, or a timedelta, for any wait on a peer. By default it is $HETERPS_TIMEOUT,
+            else that of an existing process group, else 600.
+        backend: Any that torch.distributed knows. By default it is NCCL for ranks that have a GPU
+            each, and gloo otherwise.
+        rings: How many of `Communicator.rings` to make. All ranks give the same number.
+        topology: By default it is found from the machines. All ranks give the same one.
+
+    Raises:
+        PeerError: A rank did not come within the timeout, or gave other options.
+
+    Example:
+        >>> with heterps.init() as job:
+        ...     table = heterps.Embedding(16, name="item")  # Sharded over job.world_size ranks.
     """
     mpi, seconds = None, timeout_seconds(timeout)
     made = not dist.is_initialized()
     if made:
-        seat = _Seat(HashStore(), 0, 1, 0)
+        membership = _Membership(HashStore(), 0, 1, 0)
         if _launched_by_torchrun():
-            seat = _seat_from_environment(seconds)
-        elif launched_by_mpi():
-            seat = _seat_from_mpi(mpi := Mpi(), seconds)
-        device = _pick_device(device, seat.local_rank if launched() else None)
-        _start_group(seat, device, backend, seconds)
+            membership = _membership_from_environment(seconds)
+        elif _launched_by_mpi():
+            membership = _membership_from_mpi(mpi := _Mpi(), seconds)
+        device = _pick_device(device, membership.local_rank if launched() else None)
+        _init_process_group(membership, device, backend, seconds)
     else:
         device = _pick_device(
             device, _setting("LOCAL_RANK") if "LOCAL_RANK" in os.environ else None
@@ -161,9 +251,9 @@ def init(
         if made:
             dist.destroy_process_group()
         raise
-    make_usual(communicator, world)
+    set_default_communicator(communicator, world)
     if made:
-        communicator._releases.append(functools.partial(destroy, world))
+        job_of(communicator).releases.append(functools.partial(destroy, world))
     if mpi is not None:
-        mpi.ends_well = communicator._ends_in_step
+        mpi.ends_in_step = job_of(communicator).ends_in_step
     return communicator

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from heterps.comm.job.groups import Groups, coalesces, has_failed
-from heterps.comm.job.watch import Watch, name_ranks, within
+from heterps.comm.job.process_groups import ProcessGroups, coalesces, has_failed
+from heterps.comm.job.watchdog import Watchdog, within
 from heterps.errors import StateError
 from heterps.table.checks import dense_tensor, whole_number
 
@@ -20,13 +20,13 @@ _REDUCTIONS: dict[str, Any] = {
     "min": dist.ReduceOp.MIN,
 }
 
-# What both gloo and NCCL carry. To either, any other is a failure of the group.
+# What both gloo and NCCL carry. To either, any other is a failure of the process group.
 _DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
 
-# Takes a group and contiguous tensors, and gives the works that it started.
+# Takes a process group and contiguous tensors, and gives the works that it started.
 _Issue = Callable[[Any, list[Tensor]], list[Any]]
 
 
@@ -45,25 +45,38 @@ def _carried(value: object) -> Tensor:
 
 
 class Ring:
-    """Collectives over `ranks`, which all make the same calls in the same order.
+    """Collectives over some of a job's ranks, which all make the same calls in the same order.
 
-    `rank`, `source` and `peer` count within the ring. On a CPU a call returns when it is done. On a
-    GPU it is queued on the ring's `stream`, or on the current one if that is None.
+    A ring comes from a Communicator, as its `inner`, its `inter` or one of its `rings`. On a CPU a
+    call returns when it is done. On a GPU it is queued on the ring's stream. Tensors may be bool,
+    uint8, int8, int32, int64, or floats of 16 to 64 bits, with one dtype on all ranks. A peer that
+    does not come within the Communicator's timeout causes a PeerError.
+
+    Attributes:
+        ranks: The members, as ranks of the Communicator.
+        rank: This rank's place in `ranks`. The arguments `source` and `peer` count likewise.
+        world_size: The number of members.
+        stream: The CUDA stream of its calls, or None for the current one.
+
+    Example:
+        >>> ring = communicator.rings[0]
+        >>> ring.wait_compute()
+        >>> ring.all_reduce(gradients)
+        >>> ring.wait_comm()
     """
 
     def __init__(self) -> None:
         raise TypeError("a Ring comes from a Communicator; use its inner, inter or rings")
 
-    @staticmethod
-    def _of(groups: Groups, watch: Watch, stream: torch.cuda.Stream | None = None) -> "Ring":
-        ring = Ring.__new__(Ring)
-        ring._bind(groups, watch, stream)
-        return ring
-
-    def _bind(self, groups: Groups, watch: Watch, stream: torch.cuda.Stream | None = None) -> None:
-        self.ranks, self.rank = groups.ranks, groups.ranks.index(watch.rank)
-        self.world_size, self.stream = len(groups.ranks), stream
-        self._groups, self._watch = groups, watch
+    def _bind(
+        self,
+        process_groups: ProcessGroups,
+        watchdog: Watchdog,
+        stream: torch.cuda.Stream | None = None,
+    ) -> None:
+        self.ranks, self.rank = process_groups.ranks, process_groups.ranks.index(watchdog.rank)
+        self.world_size, self.stream = len(process_groups.ranks), stream
+        self._process_groups, self._watchdog = process_groups, watchdog
         self._connected: set[tuple[object, ...]] = set()
         self._grouped: list[_Message] | None = None
 
@@ -78,7 +91,10 @@ class Ring:
             torch.cuda.current_stream(self.stream.device).wait_event(self.stream.record_event())
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
-        """In place. `op` is "sum", "max" or "min"."""
+        """Replaces `tensor` by the "sum", "max" or "min" over the ring, and returns it.
+
+        All ranks pass the same shape and `op`.
+        """
         if op not in _REDUCTIONS:
             raise ValueError(f"op={op!r} must be one of {list(_REDUCTIONS)}")
         options = dist.AllreduceOptions()
@@ -88,7 +104,10 @@ class Ring:
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        """In place."""
+        """Overwrites `tensor` with that of the rank `source`, and returns it.
+
+        All ranks pass the same shape and `source`.
+        """
         options = dist.BroadcastOptions()
         options.rootRank = whole_number("source", source, 0, self.world_size - 1)
         tensors = [_carried(tensor)]
@@ -96,7 +115,7 @@ class Ring:
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """[world_size, *shape]. Every rank gives the same shape."""
+        """Returns all ranks' tensors as `[world_size, *shape]`. All pass the same shape."""
         out = self._empty(_carried(tensor), self.world_size, *tensor.shape)
 
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
@@ -114,7 +133,16 @@ class Ring:
     ) -> Tensor:
         """Sends each rank its count of rows, and returns the rows received, in order of rank.
 
-        With no counts, every rank has an equal share.
+        Args:
+            tensor: `[rows, ...]`, with the rows for rank 0 first. All ranks pass the same `...`.
+            send_counts: How many rows go to each rank. By default each gets an equal share.
+            receive_counts: How many rows come from each rank, which must be what that rank sends
+                here. Give both lists or neither.
+            out: `[sum(receive_counts), ...]` for the result, of `tensor`'s dtype and device.
+
+        Example:
+            >>> ring.all_to_all(torch.tensor([10, 11]) + 10 * ring.rank)  # On rank 0 of two.
+            tensor([10, 20])
         """
         if (send_counts is None) != (receive_counts is None):
             raise ValueError("give both send_counts and receive_counts, or neither")
@@ -141,17 +169,26 @@ class Ring:
         return out
 
     def send(self, tensor: Tensor, peer: int) -> None:
-        """Only the two ranks take part. If both send first, they must do so in `grouped()`."""
+        """Sends `tensor` to `peer`, which calls `receive` with the same shape and dtype.
+
+        Only the two ranks take part. If both send first, they must do so in `grouped()`.
+        """
         self._message(tensor, peer, outgoing=True)
 
     def receive(self, tensor: Tensor, peer: int) -> Tensor:
-        """In place."""
+        """Overwrites `tensor` with what `peer` sends, and returns it."""
         self._message(tensor, peer, outgoing=False)
         return tensor
 
     @contextlib.contextmanager
     def grouped(self) -> Iterator[None]:
-        """Starts the block's sends and receives together at its end. All ranks enter it."""
+        """Starts the block's sends and receives together at its end. All ranks enter it.
+
+        Example:
+            >>> with ring.grouped():
+            ...     ring.send(outgoing, (ring.rank + 1) % ring.world_size)
+            ...     ring.receive(incoming, (ring.rank - 1) % ring.world_size)
+        """
         if self._grouped is not None:
             raise StateError("grouped() blocks cannot be nested")
         messages = self._grouped = []
@@ -159,9 +196,9 @@ class Ring:
             yield
         finally:
             self._grouped = None
-        for kind in {*(self._groups.others or ())} - {"cpu"}:
+        for kind in {*(self._process_groups.others or ())} - {"cpu"}:
             if ("all_reduce", kind) not in self._connected:  # NCCL sets a group up on all ranks.
-                own = self._watch.device
+                own = self._watchdog.device
                 self.all_reduce(torch.zeros(1, device=own if own.type == kind else kind))
         for device in dict.fromkeys(message.tensor.device for message in messages):
             self._deliver("grouped", [m for m in messages if m.tensor.device == device])
@@ -183,7 +220,7 @@ class Ring:
     def _deliver(self, name: str, messages: list[_Message]) -> None:
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
             device = used[0].device
-            joined = name == "grouped" and group is not self._groups.gloo
+            joined = name == "grouped" and group is not self._process_groups.gloo
             if joined := joined and coalesces(group, device):
                 group._start_coalescing(device)
             works = [
@@ -213,9 +250,9 @@ class Ring:
         issue: _Issue,
         peers: Sequence[int] = (),
     ) -> None:
-        self._watch.check()
+        self._watchdog.check()
         device = tensors[0].device
-        group = (self._groups.others or {}).get(device.type, self._groups.gloo)
+        group = (self._process_groups.others or {}).get(device.type, self._process_groups.gloo)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if self.stream is not None and device.type == "cuda":
@@ -225,14 +262,13 @@ class Ring:
             if group is None:
                 tensors[-1].copy_(tensors[0])
                 return
-            used = [(t.cpu() if group is self._groups.gloo else t).contiguous() for t in tensors]
+            used = [
+                (t.cpu() if group is self._process_groups.gloo else t).contiguous() for t in tensors
+            ]
             self._run(name, group, functools.partial(issue, group, used), used[0].device, peers)
             for at in written:
                 if used[at] is not tensors[at]:
                     tensors[at].copy_(used[at])
-
-    def _suspects(self, peers: Sequence[int] = ()) -> str:
-        return name_ranks(peers or [rank for rank in self.ranks if rank != self._watch.rank], "or")
 
     def _run(
         self,
@@ -242,9 +278,9 @@ class Ring:
         device: torch.device,
         peers: Sequence[int],
     ) -> None:
-        watch, use = self._watch, (name, device.type, *peers)
-        during = f" during {watch.operation}" if watch.operation else ""
-        what = f"{self._suspects(peers)} did not finish {name}(){during}"
+        watchdog, use = self._watchdog, (name, device.type, *peers)
+        during = f" during {watchdog.operation}" if watchdog.operation else ""
+        what = f"{watchdog.name_peers(peers or self.ranks)} did not finish {name}(){during}"
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
         def finish() -> None:
@@ -253,17 +289,29 @@ class Ring:
                     work.wait()
 
         try:
-            if group is self._groups.gloo:
+            if group is self._process_groups.gloo:
                 finish()
             else:
                 # NCCL connects on the host, with no deadline. At first, no abort can reach it.
-                with watch.blocking(what):
-                    finish() if use in self._connected else within(watch.seconds, finish, device)
+                with watchdog.blocking(what):
+                    finish() if use in self._connected else within(watchdog.seconds, finish, device)
         except (TimeoutError, RuntimeError) as error:
-            raise watch.fail(f"{what} {watch.reason(error)}") from error
-        watch.check()
+            raise watchdog.fail(f"{what} {watchdog.reason(error)}") from error
+        watchdog.check()
         self._connected.add(use)
         if stream is not None and torch.cuda.is_current_stream_capturing():
-            watch.captured = True
+            watchdog.captured = True
         elif stream is not None:
-            watch.expect(stream, functools.partial(has_failed, group, device), what)
+            watchdog.watch_stream(stream, functools.partial(has_failed, group, device), what)
+
+
+class BoundRing(Ring):
+    """A Ring as a Communicator makes it. The public class has no constructor."""
+
+    def __init__(
+        self,
+        process_groups: ProcessGroups,
+        watchdog: Watchdog,
+        stream: torch.cuda.Stream | None = None,
+    ) -> None:
+        self._bind(process_groups, watchdog, stream)

@@ -44,11 +44,21 @@ def distances(node: Iterable[int], links: Iterable[tuple[int, int]]) -> dict[int
 
 
 class Topology:
-    """The shape of a job. Its ranks are those of the process group.
+    """The shape of a job, for `init` or a Communicator. All ranks must give the same one.
 
-    `nodes` lists each node's ranks. `links` lists the pairs within a node that have a fast link;
-    any other pair goes through relays. `near_card` lists the ranks that sit near a network card;
-    any other sends and receives through one of its node that does. None means all.
+    Args:
+        nodes: Each node's ranks, which together are those of the process group. Nodes may differ
+            in size.
+        links: The pairs of ranks within a node that have a fast link; by default, all. Any other
+            pair goes through relays.
+        near_card: The ranks that sit near a network card; by default, all. Any other sends and
+            receives through one of its node that does.
+
+    The three are kept as attributes, in sorted tuples, beside `world_size`.
+
+    Example:
+        >>> heterps.Topology([[0, 1], [2, 3]], near_card=[0, 2]).path(1, 3)
+        Path(ranks=(1, 0, 2, 3))
     """
 
     def __init__(
@@ -60,24 +70,23 @@ class Topology:
     ) -> None:
         self.nodes = tuple(sorted(_ranks("nodes", node) for node in _listed("nodes", nodes)))
         self.world_size = sum(map(len, self.nodes))
-        self._node_of = {rank: node for node in self.nodes for rank in node}
-        if not (self.nodes and all(self.nodes)) or set(self._node_of) != set(
-            range(self.world_size)
-        ):
+        ranks = {rank for node in self.nodes for rank in node}
+        if not (self.nodes and all(self.nodes)) or ranks != set(range(self.world_size)):
             raise ValueError(f"nodes={self.nodes} must hold each rank from 0 up exactly once")
         self.links = tuple(self._checked_links(links))
-        self.near_card = _ranks("near_card", self._node_of if near_card is None else near_card)
-        self._distance: dict[int, dict[int, int]] = {}
+        self.near_card = _ranks("near_card", ranks if near_card is None else near_card)
         for node in self.nodes:
-            self._distance |= distances(node, self.links)
-            if apart := set(node) - self._distance[node[0]].keys():
+            if apart := set(node) - distances(node, self.links)[node[0]].keys():
                 raise ValueError(f"links: none leads from rank {node[0]} to {min(apart)}; add one")
-        if strangers := set(self.near_card) - self._node_of.keys():
-            raise ValueError(f"near_card holds {min(strangers)}, which is in no node")
-        self._cards = {node: sorted(set(node) & set(self.near_card)) for node in self.nodes}
-        for node, cards in self._cards.items():
-            if not cards and len(self.nodes) > 1:
+        if unknown := set(self.near_card) - ranks:
+            raise ValueError(f"near_card holds {min(unknown)}, which is in no node")
+        for node in self.nodes:
+            if set(node).isdisjoint(self.near_card) and len(self.nodes) > 1:
                 raise ValueError(f"near_card holds no rank of the node {list(node)}; add one")
+
+    @functools.cached_property
+    def _routes(self) -> "Routes":
+        return Routes(self)
 
     def _checked_links(self, links: Iterable[tuple[int, int]] | None) -> list[tuple[int, int]]:
         possible = {pair for node in self.nodes for pair in itertools.combinations(node, 2)}
@@ -89,69 +98,10 @@ class Topology:
         return sorted(possible & given)
 
     def path(self, source: int, owner: int) -> Path:
-        """The way that a key takes from the rank that was given it to the rank that has its row."""
+        """The way that a key takes from `source`, which was given it, to `owner`, which has it."""
         source = whole_number("source", source, 0, self.world_size - 1)
         owner = whole_number("owner", owner, 0, self.world_size - 1)
-        ranks = [source]
-        for target in (self._exit(source, owner), self._entry(source, owner), owner):
-            while ranks[-1] != target:
-                ranks.append(self._towards(ranks[-1], target))
-        return Path(tuple(ranks))
-
-    def _linked(self, a: int, b: int) -> bool:
-        """Whether the two reach each other's memory directly."""
-        return self._distance[a].get(b, 2) <= 1
-
-    def _towards(self, rank: int, target: int) -> int:
-        if rank == target or target not in self._node_of[rank]:
-            return target
-        left = self._distance[target]
-        nearer = [r for r in self._node_of[rank] if left[r] < left[rank] and self._linked(rank, r)]
-        return nearer[(rank + target) % len(nearer)]  # Spreads the load over equal relays.
-
-    def _gateway(self, node: tuple[int, ...], place: int) -> int:
-        """The rank that carries a node's network traffic for the owners at this place in theirs."""
-        rank, cards = node[place % len(node)], self._cards[node]
-        least = min(self._distance[rank][card] for card in cards)
-        nearest = [card for card in cards if self._distance[rank][card] == least]
-        return nearest[place % len(nearest)]
-
-    def _exit(self, source: int, owner: int) -> int:
-        """The last rank of the source's node that the owner's keys visit."""
-        node, owners = self._node_of[source], self._node_of[owner]
-        return owner if node == owners else self._gateway(node, owners.index(owner))
-
-    def _entry(self, source: int, owner: int) -> int:
-        """The first rank of the owner's node that the source's keys visit, if they cross."""
-        node, owners = self._node_of[source], self._node_of[owner]
-        return owner if node == owners else self._gateway(owners, owners.index(owner))
-
-    @functools.cached_property
-    def _rails(self) -> list[tuple[int, ...]]:
-        """The groups of ranks that exchange between nodes. Each rank is in one, perhaps alone."""
-        rail = {rank: {rank} for rank in self._node_of}
-        for place in range(max(map(len, self.nodes)) if len(self.nodes) > 1 else 0):
-            joined = set().union(*(rail[self._gateway(node, place)] for node in self.nodes))
-            rail |= dict.fromkeys(joined, joined)
-        return sorted({tuple(sorted(ranks)) for ranks in rail.values()})
-
-    def _rail_of(self, rank: int) -> tuple[int, ...]:
-        return next(rail for rail in self._rails if rank in rail)
-
-    def _hops(self, rank: int) -> list[Hop]:
-        """A rank's part in every path. All ranks of a node have the same hops within it."""
-        node, owners = self._node_of[rank], range(self.world_size)
-        outward = [self._towards(rank, self._exit(rank, owner)) for owner in owners]
-        hops = [Hop(False, outward)] * max(max(self._distance[r].values()) for r in node)
-        if len(self.nodes) == 1:
-            return hops
-        if len(self._rail_of(rank)) > 1:
-            # A key for another gateway never comes here, so its entry is never read.
-            exits = [owner not in node and self._exit(rank, owner) == rank for owner in owners]
-            hops.append(Hop(True, [self._entry(rank, o) if exits[o] else rank for o in owners]))
-        inward = [self._towards(rank, owner) if owner in node else rank for owner in owners]
-        farthest = max(self._distance[r][self._gateway(node, i)] for i, r in enumerate(node))
-        return hops + [Hop(False, inward)] * farthest
+        return self._routes.path(source, owner)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Topology) and repr(self) == repr(other)
@@ -166,6 +116,80 @@ class Topology:
         if len(self.near_card) < self.world_size:
             parts.append(f"near_card={list(self.near_card)}")
         return f"Topology({', '.join(parts)})"
+
+
+class Routes:
+    """The routing tables that follow from a Topology."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.nodes, self.world_size = topology.nodes, topology.world_size
+        self.node_of = {rank: node for node in self.nodes for rank in node}
+        self._cards = {node: sorted(set(node) & set(topology.near_card)) for node in self.nodes}
+        self._distance: dict[int, dict[int, int]] = {}
+        for node in self.nodes:
+            self._distance |= distances(node, topology.links)
+
+    def path(self, source: int, owner: int) -> Path:
+        ranks = [source]
+        for target in (self._exit(source, owner), self._entry(source, owner), owner):
+            while ranks[-1] != target:
+                ranks.append(self._towards(ranks[-1], target))
+        return Path(tuple(ranks))
+
+    def linked(self, a: int, b: int) -> bool:
+        """Whether the two reach each other's memory directly."""
+        return self._distance[a].get(b, 2) <= 1
+
+    def _towards(self, rank: int, target: int) -> int:
+        if rank == target or target not in self.node_of[rank]:
+            return target
+        left = self._distance[target]
+        nearer = [r for r in self.node_of[rank] if left[r] < left[rank] and self.linked(rank, r)]
+        return nearer[(rank + target) % len(nearer)]  # Spreads the load over equal relays.
+
+    def _gateway(self, node: tuple[int, ...], place: int) -> int:
+        """The rank that carries a node's network traffic for the owners at this place in theirs."""
+        rank, cards = node[place % len(node)], self._cards[node]
+        least = min(self._distance[rank][card] for card in cards)
+        nearest = [card for card in cards if self._distance[rank][card] == least]
+        return nearest[place % len(nearest)]
+
+    def _exit(self, source: int, owner: int) -> int:
+        """The last rank of the source's node that the owner's keys visit."""
+        node, owners = self.node_of[source], self.node_of[owner]
+        return owner if node == owners else self._gateway(node, owners.index(owner))
+
+    def _entry(self, source: int, owner: int) -> int:
+        """The first rank of the owner's node that the source's keys visit, if they cross."""
+        node, owners = self.node_of[source], self.node_of[owner]
+        return owner if node == owners else self._gateway(owners, owners.index(owner))
+
+    @functools.cached_property
+    def rails(self) -> list[tuple[int, ...]]:
+        """The sets of ranks that exchange between nodes. Each rank is in one, perhaps alone."""
+        rail = {rank: {rank} for rank in self.node_of}
+        for place in range(max(map(len, self.nodes)) if len(self.nodes) > 1 else 0):
+            joined = set().union(*(rail[self._gateway(node, place)] for node in self.nodes))
+            rail |= dict.fromkeys(joined, joined)
+        return sorted({tuple(sorted(ranks)) for ranks in rail.values()})
+
+    def rail_of(self, rank: int) -> tuple[int, ...]:
+        return next(rail for rail in self.rails if rank in rail)
+
+    def hops(self, rank: int) -> list[Hop]:
+        """A rank's part in every path. All ranks of a node have the same hops within it."""
+        node, owners = self.node_of[rank], range(self.world_size)
+        outward = [self._towards(rank, self._exit(rank, owner)) for owner in owners]
+        hops = [Hop(False, outward)] * max(max(self._distance[r].values()) for r in node)
+        if len(self.nodes) == 1:
+            return hops
+        if len(self.rail_of(rank)) > 1:
+            # A key for another gateway never comes here, so its entry is never read.
+            exits = [owner not in node and self._exit(rank, owner) == rank for owner in owners]
+            hops.append(Hop(True, [self._entry(rank, o) if exits[o] else rank for o in owners]))
+        inward = [self._towards(rank, owner) if owner in node else rank for owner in owners]
+        farthest = max(self._distance[r][self._gateway(node, i)] for i, r in enumerate(node))
+        return hops + [Hop(False, inward)] * farthest
 
 
 def _listed(name: str, items: object) -> list[object]:

@@ -19,7 +19,7 @@ from heterps.backend import backend_for
 from heterps.backend.dense import Cut, Message
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.dense.workspace import Workspace
-from heterps.comm.exchange.barrier import Errand
+from heterps.comm.exchange.peer_link import BarrierOp
 
 ONE_SHOT_BYTES, MAX_BYTES = 2**12, 2**16
 TORCHRUN = {"launchers": ["torchrun"]}
@@ -37,8 +37,8 @@ def falls_back(job):
 
 
 def assert_same_on_all_ranks(job, tensor):
-    for its in job.communicator.all_gather(tensor.cpu().view(torch.uint8)):
-        assert torch.equal(its, tensor.cpu().view(torch.uint8))
+    for part in job.communicator.all_gather(tensor.cpu().view(torch.uint8)):
+        assert torch.equal(part, tensor.cpu().view(torch.uint8))
 
 
 @on_ranks
@@ -127,7 +127,7 @@ def test_peers_read_a_registered_buffer_where_it_lies(job):
     allreduce.buffer(0)
     buffer = allreduce.buffer((3, 3001), torch.float16)
     assert_same_bits(buffer, torch.zeros(3, 3001, dtype=torch.float16))
-    terms = [(10 * its).round() for its in terms_of(job.size, torch.float16, 9003)]
+    terms = [(10 * part).round() for part in terms_of(job.size, torch.float16, 9003)]
     flat = buffer.view(-1)
     for part, in_place in (
         (slice(None), True),
@@ -151,8 +151,8 @@ def test_peers_read_a_registered_buffer_where_it_lies(job):
 @on_ranks(layouts=["1x2"], **DIRECT)
 def test_a_registered_call_makes_no_copy(job):
     allreduce = small(job)
-    window = allreduce._team._workspace._window
-    areas = window.floats[(allreduce._team._workspace._terms[job.rank] - window.address) // 4 :]
+    window = allreduce._reducer._workspace._window
+    areas = window.floats[(allreduce._reducer._workspace._terms[job.rank] - window.address) // 4 :]
     tensors = allreduce.buffer(4096), torch.empty(4096, device=job.device)
     for tensor, copies in zip(tensors, (0, 1), strict=True):
         allreduce.all_reduce(tensor.fill_(1234))
@@ -232,7 +232,7 @@ def test_kernels_notice_different_calls_and_write_nothing(job):
     for difference in DIFFERENCES if job.layout == "1x3" else ["op", "view"]:
         communicator = job.new_communicator(1000)
         allreduce = heterps.CustomAllreduce(communicator, one_shot_bytes=ONE_SHOT_BYTES)
-        ones, allreduce._team.hosts_meet = allreduce.buffer(9000).fill_(1), False
+        ones, allreduce._reducer.uses_rendezvous = allreduce.buffer(9000).fill_(1), False
 
         def call(allreduce=allreduce, ones=ones, difference=difference):
             DIFFERENCES[difference](allreduce, ones, int(job.rank == 1))
@@ -291,10 +291,11 @@ def test_a_node_may_have_eight_ranks_and_falls_back_beyond(ranks, threads):
     def body(communicator):
         allreduce = heterps.CustomAllreduce(communicator, one_shot_bytes=100)
         tensors = [torch.arange(length) * 1.0 + communicator.rank for length in (3, 10_001)]
-        return [allreduce.all_reduce(its, "mean") for its in tensors], allreduce.stats()["fallback"]
+        means = [allreduce.all_reduce(tensor, "mean") for tensor in tensors]
+        return means, allreduce.stats()["fallback"]
 
     for means, fallback in on_local_ranks(ranks, torch.device("cpu"), body, 120):
-        assert_same_bits(means, [torch.arange(len(its)) + (ranks - 1) / 2 for its in means])
+        assert_same_bits(means, [torch.arange(len(part)) + (ranks - 1) / 2 for part in means])
         assert fallback == ("on rank 0, the node has more than 8 ranks" if ranks > 8 else None)
 
 
@@ -319,7 +320,7 @@ def test_calls_on_two_streams_keep_their_order(job):
     allreduce, streams = small(job), [torch.cuda.Stream() for _ in range(2)]
     lengths = [3000] * 19 + [MAX_BYTES]
     tensors = [
-        torch.full((its,), n + job.rank + 0.0, device="cuda") for n, its in enumerate(lengths)
+        torch.full((size,), n + job.rank + 0.0, device="cuda") for n, size in enumerate(lengths)
     ]
     torch.cuda.synchronize()
     for number, tensor in enumerate(tensors):
@@ -327,7 +328,7 @@ def test_calls_on_two_streams_keep_their_order(job):
             torch.cuda._sleep(10**7 * (number % 2 == job.rank))
             allreduce.all_reduce(tensor)
     allreduce.synchronize()
-    assert [its.unique().tolist() for its in tensors] == [[2 * n + 1] for n in range(20)]
+    assert [part.unique().tolist() for part in tensors] == [[2 * n + 1] for n in range(20)]
 
 
 @on_ranks(devices=["cuda"], layouts=["1x2"], **DIRECT)
@@ -376,7 +377,7 @@ def test_a_rank_may_close_while_its_peers_still_read_its_terms(job):
 def test_memory_is_freed_only_once_every_rank_has_unmapped_it(job):
     allreduce = small(job)
     allreduce.buffer(9)
-    workspace = allreduce._team._workspace
+    workspace = allreduce._reducer._workspace
     blocks = [weakref.ref(window.own) for window in (workspace._window, *workspace._buffers)]
     del workspace
     for closing in range(2):
@@ -391,7 +392,7 @@ def test_closing_raises_a_failure_that_no_call_has_raised(job):
     for communicator_first in (False, True):
         allreduce = heterps.CustomAllreduce(communicator := job.new_communicator(120))
         job.communicator.barrier()
-        allreduce._team._fault._mirror.words[0] = rank_7_was_late(Errand.ALL_REDUCE)
+        allreduce._reducer._fault._mirror.words[0] = rank_7_was_late(BarrierOp.ALL_REDUCE)
         if communicator_first:
             communicator.close()
         with pytest.raises(heterps.PeerError, match="rank 7 did not reach"):

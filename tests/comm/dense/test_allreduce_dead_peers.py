@@ -15,21 +15,20 @@ import heterps
 from heterps.backend import backend_for
 from heterps.backend.dense import Message
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.comm.dense import team
-from heterps.comm.dense.library import Library
-from heterps.comm.dense.workspace import Workspace
-from heterps.comm.exchange.barrier import Errand
-from heterps.comm.job.watch import Pulse, Watch
+from heterps.comm.dense import reducer
+from heterps.comm.dense.workspace import LibraryAllreduce, Workspace
+from heterps.comm.exchange.peer_link import BarrierOp
+from heterps.comm.job.watchdog import Heartbeat, Watchdog
 
 MAX_BYTES = 2**16
 # What the error must say, and the call at whose start the victim stops.
 MOMENTS = {
-    "before set-up": ("set-up of CustomAllreduce", team.Team, "__init__"),
+    "before set-up": ("set-up of CustomAllreduce", reducer.Reducer, "__init__"),
     "in set-up": ("CustomAllreduce|all_reduce", Workspace, "run"),
     "before a call": ("all_reduce", heterps.CustomAllreduce, "all_reduce"),
     "in a call": ("all_reduce", Workspace, "run"),
     "in a norm": ("all_reduce", Workspace, "run"),
-    "in the library": ("all_reduce", Library, "all_reduce"),
+    "in the library": ("all_reduce", LibraryAllreduce, "all_reduce"),
     "in the hook": ("all_reduce", Workspace, "run"),
     "before a replay": ("all_reduce", torch.cuda.CUDAGraph, "replay"),
 }
@@ -131,9 +130,9 @@ def test_survivors_raise_by_the_deadline_and_leave_nothing_behind(shape, moment,
         job.start(outlive, victim=victim, moment=moment, fate=fate)
         messages, seconds = zip(*job.results(set(range(shape.ranks)) - {victim}), strict=True)
         assert max(seconds) < TIMEOUTS[shape.device] + SLACK
-        assert all(re.search(MOMENTS[moment][0], its) for its in messages), messages
+        assert all(re.search(MOMENTS[moment][0], message) for message in messages), messages
         # Between nodes, a rank may be waiting for another survivor, and names that one.
-        named = [f"rank {victim}" in its for its in messages]
+        named = [f"rank {victim}" in message for message in messages]
         assert (all if shape.layout[0] == "1" else any)(named), messages
         assert job.stop(without=victim) == [0] * (shape.ranks - 1)
     assert not [name for name in os.listdir("/dev/shm") if "heterps" in name]
@@ -169,13 +168,13 @@ def lose_a_stream(count):
 def test_streams_give_up_on_a_rank_and_tell_it_when_it_comes(gpu, count):
     late = f"rank {count - 1} did not reach a barrier of all_reduce_rms_norm() within the timeout"
     errors = in_own_process(lose_a_stream, count)
-    assert [its.startswith(late) for its in errors] == [True] * count, errors
+    assert [message.startswith(late) for message in errors] == [True] * count, errors
 
 
 def test_a_cpu_rank_that_comes_too_late_is_told_so():
     def prepare(communicator):
         allreduce = heterps.CustomAllreduce(communicator)
-        allreduce._team.hosts_meet = False
+        allreduce._reducer.uses_rendezvous = False
         return allreduce
 
     for allreduce in on_local_ranks(2, torch.device("cpu"), prepare, TIMEOUTS["cpu"]):
@@ -189,7 +188,7 @@ def add_after_a_missed_meeting(job):
     ones, run = torch.ones(5000, device=job.device), Workspace.run
 
     def miss(workspace, *arguments):  # A GPU's host is ahead, and does not know yet.
-        workspace.fault.word.fill_(rank_7_was_late(Errand.ALL_REDUCE))
+        workspace.fault.word.fill_(rank_7_was_late(BarrierOp.ALL_REDUCE))
         run(workspace, *arguments)
 
     def call():
@@ -212,15 +211,16 @@ def test_another_node_does_not_take_sums_that_lack_a_rank(device):
 
 
 def test_a_replay_is_aborted_only_if_it_stays_in_one_collective(monkeypatch):
-    watch, words, clock = Watch(0, 10, torch.device("cpu")), torch.zeros(2, dtype=int).numpy(), [0]
-    watch.follow(Pulse(words, "rank 1 did not finish"))
+    watchdog = Watchdog(0, 10, torch.device("cpu"))
+    words, clock = torch.zeros(2, dtype=int).numpy(), [0]
+    watchdog.watch_replays(Heartbeat(words, "rank 1 did not finish"))
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
 
     def after(seconds, written=None):
         clock[0] += seconds
         words[:] = words if written is None else written
-        watch._inspect()
-        return watch.failure
+        watchdog.inspect()
+        return watchdog.failure
 
     assert not any([after(99), after(99, (1, 1)), after(9), after(9, (1, 1)), after(9, (1, 0))])
     assert not any([after(99), after(1, (1, 1)), after(9)])

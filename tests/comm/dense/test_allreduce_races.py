@@ -16,6 +16,7 @@ import heterps
 from heterps.backend import backend_for
 from heterps.backend.dense import Message
 from heterps.bench.local_ranks import on_local_ranks
+from heterps.comm.job.communicator import job_of
 
 ROUNDS, ONE_SHOT_BYTES, MAX_BYTES, HIDDEN = 10_000, 2**15, 2**16, 1032
 BURST, CYCLE = 4, 40
@@ -76,14 +77,14 @@ class Racer:
         self.allreduce = heterps.CustomAllreduce(
             communicator, one_shot_bytes=ONE_SHOT_BYTES, max_bytes=MAX_BYTES
         )
-        self.rounds = [Round(self.allreduce, *its, n) for n, its in enumerate(cases(beyond))]
+        self.rounds = [Round(self.allreduce, *case, n) for n, case in enumerate(cases(beyond))]
         self.device, self.random = communicator.device, random.Random(communicator.rank)
         self.number, self.calls = (torch.zeros((), device=self.device) for _ in range(2))
-        self.team, self.graph = self.allreduce._team, None
+        self.reducer, self.graph = self.allreduce._reducer, None
         self.stream = torch.cuda.current_stream() if self.device.type == "cuda" else None
         # The count that travels wraps every 256 meetings. The one that stays passes 2^32 early on.
-        self.team._workspace.rounds.fill_(2**32 - 100)
-        self.team.hosts_meet = False  # Roll calls would keep the ranks in step.
+        self.reducer._workspace.rounds.fill_(2**32 - 100)
+        self.reducer.uses_rendezvous = False  # A rendezvous would keep the ranks in step.
 
     def dawdle(self):
         if self.stream and self.random.random() < 0.3:
@@ -115,7 +116,7 @@ class Racer:
             self.cycle() if eager else self.graph.replay()
 
     def outcome(self):
-        assert not self.team._fault.word
+        assert not self.reducer._fault.word
         return int(self.calls), sum(int(each.wrong.count_nonzero()) for each in self.rounds)
 
 
@@ -131,9 +132,9 @@ def race_streams(count, meets=True):
             for zeroed in (racer.calls, *(each.wrong for each in racer.rounds)):
                 zeroed.zero_()
         if not meets:
-            seating, at = racer.team._workspace._seating, 2
+            seating, at = racer.reducer._workspace._seating, 2
             meeting = (*seating.meeting[:at], 0, *seating.meeting[at + 1 :])
-            racer.team._workspace._seating = seating._replace(meeting=meeting)
+            racer.reducer._workspace._seating = seating._replace(meeting=meeting)
     for racer in racers:
         racer.capture()
     for racer in racers:  # A capture empties that cache.
@@ -175,7 +176,7 @@ def test_concurrent_threads_are_exact_in_every_round(count, threads):
 
 def test_the_race_finds_errors_if_one_shots_share_an_area(threads):
     def keep_the_turn(racer):
-        racer.team._follow_last_call = racer.team._workspace._seating.turns.zero_
+        racer.reducer._follow_last_call = racer.reducer._workspace._seating.turns.zero_
 
     def found(racers):
         return any(racer.outcome()[1] for racer in racers)
@@ -190,12 +191,12 @@ def race_processes(job, rounds):
     if job.device == "cuda":
         racer.capture()
     for number in range(1, rounds // CYCLE):
-        # Calls past max_bytes have a roll call, so all ranks replay or none does.
+        # Calls past max_bytes have a rendezvous, so all ranks replay or none does.
         racer.replay_or_cycle(number % 5 == 0) if racer.graph else racer.cycle()
     racer.allreduce.synchronize()
     job.racer = racer  # A graph that holds NCCL's calls must not keep the job from ending.
     job.communicator.close()
-    return racer.outcome(), set(racer.allreduce.stats()["calls"]), job.communicator._backends
+    return racer.outcome(), set(racer.allreduce.stats()["calls"]), job_of(job.communicator).backends
 
 
 def case(device, layout, rounds, slow=False):

@@ -1,37 +1,42 @@
 """One rank's end of a CustomAllreduce on several: it chooses what carries each call."""
 
 import functools
+import itertools
 from collections import Counter
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.dense import PACK_BYTES, Message, Norm, add_norm
-from heterps.backend.operands import ceil_div
-from heterps.comm.dense.library import Library
-from heterps.comm.dense.trial import TRIAL_PACKS, load_kernels, try_allreduce
-from heterps.comm.dense.workspace import Place, Plan, Workspace
-from heterps.comm.exchange.barrier import lose_peer
-from heterps.comm.exchange.setup import peer_memory_problem
-from heterps.comm.job.communicator import Communicator, first_problem, require_same
+from heterps.backend.dense import MOST_RANKS, PACK_BYTES, Message, Norm, add_norm
+from heterps.backend.operands import ELEMENTS, ceil_div
+from heterps.comm.dense.workspace import LibraryAllreduce, Place, Plan, Workspace
+from heterps.comm.exchange.peer_link import lose_peer, peer_memory_problem
+from heterps.comm.job.communicator import Communicator, first_problem, job_of, require_same
 from heterps.comm.job.discovery import gpu_id
 from heterps.comm.job.thread_order import in_turn
 from heterps.errors import BackendError, CapacityError, StateError
 from heterps.table.fault import Fault
 
-# One shot reads more from peers than two, and saves a meeting. NVLink moves about this much in the
+# One shot reads more from peers than two, and saves a barrier. NVLink moves about this much in the
 # time of one, going by its published rate.
-_BYTES_OF_A_MEETING = 2**20
+_BYTES_OF_A_BARRIER = 2**20
 
 _MOST_PLANS = 1024
+
+# The self-test's messages have several spans, and a last pack that is not whole.
+_SELF_TEST_ELEMENTS = 8191
+_SELF_TEST_PACKS = Message(_SELF_TEST_ELEMENTS, torch.float32).packs
+
+# The third call uses the first one's memory again, so stale caches would show.
+_SELF_TEST_ONE_SHOT = (True, True, True, False, False)
 
 
 def one_shot_limit(ranks: int, sum_width: int) -> int:
     """`sum_width` is the bytes of a gathered sum, over those of a term."""
     extra = (ranks - 1) * (1 - (1 + sum_width) / ranks)
-    most = 2 * _BYTES_OF_A_MEETING  # Past this, the copy that two shots can save matters more.
-    return min(int(_BYTES_OF_A_MEETING / extra), most) if extra > 0 else most
+    most = 2 * _BYTES_OF_A_BARRIER  # Past this, the copy that two shots can save matters more.
+    return min(int(_BYTES_OF_A_BARRIER / extra), most) if extra > 0 else most
 
 
 def _describe(message: Message, place: Place | None) -> str:
@@ -43,7 +48,7 @@ def _describe(message: Message, place: Place | None) -> str:
     return f"{name}({what}{where})"
 
 
-class Team:
+class Reducer:
     def __init__(
         self,
         communicator: Communicator,
@@ -51,50 +56,53 @@ class Team:
         max_bytes: int,
         one_shot_bytes: int | None,
     ) -> None:
-        self._communicator, self._backend, self._watch = communicator, backend, communicator._watch
+        job = self._job = job_of(communicator)
+        self._backend, self._watchdog = backend, job.watchdog
         self._max_bytes, ranks = max_bytes, communicator.world_size
         self._one_shot_bytes = {
             width: one_shot_limit(ranks, width) if one_shot_bytes is None else one_shot_bytes
             for width in (1, 2)
         }
-        self._roll_call = communicator._roll_call
-        self._spread = len(communicator.topology.nodes) > 1
-        self._roll_call.call("the set-up of CustomAllreduce")
-        self._name = f"{self._roll_call.number}:"
+        self._rendezvous = job.rendezvous
+        self._multi_node = len(communicator.topology.nodes) > 1
+        self._rendezvous.call("the set-up of CustomAllreduce")
+        self._name = f"{self._rendezvous.number}:"
         options = f"device {backend.device.type!r}, {max_bytes=} and {one_shot_bytes=}"
-        require_same("their CustomAllreduce", communicator._gather([options]))
+        require_same("their CustomAllreduce", job.gather([options]))
 
         self._fault = Fault(backend)
-        self._fault.lose_peer = functools.partial(lose_peer, self._watch)
-        self._library = Library(communicator, communicator, backend)
-        self._on_gloo = communicator._library_for(backend.device) == "gloo"
+        self._fault.lose_peer = functools.partial(lose_peer, self._watchdog)
+        self._library = LibraryAllreduce(communicator, communicator, backend)
+        self._on_gloo = job.library_for(backend.device) == "gloo"
         self._workspace: Workspace | None = None
         self._plans: dict[tuple[Message, Place | None], Plan] = {}
         self._follow_last_call = backend.runtime.sequence()
         self.calls: Counter[str] = Counter()
-        with self._watch.moving("the set-up of CustomAllreduce", backend.runtime):
-            self.fallback = self._open_workspace()
+        with self._watchdog.moving("the set-up of CustomAllreduce", backend.runtime):
+            self.fallback = self._open_workspace(communicator)
         # Kernels notice by themselves that ranks are out of step, but a library may crash on it.
-        # A CPU's host waits in any case, and a roll call notices at once that a peer has exited.
+        # A CPU's host waits in any case, and a rendezvous notices at once that a peer has exited.
         on_cpu = backend.device.type == "cpu"
-        self.hosts_meet = on_cpu or bool(self.fallback) or (self._spread and self._on_gloo)
-        self._only_launches = not (on_cpu or self._spread)
+        self.uses_rendezvous = on_cpu or bool(self.fallback) or (self._multi_node and self._on_gloo)
+        self._only_launches = not (on_cpu or self._multi_node)
 
-    def _open_workspace(self) -> str | None:
+    def _open_workspace(self, communicator: Communicator) -> str | None:
         """Returns the reason if the job can have none."""
-        communicator, backend = self._communicator, self._backend
-        communicator._exports.free_unmapped(communicator._gather)
-        load_kernels(backend, communicator.inner.world_size)
-        gpus = communicator._gather(gpu_id(backend.device))
-        lanes = min(communicator._gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
-        packs = max(ceil_div(self._max_bytes, PACK_BYTES), TRIAL_PACKS)
+        job, backend = self._job, self._backend
+        job.exports.free_unmapped(job.gather)
+        _load_kernels(backend, communicator.inner.world_size)
+        gpus = job.gather(gpu_id(backend.device))
+        thread_blocks = min(job.gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
+        packs = max(ceil_div(self._max_bytes, PACK_BYTES), _SELF_TEST_PACKS)
         opened: list[Workspace] = []
-        instead = f"CustomAllreduce uses {communicator._library_for(backend.device)} for every call"
+        instead = f"CustomAllreduce uses {job.library_for(backend.device)} for every call"
         for attempt in (
-            lambda: opened.append(Workspace(communicator, backend, self._fault, packs, lanes)),
-            lambda: try_allreduce(communicator, backend, opened[0]),
+            lambda: opened.append(
+                Workspace(communicator, backend, self._fault, packs, thread_blocks)
+            ),
+            lambda: _self_test(communicator, backend, opened[0]),
         ):
-            if problem := peer_memory_problem(communicator, attempt, instead):
+            if problem := peer_memory_problem(job, attempt, instead):
                 self._library.all_reduce(backend.floats(1).zero_())  # A capture cannot connect.
                 return problem
         self._workspace = opened[0]
@@ -106,7 +114,7 @@ class Team:
 
     def check(self) -> None:
         self._fault.check_peers()
-        self._watch.check()
+        self._watchdog.check()
 
     def wait(self) -> None:
         self._follow_last_call()
@@ -115,27 +123,27 @@ class Team:
     def close(self) -> None:
         self.wait()
         self._workspace, self._plans = None, {}
-        if not self._watch.told:
-            self._fault.check_peers() if self._watch.closed else self.check()
+        if not self._watchdog.reported:
+            self._fault.check_peers() if self._watchdog.closed else self.check()
 
     def register(self, size: int) -> Tensor | None:
         """Bytes that peers can read, if there is peer memory."""
-        return in_turn(self._roll_call.threads.guard, self._register, size)
+        return in_turn(self._rendezvous.threads.guard, self._register, size)
 
     def _register(self, size: int) -> Tensor | None:
         self.check()
         if self._backend.runtime.capturing():
             raise StateError("buffer() cannot be captured in a CUDA graph; call it before")
-        self._roll_call.call(f"buffer({size} bytes)", self._name)
+        self._rendezvous.call(f"buffer({size} bytes)", self._name)
         if self._workspace is None:
             return None
         problem = None
-        with self._watch.moving("buffer()", self._backend.runtime):
+        with self._watchdog.moving("buffer()", self._backend.runtime):
             try:
                 window = self._workspace.open_buffer(size)
             except BackendError as error:
                 problem = str(error)
-            problem = first_problem(self._communicator._gather(problem))
+            problem = first_problem(self._job.gather(problem))
         if problem:
             raise CapacityError(f"the buffer could not be made ({problem}); ask for a smaller one")
         return self._workspace.register(window, size)
@@ -148,7 +156,7 @@ class Team:
         if workspace and plan and self._only_launches:
             self.calls[plan.path] += 1
             return workspace.run(plan, tensor, () if norm is None else norm.words())
-        guard = self._roll_call.threads.guard
+        guard = self._rendezvous.threads.guard
         in_turn(guard, self._reduce_with_hosts, message, tensor, norm, plan, place)
 
     def _reduce_with_hosts(
@@ -165,10 +173,10 @@ class Team:
                 f"{operation} goes through gloo, which cannot be captured in a CUDA graph; that "
                 "needs NCCL, or else one node with peer memory, and at most max_bytes"
             )
-        if self.hosts_meet or plan is None:
-            self._roll_call.call(operation, self._name)
+        if self.uses_rendezvous or plan is None:
+            self._rendezvous.call(operation, self._name)
         self.calls[plan.path if plan else "library"] += 1
-        with self._watch.moving(operation, runtime):
+        with self._watchdog.moving(operation, runtime):
             if self._workspace and plan:
                 self._workspace.run(plan, tensor, () if norm is None else norm.words())
             elif message.elements:
@@ -181,8 +189,8 @@ class Team:
         if workspace is None or size > self._max_bytes:
             return None, None
         sum_width = 4 // tensor.itemsize if message.hidden else 1
-        # Even from a registered buffer, one shot makes its copy: that costs less than a meeting.
-        one_shot = size <= self._one_shot_bytes[sum_width] and not self._spread
+        # Even from a registered buffer, one shot makes its copy: that costs less than a barrier.
+        one_shot = size <= self._one_shot_bytes[sum_width] and not self._multi_node
         place = None if one_shot or not size else workspace.place(tensor, message.hidden)
         if (plan := self._plans.get((message, place))) is None:
             if message.packs > workspace.packs:  # Its rows are padded.
@@ -202,3 +210,35 @@ class Team:
                 sums /= message.divisor
             if sums is not tensor:
                 tensor.copy_(sums)
+
+
+def _load_kernels(backend: Backend, ranks: int) -> None:
+    """Loading waits for the whole GPU, so ranks that share one must not do it within a call."""
+    for dtype in ELEMENTS if ranks <= MOST_RANKS else ():
+        message = Message(_SELF_TEST_ELEMENTS, dtype)
+        backend.load(message.kernel, message.format(ranks))
+
+
+def _self_test(communicator: Communicator, backend: Backend, workspace: Workspace) -> None:
+    """Raises BackendError on a rank that gets another sum than the library's."""
+    job = job_of(communicator)
+    cases = list(itertools.product(ELEMENTS, _SELF_TEST_ONE_SHOT))
+    generator = torch.Generator("cpu").manual_seed(communicator.rank)
+    shape = (len(cases), _SELF_TEST_ELEMENTS)
+    # Small whole numbers have one sum, in whatever order the library adds them.
+    terms = torch.randint(-99, 100, shape, generator=generator, device="cpu").to(backend.device)
+    expected = communicator.all_reduce(terms.float())
+    tensors = [row.to(dtype) for row, (dtype, _) in zip(terms, cases, strict=True)]
+    plans = [
+        workspace.plan(Message(_SELF_TEST_ELEMENTS, dtype), one_shot) for dtype, one_shot in cases
+    ]
+    job.rendezvous.call("the check of CustomAllreduce")
+    for plan, tensor in zip(plans, tensors, strict=True):
+        workspace.run(plan, tensor)
+    backend.runtime.event().synchronize()
+    workspace.fault.check_peers()
+    job.rendezvous.call("the end of the check of CustomAllreduce")
+    for plan, found, sums in zip(plans, tensors, expected, strict=True):
+        if not torch.equal(found, sums.to(found.dtype)):
+            library = job.library_for(backend.device)
+            raise BackendError(f"a {plan.path} sum of {found.dtype} differed from {library}'s")

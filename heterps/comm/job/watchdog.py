@@ -84,7 +84,7 @@ def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
 
 
 @dataclass
-class _Awaited:
+class _PendingWork:
     event: Event
     device: torch.device
     deadline: float
@@ -94,7 +94,7 @@ class _Awaited:
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """Two words that a replayed graph sets around a collective: 1, and whether it is inside."""
 
     words: NDArray[np.int64]
@@ -107,24 +107,24 @@ class Pulse:
         return time.monotonic() - self.since
 
 
-class Watch:
+class Watchdog:
     """After a failure, every wait ends and every later call that needs a peer is refused."""
 
     def __init__(self, rank: int, seconds: float, device: torch.device) -> None:
         self.rank, self.seconds, self.device = rank, seconds, device
         self.failure: str | None = None
-        self.told = False
+        self.reported = False
         """Whether the user has had an error for the failure."""
-        self.closed = self._forked = False
+        self.closed = self.forked = False
         self.captured = False
-        """Whether a CUDA graph may hold one of the groups' collectives."""
+        """Whether a CUDA graph may hold one of the process groups' collectives."""
         self.operation = "set-up"
         """What the user has called, for errors."""
         self.on_failure: list[Callable[[], object]] = []
         self.on_close: list[Callable[[], object]] = []
-        self._alarms: weakref.WeakSet[Mirror] = weakref.WeakSet()
-        self._awaited: deque[_Awaited] = deque()
-        self._pulses: list[Pulse] = []
+        self._abort_flags: weakref.WeakSet[Mirror] = weakref.WeakSet()
+        self._pending: deque[_PendingWork] = deque()
+        self._heartbeats: list[Heartbeat] = []
         self._blocked: tuple[float, str] | None = None
         self._exited: Callable[[], Sequence[int]] = tuple
         self._lock = threading.Lock()
@@ -141,7 +141,7 @@ class Watch:
     def check(self) -> None:
         if self.closed:
             raise StateError("the Communicator is closed; call heterps.init() again")
-        if self._forked:
+        if self.forked:
             raise StateError(
                 f"this process was forked from rank {self.rank}, and its peers would take it for "
                 "that rank; make the call in the rank's own process"
@@ -149,34 +149,39 @@ class Watch:
         if self.failure is not None:
             raise self.fail(self.failure)
 
-    def alarm(self, runtime: Runtime) -> Mirror:
+    def abort_flag(self, runtime: Runtime) -> Mirror:
         """A word that a device can read, and that is set on failure."""
-        alarm = runtime.mirror(1)
-        self._alarms.add(alarm)
-        return alarm
+        flag = runtime.mirror(1)
+        self._abort_flags.add(flag)
+        return flag
 
     def fail(self, what: str) -> PeerError:
         """Gives up on the job. The error tells of the first failure."""
-        self._give_up(what)
-        self.told = True
+        self.give_up(what)
+        self.reported = True
         return PeerError(self.failure)
 
-    def _give_up(self, what: str) -> None:
+    def give_up(self, what: str) -> None:
+        """Records the first failure and ends every wait. The next call reports it."""
         with self._lock:
             if self.failure is None:
                 self.failure = (
                     f"{what}. Rank {self.rank} has stopped working with the others; its own rows "
                     "can still be read through state_dict(). Restart the job"
                 )
-                # The alarms come first, so that no kernel uses what an aborted collective leaves.
-                for alarm in list(self._alarms):
-                    alarm.words[0] = 1
+                # The flags come first, so that no kernel uses what an aborted collective leaves.
+                for flag in list(self._abort_flags):
+                    flag.words[0] = 1
                 for abort in self.on_failure:
                     with contextlib.suppress(TimeoutError, RuntimeError):
                         within(_ABORT_SECONDS, abort)
 
     def overdue(self) -> str:
         return f"within the timeout of {self.seconds:g} s"
+
+    def name_peers(self, ranks: Sequence[int]) -> str:
+        """Those other than this one, for an error that may be the fault of any of them."""
+        return name_ranks([rank for rank in ranks if rank != self.rank], "or")
 
     def reason(self, error: Exception) -> str:
         """A backend's error in few words. Its first line starts with a place in its source."""
@@ -199,8 +204,8 @@ class Watch:
 
     @contextlib.contextmanager
     def blocking(self, what: str) -> Iterator[None]:
-        """Aborts the groups, from another thread, if the host is still here at the deadline."""
-        self._start_patrol()
+        """Aborts the process groups from the thread, if the host is still here at the deadline."""
+        self._start_thread()
         self._blocked = time.monotonic() + self.seconds, what
         try:
             yield
@@ -208,96 +213,100 @@ class Watch:
             self._blocked = None
 
     @contextlib.contextmanager
-    def needing(self, exited: Callable[[], Sequence[int]]) -> Iterator[None]:
+    def watching_exits(self, exited: Callable[[], Sequence[int]]) -> Iterator[None]:
         """Gives up as soon as `exited` names a rank. A barrier would wait for its deadline."""
-        self._start_patrol()
+        self._start_thread()
         self._exited = exited
         try:
             yield
         finally:
             self._exited = tuple
 
-    def _start_patrol(self) -> None:
+    def _start_thread(self) -> None:
         if self._thread is None:
-            self._thread = _Patrol(self)
+            self._thread = _WatchdogThread(self)
 
-    def expect(self, stream: torch.cuda.Stream, has_failed: Callable[[], bool], what: str) -> None:
+    def watch_stream(
+        self, stream: torch.cuda.Stream, has_failed: Callable[[], bool], what: str
+    ) -> None:
         """Follows `blocking`, and does the same unless the stream's work is done in time."""
         self._forget_finished()
         event, deadline = stream.record_event(), time.monotonic() + self.seconds
-        self._awaited.append(_Awaited(event, stream.device, deadline, has_failed, what))
+        self._pending.append(_PendingWork(event, stream.device, deadline, has_failed, what))
 
-    def follow(self, pulse: Pulse) -> None:
+    def watch_replays(self, heartbeat: Heartbeat) -> None:
         """Goes with `blocking`, and does the same if a replay stays in a collective too long."""
-        self._pulses.append(pulse)
+        self._heartbeats.append(heartbeat)
 
     def _forget_finished(self) -> None:
-        while self._awaited and self._awaited[0].event.query():
-            self._awaited.popleft()
+        while self._pending and self._pending[0].event.query():
+            self._pending.popleft()
 
     def synchronize(self) -> None:
-        while self.failure is None and self._awaited:
+        while self.failure is None and self._pending:
             self._forget_finished()
             time.sleep(1e-4)
         self.check()
 
-    def _inspect(self) -> None:
+    def inspect(self) -> None:
         """It asks the device only when there is cause, since that would spoil a graph's capture."""
         if exited := self._exited():
-            self._give_up(f"{name_ranks(exited)} exited")
+            self.give_up(f"{name_ranks(exited)} exited")
         if (blocked := self._blocked) and time.monotonic() > blocked[0]:
-            self._give_up(f"{blocked[1]} {self.overdue()}")
-        for pulse in self._pulses.copy():
-            if pulse.stuck_for() > self.seconds:
-                self._give_up(f"{pulse.what} {self.overdue()}")
-        for each in self._awaited.copy():
-            late = time.monotonic() > each.deadline
-            if not each.reached and (late or each.has_failed()):
-                _use(each.device)
-                each.reached = each.event.query()
-                if not each.reached:
+            self.give_up(f"{blocked[1]} {self.overdue()}")
+        for heartbeat in self._heartbeats.copy():
+            if heartbeat.stuck_for() > self.seconds:
+                self.give_up(f"{heartbeat.what} {self.overdue()}")
+        for work in self._pending.copy():
+            late = time.monotonic() > work.deadline
+            if not work.reached and (late or work.has_failed()):
+                _use(work.device)
+                work.reached = work.event.query()
+                if not work.reached:
                     why = self.overdue() if late else "(a network error)"
-                    self._give_up(f"{each.what} {why}")
+                    self.give_up(f"{work.what} {why}")
 
 
-_open: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_open: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
 
-def _disown_all() -> None:
+def _mark_forked() -> None:
     """A forked child has none of the threads that closing would wait for."""
-    for watch in _open:
-        watch._forked = True
+    for watchdog in _open:
+        watchdog.forked = True
     _open.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_mark_forked)
 
 
 @atexit.register  # On import, so that it runs after the handlers that may still need a peer.
 def _close_all() -> None:
-    for watch in list(_open):
-        watch.close()
+    for watchdog in list(_open):
+        watchdog.close()
 
 
-class _Patrol(threading.Thread):
-    def __init__(self, watch: Watch) -> None:
-        super().__init__(name="heterps patrol", daemon=True)
-        self._watch, self._dismissed = weakref.ref(watch), threading.Event()
+class _WatchdogThread(threading.Thread):
+    def __init__(self, watchdog: Watchdog) -> None:
+        super().__init__(name="heterps watchdog", daemon=True)
+        self._watchdog, self._stop_requested = weakref.ref(watchdog), threading.Event()
         # That runs at exit too. A thread that is within torch when Python ends aborts the process.
         if _started(self):
-            weakref.finalize(watch, self._dismiss)
+            weakref.finalize(watchdog, self._join)
 
     def run(self) -> None:
-        while not self._dismissed.wait(_POLL_SECONDS) and (watch := self._watch()):
-            if watch.failure is not None or watch.closed:
+        while not self._stop_requested.wait(_POLL_SECONDS) and (watchdog := self._watchdog()):
+            if watchdog.failure is not None or watchdog.closed:
                 return
             try:
-                watch._inspect()
-            except RuntimeError as error:  # With no patrol, a wait would have no end.
-                watch._give_up(f"rank {watch.rank} lost track of its calls {watch.reason(error)}")
-            del watch
+                watchdog.inspect()
+            except RuntimeError as error:  # With no watchdog, a wait would have no end.
+                watchdog.give_up(
+                    f"rank {watchdog.rank} lost track of its calls {watchdog.reason(error)}"
+                )
+            del watchdog
 
-    def _dismiss(self) -> None:
-        self._dismissed.set()
+    def _join(self) -> None:
+        self._stop_requested.set()
         if threading.current_thread() is not self:
             self.join(_ABORT_SECONDS)

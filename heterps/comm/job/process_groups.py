@@ -1,9 +1,12 @@
-"""Makes the process groups behind a Communicator's rings, with the backends of the user's group."""
+"""Connects a job's ranks: a handshake through its store, and then the rings' process groups."""
 
 import contextlib
 import datetime
 import functools
+import json
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from heterps.comm.job.watch import Watch
+from heterps.comm.job.watchdog import Watchdog, name_ranks, within
+from heterps.errors import PeerError
 
 _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
@@ -26,12 +30,12 @@ _OVERRULING = (
 
 
 @dataclass
-class Groups:
-    """Some ranks' groups. A rank that is alone has none."""
+class ProcessGroups:
+    """The process groups that join some ranks. A rank that is alone has none."""
 
     ranks: tuple[int, ...]
     gloo: Any = None
-    """For the device types that the user's group leaves to gloo, or does not serve."""
+    """For the device types that the user's process group leaves to gloo, or does not serve."""
     others: dict[str, dist.ProcessGroup] | None = None
 
     def release_gloo(self) -> None:
@@ -85,9 +89,11 @@ def _without_teardown() -> Iterator[None]:
             del os.environ[_HANDLING]
 
 
-class GroupMaker:
-    def __init__(self, parent: dist.ProcessGroup, store: Store, watch: Watch) -> None:
-        self._store, self._watch, self._made = store, watch, 0
+class ProcessGroupFactory:
+    """Makes process groups with the backends of the user's, which is `parent`."""
+
+    def __init__(self, parent: dist.ProcessGroup, store: Store, watchdog: Watchdog) -> None:
+        self._store, self._watchdog, self._made = store, watchdog, 0
         registered = dist.is_initialized() and parent in dist.distributed_c10d._world.pg_map
         pairs = dist.get_backend_config(parent).split(",") if registered else []
         self.backends = dict(pair.split(":") for pair in pairs if not pair.endswith(":gloo"))
@@ -96,7 +102,7 @@ class GroupMaker:
         )
         self.releases: list[Callable[[], object]] = []
         # Our own deadline must come first.
-        self._timeout = datetime.timedelta(seconds=2 * watch.seconds + 60)
+        self._timeout = datetime.timedelta(seconds=2 * watchdog.seconds + 60)
         self._whole_job = registered and self.job_ranks == list(range(dist.get_world_size()))
         # Ranks outside the group do not call new_group, and torch then needs every member to have
         # made equally many groups, and the job to have no device_id.
@@ -104,25 +110,25 @@ class GroupMaker:
         if self.backends and not self._own_nccl and self.job_ranks != sorted(self.job_ranks):
             raise ValueError(f"group has the ranks {self.job_ranks}; give them in ascending order")
 
-    def split(self, parts: Sequence[Sequence[int]], only_gloo: bool = False) -> Groups:
-        """Every rank calls it with the same parts, and gets the groups of its own."""
-        own = next(tuple(part) for part in parts if self._watch.rank in part)
+    def split(self, parts: Sequence[Sequence[int]], only_gloo: bool = False) -> ProcessGroups:
+        """Every rank calls it with the same parts, and gets the process groups of its own part."""
+        own = next(tuple(part) for part in parts if self._watchdog.rank in part)
         self._made += 1
         store = PrefixStore(f"{self._made}/{own[0]}", self._store)
         others = None
         if self.backends and not only_gloo and max(map(len, parts)) > 1:
             with _without_teardown():
                 group = self._nccl(store, own) if self._own_nccl else self._new_group(parts)
-            self._watch.on_failure.append(group.abort)
+            self._watchdog.on_failure.append(group.abort)
             others = dict.fromkeys(self.backends, group)
         if len(own) == 1:
-            return Groups(own)
+            return ProcessGroups(own)
         # Made directly, it needs no entry in torch's global registry.
-        timeout = datetime.timedelta(seconds=self._watch.seconds)
-        place = own.index(self._watch.rank), len(own)
+        timeout = datetime.timedelta(seconds=self._watchdog.seconds)
+        place = own.index(self._watchdog.rank), len(own)
         gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), *place, timeout)
-        groups = Groups(own, gloo, others)
-        self._watch.on_close.append(groups.release_gloo)
+        groups = ProcessGroups(own, gloo, others)
+        self._watchdog.on_close.append(groups.release_gloo)
         return groups
 
     def _new_group(self, parts: Sequence[Sequence[int]]) -> dist.ProcessGroup:
@@ -134,14 +140,14 @@ class GroupMaker:
                 backend=",".join(map(":".join, self.backends.items())),
                 use_local_synchronization=not self._whole_job,
             )
-            if self._watch.rank in part:
+            if self._watchdog.rank in part:
                 own: dist.ProcessGroup = group
         self.releases.append(functools.partial(destroy, own))
         return own
 
     def _nccl(self, store: Store, ranks: Sequence[int]) -> dist.ProcessGroup:
         place, kind = (
-            (ranks.index(self._watch.rank), len(ranks)),
+            (ranks.index(self._watchdog.rank), len(ranks)),
             dist.ProcessGroup.BackendType.NCCL,
         )
         options: Any = dist.ProcessGroupNCCL.Options()
@@ -153,3 +159,59 @@ class GroupMaker:
         group._register_backend(torch.device("cuda"), kind, nccl)
         self.releases.append(group.shutdown)
         return group
+
+
+def _until(deadline: float) -> Iterator[None]:
+    pause = 0.001
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(pause := min(2 * pause, 0.2))
+    raise TimeoutError
+
+
+def _ask_for_name(requests: Store, rank: int, deadline: float) -> str:
+    requests.set(f"asks/{rank}", token := secrets.token_hex(16))
+    next(_ for _ in _until(deadline) if requests.check([token]))
+    return requests.get(token).decode()
+
+
+def _answer(requests: Store, session: Store, name: str, rank: int) -> None:
+    if requests.check([f"asks/{rank}"]):
+        token = requests.get(f"asks/{rank}").decode()
+        if not session.check([str(rank)]):  # Else the token may be for its next session.
+            requests.set(token, name)
+
+
+def handshake(
+    store: Store, rank: int, size: int, info: Any, seconds: float
+) -> tuple[list[Any], Store]:
+    """Returns each rank's JSON `info`, and a part of the store that belongs to this session alone.
+
+    It needs no process group. The store may outlive a failed attempt, with whatever that left, so
+    each rank asks under a fresh token, and rank 0 answers with the fresh name of this session.
+    """
+    deadline, requests = time.monotonic() + seconds, PrefixStore("heterps/handshake", store)
+    missing = [0]
+
+    def connect() -> tuple[list[Any], Store]:
+        name = _ask_for_name(requests, rank, deadline) if rank else secrets.token_hex(16)
+        session = PrefixStore(f"heterps/{name}", store)
+        session.set(str(rank), json.dumps(info))
+        missing[:] = [other for other in range(size) if other != rank]
+        for _ in _until(deadline):
+            if session.check([str(other) for other in missing]):
+                break
+            missing[:] = [other for other in missing if not session.check([str(other)])]
+            for other in () if rank else missing:
+                _answer(requests, session, name, other)
+        return list(map(json.loads, session.multi_get([str(r) for r in range(size)]))), session
+
+    try:
+        return within(seconds + 1, connect)  # The store itself may have stopped.
+    except (TimeoutError, RuntimeError) as error:
+        late = isinstance(error, TimeoutError)
+        raise PeerError(
+            f"{name_ranks(missing or [0])} did not reach rank {rank} during set-up, "
+            + (f"within the timeout of {seconds:g} s" if late else "and the job's store is gone")
+            + "; every rank must call heterps.init(), and build the same modules in the same order"
+        ) from error

@@ -1,0 +1,316 @@
+"""Before ranks move any data, their hosts check that all are there, and in the same call.
+
+The ranks of a node swap entries through a mailbox in shared memory. The first rank of each mailbox,
+its leader, swaps those with the other leaders over gloo, and posts all entries in the mailbox.
+"""
+
+import contextlib
+import datetime
+import functools
+import hashlib
+import struct
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from heterps.backend.cpu import meet
+from heterps.backend.lock import Interruptible
+from heterps.backend.runtime import Shared
+from heterps.comm.job.process_groups import ProcessGroups
+from heterps.comm.job.thread_order import Caller, ThreadOrder, in_turn
+from heterps.comm.job.watchdog import Watchdog, name_ranks
+from heterps.errors import PeerError
+
+# A slot starts with its rank's round and two flags, in a cache line of their own.
+_HEAD_BYTES, _GIVEN_UP, _CLOSED = 64, 8, 9
+_LENGTH = struct.Struct("=q")
+
+# A wait is cut into slices of this many nanoseconds, to look for signals and dead peers.
+_SLICE = 50_000_000
+
+
+def mailbox_bytes(ranks: int, message_bytes: int) -> int:
+    return ranks * (_HEAD_BYTES + 2 * (_LENGTH.size + message_bytes))
+
+
+class Mailbox:
+    """Shared host memory through which a node's ranks swap short messages.
+
+    Each rank has two pages for them. A peer can be one round ahead, and then uses the other.
+    """
+
+    def __init__(
+        self, memory: Shared, ranks: Sequence[int], processes: Sequence[int], watchdog: Watchdog
+    ) -> None:
+        self.ranks, self.own = tuple(ranks), ranks.index(watchdog.rank)
+        self._memory, self._bytes = memory, memory.view().numpy().data
+        self._processes, self._watchdog = processes, watchdog
+        self._slot = memory.size // len(ranks)
+        self._page = (self._slot - _HEAD_BYTES) // 2
+        self._round = 0
+        self._arrived = array("q", [0] * len(ranks))
+        head = self._bytes[self.own * self._slot :]
+        watchdog.on_failure.insert(0, lambda: head.__setitem__(_GIVEN_UP, 1))
+        watchdog.on_close.insert(0, lambda: head.__setitem__(_CLOSED, 1))
+
+    def swap(self, message: bytes) -> list[bytes]:
+        """Every rank's message. It is fatal if one does not come."""
+        messages = self.try_swap(message, self._watchdog.seconds)
+        for rank, reason in zip(self.ranks, messages, strict=True):
+            if isinstance(reason, str):
+                raise self._watchdog.fail(
+                    f"rank {rank} {reason}, during {self._watchdog.operation}"
+                )
+        return cast(list[bytes], messages)
+
+    def try_swap(self, message: bytes, seconds: float) -> list[bytes | str]:
+        """Each rank's message, or in its place the reason why it did not come."""
+        if len(message) > self._page - _LENGTH.size:
+            raise ValueError("a module has too many kinds of table; use fewer dims and rules")
+        self._round += 1
+        at = self._message_at(self.own)
+        self._bytes[at : at + _LENGTH.size + len(message)] = _LENGTH.pack(len(message)) + message
+        reasons: dict[int, str] = {}
+        if not self._meet(_SLICE):
+            reasons = self._wait(time.monotonic() + seconds - _SLICE / 1e9)
+        return [
+            self._read(peer) if arrived else reasons.get(peer, "")
+            for peer, arrived in enumerate(self._arrived)
+        ]
+
+    def exited(self) -> list[int]:
+        return [rank for peer, rank in enumerate(self.ranks) if self._has_exited(peer)]
+
+    def _wait(self, deadline: float) -> dict[int, str]:
+        while True:
+            # A peer may arrive and then leave, so it is looked for once more after it has gone.
+            gone = {peer: why for peer in range(len(self.ranks)) if (why := self._why_gone(peer))}
+            late = time.monotonic() > deadline
+            if self._meet(0 if late else _SLICE):
+                return {}
+            missing = [peer for peer, arrived in enumerate(self._arrived) if not arrived]
+            if late:
+                return dict.fromkeys(missing, f"did not come {self._watchdog.overdue()}") | gone
+            if gone.keys() & missing:
+                return gone
+            self._watchdog.check()
+
+    def _why_gone(self, peer: int) -> str | None:
+        if self._bytes[peer * self._slot + _GIVEN_UP]:
+            return "has given up after an error"
+        if self._bytes[peer * self._slot + _CLOSED]:
+            return "has exited or called close()"
+        return "has exited" if self._has_exited(peer) else None
+
+    def _has_exited(self, peer: int) -> bool:
+        return not Path(f"/proc/{self._processes[peer]}/exe").exists()
+
+    def _meet(self, nanoseconds: int) -> bool:
+        rounds = (self._memory.address, self._slot // 8, len(self.ranks))
+        meet((*rounds, self.own, self._round, nanoseconds, self._arrived.buffer_info()[0]))
+        return all(self._arrived)
+
+    def _message_at(self, peer: int) -> int:
+        return peer * self._slot + _HEAD_BYTES + self._round % 2 * self._page
+
+    def _read(self, peer: int) -> bytes:
+        at = self._message_at(peer) + _LENGTH.size
+        (length,) = _LENGTH.unpack_from(self._bytes, at - _LENGTH.size)
+        return bytes(self._bytes[at : at + length])
+
+
+Values = tuple[int, ...]
+
+# An _Entry's fields, as they travel.
+_VALUES = 6
+_ENTRY = struct.Struct(f"=h8s{_VALUES}qI?I133s")
+ENTRY_BYTES = _ENTRY.size
+_PRESENT, _REFUSING, _ABSENT, _UNKNOWN = range(4)
+_NO_CALLER = Caller(0, False)
+_UNREACHABLE = "has exited, or cannot be reached"
+
+# Apart from the tag of a Communicator's own sends.
+_TAG = 1
+
+
+class _Entry(NamedTuple):
+    """What one rank brings to a rendezvous, or the reason for its absence."""
+
+    status: int
+    digest: bytes
+    """Of the call. It is zeros unless the rank is present."""
+    values: Values
+    caller: Caller
+    text: bytes
+    """For errors: the call, or why the rank has refused or is absent."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
+
+
+def _pack(
+    status: int, text: str, digest: bytes = b"", values: Values = (), caller: Caller = _NO_CALLER
+) -> bytes:
+    padded = (*values, *(0,) * (_VALUES - len(values)))
+    return _ENTRY.pack(status, digest, *padded, *caller, text.encode(errors="replace"))
+
+
+def _unpack(table: bytes) -> list[_Entry]:
+    return [
+        _Entry(status, digest, tuple(values), Caller(thread, can_yield, topic), text)
+        for status, digest, *values, thread, can_yield, topic, text in _ENTRY.iter_unpack(table)
+    ]
+
+
+def _absence(reason: str) -> bytes:
+    return _pack(_ABSENT if reason else _UNKNOWN, reason)
+
+
+class Rendezvous:
+    """`number` counts the rounds so far, alike on all ranks, and `seconds` is their time."""
+
+    def __init__(
+        self,
+        domains: Sequence[Sequence[int]],
+        mailbox: Mailbox | None,
+        process_groups: ProcessGroups,
+        watchdog: Watchdog,
+    ) -> None:
+        """A domain is the ranks that share a mailbox, or one rank that has none."""
+        self._domains, self._mailbox = domains, mailbox
+        self._process_groups, self._watchdog = process_groups, watchdog
+        self._domain = next(domain for domain in domains if watchdog.rank in domain)
+        self._ranks = [rank for domain in domains for rank in domain]
+        # Each step waits a little longer than the one before, to hear who was missing there.
+        self._grace = min(1.0, watchdog.seconds / 8)
+        self.threads = ThreadOrder(watchdog.seconds)
+        self.number = 0
+        self.seconds = 0.0
+
+    def call(
+        self, operation: str, details: str = "", values: Values = (), topic: str = ""
+    ) -> list[Values]:
+        """Each rank's values, if all made the same call. `details` must agree too.
+
+        Calls of different threads are taken for the same only if their `topic` agrees as well.
+        """
+        pack = functools.partial(_pack, _PRESENT, operation, _digest(details + operation), values)
+        entries = in_turn(self.threads.guard, self._meet, operation, pack, topic)
+        own = entries[self._watchdog.rank]
+        for rank, entry in enumerate(entries):
+            if entry.status == _REFUSING:
+                reason = _text(entry.text)
+                raise PeerError(f"rank {rank} could not take part in {operation}: {reason}")
+        for rank, entry in enumerate(entries):
+            if entry.digest != own.digest:
+                same_name = entry.text == own.text
+                theirs = "it on another module, or differently" if same_name else _text(entry.text)
+                raise PeerError(
+                    f"the ranks are out of step: rank {self._watchdog.rank} called {operation}, "
+                    f"and rank {rank} called {theirs}. All must make the same calls in the same "
+                    "order; for uneven numbers of batches, use heterps.join"
+                )
+        return [entry.values[: len(values)] for entry in entries]
+
+    def refuse(self, operation: str, error: BaseException) -> bool:
+        """Answers a rendezvous in place of `call`, so that the others raise and do not wait.
+
+        Returns False if the job has already ended for this rank.
+        """
+        if self._watchdog.failure is not None or self._watchdog.closed:
+            return False
+        pack = functools.partial(_pack, _REFUSING, f"{type(error).__name__}: {error}", b"", ())
+        with contextlib.suppress(PeerError):
+            in_turn(self.threads.guard, self._meet, operation, pack, "")
+        return True
+
+    def _meet(self, operation: str, pack: Callable[[Caller], bytes], topic: str) -> list[_Entry]:
+        """Every rank's entry, once all are in the same thread's call."""
+        own = self.threads.caller(topic)
+        while True:
+            entries = self._gather(operation, pack(own), own.can_yield)
+            callers = [entry.caller for entry in entries]
+            if all(caller.thread == own.thread for caller in callers) or not self.threads.resolve(
+                operation, own, callers, [entry.digest for entry in entries]
+            ):
+                self.threads.end_conflict()
+                return entries
+
+    def _gather(self, operation: str, packed: bytes, is_first: bool) -> list[_Entry]:
+        watchdog, started = self._watchdog, time.monotonic()
+        watchdog.check()
+        self.number += 1
+        try:
+            # A peer may take minutes to begin a call, and until then nothing has changed.
+            with Interruptible() if is_first else contextlib.nullcontext():
+                table = self._table(packed, started + watchdog.seconds)
+        except BaseException:
+            watchdog.fail(f"rank {watchdog.rank} was interrupted during {operation}")
+            raise
+        self.seconds += time.monotonic() - started
+        by_rank = dict(zip(self._ranks, _unpack(table), strict=True))
+        entries = [by_rank[rank] for rank in range(len(by_rank))]
+        if absent := [rank for rank, entry in enumerate(entries) if entry.status == _ABSENT]:
+            reason = entries[absent[0]].text
+            alike = [rank for rank in absent if entries[rank].text == reason]
+            raise watchdog.fail(f"{name_ranks(alike)} {_text(reason)}, during {operation}")
+        return entries
+
+    def _table(self, entry: bytes, deadline: float) -> bytes:
+        """Every rank's entry, in the order of the domains."""
+        mailbox, seconds = self._mailbox, self._watchdog.seconds
+        replies = [entry] if mailbox is None else mailbox.try_swap(entry, seconds)
+        own = b"".join(_absence(reply) if isinstance(reply, str) else reply for reply in replies)
+        if len(self._domains) == 1:
+            return own
+        leading = self._watchdog.rank == self._domain[0]
+        table = self._between_leaders(own, deadline + self._grace) if leading else b""
+        if mailbox is None or any(isinstance(reply, str) for reply in replies):
+            return table or self._only(own)
+        # The leader may have come late, and has its own whole timeout.
+        posted = mailbox.try_swap(table, seconds + 2 * self._grace)[0]
+        if isinstance(posted, bytes):
+            return posted
+        return self._only(_absence(posted or "has failed") + own[ENTRY_BYTES:])
+
+    def _only(self, own: bytes) -> bytes:
+        """A table in which nothing is known of the other domains."""
+        return b"".join(
+            own if domain is self._domain else _absence("") * len(domain)
+            for domain in self._domains
+        )
+
+    def _between_leaders(self, own: bytes, deadline: float) -> bytes:
+        gloo, sent = self._process_groups.gloo, torch.frombuffer(bytearray(own), dtype=torch.uint8)
+        parts = {domain[0]: bytearray(ENTRY_BYTES * len(domain)) for domain in self._domains}
+        works: dict[int, list[Any]] = {}
+        reasons: dict[int, str] = {}
+        for leader in (leader for leader in parts if leader != self._watchdog.rank):
+            into = torch.frombuffer(parts[leader], dtype=torch.uint8)
+            try:
+                works[leader] = [gloo.recv([into], leader, _TAG), gloo.send([sent], leader, _TAG)]
+            except RuntimeError:
+                reasons[leader] = _UNREACHABLE
+        for leader, started in works.items():
+            try:
+                for work in started:
+                    work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
+            except RuntimeError:
+                late = time.monotonic() > deadline - 0.01
+                first = f"did not come {self._watchdog.overdue()}" if late else _UNREACHABLE
+                # One timeout closes all of gloo's connections, so later failures prove nothing.
+                reasons[leader] = "" if late and reasons else first
+        parts[self._watchdog.rank][:] = own
+        for leader, reason in reasons.items():
+            parts[leader] = bytearray(_absence(reason).ljust(len(parts[leader]), b"\0"))
+        return b"".join(parts.values())
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="ignore")
