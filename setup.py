@@ -2,12 +2,14 @@
 
 from glob import glob
 
-from pybind11.setup_helpers import Pybind11Extension
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import find_packages, setup
+
+ParallelCompile().install()  # An extension's files are compiled on all cores.
 
 cpu_backend = Pybind11Extension(
     "heterps.backend._cpu",
-    ["csrc/cpu/module.cpp"],
+    sorted(glob("csrc/cpu/*.cpp")),
     depends=glob("csrc/cpu/*.h") + glob("csrc/common/*.h"),
     cxx_std=17,
     # No fused multiply-add, so that formulas round as they do on the GPU. The two math flags change
@@ -50,4 +52,5 @@ setup(
     package_dir={"heterps": "heterps", "heterps.csrc": "csrc", "heterps_trainers": "trainers"},
     package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "py.typed"]},
     ext_modules=[cpu_backend, locks, log_reader],
+    options={"build_ext": {"parallel": True}},  # The extensions are built at the same time.
 )

@@ -1,7 +1,7 @@
 // A barrier among the ranks that share memory, and the clock that times an exchange's phases.
 #pragma once
 
-#include "store.h"
+#include "table_group.h"
 
 namespace heterps {
 
@@ -66,9 +66,9 @@ struct Signal {
   HPS_FN i64 fault() const { return bits & 0xFFFFFF; }
 };
 
-// Ranks meet in lanes, which are independent of one another. For each lane, a rank has two rows of
-// signals, with a word for each peer. A peer can be one round ahead, and then writes the other row.
-// So no signal is more than two rounds old, and rounds may wrap.
+// Ranks meet on channels, which are independent of one another. For each channel, a rank has two
+// rows of signals, with a word for each peer. A peer can be one round ahead, and then writes the
+// other row. So no signal is more than two rounds old, and rounds may wrap.
 //
 // A fault travels with the signal, so that all ranks stop writing before the same update.
 struct Meeting {
@@ -76,7 +76,7 @@ struct Meeting {
   const i64* ranks;    // Each peer's rank in the job.
   i64 count;
   i64 own;
-  i64* rounds;  // Each lane's last. They live on the device, so that a graph can advance them.
+  i64* rounds;  // Each channel's latest. They are on the device, so a graph can advance them.
   const volatile i64* aborted;
   Fault fault;
   i64 patience;  // In nanoseconds.
@@ -84,8 +84,8 @@ struct Meeting {
   i64 call;
 
   HPS_FN bool linked(i64 peer) const { return peer < count && peer != own && signals[peer]; }
-  HPS_FN u64* word(i64 lane, i64 holder, i64 writer, Signal mine) const {
-    return (u64*)signals[holder] + (2 * lane + mine.round() % 2) * count + writer;
+  HPS_FN u64* word(i64 channel, i64 holder, i64 writer, Signal mine) const {
+    return (u64*)signals[holder] + (2 * channel + mine.round() % 2) * count + writer;
   }
   HPS_FN Signal signal(i64 round, i64 word) const {
     return Signal::of(round, call, word ? told_by(ranks[own], word) : 0);
@@ -108,7 +108,7 @@ struct Meeting {
   }
 };
 
-// A meeting by itself, in lane 0.
+// A meeting by itself, on channel 0.
 struct BarrierOp : Meeting {
   Clock clock;
 };

@@ -5,7 +5,7 @@
 
 #include "hash.h"
 #include "rules.h"
-#include "store.h"
+#include "table_group.h"
 
 namespace heterps {
 
@@ -114,14 +114,14 @@ struct Ctr : RuleDefaults {
 
   // sum(term) adds up term(gradient, column) over the row.
   template <class Sum>
-  HPS_FN Ctr(const Settings& settings, float* state, const Visit& its, Sum sum)
-      : s(settings), visit(its), weight(s.weight, state + kWeightState),
+  HPS_FN Ctr(const Settings& settings, float* state, const Visit& given, Sum sum)
+      : s(settings), visit(given), weight(s.weight, state + kWeightState),
         embedx(s.embedx, state + kEmbedxState),
-        totals{its.clicks->show + its.show, its.clicks->click + its.click},
-        scale(its.samples / its.show), had_embedx(state[kHasEmbedx] != 0.0f) {
+        totals{given.clicks->show + given.show, given.clicks->click + given.click},
+        scale(given.samples / given.show), had_embedx(state[kHasEmbedx] != 0.0f) {
     // A negative count would make CVM's logarithms NaN, so its update is dropped.
-    const bool counts = its.show > 0.0f && its.click >= 0.0f;
-    state[kDeltaScore] += counts ? s.score(its.show, its.click) : not_a_number();
+    const bool counts = given.show > 0.0f && given.click >= 0.0f;
+    state[kDeltaScore] += counts ? s.score(given.show, given.click) : not_a_number();
     state[kUnseenDays] = 0.0f;
     earns_embedx = s.embedx.lr != 0.0f && s.score(totals.show, totals.click) >= s.embedx_threshold;
     state[kHasEmbedx] = had_embedx || earns_embedx;
@@ -131,7 +131,7 @@ struct Ctr : RuleDefaults {
     const float squares = sum([&](float g, int c) { return c ? (scale * g) * (scale * g) : 0.0f; });
     weight.advance(state + kWeightState, {first, first * first});
     if (!had_embedx) return;
-    embedx.advance(state + kEmbedxState, {rest / its.embedx_dim, squares / its.embedx_dim});
+    embedx.advance(state + kEmbedxState, {rest / given.embedx_dim, squares / given.embedx_dim});
   }
 
   HPS_FN float update(float w, float g, float* state, int column) const {

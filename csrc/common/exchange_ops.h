@@ -1,12 +1,12 @@
 // Arguments of the operations that move keys and rows between ranks, and their per-item logic.
-// Every field of an operation is 8 bytes wide, so that Python passes it as a row of words.
+// Every field of an operation is 8 bytes wide, so that no structure has padding.
 //
 // On a hop, a rank sends each of its keys to one peer. A part is the keys that go to one peer, or
 // that came from one, and a slot is a key's place among all that the rank sends.
 #pragma once
 
 #include "element.h"
-#include "store_ops.h"
+#include "pull_ops.h"
 
 namespace heterps {
 
@@ -16,7 +16,7 @@ struct Packet {
   i32 table;
 };
 
-// Sorts distinct keys into parts, keeping their order within each.
+// Sorts unique keys into parts, keeping their order within each.
 struct PartitionOp {
   KeyList list;
   const i32* part_by_owner;  // [world]
@@ -40,7 +40,7 @@ struct Parts {
   i64 offset;         // the bytes that come before its items,
   const i32* firsts;  // and the items that come before the part's. Absent means none.
   i64 count;
-  i64* tally;  // If given, the bytes moved so far for each part.
+  i64* bytes_moved;  // If given, the bytes moved so far for each part.
 
   HPS_FN i32 size() const { return starts[count]; }
   HPS_FN i32 part_of(i32 item) const {
@@ -56,7 +56,7 @@ struct Parts {
     return (char*)(bases[part] + offset + before * bytes);
   }
   HPS_FN void count_bytes(i64 part, i64 bytes) const {
-    if (tally) tally[part] += (starts[part + 1] - starts[part]) * bytes;
+    if (bytes_moved) bytes_moved[part] += (starts[part + 1] - starts[part]) * bytes;
   }
 };
 
@@ -127,19 +127,23 @@ struct Wire {
 
   HPS_FN Codec codec(i64 part) const { return part == own ? kExact : compression; }
   HPS_FN i64 row_bytes(i64 part, int dim) const {
-    return codec(part) == kExact ? 4 * dim : codec(part) == kInt16 ? 4 + (dim + 1) / 2 * 4 : 2 * dim;
+    return codec(part) == kExact   ? 4 * dim
+           : codec(part) == kInt16 ? 4 + (dim + 1) / 2 * 4
+                                   : 2 * dim;
   }
   HPS_FN char* row(i32 part, i32 item, int dim) const {
     return parts.at(part, item, row_bytes(part, dim));
   }
-  HPS_FN void count_bytes(i64 part, int dim) const { parts.count_bytes(part, row_bytes(part, dim)); }
+  HPS_FN void count_bytes(i64 part, int dim) const {
+    parts.count_bytes(part, row_bytes(part, dim));
+  }
 };
 
 // Writes the source's row for each item. A source with no list of rows is read in order.
 struct SendRowsOp : Source {
   Wire to;
 
-  HPS_FN i32 row_of(i32 entry) const { return source.rows ? row(entry) : entry; }
+  HPS_FN i32 row_of(i32 entry) const { return located.rows ? row(entry) : entry; }
 };
 
 struct ReceiveRowsOp {

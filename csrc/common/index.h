@@ -23,10 +23,10 @@ struct Found {
   i32 row = kMissing;
 };
 
-HPS_FN Found find_key(const Store& store, i64 key, i32 table) {
+HPS_FN Found find_key(const TableGroup& group, i64 key, i32 table) {
   i32 row = kMissing;
-  const i64 home = home_slot(store.slot_count, key, table);
-  Slot* slot = probe(store.slots, store.slot_count, home, [&](const Slot& at) {
+  const i64 home = home_slot(group.slot_count, key, table);
+  Slot* slot = probe(group.slots, group.slot_count, home, [&](const Slot& at) {
     const Slot seen = at;
     if (seen.tag == table + 1 && seen.key == key) row = seen.row;
     return row != kMissing || seen.tag == kEmpty;
@@ -50,34 +50,34 @@ HPS_FN void place_key(Slot* slots, i64 slot_count, i64 key, i32 table, i32 row, 
 
 // Takes a key out of the index, but leaves the counts and the free rows to the caller. Of several
 // threads that do so for one key, it is true for one.
-HPS_FN bool unlink(const Store& store, Found found, i32 table, bool recorded) {
+HPS_FN bool unlink(const TableGroup& group, Found found, i32 table, bool recorded) {
   if (found.row < 0) return false;
-  const bool saved = cell<Marks>(store, kMarks, found.row)->saved;
+  const bool saved = cell<Marks>(group, kMarks, found.row)->saved;
   const i32 tag = recorded && saved ? removed_tag(table) : kErased;
   if (atomic_cas(&found.slot->tag, table + 1, tag) != table + 1) return false;
-  if (store.columns[kOwners]) *cell<Owner>(store, kOwners, found.row) = 0;
-  if (store.tiers) give_up_place(store, found.row);
+  if (group.columns[kOwners]) *cell<Owner>(group, kOwners, found.row) = 0;
+  if (group.tiers) give_up_place(group, found.row);
   return true;
 }
 
-HPS_FN i64 row_limit(const Store& store) {
-  return least(store.capacity, store.usable_slots - store.counts->erased);
+HPS_FN i64 row_limit(const TableGroup& group) {
+  return least(group.capacity, group.usable_slots - group.counts->erased);
 }
 
 // Gives a new key a row. `ticket` is the old value of counts->rows, which the caller has raised.
-HPS_FN i32 admit_key(const Store& store, i64 key, i32 table, i64 ticket, i64 taken = 0) {
-  if (ticket >= row_limit(store)) {
-    atomic_add(&store.counts->rows, -1);
-    raise_fault(store.fault, kNoRoom);
+HPS_FN i32 admit_key(const TableGroup& group, i64 key, i32 table, i64 ticket, i64 taken = 0) {
+  if (ticket >= row_limit(group)) {
+    atomic_add(&group.counts->rows, -1);
+    raise_fault(group.fault, kNoRoom);
     return kMissing;
   }
-  const i32 row = store.free_rows[ticket];
-  place_key(store.slots, store.slot_count, key, table, row, taken);
-  *cell<Marks>(store, kMarks, row) = {true, false};
-  if (store.columns[kUsage]) {
-    clear_usage(store, table, row);
-    *cell<i64>(store, kKeys, row) = key;
-    *cell<Owner>(store, kOwners, row) = (Owner)(table + 1);
+  const i32 row = group.free_rows[ticket];
+  place_key(group.slots, group.slot_count, key, table, row, taken);
+  *cell<Marks>(group, kMarks, row) = {true, false};
+  if (group.columns[kUsage]) {
+    clear_usage(group, table, row);
+    *cell<i64>(group, kKeys, row) = key;
+    *cell<Owner>(group, kOwners, row) = (Owner)(table + 1);
   }
   return row;
 }

@@ -1,7 +1,7 @@
 // Adding to a residual, and its RMS norm. Both results are rounded once, from float32.
 #pragma once
 
-#include "allreduce.h"
+#include "allreduce_ops.h"
 
 namespace heterps {
 
@@ -35,9 +35,9 @@ struct NormRows {
   int hidden;
 
   HPS_FN int packs() const { return ceil_div(hidden, Sum::kCount); }
-  template <class Its = Element>
-  HPS_FN Elements<Its> row(void* matrix, i64 number) const {
-    return {(typename Its::Stored*)matrix + number * hidden, hidden};
+  template <class Format = Element>
+  HPS_FN Elements<Format> row(void* matrix, i64 number) const {
+    return {(typename Format::Stored*)matrix + number * hidden, hidden};
   }
   HPS_FN Sum wide_values(void* matrix, i64 number, int pack) const {
     Pack parts[Sum::kInWord];
@@ -66,20 +66,20 @@ struct NormRows {
 };
 
 // finish(first, count, total) does those rows, where total(r, pack) is what to add to the r-th.
-template <class Element, class Crew, class Finish>
-HPS_FN void all_reduce_norm_span(const AllreduceNormOp& op, int ranks, int hidden, Crew& crew,
-                                 Finish finish) {
+template <class Element, class ThreadBlock, class Finish>
+HPS_FN void all_reduce_norm_span(const AllreduceNormOp& op, int ranks, int hidden,
+                                 ThreadBlock& block, Finish finish) {
   const NormRows<Element> rows = {op.norm, hidden};
   const u32 width = rows.packs();
   const auto read = [&](u32 at) { return rows.row(op.sum.data, at / width).load(at % width); };
   const auto finish_rows = [&](u32 first, u32 packs, auto total) {
     finish(first / width, packs / width, [&](int r, int pack) { return total(r * width + pack); });
   };
-  if (reduce_span<Element, true>(op.sum, ranks, crew, read, finish_rows)) return;
+  if (reduce_span<Element, true>(op.sum, ranks, block, read, finish_rows)) return;
 
   // The error may be raised only later, and until then `out` must not pass for a result.
-  const u32 first = crew.lane * op.sum.span;
-  crew.each(least(op.sum.span, op.sum.packs - first), [&](int j) {
+  const u32 first = block.channel * op.sum.span;
+  block.each(least(op.sum.span, op.sum.packs - first), [&](int j) {
     rows.row(op.norm.out, (first + j) / width).store(j % width, {{~0u, ~0u, ~0u, ~0u}});
   });
 }

@@ -3,7 +3,7 @@
 
 #include "ctr.h"
 #include "element.h"
-#include "store_ops.h"
+#include "push_ops.h"
 
 namespace heterps {
 
@@ -20,7 +20,7 @@ HPS_FN float initial_value(const Table& table, u64 stream, int column) {
 
 // What a key with no row would read if it were given one.
 template <class Element>
-HPS_FN float unborn_value(const Table& table, u64 stream, int column) {
+HPS_FN float rounded_initial_value(const Table& table, u64 stream, int column) {
   return Element::load(Element::nearest(initial_value(table, stream, column)));
 }
 
@@ -30,55 +30,57 @@ HPS_FN const typename Rule::Settings& settings_of(const Table& table) {
   return *(const typename Rule::Settings*)table.settings;
 }
 
-// These start a row afresh. Lane `lane` of `lanes` does its share of the columns. A store with
-// tiers has only the marks and usage, and the rest is started in the row's frame.
+// These start a row afresh. Lane `lane` of `lanes` does its share of the columns. A group with
+// tiers holds only the marks and usage, and the other columns are started in the row's device slot.
 template <class Element, class Value>
-HPS_FN void reset_vector(const Store& store, i32 row, int dim, int lane, int lanes, Value value) {
-  if (store.tiers) return;
-  auto* vector = cells<typename Element::Stored>(store, kVector, row, dim);
+HPS_FN void reset_vector(const TableGroup& group, i32 row, int dim, int lane, int lanes,
+                         Value value) {
+  if (group.tiers) return;
+  auto* vector = cells<typename Element::Stored>(group, kVector, row, dim);
   for (int c = lane; c < dim; c += lanes) vector[c] = Element::nearest(value(c));
 }
 
 template <class Rule>
-HPS_FN void reset_state(const Store& store, i32 table, i32 row, int dim, int lane, int lanes,
+HPS_FN void reset_state(const TableGroup& group, i32 table, i32 row, int dim, int lane, int lanes,
                         bool assigned) {
-  if (store.tiers) return;
-  const auto& settings = settings_of<Rule>(store.tables[table]);
+  if (group.tiers) return;
+  const auto& settings = settings_of<Rule>(group.tables[table]);
   const float start = Rule::initial_state(settings);
-  float* state = cells<float>(store, kElementState, row, Rule::kPerElement * dim);
+  float* state = cells<float>(group, kElementState, row, Rule::kPerElement * dim);
   for (int c = lane; c < Rule::kPerElement * dim; c += lanes) state[c] = start;
-  state = cells<float>(store, kRowState, row, Rule::kPerRow);
+  state = cells<float>(group, kRowState, row, Rule::kPerRow);
   for (int c = lane; c < Rule::kPerRow; c += lanes) {
     if constexpr (Rule::kCountsClicks) state[c] = Rule::initial_row_state(settings, c, assigned);
     else state[c] = start;
   }
-  if (Rule::kCountsClicks && lane == 0) *cell<Clicks>(store, kClicks, row) = {0, 0};
+  if (Rule::kCountsClicks && lane == 0) *cell<Clicks>(group, kClicks, row) = {0, 0};
 }
 
 // All of an assignment but the vector.
 template <class Rule>
-HPS_FN void note_assignment(const Store& store, i32 table, i32 row, int dim, int lane, int lanes) {
-  reset_state<Rule>(store, table, row, dim, lane, lanes, true);
+HPS_FN void note_assignment(const TableGroup& group, i32 table, i32 row, int dim, int lane,
+                            int lanes) {
+  reset_state<Rule>(group, table, row, dim, lane, lanes, true);
   if (lane != 0) return;
-  mark_changed(store, row);
-  if (store.columns[kUsage]) clear_usage(store, table, row);
+  mark_changed(group, row);
+  if (group.columns[kUsage]) clear_usage(group, table, row);
 }
 
 template <class Element, class Rule>
-HPS_FN void assign_row(const Store& store, i32 table, i32 row, const float* values, int dim,
+HPS_FN void assign_row(const TableGroup& group, i32 table, i32 row, const float* values, int dim,
                        int lane, int lanes) {
-  reset_vector<Element>(store, row, dim, lane, lanes, [&](int column) { return values[column]; });
-  note_assignment<Rule>(store, table, row, dim, lane, lanes);
+  reset_vector<Element>(group, row, dim, lane, lanes, [&](int column) { return values[column]; });
+  note_assignment<Rule>(group, table, row, dim, lane, lanes);
 }
 
 template <class Element, class Rule>
-HPS_FN void create_row(const Store& store, i64 key, i32 table, i32 row, int dim, int lane,
+HPS_FN void create_row(const TableGroup& group, i64 key, i32 table, i32 row, int dim, int lane,
                        int lanes) {
-  const Table& config = store.tables[table];
+  const Table& config = group.tables[table];
   const u64 stream = key_stream(config.seed, key);
-  reset_vector<Element>(store, row, dim, lane, lanes,
+  reset_vector<Element>(group, row, dim, lane, lanes,
                         [&](int column) { return initial_value(config, stream, column); });
-  reset_state<Rule>(store, table, row, dim, lane, lanes, false);
+  reset_state<Rule>(group, table, row, dim, lane, lanes, false);
 }
 
 // One row's update, whichever kind of rule it has.
@@ -86,18 +88,18 @@ template <class Rule>
 struct Update {
   Rule rule;
 
-  static HPS_FN bool is_void(const Tally& tally, i64 id) {
-    return Rule::kCountsClicks && tally.show(id) == 0.0f;
+  static HPS_FN bool is_void(const KeyCounts& key_counts, i64 id) {
+    return Rule::kCountsClicks && key_counts.show(id) == 0.0f;
   }
 
   // sum(term) adds up term(gradient, column) over the row.
   template <class Sum>
-  static HPS_FN Update begin(const Store& store, const Table& table, const Located& target,
-                             const Tally& tally, i64 id, int dim, float* row_state,
+  static HPS_FN Update begin(const TableGroup& group, const Table& table, const Located& target,
+                             const KeyCounts& key_counts, i64 id, int dim, float* row_state,
                              float mean_square, Sum sum) {
     if constexpr (Rule::kCountsClicks) {
-      const Visit visit = {cell<Clicks>(store, kClicks, target.rows[id]), tally.show(id),
-                           tally.click(id), (float)tally.samples, dim - 1,
+      const Visit visit = {cell<Clicks>(group, kClicks, target.rows[id]), key_counts.show(id),
+                           key_counts.click(id), (float)key_counts.samples, dim - 1,
                            key_stream(table.seed, target.list.keys[id])};
       return {Rule(settings_of<Rule>(table), row_state, visit, sum)};
     } else {
@@ -116,13 +118,13 @@ struct Update {
 };
 
 // Draws from this stream, by column, round the row in the current step.
-HPS_FN u64 rounding_stream(const Store& store, i64 key, i32 table) {
-  return draw(~key_stream(store.tables[table].seed, key), store.table_counts[table].steps);
+HPS_FN u64 rounding_stream(const TableGroup& group, i64 key, i32 table) {
+  return draw(~key_stream(group.tables[table].seed, key), group.table_counts[table].steps);
 }
 
-HPS_FN void count_dropped(const Store& store, i32 table) {
-  atomic_add(&store.table_counts[table].dropped, 1);
-  atomic_add(&store.counts->dropped, 1);
+HPS_FN void count_dropped(const TableGroup& group, i32 table) {
+  atomic_add(&group.table_counts[table].dropped, 1);
+  atomic_add(&group.counts->dropped, 1);
 }
 
 }  // namespace heterps

@@ -14,6 +14,7 @@ using Fixed = std::integral_constant<i64, kValue>;
 
 // Calls body(dim). Counting the columns of a narrow row costs more than its arithmetic, so if the
 // row is a few whole registers, and the case is common enough to compile again, dim is a constant.
+// Each such dim has a push_dim*.cpp.
 template <bool kCommon, class Body>
 void with_dim(i64 dim, Body body) {
   if constexpr (kCommon) {

@@ -11,15 +11,10 @@
 #include <vector>
 
 #include "../common/base.h"
+#include "operations.h"
 
 namespace heterps::cpu {
 
-struct Context {
-  int threads;
-  int dim;
-};
-
-constexpr int kMaxDim = 4096;
 constexpr int kLineBytes = 64;
 
 // Below this many items a thread, waking it costs more than it saves.

@@ -1,10 +1,7 @@
-// Summing gradients by key, and applying a rule to the sums.
+// Summing gradients by key, and the updates that push_update.h defines.
 #pragma once
 
-#include <optional>
-
-#include "../common/row.h"
-#include "../common/store_ops.h"
+#include "../common/push_ops.h"
 #include "columns.h"
 
 namespace heterps::cpu {
@@ -17,8 +14,8 @@ struct Summer {
   Dim dim;
   i64 last;
 
-  Summer(const ReduceOp& op, Dim its_dim)
-      : segments(op.segments), grad(op.grad), dim(its_dim),
+  Summer(const ReduceOp& op, Dim given_dim)
+      : segments(op.segments), grad(op.grad), dim(given_dim),
         last(op.segments.starts[op.target.list.size()]) {}
 
   template <class SoFar>
@@ -58,216 +55,10 @@ struct Summer {
   }
 };
 
-HPS_FN float sum_of_squares(const float* g, i64 dim) {
-  using Lanes = float __attribute__((vector_size(32)));
-  Lanes sums = {}, part;
-  i64 c = 0;
-#pragma GCC unroll 4
-  for (; c + 8 <= dim; c += 8) {
-    memcpy(&part, g + c, sizeof part);
-    sums += part * part;
-  }
-  float total = ((sums[0] + sums[4]) + (sums[1] + sums[5])) +
-                ((sums[2] + sums[6]) + (sums[3] + sums[7]));
-  for (; c < dim; ++c) total += g[c] * g[c];
-  return total;
-}
-
-// Starts the updates of rows. A rule such as Adam spends most of its time here, on a function of
-// one number that many rows share, so its results are remembered.
-template <class Rule>
-class Starter {
- public:
-  Update<Rule> operator()(const Store& store, const Located& target, const Tally& tally, i64 id,
-                          int dim, const float* g, float squares, float* row_state) {
-    const i32 table = target.list.tables[id];
-    auto sum = [&](auto term) {
-      float total = 0.0f;
-      for (int c = 0; c < dim; ++c) total += term(g[c], c);
-      return total;
-    };
-    auto start = [&] {
-      return Update<Rule>::begin(store, store.tables[table], target, tally, id, dim, row_state,
-                                 squares / dim, sum);
-    };
-    if constexpr (!kRemembers) {
-      return start();
-    } else {
-      const u64 name = (u64)table << 32 | bits_of(*row_state);
-      Memo& memo = memos_[high_product(name * kGolden, kMemos)];
-      if (!memo.update || memo.name != name) memo = {name, start(), *row_state};
-      *row_state = memo.row_state;
-      return *memo.update;
-    }
-  }
-
- private:
-  static constexpr bool kRemembers =
-      Rule::kPerRow == 1 && !Rule::kUsesMeanSquare && !Rule::kCountsClicks;
-  static constexpr int kMemos = 256;  // They fit in the first cache.
-  struct Memo {
-    u64 name;
-    std::optional<Update<Rule>> update;
-    float row_state;
-  };
-  Memo memos_[kRemembers ? kMemos : 1];
-};
-
-// Updates the row of distinct key `id` by `g`, unless a result is not finite.
 template <class Element, class Rule, class Dim>
-bool update_row(const Store& store, const Located& target, i64 id, Dim dim,
-                const Update<Rule> update, const float* row_state, const float* g) {
-  using Stored = typename Element::Stored;
-  constexpr int kStates = Rule::kPerElement;
-  const i32 row = target.rows[id];
-  Stored* vector = cells<Stored>(store, kVector, row, dim);
-  float* state = cells<float>(store, kElementState, row, kStates * dim);
-  alignas(kLineBytes) float new_vector[kMaxDim], new_state[kStates * kMaxDim + 1];
-  int bad = 0;
-  for (int k = 0; k < Rule::kPerRow; ++k) bad |= !within(row_state[k], kFloatMax);
-  auto update_column = [&](i64 c) {
-    float own[kStates + 1];
-    for (int k = 0; k < kStates; ++k) own[k] = state[k * dim + c];
-    new_vector[c] = update.element(Element::load(vector[c]), g[c], own, c);
-    int bad = !within(new_vector[c], Element::kMax);
-    for (int k = 0; k < kStates; ++k) bad |= !within(new_state[k * dim + c] = own[k], kFloatMax);
-    return bad;
-  };
-  const i64 width = dim;
-#pragma omp simd reduction(| : bad)
-  for (i64 c = 0; c < width; ++c) bad |= update_column(c);
-  if (bad) return false;
-  const u64 noise = rounding_stream(store, target.list.keys[id], target.list.tables[id]);
-  for_columns(dim, [&](i64 c) { vector[c] = Element::stochastic(new_vector[c], draw(noise, c)); });
-  for (int k = 0; k < kStates; ++k) {
-    for_columns(dim, [&](i64 c) { state[k * dim + c] = new_state[k * dim + c]; });
-  }
-  std::copy_n(row_state, Rule::kPerRow, cells<float>(store, kRowState, row, Rule::kPerRow));
-  update.commit();
-  return true;
-}
-
-// An update is one long chain of dependent steps. Rows go through each step in blocks, so that
-// their chains overlap. A block's sums stay in the first cache.
-constexpr i64 kBlockRows = 16, kBlockFloats = 1024;
-
-// Updates every key's row by the gradient that gradient(id, g) writes.
-template <class Element, class Rule, class Dim, class Gradient>
-void update_rows(const Context& context, const Located& given, const Tally& tally, i64 work,
-                 Dim given_dim, Gradient given_gradient) {
-  using Stored = typename Element::Stored;
-  for_ranges(context, given.list.size(), work, [&](i64 begin, i64 end) {
-    const Located target = given;
-    const Store store = *target.store;
-    const Gradient gradient = given_gradient;
-    const Dim dim = given_dim;
-    Starter<Rule> start;
-    auto prefetch_elements = [&](i64 id) {
-      const i32 row = id < end ? target.rows[id] : kMissing;
-      if (row < 0) return;
-      prefetch_row(cells<Stored>(store, kVector, row, dim), dim);
-      const float* state = cells<float>(store, kElementState, row, Rule::kPerElement * dim);
-      for (int k = 0; k < Rule::kPerElement; ++k) prefetch_row(state + k * dim, dim);
-    };
-    auto prefetch_state = [&](i64 id) {
-      const i32 row = id < end ? target.rows[id] : kMissing;
-      if (row < 0) return;
-      const float* state = cells<float>(store, kRowState, row, Rule::kPerRow);
-      if (Rule::kPerRow) prefetch(state);
-      if (Rule::kPerRow > 1) prefetch(state + Rule::kPerRow - 1);
-      prefetch(cell<Marks>(store, kMarks, row));
-    };
-    struct Pending {
-      std::optional<Update<Rule>> update;
-      float squares, row_state[Rule::kPerRow + 1];
-    } pending[kBlockRows];
-    alignas(kLineBytes) float sums[kMaxDim];
-    const i64 block = std::clamp<i64>(kBlockFloats / dim, 1, kBlockRows);
-    for (i64 id = begin; id < begin + kAhead; ++id) prefetch_elements(id), prefetch_state(id);
-    for (; begin < end; begin += block) {
-      const i64 count = least(block, end - begin);
-      for (i64 j = 0; j < count; ++j) {
-        gradient(begin + j, sums + j * dim);
-        pending[j].squares = Rule::kUsesMeanSquare ? sum_of_squares(sums + j * dim, dim) : 0.0f;
-      }
-      for (i64 j = 0, id = begin; j < count; ++j, ++id) {
-        prefetch_state(id + kAhead);
-        auto& [update, squares, row_state] = pending[j];
-        const i32 row = target.rows[id], table = target.list.tables[id];
-        update.reset();
-        if (row < 0 || store.tables[table].frozen || Update<Rule>::is_void(tally, id)) continue;
-        // A needless store would take the line, which 32 rows share, from the other threads.
-        if (!cell<Marks>(store, kMarks, row)->changed) mark_changed(store, row);
-        std::copy_n(cells<float>(store, kRowState, row, Rule::kPerRow), Rule::kPerRow, row_state);
-        update.emplace(start(store, target, tally, id, dim, sums + j * dim, squares, row_state));
-      }
-      for (i64 j = 0, id = begin; j < count; ++j, ++id) {
-        prefetch_elements(id + kAhead);
-        if (!pending[j].update) continue;
-        if (!update_row<Element>(store, target, id, dim, *pending[j].update, pending[j].row_state,
-                                 sums + j * dim)) {
-          count_dropped(store, target.list.tables[id]);
-        }
-      }
-    }
-  });
-}
-
-inline void reduce(const Context& context, const ReduceOp& op) {
-  const i32* starts = op.segments.starts;
-  const i64 distinct = op.target.list.size();
-  for_ranges(context, distinct, starts[distinct], [&](i64 begin, i64 end) {
-    const Summer<i64> sum(op, context.dim);
-    for (i64 id = begin; id < end; ++id) sum(id, op.sum_of(id, context.dim));
-  });
-}
-
-struct PushOp : ReduceOp {
-  Tally tally;
-};
+void push_rows(const Context& context, const PushOp& op, Dim dim);
 
 template <class Element, class Rule>
-void push(const Context& context, const PushOp& op) {
-  if (*op.target.store->fault.word) return;
-  const i64 occurrences = op.segments.starts[op.target.list.size()];
-  with_dim<std::is_same_v<Element, Float32> && !Rule::kCountsClicks>(context.dim, [&](auto dim) {
-    update_rows<Element, Rule>(context, op.target, op.tally, occurrences, dim, Summer(op, dim));
-  });
-}
-
-template <class Element, class Rule>
-void apply(const Context& context, const ApplyOp& op) {
-  if (op.factor.blocks(*op.target.store)) return;
-  const float factor = op.factor.value();
-  const i64 count = op.target.list.size(), dim = context.dim;
-  update_rows<Element, Rule>(context, op.target, op.tally, count, dim, [=](i64 id, float* g) {
-    for_columns(dim, [&](i64 c) { g[c] = factor * op.sums[id * dim + c]; });
-  });
-}
-
-inline void accumulate(const Context& context, const AccumulateOp& op) {
-  const i32 kept = op.kept ? *op.kept : 0;
-  const i64 dim = context.dim;
-  for_items(context, op.list.size(), [&](i64 i) {
-    const i32 id = op.restore[i];
-    float* to = op.to + id * dim;
-    for (int c = 0; c < dim; ++c) to[c] = (id < kept ? to[c] : 0.0f) + op.from[i * dim + c];
-  });
-}
-
-inline void squares(const Context& context, const SquaresOp& op) {
-  const i64 count = op.target.list.size(), dim = context.dim;
-  for_ranges(context, kNormShares, count, [&](i64 begin, i64 end) {
-    std::fill(op.shares + begin, op.shares + end, 0.0);
-    for (i64 base = 0; base < count; base += kNormShares) {
-      for (i64 i = base + begin; i < std::min(base + end, count); ++i) {
-        if (!op.counts(i)) continue;
-        double total = 0.0;
-        for (int c = 0; c < dim; ++c) total += (double)op.sums[i * dim + c] * op.sums[i * dim + c];
-        op.shares[i - base] += total;
-      }
-    }
-  });
-}
+void apply(const Context& context, const ApplyOp& op);
 
 }  // namespace heterps::cpu

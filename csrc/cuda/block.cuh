@@ -3,7 +3,7 @@
 
 #include "../common/base.h"
 
-// heterps/backend/driver.py launches every kernel with this many threads a block.
+// Every kernel is launched with kBlock threads a block.
 #define HPS_KERNEL extern "C" __global__ void __launch_bounds__(heterps::kBlock)
 
 // A kernel whose registers are limited, so that this many blocks fit on a multiprocessor.

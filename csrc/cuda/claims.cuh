@@ -1,7 +1,7 @@
 // Taking and freeing rows. A warp or a block calls these, and shares its atomics on the counts.
 #pragma once
 
-#include "../common/store_ops.h"
+#include "../common/index_ops.h"
 #include "probe.cuh"
 
 namespace heterps {
@@ -12,40 +12,40 @@ HPS_FN i64 take_tickets(i64* count, u32 chosen, i64 amount) {
   return __shfl_sync(kWholeWarp, first, 0) + amount * __popc(chosen & lanes_below(warp_lane()));
 }
 
-HPS_FN void count_rows(const Store& store, bool chosen, i32 table, i64 amount) {
+HPS_FN void count_rows(const TableGroup& group, bool chosen, i32 table, i64 amount) {
   const u32 peers = __match_any_sync(kWholeWarp, chosen ? table : kPadding);
   if (chosen && !(peers & lanes_below(warp_lane()))) {
-    atomic_add(&store.table_counts[table].rows, amount * __popc(peers));
+    atomic_add(&group.table_counts[table].rows, amount * __popc(peers));
   }
 }
 
 // The new row of each thread that wants one, else kMissing. The whole block calls it.
-HPS_FN i32 claim_rows(const Store& store, bool wanted, i64 key, i32 table) {
+HPS_FN i32 claim_rows(const TableGroup& group, bool wanted, i64 key, i32 table) {
   __shared__ i64 first_ticket;
   if (!__syncthreads_or(wanted)) return kMissing;
   const Scan<i32> scan = block_scan<i32>(wanted);
-  const i64 first = threadIdx.x == 0 ? atomic_add(&store.counts->rows, scan.total) : 0;
-  const i64 taken = wanted ? taken_slots(store, key, table) : 0;
+  const i64 first = threadIdx.x == 0 ? atomic_add(&group.counts->rows, scan.total) : 0;
+  const i64 taken = wanted ? taken_slots(group, key, table) : 0;
   if (threadIdx.x == 0) first_ticket = first;
   __syncthreads();
   const i32 row =
-      wanted ? admit_key(store, key, table, first_ticket + scan.before, taken) : kMissing;
-  count_rows(store, row >= 0, table, 1);
+      wanted ? admit_key(group, key, table, first_ticket + scan.before, taken) : kMissing;
+  count_rows(group, row >= 0, table, 1);
   return row;
 }
 
-// Gives each key that lacks a row the one that claim(store, wanted, key, table) returns.
+// Gives each key that lacks a row the one that claim(group, wanted, key, table) returns.
 template <class Claim>
 HPS_FN void for_missing_keys(const Located& op, Claim claim) {
-  const Store store = *op.store;
+  const TableGroup group = *op.group;
   const i64 count = op.list.size();
   if (grid_thread() - threadIdx.x >= count) return;
-  const bool faulty = *store.fault.word;
+  const bool faulty = *group.fault.word;
   for (i64 i = grid_thread(); i - threadIdx.x < count; i += grid_threads()) {
     const i64 key = i < count ? op.list.keys[i] : 0;
     const i32 table = i < count ? op.list.tables[i] : kPadding;
-    const bool wanted = i < count && op.wants_row(store, i) && !faulty;
-    const i32 row = claim(store, wanted, key, table);
+    const bool wanted = i < count && op.wants_row(group, i) && !faulty;
+    const i32 row = claim(group, wanted, key, table);
     if (wanted) op.rows[i] = row;
   }
 }
@@ -58,14 +58,14 @@ HPS_FN void pick(const Located& op, const i32* first_positions, const i32* by_po
 }
 
 // Erases what each lane has found.
-HPS_FN void release_rows(const Store& store, Found found, i32 table, bool recorded = true) {
-  const bool freed = unlink(store, found, table, recorded);
+HPS_FN void release_rows(const TableGroup& group, Found found, i32 table, bool recorded = true) {
+  const bool freed = unlink(group, found, table, recorded);
   const u32 freeing = __ballot_sync(kWholeWarp, freed);
   if (!freeing) return;
-  const i64 ticket = take_tickets(&store.counts->rows, freeing, -1);
-  if (freed) store.free_rows[ticket - 1] = found.row;
-  if (warp_lane() == 0) atomic_add(&store.counts->erased, __popc(freeing));
-  count_rows(store, freed, table, -1);
+  const i64 ticket = take_tickets(&group.counts->rows, freeing, -1);
+  if (freed) group.free_rows[ticket - 1] = found.row;
+  if (warp_lane() == 0) atomic_add(&group.counts->erased, __popc(freeing));
+  count_rows(group, freed, table, -1);
 }
 
 }  // namespace heterps

@@ -1,15 +1,16 @@
-// Loading the rows of a team's keys, and writing vectors out.
+// Loading the rows of a subwarp's keys, and writing vectors out.
 //
-// Reaching a key's row takes a chain of dependent loads, so the lanes of a team each follow one
-// chain, and then pass the results round. A warp's teams go round together.
+// Reaching a key's row takes a chain of dependent loads, so the lanes of a subwarp each follow one
+// chain, and then pass the results round. A warp's subwarps go round together.
 #pragma once
 
+#include "../common/pull_ops.h"
 #include "probe.cuh"
-#include "team.cuh"
+#include "subwarp.cuh"
 
 namespace heterps {
 
-// Rows that a team loads before it uses the first. Those that it adds up mostly come from the
+// Rows that a subwarp loads before it uses the first. Those that it adds up mostly come from the
 // cache, and gain by more.
 constexpr int kCopyDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
 constexpr int kSumDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 16 ? 2 : 1;
@@ -28,42 +29,42 @@ HPS_FN void write_output(float* to, bool aligned, const Vector& values) {
 }
 
 // It is rarely called, and long.
-__device__ __noinline__ Share<Stored> unborn_share(const Table* table, i64 key) {
+__device__ __noinline__ Share<Stored> initial_share(const Table* table, i64 key) {
   Share<Stored> values;
   draw_row(*table, key, values);
   return values;
 }
 
-// Where one key's vector is. If it is `unborn`, it has no row and reads its initial value.
+// Where one key's vector is. A key that `is_new` has no row yet, and reads its initial value.
 struct Place {
   i32 row = kPadding;
-  bool unborn = false;
+  bool is_new = false;
   i32 table;
   i64 key;
 };
 
-// Calls body(lane, row, vector) for the lanes of the team in turn, until no team has more. The
-// vector is zeros where there is none.
-template <int kDepth, bool kUnborn, class Body>
-HPS_FN void for_rows(const Store* store, const Stored* vectors, const Place& own, bool present,
+// Calls body(lane, row, vector) for the lanes of the subwarp in turn, until no subwarp has more.
+// The vector is zeros where there is none.
+template <int kDepth, bool kMayBeNew, class Body>
+HPS_FN void for_rows(const TableGroup* group, const Stored* vectors, const Place& own, bool present,
                      Body body) {
   constexpr int kBatch = kDepth < kLanes ? kDepth : kLanes;
   const u32 presents = __ballot_sync(kWholeWarp, present);
-  const u32 unborns = kUnborn ? __ballot_sync(kWholeWarp, own.unborn) : 0;
+  const u32 new_lanes = kMayBeNew ? __ballot_sync(kWholeWarp, own.is_new) : 0;
 #pragma unroll 1
-  for (int done = 0; done < kLanes && (presents & from_each_team(done)); done += kBatch) {
+  for (int done = 0; done < kLanes && (presents & from_each_subwarp(done)); done += kBatch) {
     i32 rows[kBatch];
     Share<Stored> values[kBatch];
     for_each<kBatch>([&](int k) {
-      rows[k] = from_team_lane(own.row, done + k);
+      rows[k] = from_subwarp_lane(own.row, done + k);
       values[k].clear();
       if (rows[k] >= 0) values[k].load(vectors + (i64)rows[k] * kDim);
     });
     for_each<kBatch>([&](int k) {
-      if (const u32 lanes = unborns & in_each_team(done + k)) {
-        const Table* table = store->tables + from_team_lane(own.table, done + k);
-        const i64 key = from_team_lane(own.key, done + k);
-        if (lanes & team_mask()) values[k] = unborn_share(table, key);
+      if (const u32 lanes = new_lanes & in_each_subwarp(done + k)) {
+        const Table* table = group->tables + from_subwarp_lane(own.table, done + k);
+        const i64 key = from_subwarp_lane(own.key, done + k);
+        if (lanes & subwarp_mask()) values[k] = initial_share(table, key);
       }
       body(done + k, rows[k], values[k]);
     });

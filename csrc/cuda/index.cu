@@ -1,14 +1,14 @@
-// Operations on a store's index and its small structures.
-#include "../common/lifecycle_ops.h"
+// Operations on a table group's index and its small structures.
+#include "../common/policy_ops.h"
 #include "claims.cuh"
 
 using namespace heterps;
 
 HPS_KERNEL find(Located op) {
   follow();
-  const Store store = *op.store;
+  const TableGroup group = *op.group;
   for_items(op.list.size(), [&](i64 i) {
-    op.rows[i] = find_row(store, op.list.keys[i], op.list.tables[i]);
+    op.rows[i] = find_row(group, op.list.keys[i], op.list.tables[i]);
   });
 }
 
@@ -25,15 +25,15 @@ HPS_KERNEL erase(EraseOp op) {
   const i64 count = op.list.size();
   for_items_by_warp(count, [&](i64 i) {
     const i32 table = i < count ? op.list.tables[i] : kPadding;
-    release_rows(*op.store, i < count ? op.find(i) : Found{}, table, op.recorded);
+    release_rows(*op.group, i < count ? op.find(i) : Found{}, table, op.recorded);
   });
 }
 
 HPS_KERNEL count(CountOp op) {
-  const Store store = *op.target.store;
+  const TableGroup group = *op.target.group;
   const i64 keys = op.target.list.size();
   for_items_by_warp(keys, [&](i64 i) {
-    const Found left = i < keys ? op.count(store, i) : Found{};
+    const Found left = i < keys ? op.count(group, i) : Found{};
     if (!__any_sync(kWholeWarp, left.row >= 0)) return;
     release_rows(*op.waiting, left, i < keys ? op.target.list.tables[i] : kPadding);
   });
@@ -42,7 +42,7 @@ HPS_KERNEL count(CountOp op) {
 HPS_KERNEL pin(PinOp op) { for_items(op.list.size(), op); }
 
 HPS_KERNEL list(ListOp op) {
-  Slot* slots = op.store->slots + op.begin;
+  Slot* slots = op.group->slots + op.begin;
   for_items_by_warp(op.end - op.begin, [&](i64 i) {
     const bool wanted = i < op.end - op.begin && op.wants(slots[i]);
     const u32 wanting = __ballot_sync(kWholeWarp, wanted);
@@ -55,7 +55,7 @@ HPS_KERNEL rehash(RehashOp op) { for_items(op.from_count, op); }
 
 HPS_KERNEL probes(ProbesOp op) { for_items(op.runs, op); }
 
-HPS_KERNEL settle(SettleOp op) {
+HPS_KERNEL publish_counts(PublishCountsOp op) {
   follow();
   for_items(op.tables ? op.tables : 1, op);
 }

@@ -1,7 +1,7 @@
 // The work list of the segments that are too long to be summed in one round of loads.
 #pragma once
 
-#include "../common/store_ops.h"
+#include "../common/push_ops.h"
 
 namespace heterps {
 
@@ -9,13 +9,13 @@ namespace heterps {
 constexpr i32 kShort = 4;
 
 struct alignas(16) Piece {
-  i32 id;     // The distinct key.
+  i32 id;     // The unique key.
   i32 index;  // Among the segment's pieces, which are listed in order.
   i32 begin;
   i32 segment_end;
 };
 
-// Segments of one piece are listed apart, so that the teams of a warp have about as much to do.
+// Segments of one piece are listed apart, so that the subwarps of a warp have about as much to do.
 struct Pieces {
   i32* counts;  // Of the two lists.
   Piece* parts;

@@ -7,19 +7,19 @@
 namespace heterps {
 
 // The slots that memory delivers together.
-constexpr int kSlotGroup = 4;
+constexpr int kSlotsPerFetch = 4;
 
 // How many slots from the key's home on are in use, up to the end of the index.
-HPS_FN i64 taken_slots(const Store& store, i64 key, i32 table) {
-  const i64 home = home_slot(store.slot_count, key, table);
-  for (i64 group = home & -kSlotGroup;; group += kSlotGroup) {
+HPS_FN i64 taken_slots(const TableGroup& group, i64 key, i32 table) {
+  const i64 home = home_slot(group.slot_count, key, table);
+  for (i64 first = home & -kSlotsPerFetch;; first += kSlotsPerFetch) {
     u32 free = 0;
-    for_each<kSlotGroup>([&](int k) {
-      if (group + k < home) return;
-      const i32 tag = group + k < store.slot_count ? __ldca(&store.slots[group + k].tag) : kEmpty;
+    for_each<kSlotsPerFetch>([&](int k) {
+      if (first + k < home) return;
+      const i32 tag = first + k < group.slot_count ? __ldca(&group.slots[first + k].tag) : kEmpty;
       free |= (u32)(tag == kEmpty || tag == kErased) << k;
     });
-    if (free) return group + __ffs(free) - 1 - home;
+    if (free) return first + __ffs(free) - 1 - home;
   }
 }
 
@@ -37,21 +37,21 @@ HPS_FN i32 find_row(const Slot* slots, i64 slot_count, i64 key, i32 table) {
   visit(load(at++));
   while (!ended) {
     if (at >= slot_count) at = 0;
-    const i64 group = at & -kSlotGroup;
-    uint4 loaded[kSlotGroup];
-    for_each<kSlotGroup>([&](int k) {
-      if (group + k >= at) loaded[k] = load(group + k);
+    const i64 first = at & -kSlotsPerFetch;
+    uint4 loaded[kSlotsPerFetch];
+    for_each<kSlotsPerFetch>([&](int k) {
+      if (first + k >= at) loaded[k] = load(first + k);
     });
-    for_each<kSlotGroup>([&](int k) {
-      if (group + k >= at) visit(loaded[k]);
+    for_each<kSlotsPerFetch>([&](int k) {
+      if (first + k >= at) visit(loaded[k]);
     });
-    at = group + kSlotGroup;
+    at = first + kSlotsPerFetch;
   }
   return row;
 }
 
-HPS_FN i32 find_row(const Store& store, i64 key, i32 table) {
-  return table < 0 ? table : find_row(store.slots, store.slot_count, key, table);
+HPS_FN i32 find_row(const TableGroup& group, i64 key, i32 table) {
+  return table < 0 ? table : find_row(group.slots, group.slot_count, key, table);
 }
 
 }  // namespace heterps

@@ -8,25 +8,27 @@ struct PoolWork {
   const i32* bag_of;         // Absent if each bag has one key.
   const Feature* by_source;  // All of the batch's features.
   i64 sources;
-  i64 share;  // A team's bags if they are short, and else its keys and bags together.
+  i64 share;  // A subwarp's bags if they are short, and else its keys and bags together.
   i32* rows;  // If given, it gets each position's row.
 };
 
 // Only a pool by key serves a source whose missing keys read their initial values, or one with no
-// rows and no `restore`, which has the key of each position.
+// rows and no `inverse`, which has the key of each position.
 template <bool kByKey>
 HPS_FN Place place_of(const PoolOp& op, const PoolWork& work, i32 position) {
-  const Located& source = op.source;
+  const Located& located = op.located;
   const i32 entry = op.entry(position);
   if (!kByKey) return {op.row(entry)};
   Place place;
-  const bool planned = op.restore || source.rows;
-  if (planned && ((place.row = op.row(entry)) != kMissing || op.absent != kInitial)) return place;
-  place.table = source.list.tables[entry], place.key = source.list.keys[entry];
-  if (!planned) place.row = find_row(*source.store, place.key, place.table);
+  const bool deduplicated = op.inverse || located.rows;
+  if (deduplicated && ((place.row = op.row(entry)) != kMissing || op.absent != kInitial)) {
+    return place;
+  }
+  place.table = located.list.tables[entry], place.key = located.list.keys[entry];
+  if (!deduplicated) place.row = find_row(*located.group, place.key, place.table);
   if (work.rows) work.rows[position] = place.row;
-  place.unborn = place.row == kMissing && op.absent == kInitial &&
-                 source.store->tables[place.table].creates_on_pull();
+  place.is_new = place.row == kMissing && op.absent == kInitial &&
+                 located.group->tables[place.table].creates_on_pull();
   return place;
 }
 
@@ -34,7 +36,7 @@ struct Range {
   i32 begin, end;
 };
 
-// The team pools the feature's bags that lie in a range of positions, apart from empty ones.
+// The subwarp pools the feature's bags that lie in a range of positions, apart from empty ones.
 template <bool kByKey, int kDepth>
 HPS_FN void pool_range(const PoolOp& op, const PoolWork& work, const Feature& feature,
                        Range range) {
@@ -42,7 +44,8 @@ HPS_FN void pool_range(const PoolOp& op, const PoolWork& work, const Feature& fe
   Vector sum;
   sum.clear();
   i32 keys = 0;
-  for (i32 at = range.begin + team_lane(); __any_sync(kWholeWarp, at < range.end); at += kLanes) {
+  for (i32 at = range.begin + subwarp_lane(); __any_sync(kWholeWarp, at < range.end);
+       at += kLanes) {
     Place place;
     float weight = 1.0f;
     i32 bag = 0;
@@ -55,53 +58,54 @@ HPS_FN void pool_range(const PoolOp& op, const PoolWork& work, const Feature& fe
     }
     const u32 closing = __ballot_sync(kWholeWarp, closes);
     auto add = [&](int lane, i32 row, auto& values) {
-      const float factor = from_team_lane(weight, lane);
+      const float factor = from_subwarp_lane(weight, lane);
       if (row != kPadding) {
         ++keys;
         for_elements([&](int i, int) { sum[i] += factor * Element::load(values[i]); });
       }
-      const u32 closers = closing & in_each_team(lane);
+      const u32 closers = closing & in_each_subwarp(lane);
       if (!closers) return;
-      const i32 sample = from_team_lane(bag, lane) - feature.source * (i32)op.bags.batch;
-      if (!(closers & team_mask())) return;
+      const i32 sample = from_subwarp_lane(bag, lane) - feature.source * (i32)op.bags.batch;
+      if (!(closers & subwarp_mask())) return;
       const bool divides = feature.pooling == kMean && keys > 1;
       if (divides) for_elements([&](int i, int) { sum[i] /= (float)keys; });
       write_output(op.out.at({sample, feature.column}), op.out.aligned, sum);
       sum.clear();
       keys = 0;
     };
-    for_rows<kDepth, kByKey>(op.source.store, vectors, place, at < range.end, add);
+    for_rows<kDepth, kByKey>(op.located.group, vectors, place, at < range.end, add);
   }
 }
 
-// Each lane that `copies` has a bag of one key at most, and the samples of a team's are in a row.
+// Each lane that `copies` has a bag of one key at most. A subwarp's bags are of consecutive
+// samples.
 template <bool kByKey>
 HPS_FN void copy_bags(const PoolOp& op, const PoolWork& work, Cell first, Range bag, bool copies) {
   const bool filled = copies && bag.begin < bag.end;
   const Place place = filled ? place_of<kByKey>(op, work, bag.begin) : Place{};
   const float weight = filled && op.weights && place.row != kPadding ? op.weights[bag.begin] : 1.0f;
-  const u32 writing = __ballot_sync(kWholeWarp, copies && place.row != kForeign) & team_mask();
+  const u32 writing = __ballot_sync(kWholeWarp, copies && place.row != kForeign) & subwarp_mask();
   auto copy = [&](int lane, i32, auto& values) {
-    const float factor = from_team_lane(weight, lane);
+    const float factor = from_subwarp_lane(weight, lane);
     Vector sum;
     for_elements([&](int i, int) { sum[i] = 0.0f + factor * Element::load(values[i]); });
-    if (!(writing & in_each_team(lane))) return;
+    if (!(writing & in_each_subwarp(lane))) return;
     write_output(op.out.at({first.row + lane, first.column}), op.out.aligned, sum);
   };
-  for_rows<kCopyDepth, kByKey>(op.source.store, op.vectors<Stored>(), place, copies, copy);
+  for_rows<kCopyDepth, kByKey>(op.located.group, op.vectors<Stored>(), place, copies, copy);
 }
 
-// The team pools a bag for each lane, from the sample `first` on and before `last`.
+// The subwarp pools a bag for each lane, from the sample `first` on and before `last`.
 template <bool kByKey, int kDepth>
 HPS_FN void pool_bags(const PoolOp& op, const PoolWork& work, const Feature& feature, u32 first,
                       u32 last) {
-  const u32 sample = first + team_lane(), bags = feature.source * (u32)op.bags.batch;
+  const u32 sample = first + subwarp_lane(), bags = feature.source * (u32)op.bags.batch;
   Range bag = {op.bags.begin(bags + least(sample, last)),
                op.bags.begin(bags + least(sample + 1, last))};
   if (op.bags.bad()) bag = {};
   const bool pools = __any_sync(kWholeWarp, bag.end - bag.begin > 1);
   const bool copies = sample < last && !(pools && bag.begin < bag.end);
-  const Range all = {from_team_lane(bag.begin, 0), from_team_lane(bag.end, kLanes - 1)};
+  const Range all = {from_subwarp_lane(bag.begin, 0), from_subwarp_lane(bag.end, kLanes - 1)};
   const Cell cell = {(i32)first, feature.column};
   if (__any_sync(kWholeWarp, copies)) copy_bags<kByKey>(op, work, cell, bag, copies);
   if (pools) pool_range<kByKey, kDepth>(op, work, feature, all);
@@ -113,10 +117,10 @@ HPS_FN void pool_short_bags(const PoolOp& op, const PoolWork& work) {
   // hot rows stay in the cache if its bags do.
   constexpr bool kBySample = kDim % 32;
   const u32 batch = (u32)op.bags.batch, share = (u32)work.share, features = (u32)op.feature_count;
-  const u32 turn = grid_thread() / 32, turns = ceil_div(batch, kTeams * share);
+  const u32 turn = grid_thread() / 32, turns = ceil_div(batch, kSubwarps * share);
   if (turn >= turns * features) return;
   const u32 number = kBySample ? turn / features : turn % turns;
-  const u32 first = (number * kTeams + warp_lane() / kLanes) * share;
+  const u32 first = (number * kSubwarps + warp_lane() / kLanes) * share;
   const Feature feature = op.features[kBySample ? turn % features : turn / turns];
   pool_bags<kByKey, kCopyDepth>(op, work, feature, first, least(first + share, batch));
 }
@@ -127,7 +131,7 @@ HPS_FN void pool_long_bags(const PoolOp& op, const PoolWork& work) {
   const u32 batch = (u32)op.bags.batch, sources = (u32)work.sources, turn = grid_thread() / 32;
   auto first_turn = [&](u32 source) {
     const u32 keys = op.bags.bad() ? 0 : op.bags.offsets[source * batch];
-    return (keys + source * batch) / (kTeams * (u32)work.share) + source;
+    return (keys + source * batch) / (kSubwarps * (u32)work.share) + source;
   };
   u32 source = 0;
   for (u32 span = sources + 1; span > 1;) {  // The lanes search together.
@@ -139,8 +143,8 @@ HPS_FN void pool_long_bags(const PoolOp& op, const PoolWork& work) {
   if (source == sources || work.by_source[source].table < 0) return;
   const Feature feature = work.by_source[source];
   const u32 number = turn - first_turn(source), turns = first_turn(source + 1) - first_turn(source);
-  const u32 bags = ceil_div(batch, turns * kTeams);
-  const u32 start = (number * kTeams + warp_lane() / kLanes) * bags;
+  const u32 bags = ceil_div(batch, turns * kSubwarps);
+  const u32 start = (number * kSubwarps + warp_lane() / kLanes) * bags;
   const u32 last = least(start + bags, batch);
   for (u32 first = start; __any_sync(kWholeWarp, first < last); first += kLanes) {
     pool_bags<kByKey, kByKey ? kCopyDepth : kSumDepth>(op, work, feature, first, last);
@@ -175,14 +179,14 @@ HPS_KERNEL pool_clicks(PoolOp op) {
 }
 
 HPS_KERNEL weight_grad(WeightGradOp op) {
-  for_items_by_team(op.count, [&](i64 at) {
+  for_items_by_subwarp(op.count, [&](i64 at) {
     if (op.tables[at] < 0) return;
     Vector grad, values;
     grad.load(op.grad.at(op.placement.cell((i32)at)), op.grad.aligned);
     values.load(op.values + at * kDim);
     float dot = 0.0f;
     for_elements([&](int i, int) { dot += grad[i] * values[i]; });
-    dot = team_sum(dot);
-    if (team_lane() == 0) op.out[at] = dot / op.placement.divisor((i32)at);
+    dot = subwarp_sum(dot);
+    if (subwarp_lane() == 0) op.out[at] = dot / op.placement.divisor((i32)at);
   });
 }

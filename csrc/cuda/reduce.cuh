@@ -1,11 +1,11 @@
-// Sums each distinct key's gradients, in an order that depends on that key's occurrences alone.
+// Sums each unique key's gradients, in an order that depends on that key's occurrences alone.
 //
-// A warp's teams go round together, so that they share each instruction. One that has nothing to do
-// has an empty range, or an id below 0.
+// A warp's subwarps go round together, so that they share each instruction. One that has nothing to
+// do has an empty range, or an id below 0.
 #pragma once
 
 #include "pieces.cuh"
-#include "team.cuh"
+#include "subwarp.cuh"
 #include "wait.cuh"
 
 namespace heterps {
@@ -15,7 +15,7 @@ struct ReduceScratch {
   float* partials;  // [part][kDim]
 };
 
-// The gradients that a team loads before it uses the first. More would cost resident warps.
+// The gradients that a subwarp loads before it uses the first. More would cost resident warps.
 constexpr int kDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
 
 template <bool kScaled, bool kAligned>
@@ -27,7 +27,7 @@ struct Terms {
     float scale;
 
     HPS_FN Term of_lane(int lane) const {
-      return {from_team_lane(grad, lane), kScaled ? from_team_lane(scale, lane) : 1.0f};
+      return {from_subwarp_lane(grad, lane), kScaled ? from_subwarp_lane(scale, lane) : 1.0f};
     }
   };
 
@@ -42,21 +42,21 @@ struct Terms {
     Vector grads[kCount];
     float scales[kCount];
     for_each<kCount>([&](int k) {
-      const Term its = each(k);
-      scales[k] = its.scale;
-      if (k < count) grads[k].load_from_memory(its.grad, kAligned);
+      const Term next = each(k);
+      scales[k] = next.scale;
+      if (k < count) grads[k].load_from_memory(next.grad, kAligned);
     });
     for_each<kCount>([&](int k) {
       if (k < count) for_elements([&](int i, int) { sum[i] += scales[k] * grads[k][i]; });
     });
   }
 
-  // Each lane fetches some of the cells, so that the team waits for those but once in a while.
+  // Each lane fetches some of the cells, so that the subwarp waits for those but once in a while.
   HPS_FN void add_piece(i32 begin, i32 end, Vector& sum) const {
     constexpr int kHeld = kLanes >= 32 ? 1 : kLanes >= 8 ? 2 : 4;
     for (i32 at = begin; __any_sync(kWholeWarp, at < end); at += kHeld * kLanes) {
       Term held[kHeld];
-      for_each<kHeld>([&](int h) { held[h] = term(at + team_lane() * kHeld + h, end); });
+      for_each<kHeld>([&](int h) { held[h] = term(at + subwarp_lane() * kHeld + h, end); });
       constexpr int kStep = kHeld > kDepth ? kHeld : kDepth;
       static_assert(kHeld * kLanes % kStep == 0, "");
 #pragma unroll 1
@@ -98,8 +98,9 @@ HPS_FN void sum_partials(const float* partials, i64 stride, i32 count, Vector& s
   }
 }
 
-// Carries the sum of the part at `item` up its segment's tree. At each node the last team to arrive
-// adds the children in order and goes on, so no team waits. True for the team at the root.
+// Carries the sum of the part at `item` up its segment's tree. At each node the last subwarp to
+// arrive adds the children in order and goes on, so no subwarp waits. True for the subwarp at the
+// root.
 HPS_FN bool climb(const ReduceScratch& scratch, i32 item, const Piece& piece, Vector& sum) {
   const i32 first = item - piece.index;
   const i32 pieces = piece.index + ceil_div(piece.segment_end - piece.begin, kPiece);
@@ -111,13 +112,14 @@ HPS_FN bool climb(const ReduceScratch& scratch, i32 item, const Piece& piece, Ve
     const i32 lead = index & -(stride * kFanIn);
     const i32 children = climbing ? least(kFanIn, ceil_div(pieces - lead, stride)) : 0;
     if (children > 1) sum.store(partials + (i64)index * kDim);
-    fence();  // Each lane's part must be visible before the team's arrival is.
+    fence();  // Each lane's part must be visible before the subwarp's arrival is.
     __syncwarp();
     // Nodes that share a lead differ in level, and each spans more pieces than its level.
     u32* arrivals = scratch.pieces.arrivals + first + lead + level;
     const u32 last = children - 1;  // The count wraps back to 0 after it.
-    const u32 before = children > 1 && team_lane() == 0 ? increment_acquiring(arrivals, last) : 0;
-    climbing = from_team_lane(before, 0) == last;
+    const u32 before =
+        children > 1 && subwarp_lane() == 0 ? increment_acquiring(arrivals, last) : 0;
+    climbing = from_subwarp_lane(before, 0) == last;
     __syncwarp();  // The children's sums must be read after their arrivals, by all lanes.
     if (climbing && children > 1) {
       sum_partials(partials + (i64)lead * kDim, stride, children, sum);
@@ -127,33 +129,33 @@ HPS_FN bool climb(const ReduceScratch& scratch, i32 item, const Piece& piece, Ve
   return climbing;
 }
 
-// A team's lanes fetch the cells and rows of this many short segments at once, unless that would
+// A subwarp's lanes fetch the cells and rows of this many short segments at once, unless that would
 // leave fewer turns than there are warps running. The grid has about this many times more.
 constexpr int kMostShare = 8, kSpareWarps = 8;
 
 // A Sink takes the sums. target(id) is what one lane can fetch for a key, and of_lane passes that
-// on. open(target) starts the team's loads, which are in flight while the sum is made.
+// on. open(target) starts the subwarp's loads, which are in flight while the sum is made.
 template <class Sink, class Terms>
 HPS_FN void sum_all(const ReduceOp& op, const ReduceScratch& scratch, const Sink& sink,
                     const Terms& terms) {
   const i32 parts = scratch.pieces.counts[0], wholes = scratch.pieces.counts[1];
-  const i32 keys = (i32)op.target.list.size(), team = warp_lane() / kLanes;
+  const i32 keys = (i32)op.target.list.size(), subwarp = warp_lane() / kLanes;
   const i32 warps = gridDim.x * kWarps;
-  const i32 running = warps * kTeams / kSpareWarps;
+  const i32 running = warps * kSubwarps / kSpareWarps;
   const i32 share = max(least(keys / running, least(kLanes, kMostShare)), 1);
-  // A warp takes turns: at a piece for each team, or at `share` keys for each. Parts come first, so
-  // that their trees finish behind the rest. A block has a stretch of turns, and blocks start in
+  // A warp takes turns: at a piece for each subwarp, or at `share` keys for each. Parts come first,
+  // so that their trees finish behind the rest. A block has a stretch of turns, and blocks start in
   // order, so the gradients of a few features at a time are in use, and can stay in the cache.
-  const i32 part_turns = ceil_div(parts, kTeams);
-  const i32 piece_turns = part_turns + ceil_div(wholes, kTeams);
-  const i32 turns = piece_turns + ceil_div(keys, kTeams * share);
+  const i32 part_turns = ceil_div(parts, kSubwarps);
+  const i32 piece_turns = part_turns + ceil_div(wholes, kSubwarps);
+  const i32 turns = piece_turns + ceil_div(keys, kSubwarps * share);
   const i32 stretch = ceil_div(turns, warps) * kWarps;
   const i32 last = least<i32>(turns, (blockIdx.x + 1) * stretch);
   i32 turn = blockIdx.x * stretch + block_warp();
   Vector sum;
   for (; turn < least(last, piece_turns); turn += kWarps) {
     const bool whole = turn >= part_turns;
-    const i32 item = (whole ? turn - part_turns : turn) * kTeams + team;
+    const i32 item = (whole ? turn - part_turns : turn) * kSubwarps + subwarp;
     const Piece* list = whole ? scratch.pieces.wholes : scratch.pieces.parts;
     const Piece piece = item < (whole ? wholes : parts) ? list[item] : Piece{kPadding};
     sum.clear();
@@ -164,8 +166,9 @@ HPS_FN void sum_all(const ReduceOp& op, const ReduceScratch& scratch, const Sink
     sink.take(opened, piece.id, sum);
   }
   for (; turn < last; turn += kWarps) {
-    const i32 base = (turn - piece_turns) * kTeams * share + team, id = base + team_lane() * kTeams;
-    const bool listed = team_lane() < share && id < keys;
+    const i32 base = (turn - piece_turns) * kSubwarps * share + subwarp;
+    const i32 id = base + subwarp_lane() * kSubwarps;
+    const bool listed = subwarp_lane() < share && id < keys;
     const i32 begin = listed ? op.segments.starts[id] : 0;
     i32 end = listed ? op.segments.starts[id + 1] : 0;
     auto target = sink.target(listed ? id : kPadding);
@@ -173,12 +176,13 @@ HPS_FN void sum_all(const ReduceOp& op, const ReduceScratch& scratch, const Sink
     const auto first = terms.term(begin, end);
 #pragma unroll 1
     for (int lane = 0; lane < share; ++lane) {
-      const i32 its_begin = from_team_lane(begin, lane), its_end = from_team_lane(end, lane);
-      if (!__any_sync(kWholeWarp, its_begin < its_end)) continue;
+      const i32 lane_begin = from_subwarp_lane(begin, lane);
+      const i32 lane_end = from_subwarp_lane(end, lane);
+      if (!__any_sync(kWholeWarp, lane_begin < lane_end)) continue;
       auto opened = sink.open(target.of_lane(lane));
       sum.clear();
-      terms.add_short(first.of_lane(lane), its_begin, its_end, sum);
-      sink.take(opened, base + lane * kTeams, sum);
+      terms.add_short(first.of_lane(lane), lane_begin, lane_end, sum);
+      sink.take(opened, base + lane * kSubwarps, sum);
     }
   }
 }

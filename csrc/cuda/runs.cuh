@@ -1,5 +1,5 @@
-// What dedup.cu, number.cu and group.cu share. A run is one key's occurrences in one tile of
-// positions.
+// What batch_dedup.cu, batch_number.cu and batch_segment.cu share. A run is one key's occurrences
+// in one tile of positions.
 //
 // Tiles make their runs in shared memory, so that a hot key costs global memory once a tile. A
 // position's place in its key's segment is then its rank in its run, after the key's earlier runs.
@@ -31,6 +31,8 @@ struct alignas(32) Head {
     u64 place;   // Its first run writes id + 1 in the high half, and its start in the low.
   } segment;
 };
+constexpr int kHeadBytes = 32;
+static_assert(sizeof(Head) == kHeadBytes, "");
 
 // Run j of tile t is number paired(t, j), in order of first occurrence.
 union alignas(8) Run {
@@ -43,9 +45,11 @@ union alignas(8) Run {
     i32 runs;   // Its key's, if they are few. Else the complement of its place in time among them.
   } numbered;
 };
+constexpr int kRunBytes = 8;
+static_assert(sizeof(Run) == kRunBytes, "");
 
 // A key with more than a few runs.
-struct alignas(16) Crowd {
+struct alignas(16) HotKey {
   i32 start, runs;
   u32 first_tile;
 };
@@ -54,20 +58,20 @@ struct Runs {
   const i32* exact;  // The number of positions, if only the device knows it.
   i64 bound;
   i64 few;
-  u32* counters;  // Tickets for tiles, and then the crowds.
-  u64* sums;      // See `earlier_tiles` in number.cu.
+  u32* counters;  // Tickets for tiles, and then the number of hot keys.
+  u64* sums;      // See `earlier_tiles` in batch_number.cu.
   u32* set;       // Once the keys are hashed, its halves are `lengths` and `offsets`.
   Head* heads;
   Run* runs;
   i32* tile_runs;
-  i32* seats;  // For each position, paired(its run in the tile, its rank), or its negative table.
-  Crowd* crowds;
+  i32* run_of;  // For each position, paired(its run in the tile, its rank), or its negative table.
+  HotKey* hot_keys;
 
   HPS_FN u32 positions() const { return exact ? *exact : (u32)bound; }
   HPS_FN u32 tiles() const { return max(ceil_div<u32>(positions(), kTile), 1u); }
   // From a key's start on, in order of time: its runs' paired(tile, length - 1),
   HPS_FN u32* lengths() const { return set; }
-  // and in a crowd, how many of its occurrences come before each.
+  // and for a hot key, how many of its occurrences come before each.
   HPS_FN u32* offsets() const { return set + bound; }
 };
 

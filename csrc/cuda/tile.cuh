@@ -58,8 +58,9 @@ HPS_FN u32 sum_of_bytes(u64 bytes) {
   return __dp4a((u32)bytes, 0x01010101u, __dp4a((u32)(bytes >> 32), 0x01010101u, 0u));
 }
 
-// Gives each key its seat, lists the tile's runs, and returns how many there are.
-HPS_FN u32 seat_keys(Tile& tile, const u32 (&leaders)[kPerThread], u32 (&seats)[kPerThread]) {
+// Gives each key its run and its rank in that run, lists the tile's runs, and returns how many
+// there are.
+HPS_FN u32 make_runs(Tile& tile, const u32 (&leaders)[kPerThread], u32 (&run_of)[kPerThread]) {
   static_assert(kWarps == 8 && kTile == 32 * 32, "a byte for each warp, a word for each lane");
   __shared__ u32 leading[32];
   u64* counts = tile.counts;
@@ -84,7 +85,7 @@ HPS_FN u32 seat_keys(Tile& tile, const u32 (&leaders)[kPerThread], u32 (&seats)[
     const u32 run = __shfl_sync(kWholeWarp, scan.before, leaders[k] / 32) +
                     __popc(word & lanes_below(leaders[k] % 32));
     const u64 by_warp = counts[leaders[k]];
-    seats[k] = paired(run, ranks[k] + sum_of_bytes(by_warp & ((1ull << 8 * block_warp()) - 1)));
+    run_of[k] = paired(run, ranks[k] + sum_of_bytes(by_warp & ((1ull << 8 * block_warp()) - 1)));
     if (leaders[k] != Tile::place(k)) return;
     tile.runs[run] = paired(sum_of_bytes(by_warp) - 1, leaders[k]);
   });

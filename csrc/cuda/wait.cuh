@@ -52,14 +52,14 @@ HPS_FN u64 await_at_least(const u64* word, u64 least_value) {
 constexpr i64 kUsualWait = 100'000;
 
 // The fault that follows from the peer's answer to `mine`, or 0.
-HPS_FN i64 wait_for(const Meeting& meeting, i64 lane, i64 peer, Signal mine) {
-  const u64* word = meeting.word(lane, meeting.own, peer, mine);
+HPS_FN i64 wait_for(const Meeting& meeting, i64 channel, i64 peer, Signal mine) {
+  const u64* word = meeting.word(channel, meeting.own, peer, mine);
   for (const i64 start = now();;) {
     const i64 waited = now() - start;
     const Signal theirs = {load_acquire(word)};
     if (meeting.ends_wait(mine, theirs)) return meeting.verdict(peer, mine, theirs);
     if (waited <= kUsualWait) continue;
-    // A peer that is in another call may not use this lane, and another lane has then found out.
+    // A peer that is in another call may not use this channel. Another channel has then found out.
     if (const i64 found = *(volatile i64*)meeting.fault.word; is_fatal(found)) return found;
     if (waited > meeting.patience || *meeting.aborted) return meeting.verdict(peer, mine, theirs);
   }

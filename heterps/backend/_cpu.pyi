@@ -1,7 +1,7 @@
 from collections.abc import Callable
 
-class Courier:
-    def ring(self, descriptor: int) -> None: ...
+class Worker:
+    def signal(self, descriptor: int) -> None: ...
 
 class KernelLauncher:
     def __init__(
@@ -13,4 +13,4 @@ class KernelLauncher:
 
 def operation(
     name: str, dim: int, element: str, rule: str
-) -> Callable[[int, tuple[int, ...], Courier | None], None]: ...
+) -> Callable[[int, tuple[int, ...], Worker | None], None]: ...

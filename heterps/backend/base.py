@@ -201,7 +201,7 @@ class Backend(ABC):
     def settle(self, store: int, stepped: range, factor: Tensor | None) -> None:
         """Counts a step of some tables, and copies the store's counts to their mirror."""
         words = (store, stepped.start, len(stepped), address(factor))
-        self._run("settle", ANY_FORMAT, len(stepped), words)
+        self._run("publish_counts", ANY_FORMAT, len(stepped), words)
 
     # Policies. `waiting` is the address of the store of keys that are not yet admitted, or 0.
 

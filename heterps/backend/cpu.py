@@ -25,7 +25,7 @@ from heterps.backend.operands import (
 )
 
 try:
-    from heterps.backend._cpu import Courier, operation
+    from heterps.backend._cpu import Worker, operation
 except ModuleNotFoundError as error:
     raise ImportError(
         "heterps was imported from a source tree in which it has not been built; "
@@ -82,7 +82,7 @@ def _copy_rows(cells: Tensor, rows: Tensor, packed: Tensor, scattering: bool) ->
 
 class CpuErrands(Errands):
     def __init__(self) -> None:
-        self.bell, self._courier = os.eventfd(0), Courier()
+        self.bell, self._courier = os.eventfd(0), Worker()
         self._kept: deque[list[object]] = deque([[]])
 
     def add(self, name: str, row: RowFormat, words: Words, memory: object) -> None:
@@ -91,7 +91,7 @@ class CpuErrands(Errands):
 
     def end_round(self) -> None:
         self._kept.append([])
-        self._courier.ring(self.bell)
+        self._courier.signal(self.bell)
 
     def collect(self) -> int:
         for _ in range(rounds := os.eventfd_read(self.bell)):
@@ -144,7 +144,7 @@ class CpuBackend(Backend):
     def _group(
         self, words: Words, distinct: Distinct, segments: Segments
     ) -> AbstractContextManager[Segments]:
-        _call("group", words)
+        _call("segment", words)
         return nullcontext(segments)
 
     def _partition(self, words: Words, slots: Tensor, parts: int) -> None:
@@ -162,10 +162,10 @@ class CpuBackend(Backend):
         return self.longs(0)
 
     def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None:
-        _call("sweep", words)
+        _call("evict", words)
 
     def _seat(self, words: Words, rows: int, buckets: Tensor) -> None:
-        _call("seat", words)
+        _call("assign_slots", words)
 
     def _swap(self, words: Words) -> None:
         _call("swap", words)

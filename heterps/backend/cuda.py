@@ -54,7 +54,16 @@ _FEW_KEYS = 2**18
 _SWAP_BLOCKS = 12
 
 _TEAM_KERNELS = frozenset(
-    {"assign", "bear", "weight_grad", "apply", "accumulate", "squares", "send_rows", "receive_rows"}
+    {
+        "assign",
+        "init_rows",
+        "weight_grad",
+        "apply",
+        "accumulate",
+        "squares",
+        "send_rows",
+        "receive_rows",
+    }
 )
 
 
@@ -179,14 +188,14 @@ class CudaBackend(Backend):
     def _sweep(self, words: Words, tables: int, scratch: Tensor) -> None:
         selections = scratch.data_ptr() + 8 * _SWEEP_WORDS
         words += (scratch.data_ptr(), selections, selections + 16 * _SELECTION_WORDS * tables)
-        self._launch("plan_sweep", ANY_FORMAT, 1, words)
+        self._launch("plan_eviction", ANY_FORMAT, 1, words)
         self._launch(
-            "sweep", ANY_FORMAT, _SWEEP_BLOCKS_EACH * self._launcher.multiprocessors, words
+            "evict", ANY_FORMAT, _SWEEP_BLOCKS_EACH * self._launcher.multiprocessors, words
         )
 
     def _seat(self, words: Words, rows: int, buckets: Tensor) -> None:
         words, blocks = (*words, buckets.data_ptr()), self._blocks(rows // 4)  # Most keys repeat.
-        for kernel in ("touch_frames", "line_up", "assign_frames"):
+        for kernel in ("touch_slots", "list_misses", "take_slots"):
             self._launch(kernel, ANY_FORMAT, blocks, words)
 
     def _swap(self, words: Words) -> None:

@@ -48,8 +48,8 @@ class Ferry:
         self._backend, self._store, self._tiers = backend, store, tiers
         self._turn, self._buckets = backend.ints(_TURN_WORDS), backend.ints(_BUCKETS).zero_()
         # A failure to compile must not come halfway through a move.
-        for kernel in ("swap", "bear"):
-            backend.load(kernel, row if kernel == "bear" else ANY_FORMAT)
+        for kernel in ("swap", "init_rows"):
+            backend.load(kernel, row if kernel == "init_rows" else ANY_FORMAT)
 
     def seat(
         self, rows: Tensor, to: Rows, use: Use, reach: Reach, guard: Guard
@@ -69,7 +69,7 @@ class Ferry:
             backend._swap((self._tiers, *_lines(moves), turn, keys.bound))
             if reach is Reach.UNBORN_TOO:
                 words = (*to.words(), moves.data_ptr(), turn + 4)
-                backend._run("bear", to.format, keys.bound, words)
+                backend._run("init_rows", to.format, keys.bound, words)
 
         return move
 
@@ -78,7 +78,7 @@ class Ferry:
         self._backend._swap((self._tiers, 0, *_lines(moves), 0, moves.shape[1]))
 
     def bear(self, rows: Rows) -> None:
-        self._backend._run("bear", rows.format, rows.keys.bound, (*rows.words(), 0, 0))
+        self._backend._run("init_rows", rows.format, rows.keys.bound, (*rows.words(), 0, 0))
 
     def pass_marks(self, frames: int) -> None:
         self._backend._run("pass_marks", ANY_FORMAT, frames, (self._store, frames))

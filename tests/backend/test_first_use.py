@@ -19,7 +19,7 @@ def cache(tmp_path, monkeypatch):
 
 def compile_with_the_others(gate, results):
     gate.wait(120)
-    results.put(jit.compile_source("barrier.cu", (), 90))
+    results.put(jit.compile_source("exchange_barrier.cu", (), 90))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")

@@ -43,7 +43,9 @@ def test_every_source_compiles(source, architecture, cache):
 @needs_nvrtc
 def test_a_compile_error_shows_the_log(cache):
     with pytest.raises(heterps.BackendError, match="NoSuchRule"):
-        jit.compile_source("rows.cu", jit.macros("rows.cu", RowFormat(rule="NoSuchRule")), 90)
+        jit.compile_source(
+            "index_rows.cu", jit.macros("index_rows.cu", RowFormat(rule="NoSuchRule")), 90
+        )
 
 
 def test_the_cached_text_holds_the_headers():

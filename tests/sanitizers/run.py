@@ -11,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
@@ -51,14 +53,24 @@ TESTS = [
 ]
 
 
-def compile_if_changed(source, flags, target):
-    """A source may include what lies beside it, and csrc/common."""
-    files = sorted([*source.parent.glob("*.h"), *source.parents[1].glob("common/*"), source])
+def compile_if_changed(sources, flags, target):
+    """The sources lie in one folder, and may include what lies beside them, and csrc/common."""
+    folder = sources[0].parent
+    files = sorted([*folder.glob("*.h"), *folder.parent.glob("common/*"), *sources])
     digest = hashlib.sha256(repr([flags, *map(Path.read_bytes, files)]).encode()).hexdigest()
     stamp = target.with_suffix(".digest")
     if not (target.exists() and stamp.exists() and stamp.read_text() == digest):
         print(f"Compiling {target}", flush=True)
-        subprocess.run(["g++", *flags, source, "-o", target], check=True)
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+
+            def compile_one(source):
+                compiled = Path(scratch) / f"{source.stem}.o"
+                subprocess.run(["g++", *flags, "-c", source, "-o", compiled], check=True)
+                return compiled
+
+            subprocess.run(
+                ["g++", *flags, *pool.map(compile_one, sources), "-o", target], check=True
+            )
         stamp.write_text(digest)
 
 
@@ -80,8 +92,8 @@ def build(kind, folder):
     flags = [*FLAGS.split(), *CHECKS[kind].split()]
     includes = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     for name, (module, own_flags) in EXTENSIONS.items():
-        built, source = folder / f"{name}.so", folder / "csrc" / name / "module.cpp"
-        compile_if_changed(source, [*flags, *includes, *own_flags.split()], built)
+        built, sources = folder / f"{name}.so", sorted(folder.glob(f"csrc/{name}/*.cpp"))
+        compile_if_changed(sources, [*flags, *includes, *own_flags.split()], built)
         (folder / f"{module}.so").symlink_to(built)
     # The runtimes look for the C++ library's functions as they start, and Python does not link it.
     preloaded = [
@@ -90,7 +102,7 @@ def build(kind, folder):
     ]
     if kind == "thread":
         preloaded.append(bridge := folder / "openmp.so")
-        compile_if_changed(HERE / "openmp.cpp", [*flags, "-fvisibility=default"], bridge)
+        compile_if_changed([HERE / "openmp.cpp"], [*flags, "-fvisibility=default"], bridge)
     return preloaded
 
 

@@ -123,5 +123,5 @@ def test_a_server_takes_large_lookups_beside_writes(tmp_path):
 
 
 def test_every_operation_was_reached():
-    binding = (Path(__file__).parents[2] / "csrc/cpu/module.cpp").read_text()
-    assert set(re.findall(r"(?<!#define )HPS_OFFER\((\w+)", binding)) == REACHED
+    sources = "".join(map(Path.read_text, Path(__file__).parents[2].glob("csrc/cpu/*.cpp")))
+    assert set(re.findall(r"HPS_OFFER\w*\((\w+)", sources)) == REACHED

@@ -1,0 +1,74 @@
+// Arguments of the operations that read rows, and their per-item logic.
+// Every field of an operation is 8 bytes wide, so that no structure has padding.
+#pragma once
+
+#include "batch_ops.h"
+#include "index_ops.h"
+
+namespace heterps {
+
+// Finds keys and copies their vectors in one pass, for a caller whose arrays are in host memory.
+struct LookUpOp {
+  const TableGroup* group;
+  KeyList list;
+  float* values;  // Zeros where a key has no row.
+  bool* found;
+};
+
+// What a key with no row reads: zeros, its initial value, or NaN, which no row holds.
+enum Absent : i64 { kZeros, kInitial, kMarked };
+
+// Where each position's vector is.
+struct Source {
+  Located located;
+  const i32* inverse;  // From a position to its entry in `located`. Absent means the same.
+  Absent absent;
+  const void* copies;  // Vectors that came from other ranks. Absent means the group's own.
+
+  HPS_FN i32 entry(i32 position) const { return inverse ? inverse[position] : position; }
+  HPS_FN i32 row(i32 entry) const { return entry < 0 ? entry : located.rows[entry]; }
+  template <class Stored>
+  HPS_FN const Stored* vectors() const {
+    constexpr Column kRead = sizeof(Stored) == sizeof(double) ? kClicks : kVector;
+    return (const Stored*)(copies ? copies : located.group->columns[kRead]);
+  }
+};
+
+// Sums or averages each bag's rows into its cell of the output.
+struct PoolOp : Source {
+  Bags bags;
+  const Feature* features;  // This group's features only.
+  i64 feature_count;
+  const float* weights;
+  Matrix<float> out;
+  const float* click_copies;  // [row][2], if the vectors are copies.
+
+  // CVM's two columns, which come before the feature's own.
+  HPS_FN void pool_clicks(const Feature& feature, i32 sample) const {
+    if (feature.pooling != kCvm) return;
+    const i64 bag = feature.source * bags.batch + sample;
+    Clicks sum = {0, 0};
+    for (i32 at = bags.begin(bag), end = bags.begin(bag + 1); at < end; ++at) {
+      const i64 found = row(entry(at));
+      if (found < 0) continue;
+      const Clicks clicks = copies ? Clicks{click_copies[2 * found], click_copies[2 * found + 1]}
+                                   : *cell<Clicks>(*located.group, kClicks, found);
+      sum = {sum.show + clicks.show, sum.click + clicks.click};
+    }
+    float* to = out.at({sample, feature.column - 2});
+    to[0] = log1pf((float)sum.show);
+    to[1] = log1pf((float)sum.click) - to[0];
+  }
+};
+
+// The gradient of the pooling weights, from each position's row as forward read it.
+struct WeightGradOp {
+  const i32* tables;
+  i64 count;
+  Placement placement;
+  const float* values;
+  Matrix<const float> grad;
+  float* out;
+};
+
+}  // namespace heterps

@@ -1,0 +1,9 @@
+// Compiles each rule's push for float32 rows of dim 8.
+#include "push_update.h"
+
+namespace heterps::cpu {
+
+#define HPS_COMPILE(Rule) HPS_COMPILE_FOR_DIM(Rule, 8)
+HPS_FOR_EACH_RULE(HPS_COMPILE)
+
+}  // namespace heterps::cpu

@@ -1,0 +1,153 @@
+// A subwarp is the lanes of a warp that hold one vector of HPS_DIM floats between them.
+#pragma once
+
+#include "../common/row.h"
+#include "block.cuh"
+
+namespace heterps {
+
+using Element = HPS_ELEMENT;
+using Stored = Element::Stored;
+
+constexpr int kDim = HPS_DIM;
+constexpr int kWidth = kDim % 4 ? 1 : 4;  // Elements in a chunk, which one access moves.
+constexpr int kChunks = kDim / kWidth;
+
+// A warp's subwarps share each instruction, so a lane takes several chunks once its subwarp covers
+// a line of the cache. heterps/backend repeats this to size its grids.
+constexpr int kUsualChunks = 4;
+#ifndef HPS_LANE_CHUNKS
+#define HPS_LANE_CHUNKS kUsualChunks
+#endif
+constexpr int lanes_from(int lanes) {
+  const int chunks = lanes < 8 || kWidth == 1 ? 1 : HPS_LANE_CHUNKS;
+  return lanes == 32 || lanes * chunks >= kChunks ? lanes : lanes_from(2 * lanes);
+}
+constexpr int kLanes = lanes_from(1);
+constexpr int kSubwarps = 32 / kLanes;  // In a warp.
+constexpr int kLaneChunks = (kChunks + kLanes - 1) / kLanes;
+constexpr int kLaneFloats = kLaneChunks * kWidth;
+
+// Longer shares stay in local memory: unrolled, they would spill anyway, and compile slowly.
+constexpr int kUnroll = kLaneFloats <= 16 ? kLaneChunks : 1;
+
+HPS_FN int subwarp_lane() { return threadIdx.x % kLanes; }
+HPS_FN u32 subwarp_mask() {
+  return (kWholeWarp >> (32 - kLanes)) << (warp_lane() - subwarp_lane());
+}
+
+template <class Body>
+HPS_FN void for_items_by_subwarp(i64 count, Body body) {
+  for (i64 i = grid_thread() / kLanes; i < count; i += grid_threads() / kLanes) body(i);
+}
+
+// The warp's lanes that have this place in their subwarp.
+HPS_FN u32 in_each_subwarp(int lane) { return kWholeWarp / (kWholeWarp >> (32 - kLanes)) << lane; }
+
+// And those that have this place or a later one.
+HPS_FN u32 from_each_subwarp(int lane) { return ~(in_each_subwarp(lane) - in_each_subwarp(0)); }
+
+// The whole warp calls it.
+template <class T>
+HPS_FN T from_subwarp_lane(T value, int lane) {
+  return kLanes == 1 ? value : __shfl_sync(kWholeWarp, value, lane, kLanes);
+}
+
+template <class T>
+HPS_FN T* from_subwarp_lane(T* pointer, int lane) {
+  return (T*)from_subwarp_lane((u64)pointer, lane);
+}
+
+// `lanes` call it. A mask that differs between the subwarps is slower.
+template <class T>
+HPS_FN T subwarp_sum(T value, u32 lanes = subwarp_mask()) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance; distance /= 2) {
+    value += __shfl_xor_sync(lanes, value, distance);
+  }
+  return value;
+}
+
+// Calls body(index in the lane's share, column) at the start of each of this lane's chunks.
+template <class Body>
+HPS_FN void for_chunks(Body body) {
+#pragma unroll kUnroll
+  for (int k = 0; k < kLaneChunks; ++k) {
+    const int chunk = k * kLanes + subwarp_lane();
+    if (kChunks % kLanes == 0 || chunk < kChunks) body(k * kWidth, chunk * kWidth);
+  }
+}
+
+template <class Body>
+HPS_FN void for_elements(Body body) {
+  for_chunks([&](int i, int column) {
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) body(i + e, column + e);
+  });
+}
+
+template <class T>
+struct alignas(sizeof(T) * kWidth) Chunk {
+  T items[kWidth];
+};
+
+// One lane's share of a vector.
+template <class T>
+struct Share {
+  T items[kLaneFloats];
+
+  HPS_FN T& operator[](int i) { return items[i]; }
+  HPS_FN T operator[](int i) const { return items[i]; }
+
+  HPS_FN void clear() {
+    for_elements([&](int i, int) { items[i] = 0; });
+  }
+  HPS_FN void load(const T* from, bool aligned = true) {
+    if (!aligned) return for_elements([&](int i, int column) { items[i] = from[column]; });
+    for_chunks([&](int i, int column) {
+      const Chunk<T> chunk = *(const Chunk<T>*)(from + column);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) items[i + e] = chunk.items[e];
+    });
+  }
+  template <class Load>
+  HPS_FN void load_by(const float* from, bool aligned, Load load) {
+    if constexpr (kWidth == 4) {
+      if (aligned) {
+        return for_chunks([&](int i, int column) {
+          const float4 chunk = load((const float4*)(from + column));
+          items[i] = chunk.x, items[i + 1] = chunk.y, items[i + 2] = chunk.z,
+          items[i + 3] = chunk.w;
+        });
+      }
+    }
+    for_elements([&](int i, int column) { items[i] = load(from + column); });
+  }
+  HPS_FN void load_from_l2(const float* from) {
+    load_by(from, true, [](auto* at) { return __ldcg(at); });
+  }
+  HPS_FN void load_from_memory(const float* from, bool aligned) {
+    load_by(from, aligned, [](auto* at) { return __ldca(at); });
+  }
+  HPS_FN void store(T* to, bool aligned = true) const {
+    if (!aligned) return for_elements([&](int i, int column) { to[column] = items[i]; });
+    for_chunks([&](int i, int column) {
+      Chunk<T> chunk;
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) chunk.items[e] = items[i + e];
+      *(Chunk<T>*)(to + column) = chunk;
+    });
+  }
+};
+
+using Vector = Share<float>;
+
+// What a key with no row would read if it were given one.
+HPS_FN void draw_row(const Table& table, i64 key, Share<Stored>& values) {
+  const u64 stream = key_stream(table.seed, key);
+  for_elements([&](int i, int column) {
+    values[i] = Element::nearest(initial_value(table, stream, column));
+  });
+}
+
+}  // namespace heterps
