@@ -11,6 +11,7 @@ from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.launch import init
 from heterps.comm.job.ring import Ring
 from heterps.comm.job.topology import Path, Topology
+from heterps.engine.unique import dedup, merge_grad
 from heterps.errors import (
     BackendError,
     BatchError,
@@ -22,15 +23,13 @@ from heterps.errors import (
     ServerError,
     StateError,
 )
+from heterps.nn.inputs import SparseBatch
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.optimizer import Optimizer
-from heterps.nn.sparse_batch import SparseBatch
 from heterps.serving.client import Client
-from heterps.table.config import TableConfig
-from heterps.table.distinct import dedup, merge_grad
+from heterps.table.config import Constant, Normal, TableConfig, Uniform
 from heterps.table.hash_table import HashTable
-from heterps.table.initializers import Constant, Normal, Uniform
 from heterps.table.storage import Storage
 
 __version__ = "0.1.0"

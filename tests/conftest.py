@@ -11,7 +11,7 @@ import jobs
 import pytest
 import torch
 
-from heterps.backend.requirements import require_cuda
+from heterps.backend.jit import require_cuda
 from heterps.table.arena import Arena
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

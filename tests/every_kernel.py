@@ -9,17 +9,19 @@ import warnings
 from unittest import mock
 
 import torch
+from helpers import LocalTable
 
 import heterps
 from heterps import TableConfig, rules
+from heterps.backend.pull_ops import look_up_from_host
 
 
 @contextlib.contextmanager
 def as_if_large():
     """Small batches take the kernels of large ones."""
     with (
-        mock.patch("heterps.backend.runs._FEW_TILES", 2),
-        mock.patch("heterps.backend.direct.Direct.most_planned", 0),
+        mock.patch("heterps.backend.batch_ops._FEW_TILES", 2),
+        mock.patch("heterps.engine.pipeline._MOST_POOLED_BY_KEY", 0),
     ):
         yield
 
@@ -54,12 +56,15 @@ def run(device):
         if lookups > 1:
             results.append(optimizer.clip_grad_norm_(1.0))
         optimizer.step()
-    with as_if_large():
-        results.append(module(batch).values().detach())
+    with as_if_large():  # A module of its own, since the first has a plan for this batch.
+        twin = heterps.EmbeddingBagCollection(tables, share=module)
+        results.append(twin(batch).values().detach())
     results += module.state_dict().values()
-    for store in module.comm._stores:
+    for group in module.comm._engine.groups:
         keys = [skewed_keys(101).cpu().numpy()]
-        results += map(torch.tensor, store.backend.look_up(store.address, store.format, keys, [0]))
+        results += map(
+            torch.tensor, look_up_from_host(group.backend, group.address, group.format, keys, [0])
+        )
 
     table = heterps.HashTable(TableConfig("t", 132, rule=rules.SGD(0.5)), device=device)
     table.assign(skewed_keys(100), draw(100, 132))
@@ -154,7 +159,7 @@ def run_exchange(communicator):
             out.backward(torch.randn(out.shape, generator=generator).to(out.device))
             results += [optimizer.clip_grad_norm_(1.0)] if clips else []
             optimizer.step()
-        results += module.comm._shard("a").export()
+        results += LocalTable(module.comm, "a").export()
     with warnings.catch_warnings(action="ignore"):  # Each rank compares its own state_dict().
         return results + run_lifecycle(group=communicator, compression="int16")
 

@@ -11,6 +11,8 @@ import torch
 import heterps
 from heterps import rules
 from heterps.backend.structs import LATE
+from heterps.engine.router import Router
+from heterps.engine.shard import TableShard
 from heterps.table import snapshot
 
 TESTS = Path(__file__).parent
@@ -30,10 +32,21 @@ def rows_of(module, table):
     return state[f"tables.{table}.keys"], state[f"tables.{table}.vector"].float()
 
 
+class LocalTable(heterps.HashTable):
+    """This rank's rows of one table of a module or a HeterComm."""
+
+    _shard = None
+
+    def __init__(self, holder, table):
+        self._engine = getattr(holder, "comm", holder)._engine
+        shard = self._engine.shard(table)
+        self._shard = TableShard(Router(self._engine.context, None), shard.group, shard.number)
+
+
 def table_state(holder, table=None):
     """This rank's tensors of one table, as `state_dict()` names them. It takes any holder of it."""
-    shard = holder if table is None else getattr(holder, "comm", holder)._shard(table)
-    return snapshot.take(shard._store, shard._index)
+    shard = (holder if table is None else LocalTable(holder, table))._shard
+    return snapshot.take(shard.group, shard.number)
 
 
 def copied_state(model):

@@ -11,6 +11,7 @@ from tier_helpers import assert_within_budgets, storage_over, tiers, vectors
 
 import heterps
 from heterps import TableConfig, rules
+from heterps.table.config import vector_width
 
 NAMES = ("user", "item")
 IDS, NEW_IDS, SAMPLES = 1200, 25, 48
@@ -212,7 +213,9 @@ class Life:
         for config in self.model.tables:
             ids = NEW_IDS * self.number - torch.arange(count) * self.ranks - self.rank
             keys = ids * 2**40 + 11
-            self.model.comm.build_ps(config.name, keys, values := vectors(keys, config._width))
+            self.model.comm.build_ps(
+                config.name, keys, values := vectors(keys, vector_width(config))
+            )
             self.journal.append(("assign", config.name, keys, values))
 
     def assign(self):

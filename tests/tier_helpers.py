@@ -11,6 +11,7 @@ from jobs import on_ranks
 
 import heterps
 from heterps import Storage, TableConfig, rules
+from heterps.table.config import vector_width
 
 ROWS, DIM = 4000, 128
 KEYS = torch.arange(ROWS)
@@ -54,7 +55,7 @@ def table(device, storage=None, keys=KEYS, group=None, **options):
     """A HeterComm of the table "t"."""
     config = TableConfig("t", DIM, **{"rule": rules.SGD(lr=0.5), **options})
     comm = heterps.HeterComm([config], device=device, storage=storage, group=group)
-    comm.build_ps("t", keys, vectors(keys, config._width))
+    comm.build_ps("t", keys, vectors(keys, vector_width(config)))
     return comm
 
 
@@ -91,7 +92,7 @@ class Run:
         self.comm, self.optimizer, self.seen = self.emb.comm, heterps.Optimizer(self.emb), []
         self.clicks = isinstance(options["rule"], rules.Ctr)
         for its in tables:
-            self.comm.build_ps(its.name, KEYS[:rows], vectors(KEYS[:rows], its._width))
+            self.comm.build_ps(its.name, KEYS[:rows], vectors(KEYS[:rows], vector_width(its)))
 
     def batch(self, number, samples=32):
         """On the host. Low keys recur, and about a tenth are new."""

@@ -1,60 +1,96 @@
-// The Python binding of the CPU backend: each operation by name, called with its words.
-#include <pybind11/pybind11.h>
+// The Python binding of kernels and programs. heterps/backend/_cpu.pyi describes it.
 #include <sys/eventfd.h>
 
-#include <algorithm>
-#include <stdexcept>
-#include <string>
-#include <vector>
-
-#include "launch.h"
-#include "operations.h"
+#include "dictionary.h"
+#include "program.h"
 #include "worker.h"
-
-namespace py = pybind11;
 
 namespace heterps::cpu {
 namespace {
 
-py::cpp_function operation(const std::string& name, int dim, const std::string& element,
-                           const std::string& rule) {
-  const Operation found = find_operation(name, dim, element, rule);
-  return py::cpp_function([=](int threads, const py::tuple& arguments, const py::object& worker) {
-    std::vector<i64> words(found.bytes / sizeof(i64));
-    if (arguments.size() != words.size()) throw std::length_error("wrong number of words");
-    for (size_t i = 0; i < words.size(); ++i) words[i] = arguments[i].cast<i64>();
-    const Context context{std::max(threads, 1), dim};
-    if (!worker.is_none()) {
-      return worker.cast<Worker&>().add([=, run = found.run] { run(context, words.data()); });
-    }
-    py::gil_scoped_release unlocked;
-    found.run(context, words.data());
-  });
+std::shared_ptr<Layout> make_layout(const std::string& name, size_t bytes, const py::list& fields) {
+  if (bytes > kMostArgumentBytes) throw py::value_error(name + " is too large for a kernel");
+  auto layout = std::make_shared<Layout>(Layout{name, bytes, {}});
+  for (const py::handle item : fields) {
+    const auto field = item.cast<py::tuple>();
+    layout->fields.push_back({field[0], field[1].cast<size_t>(), field[2].cast<size_t>(),
+                              field[3].cast<size_t>(), field[4].cast<bool>(),
+                              field[5].cast<std::shared_ptr<Layout>>()});
+  }
+  return layout;
 }
 
-int launch(const KernelLauncher& launcher, u64 kernel, u32 blocks, u64 stream, bool early,
-           const py::tuple& arguments) {
-  i64 words[512];  // A kernel's parameters take 4 KiB at most.
-  if (arguments.size() > std::size(words)) throw std::length_error("too many words");
-  size_t count = 0;
-  for (const py::handle word : arguments) words[count++] = word.cast<i64>();
-  py::gil_scoped_release unlocked;  // The driver waits while its queue is full.
-  return launcher.launch(kernel, blocks, stream, early, words, count * sizeof(i64));
+py::bytes pack(const Layout& layout, py::handle values) {
+  std::string bytes(layout.bytes, '\0');
+  layout.fill(bytes.data(), 0, values, nullptr);
+  return bytes;
+}
+
+Kernel cpu_kernel(const std::string& name, int dim, const std::string& element,
+                  const std::string& rule, const py::function& layout_of) {
+  const Operation found = find_operation(name, dim, element, rule);
+  const auto layout = layout_of(found.structure).cast<std::shared_ptr<Layout>>();
+  if (layout->bytes != found.bytes) {
+    throw py::import_error(found.structure + " has changed since heterps was built; build it again");
+  }
+  return {layout, found.run, dim};
+}
+
+Kernel gpu_kernel(std::shared_ptr<Layout> layout, std::shared_ptr<KernelLauncher> launcher,
+                  u64 function, u32 early_blocks) {
+  return {std::move(layout), nullptr, 0, std::move(launcher), function, early_blocks};
+}
+
+int launch_now(std::shared_ptr<Kernel> kernel, u64 queue, u32 blocks, py::handle arguments) {
+  const Launch launch(std::move(kernel), blocks, arguments, false);
+  py::gil_scoped_release unlocked;  // A GPU's driver waits too, while its queue is full.
+  return launch.kernel->run(queue, blocks, launch.words.data());
+}
+
+int run_program(const Program& program, u64 queue, const py::list& given) {
+  if (given.size() < program.parameter_count) throw py::value_error("too few parameters");
+  std::vector<i64> parameters;
+  parameters.reserve(given.size());
+  for (const py::handle value : given) parameters.push_back(word_of(value));
+  py::gil_scoped_release unlocked;
+  return program.run(queue, parameters.data());
+}
+
+// The task holds no Python object, since the worker never takes the interpreter's lock.
+void add_task(Worker& worker, std::shared_ptr<Kernel> kernel, py::handle arguments) {
+  worker.add([operation = kernel->operation, dim = kernel->dim,
+              words = Launch(kernel, 1, arguments, false).words] {
+    operation({1, dim}, words.data());
+  });
 }
 
 }  // namespace
 }  // namespace heterps::cpu
 
 PYBIND11_MODULE(_cpu, module) {
-  using heterps::cpu::Worker;
+  using namespace heterps::cpu;
+  using heterps::u32, heterps::u64;
+  py::class_<Layout, std::shared_ptr<Layout>>(module, "Layout")
+      .def(py::init(&make_layout))
+      .def_readonly("size", &Layout::bytes)
+      .def("pack", &pack);
+  py::class_<KernelLauncher, std::shared_ptr<KernelLauncher>>(module, "KernelLauncher")
+      .def(py::init<u64, u64, u64, u64, u64, u32>());
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
+      .def_static("on_cpu", &cpu_kernel)
+      .def_static("on_gpu", &gpu_kernel)
+      .def("launch", &launch_now);
+  py::class_<Program>(module, "Program")
+      .def(py::init<>())
+      .def("add", &Program::add)
+      .def("run", &run_program);
+  py::class_<ColumnSorter>(module, "ColumnSorter")
+      .def(py::init<const py::module_&>())
+      .def("sort", &ColumnSorter::sort);
   py::class_<Worker>(module, "Worker")
       .def(py::init<>())
-      .def("signal",
-           [](Worker& worker, int eventfd) { worker.add([=] { eventfd_write(eventfd, 1); }); });
-  using heterps::u32, heterps::u64;
-  py::class_<heterps::cpu::KernelLauncher>(module, "KernelLauncher")
-      .def(py::init<u64, u64, u64, u64, u64, u32>())
-      .def("launch", &heterps::cpu::launch);
-  module.def("operation", &heterps::cpu::operation, py::arg("name"), py::arg("dim"),
-             py::arg("element"), py::arg("rule"));
+      .def("add", &add_task)
+      .def("signal", [](Worker& worker, int eventfd) {
+        worker.add([=] { eventfd_write(eventfd, 1); });
+      });
 }

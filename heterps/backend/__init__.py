@@ -2,11 +2,22 @@
 
 import torch
 
-from heterps.backend.base import Backend
-from heterps.backend.cpu import CpuBackend
-from heterps.backend.requirements import require_cuda
+from heterps.backend import structs  # noqa: F401  It comes first, to explain a missing extension.
+from heterps.backend._lock import Guard, Interruptible, Lock, is_waiting
+from heterps.backend.host import HostRuntime
+from heterps.backend.jit import require_cuda
+from heterps.backend.launcher import Backend
 
-__all__ = ["Backend", "Device", "backend_for", "resolve_device"]
+__all__ = [
+    "Backend",
+    "Device",
+    "Guard",
+    "Interruptible",
+    "Lock",
+    "backend_for",
+    "is_waiting",
+    "resolve_device",
+]
 
 Device = torch.device | str | int | None
 
@@ -36,9 +47,8 @@ def backend_for(device: Device) -> Backend:
     """The backend of a device. A GPU that cannot be used is an error, never a fallback."""
     chosen = resolve_device(device)
     if chosen.type == "cpu":
-        return CpuBackend()
+        return Backend(HostRuntime())
     require_cuda()
-    from heterps.backend.cuda import CudaBackend
     from heterps.backend.driver import Driver
 
-    return CudaBackend(Driver(chosen))
+    return Backend(Driver(chosen))

@@ -1,8 +1,12 @@
-"""GPU memory, or pinned host memory, that grows in place behind a reserved range of addresses."""
+"""A GPU's memory that torch does not allocate: regions that grow in place, and blocks that other
+processes on the node can map.
+"""
 
 import contextlib
+import ctypes
 import functools
 import os
+import secrets
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,8 +17,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from heterps.backend.operands import ceil_div
-from heterps.backend.runtime import headroom
-from heterps.backend.views import view_bytes
+from heterps.backend.runtime import headroom, view_bytes
 from heterps.errors import BackendError
 
 T = TypeVar("T")
@@ -32,12 +35,16 @@ _Block = tuple[Any, int, int]  # Handle, offset and size.
 _deferred: list[tuple[torch.device, Callable[[], object]]] = []
 
 
+def driver_error(result: Any) -> Exception:
+    if result == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return MemoryError("the GPU is out of memory")
+    return BackendError(f"the CUDA driver reported {result.name}")
+
+
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a driver call."""
-    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError("the GPU is out of memory")
     if result[0]:
-        raise BackendError(f"the CUDA driver reported {result[0].name}")
+        raise driver_error(result[0])
     return result[1] if len(result) > 1 else None
 
 
@@ -66,10 +73,10 @@ def release_with(owner: object, device: torch.device, release: Callable[[], obje
         _deferred.append((device, release))
         # A wait would spoil a capture, so the next release takes care of this one.
         while _deferred and not torch.cuda.is_current_stream_capturing():
-            its_device, its_release = _deferred.pop()
-            with torch.cuda.device(its_device):
+            owners_device, free = _deferred.pop()
+            with torch.cuda.device(owners_device):
                 torch.cuda.synchronize()
-                its_release()
+                free()
 
     weakref.finalize(owner, finalize).atexit = False
 
@@ -215,3 +222,54 @@ class DeviceRegion:
 
     def discard(self, start: int, end: int) -> None:
         return
+
+
+# The driver packs smaller allocations into one page, and would export the whole page.
+_PAGE = 2**21
+_HANDLE_BYTES = 64
+
+# Process numbers repeat between containers.
+_PROCESS = secrets.token_hex(8)
+
+
+class _SharedBlock:
+    def __init__(self, device: torch.device, address: int, size: int) -> None:
+        self._device, self.address, self.size, self.handle = device, address, size, ""
+
+    def view(self) -> Tensor:
+        return view_bytes(self, self._device, self.address, self.size)
+
+
+# A rank of this process holds its peer's block itself, which then lasts while either needs it.
+_exported: "weakref.WeakValueDictionary[str, _SharedBlock]" = weakref.WeakValueDictionary()
+
+
+def share(device: torch.device, size: int) -> _SharedBlock:
+    """Not from torch's allocator, whose expandable segments have no IPC handles."""
+    size = ceil_div(size, _PAGE) * _PAGE
+    with current(device):
+        address = int(reclaiming(lambda: checked(driver.cuMemAlloc(size))))
+        block = _SharedBlock(device, address, size)
+        release_with(block, device, lambda: driver.cuMemFree(address))
+        handle = checked(driver.cuIpcGetMemHandle(address))
+    exported = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+    block.handle = f"{_PROCESS}:{device.index}:{size}:{exported}"
+    _exported[block.handle] = block
+    block.view().zero_()
+    return block
+
+
+def attach(device: torch.device, handle: str) -> _SharedBlock:
+    process, index, size, exported = handle.split(":")
+    if process == _PROCESS:  # CUDA does not let a process open its own handle.
+        if int(index) != device.index:
+            raise BackendError("one process holds ranks on two GPUs")
+        return _exported[handle]
+    opened = driver.CUipcMemHandle()
+    ctypes.memmove(opened.getPtr(), bytes.fromhex(exported), _HANDLE_BYTES)
+    flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    with current(device):
+        mapped = int(checked(driver.cuIpcOpenMemHandle(opened, flags)))
+    block = _SharedBlock(device, mapped, int(size))
+    release_with(block, device, lambda: driver.cuIpcCloseMemHandle(mapped))
+    return block

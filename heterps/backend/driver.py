@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 from torch import Tensor
 
-from heterps.backend import ipc, jit
-from heterps.backend._cpu import KernelLauncher
+from heterps.backend import device_memory, jit, structs
+from heterps.backend._cpu import Kernel, KernelLauncher
 from heterps.backend.device_memory import (
     DeviceRegion,
     checked,
@@ -25,9 +25,9 @@ from heterps.backend.device_memory import (
     release_with,
 )
 from heterps.backend.host import can_map
-from heterps.backend.launcher import BLOCK, Launcher
-from heterps.backend.operands import RowFormat, Words
-from heterps.backend.runtime import Event, Mirror, Shared
+from heterps.backend.launcher import BLOCK
+from heterps.backend.operands import RowFormat
+from heterps.backend.runtime import Event, Mirror, Runtime, Shared
 
 # The share of the GPU's memory that one allocation may take beyond its need.
 _SPARE_SHARE = 16
@@ -52,24 +52,25 @@ def _module(index: int, source: str, definitions: tuple[str, ...]) -> Any:
 
 
 @functools.cache
-def _function(index: int, kernel: str, row: RowFormat) -> tuple[int, bool]:
-    """The kernel's handle, and whether it may begin early."""
-    source = jit.kernel_sources()[kernel]
-    with current(torch.device("cuda", index)):
-        module = _module(index, source, jit.macros(source, row))
-        function = checked(driver.cuModuleGetFunction(module, kernel.encode()))
-        if kernel in _SIDE_BY_SIDE:
-            checked(driver.cuFuncSetAttribute(function, _CARVEOUT, _SHARED_PERCENT))
-    able = torch.cuda.get_device_capability(index) >= (9, 0)
-    able &= checked(driver.cuDriverGetVersion()) >= 12030  # Older ones cannot capture it.
-    return int(function), able and jit.begins_early(kernel)
-
-
-def _kernel_launcher(index: int) -> KernelLauncher:
+def _launcher(index: int) -> KernelLauncher:
     library = ctypes.CDLL("libcuda.so.1")
     names = ("cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
     launch, get, push, pop = (ctypes.cast(library[n], ctypes.c_void_p).value or 0 for n in names)
     return KernelLauncher(launch, get, push, pop, primary_context(index), BLOCK)
+
+
+@functools.cache
+def _kernel(index: int, name: str, row: RowFormat) -> Kernel:
+    source = jit.kernel_sources()[name]
+    with current(torch.device("cuda", index)):
+        module = _module(index, source, jit.macros(source, row))
+        function = checked(driver.cuModuleGetFunction(module, name.encode()))
+        if name in _SIDE_BY_SIDE:
+            checked(driver.cuFuncSetAttribute(function, _CARVEOUT, _SHARED_PERCENT))
+    early = torch.cuda.get_device_capability(index) >= (9, 0) and jit.begins_early(name)
+    early &= checked(driver.cuDriverGetVersion()) >= 12030  # Older ones cannot capture it.
+    blocks = _EARLY_BLOCKS_EACH * torch.cuda.get_device_properties(index).multi_processor_count
+    return Kernel.on_gpu(structs.parameters(name), _launcher(index), int(function), blocks * early)
 
 
 class _Sequence:
@@ -90,7 +91,7 @@ class _Sequence:
         self._last, self._handle = stream, stream.cuda_stream
 
 
-class _Lane:
+class _Stream:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device, priority=-1)
 
@@ -107,26 +108,26 @@ class _Lane:
 
 
 class _Diversion:
-    def __init__(self, launcher: "Driver", stream: int) -> None:
-        self._launcher, self._stream = weakref.proxy(launcher), stream
+    def __init__(self, runtime: "Driver", stream: int) -> None:
+        self._runtime, self._stream = weakref.proxy(runtime), stream
 
     def __enter__(self) -> None:
-        self._launcher.diverter = threading.get_ident()
-        self._launcher.diverted = self._stream
+        self._runtime.diverter = threading.get_ident()
+        self._runtime.diverted = self._stream
 
     def __exit__(self, *_: object) -> None:
-        self._launcher.diverted = 0
+        self._runtime.diverted = 0
 
 
 class _Side:
     """A stream that starts after the current one's work so far, and that the latter then awaits."""
 
-    def __init__(self, launcher: "Driver") -> None:
+    def __init__(self, runtime: "Driver") -> None:
         # Its short kernels depend on one another, so each should go ahead of the pull's blocks.
-        self._stream = torch.cuda.Stream(launcher.device, priority=-1)
-        self._diversion = _Diversion(launcher, self._stream.cuda_stream)
+        self._stream = torch.cuda.Stream(runtime.device, priority=-1)
+        self._diversion = _Diversion(runtime, self._stream.cuda_stream)
         self._main, self._event = self._stream, torch.cuda.Event()
-        self._index, self._handle = launcher.device.index, -1
+        self._index, self._handle = runtime.device.index, -1
 
     def _current(self) -> torch.cuda.Stream:
         if (handle := torch._C._cuda_getCurrentRawStream(self._index)) != self._handle:
@@ -143,7 +144,7 @@ class _Side:
         self._event.wait(self._current())
 
 
-class Driver(Launcher):
+class Driver(Runtime):
     is_host = False
     diverted = 0
     """The stream that takes launches in place of the current one."""
@@ -156,27 +157,27 @@ class Driver(Launcher):
         self.spare_bytes = properties.total_memory // _SPARE_SHARE
         self.multiprocessors = properties.multi_processor_count
         self._index = device.index
-        self._launch = _kernel_launcher(device.index).launch
+        self.capturing = torch.cuda.is_current_stream_capturing
+        # torch.cuda.current_stream() would cost as much as a launch.
+        self.current_queue = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
         self._spare_blocks: dict[int, list[memoryview]] = defaultdict(list)
 
     @functools.cached_property
     def _side(self) -> "_Side":
         return _Side(self)
 
-    def load(self, kernel: str, row: RowFormat) -> None:
-        _function(self._index, kernel, row)
+    def kernel(self, name: str, row: RowFormat) -> Kernel:
+        return _kernel(self._index, name, row)
 
-    def launch(self, kernel: str, row: RowFormat, blocks: int, words: Words) -> None:
-        # torch.cuda.current_stream() would cost as much as the launch.
-        stream = self.diverted
-        if not stream or self.diverter != threading.get_ident():
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
-        function, early = _function(self._index, kernel, row)
-        early = early and blocks <= _EARLY_BLOCKS_EACH * self.multiprocessors
-        if result := self._launch(function, blocks, stream, early, words):
-            checked((driver.CUresult(result),))
+    def queue(self) -> int:
+        if self.diverted and self.diverter == threading.get_ident():
+            return self.diverted
+        return self.current_queue()
 
-    def overlaps(self, slow: bool = False) -> bool:
+    def raise_launch_error(self, result: int) -> NoReturn:
+        raise device_memory.driver_error(driver.CUresult(result))
+
+    def overlaps(self, slow: bool) -> bool:
         return not self.diverted and (slow or self.capturing())
 
     def fork(self) -> _Side:
@@ -196,8 +197,8 @@ class Driver(Launcher):
             free -= torch.cuda.memory_allocated(self.device)
         return free >= size and can_map(size)
 
-    def lane(self) -> _Lane:
-        return _Lane(self.device)
+    def stream(self) -> _Stream:
+        return _Stream(self.device)
 
     def copied(self, tensor: Tensor) -> Tensor:
         if tensor.is_cuda:
@@ -222,10 +223,10 @@ class Driver(Launcher):
         return lent
 
     def share(self, size: int) -> Shared:
-        return ipc.share(self.device, size)
+        return device_memory.share(self.device, size)
 
     def attach(self, handle: str) -> Shared:
-        return ipc.attach(self.device, handle)
+        return device_memory.attach(self.device, handle)
 
     def profiled(self, name: str) -> contextlib.AbstractContextManager[object]:
         named: contextlib.AbstractContextManager[object] = torch.cuda.nvtx.range(name)
@@ -246,6 +247,3 @@ class Driver(Launcher):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
-
-    def capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()

@@ -1,11 +1,13 @@
-"""The CPU's runtime. Its work is done when a call returns."""
+"""The CPU's runtime. Its work is done when a call returns, on as many threads as torch uses."""
 
 import contextlib
+import functools
 import mmap
 import os
 import secrets
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,8 +16,58 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from heterps.backend import structs
+from heterps.backend._cpu import Kernel, Worker
+from heterps.backend.operands import ANY_FORMAT, RowFormat
 from heterps.backend.runtime import Event, Mirror, Runtime, headroom
 from heterps.errors import BackendError
+
+
+@functools.cache
+def _kernel(name: str, row: RowFormat) -> Kernel:
+    return Kernel.on_cpu(
+        name, row.dim, row.element, row.rule, lambda kind: structs.parameters(name, f"{kind} op")
+    )
+
+
+def run_on_host(name: str, **op: object) -> None:
+    """An operation of csrc/common/host_ops.h, which works on host memory whatever the device."""
+    _kernel(name, ANY_FORMAT).launch(torch.get_num_threads(), 1, {"op": op})
+
+
+def owners(keys: Tensor, world_size: int) -> Tensor:
+    """The rank of each key. The keys are contiguous, and in host memory."""
+    ranks = torch.empty(len(keys), dtype=torch.int32, device="cpu")
+    run_on_host("owners", keys=keys, count=len(keys), world=world_size, ranks=ranks)
+    return ranks
+
+
+class TaskQueue:
+    """Operations that run in rounds on a thread of their own, while their caller goes on."""
+
+    def __init__(self) -> None:
+        self.eventfd, self._worker = os.eventfd(0), Worker()
+        """It can be read once a round is done."""
+        self._kept: deque[list[object]] = deque([[]])
+
+    def add(self, name: str, row: RowFormat, op: object, memory: object) -> None:
+        """`memory` is kept until the round has been collected."""
+        self._kept[-1].append(memory)
+        self._worker.add(_kernel(name, row), {"op": op})
+
+    def end_round(self) -> None:
+        self._kept.append([])
+        self._worker.signal(self.eventfd)
+
+    def collect(self) -> int:
+        """Waits for a round, and returns how many have been done since the last call."""
+        for _ in range(rounds := os.eventfd_read(self.eventfd)):
+            self._kept.popleft()
+        return rounds
+
+    def close(self) -> None:
+        del self._worker  # It ends its work first.
+        os.close(self.eventfd)
 
 
 def _anonymous(size: int) -> mmap.mmap:
@@ -96,7 +148,7 @@ class SharedPages:
 
 
 class _Done:
-    """An event or a lane."""
+    """An event or a stream."""
 
     def query(self) -> bool:
         return True
@@ -115,6 +167,12 @@ class HostRuntime(Runtime):
     device = torch.device("cpu")
     spare_bytes = 0
     is_host = True
+    multiprocessors = 0
+    capturing = staticmethod(bool)  # It is never so, and this costs a step no Python call.
+    current_queue = staticmethod(torch.get_num_threads)
+
+    def kernel(self, name: str, row: RowFormat) -> Kernel:
+        return _kernel(name, row)
 
     def region(self, on_host: bool = False, shrinks: bool = False) -> HostRegion:
         return HostRegion()
@@ -122,7 +180,7 @@ class HostRuntime(Runtime):
     def can_allocate(self, size: int) -> bool:
         return can_map(size)
 
-    def lane(self) -> _Done:
+    def stream(self) -> _Done:
         return _Done()
 
     def copied(self, tensor: Tensor) -> Tensor:
@@ -165,6 +223,3 @@ class HostRuntime(Runtime):
 
     def synchronize(self) -> None:
         return
-
-    def capturing(self) -> bool:
-        return False

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import re
 import tempfile
@@ -10,18 +11,37 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from heterps.backend.operands import RowFormat
-from heterps.backend.requirements import install_advice
-from heterps.errors import BackendError
+import torch
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# An installed package holds the sources; in a checkout they lie beside it.
-SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+from heterps.backend.operands import RowFormat
+from heterps.backend.structs import SOURCES
+from heterps.errors import BackendError
 
 # Without fused multiply-add, a formula has the same bits in every kernel and on the CPU.
 # Up to 13.0 at least, NVRTC takes a generic lambda for host code unless told that there is none.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cuda_extra() -> str:
+    """The extra that matches torch's CUDA version."""
+    return "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
+
+
+def install_advice() -> str:
+    return f'run `pip install ".[{cuda_extra()}]"` in a clone of heterps'
+
+
+@functools.cache
+def require_cuda() -> None:
+    for module, package in (("cupy", "CuPy"), ("cuda.bindings.driver", "cuda-bindings")):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise BackendError(
+                f"the GPU needs {package}, which cannot be imported ({error}); "
+                f"{install_advice()}, or choose the device 'cpu'"
+            ) from error
 
 
 @functools.cache

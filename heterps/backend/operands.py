@@ -1,17 +1,20 @@
-"""What the operations take and give. `words()` is the matching structure of csrc/common."""
+"""What the operations take and give.
+
+A class that has the name of a structure in csrc/common has its fields too, and so can be passed
+for it. Any further attributes are for the host.
+"""
 
 import enum
-import functools
-import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from heterps.backend.structs import FEATURE_BYTES, PADDING
+from heterps.backend.structs import PADDING, constant
 
-Words = tuple[int, ...]
+Arguments = dict[str, Any]
+"""A structure's fields, by name."""
 
 ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 
@@ -20,19 +23,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-@functools.lru_cache(maxsize=16)
-def _float_bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little")
-
-
-def matrix_words(matrix: Tensor, columns_aligned: bool) -> Words:
-    """A float32 matrix whose rows are contiguous."""
-    data, stride = matrix.data_ptr(), matrix.stride(0)
-    return data, stride, columns_aligned and data % 16 == 0 and stride % 4 == 0
+def matrix(rows: Tensor, columns_aligned: bool) -> Arguments:
+    """A Matrix of float32, whose rows are contiguous."""
+    stride = rows.stride(0)
+    aligned = columns_aligned and rows.data_ptr() % 16 == 0 and stride % 4 == 0
+    return {"data": rows, "stride": stride, "aligned": aligned}
 
 
 class RowFormat(NamedTuple):
@@ -54,32 +49,37 @@ class Bags:
     count: int
     batch: int
     offsets: Tensor | None = None
-    """[count + 1], then a flag that is set if the lengths were bad, then the backend's own."""
+    """[count + 1], then a flag that is set if the lengths were bad, then a GPU's own."""
     hints: int = 0
     """The address of a GPU's."""
 
-    def words(self) -> Words:
-        return address(self.offsets), self.count, self.batch
+
+class Feature(NamedTuple):
+    table: int
+    column: int
+    pooling: int
+    source: int
 
 
-@dataclass(slots=True)
-class Features:
-    """A batch's features as one store sees them: all of them, then the ones that it pools."""
+class FeatureList(NamedTuple):
+    """A batch's features as one table group sees them, in device memory."""
 
-    packed: Tensor
-    count: int
+    memory: Tensor
+    """It starts with all of them, in the batch's order."""
+    total: int
+    own: int
+    """The address of those that the group pools."""
     own_count: int
+    each_position: int
+    """The address of one that stands for each position alone."""
     pooled: bool
-    any_mean: bool
     aligned: bool
-    any_cvm: bool = False
+    any_mean: bool
+    any_cvm: bool
 
-    def own_words(self) -> Words:
-        return self.packed.data_ptr() + FEATURE_BYTES * self.count, self.own_count
-
-    def unpooled(self) -> "Features":
-        """Pools nothing, through the last entry, which stands for each position alone."""
-        return Features(self.packed, self.packed.nbytes // FEATURE_BYTES - 1, 1, False, False, True)
+    def unpooled(self) -> "FeatureList":
+        each = self.each_position
+        return FeatureList(self.memory, self.total, each, 1, each, False, True, False, False)
 
 
 @dataclass(slots=True)
@@ -87,14 +87,12 @@ class Placement:
     """Each position's table and bag, and so its cell in the output."""
 
     bags: Bags
-    features: Features
     tables: Tensor
-    bag_of: Tensor | None
+    bag_of: Tensor | None = None
+    features: Tensor | None = None
+    """None if the output has a row for each position."""
     divisors: Tensor | None = None
-
-    def words(self) -> Words:
-        features = self.features.packed.data_ptr() if self.features.pooled else 0
-        return *self.bags.words(), address(self.bag_of), features, address(self.divisors)
+    aligned: bool = True
 
 
 @dataclass(slots=True)
@@ -105,9 +103,6 @@ class KeyList:
     tables: Tensor
     bound: int
     exact: Tensor | None = None
-
-    def words(self) -> Words:
-        return self.keys.data_ptr(), self.tables.data_ptr(), address(self.exact), self.bound
 
     def size(self) -> int:
         """Waits for the device."""
@@ -121,62 +116,72 @@ class KeyList:
         return tables.where(torch.arange(self.bound, device=tables.device) < self.exact, PADDING)
 
 
-class Runs(NamedTuple):
-    """What a GPU's deduplication leaves for grouping. See csrc/cuda/runs.cuh."""
+class Scratch(NamedTuple):
+    """A structure that only a GPU's kernels take, and the memory that it points into."""
 
-    memory: tuple[Tensor, Tensor | None]
-    words: Words
-    blocks: int
-    starts: Tensor
-    pieces: "Pieces"
-
-
-class Pieces(NamedTuple):
-    """A GPU's work list for some segments, and the memory that holds it."""
-
+    fields: Arguments
     memory: Tensor
-    words: Words
 
 
 @dataclass(slots=True)
-class Distinct:
-    """Distinct keys in order of first occurrence, and each position's place among them."""
+class Segments:
+    """Each unique key's occurrences, of which there are at most `count` in all."""
+
+    count: int
+    starts: Tensor
+    cells: Tensor
+    scales: Tensor | None
+    aligned: bool
+    pieces: Scratch | None = None
+    """A GPU's work list. With none, it takes all segments to be short."""
+    common_scale: float = 1.0
+    """Of all occurrences, if there are no `scales`."""
+
+
+class Runs(NamedTuple):
+    """What a GPU's deduplication leaves for making segments."""
+
+    runs: Scratch
+    pieces: Scratch
+    starts: Tensor
+    blocks: int
+
+
+@dataclass(slots=True)
+class Unique:
+    """Unique keys in order of first occurrence, and each position's place among them."""
 
     list: KeyList
-    restore: Tensor
+    inverse: Tensor | None
     first_positions: Tensor
     count: int
     """Of the positions."""
-    groups: bool
-    """Whether it can be grouped. That can be done once, since it uses up a GPU's runs."""
+    can_segment: bool
+    """That can be done once, since it uses up a GPU's runs."""
     runs: Runs | None = None
 
 
-class Rows(NamedTuple):
-    """Keys with their row numbers, in the store at the address `store`."""
+class Located(NamedTuple):
+    """Keys with their row numbers, in the table group whose structure is at the address `group`."""
 
-    store: int
+    group: int
     format: RowFormat
-    keys: KeyList
-    numbers: Tensor
+    list: KeyList
+    rows: Tensor
     entries: Tensor | None = None
-    """If the numbers are frames, the rows' own. If they are of copies, the copies' memory."""
+    """If `rows` are device slots, the rows' own numbers. If they are of copies, their memory."""
     clock: int = 0
-    """When the frames were given."""
-
-    def words(self) -> Words:
-        return self.store, *self.keys.words(), self.numbers.data_ptr()
+    """When the device slots were given."""
 
 
 class Listing(enum.IntEnum):
-    EVERY_ROW = 0
-    CHANGED_ROWS = 1
-    REMOVALS = 2
+    EVERY_ROW, CHANGED_ROWS = constant("kEveryRow"), constant("kChangedRows")
+    REMOVALS = constant("kRemovals")
     """Of keys that were saved. Each is listed once only."""
 
 
-class Tally(NamedTuple):
-    """What a step brings to each distinct key, besides its gradient."""
+class KeyCounts(NamedTuple):
+    """What a step brings to each unique key, besides its gradient."""
 
     sums: Tensor | None = None
     """[keys, 1 or 3]: occurrences, show and click."""
@@ -184,59 +189,30 @@ class Tally(NamedTuple):
     """Of segments whose lengths are the occurrences, if there are no sums."""
     samples: int = 1
 
-    def words(self) -> Words:
-        width = 0 if self.sums is None else self.sums.shape[1]
-        return address(self.sums), width, address(self.starts), self.samples
+    @property
+    def width(self) -> int:
+        return 0 if self.sums is None else self.sums.shape[1]
 
 
 class Absent(enum.IntEnum):
     """What a key with no row reads."""
 
-    ZEROS = 0
-    INITIAL = 1
-    MARKED = 2
+    ZEROS, INITIAL = constant("kZeros"), constant("kInitial")
+    MARKED = constant("kMarked")
     """NaN, which no row holds."""
 
 
 class Source(NamedTuple):
-    """What a pull reads. Position p has the row at restore[p], or at p with no `restore`."""
+    """What a pull reads. Position p has the row at inverse[p], or at p with no `inverse`."""
 
-    rows: Rows
-    restore: Tensor | None
+    located: Located
+    inverse: Tensor | None = None
     absent: Absent = Absent.ZEROS
     copies: Tensor | None = None
-    """Float32 vectors from other ranks, which the rows number in place of the store's own."""
+    """Float32 vectors from other ranks, which the rows number in place of the group's own."""
     click_copies: Tensor | None = None
     """Their show and click, likewise."""
-    noted: Tensor | None = None
-    """Where a pool writes the row that it has found for each position. See direct.py."""
 
     @property
     def format(self) -> RowFormat:
-        return self.rows.format if self.copies is None else RowFormat(self.rows.format.dim)
-
-    def words(self) -> Words:
-        return *self.rows.words(), address(self.restore), self.absent, address(self.copies)
-
-    @staticmethod
-    def words_in_order(copies: Tensor) -> Words:
-        """A source with no store, keys or rows."""
-        return *(0,) * 8, copies.data_ptr()
-
-
-@dataclass(slots=True)
-class Segments:
-    """Each distinct key's occurrences. With no `pieces`, a GPU takes them all to be short."""
-
-    count: int
-    starts: Tensor
-    cells: Tensor
-    scales: Tensor | None
-    aligned: bool
-    pieces: Pieces | None = None
-    common_scale: float = 1.0
-    """Of all occurrences, if there are no `scales`."""
-
-    def words(self) -> Words:
-        scales = address(self.scales), _float_bits(self.common_scale)
-        return self.starts.data_ptr(), self.cells.data_ptr(), *scales
+        return self.located.format if self.copies is None else RowFormat(self.located.format.dim)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import heterps
 from heterps.backend import backend_for
-from heterps.backend.dense import Message, Norm, add_norm
+from heterps.backend.allreduce_ops import Message, Norm, add_norm
 from heterps.backend.operands import ELEMENTS
 from heterps.bench.stopwatch import Stopwatch
 from heterps.bench.targets import above, below
@@ -158,8 +158,8 @@ def _measure_norm(
     fresh = _draw(communicator, dtype, 2, BATCHES, rows, _HIDDEN)
     xs, residuals = inputs = fresh.clone()
     weight = _draw(communicator, dtype, _HIDDEN)
-    backend.load(message.kernel, message.format(communicator.inner.world_size))
-    backend.load("add_norm", message.format(1))
+    backend.runtime.kernel(message.kernel, message.format(communicator.inner.world_size))
+    backend.runtime.kernel("add_norm", message.format(1))
 
     def fused(batch: int, op: str) -> Tensor:
         return allreduces.usual.all_reduce_rms_norm(xs[batch], residuals[batch], weight, _EPS)

@@ -20,15 +20,18 @@ from heterps.bench.timing import (
     require_close,
     times_us,
 )
-from heterps.bench.workloads import CPU_WORKLOADS, REFERENCE_GB_S, Workload, scramble
-from heterps.comm.job.thread_order import in_turn
+from heterps.bench.workloads import CPU_WORKLOADS, REFERENCE_GB_S, TINY, Workload, scramble
+from heterps.engine.engine import collective_guard
+from heterps.nn.modules import proxy_of
+from heterps.table.context import in_turn
 
 _STEPS = 100
 _BASELINE_STEPS = 16
 # Runs of _STEPS. The GPU workloads' large tables evict only once in a hundred steps or more.
 _POLICY_ROUNDS = {"cpu": 1, "cuda": 10}
 _NEW_SHARE = 10  # One distinct key in this many is new.
-_EAGER_RATIO, _EAGER_US, _NEW_KEYS_RATIO, _POLICIES_RATIO = 1.15, 350.0, 1.25, 1.3
+_EAGER_RATIO, _NEW_KEYS_RATIO, _POLICIES_RATIO = 1.1, 1.25, 1.3
+_EAGER_EXTRA_US, _DICTIONARY_EXTRA_US, _TINY_RATIO = 150.0, 250.0, 2.0  # Over torch's empty step.
 _TIMES_FBGEMM = 1.5
 _THREADS, _TIMES_ONE_THREAD = 16, 8
 _TINY_SUM = 0.01
@@ -43,6 +46,8 @@ class StepResult:
     distinct: int
     floor_us: float
     eager_us: float
+    dictionary_us: float | None
+    """The eager step from a dictionary of tensors, where each bag has one key."""
     one_thread_us: float | None
     """The eager step again, for a run on several CPU threads."""
     empty_step_us: float
@@ -85,7 +90,11 @@ class _TimedModel:
     def batch(self, keys: Tensor) -> heterps.SparseBatch:
         return heterps.SparseBatch(self.workload.features, keys, self.lengths)
 
-    def step(self, batch: heterps.SparseBatch) -> Tensor:
+    def dictionary(self, keys: Tensor) -> dict[str, Tensor]:
+        columns = keys.view(-1, self.workload.batch)
+        return dict(zip(self.workload.features, map(Tensor.clone, columns), strict=True))
+
+    def step(self, batch: object) -> Tensor:
         out: Tensor = self.module(batch).values()
         out.backward(self.grad)
         self.optimizer.step()
@@ -94,9 +103,10 @@ class _TimedModel:
 
     def lock_us(self) -> float:
         """The host's time for the locks that `step` takes, with nothing done under them."""
-        ledger = self.module._stand_in.ledger
-        names: dict[str, object] = {"in_turn": in_turn, "recording": ledger.recording}
-        names |= {"forward": ledger.guard, "step": self.optimizer._guard}
+        accumulator = proxy_of(self.module).accumulator
+        step = collective_guard([accumulator.engine], [accumulator.lock])
+        names: dict[str, object] = {"in_turn": in_turn, "recording": accumulator.recording}
+        names |= {"forward": accumulator.guard, "step": step}
         code = "in_turn(forward, int)\nwith recording: ...\nin_turn(step, int)\nwith recording: ..."
         seconds = timeit.repeat(code, number=_STEPS, repeat=25, globals=names)
         return statistics.median(seconds) / _STEPS * 1e6
@@ -220,15 +230,21 @@ def _one_thread_us(step: baselines.Step, device: torch.device) -> float | None:
 
 
 def _targets_us(
-    workload: Workload, bandwidth_gb_s: float, replay_us: float | None, fbgemm_us: float | None
+    workload: Workload,
+    bandwidth_gb_s: float,
+    empty_step_us: float,
+    replay_us: float | None,
+    fbgemm_us: float | None,
 ) -> dict[str, float]:
     if fbgemm_us is not None:
         return {"eager": fbgemm_us / _TIMES_FBGEMM}
+    if workload == TINY and replay_us is None:
+        return {"eager": _TINY_RATIO * empty_step_us}
     if workload.target_us is None or replay_us is None:
         return {}
     return {
         "replay": workload.target_us * REFERENCE_GB_S / bandwidth_gb_s,
-        "eager": max(_EAGER_RATIO * replay_us, _EAGER_US),
+        "eager": max(_EAGER_RATIO * replay_us, empty_step_us + _EAGER_EXTRA_US),
         "new_keys": _NEW_KEYS_RATIO * replay_us,
         "policies": _POLICIES_RATIO * replay_us,
     }
@@ -251,6 +267,10 @@ def measure(
         *filter(None, [fbgemm]),
     ]
     eager_us, empty_step_us, *others = medians_us(runs, _STEPS, device)
+    dictionary_us = None
+    if set(workload.bag_lengths) == {1} and not workload.ragged:
+        dictionaries = [model.dictionary(batch.values()) for batch in batches]
+        dictionary_us = median_us(lambda i: model.step(dictionaries[i]), _STEPS, device)
     lock_us = model.lock_us()
     replay_us, fbgemm_us = None, others[0] if others else None
     one_thread_us = _one_thread_us(runs[0], device)
@@ -265,12 +285,15 @@ def measure(
     torch_step = baselines.torch_step(workload, weights, numbers, model.grad)
 
     distinct = statistics.fmean(len(batch.unique()) for batch in numbers)
-    targets = _targets_us(workload, bandwidth_gb_s, replay_us, fbgemm_us)
+    targets = _targets_us(workload, bandwidth_gb_s, empty_step_us, replay_us, fbgemm_us)
+    if workload.name == "small" and replay_us is not None:
+        targets["dictionary"] = empty_step_us + _DICTIONARY_EXTRA_US
     if one_thread_us and workload in CPU_WORKLOADS and torch.get_num_threads() == _THREADS:
         targets["threads"] = one_thread_us / _TIMES_ONE_THREAD
     measured = {
         "replay": replay_us,
         "eager": eager_us,
+        "dictionary": dictionary_us,
         "threads": eager_us,
         "new_keys": new_keys_us,
         "policies": policies_us,
@@ -281,6 +304,7 @@ def measure(
         distinct=round(distinct),
         floor_us=workload.floor_bytes(distinct) / bandwidth_gb_s / 1e3,
         eager_us=eager_us,
+        dictionary_us=dictionary_us,
         one_thread_us=one_thread_us,
         empty_step_us=empty_step_us,
         lock_us=lock_us,

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 import heterps
+from heterps.backend import pull_ops
 from heterps.backend.operands import Bags, Source
 from heterps.bench.targets import below
 from heterps.bench.timing import BATCHES, median_us, require_close, times_us
 from heterps.bench.workloads import REFERENCE_GB_S, scramble
+from heterps.engine.engine import engine_of
+from heterps.engine.shard import TableShard
 
 _TARGETS = {8: (13, 9, 5), 16: (11.5, 8, 5), 64: (6, 5, 3.5), 128: (3.3, 3, 2.4)}
 DIMS = tuple(_TARGETS)
@@ -41,15 +44,15 @@ class TableResult:
     missed: list[str]
 
 
-def _gatherer(shard: heterps.HashTable, batches: list[Tensor]) -> Callable[[int], Tensor]:
+def _gatherer(shard: TableShard, batches: list[Tensor]) -> Callable[[int], Tensor]:
     """The table's own copy kernel, given row numbers that were found beforehand."""
-    store, features = shard._store, shard._features()
-    sources = [Source(store.find(store.key_list(0, keys)), None) for keys in batches]
+    index, features = shard.group.index, shard.input(batches[0]).features
+    sources = [Source(index.find(index.key_list(0, keys))) for keys in batches]
     count = len(batches[0])
 
     def gather(batch: int) -> Tensor:
-        out = store.backend.floats(count, shard.config.dim)
-        store.backend.pool(sources[batch], Bags(count, count), features, None, out)
+        out = index.backend.floats(count, shard.width)
+        pull_ops.pool(index.backend, sources[batch], Bags(count, count), features, None, out)
         return out
 
     return gather
@@ -79,7 +82,7 @@ def measure(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) ->
     values = weights[numbers[0]]
     require_close("find", comm.find("table", present[0])[0], values, 0)
     require_close("pull", comm.pull_sparse("table", present[0]), values, 0)
-    gather = _gatherer(comm._shard("table"), present)
+    gather = _gatherer(engine_of(comm).shard("table"), present)
     require_close("gather", gather(0), values, 0)
 
     torch_us = median_us(lambda i: weights.index_select(0, numbers[i]), _CALLS, device)

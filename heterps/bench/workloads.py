@@ -130,6 +130,6 @@ VARIED_WORKLOADS = (
 CPU_WORKLOADS = tuple(
     Workload(f"cpu{dim}", (1000000,), _ONE_EACH, 4096, dim, uniform=True) for dim in (16, 64)
 )
-WORKLOADS = {
-    workload.name: workload for workload in (*GPU_WORKLOADS, *VARIED_WORKLOADS, *CPU_WORKLOADS)
-}
+# Its kernels take next to nothing, so it shows what the host spends on a step.
+TINY = Workload("tiny", (1000,) * 26, _ONE_EACH, 4, 16)
+WORKLOADS = {each.name: each for each in (*GPU_WORKLOADS, *VARIED_WORKLOADS, *CPU_WORKLOADS, TINY)}

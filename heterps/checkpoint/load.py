@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from heterps.backend.lock import Interruptible
+from heterps.backend import Interruptible
 from heterps.checkpoint import manifest
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
 from heterps.checkpoint.folder import PathLike
@@ -19,7 +19,7 @@ from heterps.checkpoint.table_loader import REMOVALS, TableLoader
 from heterps.checkpoint.target import CheckpointTarget, Model, Unlocked
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CapacityError, CheckpointError, StateError
-from heterps.table.store import Store
+from heterps.table.group import TableGroup
 
 # A load that takes turns puts this many rows at a time, which is some milliseconds of work.
 _ROWS_A_TURN = 2**15
@@ -120,9 +120,9 @@ class _Tables:
             for name, shard in target.tables.items()
             if name in saved
         ]
-        self._by_store: dict[Store, list[TableLoader]] = {}
+        self._by_group: dict[TableGroup, list[TableLoader]] = {}
         for loader in self._loaders:
-            self._by_store.setdefault(loader.store, []).append(loader)
+            self._by_group.setdefault(loader.group, []).append(loader)
         self._delta = checkpoint.manifest.kind == "delta"
 
     def load(self, checking: Unlocked, changing: Unlocked | None) -> None:
@@ -166,8 +166,8 @@ class _Tables:
             self._finish()
 
     def _count_rows(self) -> list[int]:
-        counts = {store: store.counts() for store in self._by_store}
-        return [counts[loader.store][loader.index].rows for loader in self._loaders]
+        counts = {group: group.index.counts() for group in self._by_group}
+        return [counts[loader.group][loader.number].rows for loader in self._loaders]
 
     def _require_all_rows(self, by_rank: list[list[int]]) -> None:
         for loader, *rows in zip(self._loaders, *by_rank, strict=True):
@@ -180,16 +180,16 @@ class _Tables:
     def _are_empty(self) -> bool:
         """Of rows, and of a place in a chain."""
         return not any(loader.table.history.link for loader in self._loaders) and not any(
-            side.rows_of([loader.index for loader in loaders])
-            for store, loaders in self._by_store.items()
-            for side in store.sides
+            side.index.rows_of([loader.number for loader in loaders])
+            for group, loaders in self._by_group.items()
+            for side in group.sides
         )
 
     def _problem(self) -> str | None:
         """Why a delta does not apply."""
         delta = self._checkpoint.manifest
-        for store, loaders in self._by_store.items() if self._delta else ():
-            stamps = store.stamps()
+        for group, loaders in self._by_group.items() if self._delta else ():
+            stamps = group.stamps()
             for loader in loaders:
                 link, table = loader.table.history.link, f"table {loader.saved.name!r}"
                 if link is None or link.chain != delta.chain:
@@ -203,7 +203,7 @@ class _Tables:
                     if delta.number == link.number + 1:
                         return f"{where} of another branch; load the checkpoint that it follows"
                     return f"{where}; load the deltas that come between"
-                if link.stamp != stamps[loader.index]:
+                if link.stamp != stamps[loader.number]:
                     return (
                         f"is a delta, and {table} has changed since its parent; "
                         "load the base and its deltas again"
@@ -211,26 +211,26 @@ class _Tables:
         return None
 
     def _make_room(self) -> None:
-        for store, loaders in self._by_store.items():
-            for side in store.sides:
-                side.collect_removals()
-                final = {loader.index: loader.final_rows(side) for loader in loaders}
-                cleared = [loader.index for loader in loaders if loader.saved.whole]
+        for group, loaders in self._by_group.items():
+            for side in group.sides:
+                side.index.collect_removals()
+                final = {loader.number: loader.final_rows(side) for loader in loaders}
+                cleared = [loader.number for loader in loaders if loader.saved.whole]
                 removals = sum(
                     loader.removals(side) for loader in loaders if not loader.saved.whole
                 )
-                side.awaited = side.make_way(final, cleared, removals)
+                side.capacity.awaited = side.make_way(final, cleared, removals)
 
     def free_room(self) -> None:
-        for store in self._by_store:
-            for side in store.sides:
-                side.awaited = 0
+        for group in self._by_group:
+            for side in group.sides:
+                side.capacity.awaited = 0
 
     def _clear(self) -> None:
         for loader in self._loaders:  # A load that is cut short must not pass for a checkpoint.
             loader.table.history.restart()
-        for store, loaders in self._by_store.items():
-            store.clear([loader.index for loader in loaders if loader.saved.whole])
+        for group, loaders in self._by_group.items():
+            group.clear([loader.number for loader in loaders if loader.saved.whole])
 
     def _read(self, once: bool) -> Iterator[tuple[TableLoader, Part, Columns]]:
         """All removals come first, since any table's new rows may need their room."""
@@ -254,10 +254,10 @@ class _Tables:
             loader.saved.name: dataclasses.replace(loader.table.rule, lr=loader.lr)
             for loader in self._loaders
         }
-        for comm in self._target.comms:
-            comm._site.lock.note_step()
-            comm._set_rules({name: rule for name, rule in rules.items() if name in comm._shards})
-        for store, loaders in self._by_store.items():
-            stamps = store.stamps()
+        for engine in self._target.engines:
+            engine.context.lock.note_step()
+            engine.set_rules({name: rule for name, rule in rules.items() if name in engine.shards})
+        for group, loaders in self._by_group.items():
+            stamps = group.stamps()
             for loader in loaders:
-                loader.join_chain(stamps[loader.index])
+                loader.join_chain(stamps[loader.number])

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from heterps.table.config import POLICIES, TableConfig
-from heterps.table.initializers import INITIALIZERS, Initializer
+from heterps.table.config import INITIALIZERS, POLICIES, Initializer, TableConfig
 
 _PLAIN = ("features", "pooling", "padding_key", *POLICIES)
 

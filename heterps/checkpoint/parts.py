@@ -13,7 +13,7 @@ from heterps.checkpoint import tensors
 from heterps.checkpoint.files import Buffer, File, write_file
 from heterps.checkpoint.manifest import Content, Part
 from heterps.checkpoint.tensors import Shape
-from heterps.table.workers import Workers
+from heterps.table.background import Workers
 
 # Parts in flight, each with a buffer and a thread. A disk needs several requests to be kept busy.
 IN_FLIGHT = 6

@@ -17,7 +17,7 @@ from heterps.checkpoint.folder import PathLike, as_path, locked
 from heterps.checkpoint.manifest import Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
 from heterps.errors import CheckpointError
-from heterps.table.workers import Workers
+from heterps.table.background import Workers
 
 Columns = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from heterps.backend.lock import Interruptible
+from heterps.backend import Interruptible
 from heterps.backend.operands import Listing
 from heterps.checkpoint import options
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, gathered
@@ -18,16 +18,15 @@ from heterps.checkpoint.files import File, write_file
 from heterps.checkpoint.folder import Draft, PathLike, as_path, drafting
 from heterps.checkpoint.manifest import Manifest, SavedTable, Shard, extra_name, parts_folder
 from heterps.checkpoint.parts import PartWriter
-from heterps.checkpoint.table_writer import WriteSpec, write_store
+from heterps.checkpoint.table_writer import WriteSpec, write_group
 from heterps.checkpoint.target import CheckpointTarget, Model
 from heterps.checkpoint.tree import Packed
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CheckpointError, StateError
 from heterps.records import from_json
 from heterps.table import rules
-from heterps.table.history import Link
 from heterps.table.layout import CHANGED, SAVED
-from heterps.table.table import Table
+from heterps.table.table import Link, Table
 
 Values = Mapping[str, Iterable[memoryview]]
 """The bytes of the files that are not of tables, named as by `Manifest.values`."""
@@ -88,7 +87,7 @@ class _Save:
     def __init__(self, model: Model, delta: bool) -> None:
         self._delta = delta
         self._target = CheckpointTarget(model, "save_delta()" if delta else "save()")
-        self._tables = [shard._table for shard in self._target.tables.values()]
+        self._tables = [shard.table for shard in self._target.tables.values()]
         self._link: Link | None = None
         self._stamps: list[list[tuple[int, ...]]] = []
 
@@ -112,10 +111,10 @@ class _Save:
     ) -> Manifest:
         target = self._target
         with target.together():
-            self._stamps = [store.stamps() for store in target.stores]
+            self._stamps = [group.stamps() for group in target.groups]
             folder, states = as_path(path), self._states(optimizer)
-            for side in (side for store in target.stores for side in store.sides):
-                side.collect_removals()
+            for side in (side for group in target.groups for side in group.sides):
+                side.index.collect_removals()
         self._agree_on_history()
         states = gathered(states, keep=target.rank == 0)
         with contextlib.ExitStack() as stack:
@@ -137,7 +136,7 @@ class _Save:
 
     def _require_unchanged(self) -> None:
         """Only a graph's replay can change the tables without their lock."""
-        if self._stamps != [store.stamps() for store in self._target.stores]:
+        if self._stamps != [group.stamps() for group in self._target.groups]:
             raise StateError(
                 "the tables changed while they were being saved, so nothing was saved; call "
                 "Optimizer.prepare_replay() right before each replay of a CUDA graph"
@@ -196,7 +195,7 @@ class _Save:
         """Returns this rank's shards and other files, as JSON."""
         target = self._target
         specs = {name: self._write_spec(number) for number, name in enumerate(target.tables)}
-        memory_divisor = max(comm._backend.runtime.scarcity() for comm in target.comms)
+        memory_divisor = max(e.backend.runtime.memory_divisor() for e in target.engines)
         with PartWriter(folder, target.rank, memory_divisor) as writer:
             with target.together():
                 if not folder.is_dir():
@@ -210,15 +209,15 @@ class _Save:
                 }
             target.run(
                 itertools.chain.from_iterable(
-                    write_store(writer, store, [specs[t.config.name] for t in store.tables])
-                    for store in target.stores
+                    write_group(writer, group, [specs[t.config.name] for t in group.tables])
+                    for group in target.groups
                 )
             )
             with target.together():
                 shards, steps = {}, {}
-                for store in target.stores:
+                for group in target.groups:
                     for table, own, waiting in zip(
-                        store.tables, store.counts(), store.waiting_counts(), strict=True
+                        group.tables, group.index.counts(), group.waiting_counts(), strict=True
                     ):
                         parts = writer.parts(specs[name := table.config.name].number)
                         shard = Shard(own.rows, waiting, own.dropped, own.evicted, parts)
@@ -268,15 +267,15 @@ class _Save:
             table.history.link = None
             if restarts:
                 table.history.restart()
-        for store, stamps in zip(self._target.stores, self._stamps, strict=True):
-            for side in store.sides:
-                marks = side.marks()
+        for group, stamps in zip(self._target.groups, self._stamps, strict=True):
+            for side in group.sides:
+                marks = side.tiers.marks()
                 marks[:, SAVED] = True
                 if restarts:
                     marks[:, CHANGED] = False
             parents = [checkpoint] if restarts else [*link.parents, checkpoint]
             number, has_delta = link.number + 1, self._delta or link.has_delta
-            for table, stamp, now in zip(store.tables, stamps, store.stamps(), strict=True):
+            for table, stamp, now in zip(group.tables, stamps, group.stamps(), strict=True):
                 if now != stamp:  # A late replay's marks have just been cleared.
                     table.history.lose_track()
                 table.history.link = Link(link.chain, number, parents, has_delta, saved_ns, stamp)

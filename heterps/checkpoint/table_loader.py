@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from heterps.backend.cpu import owners
+from heterps.backend.host import owners
 from heterps.backend.operands import KeyList, ceil_div
 from heterps.backend.structs import SAVED_COLUMNS
 from heterps.checkpoint import manifest
@@ -14,24 +14,25 @@ from heterps.checkpoint.files import damaged, unknown
 from heterps.checkpoint.manifest import Part, SavedTable, Shard
 from heterps.checkpoint.reader import Checkpoint, Columns
 from heterps.checkpoint.tensors import Shape
+from heterps.engine.shard import TableShard
 from heterps.errors import CheckpointError
 from heterps.table import rules
-from heterps.table.hash_table import HashTable
-from heterps.table.history import Link
+from heterps.table.config import vector_width
+from heterps.table.group import TableGroup
+from heterps.table.index import DROPPED, EVICTED, STEPS
 from heterps.table.layout import CHANGED, MARKS, SAVED, USAGE, WAITING, Column
-from heterps.table.store import Store
-from heterps.table.table import Place, ample_share
+from heterps.table.table import Link, Place, ample_share
 
 REMOVALS = ("removed", "waiting_removed")
 
 
 class TableLoader:
     def __init__(
-        self, checkpoint: Checkpoint, saved: SavedTable, shard: HashTable, place: Place
+        self, checkpoint: Checkpoint, saved: SavedTable, shard: TableShard, place: Place
     ) -> None:
         """Raises unless the table can take what was saved."""
         self._checkpoint, self.saved, self._place = checkpoint, saved, place
-        self.store, self.index, self.table = shard._store, shard._index, shard._table
+        self.group, self.number, self.table = shard.group, shard.number, shard.table
         self.lr = self._checked_rule()
         (rank, ranks), sources = place, len(saved.shards)
         # Ranks own ranges of a hash, so each needs only the shards whose ranges overlap its own.
@@ -49,19 +50,19 @@ class TableLoader:
         """Returns the rate to go on with."""
         saved, config = self.saved, self.table.config
         if saved.rule is None:
-            if saved.dim != config._width:
-                raise self._mismatch("vectors of", saved.dim, config._width)
+            if saved.dim != vector_width(config):
+                raise self._mismatch("vectors of", saved.dim, vector_width(config))
             return self.table.rule.lr
         try:
             rule = rules.described(saved.rule)
-            dataclasses.replace(self.table.rule, lr=rule.lr)._settings()
+            rules.kernel_of(dataclasses.replace(self.table.rule, lr=rule.lr))
         except (ValueError, TypeError, OverflowError) as error:
             problem = f"has a bad rule for table {saved.name!r}: {error}"
             raise unknown(self._checkpoint.path / manifest.NAME, problem) from None
         for what, in_file, in_model in (
             ("dim", saved.dim, config.dim),
             ("dtype", f"torch.{saved.dtype}", str(config.dtype)),
-            ("the rule", rule._kernel().name, self.store.format.rule),
+            ("the rule", rules.kernel_of(rule).name, self.group.format.rule),
         ):
             if in_file != in_model:
                 raise self._mismatch(what, in_file, in_model)
@@ -70,16 +71,16 @@ class TableLoader:
     def parts(self) -> list[Part]:
         return [part for shard in self._shards for part in shard.parts]
 
-    def _side(self, part: Part) -> Store | None:
+    def _side(self, part: Part) -> TableGroup | None:
         """A table that admits all keys has no use for counts of waiting ones."""
-        return self.store.waiting if part.content.startswith("waiting") else self.store
+        return self.group.waiting if part.content.startswith("waiting") else self.group
 
     def _share(self, counts: list[int]) -> int:
         """From a count for each saved shard, what this rank is to get, or a little more."""
         rank, ranks = self._place
         return counts[rank] if len(counts) == ranks else ample_share(sum(counts), ranks)
 
-    def final_rows(self, side: Store) -> int:
+    def final_rows(self, side: TableGroup) -> int:
         waiting = side.layout is WAITING
         rows = self._share(
             [shard.waiting if waiting else shard.rows for shard in self.saved.shards]
@@ -87,9 +88,11 @@ class TableLoader:
         if self.saved.whole:
             return rows
         coming = self.saved.count("waiting" if waiting else "rows")
-        return min(rows, side.rows_of([self.index]) + coming)  # A delta's count is unchecked.
+        return min(
+            rows, side.index.rows_of([self.number]) + coming
+        )  # A delta's count is unchecked.
 
-    def removals(self, side: Store) -> int:
+    def removals(self, side: TableGroup) -> int:
         """The slots that a partial delta leaves erased."""
 
         def count(shard: Shard) -> int:
@@ -106,10 +109,10 @@ class TableLoader:
         if side is None or part.content in REMOVALS:
             return
         expected = {c.name: Shape(c.dtype, (part.count, c.width)) for c in side.layout.columns}
-        if is_bare := self.saved.rule is None and side is self.store:
+        if is_bare := self.saved.rule is None and side is self.group:
             dtype = getattr(torch, self.saved.dtype)
             expected = {"vector": expected["vector"]._replace(dtype=dtype)}
-        elif side is self.store and USAGE.name not in columns:  # It was saved with no policy.
+        elif side is self.group and USAGE.name not in columns:  # It was saved with no policy.
             expected.pop(USAGE.name, None)
         if self.saved.tracked:
             expected["changed"] = Shape(torch.bool, (part.count,))
@@ -139,26 +142,26 @@ class TableLoader:
         if part.content in REMOVALS and self.saved.whole:
             self._removed.append((side.layout is WAITING, columns["keys"].clone()))
             return
-        keys = side.key_list(self.index, columns["keys"].to(side.backend.device))
+        keys = side.index.key_list(self.number, columns["keys"].to(side.backend.device))
         if part.content in REMOVALS:
-            return side.erase_own(keys, recorded=False)
-        for some, listed in side.pieces(keys):
+            return side.tiers.erase(keys, recorded=False)
+        for some, listed in side.tiers.pieces(keys):
             self._put(side, listed, {name: column[some] for name, column in columns.items()})
 
-    def _put(self, side: Store, keys: KeyList, columns: Columns) -> None:
-        with self.store.thawed(self.index):
-            rows = side.locate_now(keys, blank=True)
-        if self.saved.rule is None and side is self.store:
+    def _put(self, side: TableGroup, keys: KeyList, columns: Columns) -> None:
+        with self.group.thawed(self.number):
+            rows = side.locate_now(keys)
+        if self.saved.rule is None and side is self.group:
             values = columns["vector"].to(side.backend.device, torch.float32)
             sources = torch.arange(len(values), dtype=torch.int32, device=values.device)
-            side.start(rows, sources, values)
+            side.tiers.assign(rows, sources, values)
         marks = torch.zeros(keys.bound, MARKS.width, dtype=MARKS.dtype, device="cpu")
         marks[:, CHANGED], marks[:, SAVED] = columns.get("changed", False), True
         for column, cells in self._cells(side, columns, marks):
-            side.put(rows, column, cells)
+            side.tiers.put(rows, column, cells)
 
     def _cells(
-        self, side: Store, columns: Columns, marks: Tensor
+        self, side: TableGroup, columns: Columns, marks: Tensor
     ) -> Iterator[tuple[Column, Tensor]]:
         yield MARKS, marks
         for column in side.layout.columns:
@@ -172,13 +175,13 @@ class TableLoader:
         """Sets all that is not in the rows, but for the rate."""
         saved, (rank, ranks) = self.saved, self._place
         self.table.seed = self.table.seed if saved.seed is None else saved.seed
-        for side in self.store.sides:
-            side.table_counts[self.index, Store.STEPS] = saved.steps
+        for side in self.group.sides:
+            side.index.table_counts[self.number, STEPS] = saved.steps
         inherited = saved.shards[rank::ranks]
-        self.store.table_counts[self.index, Store.DROPPED] = sum(
+        self.group.index.table_counts[self.number, DROPPED] = sum(
             shard.dropped for shard in inherited
         )
-        self.store.table_counts[self.index, Store.EVICTED] = sum(
+        self.group.index.table_counts[self.number, EVICTED] = sum(
             shard.evicted for shard in inherited
         )
 
@@ -186,7 +189,7 @@ class TableLoader:
         loaded, history = self._checkpoint.manifest, self.table.history
         history.restart()
         earlier = loaded.parents if loaded.kind == "full" else []
-        forgotten = not self.store.waiting and any(shard.waiting for shard in self.saved.shards)
+        forgotten = not self.group.waiting and any(shard.waiting for shard in self.saved.shards)
         if forgotten or (earlier and not self.saved.tracked):
             history.lose_track()
         else:

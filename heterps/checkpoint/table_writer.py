@@ -1,4 +1,4 @@
-"""Writes a store's keys and rows as parts, with memory that does not grow with the store."""
+"""Writes a group's keys and rows as parts, with memory that does not grow with the group."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,9 @@ from heterps.backend.operands import Listing
 from heterps.checkpoint import files
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.tensors import Shape
-from heterps.table.cells import Listed
+from heterps.table.group import TableGroup
+from heterps.table.index import Listed
 from heterps.table.layout import CHANGED, WAITING
-from heterps.table.store import Store
 
 # Keys that have been listed and wait for their table's part to fill, over all tables.
 _MOST_LISTED = 2**21
@@ -33,14 +33,18 @@ class WriteSpec(NamedTuple):
         return self.tracked or self.listing is Listing.CHANGED_ROWS
 
 
-def write_store(writer: PartWriter, store: Store, specs: Sequence[WriteSpec]) -> Iterator[None]:
-    """Yields after each part. `specs` has an entry for each of the store's tables."""
-    for side in store.sides:
+def write_group(
+    writer: PartWriter, group: TableGroup, specs: Sequence[WriteSpec]
+) -> Iterator[None]:
+    """Yields after each part. `specs` has an entry for each of the group's tables."""
+    for side in group.sides:
         part_rows = max(
             files.PIECE_BYTES // writer.memory_divisor // (8 + side.layout.row_bytes), 1
         )
         for listing in {spec.listing for spec in specs}:
-            chosen = (rows for rows in side.scan(listing) if specs[rows.table].listing is listing)
+            chosen = (
+                rows for rows in side.index.scan(listing) if specs[rows.table].listing is listing
+            )
             for listed in _in_parts(chosen, part_rows, writer.memory_divisor):
                 _write_rows(writer, side, listed, specs[listed.table])
                 yield
@@ -73,7 +77,7 @@ def _in_parts(found: Iterator[Listed], part_rows: int, memory_divisor: int) -> I
         yield from release(table, whole_parts=False)
 
 
-def _write_rows(writer: PartWriter, side: Store, listed: Listed, spec: WriteSpec) -> None:
+def _write_rows(writer: PartWriter, side: TableGroup, listed: Listed, spec: WriteSpec) -> None:
     count, columns = len(listed.keys), side.layout.columns
     shapes = {"keys": Shape.of(listed.keys)}
     shapes |= {column.name: Shape(column.dtype, (count, column.width)) for column in columns}
@@ -82,21 +86,25 @@ def _write_rows(writer: PartWriter, side: Store, listed: Listed, spec: WriteSpec
 
     def fill(part: dict[str, Tensor]) -> None:
         part["keys"].copy_(listed.keys)
-        side.gather_to_host(listed, {column: part[column.name] for column in columns})
+        side.tiers.gather_to_host(listed, {column: part[column.name] for column in columns})
         if spec.tracked:
-            part["changed"].copy_(side.marks()[listed.rows, CHANGED])
+            part["changed"].copy_(side.tiers.marks()[listed.rows, CHANGED])
 
     writer.fill(spec.number, "waiting" if side.layout is WAITING else "rows", shapes, fill)
 
 
-def _write_removals(writer: PartWriter, side: Store, table: int, number: int) -> Iterator[None]:
+def _write_removals(
+    writer: PartWriter, side: TableGroup, table: int, number: int
+) -> Iterator[None]:
     waiting = side.layout is WAITING
     recorded = side.tables[table].history.removed.get(waiting, ())
     found = (Listed(table, keys, keys) for keys in recorded)
     part_rows = max(files.PIECE_BYTES // writer.memory_divisor // 32, 1)
     for _, keys, _ in _in_parts(found, part_rows, writer.memory_divisor):
         keys = keys.unique().to(side.backend.device)
-        gone = keys[side.find(side.key_list(table, keys)).numbers < 0]  # Some have come back.
+        gone = keys[
+            side.index.find(side.index.key_list(table, keys)).rows < 0
+        ]  # Some have come back.
         if len(gone):
             writer.write(number, "waiting_removed" if waiting else "removed", {"keys": gone})
         yield

@@ -7,15 +7,14 @@ from typing import Any, TypeVar
 import torch
 
 from heterps.checkpoint.files import DiskError, disk_errors
-from heterps.comm.exchange.exchange import Call
-from heterps.comm.heter_comm import HeterComm, job_guard, local_guard
-from heterps.comm.job.communicator import job_of
-from heterps.comm.job.thread_order import in_turn
+from heterps.comm.heter_comm import HeterComm
+from heterps.engine.engine import Engine, engine_of, job_guard, local_guard
+from heterps.engine.router import Call
 from heterps.errors import CheckpointError, StateError
-from heterps.nn.base import TableModule
-from heterps.nn.optimizer import Optimizer
+from heterps.nn.modules import TableModule
+from heterps.nn.optimizer import Optimizer, engines_of
 from heterps.table.config import distinct_names
-from heterps.table.hash_table import HashTable
+from heterps.table.context import in_turn
 
 T = TypeVar("T")
 Model = torch.nn.Module | HeterComm
@@ -26,60 +25,58 @@ Unlocked = Callable[[], contextlib.AbstractContextManager[object]]
 _ENDED = object()
 
 
-def _comms(model: object) -> list[HeterComm]:
+def _engines(model: object) -> list[Engine]:
     if isinstance(model, HeterComm):
-        return [model]
+        return [engine_of(model)]
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch module or a HeterComm")
-    comms = list(dict.fromkeys(m.comm for m in model.modules() if isinstance(m, TableModule)))
-    if not comms:
+    modules = (module for module in model.modules() if isinstance(module, TableModule))
+    engines = list(dict.fromkeys(engine_of(module.comm) for module in modules))
+    if not engines:
         raise ValueError("model holds no heterps embedding module; use torch.save for it")
-    if len({comm._place for comm in comms}) > 1:
+    if len({engine.place for engine in engines}) > 1:
         raise ValueError("model's tables are spread over different groups; give each its own path")
-    return comms
+    return engines
 
 
 class CheckpointTarget:
     """The tables and the dense module that one save or load acts on."""
 
     def __init__(self, model: Model, operation: str) -> None:
-        self.comms, self._operation = _comms(model), operation
-        distinct_names("the model's tables", [name for c in self.comms for name in c._shards])
-        self.tables: dict[str, HashTable] = {
-            name: shard for comm in self.comms for name, shard in comm._shards.items()
+        self.engines, self._operation = _engines(model), operation
+        distinct_names("the model's tables", [name for c in self.engines for name in c.shards])
+        self.tables = {
+            name: shard for engine in self.engines for name, shard in engine.shards.items()
         }
-        self.stores = [store for comm in self.comms for store in comm._stores]
+        self.groups = [group for engine in self.engines for group in engine.groups]
         self.module = None if isinstance(model, HeterComm) else model
-        self.rank, self.world_size = self.comms[0]._place
-        self._exchange = self.comms[0]._exchange
-        self.comms[0]._warn_if_early()
+        self.rank, self.world_size = self.engines[0].place
+        self._router, self._job = self.engines[0].router, self.engines[0].router.job
+        self.engines[0].warn_if_early()
 
     def exclusively(self, path: object, optimizer: object, work: Callable[[], T]) -> T:
         """Does a whole save or load, while other threads' calls and signal handlers wait."""
-        if any(comm._is_checkpointing() for comm in self.comms):
+        if any(engine.is_checkpointing() for engine in self.engines):
             raise StateError(
                 f"{self._operation} was called from within a save or a load of the same tables; "
                 "call it once that has returned"
             )
         # The optimizer may have more tables than the model, and its state takes their locks.
-        ledgers = optimizer._ledgers if isinstance(optimizer, Optimizer) else []
-        comms = [*self.comms, *(ledger.comm for ledger in ledgers)]
+        engines = self.engines + (engines_of(optimizer) if isinstance(optimizer, Optimizer) else [])
 
         def run() -> T:
-            if self._exchange is not None:  # Until all have come, other threads may use the tables.
-                job_of(self._exchange.communicator).rendezvous.call(
-                    self._operation, topic=str(path)
-                )
-            with local_guard(comms):
+            if self._job is not None:  # Until all have come, other threads may use the tables.
+                self._job.rendezvous.call(self._operation, topic=str(path))
+            with local_guard(engines):
                 try:
-                    for comm in self.comms:
-                        comm._in_checkpoint = True
+                    for engine in self.engines:
+                        engine.in_checkpoint = True
                     return work()
                 finally:
-                    for comm in self.comms:
-                        comm._in_checkpoint = False
+                    for engine in self.engines:
+                        engine.in_checkpoint = False
 
-        return in_turn(job_guard(comms), run) if self._exchange else run()
+        return in_turn(job_guard(engines), run) if self._job else run()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Call]:
@@ -87,12 +84,8 @@ class CheckpointTarget:
 
         A CheckpointError is raised as such on all, so that all can turn to another checkpoint.
         """
-        if self._exchange is None:
-            with disk_errors(self._operation):
-                yield Call()
-            return
         refusal = None
-        with self._exchange.together(self._operation) as call:
+        with self._router.together(self._operation) as call:
             call.values = (False,)  # For the block to set.
             try:
                 with disk_errors(self._operation):
@@ -112,10 +105,10 @@ class CheckpointTarget:
 
     def gather(self, report: Any) -> list[Any]:
         """Returns each rank's report, which must be JSON."""
-        if self._exchange is None:
+        if self._job is None:
             return [report]
-        with self._exchange.moving(self._operation):
-            return job_of(self._exchange.communicator).gather(report)
+        with self._router.moving(self._operation):
+            return self._job.gather(report)
 
     def run(self, work: Iterator[object], unlocked: Unlocked = contextlib.nullcontext) -> None:
         """The ranks synchronize after each piece of work, so that no wait grows with the tables.
@@ -130,4 +123,4 @@ class CheckpointTarget:
                 if callable(rest):
                     rest()
                 call.values = (rest is not _ENDED,)
-            busy = any(values[0] for values in call.answers or [call.values])
+            busy = any(values[0] for values in call.answers)

@@ -11,7 +11,7 @@ import typer
 
 import heterps
 from heterps.backend import jit
-from heterps.backend.requirements import require_cuda
+from heterps.backend.jit import require_cuda
 from heterps.cli.cluster import examine_cluster
 from heterps.cli.options import AsJson
 from heterps.comm.job.launch import launched

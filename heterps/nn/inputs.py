@@ -1,47 +1,106 @@
-"""Brings each accepted form of input into one packed form."""
+"""The forms in which a batch may be given, and bringing each into one packed form."""
 
+import functools
 import itertools
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from heterps.backend import Backend
+from heterps.backend._cpu import ColumnSorter
+from heterps.backend.launcher import ConstantCache
 from heterps.backend.structs import MAX_KEYS, pack_words
-from heterps.nn.sparse_batch import SparseBatch
+from heterps.engine.pipeline import Packed
+from heterps.engine.step_plan import missing_feature
 from heterps.table.checks import as_int64, flat, float_tensor, integer_tensor
-from heterps.table.memo import Memo
+from heterps.table.config import distinct_names
 
 _JAGGED_METHODS = ("keys", "values", "lengths", "weights_or_none")
+_sort_columns = ColumnSorter(torch).sort
 
 
-@dataclass(slots=True)
-class Packed:
-    """Feature-major and contiguous on the device."""
-
-    features: tuple[str, ...]
-    samples: int
-    keys: Tensor
-    lengths: Tensor | None = None
-    """None if every bag has one key."""
-    weights: Tensor | None = None
-    counts: list[int] | None = None
-    """Each feature's number of keys, if the host knows it."""
-    ends: Tensor | None = None
-    """The running totals of `counts`, if the lengths must be checked against them."""
+@functools.lru_cache(maxsize=64)
+def _checked_features(features: tuple[str, ...]) -> tuple[str, ...]:
+    return distinct_names("features", features)
 
 
-class _Column(NamedTuple):
-    keys: Tensor
-    samples: int
-    lengths: Tensor | int
-    weights: Tensor | None = None
+class SparseBatch:
+    """Every feature's bags in two tensors, feature-major, as in TorchRec's KeyedJaggedTensor.
+
+    Args:
+        features: Their names.
+        values: Integers `[keys]`: the bags' keys, in the order of `lengths`.
+        lengths: Integers `[features * samples]`: the first feature's samples, then the second's.
+        weights: Floats `[keys]`, by which pooling multiplies each key's vector.
+
+    Example:
+        Two samples, of which the first has two tags and the second has none:
+
+        >>> keys, lengths = torch.tensor([7, 8, 21, 22]), torch.tensor([1, 1, 2, 0])
+        >>> batch = heterps.SparseBatch(["user", "tags"], keys, lengths)
+    """
+
+    __slots__ = ("_features", "_lengths", "_values", "_weights")
+
+    def __init__(
+        self,
+        features: Sequence[str],
+        values: Tensor,
+        lengths: Tensor,
+        weights: Tensor | None = None,
+    ) -> None:
+        listed = isinstance(features, list | tuple) and not torch.compiler.is_compiling()
+        self._features = (
+            _checked_features(tuple(features)) if listed else distinct_names("features", features)
+        )
+        self._values = flat("values", integer_tensor("values", values))
+        self._lengths = flat("lengths", integer_tensor("lengths", lengths))
+        if len(lengths) % len(self._features):
+            raise ValueError(
+                f"lengths has {len(lengths)} entries for {len(self._features)} features; "
+                "give one for each feature and sample"
+            )
+        self._weights = None if weights is None else float_tensor("weights", weights, values.shape)
+
+    def keys(self) -> list[str]:
+        """The features."""
+        return list(self._features)
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def lengths(self) -> Tensor:
+        return self._lengths
+
+    def weights_or_none(self) -> Tensor | None:
+        return self._weights
+
+    def stride(self) -> int:
+        """The number of samples."""
+        return len(self._lengths) // len(self._features)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "SparseBatch":
+        return map_tensors(
+            self, lambda tensor: tensor.to(torch.device(device), non_blocking=non_blocking)
+        )
+
+    def pin_memory(self) -> "SparseBatch":
+        """What a DataLoader calls when its `pin_memory` is set."""
+        return map_tensors(self, Tensor.pin_memory)
+
+    def __repr__(self) -> str:
+        return f"SparseBatch({self.keys()}, samples={self.stride()}, keys={len(self._values)})"
 
 
-def missing_feature(feature: str, present: Collection[str]) -> ValueError:
-    return ValueError(f"the batch lacks the feature {feature!r}; it has {list(present)}")
+_contents = operator.attrgetter("_features", "_values", "_lengths", "_weights")
+
+
+def map_tensors(batch: SparseBatch, change: Callable[[Tensor], Tensor]) -> SparseBatch:
+    features, *tensors = _contents(batch)
+    return SparseBatch(features, *(change(tensor) for tensor in tensors if tensor is not None))
 
 
 def _refuse_variable_strides(batch: Any) -> None:
@@ -63,106 +122,114 @@ def as_sparse_batch(batch: Any) -> SparseBatch | None:
     return None
 
 
-def _as_lengths(lengths: Tensor, device: torch.device) -> Tensor:
+def _plain_lengths(lengths: Tensor, device: torch.device) -> Tensor:
     if lengths.dtype == torch.int32:
         return lengths.to(device).contiguous()
     return as_int64(lengths, device)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _column(feature: str, given: Any, device: torch.device) -> _Column:
+def _plain_column(feature: str, given: Any, device: torch.device) -> tuple[int, object]:
+    """A feature's samples, and its input in the dtypes and on the device that kernels take."""
     name = f"batch[{feature!r}]"
-    if isinstance(given, tuple | list):
-        if len(given) not in (2, 3):
+    if not isinstance(given, tuple | list):
+        keys = integer_tensor(name, given)
+        if keys.dim() not in (1, 2):
             raise ValueError(
-                f"{name} has {len(given)} parts; pass (keys, lengths) or (keys, lengths, weights)"
+                f"{name} has shape {list(keys.shape)}; pass [samples] or [samples, length]"
             )
-        keys = flat(f"{name} keys", integer_tensor(f"{name} keys", given[0]))
-        lengths = flat(f"{name} lengths", integer_tensor(f"{name} lengths", given[1]))
-        weights = given[2] if len(given) == 3 else None
-        if weights is not None:
-            weights = float_tensor(f"{name} weights", weights, keys.shape).to(device, torch.float32)
-        return _Column(as_int64(keys, device), len(lengths), _as_lengths(lengths, device), weights)
-    keys = integer_tensor(name, given)
-    if keys.dim() == 1:
-        return _Column(as_int64(keys, device), keys.shape[0], 1)
-    if keys.dim() == 2:
-        return _Column(as_int64(keys, device).view(-1), keys.shape[0], keys.shape[1])
-    raise ValueError(f"{name} has shape {list(keys.shape)}; pass [samples] or [samples, length]")
+        return len(keys), as_int64(keys, device)
+    if len(given) not in (2, 3):
+        raise ValueError(
+            f"{name} has {len(given)} parts; pass (keys, lengths) or (keys, lengths, weights)"
+        )
+    keys = flat(f"{name} keys", integer_tensor(f"{name} keys", given[0]))
+    lengths = flat(f"{name} lengths", integer_tensor(f"{name} lengths", given[1]))
+    weights = given[2] if len(given) == 3 else None
+    if weights is not None:
+        weights = float_tensor(f"{name} weights", weights, keys.shape).to(device, torch.float32)
+    return len(lengths), (as_int64(keys, device), _plain_lengths(lengths, device), weights)
 
 
 class Packer:
     """Packs batches for a module that reads `features`. Other features are passed over."""
 
-    def __init__(self, backend: Backend, features: Collection[str]) -> None:
-        self._backend, self._features = backend, features
-        self._fixed_lengths: Memo[Tensor] = Memo(backend.runtime)
+    def __init__(self, backend: Backend, features: Collection[str], weighted: bool) -> None:
+        self._backend, self._device = backend, backend.device
+        self._features, self._is_weighted = features, weighted
+        self._fixed_lengths = ConstantCache[tuple[Tensor, tuple[Tensor, ...]]](backend.runtime)
 
     def pack(self, batch: Any) -> Packed:
-        if isinstance(batch, Mapping):
-            return self._from_mapping(batch)
-        if (sparse := as_sparse_batch(batch)) is not None:
-            return self._from_packed(sparse)
-        raise TypeError(
-            f"batch is a {type(batch).__name__}; pass a mapping from features to keys, "
-            "a SparseBatch or a KeyedJaggedTensor"
-        )
-
-    def _from_packed(self, batch: SparseBatch) -> Packed:
-        device, weights = self._backend.device, batch.weights_or_none()
-        return Packed(
-            batch._features,
-            batch.stride(),
-            as_int64(batch.values(), device),
-            _as_lengths(batch.lengths(), device),
-            None if weights is None else weights.to(device, torch.float32).contiguous(),
-        )
-
-    def _from_mapping(self, batch: Mapping[str, Any]) -> Packed:
-        features = tuple(feature for feature in batch if feature in self._features)
-        if len(features) < len(self._features):
-            raise missing_feature(next(f for f in self._features if f not in batch), batch)
-        columns = [_column(feature, batch[feature], self._backend.device) for feature in features]
-        samples = columns[0].samples
-        for feature, column in zip(features, columns, strict=True):
-            if column.samples != samples:
-                raise ValueError(
-                    f"batch[{feature!r}] has {column.samples} samples and batch[{features[0]!r}] "
-                    f"has {samples}; give every feature the same number"
-                )
-        counts = [column.keys.numel() for column in columns]
-        if max(sum(counts), samples * len(features)) > MAX_KEYS:
-            raise ValueError(f"the batch has more than {MAX_KEYS:,} keys or bags; split it")
-        keys = _joined([column.keys for column in columns])
-        packed = Packed(features, samples, keys, self._lengths(columns), counts=counts)
-        if any(column.weights is not None for column in columns):
-            weights = [self._weights(column) for column in columns]
-            packed.weights = _joined(weights).contiguous()
-        # Two features' mistakes could cancel in the total.
-        if sum(isinstance(column.lengths, Tensor) for column in columns) > 1:
-            packed.ends = self._backend.constant(pack_words(list(itertools.accumulate(counts))))
+        if type(batch) is SparseBatch:
+            features, keys, lengths, weights = _contents(batch)
+            packed = Packed(features, lengths.numel() // len(features), keys, lengths, weights)
+        elif isinstance(batch, Mapping):
+            packed = self._join(batch)
+        elif (sparse := as_sparse_batch(batch)) is not None:
+            return self.pack(map_tensors(sparse, lambda tensor: tensor))
+        else:
+            raise TypeError(
+                f"batch is a {type(batch).__name__}; pass a mapping from features to keys, "
+                "a SparseBatch or a KeyedJaggedTensor"
+            )
+        device, keys, lengths, weights = self._device, packed.keys, packed.lengths, packed.weights
+        if keys.dtype is not torch.int64 or keys.device != device or not keys.is_contiguous():
+            packed.keys = as_int64(keys, device)
+        if lengths is not None:
+            packed.lengths = _plain_lengths(lengths, device)
+        if weights is not None:
+            weights = weights.to(device, torch.float32).contiguous() if self._is_weighted else None
+            packed.weights = weights
         return packed
 
-    def _weights(self, column: _Column) -> Tensor:
-        if column.weights is None:
-            return self._backend.floats(len(column.keys)).fill_(1)
-        return column.weights
+    def _join(self, batch: Mapping[str, Any]) -> Packed:
+        """Python does no work for each feature, unless one must be converted or refused."""
+        features = tuple(filter(self._features.__contains__, batch))
+        if len(features) < len(self._features):
+            raise missing_feature(next(f for f in self._features if f not in batch), batch)
+        columns = list(map(batch.__getitem__, features))
+        found = _sort_columns(columns) or _sort_columns(self._plain_columns(features, columns))
+        assert found is not None
+        samples, keys, counts, widths, lengths, weights = found
+        if max(sum(counts), samples * len(features)) > MAX_KEYS:
+            raise ValueError(f"the batch has more than {MAX_KEYS:,} keys or bags; split it")
+        packed = Packed(features, samples, torch.cat(keys) if keys[1:] else keys[0], counts=counts)
+        if len(lengths) > 1:  # Two features' mistakes could cancel in the total.
+            packed.ends = self._backend.constant(pack_words(list(itertools.accumulate(counts))))
+        if len(lengths) == len(features):
+            packed.lengths = torch.cat(lengths) if lengths[1:] else lengths[0]
+        elif widths.count(1) < len(features):
+            packed.lengths = self._lengths(widths, lengths, samples)
+        if weights is not None and self._is_weighted:
+            ones = keys[0].new_ones(max(counts), dtype=torch.float32)
+            each = zip(weights, counts, strict=True)
+            packed.weights = torch.cat([ones[:n] if given is None else given for given, n in each])
+        return packed
 
-    def _lengths(self, columns: list[_Column]) -> Tensor | None:
-        fixed = tuple(c.lengths for c in columns if isinstance(c.lengths, int))
-        if fixed == (1,) * len(columns):
-            return None
-        samples = columns[0].samples
+    def _plain_columns(self, features: Sequence[str], columns: list[Any]) -> list[object]:
+        device = itertools.repeat(self._device)
+        samples, plain = zip(*map(_plain_column, features, columns, device), strict=True)
+        for feature, count in zip(features, samples, strict=True):
+            if count != samples[0]:
+                raise ValueError(
+                    f"batch[{feature!r}] has {count} samples and batch[{features[0]!r}] "
+                    f"has {samples[0]}; give every feature the same number"
+                )
+        return list(plain)
 
-        def make() -> Tensor:
-            each = self._backend.constant(pack_words(fixed)).int()
-            return each[:, None].expand(-1, samples).contiguous()
+    def _lengths(
+        self, widths: tuple[int | None, ...], ragged: list[Tensor], samples: int
+    ) -> Tensor:
+        """Of all features, where some have bags of a fixed width."""
 
-        table = self._fixed_lengths.get((fixed, samples), make)
-        if len(fixed) == len(columns):
-            return table.view(-1)
-        rows = iter(table)
-        return _joined([next(rows) if isinstance(c.lengths, int) else c.lengths for c in columns])
+        def make() -> tuple[Tensor, tuple[Tensor, ...]]:
+            each = self._backend.constant(pack_words([width or 0 for width in widths])).int()
+            table = each[:, None].expand(-1, samples).contiguous()
+            return table.view(-1), table.unbind()
+
+        whole, rows = self._fixed_lengths.get((widths, samples), make)
+        if not ragged:
+            return whole
+        if ragged[0].device != self._device:
+            ragged = list(torch.stack(ragged).to(self._device))
+        given, each = iter(ragged), zip(widths, rows, strict=True)
+        return torch.cat([next(given) if width is None else row for width, row in each])

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from heterps.comm.job.communicator import Communicator, communicator_for, job_of
-from heterps.comm.job.thread_order import in_turn
-from heterps.nn.inputs import as_sparse_batch
-from heterps.nn.sparse_batch import SparseBatch
+from heterps.nn.inputs import SparseBatch, as_sparse_batch, map_tensors
+from heterps.table.context import in_turn
 
 T = TypeVar("T")
 
@@ -73,7 +72,7 @@ def _emptied(batch: Any) -> Any:
         parts = _each_emptied(batch, list(batch))
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     if (sparse := as_sparse_batch(batch)) is not None:
-        return sparse._map(_emptied)
+        return map_tensors(sparse, _emptied)
     if dataclasses.is_dataclass(batch):
         fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
         batch = copy.copy(batch)

@@ -1,218 +1,187 @@
-"""A module's lookup: its features routed to stores, under autograd."""
+"""A module's forward and backward: from torch's modes and autograd to the engine."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from heterps.backend.operands import Bags, Features
-from heterps.backend.structs import CVM, FOREIGN, POOLINGS, SUM, Feature
-from heterps.comm.exchange.pull import Share, by_trainable, pull_across
-from heterps.comm.job.thread_order import in_turn
+from heterps.backend import pull_ops
+from heterps.engine import pipeline
+from heterps.engine.accumulator import GradientAccumulator, readable
+from heterps.engine.pipeline import Batch, Mode, Packed
+from heterps.engine.step_plan import Lookup, StepPlanner
 from heterps.errors import StateError
-from heterps.nn.inputs import Packed, Packer, missing_feature
-from heterps.nn.ledger import Ledger
+from heterps.nn.inputs import Packer
 from heterps.nn.prefetch import NO_BATCH, Prefetcher
-from heterps.nn.record import record
-from heterps.table.checks import credits, refuse_credits
-from heterps.table.config import CVM_COLUMNS, TableConfig
-from heterps.table.fault import Fault
-from heterps.table.memo import Memo
-from heterps.table.plan import Batch, Mode, describe_features, pull
-from heterps.table.store import Store
+from heterps.table.checks import refuse_clicks, show_and_click
+from heterps.table.config import TableConfig
+from heterps.table.context import Fault, in_turn
 
+Pack = Callable[[Any], Packed]
+
+_READ, _PREVIEW, _TRAIN = Mode.READ, Mode.PREVIEW, Mode.TRAIN
 _FORWARDS = {
-    Mode.READ: "forward in eval()",
-    Mode.PREVIEW: "forward under no_grad()",
-    Mode.TRAIN: "forward in train()",
+    _READ: "forward in eval()",
+    _PREVIEW: "forward under no_grad()",
+    _TRAIN: "forward in train()",
 }
 
 
-class _Target(NamedTuple):
-    store: Store
-    table: int
-    column: int
-    pooling: int
+class _Record(torch.autograd.Function):
+    """Hands an output's gradient to the accumulator. The anchor makes autograd call backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: Tensor,
+        weights: Tensor | None,
+        done: tuple[GradientAccumulator, Lookup, Tensor],
+    ) -> Tensor:
+        ctx.accumulator, ctx.lookup, out = done
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
+        grad = grad.detach() if grad.requires_grad else grad
+        # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
+        if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
+            grad = grad.clone()
+        if not ctx.needs_input_grad[1]:
+            ctx.accumulator.record(ctx.lookup, grad)
+            return None, None, None
+        # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
+        if torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+            ctx.accumulator.record(ctx.lookup, grad)
+        parts = [part for pull in ctx.lookup.pulls for part in pull.parts]
+        backend, grad = ctx.accumulator.engine.backend, readable(grad)
+        weight_grad = backend.floats(len(parts[0].values)).zero_()
+        for part in parts:
+            pull_ops.weight_grad(backend, part.placement, part.values, grad, weight_grad)
+        return None, weight_grad, None
 
 
-class _Route(NamedTuple):
-    """One store's share of a batch."""
-
-    store: Store
-    features: Features
-    sources: list[int]
+_record: Callable[..., Tensor] = _Record.apply
 
 
-def check_features(configs: Sequence[TableConfig]) -> None:
-    seen: set[str] = set()
-    for feature in (feature for config in configs for feature in config.features or ()):
-        if feature in seen:
-            raise ValueError(
-                f"tables: the feature {feature!r} is in two tables; "
-                "put them in separate modules, or pass the keys under two features"
-            )
-        seen.add(feature)
-
-
-class Lookup:
-    def __init__(self, ledger: Ledger, configs: Sequence[TableConfig], pooled: bool) -> None:
-        self._ledger, self._pooled, self._number = ledger, pooled, next(ledger.module_numbers)
-        self._backend, self._fault = ledger.comm._backend, ledger.comm._fault
-        self._lock, self._readers = ledger.comm._site.lock, threading.local()
-        self._exchange, self._tables = ledger.comm._exchange, repr([c.name for c in configs])
-        self.dims: dict[str, int] = {}
-        """Each feature's columns in the output, in configuration order."""
-        self._targets: dict[str, _Target] = {}
-        column = 0
-        for config in configs:
-            shard, pooling = ledger.comm._shard(config.name), POOLINGS[config.pooling]
-            before = CVM_COLUMNS if pooled and pooling == CVM else 0
-            for feature in config.features or ():
-                self._targets[feature] = _Target(
-                    shard._store, shard._index, column + before, pooling
-                )
-                self.dims[feature] = before + shard._width
-                column += self.dims[feature]
-        self._width = column if pooled else max(self.dims.values())
-        stores = {target.store for target in self._targets.values()}
-        self._clicked = [store for store in stores if store.layout.counts_clicks]
-        self.packer = Packer(self._backend, self.dims)
-        self._routes: Memo[list[_Route]] = Memo(self._backend.runtime)
-        self._prefetcher = Prefetcher(ledger.comm._site, self._exchange, self.dims, pooled)
-
-    def _route(self, features: tuple[str, ...]) -> list[_Route]:
-        present = set(features)
-        for feature in self._targets:
-            if feature not in present:
-                raise missing_feature(feature, features)
-        routes = []
-        for store in dict.fromkeys(target.store for target in self._targets.values()):
-            entries = [Feature(FOREIGN, 0, SUM, source) for source in range(len(features))]
-            for source, feature in enumerate(features):
-                if (target := self._targets.get(feature)) and target.store is store:
-                    entries[source] = Feature(*target[1:], source)
-            sources = [entry.source for entry in entries if entry.table != FOREIGN]
-            described = describe_features(self._backend, entries, self._pooled)
-            routes.append(_Route(store, described, sources))
-        return routes
+class ModuleLookup:
+    def __init__(
+        self, accumulator: GradientAccumulator, configs: Sequence[TableConfig], pooled: bool
+    ) -> None:
+        self._accumulator, self._number = accumulator, next(accumulator.module_numbers)
+        self._engine = engine = accumulator.engine
+        self._context, self._router, self.device = engine.context, engine.router, engine.device
+        self._planner = planner = StepPlanner(engine, configs, pooled)
+        self.dims, self._tables = planner.dims, repr([config.name for config in configs])
+        self._clicked = [group for group in planner.groups if group.layout.counts_clicks]
+        self._counts_keys = any(group.layout.counts_width for group in planner.groups)
+        self.pack: Pack = Packer(engine.backend, self.dims, weighted=pooled).pack
+        self._prefetcher, self._readers = Prefetcher(engine, self.dims), threading.local()
+        self._shares_reads = engine.router.is_alone and engine.context.lock.shares_reads
 
     def check_fault(self) -> None:
-        with self._lock.reading:
-            self._fault.check()
+        with self._context.lock.reading:
+            self._context.fault.check()
 
-    def _readers_fault(self) -> Fault:
-        """Readers that run side by side must not get one another's errors."""
-        fault: Fault | None = getattr(self._readers, "fault", None)
-        if fault is None:
-            fault = self._readers.fault = Fault(self._backend)
-        return fault
+    def prefetch(self, given: Any, pack: Pack, training: bool) -> None:
+        in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
 
-    def _bags(self, packed: Packed, fault: Fault) -> Bags:
-        if packed.lengths is None:
-            return Bags(packed.keys.numel(), packed.samples)
-        bags = self._backend.bags(
-            packed.lengths, packed.samples, packed.keys.numel(), packed.ends, fault.words
-        )
-        fault.check()
-        return bags
-
-    def _shares(self, packed: Packed) -> list[Share]:
-        routes = self._routes.get(packed.features, lambda: self._route(packed.features))
-        count, counts, shares = packed.keys.numel(), packed.counts, []
-        for store, features, sources in routes:
-            store.check()
-            bound = count if counts is None else sum(counts[source] for source in sources)
-            shares.append(Share(store, features, bound))
-        if count and not packed.samples:
-            raise ValueError("lengths is empty, so it does not add up to the number of keys")
-        return shares
-
-    def prefetch(self, given: Any, pack: Callable[[Any], Packed], training: bool) -> None:
-        in_turn(self._ledger.guard, self._prefetch, given, pack, training)
-
-    def _prefetch(self, given: Any, pack: Callable[[Any], Packed], training: bool) -> None:
-        with self._ledger.comm._together("prefetch()") as call:
+    def _prefetch(self, given: Any, pack: Pack, training: bool) -> None:
+        with self._router.together("prefetch()", f"{self._tables} {training}"):
             contents, packed = self._prefetcher.pack(given, pack)
-            shares, call.details = self._shares(packed), f"{self._tables} {training}"
-        self._prefetcher.add(contents, packed, shares, training)
+            inputs = self._planner.inputs(packed)
+            self._context.check()
+        self._prefetcher.add(contents, packed, inputs, training)
 
     def __call__(
         self,
         given: Any,
-        pack: Callable[[Any], Packed],
+        pack: Pack,
         training: bool,
         show: Tensor | None = None,
         click: Tensor | None = None,
-    ) -> tuple[Tensor, Packed, Bags]:
+    ) -> tuple[Tensor, Packed, Lookup]:
         """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
-        differentiable = torch.is_grad_enabled()
-        mode = Mode.READ if not training else Mode.TRAIN if differentiable else Mode.PREVIEW
-        if mode is not Mode.TRAIN and self._exchange is None and self._lock.shares_reads:
-            with self._lock.reading:
-                if self._prefetcher.is_idle:
-                    return self._run(given, pack, mode, show, click, self._readers_fault())
-        return in_turn(self._ledger.guard, self._run, given, pack, mode, show, click, self._fault)
+        mode = _READ if not training else _TRAIN if torch.is_grad_enabled() else _PREVIEW
+        context = self._context
+        if mode is not _TRAIN and self._shares_reads:
+            with context.lock.reading:
+                if not (self._prefetcher.queue or context.background.idle_work):
+                    # Readers that run side by side must not get one another's errors.
+                    if not hasattr(self._readers, "fault"):
+                        self._readers.fault = Fault(context.backend)
+                    return self._run(given, pack, mode, show, click, self._readers.fault)
+        guard = self._accumulator.guard
+        return in_turn(guard, self._run, given, pack, mode, show, click, context.fault)
 
     def _run(
-        self,
-        given: Any,
-        pack: Callable[[Any], Packed],
-        mode: Mode,
-        show: Tensor | None,
-        click: Tensor | None,
-        fault: Fault,
-    ) -> tuple[Tensor, Packed, Bags]:
-        training, prefetcher = mode is not Mode.READ, self._prefetcher
-        if self._exchange is None:
-            self._ledger.comm._warn_if_early()
-            packed, number = prefetcher.find(given, pack)
-            shares, batch, out = self._prepare(packed, mode, show, click, fault)
-            planned, pulls = prefetcher.take(number, training).planned, []
-            for store, features, bound in shares:
-                its_mode = mode if store.trainable else Mode.READ
-                pulls.append(pull(store, batch, features, its_mode, bound, out, planned.get(store)))
+        self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
+    ) -> tuple[Tensor, Packed, Lookup]:
+        engine, planned = self._engine, None
+        if engine.may_be_early and torch.distributed.is_initialized():
+            engine.warn_if_early()
+        if self._planner.has_plans and not self._prefetcher.queue:
+            packed = pack(given)
+            show_click = self._check(packed, mode, show, click)
+            planned = self._planner.run(packed, mode, fault)
+            if planned is None:
+                pack = lambda _: packed  # noqa: E731
+        if planned is None:
+            packed, show_click, out, lookup = self._launch(given, pack, mode, show, click, fault)
         else:
-            with self._exchange.together(_FORWARDS[mode], self._tables) as call:
-                packed, number = prefetcher.find(given, pack)
-                shares, batch, out = self._prepare(packed, mode, show, click, fault)
-                self._exchange.count_given(packed.keys.numel())
-                call.details += repr([share.store.trainable for share in shares])
-                call.values = (number,)
-            if mode is Mode.TRAIN:
-                self._ledger.expect_backward()
-            agreed = len(set(call.answers)) == 1
-            routed, pulls = prefetcher.take(number if agreed else NO_BATCH, training).routed, []
-            for trainable, chosen in by_trainable(shares):
-                its_mode = mode if trainable else Mode.READ
-                arguments = (chosen, batch, its_mode, out, its_mode.absent, routed.get(trainable))
-                pulls += pull_across(self._exchange, _FORWARDS[mode], *arguments)
-        prefetcher.advance()
+            out, lookup = planned
+        if self._counts_keys and lookup.trains:
+            with self._router.moving(_FORWARDS[mode]):
+                lookup.count_and_pin(show_click)
+            lookup.samples = None if show_click is None else (self._number, packed.samples)
+        if self._prefetcher.queue or self._context.background.idle_work:
+            self._prefetcher.advance()
         if torch.is_grad_enabled():
             # A lasting anchor would tie each backward to the stream of an earlier one.
-            anchor = torch.empty(0, device=self._backend.device, requires_grad=True)
-            samples = None if batch.credits is None else (self._number, packed.samples)
-            out = record(anchor, batch.weights, (self._ledger, pulls, samples, out))
-        return out, packed, batch.bags
+            anchor = engine.backend.new_floats(0, requires_grad=True)
+            out = _record(anchor, packed.weights, (self._accumulator, lookup, out))
+        return out, packed, lookup
 
-    def _prepare(
-        self, packed: Packed, mode: Mode, show: Tensor | None, click: Tensor | None, fault: Fault
-    ) -> tuple[list[Share], Batch, Tensor]:
-        """All of a lookup that bad input can stop."""
+    def _check(self, packed: Packed, mode: Mode, show: Any, click: Any) -> Tensor | None:
+        """Returns each sample's show and click, if a rule needs them."""
         if torch._C._is_tracing():
             raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
-        shares, count = self._shares(packed), packed.keys.numel()
-        given = None
+        self._context.check()
+        show_click = None
         if not self._clicked:
-            refuse_credits(show, click)
-        elif mode is Mode.TRAIN and any(store.trainable for store in self._clicked):
-            given = credits(show, click, packed.samples, self._backend.device)
-        if mode is Mode.TRAIN:
-            self._ledger.compact()
-        weights = packed.weights if self._pooled else None
-        if weights is not None and not torch.is_grad_enabled():
-            weights = weights.detach()
-        batch = Batch(packed.keys, self._bags(packed, fault), weights, given)
-        out = self._backend.floats(packed.samples if self._pooled else count, self._width)
-        return shares, batch, out
+            if show is not None or click is not None:
+                refuse_clicks(show, click)
+        elif mode is _TRAIN and any(group.trainable for group in self._clicked):
+            show_click = show_and_click(show, click, packed.samples, self.device)
+        if mode is _TRAIN and self._accumulator.recorded:
+            self._accumulator.compact()
+        if packed.weights is not None and not torch.is_grad_enabled():
+            packed.weights = packed.weights.detach()
+        return show_click
+
+    def _launch(
+        self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
+    ) -> tuple[Packed, Tensor | None, Tensor, Lookup]:
+        """The lookup launch by launch, where no plan serves."""
+        backend, router, planner = self._engine.backend, self._router, self._planner
+        with router.together(_FORWARDS[mode], self._tables) as call:  # All that bad input can stop.
+            packed, number = self._prefetcher.find(given, pack)
+            inputs, count = planner.inputs(packed), packed.keys.numel()
+            show_click = self._check(packed, mode, show, click)
+            router.check_count(count)
+            batch = Batch.of(backend, packed, fault)
+            fault.check()
+            out = backend.floats(packed.samples if planner.pooled else count, planner.width)
+            call.details += repr([group.trainable for group in planner.groups])
+            call.values = (number,)
+        router.count_given(count)
+        self._accumulator.is_expecting |= mode is _TRAIN and not router.is_alone
+        bundles, agreed = pipeline.bundles(router, inputs), len(set(call.answers)) == 1
+        routed = self._prefetcher.take(number if agreed else NO_BATCH, mode is not _READ)
+        pulls = [
+            pipeline.pull(backend, router, _FORWARDS[mode], bundle, batch, mode, out, ahead)
+            for bundle, ahead in itertools.zip_longest(bundles, routed or ())
+        ]
+        return packed, show_click, out, Lookup.of(batch.bags, pulls)

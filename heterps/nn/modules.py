@@ -1,17 +1,232 @@
-"""The embedding modules."""
+"""The embedding modules, and how torch's module machinery treats their tables."""
 
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from heterps.backend import Device
-from heterps.nn.base import TableModule
-from heterps.nn.inputs import Packed
+from heterps.backend import Device, resolve_device
+from heterps.comm.heter_comm import HeterComm
+from heterps.comm.job.communicator import communicator_for
+from heterps.engine.engine import Engine, engine_of
+from heterps.engine.pipeline import Packed
+from heterps.engine.shard import TableShard
+from heterps.nn.lookup import ModuleLookup
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
-from heterps.table.checks import as_int64, integer_tensor
-from heterps.table.config import TableConfig
+from heterps.nn.prefetch import one_ahead
+from heterps.nn.proxy import ProxyParameter
+from heterps.nn.same_step import take_at_same_step
+from heterps.table import snapshot
+from heterps.table.checks import as_int64, integer_tensor, whole_number
+from heterps.table.config import POLICIES, TableConfig, counts_clicks, table_list
 from heterps.table.storage import Storage
+
+T = TypeVar("T")
+
+_ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
+
+
+def _check_features(configs: Iterable[TableConfig]) -> None:
+    seen: set[str] = set()
+    for feature in (feature for config in configs for feature in config.features or ()):
+        if feature in seen:
+            raise ValueError(
+                f"tables: the feature {feature!r} is in two tables; "
+                "put them in separate modules, or pass the keys under two features"
+            )
+        seen.add(feature)
+
+
+def _check_shared(mine: TableConfig, shared: TableConfig) -> None:
+    """A field of a shared table is either left at its default, or the same as the owner's."""
+    default = TableConfig(shared.name, shared.dim)
+    for field in ("dim", *_ROW_FIELDS):
+        value, owners = getattr(mine, field), getattr(shared, field)
+        if value not in (owners, getattr(default, field)):
+            raise ValueError(
+                f"{field}={value!r} differs from {owners!r} in the shared table {mine.name!r}; "
+                "give the same"
+            )
+
+
+def _check_same_place(
+    share: object, device: Device, storage: object, group: Any, compression: str | None
+) -> None:
+    if not isinstance(share, TableModule):
+        raise TypeError(f"share is a {type(share).__name__}; pass a heterps embedding module")
+    engine = engine_of(share.comm)
+    if device is not None and resolve_device(device) != engine.device:
+        raise ValueError(f"device={device!r} differs from share's, {engine.device}; leave it out")
+    if storage not in (None, engine.storage):
+        raise ValueError(f"storage={storage!r} differs from share's; leave it out")
+    if group is not None and communicator_for(group, engine.device) is not engine.communicator:
+        raise ValueError(f"group={group!r} differs from share's; leave it out")
+    if compression not in (None, engine.compression):
+        raise ValueError(f"compression={compression!r} differs from share's; leave it out")
+
+
+class TableModule(torch.nn.Module):
+    _pooled: bool
+
+    def __init__(
+        self,
+        tables: Iterable[TableConfig],
+        *,
+        device: Device = None,
+        seed: int = 0,
+        storage: Storage | None = None,
+        group: Any = None,
+        compression: str | None = None,
+        share: "TableModule | None" = None,
+    ) -> None:
+        super().__init__()
+        self._configs = table_list(tables)
+        _check_features(self._configs)
+        if share is None:
+            comm = HeterComm(
+                self._configs,
+                device=device,
+                seed=seed,
+                storage=storage,
+                group=group,
+                compression=compression,
+            )
+            self._proxy = ProxyParameter.of(comm)
+        else:
+            _check_same_place(share, device, storage, group, compression)
+            self._proxy = self._join(share, whole_number("seed", seed))
+        self._lookup = ModuleLookup(self._proxy.accumulator, self._configs, self._pooled)
+
+    def _join(self, other: "TableModule", seed: int) -> ProxyParameter:
+        engine = engine_of(other.comm)
+        for config in self._configs:
+            if config.name in engine.shards:
+                _check_shared(config, engine.shards[config.name].table.config)
+        engine.add_tables([c for c in self._configs if c.name not in engine.shards], seed)
+        return proxy_of(other)
+
+    @property
+    def comm(self) -> HeterComm:
+        return self._proxy.comm
+
+    @property
+    def _engine(self) -> Engine:
+        return engine_of(self.comm)
+
+    @property
+    def device(self) -> torch.device:
+        return self.comm.device
+
+    def _pack(self, batch: Any) -> Packed:
+        return self._lookup.pack(batch)
+
+    @torch.compiler.disable
+    def prefetch(self, batch: Any) -> None:
+        """Copies, plans and routes a batch, and fetches its rows, behind the dense work before it.
+
+        Give forward the same tensors, unchanged. No result depends on it, and no row is created.
+        On several ranks, all call it together.
+        """
+        self._lookup.prefetch(batch, self._pack, self.training)
+
+    def prefetching(
+        self, batches: Iterable[T], select: Callable[[T], Any] | None = None
+    ) -> Iterator[T]:
+        """Yields a loader's batches, and prefetches each next one, or `select(batch)` of it."""
+        return one_ahead(batches, lambda batch: self.prefetch(select(batch) if select else batch))
+
+    def extra_repr(self) -> str:
+        tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)
+        return f"{tables}, device='{self.device}'"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casts leave the rows alone. A move to another device is refused."""
+        target = fn(torch.empty(0, device=self.device)).device
+        if target != self.device:
+            raise ValueError(
+                f"tables on {self.device} cannot move to {target}; build the module with "
+                f"device='{target}', and load this one's state_dict() into it"
+            )
+        rest = torch.nn.Module()  # Whatever a subclass has added, for torch to handle.
+        others = {name: p for name, p in self._parameters.items() if name != "_proxy"}
+        vars(rest).update(_parameters=others, _buffers=self._buffers, _modules=self._modules)
+        torch.nn.Module._apply(rest, fn, recurse)  # noqa: SLF001
+        self._parameters.update(others)
+        return self
+
+    def _shards(self, prefix: str) -> dict[str, TableShard]:
+        return {f"{prefix}tables.{c.name}.": self._engine.shard(c.name) for c in self._configs}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}_proxy"]
+        if self._engine.is_checkpointing():  # That streams the rows itself.
+            return
+        rank, world_size = self._engine.place
+        if world_size > 1:
+            warnings.warn(
+                f"state_dict() holds only the rows of rank {rank} of {world_size}; use "
+                "heterps.save, which loads at any world size",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        tensors = take_at_same_step(destination, self._engine, self._take_rows)
+        destination.update((prefix + name, tensor) for name, tensor in tensors.items())
+
+    def _take_rows(self) -> snapshot.Snapshot:
+        return {
+            prefix + name: tensor
+            for prefix, shard in self._shards("").items()
+            for name, tensor in snapshot.take(shard.group, shard.number, self._engine.place).items()
+        }
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        proxy, missing = f"{prefix}_proxy", list[str]()
+        others = [proxy] * (state_dict.pop(proxy, None) is not None)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing, others, error_msgs
+        )
+        missing_keys += [key for key in missing if key != proxy]
+        if self._engine.is_checkpointing():
+            unexpected_keys += others
+            return
+        loads, unused = [], set(others)
+        for table_prefix, shard in self._shards(prefix).items():
+            keys = {name: table_prefix + name for name in snapshot.ALL_NAMES}
+            unused -= set(keys.values())
+            if saved := {name: state_dict[key] for name, key in keys.items() if key in state_dict}:
+                snapshot.check(shard.group, shard.number, saved, self._engine.place)
+                loads.append((shard, saved))
+            else:
+                missing_keys += [keys[name] for name in snapshot.names(shard.group)]
+        unexpected_keys += sorted(unused)
+        with self._engine.context.lock.exclusive:
+            self._engine.context.lock.note_step()
+            for shard, saved in loads:
+                snapshot.restore(shard.group, shard.number, saved)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = torch.nn.Module.__getstate__(self)
+        return {name: value for name, value in state.items() if name != "_lookup"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, state)
+        self._lookup = ModuleLookup(self._proxy.accumulator, self._configs, self._pooled)
+
+
+def proxy_of(module: TableModule) -> ProxyParameter:
+    return module._proxy  # noqa: SLF001  A member with no underscore would be public.
 
 
 class EmbeddingBagCollection(TableModule):
@@ -27,6 +242,10 @@ class EmbeddingBagCollection(TableModule):
     together.
 
     To train tables with rules.Ctr, pass each sample's `click`, and its `show` unless that is 1.
+
+    Example:
+        >>> bags = heterps.EmbeddingBagCollection([heterps.TableConfig("item", 16)])
+        >>> vectors = bags({"item": torch.tensor([[11, 13], [17, 11]])})["item"]
     """
 
     _pooled = True
@@ -36,7 +255,7 @@ class EmbeddingBagCollection(TableModule):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> PooledOutput:
         lookup = self._lookup
-        values, _, _ = lookup(batch, self._pack, self.training, show, click)
+        values, _, _ = lookup(batch, lookup.pack, self.training, show, click)
         return PooledOutput(values, lookup.dims)
 
 
@@ -50,8 +269,8 @@ class EmbeddingCollection(TableModule):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> UnpooledOutput:
         lookup = self._lookup
-        rows, packed, bags = lookup(batch, self._pack, self.training, show, click)
-        return UnpooledOutput(rows, lookup.dims, packed, bags, lookup.check_fault)
+        rows, packed, done = lookup(batch, lookup.pack, self.training, show, click)
+        return UnpooledOutput(rows, lookup.dims, packed, done, lookup.check_fault)
 
 
 class Embedding(TableModule):
@@ -76,8 +295,8 @@ class Embedding(TableModule):
         **table: Any,
     ) -> None:
         config = TableConfig(name, dim, features=[name], **table)
-        shared = share.comm._shards.get(name) if isinstance(share, TableModule) else None
-        if (config if shared is None else shared.config)._counts_clicks:
+        shared = engine_of(share.comm).shards.get(name) if isinstance(share, TableModule) else None
+        if counts_clicks(config if shared is None else shared.table.config):
             raise ValueError("rule=Ctr() needs each sample's click; use EmbeddingCollection")
         super().__init__(
             [config],
@@ -91,7 +310,7 @@ class Embedding(TableModule):
         self.name, self.dim = name, config.dim
 
     def _pack(self, batch: Any) -> Packed:
-        flat = as_int64(integer_tensor("keys", batch), self.device).view(-1)
+        flat = as_int64(integer_tensor("keys", batch), self._lookup.device).view(-1)
         return Packed((self.name,), flat.numel(), flat)
 
     @torch.compiler.disable

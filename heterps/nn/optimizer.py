@@ -1,36 +1,127 @@
 """One optimizer for a model's tables and its dense parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from heterps.comm.heter_comm import collective_guard, local_guard
-from heterps.comm.job.thread_order import in_turn
-from heterps.nn import norms
-from heterps.nn.base import TableModule
-from heterps.nn.dense_step import step_unless
-from heterps.nn.rates import Group, TableGroups
-from heterps.nn.stand_in import StandIn
+from heterps.engine.engine import Engine, collective_guard, local_guard
+from heterps.nn.modules import TableModule, proxy_of
+from heterps.nn.proxy import ProxyParameter
 from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
-from heterps.table.plan import locate_together
+from heterps.table.context import in_turn
+from heterps.table.group import locate_together
+from heterps.table.rules import scheduled
+
+ParamGroup = dict[str, Any]
+
+_lr, _betas = itemgetter("lr"), itemgetter("betas")
 
 
-def _stand_ins(model: torch.nn.Module) -> list[StandIn]:
+class _TableRates:
+    """The parameter groups of one engine's tables, which schedulers write. One holds the proxy."""
+
+    def __init__(self, proxy: ProxyParameter) -> None:
+        self._engine = engine = proxy.accumulator.engine
+        self.groups: list[ParamGroup] = [
+            {
+                "params": [proxy] if number == 0 else [],
+                "name": name,
+                "lr": shard.table.rule.lr,
+                # OneCycleLR wants betas in every group. A rule with none ignores them.
+                "betas": tuple(getattr(shard.table.rule, "betas", (0.9, 0.999))),
+            }
+            for number, (name, shard) in enumerate(engine.shards.items())
+        ]
+        self._seen: tuple[Sequence[float | None], list[Any], int] = self._now()
+
+    def _now(self) -> tuple[list[float], list[Any], int]:
+        rates = list(map(float, map(_lr, self.groups)))
+        return rates, list(map(_betas, self.groups)), self._engine.rule_changes
+
+    def forget(self) -> None:
+        """Makes the groups' values count as changed."""
+        self._seen = [None] * len(self.groups), [], -1
+
+    def synchronize(self) -> None:
+        """A changed group sets its table's rule; any other group follows its table's."""
+        engine, now = self._engine, self._now()
+        # A graph would restore the rates of its capture in each replay.
+        if now == self._seen or engine.backend.runtime.capturing():
+            return
+        changed = {}
+        for group, lr, seen in zip(self.groups, now[0], self._seen[0], strict=True):
+            rule = engine.shards[group["name"]].table.rule
+            if lr == seen != rule.lr:
+                group["lr"] = lr = rule.lr
+            changed[group["name"]] = scheduled(rule, lr, group["betas"])
+        engine.set_rules(changed)
+        self._seen = self._now()
+
+
+def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Any]]:
+    """torch cannot take plain tensors and those of two device meshes in one call."""
+    groups: dict[Hashable, list[Tensor]] = {}
+    for parameter in parameters:
+        if parameter.grad is not None:
+            groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return list(groups.values())
+
+
+def _total_norm(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+    """`device` is for the result if there is no gradient."""
+    norms: list[Any] = [
+        torch.nn.utils.get_total_norm([parameter.grad for parameter in group])
+        for group in _by_mesh(parameters)
+    ]
+    norms = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
+    if len(norms) > 1:
+        return torch.nn.utils.get_total_norm(norms)
+    return norms[0] if norms else torch.zeros((), device=device)
+
+
+def _step_unless(skip: Tensor, dense: Any) -> None:
+    """A dense optimizer's step that a flag on the device can cancel."""
+    if getattr(dense, "_step_supports_amp_scaling", False):
+        # Fused optimizers read the flag on the device, as they do for GradScaler.
+        dense.grad_scale, dense.found_inf = None, skip.float()
+        try:
+            dense.step()
+        finally:
+            del dense.grad_scale, dense.found_inf
+    elif skip.is_cuda and torch.cuda.is_current_stream_capturing():
+        _step_and_undo(skip, dense)
+    elif not skip:
+        dense.step()
+
+
+def _step_and_undo(skip: Tensor, dense: torch.optim.Optimizer) -> None:
+    """A graph cannot branch, so it takes the step and then puts the old values back."""
+    tensors = [parameter for group in dense.param_groups for parameter in group["params"]]
+    tensors += [v for state in dense.state.values() for v in state.values() if torch.is_tensor(v)]
+    with torch.no_grad():
+        before = [tensor.clone() for tensor in tensors]
+        dense.step()
+        for tensor, old in zip(tensors, before, strict=True):
+            torch.where(skip, old, tensor, out=tensor)
+
+
+def _proxies(model: torch.nn.Module) -> list[ProxyParameter]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass the module, not its parameters")
-    found = dict.fromkeys(m._stand_in for m in model.modules() if isinstance(m, TableModule))
+    found = dict.fromkeys(proxy_of(m) for m in model.modules() if isinstance(m, TableModule))
     if not found:
         raise ValueError("model holds no heterps embedding module; use its torch optimizer alone")
-    if not all(isinstance(stand_in, StandIn) for stand_in in found):
+    if not all(isinstance(proxy, ProxyParameter) for proxy in found):
         raise ValueError(
-            "an embedding module's stand-in parameter has been replaced, as fully_shard(model) "
+            "an embedding module's proxy parameter has been replaced, as fully_shard(model) "
             "does; shard the dense submodules only"
         )
-    names = [name for stand_in in found for name in stand_in.ledger.comm._shards]
+    names = [name for proxy in found for name in proxy.accumulator.engine.shards]
     distinct_names("the model's tables", names)
     return list(found)
 
@@ -42,14 +133,14 @@ def _check_dense(dense: object) -> None:
         raise TypeError("dense is an LBFGS, which repeats backward() within a step; use another")
 
 
-def _drop_stand_ins(dense: torch.optim.Optimizer) -> None:
-    """In the dense optimizer, a stand-in would be unscaled and clipped twice."""
+def _drop_proxies(dense: torch.optim.Optimizer) -> None:
+    """In the dense optimizer, a proxy would be unscaled and clipped twice."""
     for group in dense.param_groups:
-        kept = [not isinstance(parameter, StandIn) for parameter in group["params"]]
+        kept = [not isinstance(parameter, ProxyParameter) for parameter in group["params"]]
         for key in {"params", "param_names"} & group.keys():
             group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
-    for stand_in in [parameter for parameter in dense.state if isinstance(parameter, StandIn)]:
-        del dense.state[stand_in]
+    for proxy in [parameter for parameter in dense.state if isinstance(parameter, ProxyParameter)]:
+        del dense.state[proxy]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -58,22 +149,29 @@ class Optimizer(torch.optim.Optimizer):
     Its groups are the dense optimizer's own, then one for each table, with its `name`. `step()`
     uses up the tables' recorded gradients. Other threads and signal handlers find all of the tables
     and the dense parameters as they were before a step, or as they are after it.
+
+    Example:
+        >>> optimizer = heterps.Optimizer(model, dense=torch.optim.Adam(model.parameters()))
+        >>> model(batch).sum().backward()
+        >>> optimizer.step()
     """
 
     def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
         _check_dense(dense)
-        stand_ins = _stand_ins(model)
-        self._ledgers = [stand_in.ledger for stand_in in stand_ins]
-        comms = [ledger.comm for ledger in self._ledgers]
-        self._guard = collective_guard(comms, [ledger.lock for ledger in self._ledgers])
-        self._local_guard = local_guard(comms)
-        budgets = [comm._site.budget for comm in comms]
+        proxies = _proxies(model)
+        self._accumulators = [proxy.accumulator for proxy in proxies]
+        engines = [accumulator.engine for accumulator in self._accumulators]
+        self._guard = collective_guard(
+            engines, [accumulator.lock for accumulator in self._accumulators]
+        )
+        self._local_guard = local_guard(engines)
+        budgets = [engine.context.budget for engine in engines]
         self._sharing = [
-            ledger
-            for ledger, budget in zip(self._ledgers, budgets, strict=True)
+            accumulator
+            for accumulator, budget in zip(self._accumulators, budgets, strict=True)
             if budget is not None and budgets.count(budget) > 1
         ]
-        self._tables = [TableGroups(stand_in) for stand_in in stand_ins]
+        self._tables = [_TableRates(proxy) for proxy in proxies]
         self._table_groups = [group for tables in self._tables for group in tables.groups]
         self._skip: tuple[Tensor, list[int]] | None = None
         self._dense_groups = 0
@@ -82,24 +180,24 @@ class Optimizer(torch.optim.Optimizer):
         self.dense = dense
         self.defaults = {"betas": (0.9, 0.999)} if dense is None else dict(dense.defaults)
         self._link()
-        for ledger in self._ledgers:
-            ledger.has_optimizer = True
+        for accumulator in self._accumulators:
+            accumulator.has_optimizer = True
 
-    def _link(self) -> list[Group]:
+    def _link(self) -> list[ParamGroup]:
         """The dense optimizer's groups as they are now: it may be loaded, or be given more."""
         if self.dense is None:
             return []
         if self._dense_groups != len(self.dense.param_groups):
             self._dense_groups = len(self.dense.param_groups)
-            _drop_stand_ins(self.dense)
+            _drop_proxies(self.dense)
         return self.dense.param_groups
 
     @property
-    def param_groups(self) -> list[Group]:
+    def param_groups(self) -> list[ParamGroup]:
         return [*self._link(), *self._table_groups]
 
     @param_groups.setter
-    def param_groups(self, groups: list[Group]) -> None:
+    def param_groups(self, groups: list[ParamGroup]) -> None:
         if self.dense is not None:
             tables = set(map(id, self._table_groups))
             self.dense.param_groups = [group for group in groups if id(group) not in tables]
@@ -113,7 +211,7 @@ class Optimizer(torch.optim.Optimizer):
         if self.dense is not None:
             self.dense.state = state
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         """Adds a group to the dense optimizer."""
         if any(param_group is group for group in self._table_groups):  # From torch's constructor.
             return
@@ -123,13 +221,13 @@ class Optimizer(torch.optim.Optimizer):
         self._link()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for ledger in self._ledgers:
-            ledger.discard()
+        for accumulator in self._accumulators:
+            accumulator.discard()
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
 
     def _discards(self) -> list[int]:
-        return [ledger.discards for ledger in self._ledgers]
+        return [accumulator.discards for accumulator in self._accumulators]
 
     @torch.compiler.disable
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -141,11 +239,12 @@ class Optimizer(torch.optim.Optimizer):
             max_norm = real_number("max_norm", max_norm, 0)
         parameters = [p for group in self.param_groups for p in group["params"]]
         with torch.no_grad():
-            norm = norms.total_norm(parameters, self._ledgers[0].comm.device)
-            for ledger in self._ledgers:
-                norm = ledger.agree_on(norm)
+            norm = _total_norm(parameters, self._accumulators[0].engine.device)
+            for accumulator in self._accumulators:
+                norm = accumulator.largest_norm(norm)
             finite = norm.isfinite()
-            norms.clip(parameters, max_norm, torch.where(finite, norm, 0))
+            for alike in _by_mesh(parameters):
+                torch.nn.utils.clip_grads_with_norm_(alike, max_norm, torch.where(finite, norm, 0))
         self._skip = ~finite, self._discards()
         return norm
 
@@ -163,19 +262,20 @@ class Optimizer(torch.optim.Optimizer):
         skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
         for tables in self._tables:
             tables.synchronize()
-        factors = [ledger.prepare(skip) for ledger in self._ledgers]
-        if self._sharing:  # One's preparation may have taken the frames of another's rows.
-            spread = max(self._sharing, key=lambda ledger: ledger.comm._place[1])
-            with spread.comm._together("step()"):
-                locate_together([target for its in self._sharing for target in its.targets])
-        for ledger, factor in zip(self._ledgers, factors, strict=True):
-            ledger.apply(factor)
+        factors = [accumulator.prepare(skip) for accumulator in self._accumulators]
+        if self._sharing:  # One's preparation may have taken the slots of another's rows.
+            widest = max(
+                (each.engine for each in self._sharing), key=lambda engine: engine.place[1]
+            )
+            with widest.router.together("step()"):
+                locate_together([target for each in self._sharing for target in each.targets])
+        for accumulator, factor in zip(self._accumulators, factors, strict=True):
+            accumulator.apply(factor)
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self.dense is not None:
-            self.dense.step() if skip is None else step_unless(skip, self.dense)
-        for ledger in self._ledgers:
-            for store in ledger.comm._stores:
-                store.warn()
+            self.dense.step() if skip is None else _step_unless(skip, self.dense)
+        for accumulator in self._accumulators:
+            accumulator.warn()
 
     def prepare_replay(self) -> None:
         """Call before each replay of a CUDA graph that holds a step.
@@ -185,12 +285,12 @@ class Optimizer(torch.optim.Optimizer):
         in_turn(self._guard, self._prepare_replay)
 
     def _prepare_replay(self) -> None:
-        for ledger, tables in zip(self._ledgers, self._tables, strict=True):
-            with ledger.comm._together("prepare_replay()"):
-                for store in ledger.comm._stores:
-                    store.prepare_replay()
+        for accumulator, tables in zip(self._accumulators, self._tables, strict=True):
+            with accumulator.engine.router.together("prepare_replay()"):
+                for group in accumulator.engine.groups:
+                    group.prepare_replay()
                 tables.synchronize()
-            ledger.comm._site.lock.expect_replay()
+            accumulator.engine.context.lock.expect_replay()
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""
@@ -224,3 +324,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a heterps.Optimizer cannot be pickled or copied; use its state_dict()")
+
+
+def engines_of(optimizer: Optimizer) -> list[Engine]:
+    return [accumulator.engine for accumulator in optimizer._accumulators]  # noqa: SLF001

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from heterps.backend.operands import Bags
+from heterps.engine.pipeline import Packed
+from heterps.engine.step_plan import Lookup
 from heterps.errors import BatchError
-from heterps.nn.inputs import Packed
 from heterps.table.checks import whole_number
 
 
 class _ByFeature:
-    def __init__(self, dims: dict[str, int]) -> None:
-        self._dims = dims
+    _dims: dict[str, int]
 
     def keys(self) -> list[str]:
         """The features, in configuration order."""
@@ -35,8 +34,7 @@ class PooledOutput(_ByFeature):
     """One pooled vector for each sample and feature."""
 
     def __init__(self, values: Tensor, dims: dict[str, int]) -> None:
-        super().__init__(dims)
-        self._values = values
+        self._values, self._dims = values, dims
         self._parts: dict[str, Tensor] | None = None
 
     def values(self) -> Tensor:
@@ -73,11 +71,10 @@ class UnpooledOutput(_ByFeature):
         rows: Tensor,
         dims: dict[str, int],
         packed: Packed,
-        bags: Bags,
+        lookup: Lookup,
         check_fault: Callable[[], None],
     ) -> None:
-        super().__init__(dims)
-        self._rows, self._bags, self._check_fault = rows, bags, check_fault
+        self._rows, self._dims, self._lookup, self._check_fault = rows, dims, lookup, check_fault
         self._features, self._counts = packed.features, packed.counts
         self._parts: tuple[Tensor, ...] | None = None
 
@@ -95,23 +92,25 @@ class UnpooledOutput(_ByFeature):
 
     def __getitem__(self, feature: str) -> "FeatureRows":
         self._require(feature)
-        return FeatureRows(self, self._features.index(feature), self._dims[feature])
+        source = self._features.index(feature)
+        own, offsets = lambda: self._split()[source], lambda: self._offsets(source)
+        return FeatureRows(self._rows, self._dims[feature], own, offsets)
 
     def _offsets(self, source: int) -> Tensor:
-        start, end = source * self._bags.batch, (source + 1) * self._bags.batch + 1
-        if self._bags.offsets is None:
+        start, end = source * self._lookup.bags.batch, (source + 1) * self._lookup.bags.batch + 1
+        if self._lookup.bags.offsets is None:
             return torch.arange(start, end, device=self._rows.device)
-        return self._bags.offsets[start:end].long()
+        return self._lookup.bags.offsets[start:end].long()
 
     @torch.compiler.disable
     def _read_counts(self) -> list[int]:
         if len(self._features) == 1 or not len(self._rows):
             return [len(self._rows)] * len(self._features)
-        offsets, samples = self._bags.offsets, self._bags.batch
+        offsets, samples = self._lookup.bags.offsets, self._lookup.bags.batch
         assert offsets is not None
-        edges = offsets[: self._bags.count + 1 : samples].tolist()
+        edges = offsets[: self._lookup.bags.count + 1 : samples].tolist()
         self._check_fault()
-        if offsets[self._bags.count + 1]:
+        if offsets[self._lookup.bags.count + 1]:
             raise BatchError("the batch's lengths were negative, or did not add up to its keys")
         return [end - start for start, end in itertools.pairwise(edges)]
 
@@ -128,20 +127,23 @@ class UnpooledOutput(_ByFeature):
 class FeatureRows:
     """One feature's vectors, bag after bag."""
 
-    def __init__(self, output: UnpooledOutput, source: int, dim: int) -> None:
-        self._output, self._source, self._dim = output, source, dim
+    def __init__(
+        self, rows: Tensor, dim: int, own: Callable[[], Tensor], offsets: Callable[[], Tensor]
+    ) -> None:
+        """`rows` are those of all features, and `own` gives this one's."""
+        self._rows, self._dim, self._own, self._offsets = rows, dim, own, offsets
 
     def values(self) -> Tensor:
         """[keys, dim]. For a packed batch of several features, it waits for the device once."""
-        return self._output._split()[self._source][:, : self._dim].contiguous()
+        return self._own()[:, : self._dim].contiguous()
 
     def lengths(self) -> Tensor:
         """[samples]"""
-        return self._output._offsets(self._source).diff()
+        return self._offsets().diff()
 
     def to_padded(self, length: int) -> Tensor:
         """[samples, length, dim]: each bag's first `length` vectors, then zeros."""
-        rows, offsets = self._output._rows[:, : self._dim], self._output._offsets(self._source)
+        rows, offsets = self._rows[:, : self._dim], self._offsets()
         steps = torch.arange(whole_number("length", length, 0), device=rows.device)
         positions = offsets[:-1, None] + steps
         if not len(rows):

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from heterps.comm.heter_comm import HeterComm, local_guard
+from heterps.engine.engine import Engine, local_guard
 from heterps.table.snapshot import Snapshot
 
 Take = Callable[[], Snapshot]
@@ -15,9 +15,9 @@ Take = Callable[[], Snapshot]
 class _Copy:
     """One module's tensors in a state. It keeps neither them nor the module alive."""
 
-    def __init__(self, comm: HeterComm, take: Take, tensors: Snapshot) -> None:
-        self.comm, self._take = weakref.ref(comm), weakref.WeakMethod(take)
-        self._lock, self._tensors = comm._site.lock, weakref.WeakValueDictionary(tensors)
+    def __init__(self, engine: Engine, take: Take, tensors: Snapshot) -> None:
+        self.engine, self._take = weakref.ref(engine), weakref.WeakMethod(take)
+        self._lock, self._tensors = engine.context.lock, weakref.WeakValueDictionary(tensors)
         self._step = self._lock.last_step
 
     def is_stale(self) -> bool:
@@ -38,7 +38,7 @@ class _Copy:
 _copies: dict[int, list[_Copy]] = {}
 
 
-def take_at_same_step(destination: Any, comm: HeterComm, take: Take) -> Snapshot:
+def take_at_same_step(destination: Any, engine: Engine, take: Take) -> Snapshot:
     """Calls `take`, which is a module's method. If another thread has stepped the tables that were
     copied to `destination` before, they are copied again.
     """
@@ -47,11 +47,11 @@ def take_at_same_step(destination: Any, comm: HeterComm, take: Take) -> Snapshot
         if id(destination) not in _copies:
             weakref.finalize(destination, _copies.pop, id(destination))
         copies = _copies.setdefault(id(destination), copies)
-    with comm._site.lock.exclusive:
-        copies.append(_Copy(comm, take, tensors := take()))
+    with engine.context.lock.exclusive:
+        copies.append(_Copy(engine, take, tensors := take()))
         if not any(copy.is_stale() for copy in copies):
             return tensors
-    with local_guard([its for copy in copies if (its := copy.comm())]):
+    with local_guard([alive for copy in copies if (alive := copy.engine())]):
         for copy in copies:
             copy.refresh()
     return tensors

@@ -1,1 +1,1 @@
-"""One shard on one device: configuration, rows, rules, and the plan that pull and push share."""
+"""One rank's part of the tables: their configuration, their rows, and the memory for those."""

@@ -1,20 +1,22 @@
-"""The memory of a store: its rows, its list of free rows, and its index."""
+"""The memory of a table group: its rows, its list of free rows, and its index."""
 
 import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from heterps.backend import index_ops
+from heterps.backend.index_ops import SLOT_BYTES
 from heterps.backend.runtime import Region
-from heterps.backend.structs import SLOT_BYTES
-from heterps.backend.tiers import UNBORN
-from heterps.table.columns import Columns, copied
+from heterps.backend.structs import COLUMNS
+from heterps.backend.tier_ops import UNINITIALIZED
+from heterps.table.context import Context
 from heterps.table.layout import OWNERS, PLACES, Column, RowLayout
-from heterps.table.site import Site
-from heterps.table.tiers.budget import Tier
+from heterps.table.storage import Tier
 
 # Linear probing stays short up to a load of 2/3. A rebuilt index starts at 2/5, so that it takes
-# 24 to 40 bytes a row. With tiers its memory is the frames' loss, and it takes 20 to 27.
+# 24 to 40 bytes a row. With tiers its memory is lost to rows, and it takes 20 to 27.
 _LOADS, _TIERED_LOADS = (2 / 3, 2 / 5), (4 / 5, 3 / 5)
 _LEAST_SLOTS = 64
 
@@ -27,14 +29,59 @@ _REHASH_SLOTS = 2**17
 _FREE_ROWS = Column("free_rows", torch.int32, 1)
 
 
+class Columns:
+    """Columns of one length, each in a region of its own."""
+
+    def __init__(self, columns: Iterable[Column], new_region: Callable[[], Region]) -> None:
+        self._regions = {column: new_region() for column in columns}
+        self.row_bytes = sum(column.bytes for column in self._regions)
+
+    def __contains__(self, column: Column) -> bool:
+        return column in self._regions
+
+    @property
+    def bytes(self) -> int:
+        return sum(region.size for region in self._regions.values())
+
+    def address(self, column: Column) -> int:
+        return self._regions[column].address
+
+    def addresses(self) -> list[int]:
+        """As a TableGroup structure lists them."""
+        addresses = {column.name: region.address for column, region in self._regions.items()}
+        return [addresses.get(name, 0) for name in COLUMNS]
+
+    def cells(self, column: Column, on_host: bool = False) -> Tensor:
+        """[length, width], valid until the next resize."""
+        region = self._regions[column]
+        view = region.host_view() if on_host else region.view()
+        return view.view(column.dtype).view(-1, column.width)
+
+    def resize(self, length: int) -> None:
+        """After a MemoryError, the caller returns to the earlier length."""
+        for column, region in self._regions.items():
+            region.resize(length * column.bytes)
+
+    def copy(self, new_region: Callable[[], Region]) -> "Columns":
+        copies = (copied(region, new_region) for region in self._regions.values())
+        return Columns(self._regions, copies.__next__)
+
+
+def copied(region: Region, new_region: Callable[[], Region]) -> Region:
+    copy = new_region()
+    copy.resize(region.size)
+    copy.view().copy_(region.view())
+    return copy
+
+
 class Arena:
     """Each method that changes a size waits for the device, and may raise MemoryError."""
 
-    def __init__(self, site: Site, layout: RowLayout) -> None:
-        self._backend, self._budget, self.tier = site.backend, site.budget, Tier.DEVICE
-        self._max_load, self._fresh_load = _TIERED_LOADS if site.tiered else _LOADS
+    def __init__(self, context: Context, layout: RowLayout) -> None:
+        self._backend, self._budget, self.tier = context.backend, context.budget, Tier.DEVICE
+        self._max_load, self._fresh_load = _TIERED_LOADS if context.tiered else _LOADS
         columns = [*layout.columns, *layout.bookkeeping, _FREE_ROWS]
-        if site.tiered and layout.moving:
+        if context.tiered and layout.moving:
             columns = [*(column for column in columns if column not in layout.moving), PLACES]
         self.columns = Columns(columns, functools.partial(self._region, self.tier))
         self.index = self._region(self.tier)
@@ -73,7 +120,7 @@ class Arena:
     def _free(self, start: int) -> None:
         rows = self.free_rows[start:]
         torch.arange(start, self.capacity, out=rows, device=rows.device)
-        for column, free in ((OWNERS, 0), (PLACES, UNBORN)):
+        for column, free in ((OWNERS, 0), (PLACES, UNINITIALIZED)):
             if column in self.columns:
                 self.cells(column)[start:] = free
 
@@ -109,7 +156,7 @@ class Arena:
         step = _REHASH_SLOTS if runtime.is_host else max(self.slots, 1)
         for start in range(0, self.slots, step):
             some = range(start, min(start + step, self.slots))
-            self._backend.rehash(self.index, some, index)
+            index_ops.rehash(self._backend, self.index, some, index)
             self.index.discard(SLOT_BYTES * some.start, SLOT_BYTES * some.stop)
         runtime.synchronize()
         self.index = index

@@ -83,7 +83,7 @@ def row_matrix(name: str, value: object, keys: Tensor, dim: int) -> Tensor:
     return tensor.detach().to(keys.device, torch.float32).contiguous()
 
 
-def credits(show: object, click: object, count: int, device: torch.device) -> Tensor:
+def show_and_click(show: object, click: object, count: int, device: torch.device) -> Tensor:
     """[count, 3]: one occurrence, the show, which is 1 by default, and the click."""
     if click is None:
         raise ValueError("rules.Ctr counts clicks; pass click=, and show= unless it is always 1")
@@ -98,6 +98,6 @@ def credits(show: object, click: object, count: int, device: torch.device) -> Te
     return columns
 
 
-def refuse_credits(show: object, click: object) -> None:
+def refuse_clicks(show: object, click: object) -> None:
     if show is not None or click is not None:
         raise ValueError("show and click are for tables with rules.Ctr; leave them out")

@@ -1,4 +1,4 @@
-"""The description of one table."""
+"""The description of one table, and of how its rows start."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,10 +7,67 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from heterps.backend.operands import ELEMENTS
-from heterps.backend.structs import MAX_DIM
+from heterps.backend.structs import MAX_DIM, constant
 from heterps.table import rules
-from heterps.table.checks import whole_number
-from heterps.table.initializers import INITIALIZERS, Constant, Initializer, Uniform
+from heterps.table.checks import FLOAT32_MAX, real_number, whole_number
+
+# The most standard deviations that a draw from 24 random bits can reach.
+_NORMAL_REACH = 5.8
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """New vectors are uniform between `low` and `high`, with the same bits on CPU and GPU."""
+
+    low: float = -0.01
+    high: float = 0.01
+
+    def __post_init__(self) -> None:
+        low = real_number("low", self.low, -FLOAT32_MAX / 2, FLOAT32_MAX / 2)
+        real_number("high", self.high, low, FLOAT32_MAX / 2)
+
+
+@dataclass(frozen=True)
+class Normal:
+    """New vectors are normally distributed."""
+
+    mean: float = 0.0
+    std: float = 0.01
+
+    def __post_init__(self) -> None:
+        real_number("mean", self.mean)
+        real_number("std", self.std, 0)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Every element of a new vector is equal to `value`."""
+
+    value: float = 0.0
+
+    def __post_init__(self) -> None:
+        real_number("value", self.value)
+
+
+Initializer = Constant | Normal | Uniform
+# A checkpoint names the class, so there can be no others.
+INITIALIZERS = {kind.__name__: kind for kind in (Constant, Normal, Uniform)}
+
+
+def distribution(init: Initializer) -> tuple[int, float, float]:
+    """The standard one that csrc/common/row.h draws from, and its values' offset and scale."""
+    if isinstance(init, Normal):
+        return constant("kNormal"), init.mean, init.std
+    low, high = (init.value, init.value) if isinstance(init, Constant) else (init.low, init.high)
+    return constant("kUniform"), low, high - low
+
+
+def _largest_magnitude(init: Initializer) -> float:
+    _, offset, scale = distribution(init)
+    if isinstance(init, Normal):
+        return abs(offset) + _NORMAL_REACH * scale
+    return max(abs(offset), abs(offset + scale))
+
 
 _DEFAULT_RULE = rules.RowWiseAdagrad()
 _DEFAULT_INIT = Uniform(-0.01, 0.01)
@@ -61,13 +118,13 @@ class TableConfig:
             raise TypeError(f"init={self.init!r} must be heterps.Uniform, Normal or Constant")
         if self.dtype not in ELEMENTS:
             raise ValueError(f"dtype={self.dtype!r} must be torch.float32, float16 or bfloat16")
-        if self.init._reach() > torch.finfo(self.dtype).max:
+        if _largest_magnitude(self.init) > torch.finfo(self.dtype).max:
             raise ValueError(f"init={self.init!r} overflows {self.dtype}; use smaller values")
         if self.padding_key is not None:
             key = whole_number("padding_key", self.padding_key, -(2**63), 2**64 - 1)
             self._set("padding_key", signed(key))
         self._check_policies()
-        if self._counts_clicks:
+        if counts_clicks(self):
             self._check_ctr()
         elif self.pooling == "cvm":
             raise ValueError("pooling='cvm' needs show and click; pass rule=rules.Ctr()")
@@ -87,18 +144,6 @@ class TableConfig:
         if self.init != _DEFAULT_INIT:
             raise ValueError(f"init={self.init!r} does not apply to rules.Ctr; leave it out")
 
-    @property
-    def _counts_clicks(self) -> bool:
-        return isinstance(self.rule, rules.Ctr)
-
-    @property
-    def _width(self) -> int:
-        """Of a row's vector, which with Ctr starts with embed_w."""
-        return self.dim + self._counts_clicks
-
-    def _draw(self) -> tuple[int, float, float]:
-        return (Constant() if self._counts_clicks else self.init)._draw()
-
     def _set(self, field: str, value: object) -> None:
         object.__setattr__(self, field, value)
 
@@ -106,6 +151,15 @@ class TableConfig:
         if self.features is None:
             return [self.name]
         return list(distinct_names("features", self.features))
+
+
+def counts_clicks(config: TableConfig) -> bool:
+    return isinstance(config.rule, rules.Ctr)
+
+
+def vector_width(config: TableConfig) -> int:
+    """With Ctr, a row's vector starts with embed_w."""
+    return config.dim + counts_clicks(config)
 
 
 def signed(bits: int) -> int:

@@ -7,7 +7,8 @@ import torch
 
 from heterps.backend.operands import ELEMENTS, RowFormat
 from heterps.backend.structs import MOVING_COLUMNS
-from heterps.table.config import TableConfig
+from heterps.table.config import TableConfig, counts_clicks, vector_width
+from heterps.table.rules import kernel_of
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,19 @@ class Column:
         return self.width * self.dtype.itemsize
 
 
-# csrc/common/store.h says what these hold.
+# csrc/common/table_group.h says what these hold.
 CLICKS = Column("clicks", torch.float64, 2)
 USAGE = Column("usage", torch.int32, 2)
 MARKS = Column("marks", torch.bool, 2)
 CHANGED, SAVED = range(2)
 OWNERS = Column("owners", torch.uint8, 1)
 PLACES = Column("places", torch.int32, 1)
-_FOR_SWEEPS = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
+_FOR_EVICTION = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
 
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Tables with equal layouts can share a store."""
+    """Tables with equal layouts can share a table group."""
 
     format: RowFormat
     columns: tuple[Column, ...]
@@ -43,12 +44,12 @@ class RowLayout:
 
     @staticmethod
     def of(config: TableConfig) -> "RowLayout":
-        kernel, width = config.rule._kernel(), config._width
+        kernel, width = kernel_of(config.rule), vector_width(config)
         columns = [
             Column("vector", config.dtype, width),
             Column("element_state", torch.float32, len(kernel.element_state) * width),
             Column("row_state", torch.float32, len(kernel.row_state)),
-            *[CLICKS] * config._counts_clicks,
+            *[CLICKS] * counts_clicks(config),
             *[USAGE] * (config.ttl_steps is not None or config.max_rows is not None),
         ]
         return RowLayout(
@@ -64,14 +65,18 @@ class RowLayout:
     def bounded(self) -> bool:
         return USAGE in self.columns
 
+    @property
+    def has_policy(self) -> bool:
+        return self.bounded or self.gated
+
     @functools.cached_property
     def counts_clicks(self) -> bool:
         return CLICKS in self.columns
 
     @functools.cached_property
-    def tally_width(self) -> int:
+    def counts_width(self) -> int:
         """The floats that go with a key's gradient: its occurrences, and then show and click."""
-        return 3 if self.counts_clicks else int(self.bounded or self.gated)
+        return 3 if self.counts_clicks else int(self.has_policy)
 
     @functools.cached_property
     def moving(self) -> tuple[Column, ...]:
@@ -84,7 +89,7 @@ class RowLayout:
 
     @property
     def bookkeeping(self) -> tuple[Column, ...]:
-        return (MARKS, *_FOR_SWEEPS) if self.bounded else (MARKS,)
+        return (MARKS, *_FOR_EVICTION) if self.bounded else (MARKS,)
 
     @property
     def row_bytes(self) -> int:

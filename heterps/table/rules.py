@@ -6,9 +6,7 @@ g is a row's summed gradient. `weight_decay` is decoupled: w is first multiplied
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
-
-from torch import Tensor
+from typing import Any, ClassVar, NamedTuple
 
 from heterps.table.checks import real_number
 
@@ -18,12 +16,13 @@ __all__ = ["SGD", "Adagrad", "Adam", "Ctr", "Ftrl", "RowWiseAdagrad"]
 _LEAST = {"eps": 1e-37, "initial_g2sum": 1e-37}
 
 
-class Kernel(NamedTuple):
-    """A rule's structure in csrc/common, and the names of its floats of state."""
+class RuleKernel(NamedTuple):
+    """A rule's structure in csrc/common, the names of its floats of state, and its Settings."""
 
     name: str
     element_state: tuple[str, ...]
     row_state: tuple[str, ...]
+    settings: tuple[float, ...]
 
 
 def _pair(name: str, value: object) -> tuple[float, float]:
@@ -49,18 +48,14 @@ class Rule:
         elif any(real_number(name, beta, 0, 1) == 1 for beta in _pair(name, value)):
             raise ValueError(f"{name}={value!r} must both be below 1")
 
-    def _kernel(self) -> Kernel:
-        return Kernel(type(self).__name__, self._element_state, self._row_state)
+    def _kernel(self) -> RuleKernel:
+        state = self._element_state, self._row_state
+        return RuleKernel(type(self).__name__, *state, self._settings())
 
     def _settings(self) -> tuple[float, ...]:
         """The kernel's Settings: by default, the fields in order, with a pair as two."""
         values = (getattr(self, field.name) for field in dataclasses.fields(self))
-        return tuple(x for its in values for x in (its if isinstance(its, tuple | list) else [its]))
-
-    def _scheduled(self, lr: float, betas: tuple[float, float]) -> Self:
-        """With the values of an optimizer's parameter group."""
-        more: dict[str, Any] = {"betas": betas} if hasattr(self, "betas") else {}
-        return dataclasses.replace(self, lr=lr, **more)
+        return tuple(x for v in values for x in (v if isinstance(v, tuple | list) else [v]))
 
 
 @dataclass(frozen=True)
@@ -197,14 +192,10 @@ class Ctr(Rule):
         else:
             super()._check(name, value)
 
-    def _kernel(self) -> Kernel:
-        its = _CTR_OPTIMIZERS[self.optimizer]
-        parts = (f"{part}_{name}" for part in ("embed_w", "embedx") for name in its.part_state)
-        return Kernel(its.kernel, its.element_state, (*_CTR_STATISTICS, *parts))
-
-    def _scheduled(self, lr: float, betas: tuple[float, float]) -> Self:
-        """Each of its two parts has betas of its own, so a group's one pair does not apply."""
-        return dataclasses.replace(self, lr=lr)
+    def _kernel(self) -> RuleKernel:
+        kernel, _, element_state, part_state = _CTR_OPTIMIZERS[self.optimizer]
+        parts = (f"{part}_{name}" for part in ("embed_w", "embedx") for name in part_state)
+        return RuleKernel(kernel, element_state, (*_CTR_STATISTICS, *parts), self._settings())
 
     def _settings(self) -> tuple[float, ...]:
         def part(prefix: str, lr: float) -> tuple[float, ...]:
@@ -216,15 +207,19 @@ class Ctr(Rule):
         both = *part("", self.lr), *part("embedx_", self.lr * self.embedx_lr_scale)
         return *both, self.skip_weight, self.click_weight, self.embedx_threshold, self.embedx_range
 
-    def _score(self, clicks: Tensor) -> Tensor:
-        show, click = clicks.unbind(1)
-        return self.skip_weight * (show - click) + self.click_weight * click
 
-    def _served(self, clicks: Tensor, row_state: Tensor, delta: bool) -> Tensor:
-        """Which rows a serving base, or a serving delta, holds."""
-        chosen = self._score(clicks) >= self.base_threshold
-        chosen &= row_state[:, UNSEEN_DAYS] <= self.serve_days
-        return chosen & (row_state[:, DELTA_SCORE] >= self.delta_threshold) if delta else chosen
+def kernel_of(rule: Rule) -> RuleKernel:
+    return rule._kernel()  # noqa: SLF001  A member with no underscore would be public.
+
+
+def scheduled(rule: Rule, lr: float, betas: tuple[float, float]) -> Rule:
+    """With the values of an optimizer's parameter group.
+
+    Each of a Ctr row's two parts has betas of its own, so the one pair does not apply to it.
+    """
+    takes_betas = hasattr(rule, "betas") and not isinstance(rule, Ctr)
+    more: dict[str, Any] = {"betas": betas} if takes_betas else {}
+    return dataclasses.replace(rule, lr=lr, **more)
 
 
 def describe(rule: Rule) -> dict[str, Any]:

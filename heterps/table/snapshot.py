@@ -7,9 +7,9 @@ from torch import Tensor
 
 from heterps.backend.structs import SAVED_COLUMNS
 from heterps.errors import CapacityError, StateError
-from heterps.table.cells import Listed
 from heterps.table.config import signed
-from heterps.table.store import Store
+from heterps.table.group import TableGroup
+from heterps.table.index import STEPS, Listed
 from heterps.table.table import Place
 
 Snapshot = dict[str, Tensor]
@@ -23,47 +23,47 @@ _VERSION = 1
 _CHUNK_BYTES = 2**26
 
 
-def _sides(store: Store) -> list[tuple[str, Store]]:
-    """Each store of keys, and what the names of its tensors start with."""
-    return list(zip(("", _WAITING), store.sides, strict=False))
+def _sides(group: TableGroup) -> list[tuple[str, TableGroup]]:
+    """Each group of keys, and what the names of its tensors start with."""
+    return list(zip(("", _WAITING), group.sides, strict=False))
 
 
-def names(store: Store) -> list[str]:
+def names(group: TableGroup) -> list[str]:
     found = ["stamp"]
-    for prefix, side in _sides(store):
+    for prefix, side in _sides(group):
         found += [f"{prefix}keys", *(prefix + column.name for column in side.layout.columns)]
     return found
 
 
-def _chunks(store: Store, count: int) -> list[slice]:
-    step = _CHUNK_BYTES // store.layout.row_bytes
+def _chunks(group: TableGroup, count: int) -> list[slice]:
+    step = _CHUNK_BYTES // group.layout.row_bytes
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def take(store: Store, table: int, place: Place = (0, 1)) -> Snapshot:
-    stamp = (_VERSION, *place, signed(store.tables[table].seed), store.counts()[table].steps)
+def take(group: TableGroup, table: int, place: Place = (0, 1)) -> Snapshot:
+    stamp = (_VERSION, *place, signed(group.tables[table].seed), group.index.counts()[table].steps)
     snapshot = {"stamp": torch.tensor(stamp, device="cpu")}
-    for prefix, side in _sides(store):
-        _, keys, rows = side.entries(table)
+    for prefix, side in _sides(group):
+        _, keys, rows = side.index.entries(table)
         snapshot[f"{prefix}keys"] = keys.cpu()
         cells = {
             column: torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
             for column in side.layout.columns
         }
         for chunk in _chunks(side, len(keys)):
-            outs = {column: its[chunk] for column, its in cells.items()}
-            side.gather_to_host(Listed(table, keys[chunk], rows[chunk]), outs)
-        snapshot |= {prefix + column.name: its for column, its in cells.items()}
+            outs = {column: whole[chunk] for column, whole in cells.items()}
+            side.tiers.gather_to_host(Listed(table, keys[chunk], rows[chunk]), outs)
+        snapshot |= {prefix + column.name: whole for column, whole in cells.items()}
     return snapshot
 
 
-def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place) -> None:
+def check(group: TableGroup, table: int, snapshot: Mapping[str, Tensor], place: Place) -> None:
     """Raises ValueError unless `restore` can take the snapshot whole."""
-    config = store.tables[table].config
-    if set(snapshot) != set(names(store)):
+    config = group.tables[table].config
+    if set(snapshot) != set(names(group)):
         raise ValueError(
             f"table {config.name!r} was saved as {list(snapshot)}, and its rule needs "
-            f"{names(store)} under its policies; configure the table as it was when saved"
+            f"{names(group)} under its policies; configure the table as it was when saved"
         )
 
     def expect(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -84,7 +84,7 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place
             f"table {config.name!r} was saved by rank {rank} of {world_size}, and this is rank "
             f"{place[0]} of {place[1]}; load it there"
         )
-    for prefix, side in _sides(store):
+    for prefix, side in _sides(group):
         given = snapshot[f"{prefix}keys"]
         count = given.numel() if isinstance(given, Tensor) else 0
         keys = expect(f"{prefix}keys", torch.int64, count)
@@ -102,31 +102,31 @@ def check(store: Store, table: int, snapshot: Mapping[str, Tensor], place: Place
                 raise ValueError(f"table {config.name!r}: the saved {column.name} is not finite")
 
 
-def restore(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
+def restore(group: TableGroup, table: int, snapshot: Mapping[str, Tensor]) -> None:
     """Replaces the table's rows by those of a checked snapshot."""
-    for prefix, side in _sides(store):
+    for prefix, side in _sides(group):
         side.make_way({table: len(snapshot[f"{prefix}keys"])}, cleared=[table])
-    store.clear([table])
+    group.clear([table])
     try:
-        _fill(store, table, snapshot)
+        _fill(group, table, snapshot)
     except CapacityError as error:  # That would promise an unchanged table.
         raise StateError(
-            f"table {store.tables[table].config.name!r} holds only a part of the state, and must "
+            f"table {group.tables[table].config.name!r} holds only a part of the state, and must "
             f"be loaded again. It had room at first, but then: {error}"
         ) from error
 
 
-def _fill(store: Store, table: int, snapshot: Mapping[str, Tensor]) -> None:
-    device, sides = store.backend.device, _sides(store)
+def _fill(group: TableGroup, table: int, snapshot: Mapping[str, Tensor]) -> None:
+    device, sides = group.backend.device, _sides(group)
     *_, seed, steps = snapshot["stamp"].tolist()
-    store.tables[table].seed = seed % 2**64
-    store.upload_settings()
-    with store.thawed(table):
+    group.tables[table].seed = seed % 2**64
+    group.upload_settings()
+    with group.thawed(table):
         for prefix, side in sides:
-            side.table_counts[table, Store.STEPS] = steps
+            side.index.table_counts[table, STEPS] = steps
             for chunk in _chunks(side, len(snapshot[f"{prefix}keys"])):
                 keys = snapshot[f"{prefix}keys"][chunk].to(device).contiguous()
-                for some, listed in side.pieces(side.key_list(table, keys)):
-                    rows = side.locate_now(listed, blank=True)
+                for some, listed in side.tiers.pieces(side.index.key_list(table, keys)):
+                    rows = side.locate_now(listed)
                     for column in side.layout.columns:
-                        side.put(rows, column, snapshot[prefix + column.name][chunk][some])
+                        side.tiers.put(rows, column, snapshot[prefix + column.name][chunk][some])

@@ -8,10 +8,8 @@ from helpers import assert_same_bits, copied_state
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.backend import backend_for
-from heterps.backend.cuda import CudaBackend
+from heterps.backend import Backend, backend_for, batch_ops, push_ops
 from heterps.backend.operands import Bags, Placement
-from heterps.table.plan import describe_features
 
 
 def lengths_of(kind, features, samples, generator):
@@ -77,7 +75,7 @@ def test_a_store_with_no_keys_leaves_the_others_rows_alone(device):
     assert len(out["b"].values()) == module.comm.size("b") == 0
 
 
-def check_counted_plan(make_backend, count, spacing):
+def check_counted_dedup(make_backend, count, spacing):
     """Every `spacing`th position has a key, and a hot key is in every tile."""
     keys = (torch.rand(count + 5000) ** 8 * 10**6).long()
     tables = torch.where(torch.arange(len(keys)) % spacing == 0, 0, -1).int()
@@ -85,20 +83,21 @@ def check_counted_plan(make_backend, count, spacing):
     expected = heterps.merge_grad(keys[real], grads[real])
     backend = make_backend()
     keys, tables, grads = (its.to(backend.device) for its in (keys, tables, grads))
-    distinct = backend.dedup(keys, tables, len(keys), tables.new_tensor([count]))
-    features = describe_features(backend, [], pooled=False)
-    placement = Placement(Bags(len(keys), len(keys)), features, tables, None)
-    with backend.grouping(distinct, placement, None) as segments:
-        size = distinct.list.size()
-    sums = backend.reduce(distinct.list, segments, grads, 2)
-    assert_same_bits((distinct.list.keys[:size], sums[:size]), expected)
-    assert torch.equal(distinct.list.keys[distinct.restore[real]], keys[real])
+    exact = tables.new_tensor([count])
+    unique = batch_ops.dedup(backend, keys, tables, len(keys), exact, for_segments=True)
+    placement = Placement(Bags(len(keys), len(keys)), tables)
+    segments, finishing = batch_ops.segment(backend, unique, placement)
+    with finishing:
+        size = unique.list.size()
+    sums = push_ops.reduce(backend, unique.list, segments, grads, 2)
+    assert_same_bits((unique.list.keys[:size], sums[:size]), expected)
+    assert torch.equal(unique.list.keys[unique.inverse[real]], keys[real])
 
 
 @pytest.mark.parametrize(("count", "spacing"), [(0, 1), (1024, 1), (6_000_000, 1), (10**7, 997)])
-def test_a_plan_stops_at_a_count_that_only_the_device_knows(gpu, count, spacing):
-    check_counted_plan(lambda: backend_for(gpu), count, spacing)
+def test_a_deduplication_stops_at_a_count_that_only_the_device_knows(gpu, count, spacing):
+    check_counted_dedup(lambda: backend_for(gpu), count, spacing)
 
 
-def test_a_plan_has_more_tiles_than_blocks_when_emulated():
-    check_counted_plan(lambda: CudaBackend(emulator.Emulator()), 66_000, 97)
+def test_a_deduplication_has_more_tiles_than_blocks_when_emulated():
+    check_counted_dedup(lambda: Backend(emulator.Emulator()), 66_000, 97)

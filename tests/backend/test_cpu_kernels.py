@@ -10,7 +10,8 @@ from helpers import run_python
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.backend.cpu import CpuBackend
+from heterps.backend import Backend, batch_ops
+from heterps.backend.host import HostRuntime
 
 SAMPLES = 1500  # With the features below, enough keys for every thread count that is tried.
 PADDING = 3
@@ -109,12 +110,12 @@ def test_keys_are_numbered_by_first_occurrence(threads, count, spread):
         table if table < 0 else numbers.setdefault((table, key), len(numbers))
         for table, key in zip(tables.tolist(), keys.tolist(), strict=True)
     ]
-    distinct = CpuBackend().dedup(keys, tables, len(keys))
-    size = distinct.list.size()
-    found = zip(distinct.list.tables.tolist(), distinct.list.keys.tolist(), strict=True)
-    assert distinct.restore.tolist() == expected
+    unique = batch_ops.dedup(Backend(HostRuntime()), keys, tables, len(keys))
+    size = unique.list.size()
+    found = zip(unique.list.tables.tolist(), unique.list.keys.tolist(), strict=True)
+    assert unique.inverse.tolist() == expected
     assert list(found)[:size] == list(numbers)
-    assert distinct.restore[distinct.first_positions[:size]].tolist() == list(range(size))
+    assert unique.inverse[unique.first_positions[:size]].tolist() == list(range(size))
 
 
 @pytest.mark.parametrize("count", [1, 4])
@@ -130,9 +131,11 @@ def test_many_lengths_are_summed_and_checked(threads, count, flaw):
         lengths[2, 0] += 1
     elif flaw == "end of a feature":
         lengths[1:, 0] += torch.tensor([-1, 1])
-    fault = (word.data_ptr(),) * 2
-    bags = CpuBackend().bags(lengths.view(-1), lengths.shape[1], int(ends[-1]), ends, fault)
-    assert bool(word) == bool(bags.offsets[-1]) == bool(flaw)
+    fault = {"word": word, "mirror": word}
+    bags = batch_ops.bags(
+        Backend(HostRuntime()), lengths.view(-1), lengths.shape[1], int(ends[-1]), ends, fault
+    )
+    assert bool(word) == bool(bags.offsets[bags.count + 1]) == bool(flaw)
     assert torch.equal(bags.offsets[:-1].long(), offsets * (flaw is None))
 
 

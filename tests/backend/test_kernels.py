@@ -7,13 +7,14 @@ from jobs import Job, Shape, on_ranks
 
 import heterps
 from heterps.backend import jit
+from heterps.backend.pull_ops import look_up_from_host
 
 
 def emulated_kernels(run, patch):
     """Checks the results of a run's kernels against the CPU's, and returns their names."""
-    expected, launched, launch = run("cpu"), set(), emulator.Emulator.launch
+    expected, launched = run("cpu"), set()
     emulator.install(patch)
-    patch.setattr(emulator.Emulator, "launch", lambda *call: (launched.add(call[1]), launch(*call)))
+    patch.setattr(emulator, "LAUNCHED", launched)
     every_kernel.assert_matches(run("cpu"), expected)
     return launched
 
@@ -74,7 +75,9 @@ def test_row_numbers_change_no_bit(device, dtype, permute_rows):
         model.loss({"user": keys, "item": keys, "history": keys}).backward()
         norm = optimizer.clip_grad_norm_(0.01)
         optimizer.step()
-        return copied_state(model) | {"norm": norm}, model.emb.comm._stores[0].entries(0).rows
+        return copied_state(model) | {"norm": norm}, model.emb.comm._engine.groups[0].index.entries(
+            0
+        ).rows
 
     keys = torch.arange(5000, device=device)
     expected, rows = run()
@@ -91,10 +94,12 @@ def test_look_up_gives_what_find_gives_for_as_long_as_it_is_kept(device, dim, dt
     comm, kept = heterps.HeterComm(tables, device=device), []
     for at, name in enumerate("ab"):
         comm.pull_sparse(name, torch.arange(at, 3000, 2))
-    (store,) = comm._stores
+    (group,) = comm._engine.groups
     for count in (0, 1, 23, 25, 25, 25, 5000):
         keys = torch.randint(3000, (2, count))
-        found = store.backend.look_up(store.address, store.format, list(keys.numpy()), [0, 1])
+        found = look_up_from_host(
+            group.backend, group.address, group.format, list(keys.numpy()), [0, 1]
+        )
         expected = zip(comm.find("a", keys[0]), comm.find("b", keys[1]), strict=True)
         kept.append(([its[::-1] for its in found], [torch.cat(its).flip(0) for its in expected]))
         del found

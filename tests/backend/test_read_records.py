@@ -4,9 +4,8 @@ import os
 import pytest
 import torch
 
-from heterps.backend.cpu import read_records
-from heterps.table.tiers.buffers import Buffers
-from heterps.table.tiers.folder import Folder
+from heterps.table.tiers.disk import read_records
+from heterps.table.tiers.folder import Buffers, Folder
 
 SIZE, RECORD = 2**23, 528
 

@@ -3,7 +3,7 @@ import weakref
 
 import torch
 
-from heterps.backend.views import view_bytes
+from heterps.backend.runtime import view_bytes
 
 
 def test_a_view_shares_the_memory_and_keeps_its_owner(device):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_bits
+from helpers import LocalTable, assert_same_bits
 from jobs import DEVICES, Shape, on_ranks
 
 import heterps
@@ -14,7 +14,7 @@ from heterps import TableConfig, rules
 from heterps.checkpoint import files, table_writer, tensors
 from heterps.checkpoint.manifest import read_manifest
 from heterps.checkpoint.reader import open_checkpoint
-from heterps.table import store
+from heterps.table import index
 
 AWKWARD = [0, -1, -2, -3, -(2**63), 2**63 - 1, 2**53, 2**53 + 1, 7, 2**32 + 7]
 POLICIES = {"admit_after": 2, "ttl_steps": 4, "max_rows": 40}
@@ -118,7 +118,10 @@ def on_host(value):
 def table_counts(comm):
     counts = ("rows", "steps", "dropped_updates", "evicted", "waiting")
     return {
-        name: {"lr": comm._rule(name).lr, **{count: stats[count] for count in counts}}
+        name: {
+            "lr": comm._engine.shard(name).table.rule.lr,
+            **{count: stats[count] for count in counts},
+        }
         for name, stats in comm.stats()["tables"].items()
     }
 
@@ -142,7 +145,7 @@ def pull(comm, keys, table="t"):
 
 def push(comm, keys, table="t"):
     keys = keys_of(keys, comm.device)
-    grads = torch.ones(len(keys), comm._shard(table).config.dim, device=comm.device)
+    grads = torch.ones(len(keys), LocalTable(comm, table).config.dim, device=comm.device)
     comm.push_sparse(table, keys, grads)
 
 
@@ -151,7 +154,7 @@ def erase(comm, keys, table="t"):
 
 
 def exported(comm):
-    return {name: shard.export() for name, shard in comm._shards.items()}
+    return {name: LocalTable(comm, name).export() for name in comm._engine.shards}
 
 
 def stored_keys(path, table="t", content="rows"):
@@ -191,7 +194,7 @@ def refused(problem, kind=heterps.CheckpointError):
 def use_small_pieces(patch, size=512, slots=64, listed=24):
     for module in (files, tensors):
         patch.setattr(module, "PIECE_BYTES", size)
-    patch.setattr(store, "_SCAN_SLOTS", slots)
+    patch.setattr(index, "_SCAN_SLOTS", slots)
     patch.setattr(table_writer, "_MOST_LISTED", listed)
 
 

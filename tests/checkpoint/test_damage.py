@@ -33,7 +33,7 @@ import heterps
 from heterps import rules
 from heterps.checkpoint.manifest import read_manifest
 from heterps.table.arena import Arena
-from heterps.table.store import Store
+from heterps.table.group import TableGroup
 
 DAMAGE = {
     "flipped header": lambda file: flip_byte(file, 8),
@@ -134,8 +134,8 @@ def test_what_is_not_a_checkpoint_of_this_format_is_refused(tmp_path):
 
 def test_a_part_that_is_lost_after_its_check_does_not_pass_for_a_refusal(tmp_path, monkeypatch):
     chain(tmp_path, comm := plain_tables("cpu"), ["f0", "d1"])
-    part, make_way = next(tmp_path.glob("f0/*/*-rows.safetensors")), Store.make_way
-    monkeypatch.setattr(Store, "make_way", lambda *given: (part.unlink(), make_way(*given)))
+    part, make_way = next(tmp_path.glob("f0/*/*-rows.safetensors")), TableGroup.make_way
+    monkeypatch.setattr(TableGroup, "make_way", lambda *given: (part.unlink(), make_way(*given)))
     with refused(f"hold only a part.*{part} is missing", heterps.StateError):
         heterps.load(tmp_path / "f0", comm)
     with refused("does not hold its base"):
@@ -284,7 +284,10 @@ def test_a_load_that_runs_out_of_memory_changes_nothing(device, kind, tmp_path, 
     source, target = Training(device).train(range(2)), Training(device)
     source.save(tmp_path / "base")
     before = target.load(tmp_path / "base").state()
-    source.train([2]), pull(source.comm, range(5000), "tag")  # Only the second store must grow.
+    (
+        source.train([2]),
+        pull(source.comm, range(5000), "tag"),
+    )  # Only the second table group must grow.
     target.comm.reserve("user", 1000)
     source.save_delta(tmp_path / "delta"), source.save(tmp_path / "full")
     with monkeypatch.context() as patch:

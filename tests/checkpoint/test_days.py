@@ -27,8 +27,8 @@ def live_a_month(folder, device, rank=0):
         stats = live.comm.stats()["tables"]
         recorded = [
             keys.nbytes
-            for shard in live.comm._shards.values()
-            for side in shard._table.history.removed.values()
+            for shard in live.comm._engine.shards.values()
+            for side in shard.table.history.removed.values()
             for keys in side
         ]
         used.append(sum(recorded) + sum(table["bytes"] for table in stats.values()))

@@ -27,7 +27,7 @@ from oracle import owner
 
 import heterps
 from heterps.checkpoint.manifest import read_manifest
-from heterps.table import history
+from heterps.table import table as history
 
 
 class Chain:
@@ -60,16 +60,16 @@ class Chain:
 
     def assert_level(self, comm):
         def state(comm):
-            return [table_state(comm, name) for name in comm._shards], table_counts(comm)
+            return [table_state(comm, name) for name in comm._engine.shards], table_counts(comm)
 
         assert_same_bits(state(comm), state(self.source))
 
     def recorded(self):
         """The removals that the source holds in memory."""
-        shard = self.source._shard("t")
-        shard._store.collect_removals()
+        shard = self.source._engine.shard("t")
+        shard.group.index.collect_removals()
         return sorted(
-            k for keys in shard._table.history.removed.get(False, ()) for k in keys.tolist()
+            k for keys in shard.table.history.removed.get(False, ()) for k in keys.tolist()
         )
 
 

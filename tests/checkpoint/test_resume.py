@@ -265,7 +265,7 @@ def test_a_policy_may_be_dropped_and_a_rule_tuned(device, tmp_path):
     heterps.load(tmp_path, target := plain_tables(device, rule=tuned))
     assert stored_keys(tmp_path, content="waiting") == [3]
     assert_same_bits(exported(target), exported(source))
-    assert target._rule("t") == dataclasses.replace(tuned, lr=0.5)
+    assert target._engine.shard("t").table.rule == dataclasses.replace(tuned, lr=0.5)
 
 
 def test_names_are_the_same_with_and_without_torch_compile(device, tmp_path):

@@ -23,7 +23,7 @@ from row_oracle import PolicedOracle
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.table import history
+from heterps.table import table as history
 
 KEYS = st.lists(st.sampled_from([*AWKWARD_KEYS, *range(10, 24)]), max_size=12)
 NAMES = st.sampled_from(["a", "b"])

@@ -27,6 +27,7 @@ from heterps.serving.metrics import Metrics
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
+from heterps.table.config import counts_clicks, vector_width
 
 V1 = Path(__file__).parent / "stored" / "v1"
 TABLES = [
@@ -53,8 +54,10 @@ def build(device="cpu", seed=0):
 def step(model, keys):
     keys = keys.to(model.device)
     for config in TABLES:
-        ramp = torch.arange(len(keys) * config._width, device=keys.device).view(len(keys), -1)
-        click = {"click": (keys % 2).float()} if config._counts_clicks else {}
+        ramp = torch.arange(len(keys) * vector_width(config), device=keys.device).view(
+            len(keys), -1
+        )
+        click = {"click": (keys % 2).float()} if counts_clicks(config) else {}
         model.comm.push_sparse(config.name, keys, (ramp % 7 - 3) / 4, **click)
 
 

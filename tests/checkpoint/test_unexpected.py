@@ -142,7 +142,7 @@ def test_a_delta_gets_no_room_for_rows_that_it_only_claims(tmp_path):
     heterps.load(tmp_path / "base", target := plain_tables("cpu"))
     with refused("now has 1 rows", heterps.StateError):
         heterps.load(tmp_path / "delta", target)
-    assert target._stores[0].arena.capacity < 10**5
+    assert target._engine.groups[0].index.arena.capacity < 10**5
 
 
 def test_dense_state_that_fails_to_load_does_not_pass_for_a_refusal(tmp_path):

@@ -19,19 +19,19 @@ from jobs import LAYOUTS, SLACK, TIMEOUTS, Job, Shape, with_jobs
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.structs import FaultWord
-from heterps.comm.exchange.exchange import Exchange
-from heterps.comm.exchange.peer_link import BarrierOp, lose_peer
-from heterps.comm.exchange.trip import Trip
+from heterps.comm.exchange.peer_link import BarrierKind, lose_peer
 from heterps.comm.job.process_groups import ProcessGroupFactory
 from heterps.comm.job.watchdog import Watchdog
+from heterps.engine.route_handle import RouteHandle
+from heterps.engine.router import Router
 
 MOMENTS = {
     "before set-up": ("set-up", heterps, "init"),
     "in set-up": ("set-up", ProcessGroupFactory, "split"),
     "before pull": ("forward", heterps.Embedding, "forward"),
-    "in pull": ("forward|pull", Trip, "bring_back"),
+    "in pull": ("forward|pull", RouteHandle, "return_rows"),
     "before push": ("step", heterps.Optimizer, "step"),
-    "in push": ("step|push", Trip, "carry_sums"),
+    "in push": ("step|push", RouteHandle, "send_gradients"),
 }
 
 
@@ -153,7 +153,7 @@ def relay_after_a_missed_barrier(job, moment):
     before = copied_state(table)
 
     def miss_barrier(*arguments):  # A GPU's host is ahead, and does not know yet.
-        table.comm._fault.word.fill_(rank_7_was_late(BarrierOp.PUSH))
+        table.comm._engine.context.fault._memory.fill_(rank_7_was_late(BarrierKind.PUSH))
         return original(*arguments)
 
     def step():
@@ -172,7 +172,7 @@ def relay_after_a_missed_barrier(job, moment):
     assert_same_bits(table.state_dict(), before)
 
 
-RELAYS = {"gradients": (Trip, "carry_sums"), "norm": (Exchange, "gather")}
+RELAYS = {"gradients": (RouteHandle, "send_gradients"), "norm": (Router, "gather")}
 
 
 @pytest.mark.parametrize("moment", RELAYS)
@@ -214,7 +214,7 @@ def test_a_host_that_is_stuck_in_a_backend_is_aborted_at_the_deadline():
 def test_a_missed_barrier_names_the_users_call():
     watchdog = Watchdog(0, 6, torch.device("cpu"))
     with watchdog.moving("step()", backend_for("cpu").runtime):
-        error = lose_peer(watchdog, FaultWord.unpack(rank_7_was_late(BarrierOp.PUSH)))
+        error = lose_peer(watchdog, FaultWord.unpack(rank_7_was_late(BarrierKind.PUSH)))
     assert re.match(r"rank 7 did not reach a barrier of a push .* during step\(\)\. ", str(error))
 
 

@@ -22,7 +22,7 @@ def comm(device):
 
 
 def test_tables_that_share_a_store_act_as_if_alone(comm, device):
-    assert len(comm._stores) == 2
+    assert len(comm._engine.groups) == 2
     for config in CONFIGS:
         alone = HashTable(config, device=device, seed=9)
         for _ in range(2):

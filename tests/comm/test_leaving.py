@@ -19,7 +19,7 @@ TABLES = [heterps.TableConfig("t", 256)]
 
 
 def own_blocks(comm):
-    return [weakref.ref(window.own) for window in comm._exchange.storage._windows.values()]
+    return [weakref.ref(window.own) for window in comm._engine.router._storage._windows.values()]
 
 
 @on_ranks(layouts=["1x2"], routes=["direct"], launchers=["torchrun"])

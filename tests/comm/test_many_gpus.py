@@ -55,7 +55,7 @@ def test_links_are_those_of_the_gpus_whatever_their_numbers_in_each_rank(monkeyp
     assert discovery.assemble([range(4)], reports) == heterps.Topology([range(4)], links=ring)
 
 
-def test_a_new_thread_that_uses_a_lane_opens_no_context_on_gpu_0(monkeypatch):
+def test_a_new_thread_that_uses_a_side_stream_opens_no_context_on_gpu_0(monkeypatch):
     driver = pytest.importorskip("heterps.backend.driver")
     current, opened = [0], set()
 
@@ -71,7 +71,7 @@ def test_a_new_thread_that_uses_a_lane_opens_no_context_on_gpu_0(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda gpu, **_: types.SimpleNamespace(device=gpu))
     monkeypatch.setattr(torch.cuda, "device", lambda device: on(device, False))
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: on(stream.device, True))
-    with driver._Lane(torch.device("cuda", 3)).entered([]):
+    with driver._Stream(torch.device("cuda", 3)).entered([]):
         assert current[-1] == 3
     assert (current, opened) == ([0], {3})
 

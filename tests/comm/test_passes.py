@@ -26,7 +26,7 @@ OTHERS, FIRST, SECOND, _ = KEYS.split([2400, 300, 300, 1000])
 
 def finish_preparing(comm):
     """Any call on the tables would stop it."""
-    comm._site.background._running.result(timeout=120)
+    comm._engine.context.background._running.result(timeout=120)
 
 
 @each_lower

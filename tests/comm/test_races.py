@@ -10,12 +10,12 @@ from helpers import in_own_process
 
 import heterps
 from heterps.backend import backend_for, resolve_device
-from heterps.backend.exchange import Alarm, Mover
+from heterps.backend.exchange_ops import ExchangeKernels
 from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.exchange.local_storage import Window
-from heterps.comm.exchange.peer_link import Barrier, BarrierOp
-from heterps.table.fault import Fault
+from heterps.comm.exchange.peer_link import Barrier, BarrierKind
+from heterps.table.context import Fault
 
 PATIENCE = 20
 WORDS = 1024
@@ -27,10 +27,10 @@ class Racer:
     def __init__(self, backend, rank, signals, data):
         self.rank, self.fault, self.aborted = rank, Fault(backend), backend.runtime.mirror(1)
         self.clock = backend.longs(5).zero_()
-        alarm = Alarm(self.aborted.address, self.fault.words, self.clock.data_ptr())
-        self.mover, count = Mover(backend, alarm), len(data)
+        self.kernels = ExchangeKernels(backend, self.aborted.address, self.fault, self.clock)
+        count = len(data)
         signals = Window(backend, signals[rank], signals)
-        self.barrier = Barrier(backend, self.mover, signals, range(count), rank)
+        self.barrier = Barrier(backend, self.kernels, signals, range(count), rank)
         self.barrier.round.fill_(2**32 - 5001)  # The count that travels wraps sooner still.
         self.window = Window(backend, data[rank], data)
         self.places = [
@@ -52,14 +52,14 @@ class Racer:
         for place in self.places:
             place.copy_(self.number)
         if waits:
-            self.barrier(7, BarrierOp.PULL, PATIENCE)
+            self.barrier(7, BarrierKind.PULL, PATIENCE)
         self.dawdle()
-        self.wrong += self.mover.largest(self.window.addresses, self.size) != self.number
+        self.wrong += self.kernels.largest(self.window.addresses, self.size) != self.number
         if waits:
-            self.barrier(7, BarrierOp.PUSH, PATIENCE)
+            self.barrier(7, BarrierKind.PUSH, PATIENCE)
 
     def fault_word(self):
-        return FaultWord.unpack(int(self.fault.word))
+        return FaultWord.unpack(int(self.fault._memory))
 
 
 def racers(device, count):
@@ -80,7 +80,7 @@ def race_streams(count, waits):
         graphs.append(graph)
     for racer in ranks:
         with torch.cuda.stream(racer.stream):  # Allocating may wait too, so this fills the cache.
-            racer.mover.largest(racer.window.addresses, racer.size) != racer.number  # noqa: B015
+            racer.kernels.largest(racer.window.addresses, racer.size) != racer.number  # noqa: B015
     torch.cuda.synchronize()
     for _ in range(400):
         for racer, graph in zip(ranks, graphs, strict=True):
@@ -88,7 +88,7 @@ def race_streams(count, waits):
                 graph.replay()
                 racer.round(waits)
     torch.cuda.synchronize()
-    assert [(int(r.number), int(r.fault.word)) for r in ranks] == [(10_000, 0)] * count
+    assert [(int(r.number), int(r.fault._memory)) for r in ranks] == [(10_000, 0)] * count
     return sum(int(racer.wrong.sum()) for racer in ranks)
 
 
@@ -108,27 +108,27 @@ def test_barriers_keep_concurrent_threads_exact_for_10000_rounds(count, threads)
     ranks = racers("cpu", count)
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(lambda racer: [racer.round() for _ in range(10_000)], ranks))
-    assert [(int(r.wrong.sum()), int(r.fault.word)) for r in ranks] == [(0, 0)] * count
+    assert [(int(r.wrong.sum()), int(r.fault._memory)) for r in ranks] == [(0, 0)] * count
 
 
 def test_a_barrier_gives_up_at_its_deadline_and_tells_the_late_rank(device):
     first, second, third = racers(device, 3)
-    first.barrier(7, BarrierOp.PUSH, 0.01)
-    assert first.fault_word() == (LATE, 1, BarrierOp.PUSH)
-    first.barrier(7, BarrierOp.PULL, 10**6)  # It no longer waits, and passes the fault on.
-    first.barrier(7, BarrierOp.PULL, 10**6)
-    third.barrier(7, BarrierOp.PULL, 0.01)
+    first.barrier(7, BarrierKind.PUSH, 0.01)
+    assert first.fault_word() == (LATE, 1, BarrierKind.PUSH)
+    first.barrier(7, BarrierKind.PULL, 10**6)  # It no longer waits, and passes the fault on.
+    first.barrier(7, BarrierKind.PULL, 10**6)
+    third.barrier(7, BarrierKind.PULL, 0.01)
     assert third.fault_word()[:2] == (LATE, 1)
     second.aborted.words[0] = 1
-    second.barrier(8, BarrierOp.PULL, 10**6)
+    second.barrier(8, BarrierKind.PULL, 10**6)
     assert second.fault_word().code >= LATE
 
 
 def test_a_barrier_notices_a_peer_in_another_call(device):
     first, second = racers(device, 2)
-    first.barrier(7, BarrierOp.PULL, 0.01)
-    second.barrier(8, BarrierOp.PULL, PATIENCE)
-    assert second.fault_word() == (OUT_OF_STEP, 0, BarrierOp.PULL)
+    first.barrier(7, BarrierKind.PULL, 0.01)
+    second.barrier(8, BarrierKind.PULL, PATIENCE)
+    assert second.fault_word() == (OUT_OF_STEP, 0, BarrierKind.PULL)
 
 
 def race_exchanges(device, count, topology=None, steps=150):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_same_bits
+from helpers import LocalTable, assert_same_bits
 from jobs import Job, Shape, launch_command, on_ranks
 from oracle import mix, owner
 
@@ -130,7 +130,7 @@ def test_compression_keeps_to_its_bound_and_halves_the_bytes(job, compression):
         comm.build_ps(name, keys, torch.zeros(400, dim))
         given = slice(400 if job.rank == 0 else 0)
         comm.push_sparse(name, keys[given], values[given])
-        own_keys, rows = comm._shard(name).export()
+        own_keys, rows = LocalTable(comm, name).export()
         crossed = torch.full((len(own_keys),), job.communicator.node != 0)
         if job.communicator.node:
             assert_near(rows, -values[own_keys.cpu()], crossed)

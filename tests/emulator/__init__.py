@@ -10,14 +10,12 @@ import functools
 import subprocess
 import tempfile
 import threading
-from array import array
 from pathlib import Path
 
-from heterps.backend import jit
-from heterps.backend.cuda import CudaBackend
+from heterps.backend import jit, structs
+from heterps.backend._cpu import Kernel, KernelLauncher
 from heterps.backend.host import HostRuntime
-from heterps.backend.launcher import Launcher
-from heterps.backend.operands import ANY_FORMAT
+from heterps.backend.launcher import BLOCK
 
 PRELUDE = (Path(__file__).parent / "cuda.h").read_text().replace("#pragma once", "")
 COMPILE = (
@@ -56,31 +54,58 @@ def library(source, definitions):
         return ctypes.CDLL(str(path))
 
 
-class Emulator(HostRuntime, Launcher):
+NAMES, LAUNCHED = {}, set()
+"""Each loaded kernel's name by its address, and the names of those that have run."""
+RUN = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
+def launch_kernel(config, function, _, extra):
+    """Takes the place of the driver's cuLaunchKernelEx."""
+    _, words, _, size = (ctypes.c_uint64 * 4).from_address(extra)
+    blocks, size = (ctypes.c_uint32.from_address(at).value for at in (config, size))
+    LAUNCHED.add(NAMES[function])
+    with ONE_AT_A_TIME:
+        return RUN(function)(blocks, words, size)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+def current_context(_):
+    return 0
+
+
+def address(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+LAUNCHER = KernelLauncher(address(launch_kernel), address(current_context), 0, 0, 0, BLOCK)
+
+
+@functools.cache
+def kernel(name, row):
+    source = jit.kernel_sources()[name]
+    function = address(getattr(library(source, jit.macros(source, row)), f"run_{name}"))
+    NAMES[function] = name
+    return Kernel.on_gpu(structs.parameters(name), LAUNCHER, function, 0)
+
+
+class Emulator(HostRuntime):
     multiprocessors = 1
     spare_bytes = 2**24
+    kernel = staticmethod(kernel)
 
-    def load(self, kernel, row):
-        source = jit.kernel_sources()[kernel]
-        return getattr(library(source, jit.macros(source, row)), f"run_{kernel}")
+    def raise_launch_error(self, result):
+        raise AssertionError(f"a kernel failed: {FAILURES[result]}")
 
-    def launch(self, kernel, row, blocks, words):
-        with ONE_AT_A_TIME:
-            failure = self.load(kernel, row)(blocks, array("q", words).tobytes(), 8 * len(words))
-        assert not failure, f"{kernel}: {FAILURES[failure]}"
-
-    def overlaps(self, slow=False):
+    def overlaps(self, slow):
         return True
 
-    def fork(self):
-        return contextlib.nullcontext(contextlib.nullcontext())
-
     @contextlib.contextmanager
-    def beside(self, launches, row=ANY_FORMAT):
+    def beside(self, launch):
         yield
-        self.launch_all(launches, row)
+        launch()
 
 
 def install(monkeypatch):
     """From now on, the device "cpu" has the emulated CUDA backend."""
-    monkeypatch.setattr("heterps.backend.CpuBackend", lambda: CudaBackend(Emulator()))
+    monkeypatch.setattr("heterps.backend.HostRuntime", Emulator)

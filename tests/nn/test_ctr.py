@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, copied_state, jagged, table_state
+from helpers import LocalTable, assert_same_bits, copied_state, jagged, table_state
 from jobs import on_ranks
 from row_oracle import CtrOracle
 
@@ -173,7 +173,7 @@ def test_shrink_spares_a_row_whose_gradient_is_pending(device):
 def test_serving_exports_choose_by_score_and_reset_delta_score(device):
     tables = [TableConfig("t", 2, rule=rules.Ctr()), TableConfig("plain", 2)]
     comm = heterps.HeterComm(tables, device=device)
-    table = comm._shard("t")
+    table = LocalTable(comm, "t")
     push(table, [9], [50], [0])
     for _ in range(17):
         comm.end_day()

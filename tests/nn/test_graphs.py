@@ -8,7 +8,7 @@ import torch
 from helpers import POLICY, ClickModel, assert_same_bits, click_batch, copied_state, train
 
 import heterps
-from heterps.table.store import Store
+from heterps.table.index import Index
 
 pytestmark = pytest.mark.usefixtures("row_order")
 SAMPLES = 500
@@ -162,7 +162,7 @@ def test_a_replay_with_no_room_is_flagged_and_can_be_repeated(gpu, prepared):
 
 def test_a_replay_has_room_when_there_is_no_headroom(gpu, monkeypatch):
     model, static = ClickModel(gpu), fresh_batch(0, gpu)
-    monkeypatch.setattr(model.emb.comm._backend.runtime, "spare_bytes", 0)
+    monkeypatch.setattr(model.emb.comm._engine.backend.runtime, "spare_bytes", 0)
     optimizer = heterps.Optimizer(model)
     graph = captured(stepper(model, optimizer), static)
     for number in range(1, 6):
@@ -231,7 +231,7 @@ def test_a_steady_step_does_not_wait(gpu, monkeypatch, policy):
     step = stepper(model, model.optimizer(torch.optim.Adam, fused=True), clip=True)
     step(batch)
     torch.cuda.synchronize()  # A step is steady once its rows exist.
-    monkeypatch.setattr(Store, "_wait", lambda _: pytest.fail("the step waited for the GPU"))
+    monkeypatch.setattr(Index, "wait", lambda _: pytest.fail("the step waited for the GPU"))
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(20):

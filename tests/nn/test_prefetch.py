@@ -23,7 +23,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 from heterps import SparseBatch, TableConfig
-from heterps.backend.cuda import CudaBackend
+from heterps.backend import batch_ops
+from heterps.backend.tier_ops import TierMover
+from heterps.engine.step_plan import StepPlan
 
 
 @pytest.fixture(params=["untiered", "host", "host+disk"])
@@ -39,11 +41,11 @@ def runs(device, storage):
 
 @contextlib.contextmanager
 def planning(module, expected):
-    """Checks whether the block plans a batch, which begins by placing its keys in tables."""
-    backend, calls = type(module.comm._backend), []
-    place = backend.place
+    """Checks whether the block places a batch's keys in tables, by itself or through a plan."""
+    calls, place, forward = [], batch_ops.place, StepPlan.forward
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "place", lambda *its: calls.append(1) or place(*its))
+        patch.setattr(batch_ops, "place", lambda *given: calls.append(1) or place(*given))
+        patch.setattr(StepPlan, "forward", lambda *given: calls.append(1) or forward(*given))
         yield
     assert bool(calls) == expected
 
@@ -249,19 +251,19 @@ def test_prefetching_under_ddp(job):
 @pytest.mark.parametrize("options", [{}, {"max_rows": 4000}, {"admit_after": 2}], ids=str)
 @pytest.mark.parametrize("late", ["moves", "dense work"])
 def test_no_bit_depends_on_which_stream_is_late(gpu, monkeypatch, options, late):
-    swap, backward, aside = CudaBackend._swap, Run.backward, []
+    swap, backward, aside = TierMover._swap, Run.backward, []
 
-    def slow_swap(backend, words):
+    def slow_swap(*arguments):
         if torch.cuda.current_stream() != torch.cuda.default_stream():
             aside.append(torch.cuda._sleep(10**7 * (late == "moves")))
-        swap(backend, words)
+        swap(*arguments)
 
     def slow_backward(run, out):
         torch.cuda._sleep(10**7 * (late == "dense work"))
         backward(run, out)
 
     twin = Run(gpu, **options).train(range(30))
-    monkeypatch.setattr(CudaBackend, "_swap", slow_swap)
+    monkeypatch.setattr(TierMover, "_swap", slow_swap)
     monkeypatch.setattr(Run, "backward", slow_backward)
     run = Run(gpu, heterps.Storage(2**21, 2**26), **options).train(range(30), prefetch=True)
     run.assert_like(twin)

@@ -9,14 +9,16 @@ import every_kernel
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, every_rule
+from helpers import LocalTable, assert_same_bits, every_rule
 from oracle import owner
 from servers import Server
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.backend import cpu
+from heterps.backend import host
+from heterps.backend.pull_ops import look_up_from_host
 from heterps.bench.local_ranks import on_local_ranks
+from heterps.table.rules import kernel_of
 
 CPU = torch.device("cpu")
 REACHED = set()
@@ -24,8 +26,8 @@ REACHED = set()
 
 @pytest.fixture(autouse=True)
 def _note_operations(monkeypatch):
-    operation = cpu._operation
-    monkeypatch.setattr(cpu, "_operation", lambda *its: REACHED.add(its[0]) or operation(*its))
+    operation = host._kernel
+    monkeypatch.setattr(host, "_kernel", lambda *its: REACHED.add(its[0]) or operation(*its))
 
 
 def on_one_thread_too(run, threads):
@@ -39,7 +41,7 @@ def test_modules_policies_and_tiers(threads):
 
 
 @pytest.mark.parametrize(
-    "rule", every_rule(embedx_threshold=1).values(), ids=lambda rule: rule._kernel().name
+    "rule", every_rule(embedx_threshold=1).values(), ids=lambda rule: kernel_of(rule).name
 )
 def test_each_rule_at_each_kind_of_width(rule, threads):
     is_ctr = isinstance(rule, rules.Ctr)
@@ -61,19 +63,24 @@ def test_each_rule_at_each_kind_of_width(rule, threads):
     on_one_thread_too(run, threads)
 
 
-def test_the_courier_looks_keys_up_beside_its_caller():
+def test_the_worker_looks_keys_up_beside_its_caller():
     comm = heterps.HeterComm([TableConfig("t", 17, dtype=torch.bfloat16)], device="cpu")
     comm.pull_sparse("t", torch.arange(0, 3000, 2))
-    (store,), batches = comm._stores, [np.arange(count) * 3 for count in (0, 1, 25, 5000) * 3]
-    errands, answers, done = store.backend.errands(), [], 0
+    (group,), batches = (
+        comm._engine.groups,
+        [np.arange(count) * 3 for count in (0, 1, 25, 5000) * 3],
+    )
+    tasks, answers, done = host.TaskQueue(), [], 0
     for keys in batches:
-        answers.append(store.backend.look_up(store.address, store.format, [keys], [0], errands))
-        errands.end_round()
+        answers.append(
+            look_up_from_host(group.backend, group.address, group.format, [keys], [0], tasks)
+        )
+        tasks.end_round()
     for number, (keys, answer) in enumerate(zip(batches, answers, strict=True)):
         while done <= number:
-            done += errands.collect()
+            done += tasks.collect()
         assert_same_bits(list(map(torch.tensor, answer)), list(comm.find("t", torch.tensor(keys))))
-    errands.close()
+    tasks.close()
 
 
 @pytest.mark.filterwarnings("ignore:state_dict")
@@ -97,15 +104,15 @@ def test_a_checkpoint_and_its_delta(tmp_path):
         saved.push_sparse("t", torch.arange(start, start + 800), torch.ones(800, 5))
         save(tmp_path / name, saved)
         heterps.load(tmp_path / name, loaded)
-    assert_same_bits(loaded._shard("t").export(), saved._shard("t").export())
+    assert_same_bits(LocalTable(loaded, "t").export(), LocalTable(saved, "t").export())
 
 
 def test_owners():
-    assert cpu.owners(torch.arange(500), 3).tolist() == [owner(key, 3) for key in range(500)]
+    assert host.owners(torch.arange(500), 3).tolist() == [owner(key, 3) for key in range(500)]
 
 
 def test_a_server_takes_large_lookups_beside_writes(tmp_path):
-    """Lookups of this size go to the courier, and the pushes make the table grow."""
+    """Lookups of this size go to the worker, and the pushes make the table grow."""
     comm, keys = heterps.HeterComm([TableConfig("t", 64)], device="cpu"), torch.arange(3000)
     expected = comm.pull_sparse("t", keys)
     heterps.save(tmp_path / "saved", comm)

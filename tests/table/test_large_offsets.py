@@ -11,7 +11,7 @@ from helpers import assert_same_bits
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.backend.cpu import CpuBackend
+from heterps.backend import Backend
 from heterps.table.tiers.disk import Disk
 from heterps.table.tiers.folder import Folder
 
@@ -31,13 +31,17 @@ def test_the_cpus_output_and_gradient_reach_past_two_billion_elements(monkeypatc
     keys, (values, grads) = torch.arange(9), torch.randint(99, (2, 9, dim)).float()
     module.comm.build_ps("t", keys, values)
     with monkeypatch.context() as patch:
-        patch.setattr(CpuBackend, "floats", lambda _, *shape: far_apart(*shape))
+        patch.setattr(module._lookup._planner, "has_plans", False)  # A plan's rows lie together.
+        patch.setattr(Backend, "floats", lambda _, *shape: far_apart(*shape))
         out = module({"t": keys}).values()
     assert out[-1].storage_offset() > 2**31
     assert_same_bits(out, values)
     out.backward(far_apart(9, dim).copy_(grads))
-    heterps.Optimizer(module).step()
+    (optimizer := heterps.Optimizer(module)).step()
     assert_same_bits(module.comm.pull_sparse("t", keys), values - grads)
+    module({"t": keys}).values().backward(far_apart(9, dim).copy_(grads))
+    optimizer.step()
+    assert_same_bits(module.comm.pull_sparse("t", keys), values - 2 * grads)
 
 
 @pytest.fixture

@@ -57,12 +57,12 @@ def test_rows_past_four_gib_and_two_billion_elements(device):
     config = TableConfig("t", 4096, rule=rules.SGD(lr=1), dtype=torch.float16)
     comm, rows = heterps.HeterComm([config], device=device), 2**19 + 64
     comm.reserve("t", rows)
-    free_rows = comm._stores[0].arena.free_rows
+    free_rows = comm._engine.groups[0].index.arena.free_rows
     free_rows.copy_(torch.arange(len(free_rows)).flip(0))  # Untouched pages then cost nothing.
     keys, values = torch.arange(64), torch.randint(100, (64, 4096)).float()
     comm.build_ps("t", keys, values)
     comm.push_sparse("t", keys, torch.ones(64, 4096))
-    assert comm._stores[0].entries(0).rows.long().min() * 4096 >= 2**31
+    assert comm._engine.groups[0].index.entries(0).rows.long().min() * 4096 >= 2**31
     assert_same_bits(comm.pull_sparse("t", keys), values - 1)
 
 
@@ -158,7 +158,7 @@ def test_a_load_that_runs_out_of_memory_keeps_the_old_rows(device, memory_budget
 def test_growth_gives_up_its_headroom_when_memory_is_short(device, memory_budget):
     comm = heterps.HeterComm([TableConfig("t", 64, rule=rules.SGD())], device=device)
     memory_budget(1000 * (260 * 9 // 8 + 20))  # Rows with headroom leave no room for an index.
-    comm._stores[0].reserve(1000, spare=125)
+    comm._engine.groups[0].capacity.reserve(1000, spare=125)
     assert comm.stats()["tables"]["t"]["capacity"] == 1000
 
 

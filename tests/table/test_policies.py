@@ -5,12 +5,13 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, table_state
+from helpers import LocalTable, assert_same_bits, table_state
 from oracle import AWKWARD_KEYS, mix
 from row_oracle import PolicedOracle
 
 import heterps
 from heterps import HashTable, TableConfig, rules
+from heterps.table.index import STEPS
 from heterps.table.stats import table_stats
 
 pytestmark = pytest.mark.usefixtures("row_order")
@@ -63,7 +64,7 @@ def test_large_tables_of_one_store_evict_exactly_the_oracles_victims(device, evi
             keys = torch.randint(40_000, (min(size, 2 * oracle.config.max_rows),))
             comm.push_sparse(oracle.config.name, keys, torch.ones(len(keys), 1))
             oracle.push(keys.tolist(), torch.ones(len(keys), 1))
-    assert len(comm._stores) == 1
+    assert len(comm._engine.groups) == 1
     for oracle in oracles:
         oracle.assert_state(table_state(comm, oracle.config.name))
         assert oracle.evicted
@@ -93,7 +94,7 @@ def test_a_key_reads_zeros_until_the_end_of_the_step_that_admits_it(device):
 
 def test_erase_clear_and_assign_end_a_keys_wait(device):
     comm = heterps.HeterComm([TableConfig("t", 2, admit_after=2)], device=device)
-    table = comm._shard("t")
+    table = LocalTable(comm, "t")
     push(table, [1, 2, 3])
     table.erase(torch.tensor([1]))
     table.assign(torch.tensor([2]), torch.ones(1, 2))
@@ -126,7 +127,7 @@ def test_a_frozen_table_neither_counts_nor_loses_rows(device):
     comm.freeze("t")
     before = table_state(comm, "t")
     for _ in range(3):
-        push(comm._shard("t"), [20, 20])
+        push(LocalTable(comm, "t"), [20, 20])
     comm.shrink()
     assert_same_bits(table_state(comm, "t"), before)
     comm.freeze("t", False)
@@ -161,7 +162,7 @@ def test_a_copy_goes_on_alike_with_its_counts(device):
 
 def test_order_survives_the_wrap_of_the_stored_step(device):
     table = HashTable(TableConfig("t", 2, max_rows=3, ttl_steps=4), device=device)
-    table._store.table_counts[0, table._store.STEPS] = 2**32 - 3
+    table._shard.group.index.table_counts[0, STEPS] = 2**32 - 3
     for key in range(6):
         push(table, [key])
         assert keys_of(table) == list(range(max(key - 2, 0), key + 1))
@@ -173,7 +174,7 @@ def test_more_tables_than_one_sweep_takes(device):
     module({config.name: torch.arange(5) for config in configs}).values().sum().backward()
     heterps.Optimizer(module).step()
     rows = [its["rows"] for its in module.comm.stats()["tables"].values()]
-    assert (len(module.comm._stores), rows) == (5, [config.max_rows for config in configs])
+    assert (len(module.comm._engine.groups), rows) == (5, [config.max_rows for config in configs])
 
 
 def test_admission_with_no_room_is_flagged_after_a_whole_step(device, monkeypatch):
@@ -181,7 +182,7 @@ def test_admission_with_no_room_is_flagged_after_a_whole_step(device, monkeypatc
     table = HashTable(TableConfig("t", 2, rule=rules.SGD(1), admit_after=2), device=device)
     table.assign(torch.arange(4), torch.zeros(4, 2))
     with monkeypatch.context() as patch:
-        patch.setattr(table._store, "expect", lambda rows: None)
+        patch.setattr(table._shard.group, "expect_admissions", lambda rows: None)
         push(table, list(range(500)) * 2)
     with pytest.raises(heterps.CapacityError, match="no room"):
         len(table)
@@ -196,10 +197,10 @@ def test_a_delta_tells_of_counts_that_a_table_without_admission_dropped(device, 
         heterps.HeterComm([TableConfig("t", 2, admit_after=count)], device=device)
         for count in (2, 1)
     )
-    push(gated._shard("t"), [1, 1, 2])
+    push(LocalTable(gated, "t"), [1, 1, 2])
     heterps.save(tmp_path / "base", gated)
     heterps.load(tmp_path / "base", plain)
-    push(plain._shard("t"), [2])
+    push(LocalTable(plain, "t"), [2])
     heterps.save_delta(tmp_path / "delta", plain)
     heterps.load(tmp_path / "delta", gated)
     state = table_state(gated, "t")
@@ -219,10 +220,10 @@ def test_dead_keys_just_short_of_admission_do_not_keep_newcomers_out(device):
 def test_a_reserve_covers_waiting_keys_and_outlasts_rebuilds(device):
     comm = heterps.HeterComm([TableConfig("t", 1, admit_after=2, max_rows=10)], device=device)
     comm.reserve("t", 2000)
-    before = [table_stats(side)[0] for side in comm._stores[0].sides]
+    before = [table_stats(side)[0] for side in comm._engine.groups[0].sides]
     for start in range(0, 8000, 200):
-        push(comm._shard("t"), [*range(start, start + 200), *range(start, start + 100)])
-    for side, old in zip(comm._stores[0].sides, before, strict=True):
+        push(LocalTable(comm, "t"), [*range(start, start + 200), *range(start, start + 100)])
+    for side, old in zip(comm._engine.groups[0].sides, before, strict=True):
         new = table_stats(side)[0]
         assert new["rehashes"] > old["rehashes"]
         assert (new["index_slots"], new["capacity"]) == (old["index_slots"], 2000)

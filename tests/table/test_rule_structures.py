@@ -7,7 +7,9 @@ from helpers import every_rule
 
 from heterps import rules
 from heterps.backend import jit
-from heterps.backend._cpu import operation
+from heterps.backend.host import HostRuntime
+from heterps.backend.operands import RowFormat
+from heterps.table.rules import kernel_of
 
 EVERY_RULE = list(every_rule().values())
 
@@ -16,11 +18,11 @@ def disagreements(chosen):
     """What the compiler says of the classes' claims."""
     lines = ['#include "ctr.h"', "using namespace heterps;"]
     for rule in chosen:
-        name, of_element, of_row = rule._kernel()
+        name, of_element, of_row, settings = kernel_of(rule)
         lines += [
             f"static_assert({name}::kPerElement == {len(of_element)});",
             f"static_assert({name}::kPerRow == {len(of_row)});",
-            f"static_assert(sizeof({name}::Settings) == {len(rule._settings())} * sizeof(float));",
+            f"static_assert(sizeof({name}::Settings) == {len(settings)} * sizeof(float));",
         ]
     command = ["g++", "-std=c++17", "-fsyntax-only", "-I", jit.SOURCES / "common", "-x", "c++", "-"]
     done = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True)
@@ -38,6 +40,6 @@ def test_a_class_that_names_too_little_state_is_found(monkeypatch):
 
 def test_the_cpu_backend_was_built_with_each_rule():
     for rule in EVERY_RULE:
-        assert callable(operation("push", 4, "Float32", rule._kernel().name))
+        assert HostRuntime().kernel("push", RowFormat(4, "Float32", kernel_of(rule).name))
     with pytest.raises(ValueError, match="no rule named Lamb"):
-        operation("push", 4, "Float32", "Lamb")
+        HostRuntime().kernel("push", RowFormat(4, "Float32", "Lamb"))

@@ -49,7 +49,7 @@ def signal_at_call(place, number):
 def test_ctrl_c_at_any_point_of_a_step_leaves_the_tables_at_one_step(device, tmp_path):
     model, interruptions = Counting(device), 0
     with handling(signal.SIGINT, signal.default_int_handler):
-        for place in itertools.count(0, 3):
+        for place in itertools.count():
             try:
                 with signal_at_call(place, signal.SIGINT) as calls:
                     model.step(torch.arange(20) + 20 * place)  # The tables grow now and then.
@@ -59,7 +59,7 @@ def test_ctrl_c_at_any_point_of_a_step_leaves_the_tables_at_one_step(device, tmp
                 break
             model.optimizer.zero_grad()
             assert len(model.clocks()) == 1, calls[place]
-    assert interruptions == place // 3 > 50
+    assert interruptions == place > 50
     heterps.save(tmp_path, model)
     heterps.load(tmp_path, loaded := Counting(device))
     assert loaded.clocks() == model.clocks()

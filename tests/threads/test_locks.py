@@ -7,7 +7,7 @@ import time
 import pytest
 
 import heterps
-from heterps.backend.lock import Guard, Lock, is_waiting
+from heterps.backend import Guard, Lock, is_waiting
 
 
 def queued(target):

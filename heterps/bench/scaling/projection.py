@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from heterps.backend.exchange import MOST_PARTS
+from heterps.backend.exchange_ops import MOST_PARTS
 from heterps.bench.scaling import cost_model
 from heterps.bench.scaling.reports import (
     Check,

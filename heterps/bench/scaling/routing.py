@@ -23,7 +23,7 @@ from heterps.bench.scaling.traffic_simulator import TrafficSimulator
 from heterps.bench.scaling.work import Collection, FixedGradient, Learner, alone, draw, shaped
 from heterps.bench.timing import BATCHES, WrongAnswerError, device_name, times_us
 from heterps.bench.workloads import Workload, scramble
-from heterps.table.room import Room
+from heterps.table.capacity import Capacity
 
 _TARGET_RATIO, _TARGET_CASE = 1.6, ("cuda", "onehot128", 1.0, 8)
 _FILL_KEYS = 2**19
@@ -157,7 +157,7 @@ def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routin
     if on_gpu:
         torch.cuda.synchronize(device)  # The ranks read the gradient on streams of their own.
     # Each rank would take the headroom that is meant for a whole card, though no key is new.
-    with scheduler.installed(), mock.patch.object(Room, "_spare", return_value=0):
+    with scheduler.installed(), mock.patch.object(Capacity, "_spare", return_value=0):
         started = on_local_ranks(ranks, device, start)
     everyone, timed = [rank for rank, _ in started], started[0][1]
     if timed is None:

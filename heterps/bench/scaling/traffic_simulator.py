@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from heterps.backend.cpu import owners
-from heterps.backend.exchange import PACKET_BYTES
+from heterps.backend.exchange_ops import PACKET_BYTES
+from heterps.backend.host import owners
 from heterps.bench.scaling.traffic import FLAT, Traffic, imbalance
 from heterps.bench.workloads import scramble
-from heterps.comm.exchange.exchange import codec_for
+from heterps.engine.router import codec_for
 
 
 class Hop(NamedTuple):

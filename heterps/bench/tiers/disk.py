@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import heterps
-from heterps.backend.cpu import read_records
 from heterps.bench.targets import below
 from heterps.bench.tiers.synthetic_table import ROW_BYTES, SyntheticTable
+from heterps.table.tiers.disk import read_records
 
 ROWS = 2**20
 _MEMORY_SHARE, _BATCH_SHARE = 8, 256

@@ -19,6 +19,7 @@ from heterps.checkpoint.tools.columns import (
     rule_of,
     width_of,
 )
+from heterps.engine.engine import engine_of
 from heterps.errors import CheckpointError
 from heterps.table import snapshot
 from heterps.table.config import TableConfig
@@ -55,7 +56,7 @@ def _as_loaded(columns: Columns, saved: SavedTable, last: SavedTable, layout: La
             trial = HashTable(TableConfig(last.name, last.dim, rule=rule), device="cpu")
             vector = torch.zeros(1, width_of(last), device="cpu")
             trial.assign(torch.arange(1, device="cpu"), vector)
-            fresh |= snapshot.take(trial._store, trial._index)
+            fresh |= snapshot.take(engine_of(trial).groups[0], 0)
         columns |= {name: fresh[name].expand(len(columns["keys"]), -1) for name in missing}
     if any(columns[name].shape[1:] != shape.sizes for name, shape in layout.items()):
         raise CheckpointError(

@@ -11,12 +11,12 @@ from heterps.checkpoint.files import PIECE_BYTES, damaged, unknown
 from heterps.checkpoint.manifest import NAME, Content, Part, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns
 from heterps.checkpoint.tensors import Shape
-from heterps.table import rules
+from heterps.table import ctr, rules
 
 Layout = dict[str, Shape]
 """The shape of one key's cells in each column."""
 
-_NO_RULE = rules.Kernel("", (), ())
+_NO_RULE = rules.RuleKernel("", (), (), ())
 
 
 def rule_of(table: SavedTable) -> rules.Rule | None:
@@ -52,7 +52,7 @@ def layout_of(table: SavedTable, content: Content, usage: bool) -> Layout:
     layout = {"keys": Shape(torch.int64, ())}
     if content == "rows":
         rule, width = rule_of(table), width_of(table)
-        _, of_element, of_row = rule._kernel() if rule else _NO_RULE
+        _, of_element, of_row, _ = rules.kernel_of(rule) if rule else _NO_RULE
         layout |= {
             "vector": Shape(getattr(torch, table.dtype), (width,)),
             "element_state": Shape(torch.float32, (len(of_element) * width,)),
@@ -105,7 +105,7 @@ def _numbers(cells: Tensor) -> list[float]:
 def by_name(table: SavedTable, cells: Mapping[str, Tensor]) -> dict[str, Any]:
     """One key's cells, under the names that the rules' formulas use."""
     rule, named = rule_of(table), dict[str, Any]()
-    _, of_element, of_row = rule._kernel() if rule else _NO_RULE
+    _, of_element, of_row, _ = rules.kernel_of(rule) if rule else _NO_RULE
     scalars = {"clicks": ("show", "click"), "row_state": of_row, "usage": ("last_step", "count")}
     if "vector" in cells:
         named["vector"] = _numbers(cells["vector"])
@@ -116,5 +116,5 @@ def by_name(table: SavedTable, cells: Mapping[str, Tensor]) -> dict[str, Any]:
         if column in cells:
             named.update(zip(names, _numbers(cells[column]), strict=True))
     if isinstance(rule, rules.Ctr) and "clicks" in cells:
-        named["score"] = float(rule._score(cells["clicks"][None]))
+        named["score"] = float(ctr.score(rule, cells["clicks"][None]))
     return named

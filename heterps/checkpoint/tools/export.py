@@ -21,7 +21,7 @@ from heterps.checkpoint.tools import parquet
 from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
 from heterps.checkpoint.tools.columns import Layout, rows_in_a_piece, rule_of, width_of
 from heterps.scratch import scratch_folder
-from heterps.table import rules
+from heterps.table import ctr, rules
 
 _SUFFIX = ".parquet"
 _NEW, _OLD = "new", "old"
@@ -89,7 +89,7 @@ def _served(entries: Entries, rule: rules.Rule | None, delta: bool) -> Iterator[
     for columns in _pieces(entries, ("keys", "vector", "clicks", "row_state")):
         chosen: torch.Tensor | slice = slice(None)
         if isinstance(rule, rules.Ctr):
-            chosen = rule._served(columns["clicks"], columns["row_state"], delta)
+            chosen = ctr.is_served(rule, columns["clicks"], columns["row_state"], delta)
         yield {name: columns[name][chosen] for name in ("keys", "vector")}
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from heterps.backend.cpu import owners
+from heterps.backend.host import owners
 from heterps.checkpoint.files import damaged
 from heterps.checkpoint.manifest import Part, SavedTable
 from heterps.checkpoint.reader import Checkpoint, Columns

@@ -13,13 +13,13 @@ from torch._C._distributed_c10d import GradBucket
 from torch.autograd.graph import increment_version
 
 from heterps.backend import Device, backend_for
-from heterps.backend.dense import MOST_HIDDEN, Message, Norm, add_norm
+from heterps.backend.allreduce_ops import MOST_HIDDEN, Message, Norm, add_norm
 from heterps.backend.operands import ELEMENTS
 from heterps.comm.dense.reducer import Reducer
 from heterps.comm.job.communicator import Communicator, communicator_for, job_of, job_size
-from heterps.comm.job.thread_order import in_turn
 from heterps.errors import StateError
 from heterps.table.checks import dense_tensor, real_number, whole_number
+from heterps.table.context import in_turn
 
 MAX_BYTES = 8 * 2**20
 _MOST_BYTES = 2**30

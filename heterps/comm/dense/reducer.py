@@ -8,15 +8,21 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.dense import MOST_RANKS, PACK_BYTES, Message, Norm, add_norm
+from heterps.backend.allreduce_ops import (
+    MOST_RANKS,
+    PACK_BYTES,
+    Message,
+    Norm,
+    add_norm,
+    most_channels,
+)
 from heterps.backend.operands import ELEMENTS, ceil_div
 from heterps.comm.dense.workspace import LibraryAllreduce, Place, Plan, Workspace
 from heterps.comm.exchange.peer_link import lose_peer, peer_memory_problem
 from heterps.comm.job.communicator import Communicator, first_problem, job_of, require_same
 from heterps.comm.job.discovery import gpu_id
-from heterps.comm.job.thread_order import in_turn
 from heterps.errors import BackendError, CapacityError, StateError
-from heterps.table.fault import Fault
+from heterps.table.context import Fault, in_turn
 
 # One shot reads more from peers than two, and saves a barrier. NVLink moves about this much in the
 # time of one, going by its published rate.
@@ -92,14 +98,12 @@ class Reducer:
         job.exports.free_unmapped(job.gather)
         _load_kernels(backend, communicator.inner.world_size)
         gpus = job.gather(gpu_id(backend.device))
-        thread_blocks = min(job.gather(backend.most_crews(gpus.count(gpus[communicator.rank]))))
+        channels = min(job.gather(most_channels(backend, gpus.count(gpus[communicator.rank]))))
         packs = max(ceil_div(self._max_bytes, PACK_BYTES), _SELF_TEST_PACKS)
         opened: list[Workspace] = []
         instead = f"CustomAllreduce uses {job.library_for(backend.device)} for every call"
         for attempt in (
-            lambda: opened.append(
-                Workspace(communicator, backend, self._fault, packs, thread_blocks)
-            ),
+            lambda: opened.append(Workspace(communicator, backend, self._fault, packs, channels)),
             lambda: _self_test(communicator, backend, opened[0]),
         ):
             if problem := peer_memory_problem(job, attempt, instead):
@@ -155,7 +159,7 @@ class Reducer:
         workspace, (plan, place) = self._workspace, self._plan(message, tensor)
         if workspace and plan and self._only_launches:
             self.calls[plan.path] += 1
-            return workspace.run(plan, tensor, () if norm is None else norm.words())
+            return workspace.run(plan, tensor, norm)
         guard = self._rendezvous.threads.guard
         in_turn(guard, self._reduce_with_hosts, message, tensor, norm, plan, place)
 
@@ -178,7 +182,7 @@ class Reducer:
         self.calls[plan.path if plan else "library"] += 1
         with self._watchdog.moving(operation, runtime):
             if self._workspace and plan:
-                self._workspace.run(plan, tensor, () if norm is None else norm.words())
+                self._workspace.run(plan, tensor, norm)
             elif message.elements:
                 self._reduce_by_library(message, tensor, norm)
             self.check()
@@ -216,7 +220,7 @@ def _load_kernels(backend: Backend, ranks: int) -> None:
     """Loading waits for the whole GPU, so ranks that share one must not do it within a call."""
     for dtype in ELEMENTS if ranks <= MOST_RANKS else ():
         message = Message(_SELF_TEST_ELEMENTS, dtype)
-        backend.load(message.kernel, message.format(ranks))
+        backend.runtime.kernel(message.kernel, message.format(ranks))
 
 
 def _self_test(communicator: Communicator, backend: Backend, workspace: Workspace) -> None:

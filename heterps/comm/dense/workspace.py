@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.dense import (
+from heterps.backend.allreduce_ops import (
     MOST_RANKS,
     PACK_BYTES,
     SEAL_BYTES,
     Cut,
     Launch,
+    Membership,
     Message,
-    Seating,
+    Norm,
     Steps,
 )
-from heterps.backend.exchange import Alarm, Mover
-from heterps.backend.operands import Words
+from heterps.backend.exchange_ops import ExchangeKernels
 from heterps.backend.runtime import Mirror
 from heterps.backend.structs import pack_words
 from heterps.comm.exchange.local_storage import LocalStorage, Window, aligned
-from heterps.comm.exchange.peer_link import BarrierOp, probe_peer_memory
+from heterps.comm.exchange.peer_link import BarrierKind, probe_peer_memory
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.comm.job.ring import Ring
 from heterps.comm.job.topology import Routes
 from heterps.comm.job.watchdog import Heartbeat
 from heterps.errors import BackendError
-from heterps.table.fault import Fault
+from heterps.table.context import Fault
 
-# Two rows of signals. Each thread block's fill a cache line.
+# Two rows of signals. Each channel's fill a cache line.
 _SIGNAL_BYTES = 2 * 8 * MOST_RANKS
 
 _ENTERING, _LEAVING = pack_words([1, 1]), pack_words([1, 0])
@@ -101,40 +101,43 @@ class Workspace:
         backend: Backend,
         fault: Fault,
         packs: int,
-        thread_blocks: int,
+        channels: int,
     ) -> None:
         """Raises BackendError if the node cannot have one for messages of that many packs."""
         job, rank = job_of(communicator), communicator.rank
         routes, mailbox = job.routes, job.mailbox
         node, nodes = communicator.inner.ranks, len(routes.nodes)
         _require_suitable(routes, node)
-        self.packs, self.fault, self._thread_blocks, self._backend = (
-            packs,
-            fault,
-            thread_blocks,
-            backend,
-        )
+        self.packs, self.fault, self._channels, self._backend = packs, fault, channels, backend
         self._inter = LibraryAllreduce(communicator, communicator.inter, backend)
         self._aborted = job.watchdog.abort_flag(backend.runtime)
         self._storage = LocalStorage(backend, communicator)
 
         owners = _owners(routes, node)
-        terms = thread_blocks * _SIGNAL_BYTES
+        terms = channels * _SIGNAL_BYTES
         seals = terms + 2 * packs * PACK_BYTES
         sums = seals + nodes * SEAL_BYTES
         sums += -sums % _SIGNAL_BYTES
-        slots = Cut.most_slots(packs, thread_blocks, len(owners))
+        slots = Cut.most_slots(packs, channels, len(owners))
         self._window = self._storage.open(sums + 2 * slots * PACK_BYTES)
         bases = self._window.bases
         self._terms, self._head_bytes = [base + terms for base in bases], sums - seals
         self._outgoing = self._window.floats[seals // 4 :]
 
         self._ranks = backend.constant(pack_words(node))
-        self.rounds, turns = backend.longs(2 * thread_blocks).zero_().split(thread_blocks)
-        peers = (self._window.addresses.data_ptr(), self._ranks.data_ptr(), len(node))
-        alarm = (self._aborted.address, *fault.words, int(1e9 * communicator.timeout))
-        self._seating = Seating(
-            meeting=(*peers, communicator.local_rank, self.rounds.data_ptr(), *alarm),
+        self.rounds, turns = backend.longs(2 * channels).zero_().split(channels)
+        meeting = {
+            "signals": self._window.addresses.data_ptr(),
+            "ranks": self._ranks.data_ptr(),
+            "count": len(node),
+            "own": communicator.local_rank,
+            "rounds": self.rounds.data_ptr(),
+            "aborted": self._aborted.address,
+            "fault": fault,
+            "patience": int(1e9 * communicator.timeout),
+        }
+        self._membership = Membership(
+            meeting=meeting,
             turns=turns,
             own_share=owners.index(rank) if rank in owners else -1,
             sums=[bases[node.index(owner)] + sums for owner in owners],
@@ -145,8 +148,8 @@ class Workspace:
         self._buffers: list[Window] = []
         self._extents: dict[int, tuple[int, int]] = {}
         if mailbox is not None:  # Last, since only the ranks at the ends of a bad link raise.
-            mover = Mover(backend, Alarm(self._aborted.address, fault.words, clock=0))
-            probe_peer_memory(backend, mover, self._storage, mailbox)
+            kernels = ExchangeKernels(backend, self._aborted.address, fault, clock=None)
+            probe_peer_memory(backend, kernels, self._storage, mailbox)
 
     @property
     def size(self) -> int:
@@ -178,10 +181,10 @@ class Workspace:
     # Calls.
 
     def plan(self, message: Message, one_shot: bool, place: Place | None = None) -> Plan:
-        seating = self._seating
-        op = BarrierOp.ALL_REDUCE_RMS_NORM if message.hidden else BarrierOp.ALL_REDUCE
-        arguments = seating.words(op, zlib.crc32(repr((message, one_shot, place)).encode()))
-        cut = Cut.of(message, self._thread_blocks, len(seating.sums))
+        membership = self._membership
+        op = BarrierKind.ALL_REDUCE_RMS_NORM if message.hidden else BarrierKind.ALL_REDUCE
+        arguments = membership.fields(op, zlib.crc32(repr((message, one_shot, place)).encode()))
+        cut = Cut.of(message, self._channels, len(membership.sums))
         terms, area = self._terms, self.packs
         if place is not None:
             terms, area = [base + place.offset for base in self._buffers[place.buffer].bases], 0
@@ -190,17 +193,17 @@ class Workspace:
             return Launch(self._backend, arguments, terms, area, steps, message, cut)
 
         suffix = "" if place is None else "_registered"
-        if seating.nodes == 1:
+        if membership.nodes == 1:
             steps = Steps.ONE_SHOT if one_shot else Steps.TWO_SHOT
             return Plan(steps.name.lower() + suffix, (launch(steps),))
         size = self._head_bytes + cut.slots * PACK_BYTES * 4 // message.dtype.itemsize
         launches = launch(Steps.SCATTER), launch(Steps.GATHER)
         return Plan("between_nodes" + suffix, launches, self._outgoing[: size // 4])
 
-    def run(self, plan: Plan, tensor: Tensor, norm: Words = ()) -> None:
+    def run(self, plan: Plan, tensor: Tensor, norm: Norm | None = None) -> None:
         plan.launches[0](tensor, norm)
         if plan.inter_node is not None:
             # A rail may hold more of a node's ranks than its owner, and those add nothing.
-            owns = self._seating.own_share >= 0
+            owns = self._membership.own_share >= 0
             self._inter.all_reduce(plan.inter_node if owns else plan.inter_node.zero_())
             plan.launches[1](tensor, norm)

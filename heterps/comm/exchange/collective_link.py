@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from heterps.backend.exchange import PACKET_FLOATS, Codec, Parts, Phase, Wire
+from heterps.backend.exchange_ops import PACKET_FLOATS, Codec, Parts, Phase, Wire
 from heterps.backend.operands import KeyList, Segments, Source
 from heterps.backend.structs import pack_words
 from heterps.comm.exchange.link import Channel, Link, LinkContext, LinkHandle, Terms, Writer, timed
@@ -76,11 +76,11 @@ class CollectiveLink(Link):
 
         The host cannot send it: it runs ahead, and does not know of a barrier that was missed.
         """
-        mover, rank = self.context.mover, self.ranks[self.own]
-        mover.seal(outgoing, rank, opening=False)
-        with timed(mover, phase):
+        kernels, rank = self.context.kernels, self.ranks[self.own]
+        kernels.seal(outgoing, rank, opening=False)
+        with timed(kernels, phase):
             yield
-        mover.seal(incoming, rank, opening=True)
+        kernels.seal(incoming, rank, opening=True)
         self.context.fault.check_peers()
 
     @torch.inference_mode(False)  # gloo writes to `theirs` from a thread of its own.
@@ -121,7 +121,7 @@ class CollectiveLink(Link):
         error_words, *bases = addresses.view(1 + len(channels), -1).unbind()
         wires = [
             Wire(
-                Parts(side.starts[channel.group], base, tally=counter),
+                Parts(side.starts[channel.group], base, bytes_moved=counter),
                 side.totals[channel.group],
                 chosen,
                 self.own,
@@ -137,18 +137,18 @@ class CollectiveLink(Link):
 
 class _CollectiveHandle(LinkHandle):
     def __init__(self, link: CollectiveLink, lists: Sequence[KeyList]) -> None:
-        self._link, self._mover = link, link.context.mover
-        backend, mover, peers = link.context.backend, self._mover, len(link.ranks)
+        self._link, self._kernels = link, link.context.kernels
+        backend, kernels, peers = link.context.backend, self._kernels, len(link.ranks)
         starts = backend.ints(len(lists) * (peers + 1)).view(len(lists), -1)
         packets = [backend.floats(keys.bound, PACKET_FLOATS) for keys in lists]
         self.slots = [
-            mover.partition(keys, link.part_by_owner, peers, offsets.data_ptr(), to.data_ptr())
+            kernels.partition(keys, link.part_by_owner, peers, offsets.data_ptr(), to.data_ptr())
             for keys, offsets, to in zip(lists, starts, packets, strict=True)
         ]
         self._sent, self._received = link.swap_counts(starts)
         channels = [Channel(group, PACKET_FLOATS) for group in range(len(lists))]
         incoming = self._forward(packets, channels, Codec.EXACT, link.bytes.keys)
-        self.received = [mover.receive_keys(wire.parts, wire.bound) for wire in incoming]
+        self.received = [kernels.receive_keys(wire.parts, wire.bound) for wire in incoming]
 
     def _forward(
         self, matrices: Sequence[Tensor], channels: Sequence[Channel], codec: Codec, counter: Tensor
@@ -156,19 +156,19 @@ class _CollectiveHandle(LinkHandle):
         outgoing = self._link.pack("send", self._sent, channels, codec, None)
         incoming = self._link.pack("receive", self._received, channels, codec, counter)
         for matrix, wire in zip(matrices, outgoing.wires, strict=True):
-            self._mover.send_matrix(matrix, wire)
+            self._kernels.send_matrix(matrix, wire)
         self._link.transfer(outgoing, incoming)
         return incoming.wires
 
     def _unpacked(self, channels: Sequence[Channel], wires: Sequence[Wire]) -> list[Tensor]:
-        return list(map(self._mover.receive_rows, wires, [channel.dim for channel in channels]))
+        return list(map(self._kernels.receive_rows, wires, [channel.dim for channel in channels]))
 
     def return_rows(self, channels: Sequence[Channel], sources: Sequence[Source]) -> list[Tensor]:
         link = self._link
         outgoing = link.pack("send", self._received, channels, link.codec, link.bytes.pulled)
         incoming = link.pack("receive", self._sent, channels, link.codec, None)
         for source, wire in zip(sources, outgoing.wires, strict=True):
-            self._mover.send_rows(source, wire)
+            self._kernels.send_rows(source, wire)
         link.transfer(outgoing, incoming)
         return self._unpacked(channels, incoming.wires)
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.exchange import PACKET_BYTES, Mover, Phase
-from heterps.backend.operands import Distinct, KeyList, Segments, Source
+from heterps.backend.exchange_ops import PACKET_BYTES, ExchangeKernels, Phase
+from heterps.backend.operands import KeyList, Segments, Source, Unique
 from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.topology import Hop
-from heterps.table.fault import Fault
+from heterps.table.context import Fault
 
 _BYTE_KINDS = ("keys", "pulled", "pushed")
 
@@ -31,7 +31,7 @@ class LinkContext(NamedTuple):
 
     communicator: Communicator
     backend: Backend
-    mover: Mover
+    kernels: ExchangeKernels
     fault: Fault
     storage: LocalStorage
 
@@ -46,7 +46,7 @@ class Channel(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Distinct keys, and for each the rows of `matrix` that add up to its sum."""
+    """Unique keys, and for each the rows of `matrix` that add up to its sum."""
 
     keys: KeyList
     segments: Segments
@@ -80,7 +80,7 @@ class LinkHandle(ABC):
     ) -> list[Terms]:
         """Sends a row for each sent key. The terms are valid until `release`.
 
-        `segmented` has each table group's distinct received keys, and their segments.
+        `segmented` has each table group's unique received keys, and their segments.
         """
 
     @abstractmethod
@@ -103,7 +103,7 @@ class Link(ABC):
     def send_keys(
         self, lists: Sequence[KeyList], channels: Sequence[Channel], node_bounds: list[int] | None
     ) -> LinkHandle:
-        """Hands each distinct key to the next rank on its path.
+        """Hands each unique key to the next rank on its path.
 
         `channels` are the widest that will follow, and `node_bounds` is the previous hop's.
         """
@@ -126,12 +126,12 @@ class Link(ABC):
 
 
 @contextlib.contextmanager
-def timed(mover: Mover, phase: Phase) -> Iterator[None]:
+def timed(kernels: ExchangeKernels, phase: Phase) -> Iterator[None]:
     """A barrier within the block takes its own wait out of the phase."""
-    with mover.profiled(phase):
-        mover.tick(Phase.IDLE)
+    with kernels.profiled(phase):
+        kernels.tick(Phase.IDLE)
         yield
-        mover.tick(phase)
+        kernels.tick(phase)
 
 
 def seconds_by_phase(clock: Tensor) -> dict[str, float]:
@@ -148,8 +148,8 @@ class DedupCounter:
     def add_given(self, keys: int) -> None:
         self._before += keys
 
-    def add_distinct(self, distinct: Distinct) -> None:
-        self._after += distinct.list.exact
+    def add_unique(self, unique: Unique) -> None:
+        self._after += unique.list.exact
 
     def read(self) -> dict[str, int]:
         return dict(

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Backend
-from heterps.backend.exchange import (
+from heterps.backend.exchange_ops import (
     MOST_PARTS,
     MOST_PEERS,
     PACKET_BYTES,
     Codec,
-    Mover,
+    ExchangeKernels,
     Parts,
     Phase,
     Wire,
@@ -38,7 +38,7 @@ from heterps.comm.job.watchdog import Watchdog
 from heterps.errors import BackendError, PeerError
 
 
-class BarrierOp(enum.IntEnum):
+class BarrierKind(enum.IntEnum):
     """What a barrier belongs to. A device reports it with a missed deadline."""
 
     PULL = 0
@@ -50,8 +50,8 @@ class BarrierOp(enum.IntEnum):
 
 def lose_peer(watchdog: Watchdog, fault: FaultWord) -> PeerError:
     """The error for a fatal fault."""
-    name = BarrierOp(fault.operation).name.lower()
-    dense = fault.operation >= BarrierOp.ALL_REDUCE
+    name = BarrierKind(fault.operation).name.lower()
+    dense = fault.operation >= BarrierKind.ALL_REDUCE
     barrier = f"a barrier of {name}()" if dense else f"a barrier of a {name}"
     if fault.code == LATE:
         # On a GPU, the call that finds the fault may come after the one that had it.
@@ -73,23 +73,28 @@ class Barrier:
 
     @torch.inference_mode(False)
     def __init__(
-        self, backend: Backend, mover: Mover, signals: Window, ranks: Sequence[int], own: int
+        self,
+        backend: Backend,
+        kernels: ExchangeKernels,
+        signals: Window,
+        ranks: Sequence[int],
+        own: int,
     ) -> None:
         """`signals` has two zeroed words for each rank."""
-        self._mover, self._signals = mover, signals
+        self._kernels, self._signals = kernels, signals
         self._ranks = backend.constant(pack_words(ranks))
         self.round = backend.longs(1).zero_()
-        addresses = (signals.addresses.data_ptr(), self._ranks.data_ptr())
-        self._words = (*addresses, len(ranks), own, self.round.data_ptr())
+        self._peers = {"signals": signals.addresses, "ranks": self._ranks, "count": len(ranks)}
+        self._peers |= {"own": own, "rounds": self.round}
 
-    def __call__(self, call: int, op: BarrierOp, seconds: float) -> None:
+    def __call__(self, call: int, op: BarrierKind, seconds: float) -> None:
         """Waits for the linked ranks, whose `call` must be the same. The host goes on at once."""
-        with self._mover.profiled(Phase.INNER_BARRIER):
-            self._mover.barrier(self._words, call, op, seconds)
+        with self._kernels.profiled(Phase.INNER_BARRIER):
+            self._kernels.barrier(self._peers, call, op, seconds)
 
 
 def probe_peer_memory(
-    backend: Backend, mover: Mover, storage: LocalStorage, mailbox: Mailbox
+    backend: Backend, kernels: ExchangeKernels, storage: LocalStorage, mailbox: Mailbox
 ) -> None:
     """Has a kernel write to each linked peer, and read from it. Raises BackendError if in vain.
 
@@ -104,7 +109,7 @@ def probe_peer_memory(
     backend.runtime.synchronize()
     mailbox.swap(b"")
     written = window.floats.view(torch.int64)[:count].tolist()
-    read = mover.largest(window.addresses, 2 * count)[count:].tolist()
+    read = kernels.largest(window.addresses, 2 * count)[count:].tolist()
     mailbox.swap(b"")
     for peer in linked:
         if written[peer] != peer + 1:
@@ -138,7 +143,7 @@ class PeerLink(Link):
     def window(self, size: int) -> Window:
         return self.context.storage.window(self._name, size)
 
-    def barrier(self, op: BarrierOp) -> None:
+    def barrier(self, op: BarrierKind) -> None:
         self._barrier(self._rendezvous.number, op, self.context.communicator.timeout)
         self.context.fault.check_peers()
 
@@ -165,11 +170,11 @@ class PeerLink(Link):
 
     def largest(self, words: Tensor) -> Tensor:
         window = self.window(words.nbytes)
-        with timed(self.context.mover, Phase.INNER_EXCHANGE):
+        with timed(self.context.kernels, Phase.INNER_EXCHANGE):
             window.floats[: 2 * len(words)].view(torch.int64).copy_(words)
-            self.barrier(BarrierOp.NORM)
-            words = self.context.mover.largest(window.addresses, len(words))
-            self.barrier(BarrierOp.NORM)
+            self.barrier(BarrierKind.NORM)
+            words = self.context.kernels.largest(window.addresses, len(words))
+            self.barrier(BarrierKind.NORM)
         return words
 
 
@@ -178,12 +183,12 @@ class _PeerHandle(LinkHandle):
         self, link: PeerLink, lists: Sequence[KeyList], sections: list[_Section], bounds: list[int]
     ) -> None:
         """All of the node's keys may have one owner, so `bounds` counts them all."""
-        self._link, self._mover, self._sections = link, link.context.mover, sections
+        self._link, self._kernels, self._sections = link, link.context.kernels, sections
         self.node_bounds = bounds
-        mover, window, count = self._mover, self._window(), len(link.ranks)
-        with timed(mover, Phase.INNER_EXCHANGE):
+        kernels, window, count = self._kernels, self._window(), len(link.ranks)
+        with timed(kernels, Phase.INNER_EXCHANGE):
             self.slots = [
-                mover.partition(
+                kernels.partition(
                     keys,
                     link.part_by_owner,
                     count,
@@ -192,13 +197,13 @@ class _PeerHandle(LinkHandle):
                 )
                 for keys, at in zip(lists, sections, strict=True)
             ]
-            link.barrier(BarrierOp.PULL)
+            link.barrier(BarrierKind.PULL)
             self._places, self.received = [], []
             for at, bound in zip(sections, bounds, strict=True):
-                starts, firsts = mover.survey(window.addresses, at.starts, link.own, bound)
+                starts, firsts = kernels.survey(window.addresses, at.starts, link.own, bound)
                 parts = Parts(starts, window.addresses, at.packets, firsts, link.bytes.keys)
                 self._places.append((starts, firsts))
-                self.received.append(mover.receive_keys(parts, bound))
+                self.received.append(kernels.receive_keys(parts, bound))
 
     def _window(self) -> Window:
         """It may have been replaced by a larger one since the keys were sent."""
@@ -216,11 +221,11 @@ class _PeerHandle(LinkHandle):
 
     def return_rows(self, channels: Sequence[Channel], sources: Sequence[Source]) -> list[Tensor]:
         link, window = self._link, self._window()
-        with timed(self._mover, Phase.INNER_EXCHANGE):
+        with timed(self._kernels, Phase.INNER_EXCHANGE):
             for channel, source in zip(channels, sources, strict=True):
                 parts = self._peers_rows(window, channel, link.bytes.pulled)
-                self._mover.send_rows(source, Wire(parts, self.received[channel.group].bound))
-            link.barrier(BarrierOp.PULL)
+                self._kernels.send_rows(source, Wire(parts, self.received[channel.group].bound))
+            link.barrier(BarrierKind.PULL)
         return [self._own_rows(window, channel) for channel in channels]
 
     def send_rows(
@@ -231,21 +236,21 @@ class _PeerHandle(LinkHandle):
         exact: bool,
     ) -> list[Terms]:
         link, window, arrived = self._link, self._window(), []
-        with timed(self._mover, Phase.INNER_EXCHANGE):
+        with timed(self._kernels, Phase.INNER_EXCHANGE):
             for channel, write in zip(channels, writers, strict=True):
                 write(self.slots[channel.group], self._own_rows(window, channel))
-            link.barrier(BarrierOp.PUSH)
+            link.barrier(BarrierKind.PUSH)
             for channel in channels:
                 keys, segments = segmented[channel.group]
                 parts = self._peers_rows(window, channel, link.bytes.pushed)
-                aimed = self._mover.aim(segments, keys, parts, window.floats, channel.dim)
+                aimed = self._kernels.aim(segments, keys, parts, window.floats, channel.dim)
                 arrived.append(Terms(keys, *aimed))
         return arrived
 
     def release(self) -> None:
         """No rank may write to its window again until all have read it."""
-        self._mover.tick(Phase.IDLE)
-        self._link.barrier(BarrierOp.PUSH)
+        self._kernels.tick(Phase.IDLE)
+        self._link.barrier(BarrierKind.PUSH)
 
 
 def peer_memory_problem(job: Job, attempt: Callable[[], object], instead: str) -> str | None:
@@ -265,7 +270,7 @@ def peer_memory_problem(job: Job, attempt: Callable[[], object], instead: str) -
 
 def _open_peer_memory(context: LinkContext) -> tuple[Barrier | None, str | None]:
     """The node's barrier, or the reason why no rank of the job will use peer memory."""
-    communicator, backend, mover, _, storage = context
+    communicator, backend, kernels, _, storage = context
     mailbox, barrier = job_of(communicator).mailbox, None
 
     def attempt() -> None:
@@ -275,8 +280,8 @@ def _open_peer_memory(context: LinkContext) -> tuple[Barrier | None, str | None]
         if len(mailbox.ranks) > MOST_PEERS:
             raise BackendError(f"the node has more than {MOST_PEERS} ranks")
         signals = storage.window("signals", 16 * len(mailbox.ranks))
-        barrier = Barrier(backend, mover, signals, mailbox.ranks, mailbox.own)
-        probe_peer_memory(backend, mover, storage, mailbox)
+        barrier = Barrier(backend, kernels, signals, mailbox.ranks, mailbox.own)
+        probe_peer_memory(backend, kernels, storage, mailbox)
 
     instead = (
         "all ranks use collectives within their nodes. That is slower, and cannot be captured in a "

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from heterps.backend.cpu import meet
-from heterps.backend.lock import Interruptible
+from heterps.backend import Interruptible
+from heterps.backend.host import run_on_host
 from heterps.backend.runtime import Shared
 from heterps.comm.job.process_groups import ProcessGroups
-from heterps.comm.job.thread_order import Caller, ThreadOrder, in_turn
+from heterps.comm.job.thread_order import Caller, ThreadOrder
 from heterps.comm.job.watchdog import Watchdog, name_ranks
 from heterps.errors import PeerError
+from heterps.table.context import in_turn
 
 # A slot starts with its rank's round and two flags, in a cache line of their own.
 _HEAD_BYTES, _GIVEN_UP, _CLOSED = 64, 8, 9
@@ -110,8 +111,13 @@ class Mailbox:
         return not Path(f"/proc/{self._processes[peer]}/exe").exists()
 
     def _meet(self, nanoseconds: int) -> bool:
-        rounds = (self._memory.address, self._slot // 8, len(self.ranks))
-        meet((*rounds, self.own, self._round, nanoseconds, self._arrived.buffer_info()[0]))
+        rounds = {"rounds": self._memory.address, "stride": self._slot // 8, "round": self._round}
+        peers = {
+            "count": len(self.ranks),
+            "own": self.own,
+            "arrived": self._arrived.buffer_info()[0],
+        }
+        run_on_host("meet", patience=nanoseconds, **rounds, **peers)
         return all(self._arrived)
 
     def _message_at(self, peer: int) -> int:

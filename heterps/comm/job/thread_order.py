@@ -8,23 +8,20 @@ then agree on a thread to go first, and the other threads release their locks an
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from heterps.backend.lock import Guard, Lock
+from heterps.backend import Guard, Lock
 from heterps.errors import PeerError
-
-Arguments = TypeVarTuple("Arguments")
-T = TypeVar("T")
+from heterps.table.context import Overtaken
 
 # The label of the thread that made the Communicator.
 _CREATOR = 0
 
 # A thread goes first for this many rendezvous, in which the other ranks can try each of theirs.
 _ROUNDS = 4
-_YIELD_SECONDS, _POLL_SECONDS = 0.01, 2e-4
 
 # Another thread's call is refused if it has met only other calls for this long.
 _CONFLICT_SECONDS = 10.0
@@ -43,31 +40,6 @@ class Caller(NamedTuple):
 
 def _digest(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
-
-
-class _Overtaken(BaseException):
-    """It is no Exception, so that it passes by the code that tells other ranks of an error."""
-
-    def __init__(self, lock: Lock) -> None:
-        self.lock, self._turns = lock, lock.turns()
-
-    def wait(self) -> None:
-        """Until another thread has had the lock, or for a moment."""
-        deadline = time.monotonic() + _YIELD_SECONDS
-        while self.lock.turns() == self._turns and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-
-
-def in_turn(guard: Guard, call: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """Makes a call under a guard. It must be safe to repeat up to its first rendezvous."""
-    while True:
-        try:
-            with guard:
-                return call(*arguments)
-        except _Overtaken as overtaken:
-            if overtaken.lock.is_mine():  # It is the outermost call that starts again.
-                raise
-            overtaken.wait()
 
 
 class ThreadOrder:
@@ -122,7 +94,7 @@ class ThreadOrder:
                 "all ranks, at about the same time"
             )
         if own.thread != first:
-            raise _Overtaken(self.lock)
+            raise Overtaken(self.lock)
         return True
 
     def _choose(self, threads: list[int]) -> int:

@@ -14,9 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from heterps.backend.runtime import Event, Mirror, Runtime
 from heterps.errors import PeerError, StateError
@@ -97,7 +95,7 @@ class _PendingWork:
 class Heartbeat:
     """Two words that a replayed graph sets around a collective: 1, and whether it is inside."""
 
-    words: NDArray[np.int64]
+    words: memoryview
     what: str
     since: float = 0.0
 

@@ -1,1 +1,1 @@
-"""Rows beyond the device: budgets, frames on the device, berths on the host, and the disk."""
+"""Where a table group's rows are: in slots on the device, in slots on the host, or on disk."""

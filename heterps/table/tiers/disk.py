@@ -1,4 +1,4 @@
-"""A store's rows on disk: one file of segments, each written whole and reused once it is empty.
+"""A table group's rows on disk: one file of segments, each written whole and reused once empty.
 
 A segment holds its records' row numbers, and then the records. A record is live while its row's
 place names it, so memory holds nothing more for it than that place.
@@ -15,16 +15,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from heterps.backend.cpu import read_records
+from heterps.backend.host import run_on_host
 from heterps.backend.operands import ceil_div
-from heterps.backend.tiers import UNBORN, VACANT
+from heterps.backend.structs import constant
+from heterps.backend.tier_ops import FREE, UNINITIALIZED
 from heterps.errors import BackendError, CapacityError
 from heterps.table.tiers.folder import Folder
-from heterps.table.tiers.level import SPAN
 
 Numbers = NDArray[np.int64]
 
-_BLOCK = 4096  # csrc/cpu/disk.h
+# Lists of places are made from this many at a time, so that they stay small.
+SPAN = 2**18
+
+_BLOCK = constant("kDiskBlock")
 _MOST_SEGMENT_BYTES = 2**20
 _READS_IN_FLIGHT, _READ_BYTES = 128, 2**14
 
@@ -37,9 +40,27 @@ _LEAST_SEGMENTS = 4
 _LEAST_DEAD = 1 / 16
 
 
+def read_records(
+    descriptor: int, offsets: Tensor, entries: Tensor, to: Tensor, buffers: Tensor, queued: bool
+) -> None:
+    """to[entries[i]] = the bytes at offsets[i], which ascend.
+
+    Each aligned buffer takes one read at a time. Unless they are `queued`, each has a thread.
+    """
+    error = torch.zeros(1, dtype=torch.int64, device="cpu")
+    run_on_host(
+        "read_records",
+        **{"descriptor": descriptor, "offsets": offsets, "entries": entries, "count": len(offsets)},
+        **{"to": to, "record_bytes": to.shape[1], "queued": queued, "error": error},
+        **{"buffers": buffers, "buffer_bytes": buffers.shape[1], "buffer_count": len(buffers)},
+    )
+    if number := int(error):
+        raise OSError(number, os.strerror(number))
+
+
 def _as_place(address: Tensor) -> Tensor:
     """From a record's number to its place, or back."""
-    return UNBORN - 1 - address
+    return UNINITIALIZED - 1 - address
 
 
 def _runs(segments: Numbers) -> list[slice]:
@@ -48,7 +69,7 @@ def _runs(segments: Numbers) -> list[slice]:
 
 
 class Disk:
-    """`places` gives the store's column of them, and `rows` counts those that are on disk."""
+    """`places` gives the table group's column of them, and `rows` counts those that are on disk."""
 
     def __init__(
         self,
@@ -141,7 +162,7 @@ class Disk:
 
     def _write(self, segments: Numbers, rows: Tensor, records: Tensor, chosen: Tensor) -> None:
         each = self.segment_rows
-        numbers = torch.nn.functional.pad(rows, (0, -len(rows) % each), value=VACANT).view(-1, each)
+        numbers = torch.nn.functional.pad(rows, (0, -len(rows) % each), value=FREE).view(-1, each)
         with self._buffers.lent(len(segments), self._segment_bytes) as buffer:
             self._numbers(buffer).copy_(numbers)
             for segment, some in zip(buffer[:, 4 * each :], chosen.split(each), strict=True):
@@ -154,7 +175,7 @@ class Disk:
         places = self._places()
         new = _as_place(self._addresses(segments)[: len(rows)])
         places[rows.to(places.device)] = new.to(places)
-        self._live[segments] = (numbers != VACANT).sum(1).numpy()
+        self._live[segments] = (numbers != FREE).sum(1).numpy()
 
     def _full(self, error: OSError) -> CapacityError:
         return CapacityError(
@@ -209,7 +230,7 @@ class Disk:
     def _lengthen(self, segments: int) -> None:
         size = segments * self._segment_bytes
         try:
-            if segments * self.segment_rows > 2**31 + UNBORN:
+            if segments * self.segment_rows > 2**31 + UNINITIALIZED:
                 raise OSError(errno.EFBIG, "a file holds at most 2^31 records")
             os.posix_fallocate(self._descriptor, self.bytes, size - self.bytes)
         except OSError as error:
@@ -238,7 +259,7 @@ class Disk:
                 raise self._damaged(error.strerror) from error
             rows, places = self._numbers(buffer).flatten(), self._places()
             old = _as_place(self._addresses(segments))
-            live = (rows != VACANT) & (places[rows.clamp(min=0).to(places.device)].cpu() == old)
+            live = (rows != FREE) & (places[rows.clamp(min=0).to(places.device)].cpu() == old)
             self._live[segments] = live.view(len(segments), -1).sum(1).numpy()
             empty = self._empty()
             if len(chosen := live.nonzero()[: len(empty) * self.segment_rows, 0]):
@@ -253,7 +274,7 @@ class Disk:
             return
         live = np.zeros_like(self._live)
         for places in self._places().split(SPAN):
-            addresses = _as_place(places[places < UNBORN]).cpu().numpy()
+            addresses = _as_place(places[places < UNINITIALIZED]).cpu().numpy()
             live += np.bincount(addresses // self.segment_rows, minlength=len(live))
         self._live = live
 

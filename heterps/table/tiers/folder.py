@@ -5,14 +5,18 @@ import errno
 import fcntl
 import gc
 import itertools
+import mmap
 import os
 import re
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from heterps.errors import StateError
 from heterps.locks import FileLock
-from heterps.table.tiers.buffers import Buffers
 
 _FILES = re.compile(r"rows-\d+\.heterps")
 _LOCK = "tier.lock"
@@ -38,6 +42,29 @@ def _acquire(lock: FileLock) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+class Buffers:
+    """Aligned memory, used again since a first write to a page costs more than its transfer."""
+
+    def __init__(self) -> None:
+        self._idle: list[Tensor] = []
+
+    @contextlib.contextmanager
+    def lent(self, count: int, size: int) -> Iterator[Tensor]:
+        """[count, size] bytes, on any thread."""
+        try:
+            memory = self._idle.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) < count * size:
+            pages = mmap.mmap(-1, count * size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with torch.inference_mode(False):
+                memory = torch.frombuffer(pages, dtype=torch.uint8)
+        try:
+            yield memory[: count * size].view(count, size)
+        finally:
+            self._idle.append(memory)
 
 
 class Folder:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import loaded, refusal, sharded, succeed, tables, train, trained, write_by_hand
-from helpers import assert_same_bits
+from helpers import LocalTable, assert_same_bits
 
 import heterps
 from heterps import TableConfig
@@ -61,7 +61,7 @@ def test_a_delta_of_the_old_checkpoint_is_refused_and_the_next_one_removes_the_k
     heterps.save_delta("next", resumed)
     follower = loaded("base", *CONFIGS)
     heterps.load("first", follower), heterps.load("next", follower)
-    assert_same_bits(follower._shard("t").export(), resumed._shard("t").export())
+    assert_same_bits(LocalTable(follower, "t").export(), LocalTable(resumed, "t").export())
     assert follower.stats()["tables"]["t"]["waiting"] == 4
     with pytest.raises(heterps.CheckpointError, match="is a delta"):
         erase_keys(Path("next"), ERASED)

@@ -16,10 +16,10 @@ from jobs import on_ranks
 
 import heterps
 from heterps.backend import backend_for
-from heterps.backend.dense import Cut, Message
+from heterps.backend.allreduce_ops import Cut, Message
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.dense.workspace import Workspace
-from heterps.comm.exchange.peer_link import BarrierOp
+from heterps.comm.exchange.peer_link import BarrierKind
 
 ONE_SHOT_BYTES, MAX_BYTES = 2**12, 2**16
 TORCHRUN = {"launchers": ["torchrun"]}
@@ -392,7 +392,7 @@ def test_closing_raises_a_failure_that_no_call_has_raised(job):
     for communicator_first in (False, True):
         allreduce = heterps.CustomAllreduce(communicator := job.new_communicator(120))
         job.communicator.barrier()
-        allreduce._reducer._fault._mirror.words[0] = rank_7_was_late(BarrierOp.ALL_REDUCE)
+        allreduce._reducer._fault._mirror.words[0] = rank_7_was_late(BarrierKind.ALL_REDUCE)
         if communicator_first:
             communicator.close()
         with pytest.raises(heterps.PeerError, match="rank 7 did not reach"):

@@ -13,11 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 from heterps.backend import backend_for
-from heterps.backend.dense import Message
+from heterps.backend.allreduce_ops import Message
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.dense import reducer
 from heterps.comm.dense.workspace import LibraryAllreduce, Workspace
-from heterps.comm.exchange.peer_link import BarrierOp
+from heterps.comm.exchange.peer_link import BarrierKind
 from heterps.comm.job.watchdog import Heartbeat, Watchdog
 
 MAX_BYTES = 2**16
@@ -188,7 +188,7 @@ def add_after_a_missed_meeting(job):
     ones, run = torch.ones(5000, device=job.device), Workspace.run
 
     def miss(workspace, *arguments):  # A GPU's host is ahead, and does not know yet.
-        workspace.fault.word.fill_(rank_7_was_late(BarrierOp.ALL_REDUCE))
+        workspace.fault._memory.fill_(rank_7_was_late(BarrierKind.ALL_REDUCE))
         run(workspace, *arguments)
 
     def call():

@@ -14,7 +14,7 @@ from jobs import NCCL_WITHIN_NODES, Job, Shape
 
 import heterps
 from heterps.backend import backend_for
-from heterps.backend.dense import Message
+from heterps.backend.allreduce_ops import Message
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.job.communicator import job_of
 
@@ -116,7 +116,7 @@ class Racer:
             self.cycle() if eager else self.graph.replay()
 
     def outcome(self):
-        assert not self.reducer._fault.word
+        assert not self.reducer._fault._memory
         return int(self.calls), sum(int(each.wrong.count_nonzero()) for each in self.rounds)
 
 
@@ -132,9 +132,7 @@ def race_streams(count, meets=True):
             for zeroed in (racer.calls, *(each.wrong for each in racer.rounds)):
                 zeroed.zero_()
         if not meets:
-            seating, at = racer.reducer._workspace._seating, 2
-            meeting = (*seating.meeting[:at], 0, *seating.meeting[at + 1 :])
-            racer.reducer._workspace._seating = seating._replace(meeting=meeting)
+            racer.reducer._workspace._membership.meeting["count"] = 0
     for racer in racers:
         racer.capture()
     for racer in racers:  # A capture empties that cache.
@@ -176,7 +174,7 @@ def test_concurrent_threads_are_exact_in_every_round(count, threads):
 
 def test_the_race_finds_errors_if_one_shots_share_an_area(threads):
     def keep_the_turn(racer):
-        racer.reducer._follow_last_call = racer.reducer._workspace._seating.turns.zero_
+        racer.reducer._follow_last_call = racer.reducer._workspace._membership.turns.zero_
 
     def found(racers):
         return any(racer.outcome()[1] for racer in racers)

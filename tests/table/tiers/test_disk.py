@@ -26,9 +26,9 @@ from tier_helpers import (
 )
 
 import heterps
+from heterps.table.group import TableGroup
 from heterps.table.tiers.disk import Disk
-from heterps.table.tiers.level import Level
-from heterps.table.tiers.store import TieredStore
+from heterps.table.tiers.host_slots import SlotPool
 
 with_a_disk = pytest.mark.parametrize("lower", ["host+disk", "disk"])
 
@@ -147,9 +147,8 @@ def test_forked_workers_do_no_harm(device, tmp_path):
     comms = list(twins(device, storage_over("disk", tmp_path)))
 
     def close_scratch_files(_):  # What the worker's collector or its exit would do.
-        frames = comms[0]._shard("t")._store.frames
-        frames.lower.disk.close()
-        comms[0]._site.budget.folder().close()
+        comms[0]._engine.groups[0].tiers.slots.host.disk.close()
+        comms[0]._engine.context.budget.folder().close()
 
     loader = torch.utils.data.DataLoader(
         KEYS.split(200),
@@ -203,7 +202,13 @@ def test_a_truncated_file_is_named(device, tmp_path):
 @with_a_disk
 @pytest.mark.parametrize(
     ("owner", "call"),
-    [(os, "pwritev"), (Disk, "append"), (Disk, "forget"), (Level, "release"), (Level, "shrink")],
+    [
+        (os, "pwritev"),
+        (Disk, "append"),
+        (Disk, "forget"),
+        (SlotPool, "release"),
+        (SlotPool, "shrink"),
+    ],
     ids=lambda its: getattr(its, "__name__", its),
 )
 def test_ctrl_c_in_the_middle_of_a_move_loses_nothing(
@@ -234,19 +239,19 @@ def test_ctrl_c_in_the_middle_of_a_move_loses_nothing(
 
 
 def test_a_disk_that_fills_during_a_load_is_told_apart(device, tmp_path, monkeypatch):
-    def clear_and_fill(store, tables):
-        clear(store, tables)
+    def clear_and_fill(group, tables):
+        clear(group, tables)
         patch.setattr(os, "posix_fallocate", no_space)
 
     run, twin = Run(device, storage_over("disk", tmp_path / "disk", 2**20)), Run(device)
     heterps.save(tmp_path / "saved", twin.train(range(2)).emb)
-    clear = TieredStore.clear
+    clear = TableGroup.clear
     for load in (
         lambda: heterps.load(tmp_path / "saved", run.emb),
         lambda: run.emb.load_state_dict(twin.state()),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(TieredStore, "clear", clear_and_fill)
+            patch.setattr(TableGroup, "clear", clear_and_fill)
             with pytest.raises(heterps.StateError, match=r"only a part.*disk tier is full"):
                 load()
         load()

@@ -1,0 +1,372 @@
+"""The gradients that backward has recorded for one engine's tables.
+
+They stay as they came until `step()`. If a norm is read, or another lookup is made, they are added
+up by key. A rank sends its gradients to their owners in `step()`, or when their norm is read.
+
+GradScaler, `zero_grad()` and torch's clipping see only `.grad`. The proxy parameter's is the L2
+norm of the recorded gradients, worked out when it is first read. So it is not finite exactly when
+they are not, and whatever it is multiplied by, they are multiplied by when applied.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heterps.backend import Guard, Lock
+from heterps.backend._cpu import Program
+from heterps.backend.operands import KeyList
+from heterps.engine import pipeline
+from heterps.engine.engine import Engine, collective_guard
+from heterps.engine.route_handle import Payload, RouteHandle
+from heterps.engine.step_plan import Lookup
+from heterps.engine.sums import Sums
+from heterps.errors import PeerError, StateError
+from heterps.table.capacity import DROPPED
+from heterps.table.context import in_turn
+from heterps.table.group import OwnedKeys, TableGroup, prepare_updates
+
+_STEP = "step(), or a read of the tables' .grad"
+# What a rank has to send, unless its gradients can follow the routes of their lookups.
+_NOTHING, _SUMS = 0, -1
+
+_Recorded = tuple[Lookup, Tensor, int, bool]
+"""A lookup, its output's gradient, that tensor's version, and whether the lookup has had one."""
+_Routed = list[tuple[RouteHandle, list[Payload]]]
+
+
+def readable(grad: Tensor) -> Tensor:
+    """A gradient as kernels can read it. A slice of a wider matrix needs no copy."""
+    return grad if grad.stride(1) == 1 or grad.shape[1] == 1 else grad.contiguous()
+
+
+def _routed(recorded: _Recorded) -> Iterator[tuple[RouteHandle, list[Payload]]]:
+    lookup, grad, version, is_repeat = recorded
+    if grad._version != version:
+        raise StateError(
+            "the gradient of an embedding's output was changed in place between backward() "
+            "and step(); pass backward() a copy of it, and call optimizer.zero_grad()"
+        )
+    grad = readable(grad)
+    for parts, route in (pull for pull in lookup.pulls if pull.trains):
+        assert route is not None
+        payloads = [part.payload(grad) for part in parts]
+        for at, group in enumerate(route.groups) if is_repeat else ():
+            if (counts := payloads[at].key_counts(group)) is not None:  # They were counted before.
+                payloads[at] = payloads[at]._replace(counts=torch.zeros_like(counts))
+        yield route, payloads
+
+
+def _add(sums: dict[TableGroup, Sums], target: OwnedKeys, payload: Payload) -> None:
+    new, old = Sums.of(target, payload), sums.get(target.group)
+    sums[target.group] = new if old is None else old.plus(new)
+
+
+class _Norm(Tensor):
+    """The proxy's gradient. `zero_grad(set_to_none=False)` zeroes it, which discards."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    accumulator: "weakref.ref[GradientAccumulator]"
+
+    def zero_(self) -> Tensor:
+        if (accumulator := self.accumulator()) is not None and accumulator.shown is self:
+            accumulator.discard()
+        return super().zero_()
+
+
+class GradientAccumulator:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._router, self._context = engine, engine.router, engine.context
+        self.lock = Lock()
+        self.recording = Guard((self.lock,), brief=True)
+        """For backward() and zero_grad(), which touch no row and so never wait for a save. That
+        could deadlock: another rank's save may be behind DDP's collective, which waits for them."""
+        self.guard = collective_guard([engine], [self.lock])
+        """For all else."""
+        self.module_numbers = itertools.count()
+        self.has_optimizer = False
+        self.discards = 0
+        self.is_expecting = False
+        """Whether there may be gradients that the norm does not show. A rank that skips backward
+        must still take part in sending them, so on several ranks forward sets it too."""
+        self._runtime = engine.backend.runtime
+        self._is_captured = False  # A graph holds a backward, and so far no step.
+        self._rates = (-1, 0)
+        self._all_samples = 0
+        self._clear()
+
+    def _clear(self) -> None:
+        self.recorded: list[_Recorded] = []
+        self._unsent: dict[TableGroup, Sums] = {}
+        self._owned: dict[TableGroup, Sums] = {}
+        self._sends = 0
+        self._pinned: list[OwnedKeys] = []
+        self._samples: dict[int, dict[int, int]] = {}
+        self.shown: Tensor | None = None
+        self._norm: Tensor | None = None
+        # What `prepare` has left for `apply`.
+        self._planned: list[tuple[Program, list[Any]]] = []
+        self._direct: _Routed = []
+        self.targets: Sequence[OwnedKeys] = ()
+
+    # Recording.
+
+    def record(self, lookup: Lookup, grad: Tensor) -> None:
+        with self.recording:
+            is_repeat, lookup.recorded_at = lookup.recorded_at == self.discards, self.discards
+            if lookup.samples and not is_repeat:
+                # Lookups in one backward pass are of the same samples, as negatives are.
+                (module, samples), this = lookup.samples, torch._C._current_graph_task_id()
+                passes = self._samples.setdefault(module, {})
+                passes[this] = max(passes.get(this, 0), samples)
+            if lookup.trains:
+                self._is_captured, self.is_expecting = self._runtime.capturing(), True
+                self.recorded.append((lookup, grad, grad._version, is_repeat))
+                for target in lookup.pinned:
+                    self._pin(target)
+
+    def _pin(self, target: OwnedKeys) -> None:
+        if target.group.layout.counts_width:
+            self._pinned.append(target)
+            target.group.pinned.add(target)
+
+    def discard(self) -> None:
+        with self.recording:
+            self._discard()
+
+    def _discard(self) -> None:
+        for target in self._pinned:
+            target.group.pinned.release(target)
+        if self.recorded or self._owned or self._unsent or self._samples or self._sends:
+            self._clear()
+        self.discards += 1
+        self.is_expecting &= not self._router.is_alone
+        self._is_captured = self._is_captured and not self._runtime.capturing()
+
+    def _check_capture(self) -> None:
+        if self._is_captured and not self._runtime.capturing():
+            self._is_captured = False
+            self._discard()
+            raise StateError(
+                "a CUDA graph holds backward() but no step(), so its replays cannot train the "
+                "tables; capture the optimizer's step() in the same graph"
+            )
+
+    def compact(self) -> None:
+        """Lets go of the output gradients, and keeps their sums in the order in which they came."""
+        if self.recorded:
+            self._check_capture()
+        while self.recorded:
+            routed, is_alone = list(_routed(self.recorded[0])), self._router.is_alone
+            if is_alone:  # Then they are with their owner already.
+                self._fold_factor()
+            sums = self._owned if is_alone else self._unsent
+            added = dict(sums)
+            for route, payloads in routed:
+                for target, payload in zip(route.targets, payloads, strict=True):
+                    _add(
+                        added,
+                        target if is_alone else OwnedKeys(target.group, payload.keys),
+                        payload,
+                    )
+            sums.update(added)
+            del self.recorded[0]
+
+    # Sending.
+
+    def _own_samples(self) -> int:
+        """Of the modules that share these tables and were used, the one built first decides."""
+        return sum(self._samples[min(self._samples)].values()) if self._samples else 0
+
+    def _rates_digest(self) -> int:
+        """Numbers hash alike in every process."""
+        engine = self.engine
+        if self._rates[0] != engine.rule_changes:
+            rates = tuple(shard.table.rule.lr for shard in engine.shards.values())
+            self._rates = engine.rule_changes, hash(rates)
+        return self._rates[1]
+
+    def _check_recorded(self, may_update: bool) -> _Routed:
+        """Does all that can fail. Returns the gradients by route, if no group has more than one."""
+        self._check_capture()
+        self._context.check(updating=True)
+        routed = sorted(itertools.chain(*map(_routed, self.recorded)), key=lambda r: r[0].number)
+        targets = [target for route, _ in routed for target in route.targets]
+        if self._unsent or len({target.group for target in targets}) < len(targets):
+            return []
+        if may_update:
+            prepare_updates(targets)
+        return routed
+
+    def _collect(self, stepping: bool, plain: bool) -> None:
+        """Ranks that step serve those that only read the norm, and then wait for them to step."""
+        router = self._router
+        while True:
+            with router.together(_STEP) as call:
+                routed = self._check_recorded(not router.is_alone or (plain and not self._owned))
+                held = _SUMS if self.recorded or self._unsent else _NOTHING
+                if routed:
+                    held = hash(tuple(route.number for route, _ in routed)) % 2**62 + 1
+                own = self._sends, self._rates_digest(), self._own_samples()
+                call.values = (held, stepping, plain, *own)
+            *agreed, samples = zip(*call.answers, strict=True)
+            helds, steppings, plains, sends, rates = map(set, agreed)
+            self._all_samples = sum(samples)
+            if len(sends) > 1:
+                raise PeerError(
+                    "the ranks are out of step: only some of them have called zero_grad() since "
+                    "the tables' gradients were read; call it on all"
+                )
+            if len(rates) > 1 and all(steppings):
+                raise PeerError(
+                    "the ranks differ in the tables' learning rates; step the scheduler alike on "
+                    "all, with a metric that is the same on all"
+                )
+            routed = routed if len(helds) == 1 else []
+            # With nothing between backward and step, the sums need not be written out.
+            self._direct = routed if all(plains) and not self._owned else []
+            with router.moving(_STEP):
+                if helds != {_NOTHING} and not self._direct:
+                    self._send(routed)
+                if self._owned and self.shown is None and not all(steppings):
+                    self._show_norm()
+            self.is_expecting &= not self._owned
+            if all(steppings) or not stepping:
+                return
+
+    def _send(self, routed: _Routed) -> None:
+        """Adds every rank's gradients to their owners' sums, by their own routes if all can."""
+        self._sends += 1
+        if self._router.is_alone:
+            return self.compact()
+        if not routed:
+            self.compact()
+            payloads = list(map(self._unsent_payload, self.engine.groups))
+            with contextlib.ExitStack() as segmenting:
+                lists = [payload.keys for payload in payloads]
+                routed = [(self._router.route(self.engine.groups, lists, segmenting), payloads)]
+        self.recorded, self._unsent = [], {}
+        self._fold_factor()
+
+        def add(target: OwnedKeys, payload: Payload) -> None:
+            _add(self._owned, target, payload)
+            self._pin(target)
+
+        for route, payloads in routed:
+            route.send_gradients(payloads, 1 / self._router.world_size, add)
+
+    def _unsent_payload(self, group: TableGroup) -> Payload:
+        if (sums := self._unsent.get(group)) is not None:
+            return Payload(sums.target.keys, None, sums.values, sums.counts)
+        backend, counts = group.backend, group.backend.floats(0, group.layout.counts_width)
+        keys = KeyList(backend.longs(0), backend.ints(0), 0)
+        return Payload(keys, None, backend.floats(0, group.format.dim), counts)
+
+    # The norm.
+
+    def norm(self) -> Tensor | None:
+        return in_turn(self.guard, self._read_norm) if self.is_expecting else self.shown
+
+    def _read_norm(self) -> Tensor | None:
+        if self.is_expecting:
+            with torch.inference_mode(False), torch.no_grad():
+                self._collect(stepping=False, plain=False)
+        return self.shown
+
+    def _show_norm(self) -> None:
+        owned = [self._owned[group] for group in self.engine.groups if group in self._owned]
+        squares = torch.stack([sums.sum_of_squares() for sums in owned]).sum(0)
+        with torch.inference_mode(False):
+            self._norm = self._router.gather(squares).sum(0, keepdim=True).sqrt().float()
+            self.shown = shown = self._norm.clone().as_subclass(_Norm)
+        shown.accumulator = weakref.ref(self)
+
+    def largest_norm(self, norm: Tensor) -> Tensor:
+        """Of all ranks' norms, so that all clip alike."""
+
+        def gather() -> Tensor:
+            with self._router.together("clip_grad_norm_()"):
+                own = norm.to(self.engine.device)
+            with self._router.moving("clip_grad_norm_()"):
+                return self._router.gather(own).max().to(norm)
+
+        return norm if self._router.is_alone else in_turn(self.guard, gather)
+
+    def _factor(self) -> Tensor | None:
+        if self.shown is None or self._norm is None:
+            return None
+        # Clipping by a norm that is not finite gives NaN, which skips the step. Reading does not.
+        only_read = isinstance(self.shown, _Norm) and self.shown._version == 0
+        usable = (self._norm.isfinite() | (not only_read)) & (self._norm != 0)
+        return torch.where(usable, self.shown / self._norm, 1.0)
+
+    def _fold_factor(self) -> None:
+        """Comes before more gradients, since the factor applies to the earlier ones only."""
+        if (factor := self._factor()) is not None:
+            for sums in self._owned.values():
+                sums.values.mul_(factor)
+            self.shown = self._norm = None
+
+    # The step.
+
+    def _plan_updates(self) -> bool:
+        """Whether the whole step is the planned updates of lookups in different groups."""
+        self._context.check(updating=True)
+        updates, groups = [], list[TableGroup]()
+        for at, (lookup, grad, version, _) in enumerate(self.recorded, 1):
+            if lookup.plan is None or grad._version != version:
+                return False
+            groups += lookup.plan.trained
+            update = lookup.plan.prepare_update(lookup, readable(grad), at == len(self.recorded))
+            if update is None or len(set(groups)) < len(groups):
+                return False
+            updates.append(update)
+        self._planned = updates
+        return True
+
+    def prepare(self, skip: Tensor | None) -> Tensor | None:
+        """Does all of a step that can fail. Returns the factor for `apply`."""
+        self._planned, self._direct = [], []
+        is_plain = skip is None and not (self._owned or self._is_captured)
+        if is_plain and self._router.is_alone and self._plan_updates():
+            return None
+        self._collect(stepping=True, plain=skip is None)
+        if not self._owned:
+            self.targets = [target for route, _ in self._direct for target in route.targets]
+            return None
+        with self._router.together("step()"):  # A table may fail to grow.
+            factor = self._factor()
+            if skip is not None:
+                usual = 1.0 if factor is None else factor
+                factor = torch.where(skip.to(self.engine.device), torch.nan, usual).float()
+            self.targets = [sums.target for sums in self._owned.values()]
+            prepare_updates(self.targets)
+        return factor
+
+    def apply(self, factor: Tensor | None) -> None:
+        planned, direct, owned = self._planned, self._direct, self._owned
+        self.is_expecting = False
+        self._discard()
+        self._context.lock.note_step()
+        for program, parameters in planned:
+            if result := program.run(self._runtime.current_queue(), parameters):
+                self._runtime.raise_launch_error(result)
+        if not (direct or owned):
+            return
+        backend, scale = self.engine.backend, 1 / self._router.world_size
+        with self._router.moving("step()") if direct else contextlib.nullcontext():
+            for route, payloads in direct:
+                pipeline.update(backend, route, payloads, scale, self._all_samples)
+            for sums in owned.values():
+                sums.apply(factor, self._all_samples)
+            for group in self.engine.groups:
+                group.end_step(backend, range(len(group.tables)), factor)
+
+    def warn(self) -> None:
+        for group in self.engine.groups:
+            if group.policy or group.index.occupancy.mirror.words[DROPPED]:
+                group.warn()

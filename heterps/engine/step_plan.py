@@ -1,0 +1,334 @@
+"""Plans: a lookup's launches and its update's, worked out once and then run in one native call."""
+
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from heterps.backend import batch_ops
+from heterps.backend._cpu import Program
+from heterps.backend.launcher import FRESH_BYTES, Address, Buffer, ConstantCache, Recorder, Symbol
+from heterps.backend.operands import Bags, Feature, FeatureList
+from heterps.backend.structs import CVM, FOREIGN, MAX_KEYS, POOLINGS, SUM
+from heterps.engine import pipeline
+from heterps.engine.engine import Engine
+from heterps.engine.pipeline import Batch, GroupInput, Mode, Packed, Pull
+from heterps.table.config import CVM_COLUMNS, TableConfig
+from heterps.table.context import Fault
+from heterps.table.group import OwnedKeys, TableGroup, epoch_of
+
+# The parameters of a plan's programs. Those before _SAMPLES serve one run. Each table group's
+# count of keys follows _KEY_COUNT, and then come the blocks of the workspace.
+(_SCRATCH, _MATRIX, _KEYS, _LENGTHS, _ENDS, _WEIGHTS, _FAULT_WORD, _FAULT_MIRROR) = range(8)
+_SAMPLES, _BAG_COUNT, _KEY_COUNT = range(8, 11)
+_NO_RUN = [None] * _SAMPLES
+
+# A plan serves all counts that are equal once they are rounded up to this many bits.
+_COUNT_BITS = 4
+_MOST_PLANS = 64
+
+_is_trainable = attrgetter("trainable")
+
+
+def missing_feature(feature: str, present: Collection[str]) -> ValueError:
+    return ValueError(f"the batch lacks the feature {feature!r}; it has {list(present)}")
+
+
+class _GroupFeatures(NamedTuple):
+    group: TableGroup
+    features: FeatureList
+    sources: list[int]
+    """The places of its own features in the batch."""
+
+
+class Lookup:
+    """What one forward leaves for its output, for backward and for the step.
+
+    After a plan's run, that is only the plan's `parameters`, which hold its workspace. Tensors are
+    made of those when something other than the planned update needs them.
+    """
+
+    plan: "StepPlan | None" = None
+    parameters: list[Any]
+    epochs: list[object]
+    trains = False
+    pinned: Sequence[OwnedKeys] = ()
+    samples: tuple[int, int] | None = None
+    """Its module's number and its count of samples, if a rule needs them."""
+    recorded_at = -1
+    """The accumulator's count of discards, when it last had this lookup's gradient."""
+
+    @staticmethod
+    def of(bags: Bags, pulls: list[Pull]) -> "Lookup":
+        lookup = Lookup()
+        lookup.bags, lookup.pulls, lookup.trains = bags, pulls, any(p.trains for p in pulls)
+        return lookup
+
+    @functools.cached_property
+    def bags(self) -> Bags:
+        assert self.plan is not None
+        return cast(Bags, _bind(self.plan.bags, self.parameters, {}))
+
+    @functools.cached_property
+    def pulls(self) -> list[Pull]:
+        assert self.plan is not None
+        pulls: list[Pull] = _bind(self.plan.pulls, self.parameters, {})
+        for target, epoch in zip(_targets(pulls), self.epochs, strict=True):
+            target.epoch = epoch
+        return pulls
+
+    def count_and_pin(self, show_click: Tensor | None) -> None:
+        """Keeps policies from the rows until they are released, or for as long as this lives."""
+        parts = [part for pull in self.pulls if pull.trains for part in pull.parts]
+        for part, target in zip(parts, _targets(self.pulls), strict=True):
+            if target.group.layout.counts_width:
+                self.pinned = [*self.pinned, target]
+                target.group.pinned.add(target)
+            if target.group.layout.counts_clicks and show_click is not None:
+                part.count_clicks(target.group.backend, show_click)
+
+
+def _targets(pulls: Sequence[Pull]) -> list[OwnedKeys]:
+    return [target for pull in pulls if pull.trains and pull.route for target in pull.route.targets]
+
+
+def _bind(item: Any, parameters: list[Any], done: dict[int, Any]) -> Any:
+    """A copy of recorded operands, with the tensors and the counts of one run."""
+    kind = type(item)
+    if kind is Symbol:
+        return parameters[item.parameter]
+    if kind is Address:
+        return parameters[item.parameter].data_ptr() + item.offset
+    if id(item) in done:
+        return done[id(item)]
+    if kind is Buffer:
+        shape = [parameters[n.parameter] if type(n) is Symbol else n for n in item.shape]
+        block, strides = parameters[item.parameter], (item.row_stride, 1)[-len(shape) :]
+        bound = block.view(item.dtype).as_strided(
+            shape, strides, item.offset // item.dtype.itemsize
+        )
+    elif kind is list:
+        bound = [_bind(each, parameters, done) for each in item]
+    elif kind is dict:
+        bound = {name: _bind(each, parameters, done) for name, each in item.items()}
+    elif hasattr(kind, "__match_args__"):  # A dataclass or a NamedTuple.
+        bound = kind(
+            *[_bind(getattr(item, name), parameters, done) for name in kind.__match_args__]
+        )
+    else:
+        return item
+    done[id(item)] = bound
+    return bound
+
+
+class StepPlan:
+    """The launches of one kind of lookup, and of its update, for all of a module's table groups.
+
+    It is recorded for the largest counts that it serves, and each run is given the true ones.
+    """
+
+    def __init__(
+        self, planner: "StepPlanner", packed: Packed, mode: Mode, counts: tuple[int, int]
+    ) -> None:
+        engine, by_group = planner.engine, planner.by_group(packed.features)
+        self._backend, self._runtime = engine.backend, engine.backend.runtime
+        self._all_groups, self._width, self._pooled = engine.groups, planner.width, planner.pooled
+        self._by_group, self._sources = by_group, [part.sources for part in by_group]
+        samples, keys = Symbol(counts[0], _SAMPLES), Symbol(counts[1], _KEY_COUNT)
+        bags = Symbol(samples * len(packed.features), _BAG_COUNT)
+
+        def given(parameter: int, like: Tensor | None, *shape: int) -> Any:
+            if like is None:
+                return None
+            buffer = Buffer(Address(0, parameter), like.dtype, *shape)
+            buffer.requires_grad = like.requires_grad
+            return buffer
+
+        recorder = Recorder(self._backend, _KEY_COUNT + 1 + len(by_group))
+        symbolic = Packed(packed.features, samples, given(_KEYS, packed.keys, keys))
+        symbolic.lengths = given(_LENGTHS, packed.lengths, bags)
+        symbolic.weights = given(_WEIGHTS, packed.weights, keys)
+        symbolic.ends = given(_ENDS, packed.ends)
+        fault = {"word": Address(0, _FAULT_WORD), "mirror": Address(0, _FAULT_MIRROR)}
+        inputs = [
+            GroupInput(group, features, Symbol(keys, parameter))
+            for parameter, (group, features, _) in enumerate(by_group, _KEY_COUNT + 1)
+        ]
+        rows = samples if self._pooled else keys
+        out = cast(Tensor, Buffer(Address(0, _MATRIX), torch.float32, rows, self._width))
+        batch = Batch.of(recorder, symbolic, fault)
+        self.bags, self.pulls = batch.bags, []
+        for bundle in pipeline.bundles(engine.router, inputs):
+            self.pulls.append(pipeline.pull(recorder, engine.router, "", bundle, batch, mode, out))
+        self._forward, self._updates = recorder, dict[object, Recorder]()
+
+        self.trained = [target.group for target in _targets(self.pulls)]
+        # A GPU cannot stop for want of room, so the host's bound must show that there is enough.
+        self._inserting = [
+            (
+                at,
+                part.group.capacity.takes if self._backend.is_gpu else None,
+                part.group.index.occupancy,
+            )
+            for at, part in enumerate(by_group)
+            if part.group in self.trained and not part.group.waiting
+        ]
+        self._is_large = (
+            self._backend.device.type == "cpu" and 4 * rows * self._width >= FRESH_BYTES
+        )
+
+    def forward(self, packed: Packed, fault: Fault) -> tuple[Tensor, Lookup] | None:
+        """The output, or None if a table must first grow, or the host must wait to find out."""
+        backend, recorded, samples = self._backend, self._forward, packed.samples
+        count, counts = packed.keys.numel(), packed.counts
+        if counts is None:
+            bounds = [count] * len(self._sources)
+        else:
+            bounds = [sum(map(counts.__getitem__, sources)) for sources in self._sources]
+        for at, takes, occupancy in self._inserting:
+            if takes is None:
+                occupancy.offered += bounds[at]
+            elif not takes(bounds[at]):
+                return None
+        shape = samples if self._pooled else count, self._width
+        out = backend.floats(*shape) if self._is_large else backend.new_floats(shape)
+        scratch = recorded.scratch_size and backend.new_ints(recorded.scratch_size)
+        parameters: list[Any] = [
+            *(scratch, out, packed.keys, packed.lengths, packed.ends, packed.weights),
+            *(fault.word, fault.mirror, samples, samples * len(packed.features), count, *bounds),
+            *map(backend.new_ints, recorded.block_sizes),
+        ]
+        result = recorded.program.run(self._runtime.current_queue(), parameters)
+        if result > 0:
+            self._runtime.raise_launch_error(result)
+        if fault.seen[0]:
+            fault.check()
+        if result:
+            return None
+        parameters[:_SAMPLES] = _NO_RUN
+        lookup = Lookup()
+        lookup.plan, lookup.parameters, lookup.trains = self, parameters, bool(self.trained)
+        lookup.epochs = list(map(epoch_of, self.trained))
+        return out, lookup
+
+    def prepare_update(
+        self, lookup: Lookup, grad: Tensor, ends_step: bool
+    ) -> "tuple[Program, list[Any]] | None":
+        """What `update` takes, or None if the rows have moved or the tables have policies."""
+        if lookup.epochs != list(map(epoch_of, self.trained)):
+            return None
+        form = grad.stride(0), grad.data_ptr() % 16, len(self._all_groups) * ends_step
+        if (recorded := self._updates.get(form)) is None:
+            if any(group.layout.counts_width for group in self._all_groups):
+                return None
+            if len(self._updates) >= _MOST_PLANS:
+                self._updates.clear()
+            recorded = self._updates[form] = self._record_update(*form)
+        scratch = recorded.scratch_size and self._backend.new_ints(recorded.scratch_size)
+        return recorded.program, [scratch, grad, *lookup.parameters[_MATRIX + 1 :]]
+
+    def _record_update(self, stride: int, alignment: int, ended_groups: int) -> Recorder:
+        recorder, grad = (
+            Recorder(self._backend, 0),
+            Buffer(Address(alignment, _MATRIX), torch.float32),
+        )
+        grad.row_stride = stride
+        for pull in self.pulls:
+            if pull.trains and pull.route is not None:
+                for target in pull.route.targets:
+                    target.epoch = epoch_of(target.group)
+                payloads = [part.payload(cast(Tensor, grad)) for part in pull.parts]
+                pipeline.update(recorder, pull.route, payloads, 1.0, 1)
+        for group in self._all_groups[:ended_groups]:
+            group.end_step(recorder, range(len(group.tables)))
+        assert recorder.block_sizes == [0], "an update has only the scratch block"
+        return recorder
+
+
+class StepPlanner:
+    """One module's features: which table group serves each, and a plan for each kind of batch."""
+
+    def __init__(self, engine: Engine, configs: Sequence[TableConfig], pooled: bool) -> None:
+        self.engine, self.pooled = engine, pooled
+        self.dims: dict[str, int] = {}
+        """Each feature's columns in the output, in configuration order."""
+        self._features: dict[str, tuple[TableGroup, Feature]] = {}
+        for config in configs:
+            shard, pooling = engine.shard(config.name), POOLINGS[config.pooling]
+            before = CVM_COLUMNS if pooled and pooling == CVM else 0
+            columns = itertools.count(sum(self.dims.values()) + before, before + shard.width)
+            for feature, column in zip(config.features or (), columns, strict=False):
+                self._features[feature] = shard.group, Feature(shard.number, column, pooling, 0)
+                self.dims[feature] = before + shard.width
+        self.width = sum(self.dims.values()) if pooled else max(self.dims.values())
+        self.groups = list(dict.fromkeys(group for group, _ in self._features.values()))
+        self._described = ConstantCache[list[_GroupFeatures]](engine.backend.runtime)
+        self._capturing = engine.backend.runtime.capturing
+        self._plans: dict[object, StepPlan] = {}
+        self.has_plans = engine.router.is_alone and not engine.context.tiered
+        """Between ranks or tiers, what is launched next depends on what has just come back."""
+
+    def by_group(self, features: tuple[str, ...]) -> list[_GroupFeatures]:
+        return self._described.get(features, lambda: self._describe(features))
+
+    def _describe(self, features: tuple[str, ...]) -> list[_GroupFeatures]:
+        if missing := self._features.keys() - set(features):
+            raise missing_feature(next(f for f in self._features if f in missing), features)
+        by_group: dict[TableGroup, list[Feature]] = {group: [] for group in self.groups}
+        for source, name in enumerate(features):
+            owner, feature = self._features.get(name, (None, None))
+            for group, entries in by_group.items():
+                own = feature if feature and owner is group else Feature(FOREIGN, 0, SUM, 0)
+                entries.append(own._replace(source=source))
+        return [
+            _GroupFeatures(
+                group,
+                batch_ops.describe_features(self.engine.backend, entries, self.pooled),
+                [entry.source for entry in entries if entry.table != FOREIGN],
+            )
+            for group, entries in by_group.items()
+        ]
+
+    def inputs(self, packed: Packed) -> list[GroupInput]:
+        count, counts = packed.keys.numel(), packed.counts
+        if count and not packed.samples:
+            raise ValueError("lengths is empty, so it does not add up to the number of keys")
+        return [
+            GroupInput(group, features, sum(map(counts.__getitem__, sources)) if counts else count)
+            for group, features, sources in self.by_group(packed.features)
+        ]
+
+    def run(self, packed: Packed, mode: Mode, fault: Fault) -> tuple[Tensor, Lookup] | None:
+        """The lookup by its plan. None if it must be made launch by launch.
+
+        So it must in a CUDA graph's capture, where the host's time does not matter, and a second
+        stream gains.
+        """
+        samples, keys, lengths, weights = (
+            packed.samples,
+            packed.keys.numel(),
+            packed.lengths,
+            packed.weights,
+        )
+        if not (samples and keys) or self._capturing():
+            return None
+        sample_bits = max(samples.bit_length() - _COUNT_BITS, _COUNT_BITS)
+        key_bits = max(keys.bit_length() - _COUNT_BITS, _COUNT_BITS)
+        counts = (
+            -(-samples >> sample_bits) << sample_bits,
+            min(-(-keys >> key_bits) << key_bits, MAX_KEYS),
+        )
+        kind = (
+            *(packed.features, mode, counts, packed.ends is None, *map(_is_trainable, self.groups)),
+            None if lengths is None else lengths.dtype,
+            None if weights is None else weights.requires_grad,
+        )
+        if (plan := self._plans.get(kind)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[kind] = StepPlan(self, packed, mode, counts)
+        return plan.forward(packed, fault)

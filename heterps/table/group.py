@@ -1,0 +1,249 @@
+"""A table group: the tables of one row layout, which share an index, headroom and launches."""
+
+import contextlib
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from heterps.backend import Backend, index_ops
+from heterps.backend.launcher import IN_ORDER
+from heterps.backend.operands import KeyCounts, KeyList, Located, Unique
+from heterps.backend.policy_ops import MOST_POLICY_TABLES
+from heterps.errors import StateError
+from heterps.table.capacity import Capacity
+from heterps.table.context import Context
+from heterps.table.index import Index
+from heterps.table.layout import WAITING, RowLayout
+from heterps.table.policy import EvictionPolicy, PinnedRows
+from heterps.table.table import Table
+from heterps.table.tiers.device_only import DeviceOnly
+from heterps.table.tiers.tiered import Tiered, fit_together
+
+epoch_of = operator.attrgetter("index.moves", "context.fault.raised")
+"""Row numbers that a group gave in an earlier epoch must be found again."""
+
+
+class TableGroup:
+    """It has an `index`, a `capacity`, `tiers`, and perhaps a `policy`. Its own methods are those
+    that need several of them. A method that takes a `backend` can be recorded in a plan.
+    """
+
+    def __init__(self, context: Context, tables: Sequence[Table], layout: RowLayout) -> None:
+        self.context, self.backend, self.tables = context, context.backend, list(tables)
+        self.layout, self.format = layout, layout.format
+        self.index = Index(context, self.tables, layout)
+        self.address, self.capacity = self.index.address, Capacity(self.index)
+        kind = Tiered if context.tiered and layout.moving else DeviceOnly
+        self.tiers: DeviceOnly = kind(self.index, self.capacity)
+        self.waiting = TableGroup(context, tables, WAITING) if layout.gated else None
+        """The counts of keys that are not yet admitted."""
+        self.pinned, self.policy = PinnedRows(self.backend.runtime), None
+        if layout.has_policy and layout is not WAITING:
+            waiting = self.waiting.index if self.waiting else None
+            self.policy = EvictionPolicy(self.index, waiting, self.pinned)
+        self.reads_by_key = self.backend.is_gpu and not context.tiered
+        """Whether a kernel can find keys as it reads their rows."""
+        self.trainable = not all(table.frozen for table in tables)
+        self.relocations = 0
+        self._promised: dict[int, int] = {}
+
+    @property
+    def sides(self) -> list["TableGroup"]:
+        return [self, self.waiting] if self.waiting else [self]
+
+    def close(self) -> None:
+        for side in self.sides:
+            side.index.close()
+            side.tiers.close()
+
+    def upload_settings(self) -> None:
+        self.trainable = not all(table.frozen for table in self.tables)
+        for side in self.sides:
+            side.index.upload_settings()
+
+    @contextlib.contextmanager
+    def thawed(self, table: int) -> Iterator[None]:
+        """Lets a load create rows in a frozen table."""
+        with contextlib.ExitStack() as refreezing:
+            if self.tables[table].frozen:
+                refreezing.callback(self._set_frozen, table, True)
+                self._set_frozen(table, False)
+            yield
+
+    def _set_frozen(self, table: int, frozen: bool) -> None:
+        self.tables[table].frozen = frozen
+        self.upload_settings()
+
+    # Keys and rows.
+
+    def locate(self, backend: Backend, unique: KeyList, again: bool = False) -> Located:
+        """The rows of unique keys, created where they are missing and need no admission."""
+        return self.tiers.locate(backend, unique, creates=not self.waiting, again=again)
+
+    def locate_noted(self, backend: Backend, unique: Unique, noted: Tensor | None) -> Located:
+        """As `locate`, from the rows that a read by key has noted for each position."""
+        fits = not self.waiting and (backend.records or self.capacity.takes(unique.list.bound))
+        located = index_ops.pick(backend, self.address, self.format, unique, noted, fits)
+        if not (fits or self.waiting):
+            self.capacity.make_room(located)
+            index_ops.insert(backend, located)
+        return located
+
+    def locate_now(self, unique: KeyList) -> Located:
+        """For one of a load's pieces. It admits all keys, and the caller writes every column."""
+        found = self.index.find(unique)
+        self.capacity.make_room_now(found)
+        located = self.tiers.claim(found)
+        if self.waiting:
+            self.index.moves += 1
+            self.waiting.erase(unique)
+        return located
+
+    def assign(self, table: int, unique: KeyList, sources: Tensor, values: Tensor) -> None:
+        """Starts each key's row afresh from the row of `values` that `sources` names."""
+        for some, keys in self.tiers.pieces(unique):
+            with self.thawed(table):
+                located = self.locate_now(keys)
+            self.tables[table].history.edits += 1
+            self.tiers.assign(located, sources[some], values)
+
+    def erase(self, keys: KeyList) -> None:
+        """Their counts towards admission go too. Waits for the device."""
+        for side in self.sides:
+            side.tiers.erase(keys, recorded=True)
+
+    def clear(self, tables: Collection[int]) -> None:
+        for table in tables:
+            self.tables[table].history.edits += 1
+            self.tables[table].history.lose_track()
+        for side in self.sides:
+            side.index.clear(tables)
+        self.tiers.tidy()
+
+    def make_way(self, final: Mapping[int, int], cleared: Collection[int], erasing: int = 0) -> int:
+        """Makes room for tables to end with this many rows, after clearing some and erasing.
+
+        Returns how many the group will then have.
+        """
+        rows, going = self.index.rows(), self.index.rows_of(cleared)
+        total = rows - self.index.rows_of(final) + sum(final.values())
+        self.capacity.reserve(total, erasing=erasing + (going if going < rows else 0))
+        return total
+
+    def promise(self, table: int, rows: int) -> None:
+        """Makes room for one table to reach `rows`, besides what the others were promised."""
+        promised = {**self._promised, table: rows}
+        for side in self.sides:
+            counts = enumerate(side.index.counts())
+            side.capacity.keep_room(sum(max(own.rows, promised.get(at, 0)) for at, own in counts))
+        self._promised = promised
+
+    # A step.
+
+    def expect_admissions(self, located: Located) -> None:
+        """Makes room for the keys that `counting` may admit, or may make wait."""
+        for side in self.sides if self.waiting else ():
+            side.capacity.make_room(located)
+
+    def counting(
+        self, located: Located, counts: KeyCounts, factor: Tensor | None
+    ) -> AbstractContextManager[object]:
+        """Counts the keys' occurrences, while the `with` block updates their rows."""
+        if self.policy is None:
+            return IN_ORDER
+        return self.policy.counting(self.tiers.in_index(located), counts, factor)
+
+    def end_step(self, backend: Backend, stepped: range, factor: Tensor | None = None) -> None:
+        """Counts an applied step of some tables, applies their policies, and publishes counts."""
+        if self.policy is None:
+            index_ops.publish_counts(backend, self.address, stepped, factor)
+        else:
+            self.policy.evict(stepped, factor, stepping=True)
+
+    def evict(self) -> None:
+        """Applies the policies now."""
+        if self.policy is not None:
+            self.policy.evict(range(len(self.tables)), None, stepping=False)
+        self.tiers.tidy()
+
+    def warn(self) -> None:
+        """It follows the whole of a step, since a filter may turn a warning into an error."""
+        self.index.warn_of_drops()
+        if self.layout.bounded:
+            self.pinned.warn(self.index.name)
+
+    def prepare_replay(self) -> None:
+        self.context.check()
+        for side in self.sides:
+            side.capacity.prepare_replay()
+        self.index.moves += self.policy is not None
+
+    # Counts, which wait for the device.
+
+    def waiting_counts(self) -> list[int]:
+        if self.waiting is None:
+            return [0] * len(self.tables)
+        return [counts.rows for counts in self.waiting.index.counts()]
+
+    def stamps(self) -> list[tuple[int, ...]]:
+        """For each table, numbers of which one differs after any change to its rows."""
+        each = zip(self.tables, self.index.counts(), self.waiting_counts(), strict=True)
+        return [(table.history.edits, *counts, waiting) for table, counts, waiting in each]
+
+
+def open_groups(context: Context, tables: Sequence[Table]) -> list[TableGroup]:
+    """As few as can hold the tables."""
+    by_layout: dict[RowLayout, list[Table]] = {}
+    for table in tables:
+        by_layout.setdefault(RowLayout.of(table.config), []).append(table)
+    return [
+        TableGroup(context, alike[at : at + most], layout)
+        for layout, alike in by_layout.items()
+        for most in [MOST_POLICY_TABLES if layout.has_policy else len(alike)]
+        for at in range(0, len(alike), most)
+    ]
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class OwnedKeys:
+    """Unique keys whose rows this rank holds, and those rows as of some epoch of their group."""
+
+    group: TableGroup
+    keys: KeyList
+    located: Located | None = None
+    epoch: object = None
+
+    @property
+    def is_current(self) -> bool:
+        group, located = self.group, self.located
+        return located is not None and self.epoch == epoch_of(group) and group.tiers.keeps(located)
+
+    def locate(self, backend: Backend | None = None) -> Located:
+        """Finds the rows, and creates the missing ones, if rows may have moved since last time."""
+        if self.located is None or not self.is_current:
+            group, again = self.group, self.located is not None
+            group.relocations += again
+            self.located = group.locate(backend or group.backend, self.keys, again)
+            self.epoch = epoch_of(group)
+        return self.located
+
+
+def locate_together(targets: Sequence[OwnedKeys], backend: Backend | None = None) -> list[Located]:
+    """Under a budget, one group may take the slots in which another has just located its rows."""
+    for _ in range(3):
+        found = [target.locate(backend) for target in targets]
+        if all(target.is_current for target in targets):
+            return found
+        fit_together({t.group.tiers: rows for t, rows in zip(targets, found, strict=True)})
+    raise StateError("the tables' rows moved each time that they were located; call it again")
+
+
+def prepare_updates(targets: Sequence[OwnedKeys]) -> None:
+    """Does all of their updates that can fail."""
+    for target in targets:
+        target.group.expect_admissions(target.locate())
+    if targets and targets[0].group.context.budget is not None:
+        locate_together(targets)
