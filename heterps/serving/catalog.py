@@ -70,6 +70,10 @@ class Catalog:
             raise ServerError(404, f"there is no table {model!r:.80}; GET /v2 lists them")
         return self.tables[model]
 
+    def width(self, model: str) -> int:
+        """The length of a table's vectors."""
+        return self.widths[self.table(model).name]
+
     def pooled_width(self, table: str) -> int:
         return self.widths[table] + CVM_COLUMNS * (self.tables[table].pooling == "cvm")
 
@@ -95,7 +99,7 @@ class Catalog:
             inputs = [("KEYS", "INT64", [1, -1]), ("NUMKEYS", "INT32", [1, len(self.tables)])]
             outputs = [("OUTPUT0", "FP32", [-1])]
         else:
-            width = self.table(model)._width
+            width = self.width(model)
             inputs = [
                 ("KEYS", "INT64", [-1]),
                 ("LENGTHS", "INT64", [-1]),

@@ -8,12 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from heterps.errors import ServerError
 from heterps.serving.messages import MESSAGES
 from heterps.serving.protocol import DATATYPES
-from heterps.serving.requests import Lookup, Request, bad, require_few
+from heterps.serving.requests import (
+    Reply,
+    Request,
+    bad,
+    from_numbers,
+    input_dtype,
+    require_distinct,
+    require_few,
+)
 from heterps.serving.service import Service
 from heterps.serving.settings import Access, Limits, Settings
 
@@ -71,17 +80,20 @@ def _request(message: Any, limits: Limits) -> Request:
         raise bad(f"there are {len(tensors)} inputs and {len(raw)} raw contents; give one each")
     if raw and any(its.contents.ListFields() for its in tensors):
         raise bad("the request has both contents and raw contents; give one kind for all inputs")
+    require_distinct([its.name for its in tensors])
     request = Request(message.model_name, message.model_version, message.id)
     request.outputs = {its.name: True for its in message.outputs}
     for at, its in enumerate(tensors):
         described = its.name, its.datatype, its.shape
         if raw:
-            request.add_bytes(*described, raw[at])
+            data = raw[at]
+            dtype = input_dtype(*described, len(data))
+            request.inputs[its.name] = np.ndarray(its.shape, dtype, data)
         else:
-            request.dtype_for(*described)
+            input_dtype(*described)
             numbers = getattr(its.contents, its.datatype)
             require_few(its.name, len(numbers), limits)
-            request.add_numbers(*described, numbers)
+            request.inputs[its.name] = from_numbers(*described, numbers)
     return request
 
 
@@ -199,13 +211,13 @@ class GrpcFront:
             except asyncio.CancelledError:  # The ticket must last as long as the job is queued.
                 await asyncio.gather(answered, return_exceptions=True)
                 raise
-            written = _respond(call, request, *answered.result())
+            written = _respond(call, request, answered.result())
             del answered  # It shares its memory with the whole batch.
             await written
 
 
-def _respond(call: _Call, request: Request, version: str, lookup: Lookup) -> Awaitable[None]:
-    outputs = lookup.outputs()
+def _respond(call: _Call, request: Request, reply: Reply) -> Awaitable[None]:
+    version, outputs = reply.version, reply.outputs
     return call.write(
         "InferResponse",
         model_name=request.model,

@@ -1,12 +1,10 @@
 """The server's HTTP routes."""
 
 import asyncio
-import functools
 import logging
-import re
 import time
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -15,41 +13,30 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from heterps.errors import ServerError
 from heterps.serving import listener, rest
 from heterps.serving.protocol import JSON_LENGTH
-from heterps.serving.requests import WRITES, Reply, bad
+from heterps.serving.requests import WRITES, bad
 from heterps.serving.service import Service, Ticket
-from heterps.serving.shortcuts import Shortcuts
 
 _log = logging.getLogger(__name__)
 
-_FIXED = {
-    "/v2": "server",
-    "/v2/health/live": "live",
-    "/v2/health/ready": "ready",
-    "/v2/save": "save",
-    "/metrics": "metrics",
-}
-_POSTED = ("infer", "save", *WRITES)
-_OF_MODEL = re.compile(
-    rf"/v2/models/(.+?)(?:/versions/([^/]+))?(?:/(infer|ready|{'|'.join(WRITES)}))?"
-)
-_ROUNDS = 4
+# A table's name may hold any character, and tritonclient does not escape a slash.
+_MODEL = "{model:(?s:.+?)}{version:(?:/versions/[^/]+)?}"
+# So a GET of `MODEL/infer` must be kept from matching as a GET of a model of that name.
+_NO_OPERATION = "{lookahead:(?!.+/(?:" + "|".join(("infer", *WRITES)) + ")/?$)}"
+
+_PROBES = ("live", "ready", "model_ready")
+_MOST_RESOLVED = 1024
+_TICKS_TO_STALL = 4
 _JSON = {"Content-Type": "application/json"}
 _HINTS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class _Route(NamedTuple):
+    handler: Callable[..., Awaitable[web.StreamResponse]]
+    """It takes the request and the next three fields."""
     operation: str
-    model: str = ""
-    version: str = ""
-
-
-@functools.lru_cache(maxsize=1024)
-def _route(target: str) -> _Route:
-    path = re.sub("^https?://[^/]*", "", target).partition("?")[0].removesuffix("/")
-    if (match := _OF_MODEL.fullmatch(path)) is None:
-        return _Route(_FIXED.get(path, "unknown"))
-    model, version, operation = match.groups("")
-    return _Route(operation or "model", unquote(model), unquote(version))
+    model: str
+    version: str
+    no_match: web.HTTPException | None
 
 
 def _json(fields: dict[str, Any], status: int = 200) -> web.Response:
@@ -58,71 +45,115 @@ def _json(fields: dict[str, Any], status: int = 200) -> web.Response:
     )
 
 
+def _no_route(request: web.BaseRequest, error: web.HTTPException) -> ServerError:
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        allowed = min(error.allowed_methods)
+        return ServerError(405, f"{request.method} is not for this path; use {allowed}")
+    return ServerError(404, f"there is no {request.raw_path!r:.80}; see GET /v2")
+
+
 class HttpFront:
+    """It uses aiohttp's router with no `web.Application`, whose hooks would slow each lookup."""
+
     def __init__(self, service: Service) -> None:
-        self._service, self._limits = service, service.limits
-        self._shortcuts, self._rounds = Shortcuts(), 0
+        self._service, self._limits, self._ticks = service, service.limits, 0
         self._sending: dict[web.RequestHandler, int] = {}
+        """The connections that have a reply under way, and the tick at which it began."""
+        self._resolved: dict[tuple[str, str], _Route] = {}
+        """The router's answers by method and path. To ask it each time costs a lookup 7%."""
+        self._router = router = web.UrlDispatcher()
+        model, post, get = f"/v2/models/{_MODEL}", ["POST"], ["GET", "HEAD"]
+        routes: list[tuple[str, list[str], str, Any]] = [
+            *((name, post, f"{model}/{name}", self._post) for name in ("infer", *WRITES)),
+            ("save", post, "/v2/save", self._post),
+            ("live", ["*"], "/v2/health/live", self._live),  # Some load balancers send OPTIONS.
+            ("ready", ["*"], "/v2/health/ready", self._ready),
+            ("model_ready", ["*"], f"{model}/ready", self._model_ready),
+            ("model", get, f"/v2/models/{_NO_OPERATION}{_MODEL}", self._model_metadata),
+            ("server", get, "/v2", self._server_metadata),
+            ("metrics", get, "/metrics", self._metrics),
+        ]
+        for name, methods, path, handler in routes:
+            resource = router.add_resource(path + "{slash:/?}", name=name)
+            for method in methods:
+                resource.add_route(method, handler)
         self._cut_off_stalled()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        began, route = time.perf_counter(), _route(request.raw_path)
+        """Routes a request. Unless it is a probe, this checks its token and counts it too."""
+        began, service = time.perf_counter(), self._service
+        route = self._resolved.get((request.method, request.raw_path))
+        handler, operation, model, version, no_match = route or await self._resolve(request)
         try:
-            if route.operation in ("live", "ready"):
-                return self._health(route)
-            self._check(request, route)
-            if route.operation in _POSTED:
-                response = await self._post(request, route)
-            else:
-                response = self._get(route)
+            if operation in _PROBES:
+                return await handler(request, operation, model, version)
+            if service.token:
+                service.authorize(request.headers.get("Authorization"))
+            elif "Origin" in request.headers:  # A page can reach loopback through its browser.
+                raise ServerError(
+                    403, "a request from a web page needs a token; give the server one"
+                )
+            if no_match is not None:
+                raise _no_route(request, no_match)
+            response = await handler(request, operation, model, version)
         except ServerError as error:
             response = _json({"error": str(error)}, error.status or 500)
-            if error.status == 405:
-                response.headers["Allow"] = "POST" if route.operation in _POSTED else "GET, HEAD"
+            if error.status == 405 and no_match is not None:
+                response.headers["Allow"] = no_match.headers["Allow"]
             if not request.content.is_eof():  # The client may never send the rest of it.
                 response.force_close()
         except Exception as error:
-            _log.exception("%s failed", route.operation)
+            _log.exception("%s failed", operation)
             response = _json({"error": f"the server met {error!r:.200}"}, 500)
-        self._service.record("http", route.operation, route.model, response.status, began)
+        service.record("http", operation, model, response.status, began)
         return response
 
-    def _check(self, request: web.BaseRequest, route: _Route) -> None:
-        self._service.authorize(request.headers.get("Authorization"))
-        # A web page can reach the loopback address through its visitor's browser.
-        if "Origin" in request.headers and not self._service.token:
-            raise ServerError(403, "a request from a web page needs a token; give the server one")
-        if route.operation == "unknown":
-            raise ServerError(404, f"there is no {request.raw_path!r:.80}; see GET /v2")
-        methods = ("POST",) if route.operation in _POSTED else ("GET", "HEAD")
-        if request.method not in methods:
-            raise ServerError(405, f"{request.method} is not for this path; use {methods[0]}")
-        if route.operation != "infer" and route.operation in _POSTED:
-            self._service.require_writable()
+    async def _resolve(self, request: web.BaseRequest) -> _Route:
+        match = await self._router.resolve(cast(web.Request, request))
+        name, version = match.route.name, match.get("version", "").removeprefix("/versions/")
+        route = _Route(
+            match.handler, name or "unknown", match.get("model", ""), version, match.http_exception
+        )
+        if len(self._resolved) >= _MOST_RESOLVED:
+            self._resolved.clear()
+        self._resolved[request.method, request.raw_path] = route
+        return route
 
-    def _health(self, route: _Route) -> web.Response:
-        if route.operation == "live":
-            return _json({"live": True})
-        if not route.model:
-            ready = self._service.is_ready
-            return _json({"live": True, "ready": ready}, 200 if ready else 503)
+    async def _live(self, *_: object) -> web.Response:
+        return _json({"live": True})
+
+    async def _ready(self, *_: object) -> web.Response:
+        ready = self._service.is_ready
+        return _json({"live": True, "ready": ready}, 200 if ready else 503)
+
+    async def _model_ready(
+        self, _: web.BaseRequest, __: str, model: str, version: str
+    ) -> web.Response:
         try:
-            self._service.describe_model(route.model, route.version)
+            self._service.describe_model(model, version)
         except ServerError as error:
-            return _json({"name": route.model, "ready": False}, error.status or 500)
-        return _json({"name": route.model, "ready": True})
+            return _json({"name": model, "ready": False}, error.status or 500)
+        return _json({"name": model, "ready": True})
 
-    def _get(self, route: _Route) -> web.Response:
-        service = self._service
-        if route.operation == "metrics":
-            text = generate_latest(service.metrics.registry)
-            return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
-        if route.operation == "server":
-            return _json(service.describe_server() | service.describe_tables())
-        return _json(service.describe_model(route.model, route.version))
+    async def _model_metadata(
+        self, _: web.BaseRequest, __: str, model: str, version: str
+    ) -> web.Response:
+        return _json(self._service.describe_model(model, version))
 
-    async def _post(self, request: web.BaseRequest, route: _Route) -> web.StreamResponse:
-        service, target, content = self._service, request.raw_path, request.content
+    async def _server_metadata(self, *_: object) -> web.Response:
+        return _json(self._service.describe_server() | self._service.describe_tables())
+
+    async def _metrics(self, *_: object) -> web.Response:
+        text = generate_latest(self._service.metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _post(
+        self, request: web.BaseRequest, operation: str, model: str, version: str
+    ) -> web.StreamResponse:
+        """Answers a lookup, a write or a save."""
+        service, content = self._service, request.content
+        if operation != "infer":
+            service.require_writable()
         with service.admit() as ticket:
             if content.is_eof():
                 ticket.take(len(body := content.read_nowait()))
@@ -130,47 +161,36 @@ class HttpFront:
                 body = await self._arriving(request, ticket)
             if len(body) > self._limits.body_bytes:
                 raise self._too_large()
-            json_length = rest.json_length_in(request.headers.get(JSON_LENGTH), body)
-            if shortcut := self._shortcuts.find(target, body, json_length):
-                ticket.take((lookup := shortcut.lookup(body)).bytes)
-                if version := await service.engine.submit(lookup):
-                    reply, length = shortcut.render(lookup, version)
-                else:
-                    ticket.take(-lookup.bytes)
-                    shortcut = None
-                del lookup  # It shares its memory with the whole batch.
-            if not shortcut:
-                reply, length = await self._answer(target, route, body, json_length, ticket)
+            length = rest.json_length_in(request.headers.get(JSON_LENGTH), body)
+            if operation == "save":
+                if body.strip() not in (b"", b"{}"):
+                    raise bad("a save takes no arguments; send no body, and choose with --out")
+                reply, length = rest.encode({"model_version": await service.save()}), None
+            else:
+                parsed = rest.parse(model, version, body, length, self._limits)
+                reply, length = rest.render(
+                    parsed,
+                    await service.infer(parsed, ticket)
+                    if operation == "infer"
+                    else await service.write(operation, parsed, ticket),
+                )
             headers = _JSON if length is None else {JSON_LENGTH: str(length)}
             # The ticket lasts until the system has the reply, so it covers a client that stalls.
-            self._sending[request.protocol] = self._rounds
+            self._sending[protocol := request.protocol] = self._ticks
             try:
                 return await listener.send(request, headers, reply)
             finally:
-                del self._sending[request.protocol]
-
-    async def _answer(
-        self, target: str, route: _Route, body: bytes, json_length: int | None, ticket: Ticket
-    ) -> rest.Body:
-        service = self._service
-        if route.operation == "save":
-            if body.strip() not in (b"", b"{}"):
-                raise bad("a save takes no arguments; send no body, and choose with --out")
-            return rest.encode({"model_version": await service.save()}), None
-        request = rest.parse(route.model, route.version, body, json_length, self._limits)
-        if route.operation != "infer":
-            return rest.render(request, await service.write(route.operation, request, ticket))
-        version, lookup = await service.infer(request, ticket)
-        self._shortcuts.learn(target, body, json_length, request, lookup)
-        return rest.render(request, Reply(version, lookup.outputs()))
+                del self._sending[protocol]
 
     def _cut_off_stalled(self) -> None:
         """One timer serves all replies, since one for each would cost more than its lookup."""
-        self._rounds += 1
+        self._ticks += 1
         for protocol, began in list(self._sending.items()):
-            if self._rounds - began > _ROUNDS and protocol.transport is not None:
+            if self._ticks - began > _TICKS_TO_STALL and protocol.transport is not None:
                 protocol.transport.abort()
-        asyncio.get_running_loop().call_later(self._limits.seconds / _ROUNDS, self._cut_off_stalled)
+        asyncio.get_running_loop().call_later(
+            self._limits.seconds / _TICKS_TO_STALL, self._cut_off_stalled
+        )
 
     def _too_large(self) -> ServerError:
         return ServerError(

@@ -39,6 +39,22 @@ def other_version(asked: str, served: str) -> ServerError:
     return ServerError(404, f"version {asked!r:.40} is not being served; ask for {served}, or none")
 
 
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(slots=True)
+class Plan:
+    """What has been worked out for a lookup, kept for the next that differs only in its data."""
+
+    catalog: Catalog | None = None
+    """The tables that `shapes` and `reply_bytes` hold for."""
+    shapes: Shapes = field(default_factory=dict)
+    reply_bytes: int = 0
+    last_reply: tuple[str, Shapes] | None = None
+    """The version and shapes that `reply_json` describes."""
+    reply_json: bytes = b""
+
+
 @dataclass(slots=True)
 class Request:
     model: str
@@ -51,54 +67,63 @@ class Request:
     binary: bool = True
     """Of the outputs, if none is named."""
     parameters: dict[str, Any] = field(default_factory=dict)
-
-    def dtype_for(self, name: str, datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
-        """Checks what a request says of an input, before its data are read."""
-        if name in self.inputs:
-            raise bad(f"the input {name!r:.40} is given twice; give it once")
-        if datatype not in DTYPES:
-            raise bad(
-                f"the input {name!r:.40} has datatype {datatype!r:.20}; give keys as INT64 or "
-                "UINT64, and numbers as FP32"
-            )
-        if len(shape) > _MOST_AXES or not all(0 <= size < 2**31 for size in shape):
-            raise bad(
-                f"the input {name!r:.40} has shape {list(shape[: _MOST_AXES + 1])}; give at most "
-                f"{_MOST_AXES} sizes, each from 0 to 2^31 - 1"
-            )
-        if 0 in shape and math.prod(filter(None, shape)) >= 2**31:
-            raise bad(f"the input {name!r:.40} has shape {list(shape)}; give smaller sizes")
-        return DTYPES[datatype]
-
-    def add_bytes(self, name: str, datatype: str, shape: Sequence[int], data: Any) -> None:
-        dtype = self.dtype_for(name, datatype, shape)
-        if len(data) != (size := math.prod(shape) * dtype.itemsize):
-            raise bad(
-                f"the input {name!r:.40} has {len(data):,} bytes, and {datatype} {list(shape)} "
-                f"takes {size:,}; send all of it, little-endian"
-            )
-        self.inputs[name] = np.ndarray(shape, dtype, data)
-
-    def add_numbers(self, name: str, datatype: str, shape: Sequence[int], numbers: Any) -> None:
-        dtype = self.dtype_for(name, datatype, shape)
-        if len(numbers) != math.prod(shape):
-            raise bad(
-                f"the input {name!r:.40} has {len(numbers):,} numbers, and its shape is "
-                f"{list(shape)}; make them agree"
-            )
-        try:
-            with np.errstate(over="ignore"):  # What is then infinite is refused by name.
-                self.inputs[name] = np.fromiter(numbers, dtype, len(numbers)).reshape(shape)
-        except OverflowError:
-            raise bad(
-                f"the input {name!r:.40} has a number that is no {datatype}; give keys from 2^63 "
-                "up as UINT64, and negative ones as INT64"
-            ) from None
+    plan: Plan = field(default_factory=Plan)
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     version: str
     outputs: dict[str, Array]
+    shapes: Shapes
+
+
+def require_distinct(names: Sequence[str]) -> None:
+    for at, name in enumerate(names):
+        if name in names[:at]:
+            raise bad(f"the input {name!r:.40} is given twice; give it once")
+
+
+def input_dtype(
+    name: str, datatype: str, shape: Sequence[int], binary_bytes: int | None = None
+) -> np.dtype[Any]:
+    """Checks what a request says of an input, before its data are read."""
+    if datatype not in DTYPES:
+        raise bad(
+            f"the input {name!r:.40} has datatype {datatype!r:.20}; give keys as INT64 or "
+            "UINT64, and numbers as FP32"
+        )
+    if len(shape) > _MOST_AXES or not all(0 <= size < 2**31 for size in shape):
+        raise bad(
+            f"the input {name!r:.40} has shape {list(shape[: _MOST_AXES + 1])}; give at most "
+            f"{_MOST_AXES} sizes, each from 0 to 2^31 - 1"
+        )
+    if 0 in shape and math.prod(filter(None, shape)) >= 2**31:
+        raise bad(f"the input {name!r:.40} has shape {list(shape)}; give smaller sizes")
+    dtype = DTYPES[datatype]
+    if binary_bytes not in (None, size := math.prod(shape) * dtype.itemsize):
+        raise bad(
+            f"the input {name!r:.40} has {binary_bytes:,} bytes, and {datatype} {list(shape)} "
+            f"takes {size:,}; send all of it, little-endian"
+        )
+    return dtype
+
+
+def from_numbers(name: str, datatype: str, shape: Sequence[int], numbers: Any) -> Array:
+    """An input that came as a flat list of numbers."""
+    dtype = input_dtype(name, datatype, shape)
+    if len(numbers) != math.prod(shape):
+        raise bad(
+            f"the input {name!r:.40} has {len(numbers):,} numbers, and its shape is "
+            f"{list(shape)}; make them agree"
+        )
+    try:
+        with np.errstate(over="ignore"):  # What is then infinite is refused by name.
+            return np.fromiter(numbers, dtype, len(numbers)).reshape(shape)
+    except OverflowError:
+        raise bad(
+            f"the input {name!r:.40} has a number that is no {datatype}; give keys from 2^63 "
+            "up as UINT64, and negative ones as INT64"
+        ) from None
 
 
 class Bags(NamedTuple):
@@ -114,7 +139,7 @@ class Lookup:
     """Tables, and their keys."""
     catalog: Catalog
     version: str
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Shapes
     """Of the outputs that are wanted."""
     bytes: int
     """Of the reply, or of the rows that it is pooled from."""
@@ -127,12 +152,16 @@ class Lookup:
     pooled: Array = field(init=False)
 
     def outputs(self) -> dict[str, Array]:
-        def output(name: str) -> Array:
-            if name == "OUTPUT0":
-                return np.concatenate([its.ravel() for its in self.rows])
-            return self.found if name == "FOUND" else self.pooled if self.bags else self.rows[0]
-
-        return {name: output(name).reshape(shape) for name, shape in self.shapes.items()}
+        outputs = {}
+        for name, shape in self.shapes.items():
+            if name == "VALUES":
+                output = self.pooled if self.bags else self.rows[0]
+            elif name == "FOUND":
+                output = self.found
+            else:
+                output = np.concatenate([rows.ravel() for rows in self.rows])
+            outputs[name] = output if output.shape == shape else output.reshape(shape)
+        return outputs
 
 
 @dataclass(slots=True)
@@ -174,11 +203,17 @@ def require_few(name: str, count: int, limits: Limits) -> None:
         )
 
 
+def _as_int64(tensor: Array) -> Array:
+    """Unsigned numbers of 64 bits keep their bits."""
+    if tensor.dtype is DTYPES["INT64"]:
+        return tensor
+    return tensor.view(np.int64) if tensor.itemsize == 8 else tensor.astype(np.int64)
+
+
 def _integers(request: Request, name: str, limits: Limits) -> Array:
-    """As int64, by their bits."""
     tensor = _input(request, name, _INTEGERS)
     require_few(name, tensor.size, limits)
-    return tensor.view(np.int64) if tensor.itemsize == 8 else tensor.astype(np.int64)
+    return _as_int64(tensor)
 
 
 def _floats(request: Request, name: str, shape: tuple[int, ...], most: float = math.inf) -> Array:
@@ -199,14 +234,12 @@ def _counts(request: Request, name: str, keys: int, limits: Limits) -> Array:
     return counts
 
 
-def _wanted(request: Request, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+def _wanted(request: Request, shapes: Shapes) -> Shapes:
     _only(request, "output", request.outputs, shapes)
     return {name: shapes[name] for name in request.outputs} if request.outputs else shapes
 
 
-def _reply_bytes(
-    request: Request, shapes: dict[str, tuple[int, ...]], rows_bytes: int, limits: Limits
-) -> int:
+def _reply_bytes(request: Request, shapes: Shapes, rows_bytes: int, limits: Limits) -> int:
     size = 0
     for name, shape in shapes.items():
         binary = request.outputs.get(name, request.binary)
@@ -224,24 +257,32 @@ def _reply_bytes(
 def check_lookup(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
     if request.model == catalog.joint_model:
         return _check_joint(request, catalog, limits)
-    table, width = request.model, catalog.table(request.model)._width
+    plan, inputs, bags = request.plan, request.inputs, None
+    if plan.catalog is not catalog:
+        plan.shapes, plan.reply_bytes = _check_shapes(request, catalog, limits)
+        plan.catalog = catalog
+    keys = _as_int64(inputs["KEYS"]).ravel()
+    if "LENGTHS" in inputs:
+        lengths = _counts(request, "LENGTHS", keys.size, limits).ravel()
+        weights = _floats(request, "WEIGHTS", keys.shape) if "WEIGHTS" in inputs else None
+        bags = Bags(lengths, weights)
+    pieces = [(request.model, keys)]
+    return Lookup(pieces, catalog, request.version, plan.shapes, plan.reply_bytes, bags)
+
+
+def _check_shapes(request: Request, catalog: Catalog, limits: Limits) -> tuple[Shapes, int]:
+    """The checks of one table's lookup that read no data. Gives the reply's shapes and size."""
+    width = catalog.width(request.model)
     _only(request, "input", request.inputs, ("KEYS", "LENGTHS", "WEIGHTS"))
-    keys, bags = _integers(request, "KEYS", limits), None
+    keys = _integers(request, "KEYS", limits)
     shapes = {"VALUES": (*keys.shape, width), "FOUND": keys.shape}
     if "LENGTHS" in request.inputs:
-        lengths, weighted = (
-            _counts(request, "LENGTHS", keys.size, limits),
-            "WEIGHTS" in request.inputs,
-        )
-        bags = Bags(
-            lengths.ravel(), _floats(request, "WEIGHTS", (keys.size,)) if weighted else None
-        )
-        shapes["VALUES"] = (*lengths.shape, catalog.pooled_width(table))
+        lengths = _integers(request, "LENGTHS", limits)
+        shapes["VALUES"] = (*lengths.shape, catalog.pooled_width(request.model))
     elif "WEIGHTS" in request.inputs:
         raise bad("WEIGHTS is for pooling; give LENGTHS too")
     shapes = _wanted(request, shapes)
-    size = _reply_bytes(request, shapes, 4 * width * keys.size, limits)
-    return Lookup([(table, keys.ravel())], catalog, request.version, shapes, size, bags)
+    return shapes, _reply_bytes(request, shapes, 4 * width * keys.size, limits)
 
 
 def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
@@ -265,16 +306,16 @@ def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
 
 
 def check_write(operation: str, request: Request, catalog: Catalog, limits: Limits) -> Write:
-    config = catalog.table(request.model)
+    config, width = catalog.table(request.model), catalog.width(request.model)
     if request.version:
         raise bad(f"a {operation} makes a new version; leave the version out of its path")
     known = [its for its in _WRITES[operation] if config._counts_clicks or its not in _CREDITS]
     _only(request, "input", request.inputs, known)
     keys = _integers(request, "KEYS", limits)
-    write = Write(operation, config.name, {"KEYS": keys.ravel()}, (*keys.shape, config._width))
+    write = Write(operation, config.name, {"KEYS": keys.ravel()}, (*keys.shape, width))
     for name in known[1:]:
         if name != "SHOW" or name in request.inputs:
-            shape = (keys.size,) if name in _CREDITS else (keys.size, config._width)
+            shape = (keys.size,) if name in _CREDITS else (keys.size, width)
             most = torch.finfo(config.dtype).max if name == "VALUES" else math.inf
             write.tensors[name] = _floats(request, name, shape, most)
             if name in _CREDITS and (write.tensors[name] < 0).any():

@@ -1,14 +1,24 @@
 """The bodies of the protocol's HTTP form: JSON, and after it any binary tensors."""
 
+import functools
 import itertools
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from heterps.errors import ServerError
-from heterps.serving.protocol import DATATYPES, JSON_LENGTH
-from heterps.serving.requests import Reply, Request, bad
+from heterps.serving.protocol import DATATYPES, JSON_LENGTH, Array
+from heterps.serving.requests import (
+    Plan,
+    Reply,
+    Request,
+    bad,
+    from_numbers,
+    input_dtype,
+    require_distinct,
+)
 from heterps.serving.settings import Limits
 
 Body = tuple[bytes, int | None]
@@ -19,6 +29,8 @@ _Parameters = dict[str, str | int | float | bool]
 
 # The protocol's own are few. More could unpack to many times the body's size.
 _MOST_MEMBERS = 1024
+
+_MOST_CACHED_BYTES = 1024
 
 
 class _Sizes(msgspec.Struct, frozen=True):
@@ -47,6 +59,20 @@ class _Request(msgspec.Struct):
     outputs: Annotated[list[_Output], _Few] | None = None
     id: str | None = None
     parameters: _Parameters | None = None
+
+
+class _Header(NamedTuple):
+    """What a body's JSON says. Requests share it, so only its plan may change."""
+
+    id: str
+    json_inputs: dict[str, Array]
+    binary_inputs: list[tuple[str, list[int], np.dtype[Any], int]]
+    """The name, shape and dtype of each, and its offset from the end of the JSON."""
+    binary_bytes: int
+    outputs: dict[str, bool]
+    binary: bool
+    parameters: _Parameters
+    plan: Plan
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -78,32 +104,54 @@ def parse(
             f"the JSON has more than {most:,} numbers and lists; split the request, send binary "
             "tensors, or raise --max-keys",
         )
-    view = memoryview(body)
+    if json_length is not None and json_length <= _MOST_CACHED_BYTES:
+        header = _cached_header(model, body[:end])
+    else:
+        header = _read_header(model, memoryview(body)[:end])
+    request_id, json_inputs, binary_inputs, binary_bytes, outputs, binary, parameters, plan = header
+    if len(body) - end != binary_bytes:
+        raise bad(
+            f"the body has {len(body) - end:,} bytes after its JSON, and its binary inputs take "
+            f"{binary_bytes:,}; send all of them, and give each its binary_data_size"
+        )
+    inputs = json_inputs.copy()
+    for name, shape, dtype, offset in binary_inputs:
+        inputs[name] = np.ndarray(shape, dtype, body, end + offset)
+    return Request(model, version, request_id, inputs, outputs, binary, parameters, plan)
+
+
+def _read_header(model: str, text: bytes | memoryview) -> _Header:
+    """`model` is here for the cache's key, since a plan holds for one model."""
     try:
-        fields = _decode(view[:end])
+        fields = _decode(text)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise bad(
             f"the body is no inference request ({error!s:.200}); send JSON with `inputs`, and "
             f"with binary tensors the header {JSON_LENGTH}"
         ) from None
-    parameters = fields.parameters or {}
+    parameters, outputs = fields.parameters or {}, {}
     binary = parameters.get("binary_data_output") is True
-    request = Request(model, version, fields.id or "", {}, {}, binary, parameters)
     for output in fields.outputs or ():
         own = None if output.parameters is None else output.parameters.binary_data
-        request.outputs[output.name] = binary if own is None else own
-    for its in fields.inputs:
-        if its.parameters is None or (size := its.parameters.binary_data_size) is None:
-            request.dtype_for(its.name, its.datatype, its.shape)
-            request.add_numbers(its.name, its.datatype, its.shape, _numbers(its))
+        outputs[output.name] = binary if own is None else own
+    require_distinct([tensor.name for tensor in fields.inputs])
+    json_inputs, binary_inputs, end = {}, [], 0
+    for tensor in fields.inputs:
+        name, datatype, shape = tensor.name, tensor.datatype, tensor.shape
+        size = None if tensor.parameters is None else tensor.parameters.binary_data_size
+        dtype = input_dtype(name, datatype, shape, size)
+        if size is None:
+            json_inputs[name] = from_numbers(name, datatype, shape, _numbers(tensor))
         else:
-            request.add_bytes(its.name, its.datatype, its.shape, view[end : (end := end + size)])
-    if end != len(body):
-        raise bad(
-            f"the body has {len(body):,} bytes, and its JSON and tensors {end:,}; give each "
-            "binary input its binary_data_size"
-        )
-    return request
+            binary_inputs.append((name, shape, dtype, end))
+            end += size
+    return _Header(
+        fields.id or "", json_inputs, binary_inputs, end, outputs, binary, parameters, Plan()
+    )
+
+
+# A client sends the same JSON with each batch of binary keys.
+_cached_header = functools.lru_cache(maxsize=1024)(_read_header)
 
 
 def _numbers(tensor: _Input) -> list[Any]:
@@ -132,6 +180,9 @@ def _numbers(tensor: _Input) -> list[Any]:
 
 
 def render(request: Request, reply: Reply) -> Body:
+    plan, described = request.plan, (reply.version, reply.shapes)
+    if plan.last_reply == described:
+        return b"".join([plan.reply_json, *reply.outputs.values()]), len(plan.reply_json)
     outputs, tensors = [], []
     for name, tensor in reply.outputs.items():
         output: dict[str, Any] = {
@@ -147,4 +198,6 @@ def render(request: Request, reply: Reply) -> Body:
         outputs.append(output)
     fields = {"model_name": request.model, "model_version": reply.version, "outputs": outputs}
     text = encode(fields | {"id": request.id} if request.id else fields)
+    if tensors and len(tensors) == len(outputs):  # Then the JSON holds none of the data.
+        plan.last_reply, plan.reply_json = described, text
     return b"".join([text, *tensors]), len(text) if tensors else None

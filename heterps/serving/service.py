@@ -13,7 +13,6 @@ from heterps.serving.engine import Engine
 from heterps.serving.keeper import Keeper
 from heterps.serving.metrics import Metrics
 from heterps.serving.requests import (
-    Lookup,
     Reply,
     Request,
     check_lookup,
@@ -153,13 +152,16 @@ class Service:
             raise other_version(version, served)
         return {"name": model, "versions": [served], "platform": "heterps", **signature}
 
-    async def infer(self, request: Request, ticket: Ticket) -> tuple[str, Lookup]:
-        """The version, and the answered lookup. Its job stays queued if the caller is cancelled."""
+    async def infer(self, request: Request, ticket: Ticket) -> Reply:
+        """The outputs share their memory with a whole batch, so drop them before any long wait.
+
+        The job stays queued if the caller is cancelled.
+        """
         while True:
             lookup = check_lookup(request, self._tables.catalog, self.limits)
             ticket.take(lookup.bytes)
             if version := await self.engine.submit(lookup):
-                return version, lookup
+                return Reply(version, lookup.outputs(), lookup.shapes)
             ticket.take(-lookup.bytes)
 
     def require_writable(self) -> Keeper:
@@ -174,7 +176,8 @@ class Service:
         write = check_write(operation, request, self._tables.catalog, self.limits)
         ticket.take(write.bytes)
         version = await self.engine.submit(functools.partial(keeper.write, write))
-        return Reply(version or "", write.outputs)
+        shapes = {name: tensor.shape for name, tensor in write.outputs.items()}
+        return Reply(version or "", write.outputs, shapes)
 
     async def save(self, always: bool = True) -> str | None:
         return await self.engine.submit(functools.partial(self.require_writable().save, always))
