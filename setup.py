@@ -50,7 +50,10 @@ setup(
         *(f"heterps_trainers.{name}" for name in find_packages("trainers")),
     ],
     package_dir={"heterps": "heterps", "heterps.csrc": "csrc", "heterps_trainers": "trainers"},
-    package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "py.typed"]},
+    package_data={
+        "": ["*.h", "*.cu", "*.cuh", "*.pyi", "py.typed"],
+        "heterps.serving": ["proto/*"],
+    },
     ext_modules=[cpu_backend, locks, log_reader],
     options={"build_ext": {"parallel": True}},  # The extensions are built at the same time.
 )

@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from heterps.errors import ServerError
-from heterps.serving.messages import MESSAGES
+from heterps.serving.messages import HEALTH, INFERENCE, message_classes
 from heterps.serving.protocol import DATATYPES
 from heterps.serving.requests import (
     Reply,
@@ -38,33 +38,42 @@ _CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
     507: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
-_SERVING, _NOT_SERVING = 1, 2
-_INFERENCE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    "INT32": "int_contents",
+    "INT64": "int64_contents",
+    "UINT32": "uint_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+}
 _MOST_TENSORS = 16
 
 
 @dataclass
 class _Call:
     context: Any
+    request_class: Any
+    response_class: Any
     seconds: float
     reads: asyncio.Semaphore
     model: str = ""
 
-    async def read(self, kind: str) -> Any:
+    async def read(self) -> Any:
         try:
             async with asyncio.timeout(self.seconds), self.reads:
                 data = await self.context.read()
             if data is grpc.aio.EOF:
                 raise bad("the call has no message, or one over --max-body; send one that fits")
-            return MESSAGES[kind].FromString(data)
+            return self.request_class.FromString(data)
         except TimeoutError:
             raise ServerError(408, f"no message came within {self.seconds:g} s; send it") from None
         except DecodeError as error:
             raise bad(f"the message cannot be read ({error}); use the protocol's") from None
 
-    def write(self, kind: str, **fields: Any) -> Awaitable[None]:
+    def write(self, **fields: Any) -> Awaitable[None]:
         """It has no deadline, since gRPC would keep the message anyway. Its connection has one."""
-        written: Awaitable[None] = self.context.write(MESSAGES[kind](**fields).SerializeToString())
+        message = self.response_class(**fields).SerializeToString()
+        written: Awaitable[None] = self.context.write(message)
         return written
 
 
@@ -91,7 +100,7 @@ def _request(message: Any, limits: Limits) -> Request:
             request.inputs[its.name] = np.ndarray(its.shape, dtype, data)
         else:
             input_dtype(*described)
-            numbers = getattr(its.contents, its.datatype)
+            numbers = getattr(its.contents, _CONTENTS[its.datatype])
             require_few(its.name, len(numbers), limits)
             request.inputs[its.name] = from_numbers(*described, numbers)
     return request
@@ -104,22 +113,30 @@ class GrpcFront:
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        methods = {
+            "ServerLive": ("live", self._live),
+            "ServerReady": ("ready", self._ready),
+            "ModelReady": ("ready", self._model_ready),
+            "ServerMetadata": ("server", self._server_metadata),
+            "ModelMetadata": ("model", self._model_metadata),
+            "ModelInfer": ("infer", self._infer),
+            "Check": ("ready", self._check),
+        }
+        self.handlers = {
+            declared.full_name: {
+                method.name: self._handler(method, *methods[method.name])
+                for method in declared.methods
+            }
+            for declared in (INFERENCE, HEALTH)
+        }
+        """By the service's full name, and then by the method's."""
 
     async def listen(self, settings: Settings, access: Access) -> tuple[Any, int]:
         """The server, and its port."""
-        inference = {
-            "ServerLive": self._handler("live", self._live),
-            "ServerReady": self._handler("ready", self._ready),
-            "ModelReady": self._handler("ready", self._model_ready),
-            "ServerMetadata": self._handler("server", self._server_metadata),
-            "ModelMetadata": self._handler("model", self._model_metadata),
-            "ModelInfer": self._handler("infer", self._infer),
-        }
-        health = {"Check": self._handler("ready", self._check)}
         server = grpc.aio.server(
             handlers=[
-                grpc.method_handlers_generic_handler(_INFERENCE, inference),
-                grpc.method_handlers_generic_handler(_HEALTH, health),
+                grpc.method_handlers_generic_handler(name, handlers)
+                for name, handlers in self.handlers.items()
             ],
             options=[
                 ("grpc.max_receive_message_length", min(settings.limits.body_bytes, 2**31 - 1)),
@@ -142,20 +159,22 @@ class GrpcFront:
         await server.start()
         return server, port
 
-    def _handler(self, operation: str, method: Callable[[_Call], Awaitable[None]]) -> Any:
+    def _handler(
+        self, method: Any, operation: str, answer: Callable[[_Call], Awaitable[None]]
+    ) -> Any:
         service, is_health = self._service, operation in ("live", "ready")
         # A message's size is not known until it has been read, so each counts as the largest.
         limits = service.limits
         most = limits.pending_bytes // limits.body_bytes if operation == "infer" else 2
-        reads = asyncio.Semaphore(max(most, 1))
+        reads, classes = asyncio.Semaphore(max(most, 1)), message_classes(method)
 
         async def handle(_: object, context: Any) -> None:
-            began, call = time.perf_counter(), _Call(context, limits.seconds, reads)
+            began, call = time.perf_counter(), _Call(context, *classes, limits.seconds, reads)
             status, message = 200, ""
             try:
                 if not is_health:
                     service.authorize(dict(context.invocation_metadata()).get("authorization"))
-                await method(call)
+                await answer(call)
             except ServerError as error:
                 status, message = error.status or 500, str(error)
             except grpc.aio.BaseError:  # The client has gone.
@@ -171,37 +190,37 @@ class GrpcFront:
         return grpc.stream_stream_rpc_method_handler(handle)
 
     async def _live(self, call: _Call) -> None:
-        await call.write("Flag", value=True)
+        await call.write(live=True)
 
     async def _ready(self, call: _Call) -> None:
-        await call.write("Flag", value=self._service.is_ready)
+        await call.write(ready=self._service.is_ready)
 
     async def _check(self, call: _Call) -> None:
         """A probe must not wait for callers that are slow to send, so then it goes unread."""
-        name = "" if call.reads.locked() else (await call.read("ServiceName")).name
-        if name not in ("", _INFERENCE, _HEALTH):
+        name = "" if call.reads.locked() else (await call.read()).service
+        if name and name not in self.handlers:
             raise ServerError(404, f"there is no service {name!r:.80}; name none, for readiness")
-        await call.write("Health", status=_SERVING if self._service.is_ready else _NOT_SERVING)
+        await call.write(status="SERVING" if self._service.is_ready else "NOT_SERVING")
 
     async def _model_ready(self, call: _Call) -> None:
-        asked, ready = await call.read("ModelName"), True
+        asked, ready = await call.read(), True
         try:
             self._service.describe_model(asked.name, asked.version)
         except ServerError:
             ready = False
-        await call.write("Flag", value=ready)
+        await call.write(ready=ready)
 
     async def _server_metadata(self, call: _Call) -> None:
-        await call.write("ServerMetadata", **self._service.describe_server())
+        await call.write(**self._service.describe_server())
 
     async def _model_metadata(self, call: _Call) -> None:
-        asked = await call.read("ModelName")
+        asked = await call.read()
         call.model = asked.name
-        await call.write("ModelMetadata", **self._service.describe_model(asked.name, asked.version))
+        await call.write(**self._service.describe_model(asked.name, asked.version))
 
     async def _infer(self, call: _Call) -> None:
         with self._service.admit() as ticket:
-            message = await call.read("InferRequest")
+            message = await call.read()
             call.model, request = message.model_name, _request(message, self._service.limits)
             del message
             ticket.take(sum(its.nbytes for its in request.inputs.values()) + len(request.id))
@@ -219,7 +238,6 @@ class GrpcFront:
 def _respond(call: _Call, request: Request, reply: Reply) -> Awaitable[None]:
     version, outputs = reply.version, reply.outputs
     return call.write(
-        "InferResponse",
         model_name=request.model,
         model_version=version,
         id=request.id,

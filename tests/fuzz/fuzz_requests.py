@@ -27,9 +27,9 @@ from json_mutation import mutate_second_line
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.serving.grpc_front import GrpcFront
+from heterps.serving.grpc_front import _CONTENTS, GrpcFront
 from heterps.serving.http_front import HttpFront
-from heterps.serving.messages import MESSAGES
+from heterps.serving.messages import INFERENCE, message_classes
 from heterps.serving.protocol import DTYPES, JSON_LENGTH
 from heterps.serving.service import Service
 from heterps.serving.settings import Limits, Settings
@@ -46,6 +46,7 @@ WORDS = [
     *("BYTES", "KEYS", "LENGTHS", "WEIGHTS", "NUMKEYS", "GRADS", "SHOW", "CLICK", "VALUES"),
     *("FOUND", "OUTPUT0", "id", "data", "shape", "layout", "binary_data", "binary_data_size"),
 ]
+INFER_REQUEST, INFER_RESPONSE = message_classes(INFERENCE.methods_by_name["ModelInfer"])
 KEYS, ROWS = ("INT64", [1, -1, 2**53 + 1]), ("FP32", [[0.5, 1], [2, 3], [-4, 5]])
 REQUESTS = [
     ("a/infer", {"KEYS": KEYS}),
@@ -82,8 +83,10 @@ def forms(path, given):
     yield f"{path}\n{json.dumps(plain)}".encode()
     yield f"{path}\n{json.dumps(binary)}\n".encode() + b"".join(raw)
     if operation == "infer":
-        message = functools.partial(MESSAGES["InferRequest"], model_name=model, id="7")
-        typed = inputs(lambda head, its: {"contents": {head["datatype"]: its.ravel().tolist()}})
+        message = functools.partial(INFER_REQUEST, model_name=model, id="7")
+        typed = inputs(
+            lambda head, its: {"contents": {_CONTENTS[head["datatype"]]: its.ravel().tolist()}}
+        )
         for its in (message(inputs=typed), message(inputs=heads, raw_input_contents=raw)):
             yield b"grpc\n" + its.SerializeToString()
     if list(given) == ["KEYS"] and model == "a":
@@ -120,8 +123,7 @@ class Target:
             service.keeper.load()
         silent = logging.Logger("aiohttp", logging.CRITICAL)
         self._server = web.Server(HttpFront(service).handle, access_log=None, logger=silent)
-        front = GrpcFront(service)
-        self._infer = front._handler("infer", front._infer).stream_stream
+        self._infer = GrpcFront(service).handlers[INFERENCE.full_name]["ModelInfer"].stream_stream
         self._before = self._state()
 
     def close(self):
@@ -208,7 +210,7 @@ class Target:
         if problem:
             assert first.name in ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"), problem
             return first
-        reply = MESSAGES["InferResponse"].FromString(first)
+        reply = INFER_RESPONSE.FromString(first)
         for output, data in zip(reply.outputs, reply.raw_output_contents, strict=True):
             assert len(data) == np.prod(output.shape) * DTYPES[output.datatype].itemsize
         return grpc.StatusCode.OK

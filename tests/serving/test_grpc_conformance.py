@@ -1,13 +1,16 @@
 """What the specifications of the protocol's gRPC form, and of gRPC's health check, ask for."""
 
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import grpc
 import pytest
 import tritonclient.grpc
 from servers import PATIENCE, Server, Trained
 
-from heterps.serving.messages import MESSAGES
+from heterps.serving import messages
 
 pytestmark = pytest.mark.xdist_group("grpc-conformance")
 
@@ -32,24 +35,29 @@ def status_of(call, message):
     return caught.value.code()
 
 
-def test_our_messages_have_the_numbers_and_types_of_tritons():
+def test_the_descriptor_set_is_compiled_from_the_proto_files(tmp_path):
+    folder, compiled = Path(messages.__file__).with_name("proto"), tmp_path / "services.binpb"
+    files = sorted(file.name for file in folder.glob("*.proto"))
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{compiled}"]
+    subprocess.run([*protoc, *files], cwd=folder, check=True)
+    assert messages.DESCRIPTOR_SET.FromString(compiled.read_bytes()) == messages.DESCRIPTOR_SET
+
+
+def test_our_messages_have_the_names_numbers_and_types_of_tritons():
     def compare(ours, theirs):
+        assert ours.full_name == theirs.full_name
         for field in ours.fields:
-            other = theirs.fields_by_number[field.number]
-            assert (field.type, field.default_value) == (other.type, other.default_value)
+            other = theirs.fields_by_name[field.name]
+            assert (field.number, field.type) == (other.number, other.type)
+            assert field.default_value == other.default_value  # A list if the field repeats.
             if field.message_type:
                 compare(field.message_type, other.message_type)
 
-    for ours, *theirs in (
-        ("Flag", "ServerLiveResponse", "ServerReadyResponse", "ModelReadyResponse"),
-        ("ModelName", "ModelReadyRequest", "ModelMetadataRequest"),
-        ("ServerMetadata", "ServerMetadataResponse"),
-        ("ModelMetadata", "ModelMetadataResponse"),
-        ("InferRequest", "ModelInferRequest"),
-        ("InferResponse", "ModelInferResponse"),
-    ):
-        for name in theirs:
-            compare(MESSAGES[ours].DESCRIPTOR, getattr(THEIRS, name).DESCRIPTOR)
+    their_methods = THEIRS.DESCRIPTOR.services_by_name[messages.INFERENCE.name].methods_by_name
+    assert len(messages.INFERENCE.methods) == 6
+    for method in messages.INFERENCE.methods:
+        compare(method.input_type, their_methods[method.name].input_type)
+        compare(method.output_type, their_methods[method.name].output_type)
 
 
 def test_the_health_check_knows_only_the_services_that_there_are(channel):
