@@ -1,9 +1,11 @@
 """heterps.Client. It needs none of the server's libraries."""
 
+import contextlib
 import json
 import os
+import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -13,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from heterps.errors import ServerError
-from heterps.serving.lines import Lines
+from heterps.serving.connection_pool import ConnectionPool
 from heterps.serving.protocol import DATATYPES, DTYPES, Array, checked_token, token_from_environment
 from heterps.table.checks import real_number, whole_number
 
@@ -57,6 +59,30 @@ def _widths(about: dict[str, Any]) -> dict[str, int]:
     return {its["name"]: its["dim"] for its in about["tables"]}
 
 
+class _Writers:
+    """The names that writes go by. The server remembers only the last write of each name.
+
+    So a name is lent to one call at a time, and all the retries of that call have one sequence.
+    """
+
+    def __init__(self) -> None:
+        self._idle: dict[int, list[tuple[str, int]]] = {}
+        """Names and their last sequences, by process: a forked child must not use its parent's."""
+
+    @contextlib.contextmanager
+    def next_write(self) -> Iterator[dict[str, object]]:
+        """Gives the parameters of one write."""
+        idle = self._idle.setdefault(os.getpid(), [])
+        try:
+            writer, last = idle.pop()
+        except IndexError:
+            writer, last = secrets.token_hex(16), 0
+        try:
+            yield {"writer": writer, "sequence": last + 1}
+        finally:
+            idle.append((writer, last + 1))
+
+
 class Client:
     """A client of `heterps serve`. Threads may share one, and it may be forked or pickled.
 
@@ -89,7 +115,8 @@ class Client:
         self._connect()
 
     def _connect(self) -> None:
-        self._lines, self._local = Lines(self._url, self._token, self._ca_file), threading.local()
+        self._pool = ConnectionPool(self._url, self._token, self._ca_file)
+        self._local, self._writers = threading.local(), _Writers()
 
     @property
     def version(self) -> str | None:
@@ -97,8 +124,7 @@ class Client:
         return getattr(self._local, "version", None)
 
     def _get(self, path: str, expected: str, retries: int) -> dict[str, Any]:
-        with self._lines.borrowed() as line:
-            return self._lines.exchange(line, path, None, expected, self._timeout, retries)[0]
+        return self._pool.exchange(path, None, expected, self._timeout, retries)[0]
 
     def _post(
         self,
@@ -122,14 +148,12 @@ class Client:
         ]
         fields = {"inputs": described, "outputs": [{"name": name} for name in wanted]}
         path = f"/v2/models/{quote(model, safe='')}/{operation}"
-        with self._lines.borrowed() as line:
-            if not wanted:
-                line.sequence += 1
-                parameters = {"writer": line.writer, "sequence": line.sequence}
-            text = json.dumps(fields | {"parameters": parameters | {"binary_data_output": True}})
+        # A call with outputs is a lookup or a pull, which may safely be done twice.
+        with contextlib.nullcontext(parameters) if wanted else self._writers.next_write() as sent:
+            text = json.dumps(fields | {"parameters": sent | {"binary_data_output": True}})
             parts = [text.encode(), *(its.data for its in inputs.values())]
-            reply, data = self._lines.exchange(
-                line, path, parts, "model_version", self._timeout, self._retries
+            reply, data = self._pool.exchange(
+                path, parts, "model_version", self._timeout, self._retries
             )
         self._local.version, outputs = reply["model_version"], []
         for its in reply["outputs"]:
@@ -239,16 +263,13 @@ class Client:
     def save(self, timeout: float = 3600.0) -> str:
         """Has the server save where it was told to at its start. Returns the saved version."""
         timeout = real_number("timeout", timeout, 0.001, _MOST_SECONDS)
-        with self._lines.borrowed() as line:
-            reply, _ = self._lines.exchange(
-                line, "/v2/save", [b""], "model_version", timeout, self._retries
-            )
+        reply, _ = self._pool.exchange("/v2/save", [b""], "model_version", timeout, self._retries)
         self._local.version = version = str(reply["model_version"])
         return version
 
     def close(self) -> None:
         """Closes the idle connections. A later call opens another."""
-        self._lines.close()
+        self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -257,7 +278,8 @@ class Client:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: its for name, its in vars(self).items() if name not in ("_lines", "_local")}
+        own = "_pool", "_local", "_writers"
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -135,6 +135,7 @@ def test_binary_tensors_must_be_whole_even_after_a_good_request_like_them(server
 
 def test_paths_and_methods(server):
     assert server.ask(f"{server.url}/v2/health/live?x=1")[0] == 200
+    assert server.ask("/v2/")[0] == server.ask("/v2/health/ready", method="OPTIONS")[0] == 200
     assert server.ask("/v2/models/../../etc/passwd")[0] == 404
     assert server.ask("/v2/repository/models/user/load", "{}")[0] == 404
     assert [server.ask(INFER)[0], server.ask("/v2/models/user", "{}")[0]] == [405, 405]

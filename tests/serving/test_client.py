@@ -1,10 +1,13 @@
 """heterps.Client's arguments, timeouts and retries."""
 
+import contextlib
 import http.server
 import os
 import pickle
+import random
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +15,6 @@ import torch
 from servers import AWKWARD, Server, assert_bits
 
 import heterps
-from heterps.serving import lines
 
 
 def test_results_are_of_the_kind_that_the_keys_were(trained, served):
@@ -61,14 +63,14 @@ def test_results_are_of_the_kind_that_the_keys_were(trained, served):
     ],
 )
 def test_a_bad_argument_is_refused_before_anything_is_sent(call, kind, advice, monkeypatch):
-    monkeypatch.setattr(socket, "create_connection", pytest.fail)
+    monkeypatch.setattr(socket, "getaddrinfo", pytest.fail)
     with pytest.raises(kind, match=advice):
         call()
 
 
 @pytest.fixture
 def pauses(monkeypatch):
-    monkeypatch.setattr(lines.time, "sleep", (slept := []).append)
+    monkeypatch.setattr(time, "sleep", (slept := []).append)
     return slept
 
 
@@ -86,12 +88,16 @@ def test_a_silent_server_and_an_absent_one_end_in_an_error(pauses):
             heterps.Client(f"127.0.0.1:{closed.getsockname()[1]}").tables()
 
 
-@pytest.mark.parametrize(("status", "attempts"), [(503, 4), (502, 4), (500, 1), (404, 1), (200, 1)])
-def test_only_what_may_pass_is_tried_again(pauses, status, attempts):
+@contextlib.contextmanager
+def answering(status, **headers):
+    """Some other HTTP server. Gives its URL, and the list of the paths that it is asked for."""
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             paths.append(self.path)
             self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name.replace("_", "-"), value)
             self.end_headers()
             self.wfile.write(b'{"from": "a proxy"}')
 
@@ -99,11 +105,46 @@ def test_only_what_may_pass_is_tried_again(pauses, status, attempts):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            with pytest.raises(heterps.ServerError, match="check the url"):
-                heterps.Client(f"http://127.0.0.1:{server.server_port}/in/", retries=3).tables()
+            yield f"http://127.0.0.1:{server.server_port}", paths
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(503, 4), (502, 4), (500, 1), (404, 1), (200, 1)])
+def test_only_what_may_pass_is_tried_again(pauses, status, attempts):
+    with (
+        answering(status) as (url, paths),
+        pytest.raises(heterps.ServerError, match="check the url"),
+    ):
+        heterps.Client(f"{url}/in/", retries=3).tables()
     assert paths == ["/in/v2"] * attempts
+
+
+def test_pauses_double_from_a_tenth_of_a_second_and_leave_the_seeded_generator_alone(pauses):
+    state = random.getstate()
+    with answering(503, Retry_After="60") as (url, _), pytest.raises(heterps.ServerError):
+        heterps.Client(url, retries=8).tables()
+    longest = [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5]
+    assert all(most / 2 <= pause <= most for pause, most in zip(pauses, longest, strict=True))
+    assert random.getstate() == state
+
+
+def test_retries_may_outnumber_the_recursion_limit(pauses):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(heterps.ServerError, match="in 1501 attempts"):
+            heterps.Client(f"127.0.0.1:{closed.getsockname()[1]}", retries=1500).tables()
+    assert len(pauses) == 1500
+
+
+def test_the_client_follows_no_redirect_and_uses_no_proxy(monkeypatch):
+    with answering(200) as (other, strayed), answering(307, Location=other) as (url, paths):
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", other)
+        with pytest.raises(heterps.ServerError, match="answered 307"):
+            heterps.Client(url, token="s3cret").tables()
+    assert (paths, strayed) == (["/v2"], [])
 
 
 def test_a_forked_child_is_a_writer_of_its_own(model):

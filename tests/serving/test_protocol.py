@@ -255,6 +255,27 @@ def test_tiers_give_the_same_rows(trained, tmp_path):
         server.stop()
 
 
+def test_a_tables_name_may_hold_any_character(tmp_path):
+    names = ["a/infer", "a/versions/1", "{a}", "%2F", "a b?#", "a\nb", ".."]
+    comm = heterps.HeterComm([TableConfig(name, 1) for name in names], device="cpu")
+    for number, name in enumerate(names):
+        comm.build_ps(name, torch.tensor([7]), torch.tensor([[float(number)]]))
+    heterps.save(tmp_path, comm)
+    with Server(tmp_path) as server:
+        assert [server.client().find(name, 7)[0].item() for name in names] == list(range(7))
+        assert server.ask("/v2/models/a%2finfer")[1]["name"] == "a/infer"
+
+
+def test_requests_with_the_same_json_get_replies_to_their_own_data(trained, served):
+    client, keys = served.client(), trained.KEYS[:4]
+    for cut in (1, 3):  # The JSON is the same, and the length of OUTPUT0 is not.
+        rows = client.find_all({"user": keys[:cut], "item": keys[cut:]})
+        assert_bits(rows["item"], trained.find("item", keys[cut:])[0])
+    client.pool("user", keys, [1, 3])
+    with pytest.raises(heterps.RequestError, match="must add up"):
+        client.pool("user", keys, [1, 4])
+
+
 def test_an_imported_matrix_is_served(tmp_path):
     np.save(tmp_path / "words.npy", matrix := np.arange(12, dtype=np.float32).reshape(4, 3))
     line = [
