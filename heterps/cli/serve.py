@@ -47,7 +47,7 @@ def serve(
     ] = None,
     all_tables_model: Annotated[
         str, Option(metavar="NAME", help="The model over all tables, with HugeCTR's signature.")
-    ] = Settings.joint_model,
+    ] = Settings.all_tables_model,
     watch: Annotated[
         Path | None,
         Option(
@@ -112,7 +112,7 @@ def serve(
         host=host,
         port=port,
         grpc_port=grpc_port,
-        joint_model=all_tables_model,
+        all_tables_model=all_tables_model,
         watch=watch and watch.absolute(),
         writable=writable,
         out=out and out.absolute(),

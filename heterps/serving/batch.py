@@ -1,4 +1,4 @@
-"""Answering many lookups with one read of each store, and one pooling of each table."""
+"""Answering many lookups with one read of each table group and one pooling of each table."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from heterps.serving.tables import Tables
 _NOTHING = np.empty(0)
 
 
-def answer(tables: Tables, lookups: Sequence[Lookup], errands: Errands | None) -> list[Array]:
-    """Gives them their `rows`, `found` and `pooled`, which `errands` may be still to fill.
+def answer(tables: Tables, lookups: Sequence[Lookup], tasks: Errands | None) -> list[Array]:
+    """Gives them their `rows`, `found` and `pooled`, which `tasks` may be still to fill.
 
     Returns whether each key was found.
     """
@@ -27,12 +27,12 @@ def answer(tables: Tables, lookups: Sequence[Lookup], errands: Errands | None) -
             pools[lookup.pieces[0][0], bags.weights is not None].append(lookup)
         if bags is None or "FOUND" in lookup.shapes:
             for piece, (name, keys) in enumerate(lookup.pieces):
-                store, table = places[name]
-                finds[store, bags is None].append((table, number, piece, keys))
-    for (store, copying), pieces in finds.items():
+                group, table = places[name]
+                finds[group, bags is None].append((table, number, piece, keys))
+    for (group, copying), pieces in finds.items():
         pieces.sort()  # By table. No two tie before their keys.
-        in_store, _, _, all_keys = zip(*pieces, strict=True)
-        values, found = tables.find(store, copying, keys=all_keys, tables=in_store, errands=errands)
+        in_group, _, _, all_keys = zip(*pieces, strict=True)
+        values, found = tables.find(group, copying, keys=all_keys, tables=in_group, tasks=tasks)
         end = 0
         for _, number, piece, keys in pieces:
             some, lookup = slice(end, end := end + len(keys)), lookups[number]
@@ -44,13 +44,13 @@ def answer(tables: Tables, lookups: Sequence[Lookup], errands: Errands | None) -
 
 
 def _pool(tables: Tables, table: str, lookups: Sequence[Lookup]) -> None:
-    bags = [its.bags for its in lookups if its.bags is not None]
-    lengths, weights = [its.lengths for its in bags], [its.weights for its in bags]
+    bags = [lookup.bags for lookup in lookups if lookup.bags is not None]
+    lengths, weights = [bag.lengths for bag in bags], [bag.weights for bag in bags]
     values = tables.pool(
         table,
-        keys=[its.pieces[0][1] for its in lookups],
+        keys=[lookup.pieces[0][1] for lookup in lookups],
         lengths=lengths,
-        weights=[its for its in weights if its is not None],
+        weights=[array for array in weights if array is not None],
     )
-    for lookup, its in zip(lookups, lengths, strict=True):
-        lookup.pooled, values = values[: len(its)], values[len(its) :]
+    for lookup, bag_lengths in zip(lookups, lengths, strict=True):
+        lookup.pooled, values = values[: len(bag_lengths)], values[len(bag_lengths) :]

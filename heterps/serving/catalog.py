@@ -36,8 +36,8 @@ def _config(saved: SavedTable, writable: bool) -> TableConfig:
 class Catalog:
     """Each table is a model of its name, and one more model is over all of them."""
 
-    def __init__(self, checkpoint: Checkpoint, joint_model: str, writable: bool) -> None:
-        self.joint_model, self._writable = joint_model, writable
+    def __init__(self, checkpoint: Checkpoint, all_tables_model: str, writable: bool) -> None:
+        self.all_tables_model, self._writable = all_tables_model, writable
         self.tables: dict[str, TableConfig] = {}
         for saved in checkpoint.manifest.tables:
             try:
@@ -47,10 +47,10 @@ class Catalog:
                 raise unknown(checkpoint.path / NAME, problem) from None
         if not self.tables:
             raise CheckpointError(f"{checkpoint.path} has no table; use another checkpoint")
-        if joint_model in self.tables:
+        if all_tables_model in self.tables:
             raise CheckpointError(
-                f"{checkpoint.path} has a table named {joint_model!r}, like the model over all "
-                "tables; give that another name with --all-tables-model"
+                f"{checkpoint.path} has a table named {all_tables_model!r}, like the model over "
+                "all tables; give that another name with --all-tables-model"
             )
         self.widths = {name: config._width for name, config in self.tables.items()}
         self.layout = xxhash.xxh3_64_hexdigest(repr(self.widths).encode())
@@ -58,10 +58,14 @@ class Catalog:
 
     def as_held(self, checkpoint: Checkpoint) -> Checkpoint:
         """To a load, a table with no rule is one of vectors alone."""
-        whole = {name for name, its in self.tables.items() if self._writable or its._counts_clicks}
+        whole = {
+            name for name, config in self.tables.items() if self._writable or config._counts_clicks
+        }
         tables = [
-            its if its.name in whole else dataclasses.replace(its, rule=None, dim=width_of(its))
-            for its in checkpoint.manifest.tables
+            saved
+            if saved.name in whole
+            else dataclasses.replace(saved, rule=None, dim=width_of(saved))
+            for saved in checkpoint.manifest.tables
         ]
         return Checkpoint(checkpoint.path, dataclasses.replace(checkpoint.manifest, tables=tables))
 
@@ -95,7 +99,7 @@ class Catalog:
 
     def signature(self, model: str) -> dict[str, Any]:
         """The protocol has no way to say that an input is optional, or may have any shape."""
-        if model == self.joint_model:
+        if model == self.all_tables_model:
             inputs = [("KEYS", "INT64", [1, -1]), ("NUMKEYS", "INT32", [1, len(self.tables)])]
             outputs = [("OUTPUT0", "FP32", [-1])]
         else:
@@ -107,6 +111,8 @@ class Catalog:
             ]
             outputs = [("VALUES", "FP32", [-1, width]), ("FOUND", "BOOL", [-1])]
         return {
-            side: [dict(zip(("name", "datatype", "shape"), its, strict=True)) for its in tensors]
+            side: [
+                dict(zip(("name", "datatype", "shape"), tensor, strict=True)) for tensor in tensors
+            ]
             for side, tensors in (("inputs", inputs), ("outputs", outputs))
         }

@@ -38,10 +38,10 @@ def _integers(name: str, value: Given) -> Array:
     """As int64, by their bits."""
     if isinstance(value, list | tuple | int):  # NumPy would make floats of -1 and 2^63 together.
         items = np.array(value, object)
-        if all(type(its) is int or isinstance(its, np.integer) for its in items.flat):
-            if any(not -(2**63) <= its < 2**64 for its in items.flat):
+        if all(type(item) is int or isinstance(item, np.integer) for item in items.flat):
+            if any(not -(2**63) <= item < 2**64 for item in items.flat):
                 raise ValueError(f"{name} holds a number of more than 64 bits; hash it first")
-            value = np.array([int(its) % 2**64 for its in items.flat], np.uint64).reshape(
+            value = np.array([int(item) % 2**64 for item in items.flat], np.uint64).reshape(
                 items.shape
             )
     return np.asarray(_array(name, value, "iu", "int64, uint64 or int32"), np.int64, order="C")
@@ -56,7 +56,7 @@ def _like(given: object, array: Array) -> Any:
 
 
 def _widths(about: dict[str, Any]) -> dict[str, int]:
-    return {its["name"]: its["dim"] for its in about["tables"]}
+    return {table["name"]: table["dim"] for table in about["tables"]}
 
 
 class _Writers:
@@ -140,24 +140,24 @@ class Client:
         described = [
             {
                 "name": name,
-                "shape": its.shape,
-                "datatype": DATATYPES[its.dtype],
-                "parameters": {"binary_data_size": its.nbytes},
+                "shape": array.shape,
+                "datatype": DATATYPES[array.dtype],
+                "parameters": {"binary_data_size": array.nbytes},
             }
-            for name, its in inputs.items()
+            for name, array in inputs.items()
         ]
         fields = {"inputs": described, "outputs": [{"name": name} for name in wanted]}
         path = f"/v2/models/{quote(model, safe='')}/{operation}"
         # A call with outputs is a lookup or a pull, which may safely be done twice.
         with contextlib.nullcontext(parameters) if wanted else self._writers.next_write() as sent:
             text = json.dumps(fields | {"parameters": sent | {"binary_data_output": True}})
-            parts = [text.encode(), *(its.data for its in inputs.values())]
+            parts = [text.encode(), *(array.data for array in inputs.values())]
             reply, data = self._pool.exchange(
                 path, parts, "model_version", self._timeout, self._retries
             )
         self._local.version, outputs = reply["model_version"], []
-        for its in reply["outputs"]:
-            outputs.append(np.ndarray(its["shape"], DTYPES[its["datatype"]], data).copy())
+        for output in reply["outputs"]:
+            outputs.append(np.ndarray(output["shape"], DTYPES[output["datatype"]], data).copy())
             data = data[outputs[-1].nbytes :]
         return outputs
 
@@ -200,7 +200,9 @@ class Client:
         """The vectors of several tables' keys, all from one version."""
         if not isinstance(keys, Mapping):
             raise TypeError(f"keys is a {type(keys).__name__}; pass a mapping from tables to keys")
-        given = {name: _integers(f"keys[{name!r}]", its) for name, its in keys.items()}
+        given = {
+            name: _integers(f"keys[{name!r}]", table_keys) for name, table_keys in keys.items()
+        }
         if (about := self._about) is not None:
             try:
                 return self._find_all(about, keys, given)
@@ -220,11 +222,11 @@ class Client:
         inputs = {"KEYS": np.concatenate(ordered)[None], "NUMKEYS": counts}
         model, layout = about["all_tables_model"], about["layout"]
         (flat,) = self._post(model, "infer", inputs, "OUTPUT0", layout=layout)
-        for (name, width), its in zip(widths.items(), ordered, strict=True):
-            found[name], flat = np.split(flat, [len(its) * width])
+        for (name, width), table_keys in zip(widths.items(), ordered, strict=True):
+            found[name], flat = np.split(flat, [len(table_keys) * width])
         return {
-            name: _like(keys[name], found[name].reshape(*its.shape, widths[name]))
-            for name, its in given.items()
+            name: _like(keys[name], found[name].reshape(*table_keys.shape, widths[name]))
+            for name, table_keys in given.items()
         }
 
     # Writing, which needs --writable.
@@ -247,8 +249,8 @@ class Client:
         `show` and `click` are for rules.Ctr, and have a number for each key.
         """
         inputs = {"KEYS": _integers("keys", keys), "GRADS": _floats("grads", grads)}
-        for name, credit in (("show", show), ("click", click)):
-            inputs |= {} if credit is None else {name.upper(): _floats(name, credit)}
+        for name, counts in (("show", show), ("click", click)):
+            inputs |= {} if counts is None else {name.upper(): _floats(name, counts)}
         self._post(table, "push", inputs)
 
     def assign(self, table: str, keys: Given, values: Given) -> None:

@@ -58,13 +58,14 @@ async def send(
     is_tls = transport is not None and transport.get_extra_info("sslcontext") is not None
     if transport is None or (len(body) <= _LARGE_BYTES and not is_tls):
         # aiohttp joins these headers to the body. That copy costs less than a second system call.
-        response: web.StreamResponse = web.Response(body=body, headers=headers)
+        small = web.Response(body=body, headers=headers)
         try:
-            await response.prepare(request)
-            await response.write_eof()
+            await small.prepare(request)
+            await small.write_eof()
         except ConnectionError:  # The client has gone.
             pass
-        return response
+        small.body = None  # aiohttp keeps a connection's last response while it is idle.
+        return small
     response = web.StreamResponse(headers=headers)
     response.content_length = len(body)
     with contextlib.suppress(ConnectionError):

@@ -37,7 +37,7 @@ def free_bytes(root: Path = Path("/")) -> int:
     with contextlib.suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text()
         groups += map(Path, re.findall(r"^\d+:(?:memory)?:/(.*)", lines, re.M))
-    for group in {each for its in groups for each in (its, *its.parents)}:
+    for group in {each for own in groups for each in (own, *own.parents)}:
         for top, limit, usage, cache in _CGROUPS:
             with contextlib.suppress(OSError, ValueError, IndexError):  # Then it has no limit.
                 folder = root / top / group
@@ -46,7 +46,7 @@ def free_bytes(root: Path = Path("/")) -> int:
     return min(free)
 
 
-def require_room(
+def require_free(
     manifest: Manifest, catalog: Catalog, held: dict[str, int], ranks_here: int, ranks: int
 ) -> None:
     """For the tables to grow from the rows that are `held` to those of the manifest."""

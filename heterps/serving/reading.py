@@ -35,10 +35,10 @@ class Reader:
             name: (comm._stores.index(shard._store), shard._index)
             for name, shard in comm._shards.items()
         }
-        """Each table's store, and its place there."""
+        """Each table's group, and its place there."""
 
     def _batch(self, keys: Sequence[Array], lengths: Sequence[Array], samples: int) -> Batch:
-        joined, counts = (on_device(its, self._backend.device) for its in (keys, lengths))
+        joined, counts = (on_device(arrays, self._backend.device) for arrays in (keys, lengths))
         fault = self._comm._fault.words
         return Batch(joined, self._backend.bags(counts, samples, len(joined), None, fault))
 
@@ -48,15 +48,15 @@ class Reader:
         keys: Sequence[Array],
         tables: Sequence[int],
         copying: bool = True,
-        errands: Errands | None = None,
+        tasks: Errands | None = None,
     ) -> tuple[Array, Array]:
-        """The vectors of keys of one store, whose `tables` ascend, and which have a row.
+        """The vectors of keys of one table group, whose `tables` ascend, and which have a row.
 
-        Unless `copying`, the vectors may be left out. With `errands`, both may come later.
+        Unless `copying`, the vectors may be left out. With `tasks`, both may come later.
         """
         store, backend = self._comm._stores[number], self._backend
         if self.is_direct and copying:
-            return backend.look_up(store.address, store.format, keys, tables, errands)
+            return backend.look_up(store.address, store.format, keys, tables, tasks)
         with self._comm._together(_OPERATION):
             store.check()
             if number not in self._features:

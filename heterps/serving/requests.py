@@ -28,7 +28,7 @@ _WRITES = {
     "erase": ("KEYS",),
 }
 WRITES = tuple(_WRITES)
-_CREDITS = ("SHOW", "CLICK")
+_SHOW_AND_CLICK = ("SHOW", "CLICK")
 
 
 def bad(message: str) -> ServerError:
@@ -255,8 +255,8 @@ def _reply_bytes(request: Request, shapes: Shapes, rows_bytes: int, limits: Limi
 
 
 def check_lookup(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
-    if request.model == catalog.joint_model:
-        return _check_joint(request, catalog, limits)
+    if request.model == catalog.all_tables_model:
+        return _check_all_tables(request, catalog, limits)
     plan, inputs, bags = request.plan, request.inputs, None
     if plan.catalog is not catalog:
         plan.shapes, plan.reply_bytes = _check_shapes(request, catalog, limits)
@@ -285,7 +285,7 @@ def _check_shapes(request: Request, catalog: Catalog, limits: Limits) -> tuple[S
     return shapes, _reply_bytes(request, shapes, 4 * width * keys.size, limits)
 
 
-def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
+def _check_all_tables(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
     _only(request, "input", request.inputs, ("KEYS", "NUMKEYS"))
     if request.parameters.get("layout", catalog.layout) != catalog.layout:
         raise ServerError(409, "the tables are no longer of that layout; see GET /v2 again")
@@ -298,7 +298,7 @@ def _check_joint(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
         )
     spans = itertools.pairwise(itertools.accumulate(counts.ravel().tolist(), initial=0))
     pieces = [(name, keys[a:b]) for name, (a, b) in zip(catalog.tables, spans, strict=True)]
-    floats = sum(len(its) * catalog.widths[name] for name, its in pieces)
+    floats = sum(len(piece) * catalog.widths[name] for name, piece in pieces)
     shapes = _wanted(request, {"OUTPUT0": (floats,)})
     return Lookup(
         pieces, catalog, request.version, shapes, _reply_bytes(request, shapes, 0, limits)
@@ -309,16 +309,18 @@ def check_write(operation: str, request: Request, catalog: Catalog, limits: Limi
     config, width = catalog.table(request.model), catalog.width(request.model)
     if request.version:
         raise bad(f"a {operation} makes a new version; leave the version out of its path")
-    known = [its for its in _WRITES[operation] if config._counts_clicks or its not in _CREDITS]
+    known = [
+        name for name in _WRITES[operation] if config._counts_clicks or name not in _SHOW_AND_CLICK
+    ]
     _only(request, "input", request.inputs, known)
     keys = _integers(request, "KEYS", limits)
     write = Write(operation, config.name, {"KEYS": keys.ravel()}, (*keys.shape, width))
     for name in known[1:]:
         if name != "SHOW" or name in request.inputs:
-            shape = (keys.size,) if name in _CREDITS else (keys.size, width)
+            shape = (keys.size,) if name in _SHOW_AND_CLICK else (keys.size, width)
             most = torch.finfo(config.dtype).max if name == "VALUES" else math.inf
             write.tensors[name] = _floats(request, name, shape, most)
-            if name in _CREDITS and (write.tensors[name] < 0).any():
+            if name in _SHOW_AND_CLICK and (write.tensors[name] < 0).any():
                 raise bad(f"{name} holds a negative number; give counts")
     shapes = _wanted(request, {"VALUES": write.shape} if operation == "pull" else {})
     write.bytes = _reply_bytes(request, shapes, 0, limits)

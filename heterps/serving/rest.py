@@ -182,7 +182,8 @@ def _numbers(tensor: _Input) -> list[Any]:
 def render(request: Request, reply: Reply) -> Body:
     plan, described = request.plan, (reply.version, reply.shapes)
     if plan.last_reply == described:
-        return b"".join([plan.reply_json, *reply.outputs.values()]), len(plan.reply_json)
+        pieces: list[Any] = [plan.reply_json, *reply.outputs.values()]
+        return b"".join(pieces), len(plan.reply_json)
     outputs, tensors = [], []
     for name, tensor in reply.outputs.items():
         output: dict[str, Any] = {

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from heterps.comm.job.communicator import Communicator
 from heterps.errors import PeerError, ServerError, StateError
 from heterps.serving import listener
-from heterps.serving.http_front import HttpFront
+from heterps.serving.http_frontend import HttpFrontend
 from heterps.serving.service import Service
 from heterps.serving.settings import Access, Settings
 from heterps.serving.tables import Tables
@@ -31,16 +31,16 @@ def _stop_signals() -> list[signal.Signals]:
 def serve(settings: Settings, communicator: Communicator, say: Callable[[str], None]) -> None:
     """All ranks call it, and it returns after a signal to any. Rank 0 alone raises its errors."""
     tables = Tables(settings, communicator)
-    if not tables.crew.leads:
+    if not tables.ranks.is_leader:
         for number in _stop_signals():
             signal.signal(number, lambda *_: tables.stopping.set())
-        return tables.crew.follow()
+        return tables.ranks.run_commands()
     try:
-        with tables.crew.staying():
+        with tables.ranks.watching_peers():
             listener.run(_Server(settings, tables, say).run())
     finally:
-        if tables.crew.failure is None:
-            tables.crew.dismiss()
+        if tables.ranks.failure is None:
+            tables.ranks.release_followers()
 
 
 class _Server:
@@ -59,9 +59,9 @@ class _Server:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         async with contextlib.AsyncExitStack() as stack:
             service = Service(settings, self._access.token, tables)
-            if (keeper := service.keeper) is not None:
-                stack.callback(keeper.close)
-            stack.callback(service.engine.close)
+            if (manager := service.manager) is not None:
+                stack.callback(manager.close)
+            stack.callback(service.scheduler.close)
             await self._listen(stack, service)
             loader = threading.Thread(target=self._load, args=(service,), name="heterps-loader")
             loader.start()
@@ -73,11 +73,11 @@ class _Server:
                 await asyncio.sleep(_POLL_SECONDS)
             _log.info("stopping, with %d requests in progress", service.pending)
             await service.drain()
-            if keeper is not None and tables.is_loaded and not tables.crew.failure:
+            if manager is not None and tables.is_loaded and not tables.ranks.failure:
                 await self._save(service)
-            if tables.crew.failure is not None:
-                lost = f"; {keeper.describe_unsaved()}" if keeper and tables.writes else ""
-                raise PeerError(f"{service.engine.problem()}{lost}")
+            if tables.ranks.failure is not None:
+                lost = f"; {manager.describe_unsaved()}" if manager and tables.writes else ""
+                raise PeerError(f"{service.scheduler.problem()}{lost}")
 
     async def _listen(self, stack: contextlib.AsyncExitStack, service: Service) -> None:
         """Before the load, so that a liveness probe is answered during it."""
@@ -89,31 +89,31 @@ class _Server:
                 f"cannot listen on {access.at(settings.port)} ({error.strerror}); give another "
                 "--port or --host"
             ) from None
-        runner = await listener.listen(HttpFront(service).handle, bound, access.tls)
+        runner = await listener.listen(HttpFrontend(service).handle, bound, access.tls)
         stack.push_async_callback(runner.cleanup)
         places = [f"{'https' if access.tls else 'http'}://{access.at(bound.getsockname()[1])}"]
         if settings.grpc_port is not None:
-            from heterps.serving.grpc_front import GrpcFront  # gRPC takes long to load.
+            from heterps.serving.grpc_frontend import GrpcFrontend  # gRPC takes long to load.
 
-            server, port = await GrpcFront(service).listen(settings, access)
+            server, port = await GrpcFrontend(service).listen(settings, access)
             stack.push_async_callback(server.stop, 1.0)
             places.append(f"for gRPC on {access.at(port)}")
         self._say(f"Listening on {', and '.join(places)}")
 
     def _load(self, service: Service) -> None:
         settings, tables, watcher = self._settings, self._tables, None
-        tables.crew.use_device()
+        tables.ranks.use_device()
         try:
             if settings.watch is not None:
                 watcher = Watcher(settings.watch, settings.checkpoints, tables, service.metrics)
                 watcher.load()
             else:
-                with tables.crew.turn:
-                    if service.keeper is not None:
-                        service.keeper.load()
+                with tables.ranks.lock:
+                    if service.manager is not None:
+                        service.manager.load()
                     else:
                         tables.replace(list(map(str, settings.checkpoints)))
-            device = tables.crew.communicator.device
+            device = tables.ranks.communicator.device
             self._say(
                 f"Serving version {tables.version} on {device}: {sum(tables.rows.values()):,} rows"
             )
@@ -124,7 +124,7 @@ class _Server:
 
     async def _save(self, service: Service) -> None:
         """Until it is saved, the folder does not load, so only another signal ends the attempts."""
-        while self._tables.crew.failure is None:
+        while self._tables.ranks.failure is None:
             try:
                 await service.save(always=False)
                 return

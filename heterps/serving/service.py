@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from heterps import __version__
 from heterps.errors import ServerError
-from heterps.serving.engine import Engine
-from heterps.serving.keeper import Keeper
+from heterps.serving.checkpoint_manager import CheckpointManager
 from heterps.serving.metrics import Metrics
 from heterps.serving.requests import (
     Reply,
@@ -19,13 +18,14 @@ from heterps.serving.requests import (
     check_write,
     other_version,
 )
+from heterps.serving.scheduler import Scheduler
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
 _log = logging.getLogger(__name__)
 
 
-class Ticket:
+class Reservation:
     """A request's place in the queue, and the memory that it may take."""
 
     __slots__ = ("_bytes", "_service")
@@ -33,7 +33,7 @@ class Ticket:
     def __init__(self, service: "Service") -> None:
         self._service, self._bytes = service, 0
 
-    def take(self, size: int) -> None:
+    def add_bytes(self, size: int) -> None:
         """A request that is alone may pass the limit, since its own size has one."""
         service = self._service
         total = service.pending_bytes + size
@@ -65,38 +65,43 @@ class Service:
     def __init__(self, settings: Settings, token: str | None, tables: Tables) -> None:
         self._settings, self._tables, self.limits = settings, tables, settings.limits
         self.token, self.metrics = token and token.encode(), Metrics(tables)
-        self.keeper = Keeper(settings, tables, self.metrics) if settings.writable else None
+        self.manager = (
+            CheckpointManager(settings, tables, self.metrics) if settings.writable else None
+        )
         self.pending = self.pending_bytes = 0
-        self._counted, self._has_told, self._is_drained = "", False, False
+        self._counted_version, self._has_logged_failure, self._is_drained = "", False, False
         self.metrics.show("ready", "Whether requests are taken", lambda: self.is_ready)
         self.metrics.show("pending_requests", "In progress", lambda: self.pending)
         self.metrics.show("pending_bytes", "Their bodies and replies", lambda: self.pending_bytes)
-        self.engine = Engine(
-            tables, self.metrics, self._tick, self.keeper.synced if self.keeper else lambda _: None
+        self.scheduler = Scheduler(
+            tables,
+            self.metrics,
+            self._tick,
+            self.manager.synced if self.manager else lambda _: None,
         )
 
     def _tick(self) -> None:
         tables = self._tables
-        if tables.crew.failure is not None:
-            if not self._has_told:
-                _log.error("%s", self.engine.problem())
-            self._has_told = True
+        if tables.ranks.failure is not None:
+            if not self._has_logged_failure:
+                _log.error("%s", self.scheduler.problem())
+            self._has_logged_failure = True
             return
-        if not tables.crew.is_alone:
-            tables.call_roll()
-        if self.keeper is not None and tables.is_loaded:
-            if tables.version != self._counted:
+        if not tables.ranks.is_alone:
+            tables.heartbeat()
+        if self.manager is not None and tables.is_loaded:
+            if tables.version != self._counted_version:
                 tables.count_rows()
-                self._counted = tables.version
-            self.keeper.save_if_due()
-            self.keeper.tidy()
+                self._counted_version = tables.version
+            self.manager.save_if_due()
+            self.manager.remove_old_parts()
 
     # Who is let in.
 
     def _problem(self) -> str | None:
         if self._tables.stopping.is_set():
             return "the server is stopping; try again"
-        return self.engine.problem()
+        return self.scheduler.problem()
 
     @property
     def is_ready(self) -> bool:
@@ -114,7 +119,7 @@ class Service:
                     401, "the token is missing or wrong; send `Authorization: Bearer <token>`"
                 )
 
-    def admit(self) -> Ticket:
+    def admit(self) -> Reservation:
         self._require_ready()
         if self.pending >= self.limits.queue:
             raise ServerError(
@@ -122,11 +127,11 @@ class Service:
                 f"{self.pending:,} requests are in progress, which is the limit; try again, or "
                 "raise --max-queue",
             )
-        return Ticket(self)
+        return Reservation(self)
 
     def record(self, protocol: str, operation: str, model: str, status: int, began: float) -> None:
         """Only known names become labels, so that clients cannot add series without end."""
-        if model not in self._tables.rows and model != self._settings.joint_model:
+        if model not in self._tables.rows and model != self._settings.all_tables_model:
             model = ""
         self.metrics.add_request((protocol, operation, model, status), time.perf_counter() - began)
 
@@ -141,7 +146,7 @@ class Service:
         return {
             "tables": [{"name": name, "dim": width} for name, width in widths.items()],
             "layout": catalog and catalog.layout,
-            "all_tables_model": self._settings.joint_model,
+            "all_tables_model": self._settings.all_tables_model,
             "writable": self._settings.writable,
         }
 
@@ -152,35 +157,35 @@ class Service:
             raise other_version(version, served)
         return {"name": model, "versions": [served], "platform": "heterps", **signature}
 
-    async def infer(self, request: Request, ticket: Ticket) -> Reply:
+    async def infer(self, request: Request, reservation: Reservation) -> Reply:
         """The outputs share their memory with a whole batch, so drop them before any long wait.
 
         The job stays queued if the caller is cancelled.
         """
         while True:
             lookup = check_lookup(request, self._tables.catalog, self.limits)
-            ticket.take(lookup.bytes)
-            if version := await self.engine.submit(lookup):
+            reservation.add_bytes(lookup.bytes)
+            if version := await self.scheduler.submit(lookup):
                 return Reply(version, lookup.outputs(), lookup.shapes)
-            ticket.take(-lookup.bytes)
+            reservation.add_bytes(-lookup.bytes)
 
-    def require_writable(self) -> Keeper:
-        if self.keeper is None:
+    def require_writable(self) -> CheckpointManager:
+        if self.manager is None:
             raise ServerError(403, "this server only reads; start it with --writable")
-        return self.keeper
+        return self.manager
 
-    async def write(self, operation: str, request: Request, ticket: Ticket) -> Reply:
-        keeper = self.require_writable()
+    async def write(self, operation: str, request: Request, reservation: Reservation) -> Reply:
+        manager = self.require_writable()
         if self._is_drained:  # It would come after the last save.
             self._require_ready()
         write = check_write(operation, request, self._tables.catalog, self.limits)
-        ticket.take(write.bytes)
-        version = await self.engine.submit(functools.partial(keeper.write, write))
+        reservation.add_bytes(write.bytes)
+        version = await self.scheduler.submit(functools.partial(manager.write, write))
         shapes = {name: tensor.shape for name, tensor in write.outputs.items()}
         return Reply(version or "", write.outputs, shapes)
 
     async def save(self, always: bool = True) -> str | None:
-        return await self.engine.submit(functools.partial(self.require_writable().save, always))
+        return await self.scheduler.submit(functools.partial(self.require_writable().save, always))
 
     async def drain(self) -> None:
         deadline = time.monotonic() + self.limits.seconds

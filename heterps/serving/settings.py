@@ -33,7 +33,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int | None = None
-    joint_model: str = "all_tables"
+    all_tables_model: str = "all_tables"
     """The name of the model over all tables."""
     watch: Path | None = None
     writable: bool = False
@@ -62,7 +62,7 @@ class Settings:
             raise ValueError("TLS needs both --tls-cert and --tls-key; give both, or neither")
         if self.save_seconds is not None:
             real_number("--save-seconds", self.save_seconds, 0.001)
-        if not self.joint_model:
+        if not self.all_tables_model:
             raise ValueError("--all-tables-model is empty; give a name")
 
     @property
@@ -103,7 +103,7 @@ def _address(host: str) -> str:
             f"--host {host!r} is no address of this machine ({error}); use 127.0.0.1, or "
             "0.0.0.0 for all"
         ) from None
-    return str(min(found, key=lambda its: its[0] != socket.AF_INET)[4][0])
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:

@@ -20,8 +20,8 @@ from heterps.comm.job.communicator import Communicator, job_of
 from heterps.errors import CapacityError, CheckpointError, Error, PeerError
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of
-from heterps.serving.crew import Crew
 from heterps.serving.protocol import Array
+from heterps.serving.rank_group import RankGroup
 from heterps.serving.reading import NO_KEYS, Reader, on_device
 from heterps.serving.settings import Settings
 
@@ -37,20 +37,20 @@ class OtherTablesError(CheckpointError):
     """A delta configures its tables differently, so it cannot be applied to them in place."""
 
 
-def _everywhere(method: Callable[P, T]) -> Callable[P, T]:
+def _on_all_ranks(method: Callable[P, T]) -> Callable[P, T]:
     """Rank 0's call becomes one on all ranks. They get its positional arguments, as JSON."""
 
     @functools.wraps(method)
-    def ordered(*arguments: P.args, **own: P.kwargs) -> T:
+    def broadcasting(*arguments: P.args, **own: P.kwargs) -> T:
         tables: Any = arguments[0]
-        tables.crew.order(method.__name__, arguments[1:])
+        tables.ranks.broadcast_command(method.__name__, arguments[1:])
         return method(*arguments, **own)
 
-    return ordered
+    return broadcasting
 
 
 class Tables:
-    """On rank 0, a caller holds the crew's turn."""
+    """On rank 0, a caller holds the ranks' lock."""
 
     catalog: Catalog
     manifest: Manifest
@@ -58,10 +58,10 @@ class Tables:
     _comm: HeterComm
 
     def __init__(self, settings: Settings, communicator: Communicator) -> None:
-        self._settings, self.crew = settings, Crew(communicator, self._obey)
+        self._settings, self.ranks = settings, RankGroup(communicator, self._execute)
         self.stopping = threading.Event()
         self.is_loaded = False
-        """A writable server's keeper sets it, once the log has been replayed too."""
+        """A writable server's checkpoint manager sets it, once the log has been replayed too."""
         self.required: Catalog | None = None
         """The tables that each new version must still have."""
         self.version, self.writes = "", 0
@@ -71,21 +71,21 @@ class Tables:
         self.last_opened = Path()
         """After a load has failed, the checkpoint that it was at."""
 
-    def _obey(self, name: str, arguments: list[Any]) -> None:
+    def _execute(self, name: str, arguments: list[Any]) -> None:
         try:
             getattr(self, name)(*arguments)
         except Exception as error:  # Rank 0 has heard of it, and goes on if it can.
-            if self.crew.failure is not None:
-                raise PeerError(self.crew.failure) from error
+            if self.ranks.failure is not None:
+                raise PeerError(self.ranks.failure) from error
 
-    @_everywhere
-    def call_roll(self) -> None:
+    @_on_all_ranks
+    def heartbeat(self) -> None:
         """Keeps idle ranks from their deadline, finds a dead one, and hears of a signal to any."""
-        roll_call = job_of(self.crew.communicator).rendezvous
-        if (True,) in roll_call.call("serving", values=(self.stopping.is_set(),)):
+        rendezvous = self.ranks.communicator._roll_call
+        if (True,) in rendezvous.call("serving", values=(self.stopping.is_set(),)):
             self.stopping.set()
 
-    @_everywhere
+    @_on_all_ranks
     def count_rows(self) -> None:
         self._count_rows()
 
@@ -95,24 +95,24 @@ class Tables:
             for store in self._comm._stores
             for table, counts in zip(store.tables, store.counts(), strict=True)
         }
-        by_rank = self.crew.gather(own)
-        self.rows = {name: sum(its[name] for its in by_rank) for name in self.catalog.tables}
+        by_rank = self.ranks.gather(own)
+        self.rows = {name: sum(rows[name] for rows in by_rank) for name in self.catalog.tables}
 
     # Reading and writing.
 
-    @_everywhere
+    @_on_all_ranks
     def find(
         self,
-        store: int,
+        group: int,
         copying: bool,
         *,
         keys: Sequence[Array] = (NO_KEYS,),
         tables: Sequence[int] = (0,),
-        errands: Errands | None = None,
+        tasks: Errands | None = None,
     ) -> tuple[Array, Array]:
-        return self.reader.find(store, keys, tables, copying, errands)
+        return self.reader.find(group, keys, tables, copying, tasks)
 
-    @_everywhere
+    @_on_all_ranks
     def pool(
         self,
         table: str,
@@ -123,7 +123,7 @@ class Tables:
     ) -> Array:
         return self.reader.pool(table, keys, lengths, weights)
 
-    @_everywhere
+    @_on_all_ranks
     def write(
         self, operation: str, table: str, *, tensors: dict[str, Array] | None = None
     ) -> Array | None:
@@ -131,21 +131,23 @@ class Tables:
         shard = self._comm._shards[table]
         with self._comm._together(operation):
             before = shard._store.stamps()[shard._index]
-        self._name_version(self.manifest, self.writes + 1)
+        self._set_version(self.manifest, self.writes + 1)
         try:
             return self._write(operation, table, tensors or {})
         except Exception as error:
-            if self.crew.failure is None:
-                # Room is made before any update, so a lack of it leaves only what a stamp shows.
+            if self.ranks.failure is None:
+                # Capacity is reserved before any update, so a stamp shows all that has changed.
                 is_full = isinstance(error, CapacityError) or CapacityError.__name__ in str(error)
-                if all(self.crew.gather(is_full and shard._store.stamps()[shard._index] == before)):
-                    self._name_version(self.manifest, self.writes - 1)
+                if all(
+                    self.ranks.gather(is_full and shard._store.stamps()[shard._index] == before)
+                ):
+                    self._set_version(self.manifest, self.writes - 1)
             raise
 
     def _write(self, operation: str, table: str, tensors: dict[str, Array]) -> Array | None:
         comm, config, values = self._comm, self.catalog.tables[table], None
         with comm._together(operation):
-            given = {name: on_device([its], comm.device) for name, its in tensors.items()}
+            given = {name: on_device([array], comm.device) for name, array in tensors.items()}
             keys = given.get("KEYS", torch.empty(0, dtype=torch.int64))
             rows = given.get("GRADS", given.get("VALUES", torch.empty(0, config._width)))
             click = given.get("CLICK", torch.empty(0) if config._counts_clicks else None)
@@ -161,14 +163,14 @@ class Tables:
             comm._fault.check(wait=True)
         return values
 
-    @_everywhere
+    @_on_all_ranks
     def save(self, path: str, *, values: Values | None = None) -> None:
         manifest = save_with(Path(path), self._comm, values or {})
-        self._name_version(manifest)
+        self._set_version(manifest)
 
     # Versions.
 
-    def _name_version(self, manifest: Manifest, writes: int = 0) -> None:
+    def _set_version(self, manifest: Manifest, writes: int = 0) -> None:
         self.manifest, self.writes = manifest, writes
         self.version = version_of(manifest) + (f".{writes}" if writes else "")
 
@@ -178,89 +180,89 @@ class Tables:
         # A watcher follows saves alone, and a writable server replays its own folder's log.
         despite_log = bool(settings.watch) or (settings.writable and Path(path) == settings.folder)
         with contextlib.ExitStack() as stack:
-            with self.crew.agreeing():
+            with self.ranks.raising_on_all():
                 checkpoint = stack.enter_context(open_checkpoint(path, despite_log))
-                catalog = Catalog(checkpoint, settings.joint_model, settings.writable)
+                catalog = Catalog(checkpoint, settings.all_tables_model, settings.writable)
             yield checkpoint, catalog
 
-    def _require_room(self, manifest: Manifest, catalog: Catalog, held: dict[str, int]) -> None:
+    def _require_memory(self, manifest: Manifest, catalog: Catalog, held: dict[str, int]) -> None:
         """A GPU and a budget refuse by themselves."""
-        job = self.crew.communicator
-        with self.crew.agreeing():
+        job = self.ranks.communicator
+        with self.ranks.raising_on_all():
             if self.is_loaded and job.device.type == "cpu" and self._settings.storage is None:
-                memory.require_room(manifest, catalog, held, job.inner.world_size, job.world_size)
+                memory.require_free(manifest, catalog, held, job.inner.world_size, job.world_size)
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
-        with self.crew.aside():
+    def _yielding(self) -> Iterator[None]:
+        with self.ranks.yielding_lock():
             yield
-        if self.stopping.is_set() and self.crew.leads:  # It hears of the others' signals.
+        if self.stopping.is_set() and self.ranks.is_leader:  # It hears of the others' signals.
             raise StoppingError("the server is stopping")
 
     def require_tables_of(self, path: Path) -> None:
         """For rank 0 alone, before the first load."""
         checkpoint, settings = Checkpoint(path, read_manifest(path)), self._settings
-        self.required = Catalog(checkpoint, settings.joint_model, settings.writable)
+        self.required = Catalog(checkpoint, settings.all_tables_model, settings.writable)
 
-    @_everywhere
+    @_on_all_ranks
     def replace(self, paths: list[str]) -> None:
         """Loads a checkpoint and its deltas beside the present tables, and then serves it."""
-        job, storage = self.crew.communicator, self._settings.storage
+        job, storage = self.ranks.communicator, self._settings.storage
         for path in paths[1:]:  # Else a delta that is still being copied would cost a whole load.
-            with self._opened(path) as (delta, _), self.crew.agreeing():
+            with self._opened(path) as (delta, _), self.ranks.raising_on_all():
                 delta.manifest.check_sizes(delta.folder)
         with self._opened(paths[-1]) as (last, catalog):
-            with self.crew.agreeing():
+            with self.ranks.raising_on_all():
                 if self.required is not None:
                     catalog.require_tables_of(self.required)
             self.last_opened = Path(paths[0])
-            self._require_room(last.manifest, catalog, {})
+            self._require_memory(last.manifest, catalog, {})
             comm = HeterComm(catalog.tables.values(), device=job.device, storage=storage, group=job)
             try:
                 for path in paths[:-1]:
                     with self._opened(path) as (checkpoint, _):
-                        load_incrementally(
-                            catalog.as_held(checkpoint), comm, self._aside, in_use=False
+                        load_in_turns(
+                            catalog.as_held(checkpoint), comm, self._yielding, in_use=False
                         )
                 self.last_opened = last.path
-                load_incrementally(catalog.as_held(last), comm, self._aside, in_use=False)
+                load_in_turns(catalog.as_held(last), comm, self._yielding, in_use=False)
                 reader = _warmed_up(comm)
             except BaseException:
                 self._close(comm)
                 raise
         old = self._comm if self.is_loaded else None
         self._comm, self.reader, self.catalog, self.required = comm, reader, catalog, catalog
-        self._name_version(last.manifest)
+        self._set_version(last.manifest)
         self._count_rows()
         self.is_loaded = not self._settings.writable
         if old is not None:
             self._close(old)
 
-    @_everywhere
+    @_on_all_ranks
     def advance(self, path: str) -> None:
         """Applies a delta. If that breaks off after its check, nothing is served any more."""
         with self._opened(path) as (delta, catalog):
             if delta.manifest.kind != "delta" or catalog.tables != self.catalog.tables:
                 raise OtherTablesError(f"{path} must be loaded with its base")
-            self._require_room(delta.manifest, catalog, self.rows)
+            self._require_memory(delta.manifest, catalog, self.rows)
             shards = self._comm._shards.values()
             links = [shard._table.history.link for shard in shards]
             try:
-                load_incrementally(catalog.as_held(delta), self._comm, self._aside, in_use=True)
+                load_in_turns(catalog.as_held(delta), self._comm, self._yielding, in_use=True)
             except BaseException:
                 is_changed = links != [shard._table.history.link for shard in shards]
-                if self.crew.failure is None and any(self.crew.gather(is_changed)):
+                if self.ranks.failure is None and any(self.ranks.gather(is_changed)):
                     self.is_loaded = False
                     self._close(self._comm)
                 raise
-        self._name_version(delta.manifest)
+        self._set_version(delta.manifest)
         self._count_rows()
 
     def _close(self, comm: HeterComm) -> None:
         budget = comm._site.budget
         comm._backend.runtime.synchronize()
-        if self.crew.failure is None:  # A peer may still be reading this rank's buffers.
-            self.crew.gather(None)
+        if self.ranks.failure is None:  # A peer may still be reading this rank's buffers.
+            self.ranks.gather(None)
         comm.close()
         if budget is not None and budget.tenants:  # Lookups alone would never take up its share.
             with contextlib.suppress(MemoryError):

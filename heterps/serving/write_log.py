@@ -52,7 +52,7 @@ def _encode(write: Write) -> list[Bytes]:
     """The pieces of a record, before its checksum. The tensors are not copied."""
     shapes = [[name, tensor.shape] for name, tensor in write.tensors.items()]
     text = json.dumps([write.operation, write.table, write.writer, write.sequence, shapes]).encode()
-    data = [its.ravel().view(np.uint8).data for its in write.tensors.values()]
+    data = [tensor.ravel().view(np.uint8).data for tensor in write.tensors.values()]
     return [_LENGTHS.pack(len(text), sum(map(len, data))) + text, *data]
 
 

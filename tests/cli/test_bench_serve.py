@@ -10,7 +10,7 @@ import psutil
 import pytest
 from test_bench_and_doctor import invoke
 
-from heterps.bench.serve import contest, load, servers
+from heterps.bench.serve import comparison, load, servers
 from heterps.bench.timing import WrongAnswerError
 
 pytestmark = pytest.mark.usefixtures("threads")
@@ -29,21 +29,21 @@ def forked_servers(monkeypatch):
 @pytest.mark.usefixtures("forked_servers")
 def test_the_server_is_set_beside_a_constant_reply_and_redis(device):
     report = json.loads(invoke(f"{LINE} --device {device} --json"))
-    results = {(its["server"], its["connections"]): its for its in report["results"]}
+    results = {(result["server"], result["connections"]): result for result in report["results"]}
     assert len(results) == 6
-    assert all(0 < its["p50_us"] <= its["p99_us"] for its in results.values())
+    assert all(0 < result["p50_us"] <= result["p99_us"] for result in results.values())
     ours, constant, redis = (
         max(results[name, count]["requests_a_second"] for count in (1, 3))
-        for name in (contest.HETERPS, contest.CONSTANT, contest.REDIS)
+        for name in (comparison.HETERPS, comparison.CONSTANT, comparison.REDIS)
     )
     assert report["share_of_constant"] == pytest.approx(ours / constant)
     assert report["times_redis"] == pytest.approx(ours / redis)
-    logged, unlogged = (its["requests_a_second"] for its in report["pushes"])
+    logged, unlogged = (result["requests_a_second"] for result in report["pushes"])
     assert report["share_of_no_wal"] == pytest.approx(logged / unlogged)
 
 
 @pytest.mark.usefixtures("forked_servers")
-def test_with_no_redis_it_says_what_to_install(monkeypatch):
+def test_with_no_redis_the_benchmark_says_what_to_install(monkeypatch):
     monkeypatch.setattr(servers, "has_redis", lambda: False)
     assert "install redis-server" in " ".join(invoke(f"{LINE} --device cpu").split())
 
@@ -58,7 +58,7 @@ def test_sigterm_leaves_no_server_and_no_file(tmp_path):
         assert list(tmp_path.glob("heterps-bench-*"))
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
-    assert not any(its.is_running() for its in started)
+    assert not any(child.is_running() for child in started)
     assert not list(tmp_path.glob("heterps-bench-*"))
 
 

@@ -27,8 +27,8 @@ from json_mutation import mutate_second_line
 
 import heterps
 from heterps import TableConfig, rules
-from heterps.serving.grpc_front import _CONTENTS, GrpcFront
-from heterps.serving.http_front import HttpFront
+from heterps.serving.grpc_frontend import _CONTENTS, GrpcFrontend
+from heterps.serving.http_frontend import HttpFrontend
 from heterps.serving.messages import INFERENCE, message_classes
 from heterps.serving.protocol import DTYPES, JSON_LENGTH
 from heterps.serving.service import Service
@@ -64,31 +64,31 @@ def forms(path, given):
     """The request as each kind of client would send it."""
     arrays = [np.array(data, DTYPES[datatype]) for datatype, data in given.values()]
     heads = [
-        {"name": name, "datatype": given[name][0], "shape": its.shape}
-        for name, its in zip(given, arrays, strict=True)
+        {"name": name, "datatype": given[name][0], "shape": array.shape}
+        for name, array in zip(given, arrays, strict=True)
     ]
 
     def inputs(more):
-        return [head | more(head, its) for head, its in zip(heads, arrays, strict=True)]
+        return [head | more(head, array) for head, array in zip(heads, arrays, strict=True)]
 
     model, operation = path.split("/")
-    plain = {"id": "7", "inputs": inputs(lambda _, its: {"data": its.tolist()})}
+    plain = {"id": "7", "inputs": inputs(lambda _, array: {"data": array.tolist()})}
     binary = {
-        "inputs": inputs(lambda _, its: {"parameters": {"binary_data_size": its.nbytes}}),
+        "inputs": inputs(lambda _, array: {"parameters": {"binary_data_size": array.nbytes}}),
         "parameters": {"binary_data_output": True, "writer": path, "sequence": 1},
     }
     if model != "all_tables" and operation in ("infer", "pull"):
         binary["outputs"] = [{"name": "VALUES", "parameters": {"binary_data": True}}]
-    raw = [its.tobytes() for its in arrays]
+    raw = [array.tobytes() for array in arrays]
     yield f"{path}\n{json.dumps(plain)}".encode()
     yield f"{path}\n{json.dumps(binary)}\n".encode() + b"".join(raw)
     if operation == "infer":
         message = functools.partial(INFER_REQUEST, model_name=model, id="7")
         typed = inputs(
-            lambda head, its: {"contents": {_CONTENTS[head["datatype"]]: its.ravel().tolist()}}
+            lambda head, array: {"contents": {_CONTENTS[head["datatype"]]: array.ravel().tolist()}}
         )
-        for its in (message(inputs=typed), message(inputs=heads, raw_input_contents=raw)):
-            yield b"grpc\n" + its.SerializeToString()
+        for request in (message(inputs=typed), message(inputs=heads, raw_input_contents=raw)):
+            yield b"grpc\n" + request.SerializeToString()
     if list(given) == ["KEYS"] and model == "a":
         for name, compress in ENCODINGS.items():
             yield f"{path} {name}\n".encode() + compress(json.dumps(plain).encode())
@@ -118,12 +118,14 @@ class Target:
         job = self._stack.enter_context(heterps.Communicator(device="cpu", rings=0))
         self._tables = Tables(self._settings, job)
         self._service = service = Service(self._settings, None, self._tables)
-        self._stack.callback(service.engine.close)
-        with self._tables.crew.turn:
-            service.keeper.load()
+        self._stack.callback(service.scheduler.close)
+        with self._tables.ranks.lock:
+            service.manager.load()
         silent = logging.Logger("aiohttp", logging.CRITICAL)
-        self._server = web.Server(HttpFront(service).handle, access_log=None, logger=silent)
-        self._infer = GrpcFront(service).handlers[INFERENCE.full_name]["ModelInfer"].stream_stream
+        self._server = web.Server(HttpFrontend(service).handle, access_log=None, logger=silent)
+        self._infer = (
+            GrpcFrontend(service).handlers[INFERENCE.full_name]["ModelInfer"].stream_stream
+        )
         self._before = self._state()
 
     def close(self):
@@ -132,10 +134,10 @@ class Target:
         self._loop.close()
 
     def _state(self):
-        with self._tables.crew.turn:
-            rows = [its.export() for its in self._tables._comm._shards.values()]
+        with self._tables.ranks.lock:
+            rows = [shard.export() for shard in self._tables._comm._shards.values()]
         assert all(values.isfinite().all() for _, values in rows)
-        return self._tables.version, [its.tolist() for pair in rows for its in pair]
+        return self._tables.version, [tensor.tolist() for pair in rows for tensor in pair]
 
     def check(self, data):
         first, _, body = data.partition(b"\n")

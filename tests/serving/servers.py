@@ -127,7 +127,7 @@ class Server:
     def ask(self, path, body=None, method=None, **headers):
         """The status, and the JSON or else the text."""
         body = json.dumps(body) if isinstance(body, dict | list) else body
-        headers = {name.replace("_", "-"): str(its) for name, its in headers.items()}
+        headers = {name.replace("_", "-"): str(value) for name, value in headers.items()}
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         with contextlib.closing(link):
             link.request(method or ("GET" if body is None else "POST"), path, body, headers)
@@ -141,8 +141,8 @@ class Server:
         """The sum of the samples that have these labels."""
         samples = (
             s
-            for its in text_string_to_metric_families(self.ask("/metrics")[1])
-            for s in its.samples
+            for family in text_string_to_metric_families(self.ask("/metrics")[1])
+            for s in family.samples
         )
         chosen = (s for s in samples if s.name == name and labels.items() <= s.labels.items())
         return sum(sample.value for sample in chosen)
@@ -203,7 +203,7 @@ def assert_bits(found, expected):
 
 
 class Trained:
-    """Tables of several kinds, of which two share a store, after some steps."""
+    """Tables of several kinds, of which two share a table group, after some steps."""
 
     TABLES = (
         TableConfig("user", 8, rule=rules.Adam(lr=0.1)),
@@ -220,7 +220,7 @@ class Trained:
         generator = torch.Generator().manual_seed(0)
         for _ in range(3):
             click = torch.randint(2, (len(self.KEYS),), generator=generator)
-            out = self.emb({its.name: self.KEYS for its in self.TABLES}, click=click).values()
+            out = self.emb({config.name: self.KEYS for config in self.TABLES}, click=click).values()
             out.backward(torch.randn(out.shape, generator=generator).to(device))
             optimizer.step()
         heterps.save(path, self.emb, optimizer)
@@ -232,13 +232,13 @@ class Trained:
         return values.view(*keys.shape, values.shape[1]).cpu(), found.view(keys.shape).cpu()
 
     def pool(self, table, *bags):
-        return self.emb(dict.fromkeys((its.name for its in self.TABLES), bags))[table].cpu()
+        return self.emb(dict.fromkeys((config.name for config in self.TABLES), bags))[table].cpu()
 
     def check(self, client):
         """Every way of reading gives these rows."""
         keys = torch.cat([self.KEYS, torch.tensor([*UNKNOWN, 5, 7, 5])])
         lengths = torch.tensor([0, 2, 0, 1, len(keys) - 6, 3, 0])
-        weights, names = torch.linspace(-1, 2, len(keys)), [its.name for its in self.TABLES]
+        weights, names = torch.linspace(-1, 2, len(keys)), [config.name for config in self.TABLES]
         together = client.find_all({name: keys[at:] for at, name in enumerate(names)})
         for at, name in enumerate(names):
             values, found = self.find(name, keys)
@@ -252,7 +252,7 @@ class Trained:
 
 
 class Versions:
-    """Two tables in two stores, in which every number of a row is that of its version.
+    """Two tables in two table groups, in which every number of a row is that of its version.
 
     Each version erases one key of the first table, and brings back the one erased before.
     """

@@ -36,7 +36,9 @@ def test_a_token_guards_everything_but_health(model, monkeypatch):
         for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/user/ready"):
             assert server.ask(path)[0] == 200
         guarded = dict.fromkeys(["/v2", "/metrics", "/v2/models/user", "/nothing"])
-        guarded |= {f"/v2/models/user/{its}": BODY for its in ("infer", "pull", "erase")}
+        guarded |= {
+            f"/v2/models/user/{operation}": BODY for operation in ("infer", "pull", "erase")
+        }
         for path, body in (guarded | {"/v2/save": ""}).items():
             assert server.ask(path, body)[0] == 401
             for wrong in ("Bearer s3cre", "Bearer s3cret1", "Bearer ", "Basic s3cret", "Bearer é"):
@@ -57,7 +59,7 @@ def test_a_token_guards_everything_but_health(model, monkeypatch):
         assert "s3cre" not in server.log + repr(server.client())
 
 
-def test_with_no_token_a_web_page_cannot_reach_it(model):
+def test_with_no_token_a_web_page_cannot_reach_the_server(model):
     with Server(model.path, "--writable") as server:
         assert server.ask("/v2/models/user/erase", BODY, Origin="http://example.test")[0] == 403
         assert server.client().find("user", [7])[1].item()

@@ -86,16 +86,18 @@ BAD_BODIES = {
     "has no input 'KYES'": [[KEYS, tensor("KYES", [1])]],
     "is FP32; give it as INT64": [[tensor("KEYS", [1.0], "FP32")]],
     "has datatype 'BYTES'": [[tensor("KEYS", ["a"], "BYTES")]],
-    "as whole numbers": [[tensor("KEYS", [its])] for its in (1.0, 1e18, "1", None, True)],
+    "as whole numbers": [[tensor("KEYS", [key])] for key in (1.0, 1e18, "1", None, True)],
     "no INT64": [[tensor("KEYS", [2**63])], [tensor("KEYS", [10**30])]],
     "no UINT64": [[tensor("KEYS", [-1], "UINT64")]],
     "more data than its shape": [[tensor("KEYS", [1, 2], shape=[1])]],
     "has 2 numbers": [[tensor("KEYS", [1, 2], shape=[3])]],
     "not nested as": [[tensor("KEYS", [[1], [2, 3, 4]], shape=[2, 2])]],
     "has no data": [[tensor("KEYS", None, shape=[1])]],
-    "has shape": [[tensor("KEYS", [], shape=its)] for its in ([-1], [1] * 9, [0, 2**30, 2**30])],
+    "has shape": [
+        [tensor("KEYS", [], shape=shape)] for shape in ([-1], [1] * 9, [0, 2**30, 2**30])
+    ],
     "must add up": [
-        [KEYS, tensor("LENGTHS", its)] for its in ([2], [4, -1], [], [2**63 - 1] * 2 + [5])
+        [KEYS, tensor("LENGTHS", lengths)] for lengths in ([2], [4, -1], [], [2**63 - 1] * 2 + [5])
     ],
     "give LENGTHS too": [[KEYS, tensor("WEIGHTS", [1, 1, 1], "FP32")]],
     "give [3]": [[KEYS, tensor("LENGTHS", [3]), tensor("WEIGHTS", [1], "FP32")]],
@@ -279,7 +281,7 @@ def hold_the_load(gate):
     TableLoader.check = lambda *given: (until(Path(gate).exists), check(*given))
 
 
-def test_during_the_load_it_is_live_and_not_ready(model, tmp_path):
+def test_during_the_load_the_server_is_live_and_not_ready(model, tmp_path):
     with Server(model.path, prepare=(hold_the_load, tmp_path / "gate"), wait=False) as server:
         paths = "/v2/health/live", "/v2/health/ready", "/v2/models/user/ready", "/v2/models/user"
         assert [server.ask(path)[0] for path in paths] == [200, 503, 503, 503]
@@ -302,7 +304,9 @@ def test_a_signal_during_the_load_ends_it(model, tmp_path, ranks):
 
 
 NUMBERS = st.sampled_from([0, 1, 2, 3, 8, -1, 2**31, 2**63, 2**64, 0.5, 1e300])
-ANY = st.recursive(NUMBERS | st.none() | st.text(max_size=2), lambda its: st.lists(its, max_size=3))
+ANY = st.recursive(
+    NUMBERS | st.none() | st.text(max_size=2), lambda inner: st.lists(inner, max_size=3)
+)
 TENSORS = st.fixed_dictionaries(
     {
         "name": st.sampled_from(
@@ -324,7 +328,7 @@ def test_any_body_is_taken_or_refused_with_advice(model):
     def check(inputs, tail, data):
         text = json.dumps({"inputs": inputs}).encode()
         model, operation = (
-            data.draw(st.sampled_from(its)) for its in (["all", "tag/€"], ["", *WRITES])
+            data.draw(st.sampled_from(choices)) for choices in (["all", "tag/€"], ["", *WRITES])
         )
         try:
             request = rest.parse(model, "", text + bytes(tail), len(text), Limits())

@@ -9,7 +9,7 @@ from servers import Server, refusal_at_start, version_of
 from typer.testing import CliRunner
 
 from heterps.cli import app
-from heterps.serving import keeper
+from heterps.serving import checkpoint_manager
 from heterps_trainers import key_of
 from heterps_trainers.folder import claim
 
@@ -92,7 +92,7 @@ def test_an_erase_and_a_save_take_a_row_out_of_the_whole_run(is_killed):
             server.client().erase("user", [key_of("ann")])
         server.client().save()
         key = key_of("ann").to_bytes(8, "little", signed=True)
-        assert [its for its in run.rglob("*.*") if key in its.read_bytes()] == []
+        assert [file for file in run.rglob("*.*") if key in file.read_bytes()] == []
         assert "another process is saving" in refusal_at_start(run / "latest", "--writable")
     resumed = command(f"{train} --epochs 3")
     assert (resumed.exit_code, "Resuming" in resumed.output) == (0, True)
@@ -100,7 +100,9 @@ def test_an_erase_and_a_save_take_a_row_out_of_the_whole_run(is_killed):
 
 
 def erase_slowly():
-    keeper.erase_keys = lambda *_: print("erased from latest", time.sleep(4), flush=True)
+    checkpoint_manager.erase_keys = lambda *_: print(
+        "erased from latest", time.sleep(4), flush=True
+    )
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ THEIRS = tritonclient.grpc.service_pb2
 @pytest.fixture(scope="module")
 def channel(tmp_path_factory):
     model = Trained(tmp_path_factory.mktemp("conformance") / "model")
-    with Server(model.path, "--grpc-port", 0) as server, grpc.insecure_channel(server.grpc) as its:
-        yield its
+    with Server(model.path, "--grpc-port", 0) as server, grpc.insecure_channel(server.grpc) as link:
+        yield link
 
 
 def service(name):
@@ -78,7 +78,7 @@ def test_a_probe_does_not_wait_for_callers_that_send_nothing(channel):
         assert [channel.unary_unary(CHECK)(b"", timeout=20) for _ in range(3)] == [SERVING] * 3
     finally:
         done.set()
-    assert [its.result() for its in stalled] == [SERVING] * 4
+    assert [call.result() for call in stalled] == [SERVING] * 4
 
 
 def test_contents_beside_raw_contents_are_refused(channel):

@@ -24,7 +24,7 @@ from heterps.bench.serve import load
 from heterps.cli import app
 
 KEYS = np.array(AWKWARD + UNKNOWN + AWKWARD[:3])
-NAMES = [its.name for its in Trained.TABLES]
+NAMES = [config.name for config in Trained.TABLES]
 
 needs_curl = pytest.mark.skipif(
     not (shutil.which("curl") or os.environ.get("HETERPS_TEST_ALL")), reason="needs curl"
@@ -42,11 +42,11 @@ class Triton:
 
     def infer(self, model, inputs, outputs=(), **options):
         given = [
-            self.api.InferInput(name, its.shape, np_to_triton_dtype(its.dtype))
-            for name, its in inputs.items()
+            self.api.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+            for name, array in inputs.items()
         ]
-        for its, data in zip(given, inputs.values(), strict=True):
-            its.set_data_from_numpy(data, **self.form)
+        for infer_input, data in zip(given, inputs.values(), strict=True):
+            infer_input.set_data_from_numpy(data, **self.form)
         wanted = [self.api.InferRequestedOutput(name, **self.form) for name in outputs]
         return self.client.infer(model, given, outputs=wanted or None, **options)
 
@@ -80,7 +80,7 @@ def test_keys_may_have_any_shape_and_unknown_ones_read_as_zeros(trained, triton,
 
 def test_one_key_needs_no_axis(trained, served):
     _, reply = served.ask("/v2/models/user/infer", {"inputs": [tensor("KEYS", [7], shape=[])]})
-    assert [its["shape"] for its in reply["outputs"]] == [[8], []]
+    assert [output["shape"] for output in reply["outputs"]] == [[8], []]
     assert_bits(served.client().find("user", 7)[0], trained.find("user", 7)[0])
 
 
@@ -90,7 +90,9 @@ def test_bags_are_pooled_as_the_trained_module_pools_them(trained, triton, table
     for weights in ({}, {"WEIGHTS": np.linspace(-1, 1, 17, dtype=np.float32)}):
         inputs = {"KEYS": keys, "LENGTHS": lengths, **weights}
         reply = triton.infer(table, inputs, ["VALUES", "FOUND"])
-        expected = trained.pool(table, *(torch.tensor(its).flatten() for its in inputs.values()))
+        expected = trained.pool(
+            table, *(torch.tensor(array).flatten() for array in inputs.values())
+        )
         assert_bits(reply.as_numpy("VALUES"), expected.reshape(2, 3, -1))
         assert_bits(reply.as_numpy("FOUND"), trained.find(table, keys)[1])
 
@@ -99,7 +101,9 @@ def test_the_model_over_all_tables_has_hugectrs_signature(trained, triton):
     counts = np.array([[5, 4, 0, 7]], np.int32)
     reply = triton.infer("all_tables", {"KEYS": KEYS[None], "NUMKEYS": counts}, ["OUTPUT0"])
     pieces = np.split(KEYS, counts.cumsum()[:-1])
-    rows = [trained.find(name, its)[0].flatten() for name, its in zip(NAMES, pieces, strict=True)]
+    rows = [
+        trained.find(name, piece)[0].flatten() for name, piece in zip(NAMES, pieces, strict=True)
+    ]
     assert_bits(reply.as_numpy("OUTPUT0"), torch.cat(rows))
 
 
@@ -123,7 +127,7 @@ def test_health_and_metadata(trained, triton):
     assert client.is_server_live()
     assert client.is_server_ready()
     ready = [("user", ""), ("tag/€", version), ("all_tables", ""), ("nobody", ""), ("user", "1")]
-    assert [client.is_model_ready(*its) for its in ready] == [True, True, True, False, False]
+    assert [client.is_model_ready(*asked) for asked in ready] == [True, True, True, False, False]
     about = client.get_server_metadata(**triton.as_json)
     assert (about["name"], about["version"]) == ("heterps", heterps.__version__)
     assert about["extensions"] == ["binary_tensor_data"]
@@ -132,7 +136,10 @@ def test_health_and_metadata(trained, triton):
         about = client.get_model_metadata(model, **triton.as_json)
         assert (about["name"], about["versions"]) == (model, [version])
         tensors = about["inputs"] + about["outputs"]
-        return {its["name"]: (its["datatype"], list(map(int, its["shape"]))) for its in tensors}
+        return {
+            described["name"]: (described["datatype"], list(map(int, described["shape"])))
+            for described in tensors
+        }
 
     assert signature("item")["VALUES"] == ("FP32", [-1, 3])
     assert signature("all_tables") == {
@@ -235,10 +242,10 @@ def test_metrics_count_requests_under_known_names_only(trained, served):
     assert served.metric("heterps_ready") == 1
 
 
-def test_it_listens_on_loopback_alone(served):
+def test_the_server_listens_on_loopback_alone(served):
     links = psutil.Process(served.processes[0].pid).net_connections()
-    addresses = {its.laddr.ip for its in links if its.status == psutil.CONN_LISTEN}
-    assert {its.removeprefix("::ffff:") for its in addresses} == {"127.0.0.1"}
+    addresses = {link.laddr.ip for link in links if link.status == psutil.CONN_LISTEN}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
 def test_tiers_give_the_same_rows(trained, tmp_path):
@@ -249,7 +256,7 @@ def test_tiers_give_the_same_rows(trained, tmp_path):
     heterps.save(tmp_path / "large", comm)
     budgets = "--device-memory", "1MB", "--host-memory", "4MB", "--disk", tmp_path / "disk"
     with Server(tmp_path / "large", *budgets, device=trained.device) as server:
-        assert sum(its.stat().st_size for its in (tmp_path / "disk").rglob("rows-*")) > 500_000
+        assert sum(file.stat().st_size for file in (tmp_path / "disk").rglob("rows-*")) > 500_000
         trained.check(client := server.client())
         assert_bits(client.find("user", more)[0], rows)
         server.stop()

@@ -16,7 +16,7 @@ def test_a_tiered_server_follows_the_deltas_of_a_tiered_run(device, tmp_path, on
     with Server(base, "--watch", watched, *budgets, device=device) as server:
         client = server.client()
         first = {name: client.find(name, ever)[1] for name in NAMES}
-        assert sum(its.stat().st_size for its in (tmp_path / "disk").rglob("rows-*"))
+        assert sum(file.stat().st_size for file in (tmp_path / "disk").rglob("rows-*"))
         for path in (path for path, is_delta in later if is_delta):
             server.wait_to_serve(shutil.move(path, watched / path.name))
         for name in NAMES:

@@ -27,7 +27,7 @@ from heterps import TableConfig, rules
 from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.cli import app
-from heterps.serving import keeper
+from heterps.serving import checkpoint_manager
 from heterps.table.store import Store
 
 KILL_TRIALS = int(os.environ.get("HETERPS_TEST_KILL_TRIALS", "6"))
@@ -74,7 +74,12 @@ def test_a_retry_is_recognised_after_a_kill(counter):
     with Server(counter, "--writable") as server:
         assert push(server, 5)[0] == 200
     with Server(counter, "--writable") as server:
-        assert [push(server, *its)[0] for its in ([5], [5, [2]], [4], [6])] == [200, 409, 409, 200]
+        assert [push(server, *arguments)[0] for arguments in ([5], [5, [2]], [4], [6])] == [
+            200,
+            409,
+            409,
+            200,
+        ]
         assert counted(server.client()) == 2
 
 
@@ -88,7 +93,7 @@ def test_a_new_out_folder_gets_a_checkpoint_before_the_first_write(counter, tmp_
         with Server(*line) as server:
             count(client := server.client())
             assert counted(client) == expected
-    assert [len(logs_in(its)) for its in (counter, delta, tmp_path / "out")] == [0, 0, 1]
+    assert [len(logs_in(folder)) for folder in (counter, delta, tmp_path / "out")] == [0, 0, 1]
 
 
 # The disk.
@@ -130,10 +135,10 @@ def test_no_reply_tells_of_a_write_before_its_sync_and_writes_share_one(counter,
             calls += [threads.submit(client.pull, "t", [2])]
             until(lambda: server.metric("heterps_unsaved_writes") == 11)
             assert server.metric("heterps_pending_requests") == 12
-            assert not any(its.done() for its in calls)
+            assert not any(call.done() for call in calls)
         finally:
             (tmp_path / "gate").unlink()
-        first, repeat, seen, *_ = (its.result() for its in calls)
+        first, repeat, seen, *_ = (call.result() for call in calls)
         assert (first[0], repeat[0], seen >= 1) == (200, 200, True)
         synced = re.findall(r"synced (\d+)", server.log.partition("a sync is held")[2])
         assert synced[1:] == [str(logs_in(counter)[0].stat().st_size)]
@@ -244,7 +249,7 @@ def test_what_one_rank_has_done_of_a_failed_write_is_saved(counter):
 
 
 def hold_the_replay(gate):
-    apply = keeper.Keeper._apply
+    apply = checkpoint_manager.CheckpointManager._apply
 
     def applying(self, write):
         if write.sequence == 2:
@@ -252,7 +257,7 @@ def hold_the_replay(gate):
             until(gate.exists)
         return apply(self, write)
 
-    keeper.Keeper._apply = applying
+    checkpoint_manager.CheckpointManager._apply = applying
 
 
 def test_a_replay_that_fails_or_is_ended_loses_nothing(counter, tmp_path):
@@ -281,8 +286,8 @@ def test_a_replay_that_fails_or_is_ended_loses_nothing(counter, tmp_path):
 
 def set_bounds(bounds):
     for name, value in bounds.items():
-        assert hasattr(keeper, name)
-        setattr(keeper, name, value)
+        assert hasattr(checkpoint_manager, name)
+        setattr(checkpoint_manager, name, value)
 
 
 def test_the_server_saves_once_its_log_is_larger_than_the_checkpoint(counter):
@@ -365,7 +370,7 @@ def test_a_checkpoint_that_is_copied_in_ends_the_writes_and_is_not_replaced(coun
 def test_the_bytes_of_an_erased_row_leave_the_folder_with_a_save(counter):
     def is_on_disk():
         with contextlib.suppress(FileNotFoundError):
-            return any(secret.tobytes() in its.read_bytes() for its in counter.glob("*/*"))
+            return any(secret.tobytes() in file.read_bytes() for file in counter.glob("*/*"))
         return True
 
     secret = np.float32([[1234.5678]])
@@ -441,7 +446,7 @@ def die_in_a_save(cue, calls):
 
     def counting(call):
         def counted_call(*given, **options):
-            if cue.exists() and threading.current_thread().name == "heterps-engine":
+            if cue.exists() and threading.current_thread().name == "heterps-scheduler":
                 left[0] -= 1
                 if left[0] == 0:
                     print("dying in a save", flush=True)
@@ -475,9 +480,9 @@ def test_kill_9_under_concurrent_writers_loses_no_write_and_repeats_none(counter
             if trial == KILL_TRIALS:
                 server.stop()
                 break
-            goal = sum(its.answered for its in writers) + choose.randrange(1, 60)
-            runs = [threads.submit(its.run, server) for its in writers]
-            until(lambda: sum(its.answered for its in writers) > goal)  # noqa: B023
+            goal = sum(writer.answered for writer in writers) + choose.randrange(1, 60)
+            runs = [threads.submit(writer.run, server) for writer in writers]
+            until(lambda: sum(writer.answered for writer in writers) > goal)  # noqa: B023
             if kind == "save":
                 cue.touch()
                 server.wait_for("dying in a save")
@@ -488,4 +493,4 @@ def test_kill_9_under_concurrent_writers_loses_no_write_and_repeats_none(counter
                 run.result()
             outcomes[f"kills of kind {kind}"] += 1
     assert problems_of([counter]) == []
-    print(dict(outcomes), "answered:", sum(its.answered for its in writers))
+    print(dict(outcomes), "answered:", sum(writer.answered for writer in writers))

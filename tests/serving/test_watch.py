@@ -91,7 +91,7 @@ def test_the_old_version_is_served_while_the_new_one_is_half_loaded(tmp_path, wa
 
 def test_a_damaged_or_early_delta_is_refused_until_it_can_be_applied(tmp_path, watched, device):
     versions = Versions(tmp_path)
-    base, one, two = versions.save("base"), *(versions.save(its, True) for its in ("one", "two"))
+    base, one, two = versions.save("base"), *(versions.save(name, True) for name in ("one", "two"))
     stranger = Versions(tmp_path / "other", number=50)
     stranger.save("base")
     with Server(base, "--watch", watched, device=device) as server, Readers(server, versions, 2):
@@ -145,7 +145,7 @@ def test_tiered_tables_take_deltas_and_reloads(tmp_path, watched, device):
     versions = Versions(watched, rows=20_000, dim=32)
     budgets = "--device-memory", "3MB", "--host-memory", "4MB", "--disk", tmp_path / "disk"
     with Server(versions.save("base"), "--watch", watched, *budgets, device=device) as server:
-        assert sum(its.stat().st_size for its in (tmp_path / "disk").rglob("rows-*")) > 10**6
+        assert sum(file.stat().st_size for file in (tmp_path / "disk").rglob("rows-*")) > 10**6
         with Readers(server, versions, 2) as readers:
             for number in range(4):
                 server.wait_to_serve(versions.save(str(number), delta=number % 2 == 0))
@@ -183,7 +183,7 @@ def test_a_start_goes_straight_to_the_newest_version_that_loads(watched):
         assert versions.read(server.client())[0] == (version_of(paths[2]), 2)
 
 
-def test_a_copy_of_an_earlier_save_does_not_take_it_back(tmp_path, watched):
+def test_a_copy_of_an_earlier_save_does_not_take_the_server_back(tmp_path, watched):
     monday, versions = Versions(tmp_path).save("monday"), Versions(tmp_path)
     earlier, later = versions.save("9"), versions.save("10")
     with Server(later, "--watch", watched) as server:
@@ -194,7 +194,7 @@ def test_a_copy_of_an_earlier_save_does_not_take_it_back(tmp_path, watched):
         assert server.version == version_of(later)
 
 
-def test_it_follows_a_job_that_moves_to_a_machine_with_a_slower_clock(watched, monkeypatch):
+def test_the_server_follows_a_job_that_moves_to_a_machine_with_a_slower_clock(watched, monkeypatch):
     versions, later = Versions(watched), time.time_ns() + 3600 * 10**9
     with monkeypatch.context() as patch:
         patch.setattr(time, "time_ns", lambda: later)
@@ -256,7 +256,7 @@ def test_a_delta_of_other_tables_waits_for_its_base(tmp_path, watched):
         server.wait_to_serve(watched / "mean")
 
 
-def test_it_follows_a_job_that_resumes_from_the_given_checkpoint(tmp_path, watched):
+def test_the_server_follows_a_job_that_resumes_from_the_given_checkpoint(tmp_path, watched):
     versions = Versions(watched)
     base = versions.save("../base").resolve()
     with Server(base, "--watch", watched) as server:
@@ -368,7 +368,9 @@ def test_free_memory_is_the_least_that_any_control_group_leaves(tmp_path):
 
     def group(folder, limit, usage):
         files = {"max": limit, "current": usage, "stat": "active_file 1\ninactive_file 50\n"}
-        return {f"sys/fs/cgroup/{folder}/memory.{name}": f"{its}\n" for name, its in files.items()}
+        return {
+            f"sys/fs/cgroup/{folder}/memory.{name}": f"{value}\n" for name, value in files.items()
+        }
 
     assert write({"proc/meminfo": "MemTotal: 9 kB\nMemAvailable:    2 kB\n"}) == 2048
     assert write({"proc/self/cgroup": "0::/pod/box\n"} | group("pod/box", "max", 100)) == 2048

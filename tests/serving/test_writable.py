@@ -27,7 +27,7 @@ from writers import assert_holds, count, counted, write_to_both
 import heterps
 from heterps import TableConfig, rules
 from heterps.checkpoint.tools.verify import problems_of
-from heterps.serving import receipts
+from heterps.serving import idempotency_log
 from heterps.serving.requests import Write
 
 
@@ -199,11 +199,14 @@ def test_a_sequence_must_rise(counter):
 
 
 def test_the_writers_that_have_been_silent_longest_are_forgotten(monkeypatch):
-    monkeypatch.setattr(receipts, "MOST_WRITERS", 2)
-    kept, writes = receipts.Receipts(), {its: Write("erase", "t", {}, (), 0, its) for its in "abc"}
+    monkeypatch.setattr(idempotency_log, "MOST_WRITERS", 2)
+    kept, writes = (
+        idempotency_log.IdempotencyLog(),
+        {name: Write("erase", "t", {}, (), 0, name) for name in "abc"},
+    )
     for writer in "abac":
         kept.add(writes[writer])
-    assert [kept.is_repeat(its) for its in writes.values()] == [True, False, True]
+    assert [kept.is_repeat(write) for write in writes.values()] == [True, False, True]
 
 
 def push_until_refused(client):
@@ -286,12 +289,12 @@ def work(client, seed):
         user, item = torch.randint(50, (2, 128), generator=generator)
         user = user // 2 * 2 + seed % 2  # Each has its own users, and they share the items.
         keys = {"user": user + 2**60, "item": item - 2**60}
-        rows = {name: client.pull(name, its).requires_grad_() for name, its in keys.items()}
+        rows = {name: client.pull(name, ids).requires_grad_() for name, ids in keys.items()}
         ratings = (truth[0, user] * truth[1, item]).sum(1)
         loss = ((rows["user"] * rows["item"]).sum(1) - ratings).square().mean()
         loss.backward()
-        for name, its in keys.items():
-            client.push(name, its, rows[name].grad)
+        for name, ids in keys.items():
+            client.push(name, ids, rows[name].grad)
         losses.append(loss.item())
     return losses
 
@@ -299,7 +302,7 @@ def work(client, seed):
 def test_two_remote_workers_train_one_model(tmp_path, device):
     options = {"rule": rules.Adagrad(0.3), "init": heterps.Normal(0, 0.1)}
     comm = heterps.HeterComm(
-        [TableConfig(its, 4, **options) for its in ("user", "item")], device="cpu"
+        [TableConfig(name, 4, **options) for name in ("user", "item")], device="cpu"
     )
     heterps.save(tmp_path, comm)
     context = jobs.forked.context()
@@ -309,7 +312,7 @@ def test_two_remote_workers_train_one_model(tmp_path, device):
                 assert np.mean(losses[-10:]) < np.mean(losses[:3]) / 50
         server.stop()
     heterps.load(tmp_path, comm)
-    assert [its["steps"] for its in comm.stats()["tables"].values()] == [240, 240]
+    assert [table["steps"] for table in comm.stats()["tables"].values()] == [240, 240]
     truth = torch.randn(2, 50, 2, generator=torch.Generator().manual_seed(0))
     users, items = (
         comm.find(name, torch.arange(50) + at)[0]

@@ -97,8 +97,8 @@ def test_a_group_of_many_writes_is_whole_although_the_system_takes_it_in_bits(co
     monkeypatch.setattr(os, "pwritev", short)
     writes = [erasure(number, keys=number % 5) for number in range(500)]
     write_as_one_group(log_of(counter), writes)
-    found = [its.tensors["KEYS"].tolist() for its in log_of(counter).recover()]
-    assert found == [its.tensors["KEYS"].tolist() for its in writes]
+    found = [write.tensors["KEYS"].tolist() for write in log_of(counter).recover()]
+    assert found == [write.tensors["KEYS"].tolist() for write in writes]
 
 
 def test_a_log_whose_making_was_cut_short_is_removed(counter):

@@ -21,14 +21,18 @@ def write_to_both(client, comm):
     keys = torch.tensor([*AWKWARD, 5, 100, 101, 100])
     for config in Trained.TABLES:
         name, (grads, values) = config.name, torch.randn(2, 14, config._width, generator=generator)
-        credits = {"show": torch.arange(14.0), "click": torch.ones(14)} if "tag" in name else {}
+        clicks = {"show": torch.arange(14.0), "click": torch.ones(14)} if "tag" in name else {}
         assert_bits(client.pull(name, keys + 1000), comm.pull_sparse(name, keys + 1000))
-        for its, push, assign in ((client, "push", "assign"), (comm, "push_sparse", "build_ps")):
-            getattr(its, push)(name, keys, grads, **credits)
-            getattr(its, assign)(name, keys[6:], values[6:])
-            its.erase(name, keys[2:4])
-            getattr(its, push)(name, keys[3:], grads[3:], **{k: v[3:] for k, v in credits.items()})
-            getattr(its, push)(name, keys[:0], grads[:0], **{k: v[:0] for k, v in credits.items()})
+        for target, push, assign in ((client, "push", "assign"), (comm, "push_sparse", "build_ps")):
+            getattr(target, push)(name, keys, grads, **clicks)
+            getattr(target, assign)(name, keys[6:], values[6:])
+            target.erase(name, keys[2:4])
+            getattr(target, push)(
+                name, keys[3:], grads[3:], **{k: v[3:] for k, v in clicks.items()}
+            )
+            getattr(target, push)(
+                name, keys[:0], grads[:0], **{k: v[:0] for k, v in clicks.items()}
+            )
         for ours, theirs in zip(client.find(name, keys), comm.find(name, keys), strict=True):
             assert_bits(ours, theirs)
 

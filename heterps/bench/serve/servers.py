@@ -25,7 +25,7 @@ _START_SECONDS = 30
 
 @contextlib.contextmanager
 def _started(*command: str, given: bytes = b"") -> Iterator["subprocess.Popen[bytes]"]:
-    environment = {name: its for name, its in os.environ.items() if name != TOKEN_VARIABLE}
+    environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as process:
         try:

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from servers import Versions
 
-from heterps.serving.arrivals import Arrival, Arrivals, best_route
+from heterps.serving.checkpoint_scanner import Candidate, CheckpointScanner, best_chain
 
 
 def full(name, number, saved=None):
-    return Arrival(
+    return Candidate(
         Path(name), name, number, [], False, 100, 10 + number if saved is None else saved
     )
 
@@ -46,35 +46,37 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_route_to_the_latest_version(case):
-    arrivals, served, expected = CASES[case]
-    assert [its.id for its in best_route(arrivals, served, served.saved_ns)] == expected.split()
+def test_the_chain_to_the_latest_version(case):
+    candidates, served, expected = CASES[case]
+    assert [
+        candidate.id for candidate in best_chain(candidates, served, served.saved_ns)
+    ] == expected.split()
 
 
 def test_a_folder_that_is_a_checkpoint_has_only_deltas_within_it(tmp_path):
-    versions, arrivals = Versions(tmp_path), Arrivals(tmp_path, [], pytest.fail)
+    versions, scanner = Versions(tmp_path), CheckpointScanner(tmp_path, [], pytest.fail)
     for name in ("latest", ".being-copied"):
         versions.save(name)
     versions.save("delta", delta=True)
     (tmp_path / "notes.txt").touch()
-    assert (arrivals.scan(), arrivals.scan()) == (True, False)
-    assert {its.path.name for its in arrivals.usable()} == {"latest", "delta"}
+    assert (scanner.scan(), scanner.scan()) == (True, False)
+    assert {candidate.path.name for candidate in scanner.usable()} == {"latest", "delta"}
     versions.save(".")
-    assert arrivals.scan()
-    assert {its.path for its in arrivals.usable()} == {tmp_path, tmp_path / "delta"}
+    assert scanner.scan()
+    assert {candidate.path for candidate in scanner.usable()} == {tmp_path, tmp_path / "delta"}
 
 
 def test_a_refused_copy_is_new_only_once_its_files_have_rested(tmp_path, monkeypatch):
-    path, arrivals = Versions(tmp_path).save("base"), Arrivals(tmp_path, [], pytest.fail)
-    arrivals.scan()
-    arrivals.set_refused(path, True)
+    path, scanner = Versions(tmp_path).save("base"), CheckpointScanner(tmp_path, [], pytest.fail)
+    scanner.scan()
+    scanner.set_refused(path, True)
 
     def is_new_at(seconds, grows=False):
         with open(max(path.glob("parts-*/*")), "ab") as part, monkeypatch.context() as patch:
             part.write(bytes(grows))
             part.flush()
             patch.setattr(time, "monotonic", lambda: seconds)
-            return arrivals.scan()
+            return scanner.scan()
 
     assert not any([is_new_at(0), is_new_at(10), *(is_new_at(at, True) for at in (11, 12, 13))])
     assert [is_new_at(at) for at in (13.5, 14.5, 20)] == [False, True, False]
@@ -83,14 +85,14 @@ def test_a_refused_copy_is_new_only_once_its_files_have_rested(tmp_path, monkeyp
 def test_a_given_checkpoint_counts_until_it_is_saved_over(tmp_path):
     (watched := tmp_path / "watched").mkdir()
     base = (versions := Versions(tmp_path)).save("base")
-    arrivals = Arrivals(watched, [base], pytest.fail)
-    arrivals.scan()
-    arrivals.set_refused(base, True)
+    scanner = CheckpointScanner(watched, [base], pytest.fail)
+    scanner.scan()
+    scanner.set_refused(base, True)
     shutil.copyfile(base / "manifest.json", tmp_path / "copy")
     (tmp_path / "copy").replace(base / "manifest.json")
-    assert (arrivals.scan(), arrivals.usable()) == (True, [arrivals.given(base)])
+    assert (scanner.scan(), scanner.usable()) == (True, [scanner.given(base)])
     versions.save("base")
-    assert (arrivals.scan(), arrivals.usable()) == (False, [])
+    assert (scanner.scan(), scanner.usable()) == (False, [])
 
 
 def test_a_manifest_is_read_again_after_a_failure_of_the_disk(tmp_path, monkeypatch):
@@ -98,8 +100,17 @@ def test_a_manifest_is_read_again_after_a_failure_of_the_disk(tmp_path, monkeypa
         raise OSError(5, "Input/output error")
 
     path, failures = Versions(tmp_path).save("base"), []
-    arrivals = Arrivals(tmp_path, [], lambda path, _: failures.append(path))
+    scanner = CheckpointScanner(tmp_path, [], lambda path, _: failures.append(path))
     with monkeypatch.context() as patch:
-        patch.setattr("heterps.serving.arrivals.read_manifest", fail)
-        assert (arrivals.scan(), failures) == (False, [path])
-    assert arrivals.scan()
+        patch.setattr("heterps.serving.checkpoint_scanner.read_manifest", fail)
+        assert (scanner.scan(), failures) == (False, [path])
+    assert scanner.scan()
+
+
+def test_the_watched_folder_may_be_given_for_the_checkpoints_in_it(tmp_path):
+    first, refused = Versions(tmp_path).save("first"), []
+    scanner = CheckpointScanner(tmp_path, [tmp_path], lambda path, _: refused.append(path))
+    scanner.scan()
+    assert ([candidate.path for candidate in scanner.usable()], refused) == ([first], [])
+    CheckpointScanner(tmp_path, [tmp_path / "gone"], lambda path, _: refused.append(path))
+    assert refused == [tmp_path / "gone"]

@@ -87,26 +87,26 @@ def _request(message: Any, limits: Limits) -> Request:
         raise bad(f"the request has more than {_MOST_TENSORS} tensors; send only the model's")
     if raw and len(raw) != len(tensors):
         raise bad(f"there are {len(tensors)} inputs and {len(raw)} raw contents; give one each")
-    if raw and any(its.contents.ListFields() for its in tensors):
+    if raw and any(tensor.contents.ListFields() for tensor in tensors):
         raise bad("the request has both contents and raw contents; give one kind for all inputs")
-    require_distinct([its.name for its in tensors])
+    require_distinct([tensor.name for tensor in tensors])
     request = Request(message.model_name, message.model_version, message.id)
-    request.outputs = {its.name: True for its in message.outputs}
-    for at, its in enumerate(tensors):
-        described = its.name, its.datatype, its.shape
+    request.outputs = {output.name: True for output in message.outputs}
+    for at, tensor in enumerate(tensors):
+        described = tensor.name, tensor.datatype, tensor.shape
         if raw:
             data = raw[at]
             dtype = input_dtype(*described, len(data))
-            request.inputs[its.name] = np.ndarray(its.shape, dtype, data)
+            request.inputs[tensor.name] = np.ndarray(tensor.shape, dtype, data)
         else:
             input_dtype(*described)
-            numbers = getattr(its.contents, _CONTENTS[its.datatype])
-            require_few(its.name, len(numbers), limits)
-            request.inputs[its.name] = from_numbers(*described, numbers)
+            numbers = getattr(tensor.contents, _CONTENTS[tensor.datatype])
+            require_few(tensor.name, len(numbers), limits)
+            request.inputs[tensor.name] = from_numbers(*described, numbers)
     return request
 
 
-class GrpcFront:
+class GrpcFrontend:
     """The methods take streams, which are the same on the wire as single messages. So the token
     and the queue are checked before a message is read, and a reply is counted until it has gone.
     """
@@ -219,15 +219,19 @@ class GrpcFront:
         await call.write(**self._service.describe_model(asked.name, asked.version))
 
     async def _infer(self, call: _Call) -> None:
-        with self._service.admit() as ticket:
+        with self._service.admit() as reservation:
             message = await call.read()
             call.model, request = message.model_name, _request(message, self._service.limits)
             del message
-            ticket.take(sum(its.nbytes for its in request.inputs.values()) + len(request.id))
-            answered = asyncio.ensure_future(self._service.infer(request, ticket))
+            reservation.add_bytes(
+                sum(array.nbytes for array in request.inputs.values()) + len(request.id)
+            )
+            answered = asyncio.ensure_future(self._service.infer(request, reservation))
             try:
                 await asyncio.wait([answered])
-            except asyncio.CancelledError:  # The ticket must last as long as the job is queued.
+            except (
+                asyncio.CancelledError
+            ):  # The reservation must last as long as the job is queued.
                 await asyncio.gather(answered, return_exceptions=True)
                 raise
             written = _respond(call, request, answered.result())
@@ -242,8 +246,8 @@ def _respond(call: _Call, request: Request, reply: Reply) -> Awaitable[None]:
         model_version=version,
         id=request.id,
         outputs=[
-            {"name": name, "datatype": DATATYPES[its.dtype], "shape": its.shape}
-            for name, its in outputs.items()
+            {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+            for name, array in outputs.items()
         ],
-        raw_output_contents=[its.tobytes() for its in outputs.values()],
+        raw_output_contents=[array.tobytes() for array in outputs.values()],
     )

@@ -1,4 +1,4 @@
-"""A writable server's changes, and the folder that keeps them: a checkpoint and its log."""
+"""A writable server's changes, and the folder that holds them: a checkpoint and its log."""
 
 import contextlib
 import logging
@@ -17,9 +17,9 @@ from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.tools.erase_keys import erase_keys
 from heterps.errors import CheckpointError, ServerError, StateError
+from heterps.serving.idempotency_log import IdempotencyLog, read_idempotency_log
 from heterps.serving.metrics import Metrics
 from heterps.serving.protocol import Array
-from heterps.serving.receipts import Receipts, read_receipts
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
 from heterps.serving.tables import StoppingError, Tables
@@ -37,11 +37,11 @@ _REPLAY_SECONDS, _TIMES_A_SAVE = 30.0, 10
 # The pause after a failed save is at least this, and at least so many times the attempt's length.
 _RETRY_SECONDS, _TIMES_AN_ATTEMPT = 1.0, 4
 
-_ROLL_CALL_SECONDS, _TIDY_SECONDS = 0.25, 1.0
+_HEARTBEAT_SECONDS, _CLEANUP_SECONDS = 0.25, 1.0
 
 
-class Keeper:
-    """It lives on rank 0, and its callers hold the crew's turn.
+class CheckpointManager:
+    """It lives on rank 0, and its callers hold the ranks' lock.
 
     A write is applied, then logged, and answered once `synced()` is done. So the log has only
     writes that succeeded. Whenever the tables hold more than the log can replay, nothing more is
@@ -51,8 +51,8 @@ class Keeper:
     def __init__(self, settings: Settings, tables: Tables, metrics: Metrics) -> None:
         self._settings, self._tables, self._metrics = settings, tables, metrics
         self._paths, self._folder = settings.checkpoints, settings.folder
-        self._receipts, self._others = Receipts(), dict[str, memoryview]()
-        job = tables.crew.communicator
+        self._idempotency_log, self._other_files = IdempotencyLog(), dict[str, memoryview]()
+        job = tables.ranks.communicator
         self._platform = Platform(job.world_size, job.device.type)
         self._write_log: WriteLog | None = None
         self._unlogged: str | None = f"{self._folder} has no checkpoint yet"
@@ -60,7 +60,7 @@ class Keeper:
         self._erased: dict[str, list[Array]] | None = None
         """Since the last save, if the folder has a trainer's `latest`."""
         self._saved_at, self._retry_at, self._save_problem = time.monotonic(), 0.0, ""
-        self._replay_seconds = self._save_seconds = self._tidy_at = 0.0
+        self._replay_seconds = self._save_seconds = self._cleanup_at = 0.0
         with contextlib.ExitStack() as stack, disk_errors("--writable"):
             read_manifest(self._paths[-1])  # A mistake makes no folder.
             stack.enter_context(lock_folder(self._folder))
@@ -82,9 +82,9 @@ class Keeper:
     def _choose_checkpoint(self) -> None:
         self._origin = given = read_manifest(self._paths[-1]).id
         if (self._folder / NAME).exists():  # The same command must go on where it stopped.
-            with open_checkpoint(self._folder, despite_log=True) as standing:
-                self._origin = read_receipts(standing)[0]
-            if given not in (standing.manifest.id, self._origin):
+            with open_checkpoint(self._folder, despite_log=True) as existing:
+                self._origin = read_idempotency_log(existing)[0]
+            if given not in (existing.manifest.id, self._origin):
                 raise CheckpointError(
                     f"--out {self._folder} holds a checkpoint that no server made from what "
                     f"{self._paths[-1]} holds now; give another folder, or serve that one"
@@ -95,9 +95,14 @@ class Keeper:
         """The dense state is mapped, and so outlasts its files for each save to pass on."""
         began, is_own = time.monotonic(), self._paths == [self._folder]
         with disk_errors("--writable"), open_checkpoint(self._paths[-1], is_own) as checkpoint:
-            self._receipts, files = read_receipts(checkpoint)[1], checkpoint.manifest.values()
+            self._idempotency_log, files = (
+                read_idempotency_log(checkpoint)[1],
+                checkpoint.manifest.values(),
+            )
             files.pop("receipts", None)
-            self._others = {name: map_file(checkpoint.folder, its) for name, its in files.items()}
+            self._other_files = {
+                name: map_file(checkpoint.folder, file) for name, file in files.items()
+            }
             if (self._folder / "latest").is_dir() and _is_trainers(checkpoint):
                 self._locks.enter_context(lock_folder(self._folder / "latest"))
                 self._erased = defaultdict(list)
@@ -159,7 +164,7 @@ class Keeper:
     def _apply(self, write: Write) -> Array | None:
         began = time.monotonic()
         values = self._tables.write(write.operation, write.table, tensors=write.tensors)
-        self._receipts.add(write)
+        self._idempotency_log.add(write)
         if write.operation == "erase" and self._erased is not None:
             self._erased[write.table].append(write.tensors["KEYS"].copy())
         self._replay_seconds += time.monotonic() - began
@@ -168,7 +173,7 @@ class Keeper:
     def write(self, write: Write) -> None:
         if self._problem():
             self._try_to_save()
-        if self._receipts.is_repeat(write):
+        if self._idempotency_log.is_repeat(write):
             self._metrics.repeated_writes += 1
             return
         if problem := self._problem():
@@ -219,7 +224,7 @@ class Keeper:
         try:
             self.save()
         except Exception as error:
-            if self._tables.crew.failure is not None:
+            if self._tables.ranks.failure is not None:
                 raise
             _log.error("the save has failed, and will be tried again: %s", error)
             self._save_problem, now = str(error), time.monotonic()
@@ -230,10 +235,10 @@ class Keeper:
         if not always and not self._tables.writes:
             return
         began, old_log = time.monotonic(), self._write_log
-        values = {name: iter([data]) for name, data in self._others.items()}
-        values["receipts"] = self._receipts.packed(self._origin).pieces()
+        values = {name: iter([data]) for name, data in self._other_files.items()}
+        values["receipts"] = self._idempotency_log.packed(self._origin).pieces()
         try:
-            self._keeping_ranks(self._prepare_save)
+            self._with_heartbeats(self._prepare_save)
             self._tables.save(str(self._folder), values=values)
         except Exception:
             self._metrics.failed_saves += 1
@@ -243,20 +248,20 @@ class Keeper:
         self._begin_log()
         if old_log is not None:
             old_log.close()
-        self._save_seconds, self._retry_at, self._tidy_at = self._saved_at - began, 0.0, 0.0
+        self._save_seconds, self._retry_at, self._cleanup_at = self._saved_at - began, 0.0, 0.0
         self._metrics.saves += 1
         _log.info("saved version %s in %s", self._tables.version, self._folder)
 
-    def tidy(self) -> None:
+    def remove_old_parts(self) -> None:
         """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
-        if self._write_log is None or time.monotonic() < self._tidy_at:
+        if self._write_log is None or time.monotonic() < self._cleanup_at:
             return
-        self._tidy_at = time.monotonic() + _TIDY_SECONDS
+        self._cleanup_at = time.monotonic() + _CLEANUP_SECONDS
         with contextlib.suppress(OSError, CheckpointError):
             if other_parts(self._folder, self._tables.manifest):
-                self._keeping_ranks(self._remove_other_parts)
+                self._with_heartbeats(self._remove_other_parts)
             else:
-                self._tidy_at = math.inf
+                self._cleanup_at = math.inf
 
     def _remove_other_parts(self) -> None:
         with drafting(self._folder):  # A draft begins with that.
@@ -268,7 +273,8 @@ class Keeper:
             wait([synced])
         if self._erased:
             keys = {
-                name: torch.from_numpy(np.concatenate(its)) for name, its in self._erased.items()
+                name: torch.from_numpy(np.concatenate(arrays))
+                for name, arrays in self._erased.items()
             }
             try:
                 with disk_errors("a save"):
@@ -280,13 +286,13 @@ class Keeper:
                 ) from error
             self._erased.clear()
 
-    def _keeping_ranks(self, work: Callable[[], None]) -> None:
+    def _with_heartbeats(self, work: Callable[[], None]) -> None:
         """Does long work of rank 0's own, without letting the other ranks pass their deadline."""
         with ThreadPoolExecutor(1, "heterps-save") as thread:
             done = thread.submit(work)
-            while wait([done], _ROLL_CALL_SECONDS).not_done:
-                if not self._tables.crew.is_alone:
-                    self._tables.call_roll()
+            while wait([done], _HEARTBEAT_SECONDS).not_done:
+                if not self._tables.ranks.is_alone:
+                    self._tables.heartbeat()
             done.result()
 
 

@@ -20,7 +20,7 @@ from heterps.bench.timing import device_name, require_same
 from heterps.scratch import scratch_folder
 from heterps.serving.protocol import Array
 
-_TURNS = 5
+_REPEATS = 5
 _TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0, "share_of_no_wal": 0.5}
 
 # Requests rotate through this many keys, whose rows are far more than a CPU's caches hold.
@@ -109,13 +109,13 @@ def _time(
     """The servers take turns, so that a change in the machine's load meets all."""
     rounds: dict[tuple[int, str], list[load.Round]] = defaultdict(list)
     batches, results = itertools.cycle(drawn), {}
-    for turn, count in itertools.product(range(1 + _TURNS), sorted(set(counts))):
+    for repeat, count in itertools.product(range(1 + _REPEATS), sorted(set(counts))):
         for name, connect in connects.items():
-            done = load.run(connect, count, batches, seconds / _TURNS)
-            rounds[count, name] += [done] * (turn > 0)  # The first warms up.
-    for (count, name), its in rounds.items():
-        p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in its]), (50, 99))
-        rate = statistics.median(done.requests_a_second for done in its)
+            done = load.run(connect, count, batches, seconds / _REPEATS)
+            rounds[count, name] += [done] * (repeat > 0)  # The first warms up.
+    for (count, name), timed in rounds.items():
+        p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in timed]), (50, 99))
+        rate = statistics.median(done.requests_a_second for done in timed)
         results[count, name] = Result(name, count, rate, float(p50), float(p99))
     return results
 

@@ -13,28 +13,28 @@ from heterps.serving.requests import Write
 
 MOST_WRITERS = 2**16
 
-Receipt = tuple[int, int]
+LastWrite = tuple[int, int]
 """A write's place in its writer's sequence, and a digest of it."""
 
 
-def _receipt(write: Write) -> Receipt:
+def _fingerprint(write: Write) -> LastWrite:
     digest = xxhash.xxh3_64(repr((write.operation, write.table, list(write.tensors))).encode())
     for tensor in write.tensors.values():
         digest.update(tensor.tobytes())
     return write.sequence, digest.intdigest()
 
 
-class Receipts:
-    """A writer sends its next write only once it is done with the last, so one receipt will do."""
+class IdempotencyLog:
+    """A writer sends its next write only once it is done with the last, so one entry will do."""
 
-    def __init__(self, saved: Iterable[tuple[str, Receipt]] = ()) -> None:
+    def __init__(self, saved: Iterable[tuple[str, LastWrite]] = ()) -> None:
         self._last = OrderedDict(saved)
 
     def is_repeat(self, write: Write) -> bool:
         last = None if write.writer is None else self._last.get(write.writer)
         if last is None or write.sequence > last[0]:
             return False
-        if _receipt(write) != last:
+        if _fingerprint(write) != last:
             raise ServerError(
                 409,
                 f"writer {write.writer!r} is already at sequence {last[0]}, so this write with "
@@ -44,31 +44,31 @@ class Receipts:
 
     def add(self, write: Write) -> None:
         if write.writer is not None:
-            self._last[write.writer] = _receipt(write)
+            self._last[write.writer] = _fingerprint(write)
             self._last.move_to_end(write.writer)
             if len(self._last) > MOST_WRITERS:
                 self._last.popitem(last=False)
 
-    def saved(self) -> list[tuple[str, Receipt]]:
+    def saved(self) -> list[tuple[str, LastWrite]]:
         return list(self._last.items())
 
     def packed(self, origin: str) -> Packed:
         return Packed("receipts", {"origin": origin, "writers": self.saved()})
 
 
-def _is_receipt(saved: object) -> bool:
+def _is_entry(saved: object) -> bool:
     match saved:
         case str(), tuple([int(), int()]):
             return True
     return False
 
 
-def read_receipts(checkpoint: Checkpoint) -> tuple[str, Receipts]:
-    """They come after the id of the checkpoint that their server began from."""
+def read_idempotency_log(checkpoint: Checkpoint) -> tuple[str, IdempotencyLog]:
+    """The id of the checkpoint that the server began from, and the log that it saved."""
     if (file := checkpoint.manifest.receipts) is None:
-        return checkpoint.manifest.id, Receipts()
+        return checkpoint.manifest.id, IdempotencyLog()
     match checkpoint.value(file):
         case {"origin": str(origin), "writers": list(writers), **others}:
-            if not others and all(map(_is_receipt, writers)):
-                return origin, Receipts(writers)
+            if not others and all(map(_is_entry, writers)):
+                return origin, IdempotencyLog(writers)
     raise unknown(checkpoint.folder / file.name, "holds no receipts")

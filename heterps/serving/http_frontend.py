@@ -14,7 +14,7 @@ from heterps.errors import ServerError
 from heterps.serving import listener, rest
 from heterps.serving.protocol import JSON_LENGTH
 from heterps.serving.requests import WRITES, bad
-from heterps.serving.service import Service, Ticket
+from heterps.serving.service import Reservation, Service
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _no_route(request: web.BaseRequest, error: web.HTTPException) -> ServerError
     return ServerError(404, f"there is no {request.raw_path!r:.80}; see GET /v2")
 
 
-class HttpFront:
+class HttpFrontend:
     """It uses aiohttp's router with no `web.Application`, whose hooks would slow each lookup."""
 
     def __init__(self, service: Service) -> None:
@@ -60,7 +60,7 @@ class HttpFront:
         self._sending: dict[web.RequestHandler, int] = {}
         """The connections that have a reply under way, and the tick at which it began."""
         self._resolved: dict[tuple[str, str], _Route] = {}
-        """The router's answers by method and path. To ask it each time costs a lookup 7%."""
+        """The router's answers by method and path. To ask it each time slows a lookup by 7%."""
         self._router = router = web.UrlDispatcher()
         model, post, get = f"/v2/models/{_MODEL}", ["POST"], ["GET", "HEAD"]
         routes: list[tuple[str, list[str], str, Any]] = [
@@ -154,11 +154,11 @@ class HttpFront:
         service, content = self._service, request.content
         if operation != "infer":
             service.require_writable()
-        with service.admit() as ticket:
+        with service.admit() as reservation:
             if content.is_eof():
-                ticket.take(len(body := content.read_nowait()))
+                reservation.add_bytes(len(body := content.read_nowait()))
             else:
-                body = await self._arriving(request, ticket)
+                body = await self._read_body(request, reservation)
             if len(body) > self._limits.body_bytes:
                 raise self._too_large()
             length = rest.json_length_in(request.headers.get(JSON_LENGTH), body)
@@ -170,12 +170,12 @@ class HttpFront:
                 parsed = rest.parse(model, version, body, length, self._limits)
                 reply, length = rest.render(
                     parsed,
-                    await service.infer(parsed, ticket)
+                    await service.infer(parsed, reservation)
                     if operation == "infer"
-                    else await service.write(operation, parsed, ticket),
+                    else await service.write(operation, parsed, reservation),
                 )
             headers = _JSON if length is None else {JSON_LENGTH: str(length)}
-            # The ticket lasts until the system has the reply, so it covers a client that stalls.
+            # The reservation lasts until the system has the reply, even if the client stalls.
             self._sending[protocol := request.protocol] = self._ticks
             try:
                 return await listener.send(request, headers, reply)
@@ -199,7 +199,7 @@ class HttpFront:
             "raise --max-body",
         )
 
-    async def _arriving(self, request: web.BaseRequest, ticket: Ticket) -> bytes:
+    async def _read_body(self, request: web.BaseRequest, reservation: Reservation) -> bytes:
         """A body is counted as it comes, so a client that only promises bytes takes none."""
         pieces, size = [], 0
         if (request.content_length or 0) > self._limits.body_bytes:
@@ -211,7 +211,7 @@ class HttpFront:
                 while size <= self._limits.body_bytes and (
                     piece := await request.content.readany()
                 ):
-                    ticket.take(len(piece))
+                    reservation.add_bytes(len(piece))
                     pieces.append(piece)
                     size += len(piece)
         except TimeoutError:

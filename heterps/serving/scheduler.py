@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _BATCH_BYTES = 2**26
 
 # The loop itself starts a short batch on its own device. That takes a few milliseconds at most,
-# and the engine's thread would have to wait for the interpreter's lock twice.
+# and the scheduler's thread would have to wait for the interpreter's lock twice.
 _SHORT_BYTES = 2**23
 
 # A CPU reads rows no faster than the loop sends them. So it does that aside, a round at a time,
@@ -50,8 +50,8 @@ class _Batch(NamedTuple):
     found: Sequence[Array] = ()
 
 
-class Engine:
-    """Jobs are done in their order. A batch is the lookups that have come, and waits for none."""
+class Scheduler:
+    """Does jobs in their order. A batch is the lookups that have come, and waits for none."""
 
     def __init__(
         self,
@@ -60,31 +60,31 @@ class Engine:
         tick: Callable[[], None],
         synced: Callable[[bool], Future[None] | None],
     ) -> None:
-        """`tick` is called a few times a second, with the turn.
+        """`tick` is called a few times a second, under the ranks' lock.
 
         No job is answered before what `synced` gives after it is done, so no reply tells of a write
         that a crash could undo. The next jobs do not wait for that. `synced` is told whether
         the next job may be a write, which could share the sync.
         """
         self._tables, self._metrics, self._tick, self._synced = tables, metrics, tick, synced
-        self._loop, self._turn = asyncio.get_running_loop(), tables.crew.turn
-        self._arrived: list[_Job] = []
+        self._loop, self._lock = asyncio.get_running_loop(), tables.ranks.lock
+        self._submitted: list[_Job] = []
         self._waiting: deque[_Job] = deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._with_thread = 0
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._outstanding = 0
         """Jobs that wait for the thread or for a sync. With none, all writes have been synced."""
         self._is_closed = False
-        self._errands = backend_for(tables.crew.communicator.device).errands()
+        self._tasks = backend_for(tables.ranks.communicator.device).errands()
         self._rounds: deque[_Batch] = deque()
-        """Those that the errands have. The loop holds the turn for them."""
-        if self._errands is not None:
-            self._loop.add_reader(self._errands.bell, self._collect, self._errands)
-        self._thread = threading.Thread(target=self._work, name="heterps-engine", daemon=True)
+        """Those that are with the backend's worker thread. The loop holds the lock for them."""
+        if self._tasks is not None:
+            self._loop.add_reader(self._tasks.bell, self._collect, self._tasks)
+        self._thread = threading.Thread(target=self._work, name="heterps-scheduler", daemon=True)
         self._thread.start()
 
     def problem(self) -> str | None:
         """Why nothing can be answered."""
-        if (failure := self._tables.crew.failure) is not None:
+        if (failure := self._tables.ranks.failure) is not None:
             return failure.partition(". Rank 0 has")[0] + "; restart the server"
         return None if self._tables.is_loaded else "the tables are not loaded; try again"
 
@@ -92,54 +92,54 @@ class Engine:
         """The future gives the version that the work left, or None for a lookup that was checked
         against tables that have been replaced since.
         """
-        if not self._arrived:  # After all the requests that this round of the loop has read.
+        if not self._submitted:  # After all the requests that this round of the loop has read.
             self._loop.call_soon(self._dispatch)
-        self._arrived.append((work, future := self._loop.create_future()))
+        self._submitted.append((work, future := self._loop.create_future()))
         return future
 
     def close(self) -> None:
-        if self._errands is not None:
-            self._loop.remove_reader(self._errands.bell)
+        if self._tasks is not None:
+            self._loop.remove_reader(self._tasks.bell)
             while self._rounds:
-                self._collect(self._errands)
-            self._errands.close()
+                self._collect(self._tasks)
+            self._tasks.close()
         self._is_closed = True
-        self._bell.put(None)
+        self._wakeups.put(None)
         self._thread.join()
 
     # On the loop.
 
     def _dispatch(self) -> None:
-        jobs, self._arrived = self._arrived, []
-        size = sum([its.bytes if isinstance(its, Lookup) else _BATCH_BYTES for its, _ in jobs])
-        is_short = size <= _SHORT_BYTES and not self._with_thread and self._tables.reader.is_direct
+        jobs, self._submitted = self._submitted, []
+        size = sum([work.bytes if isinstance(work, Lookup) else _BATCH_BYTES for work, _ in jobs])
+        is_short = size <= _SHORT_BYTES and not self._outstanding and self._tables.reader.is_direct
         if not is_short or (
-            self._turn.is_wanted if self._rounds else not self._turn.take_if_free()
+            self._lock.has_waiters if self._rounds else not self._lock.try_acquire()
         ):
-            self._with_thread += len(jobs)
+            self._outstanding += len(jobs)
             self._waiting.extend(jobs)
-            self._bell.put(None)
-        elif self._errands is not None and (self._rounds or size >= _ROUND_BYTES):
+            self._wakeups.put(None)
+        elif self._tasks is not None and (self._rounds or size >= _ROUND_BYTES):
             each = ceil_div(len(jobs), min(size // _ROUND_BYTES, _MOST_ROUNDS) or 1)
             for at in range(0, len(jobs), each):
-                self._rounds.append(self._do(jobs[at : at + each], self._errands))
-                self._errands.end_round()
+                self._rounds.append(self._do(jobs[at : at + each], self._tasks))
+                self._tasks.end_round()
         else:
             batch = self._do(jobs)
-            self._turn.give()
-            self._settle(batch)
+            self._lock.release()
+            self._resolve_futures(batch)
 
-    def _collect(self, errands: Errands) -> None:
-        for _ in range(errands.collect()):
-            self._settle(self._rounds.popleft())
+    def _collect(self, tasks: Errands) -> None:
+        for _ in range(tasks.collect()):
+            self._resolve_futures(self._rounds.popleft())
         if not self._rounds:
-            self._turn.give()
+            self._lock.release()
 
-    def _take_back(self, batch: _Batch) -> None:
-        self._with_thread -= len(batch.jobs)
-        self._settle(batch)
+    def _finish_from_thread(self, batch: _Batch) -> None:
+        self._outstanding -= len(batch.jobs)
+        self._resolve_futures(batch)
 
-    def _settle(self, batch: _Batch) -> None:
+    def _resolve_futures(self, batch: _Batch) -> None:
         for (_, future), outcome in zip(batch.jobs, batch.outcomes, strict=True):
             if future.done():
                 continue
@@ -155,36 +155,38 @@ class Engine:
     # On the thread.
 
     def _work(self) -> None:
-        self._tables.crew.use_device()
+        self._tables.ranks.use_device()
         next_tick = 0.0
         while not self._is_closed:
             if time.monotonic() >= next_tick:
                 self._do_tick()
                 next_tick = time.monotonic() + _TICK_SECONDS
             with contextlib.suppress(queue.Empty):
-                self._bell.get(not self._waiting, _TICK_SECONDS)
+                self._wakeups.get(not self._waiting, _TICK_SECONDS)
             if self._waiting:
                 self._do_next()
 
     def _do_tick(self) -> None:
-        with self._turn:
+        with self._lock:
             try:
                 self._tick()
             except Exception as error:
-                self._refusal(error)
+                self._status_of(error)
 
     def _do_next(self) -> None:
         """Some lookups, or one job of another kind."""
-        with self._turn:
+        with self._lock:
             jobs, waiting = [self._waiting.popleft()], self._waiting
-            room = _BATCH_BYTES - work.bytes if isinstance(work := jobs[0][0], Lookup) else -1
-            while waiting and isinstance(work := waiting[0][0], Lookup) and work.bytes <= room:
-                room -= work.bytes
+            bytes_left = _BATCH_BYTES - work.bytes if isinstance(work := jobs[0][0], Lookup) else -1
+            while (
+                waiting and isinstance(work := waiting[0][0], Lookup) and work.bytes <= bytes_left
+            ):
+                bytes_left -= work.bytes
                 jobs.append(waiting.popleft())
             batch = self._do(jobs)
             synced = self._synced(bool(waiting) and not isinstance(waiting[0][0], Lookup))
         if synced is None:
-            self._loop.call_soon_threadsafe(self._take_back, batch)
+            self._loop.call_soon_threadsafe(self._finish_from_thread, batch)
         else:
             synced.add_done_callback(functools.partial(self._after_sync, batch))
 
@@ -197,13 +199,13 @@ class Engine:
                 "send it again with the same writer and sequence"
             )
             batch = batch._replace(outcomes=[ServerError(504, problem)])
-        self._loop.call_soon_threadsafe(self._take_back, batch)
+        self._loop.call_soon_threadsafe(self._finish_from_thread, batch)
 
-    # On either, with the turn.
+    # On either, under the lock.
 
-    def _do(self, jobs: Sequence[_Job], errands: Errands | None = None) -> _Batch:
+    def _do(self, jobs: Sequence[_Job], tasks: Errands | None = None) -> _Batch:
         tables, lookups, outcomes = self._tables, [], list[str | ServerError | None]()
-        tables.crew.has_demand = True
+        tables.ranks.has_requests = True
         try:
             if problem := self.problem():
                 raise ServerError(503, problem)
@@ -219,12 +221,12 @@ class Engine:
                 else:
                     lookups.append(work)
                 outcomes.append(tables.version)
-            return _Batch(jobs, outcomes, answer(tables, lookups, errands))
+            return _Batch(jobs, outcomes, answer(tables, lookups, tasks))
         except Exception as error:
-            refusal = self._refusal(error)
+            refusal = self._status_of(error)
             return _Batch(jobs, [ServerError(*refusal) for _ in jobs])
 
-    def _refusal(self, error: Exception) -> tuple[int | None, str]:
+    def _status_of(self, error: Exception) -> tuple[int | None, str]:
         if isinstance(error, ServerError):
             return error.status, str(error)
         if problem := self.problem():

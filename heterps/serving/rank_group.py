@@ -1,0 +1,113 @@
+"""The server's ranks. Rank 0 broadcasts each command, and the others carry it out too."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from heterps.checkpoint.files import disk_errors
+from heterps.comm.job.communicator import Communicator, first_problem
+from heterps.errors import CheckpointError
+from heterps.serving.fair_lock import FairLock
+
+# A command is its length and its JSON. One that is longer than this takes a second message.
+_FIRST_BYTES = 256
+
+_RESUME = "resume"
+
+# The longest that a load leaves to requests each time that it has held the lock.
+_MOST_YIELDED_SECONDS = 0.05
+
+
+class RankGroup:
+    def __init__(
+        self, communicator: Communicator, execute: Callable[[str, list[Any]], None]
+    ) -> None:
+        self.communicator, self._execute = communicator, execute
+        self.is_leader, self.is_alone = communicator.rank == 0, communicator.world_size == 1
+        communicator._roll_call.threads.is_ordered = True
+        self.lock = FairLock()
+        """On rank 0, only its holder uses the tables or broadcasts a command."""
+        self.has_requests = False
+        """Set when a request is served."""
+        self._resumed = time.monotonic()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the ranks can no longer work together."""
+        return self.communicator._watch.failure
+
+    def watching_peers(self) -> contextlib.AbstractContextManager[None]:
+        """For rank 0, until it releases the others: to lose one of its node is a failure."""
+        board, watch = self.communicator._board, self.communicator._watch
+        return watch.needing(board.exited) if board else contextlib.nullcontext()
+
+    def use_device(self) -> None:
+        """A new thread starts on GPU 0."""
+        if self.communicator.device.type == "cuda":
+            torch.cuda.set_device(self.communicator.device)
+
+    def _broadcast_bytes(self, data: bytes, size: int) -> bytes:
+        buffer = bytearray(data.ljust(size))
+        self.communicator.broadcast(torch.frombuffer(buffer, dtype=torch.uint8))
+        return bytes(buffer)
+
+    def _broadcast_text(self, text: bytes) -> bytes:
+        message = len(text).to_bytes(8, "little") + text
+        first = self._broadcast_bytes(message[:_FIRST_BYTES], _FIRST_BYTES)
+        rest = 8 + int.from_bytes(first[:8], "little") - _FIRST_BYTES
+        second = self._broadcast_bytes(message[_FIRST_BYTES:], rest) if rest > 0 else b""
+        return first[8:] + second
+
+    def broadcast_command(self, name: str, arguments: Sequence[object] = ()) -> None:
+        if self.is_leader and not self.is_alone:
+            self._broadcast_text(json.dumps([name, arguments]).encode())
+
+    def run_commands(self) -> None:
+        """Carries out rank 0's commands until it releases this rank."""
+        while True:
+            name, arguments = json.loads(self._broadcast_text(b""))
+            if name == _RESUME:
+                return
+            self._execute(name, arguments)
+
+    def release_followers(self) -> None:
+        self.broadcast_command(_RESUME)
+
+    @contextlib.contextmanager
+    def yielding_lock(self) -> Iterator[None]:
+        """Releases the lock for a block of a load. Requests get as much time as the load took."""
+        if not self.is_leader:
+            self.run_commands()
+            yield
+            return
+        released_at, self.has_requests = time.monotonic(), False
+        owed = min(released_at - self._resumed, _MOST_YIELDED_SECONDS)
+        self.lock.release()
+        try:
+            yield
+            time.sleep(0.001)
+            if self.has_requests:
+                time.sleep(max(released_at + owed - time.monotonic(), 0))
+        finally:
+            self.lock.acquire()
+            self._resumed = time.monotonic()
+            self.release_followers()
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] if self.is_alone else self.communicator._gather(value)
+
+    @contextlib.contextmanager
+    def raising_on_all(self) -> Iterator[None]:
+        """For a block that reads a checkpoint by itself. It raises on all ranks or on none."""
+        try:
+            with disk_errors("reading a checkpoint"):
+                yield
+        except Exception as error:
+            self.gather(str(error) or repr(error))
+            raise
+        if problem := first_problem(self.gather(None)):
+            raise CheckpointError(problem)
