@@ -53,27 +53,18 @@ async def listen(
 async def send(
     request: web.BaseRequest, headers: Mapping[str, str], body: bytes
 ) -> web.StreamResponse:
-    """Sends a reply, and returns once the system has it."""
-    transport = request.transport
-    is_tls = transport is not None and transport.get_extra_info("sslcontext") is not None
-    if transport is None or (len(body) <= _LARGE_BYTES and not is_tls):
-        # aiohttp joins these headers to the body. That copy costs less than a second system call.
-        small = web.Response(body=body, headers=headers)
-        try:
-            await small.prepare(request)
-            await small.write_eof()
-        except ConnectionError:  # The client has gone.
-            pass
-        small.body = None  # aiohttp keeps a connection's last response while it is idle.
-        return small
+    """Returns once the system has the body. aiohttp's own response would copy it first."""
     response = web.StreamResponse(headers=headers)
     response.content_length = len(body)
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
-        if is_tls:
+        if (transport := request.transport) is None or transport.is_closing():
+            return response
+        if transport.get_extra_info("sslcontext"):
             await _write_in_slices(request, transport, memoryview(body))
-        elif not transport.is_closing():
-            transport.set_write_buffer_limits(0)  # Else a few unsent bytes could keep it all.
+        else:
+            if len(body) > _LARGE_BYTES:  # Else its last few bytes could keep all of it in memory.
+                transport.set_write_buffer_limits(0)
             transport.write(body)
             await request.writer.drain()
     return response
