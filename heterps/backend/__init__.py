@@ -3,6 +3,7 @@
 import torch
 
 from heterps.backend import structs  # noqa: F401  It comes first, to explain a missing extension.
+from heterps.backend._cpu import ColumnSorter, Program
 from heterps.backend._lock import Guard, Interruptible, Lock, is_waiting
 from heterps.backend.host import HostRuntime
 from heterps.backend.jit import require_cuda
@@ -10,10 +11,12 @@ from heterps.backend.launcher import Backend
 
 __all__ = [
     "Backend",
+    "ColumnSorter",
     "Device",
     "Guard",
     "Interruptible",
     "Lock",
+    "Program",
     "backend_for",
     "is_waiting",
     "resolve_device",

@@ -17,8 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heterps.backend import Guard, Lock
-from heterps.backend._cpu import Program
+from heterps.backend import Guard, Lock, Program
 from heterps.backend.operands import KeyList
 from heterps.engine import pipeline
 from heterps.engine.engine import Engine, collective_guard

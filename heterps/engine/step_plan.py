@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from heterps.backend import batch_ops
-from heterps.backend._cpu import Program
+from heterps.backend import Program, batch_ops
 from heterps.backend.launcher import FRESH_BYTES, Address, Buffer, ConstantCache, Recorder, Symbol
 from heterps.backend.operands import Bags, Feature, FeatureList
 from heterps.backend.structs import CVM, FOREIGN, MAX_KEYS, POOLINGS, SUM

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heterps.backend import Backend
-from heterps.backend._cpu import ColumnSorter
+from heterps.backend import Backend, ColumnSorter
 from heterps.backend.launcher import ConstantCache
 from heterps.backend.structs import MAX_KEYS, pack_words
 from heterps.engine.pipeline import Packed

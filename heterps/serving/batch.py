@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from heterps.backend.base import Errands
+from heterps.backend.host import TaskQueue
 from heterps.serving.protocol import Array
 from heterps.serving.requests import Lookup
 from heterps.serving.tables import Tables
@@ -13,7 +13,7 @@ from heterps.serving.tables import Tables
 _NOTHING = np.empty(0)
 
 
-def answer(tables: Tables, lookups: Sequence[Lookup], tasks: Errands | None) -> list[Array]:
+def answer(tables: Tables, lookups: Sequence[Lookup], tasks: TaskQueue | None) -> list[Array]:
     """Gives them their `rows`, `found` and `pooled`, which `tasks` may be still to fill.
 
     Returns whether each key was found.

@@ -13,7 +13,7 @@ from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools.columns import rule_of, width_of
 from heterps.errors import CheckpointError, ServerError
 from heterps.table import rules
-from heterps.table.config import CVM_COLUMNS, TableConfig
+from heterps.table.config import CVM_COLUMNS, TableConfig, counts_clicks, vector_width
 
 
 def version_of(manifest: Manifest) -> str:
@@ -52,14 +52,14 @@ class Catalog:
                 f"{checkpoint.path} has a table named {all_tables_model!r}, like the model over "
                 "all tables; give that another name with --all-tables-model"
             )
-        self.widths = {name: config._width for name, config in self.tables.items()}
+        self.widths = {name: vector_width(config) for name, config in self.tables.items()}
         self.layout = xxhash.xxh3_64_hexdigest(repr(self.widths).encode())
         """It changes with the names, order or widths of the tables."""
 
     def as_held(self, checkpoint: Checkpoint) -> Checkpoint:
         """To a load, a table with no rule is one of vectors alone."""
         whole = {
-            name for name, config in self.tables.items() if self._writable or config._counts_clicks
+            name for name, config in self.tables.items() if self._writable or counts_clicks(config)
         }
         tables = [
             saved

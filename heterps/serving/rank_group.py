@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from heterps.checkpoint.files import disk_errors
-from heterps.comm.job.communicator import Communicator, first_problem
+from heterps.comm.job.communicator import Communicator, first_problem, job_of
 from heterps.errors import CheckpointError
 from heterps.serving.fair_lock import FairLock
 
@@ -28,7 +28,8 @@ class RankGroup:
     ) -> None:
         self.communicator, self._execute = communicator, execute
         self.is_leader, self.is_alone = communicator.rank == 0, communicator.world_size == 1
-        communicator._roll_call.threads.is_ordered = True
+        self._job = job_of(communicator)
+        self._job.rendezvous.threads.is_ordered = True
         self.lock = FairLock()
         """On rank 0, only its holder uses the tables or broadcasts a command."""
         self.has_requests = False
@@ -38,12 +39,12 @@ class RankGroup:
     @property
     def failure(self) -> str | None:
         """Why the ranks can no longer work together."""
-        return self.communicator._watch.failure
+        return self._job.watchdog.failure
 
     def watching_peers(self) -> contextlib.AbstractContextManager[None]:
         """For rank 0, until it releases the others: to lose one of its node is a failure."""
-        board, watch = self.communicator._board, self.communicator._watch
-        return watch.needing(board.exited) if board else contextlib.nullcontext()
+        mailbox, watchdog = self._job.mailbox, self._job.watchdog
+        return watchdog.watching_exits(mailbox.exited) if mailbox else contextlib.nullcontext()
 
     def use_device(self) -> None:
         """A new thread starts on GPU 0."""
@@ -98,7 +99,7 @@ class RankGroup:
             self.release_followers()
 
     def gather(self, value: Any) -> list[Any]:
-        return [value] if self.is_alone else self.communicator._gather(value)
+        return [value] if self.is_alone else self._job.gather(value)
 
     @contextlib.contextmanager
     def raising_on_all(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Reading the rows of a HeterComm for arrays in host memory. Ranks other than 0 give no keys."""
+"""Reading an engine's rows for arrays in host memory. Ranks other than 0 give no keys."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heterps.backend.base import Errands
-from heterps.backend.operands import Absent, Features, KeyList, Source
-from heterps.backend.structs import POOLINGS, SUM, Feature
-from heterps.comm.exchange.pull import Share, pull_across
-from heterps.comm.heter_comm import HeterComm
+from heterps.backend import batch_ops, pull_ops
+from heterps.backend.host import TaskQueue
+from heterps.backend.operands import Feature, FeatureList
+from heterps.backend.structs import POOLINGS, SUM
+from heterps.engine import pipeline
+from heterps.engine.engine import Engine
+from heterps.engine.pipeline import Batch, GroupInput, Mode, Packed
 from heterps.serving.protocol import Array
 from heterps.table.config import CVM_COLUMNS
-from heterps.table.plan import Batch, Mode, describe_features, place, pull, read
-from heterps.table.store import Store
 
 _OPERATION = "a lookup"
 NO_KEYS = np.empty(0, np.int64)
@@ -26,21 +26,21 @@ def on_device(arrays: Sequence[Array], device: torch.device) -> Tensor:
 
 
 class Reader:
-    def __init__(self, comm: HeterComm) -> None:
-        self._comm, self._backend, self._exchange = comm, comm._backend, comm._exchange
-        self._features: dict[str | int, Features] = {}
-        self.is_direct = comm._exchange is None and not comm._site.tiered
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._backend, self._router = engine, engine.backend, engine.router
+        self._features: dict[str | int, FeatureList] = {}
+        self.is_direct = engine.router.is_alone and not engine.context.tiered
         """Whether every row is on this device, so that a lookup waits for no rank and no disk."""
         self.places = {
-            name: (comm._stores.index(shard._store), shard._index)
-            for name, shard in comm._shards.items()
+            name: (engine.groups.index(shard.group), shard.number)
+            for name, shard in engine.shards.items()
         }
         """Each table's group, and its place there."""
 
     def _batch(self, keys: Sequence[Array], lengths: Sequence[Array], samples: int) -> Batch:
         joined, counts = (on_device(arrays, self._backend.device) for arrays in (keys, lengths))
-        fault = self._comm._fault.words
-        return Batch(joined, self._backend.bags(counts, samples, len(joined), None, fault))
+        packed = Packed((), samples, joined, counts)
+        return Batch.of(self._backend, packed, self._engine.context.fault)
 
     def find(
         self,
@@ -48,71 +48,52 @@ class Reader:
         keys: Sequence[Array],
         tables: Sequence[int],
         copying: bool = True,
-        tasks: Errands | None = None,
+        tasks: TaskQueue | None = None,
     ) -> tuple[Array, Array]:
         """The vectors of keys of one table group, whose `tables` ascend, and which have a row.
 
         Unless `copying`, the vectors may be left out. With `tasks`, both may come later.
         """
-        store, backend = self._comm._stores[number], self._backend
+        group, backend = self._engine.groups[number], self._backend
         if self.is_direct and copying:
-            return backend.look_up(store.address, store.format, keys, tables, tasks)
-        with self._comm._together(_OPERATION):
-            store.check()
+            return pull_ops.look_up_from_host(
+                backend, group.address, group.format, keys, tables, tasks
+            )
+        with self._router.together(_OPERATION):
+            group.context.check()
             if number not in self._features:
-                each = [Feature(at, 0, SUM, at) for at in range(len(store.tables))]
-                self._features[number] = describe_features(backend, each, pooled=False)
-            counts = np.zeros(len(store.tables), np.int64)
+                each = [Feature(at, 0, SUM, at) for at in range(len(group.tables))]
+                self._features[number] = batch_ops.describe_features(backend, each, pooled=False)
+            counts = np.zeros(len(group.tables), np.int64)
             np.add.at(counts, list(tables), list(map(len, keys)))
-            batch, features = self._batch(keys, [counts], 1), self._features[number]
-            values = backend.floats(len(batch.keys), store.format.dim)
-        if self._exchange is None:
-            placement = place(store, batch, features, Mode.READ)
-            listed = KeyList(batch.keys, placement.tables, len(batch.keys))
-            rows = store.read(listed) if copying else store.find(listed)
-            if copying:
-                read(backend, Source(rows, None), batch, placement, values)
-            found = rows.numbers >= 0
-        else:
-            found = self._across(store, batch, features, values, Absent.MARKED) >= 0
-            found &= ~values[:, 0].isnan()
-            values.masked_fill_(~found[:, None], 0)
+            batch = self._batch(keys, [counts], 1)
+            values = backend.floats(len(batch.keys), group.format.dim)
+        given = GroupInput(group, self._features[number], len(batch.keys))
+        out = values if copying or not self._router.is_alone else None
+        found = pipeline.find(self._router, _OPERATION, given, batch, out)
         return self._on_host(values if copying else values[:0]), self._on_host(found)
 
     def pool(
         self, table: str, keys: Sequence[Array], lengths: Sequence[Array], weights: Sequence[Array]
     ) -> Array:
         """As the table's module would in eval(). There are weights for all keys, or for none."""
-        shard, backend = self._comm._shards[table], self._backend
-        store, pooling = shard._store, shard.config.pooling
+        shard, backend = self._engine.shards[table], self._backend
+        group, pooling = shard.group, shard.table.config.pooling
         before = CVM_COLUMNS * (pooling == "cvm")
-        with self._comm._together(_OPERATION):
-            store.check()
+        with self._router.together(_OPERATION):
+            group.context.check()
             if table not in self._features:
-                feature = Feature(shard._index, before, POOLINGS[pooling], 0)
-                self._features[table] = describe_features(backend, [feature], pooled=True)
-            batch, features = (
-                self._batch(keys, lengths, sum(map(len, lengths))),
-                self._features[table],
-            )
-            batch.weights = on_device(weights, backend.device) if weights else None
-            values = backend.floats(batch.bags.count, before + shard._width)
-        if self._exchange is None:
-            pull(store, batch, features, Mode.READ, len(batch.keys), values)
-        else:
-            self._across(store, batch, features, values, Absent.ZEROS)
+                feature = Feature(shard.number, before, POOLINGS[pooling], 0)
+                self._features[table] = batch_ops.describe_features(backend, [feature], pooled=True)
+            batch = self._batch(keys, lengths, sum(map(len, lengths)))
+            if weights:
+                batch = batch._replace(weights=on_device(weights, backend.device))
+            values = backend.floats(batch.bags.count, before + shard.width)
+        given = GroupInput(group, self._features[table], len(batch.keys))
+        pipeline.pull(backend, self._router, _OPERATION, [given], batch, Mode.READ, values)
         return self._on_host(values)
-
-    def _across(
-        self, store: Store, batch: Batch, features: Features, out: Tensor, absent: Absent
-    ) -> Tensor:
-        """Returns each key's table."""
-        assert self._exchange is not None
-        shares = [Share(store, features, len(batch.keys))]
-        (pulled,) = pull_across(self._exchange, _OPERATION, shares, batch, Mode.READ, out, absent)
-        return pulled.placement.tables
 
     def _on_host(self, tensor: Tensor) -> Array:
         array = tensor.cpu().numpy()
-        self._comm._fault.check()  # A device that gave up on a peer has left anything there.
+        self._engine.context.fault.check()  # A device that gave up on a peer left anything there.
         return array

@@ -13,6 +13,7 @@ from heterps.errors import ServerError
 from heterps.serving.catalog import Catalog
 from heterps.serving.protocol import DATATYPES, DTYPES, Array
 from heterps.serving.settings import Limits
+from heterps.table.config import counts_clicks
 
 _MOST_AXES = 8
 _MOST_NAME = 128
@@ -310,7 +311,7 @@ def check_write(operation: str, request: Request, catalog: Catalog, limits: Limi
     if request.version:
         raise bad(f"a {operation} makes a new version; leave the version out of its path")
     known = [
-        name for name in _WRITES[operation] if config._counts_clicks or name not in _SHOW_AND_CLICK
+        name for name in _WRITES[operation] if counts_clicks(config) or name not in _SHOW_AND_CLICK
     ]
     _only(request, "input", request.inputs, known)
     keys = _integers(request, "KEYS", limits)

@@ -15,8 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from heterps.backend import backend_for
-from heterps.backend.base import Errands
+from heterps.backend.host import TaskQueue
 from heterps.backend.operands import ceil_div
 from heterps.errors import CapacityError, CheckpointError, ServerError
 from heterps.serving.batch import answer
@@ -74,11 +73,12 @@ class Scheduler:
         self._outstanding = 0
         """Jobs that wait for the thread or for a sync. With none, all writes have been synced."""
         self._is_closed = False
-        self._tasks = backend_for(tables.ranks.communicator.device).errands()
+        # A GPU is so quick that the loop may as well wait for it.
+        self._tasks = TaskQueue() if tables.ranks.communicator.device.type == "cpu" else None
         self._rounds: deque[_Batch] = deque()
         """Those that are with the backend's worker thread. The loop holds the lock for them."""
         if self._tasks is not None:
-            self._loop.add_reader(self._tasks.bell, self._collect, self._tasks)
+            self._loop.add_reader(self._tasks.eventfd, self._collect, self._tasks)
         self._thread = threading.Thread(target=self._work, name="heterps-scheduler", daemon=True)
         self._thread.start()
 
@@ -99,7 +99,7 @@ class Scheduler:
 
     def close(self) -> None:
         if self._tasks is not None:
-            self._loop.remove_reader(self._tasks.bell)
+            self._loop.remove_reader(self._tasks.eventfd)
             while self._rounds:
                 self._collect(self._tasks)
             self._tasks.close()
@@ -129,7 +129,7 @@ class Scheduler:
             self._lock.release()
             self._resolve_futures(batch)
 
-    def _collect(self, tasks: Errands) -> None:
+    def _collect(self, tasks: TaskQueue) -> None:
         for _ in range(tasks.collect()):
             self._resolve_futures(self._rounds.popleft())
         if not self._rounds:
@@ -203,7 +203,7 @@ class Scheduler:
 
     # On either, under the lock.
 
-    def _do(self, jobs: Sequence[_Job], tasks: Errands | None = None) -> _Batch:
+    def _do(self, jobs: Sequence[_Job], tasks: TaskQueue | None = None) -> _Batch:
         tables, lookups, outcomes = self._tables, [], list[str | ServerError | None]()
         tables.ranks.has_requests = True
         try:

@@ -10,13 +10,14 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 
-from heterps.backend.base import Errands
+from heterps.backend.host import TaskQueue
 from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.save import Values, save_with
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator, job_of
+from heterps.engine.engine import Engine, engine_of
 from heterps.errors import CapacityError, CheckpointError, Error, PeerError
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of
@@ -24,6 +25,7 @@ from heterps.serving.protocol import Array
 from heterps.serving.rank_group import RankGroup
 from heterps.serving.reading import NO_KEYS, Reader, on_device
 from heterps.serving.settings import Settings
+from heterps.table.config import counts_clicks, vector_width
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,7 +83,7 @@ class Tables:
     @_on_all_ranks
     def heartbeat(self) -> None:
         """Keeps idle ranks from their deadline, finds a dead one, and hears of a signal to any."""
-        rendezvous = self.ranks.communicator._roll_call
+        rendezvous = job_of(self.ranks.communicator).rendezvous
         if (True,) in rendezvous.call("serving", values=(self.stopping.is_set(),)):
             self.stopping.set()
 
@@ -92,8 +94,8 @@ class Tables:
     def _count_rows(self) -> None:
         own = {
             table.config.name: counts.rows
-            for store in self._comm._stores
-            for table, counts in zip(store.tables, store.counts(), strict=True)
+            for group in engine_of(self._comm).groups
+            for table, counts in zip(group.tables, group.index.counts(), strict=True)
         }
         by_rank = self.ranks.gather(own)
         self.rows = {name: sum(rows[name] for rows in by_rank) for name in self.catalog.tables}
@@ -108,7 +110,7 @@ class Tables:
         *,
         keys: Sequence[Array] = (NO_KEYS,),
         tables: Sequence[int] = (0,),
-        tasks: Errands | None = None,
+        tasks: TaskQueue | None = None,
     ) -> tuple[Array, Array]:
         return self.reader.find(group, keys, tables, copying, tasks)
 
@@ -128,9 +130,10 @@ class Tables:
         self, operation: str, table: str, *, tensors: dict[str, Array] | None = None
     ) -> Array | None:
         """Returns the vectors of a pull. A failed write counts only if it may be half done."""
-        shard = self._comm._shards[table]
-        with self._comm._together(operation):
-            before = shard._store.stamps()[shard._index]
+        engine = engine_of(self._comm)
+        shard = engine.shards[table]
+        with engine.router.together(operation):
+            before = shard.group.stamps()[shard.number]
         self._set_version(self.manifest, self.writes + 1)
         try:
             return self._write(operation, table, tensors or {})
@@ -138,19 +141,18 @@ class Tables:
             if self.ranks.failure is None:
                 # Capacity is reserved before any update, so a stamp shows all that has changed.
                 is_full = isinstance(error, CapacityError) or CapacityError.__name__ in str(error)
-                if all(
-                    self.ranks.gather(is_full and shard._store.stamps()[shard._index] == before)
-                ):
+                if all(self.ranks.gather(is_full and shard.group.stamps()[shard.number] == before)):
                     self._set_version(self.manifest, self.writes - 1)
             raise
 
     def _write(self, operation: str, table: str, tensors: dict[str, Array]) -> Array | None:
         comm, config, values = self._comm, self.catalog.tables[table], None
-        with comm._together(operation):
+        engine = engine_of(comm)
+        with engine.router.together(operation):
             given = {name: on_device([array], comm.device) for name, array in tensors.items()}
             keys = given.get("KEYS", torch.empty(0, dtype=torch.int64))
-            rows = given.get("GRADS", given.get("VALUES", torch.empty(0, config._width)))
-            click = given.get("CLICK", torch.empty(0) if config._counts_clicks else None)
+            rows = given.get("GRADS", given.get("VALUES", torch.empty(0, vector_width(config))))
+            click = given.get("CLICK", torch.empty(0) if counts_clicks(config) else None)
         if operation == "pull":
             values = comm.pull_sparse(table, keys).cpu().numpy()
         elif operation == "push":
@@ -159,8 +161,8 @@ class Tables:
             comm.build_ps(table, keys, rows)
         else:
             comm.erase(table, keys)
-        with comm._together(operation):  # The reply says that every rank has done it.
-            comm._fault.check(wait=True)
+        with engine.router.together(operation):  # The reply says that every rank has done it.
+            engine.context.fault.check(wait=True)
         return values
 
     @_on_all_ranks
@@ -221,12 +223,12 @@ class Tables:
             try:
                 for path in paths[:-1]:
                     with self._opened(path) as (checkpoint, _):
-                        load_in_turns(
+                        load_incrementally(
                             catalog.as_held(checkpoint), comm, self._yielding, in_use=False
                         )
                 self.last_opened = last.path
-                load_in_turns(catalog.as_held(last), comm, self._yielding, in_use=False)
-                reader = _warmed_up(comm)
+                load_incrementally(catalog.as_held(last), comm, self._yielding, in_use=False)
+                reader = _warmed_up(engine_of(comm))
             except BaseException:
                 self._close(comm)
                 raise
@@ -245,12 +247,12 @@ class Tables:
             if delta.manifest.kind != "delta" or catalog.tables != self.catalog.tables:
                 raise OtherTablesError(f"{path} must be loaded with its base")
             self._require_memory(delta.manifest, catalog, self.rows)
-            shards = self._comm._shards.values()
-            links = [shard._table.history.link for shard in shards]
+            shards = engine_of(self._comm).shards.values()
+            links = [shard.table.history.link for shard in shards]
             try:
-                load_in_turns(catalog.as_held(delta), self._comm, self._yielding, in_use=True)
+                load_incrementally(catalog.as_held(delta), self._comm, self._yielding, in_use=True)
             except BaseException:
-                is_changed = links != [shard._table.history.link for shard in shards]
+                is_changed = links != [shard.table.history.link for shard in shards]
                 if self.ranks.failure is None and any(self.ranks.gather(is_changed)):
                     self.is_loaded = False
                     self._close(self._comm)
@@ -259,8 +261,9 @@ class Tables:
         self._count_rows()
 
     def _close(self, comm: HeterComm) -> None:
-        budget = comm._site.budget
-        comm._backend.runtime.synchronize()
+        context = engine_of(comm).context
+        budget = context.budget
+        context.backend.runtime.synchronize()
         if self.ranks.failure is None:  # A peer may still be reading this rank's buffers.
             self.ranks.gather(None)
         comm.close()
@@ -269,11 +272,11 @@ class Tables:
                 budget.arrange({})
 
 
-def _warmed_up(comm: HeterComm) -> Reader:
+def _warmed_up(engine: Engine) -> Reader:
     """So that no request waits for a kernel to be compiled."""
-    reader = Reader(comm)
+    reader = Reader(engine)
     one = [np.ones(1, np.int64)]
-    for number, store in enumerate(comm._stores):
+    for number, group in enumerate(engine.groups):
         reader.find(number, one, [0])
-        reader.pool(store.tables[0].config.name, one, one, ())
+        reader.pool(group.tables[0].config.name, one, one, ())
     return reader

@@ -22,7 +22,7 @@ from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools.sources import import_files
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.serving.catalog import Catalog
-from heterps.serving.keeper import Keeper
+from heterps.serving.checkpoint_manager import CheckpointManager
 from heterps.serving.metrics import Metrics
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
@@ -77,10 +77,10 @@ def writable_server(path):
     settings = Settings([path], writable=True)
     with heterps.Communicator(device="cpu", rings=0) as job:
         tables = Tables(settings, job)
-        keeper = Keeper(settings, tables, metrics := Metrics(tables))
-        with tables.crew.turn:
-            keeper.load()
-            yield keeper, metrics
+        manager = CheckpointManager(settings, tables, metrics := Metrics(tables))
+        with tables.ranks.lock:
+            manager.load()
+            yield manager, metrics
 
 
 def test_the_stored_tables_have_every_rule_and_dtype_of_the_first_version():
@@ -113,8 +113,8 @@ def test_a_stored_import_loads_into_any_rule(device, rule):
 
 
 def test_a_stored_receipt_still_tells_a_retry(tmp_path):
-    with writable_server(shutil.copytree(V1 / "served", tmp_path / "served")) as (keeper, metrics):
-        keeper.write(erasure())
+    with writable_server(shutil.copytree(V1 / "served", tmp_path / "served")) as (manager, metrics):
+        manager.write(erasure())
     assert metrics.repeated_writes == 1
 
 
@@ -122,9 +122,9 @@ def write(folder):
     model = build()
     step(model, KEYS), step(model, KEYS[1:])
     heterps.save(folder / "served", model, extra=EXTRA)
-    with writable_server(folder / "served") as (keeper, _):
-        keeper.write(erasure())
-        keeper.save()
+    with writable_server(folder / "served") as (manager, _):
+        manager.write(erasure())
+        manager.save()
     next((folder / "served").glob("*.lock")).unlink()
     model.comm.erase("adam", KEYS[:1])
     before, after = states(model)

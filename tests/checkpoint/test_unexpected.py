@@ -16,7 +16,7 @@ from heterps.checkpoint import tensors, tree
 from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.serving.catalog import Catalog
-from heterps.serving.receipts import read_receipts
+from heterps.serving.idempotency_log import read_idempotency_log
 
 
 def edit_manifest(path, change):
@@ -132,7 +132,7 @@ def test_the_server_refuses_options_and_receipts_that_a_load_does_not_read(tmp_p
         with refused("manifest.json .*'max_norm' is unknown.*upgrade heterps"):
             Catalog(checkpoint, "all", writable=False)
         with refused("rank0.safetensors holds no receipts"):
-            read_receipts(checkpoint)
+            read_idempotency_log(checkpoint)
 
 
 def test_a_delta_gets_no_room_for_rows_that_it_only_claims(tmp_path):

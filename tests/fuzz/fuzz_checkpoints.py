@@ -27,7 +27,7 @@ from heterps.checkpoint.tools import summary
 from heterps.checkpoint.tools.chain import open_all
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.serving.catalog import Catalog
-from heterps.serving.receipts import read_receipts
+from heterps.serving.idempotency_log import read_idempotency_log
 
 STORED = Path(__file__).parents[1] / "checkpoint" / "stored" / "v1"
 TABLES = [
@@ -186,7 +186,7 @@ def describe(path):
 
 def serve(path, writable):
     with open_checkpoint(path) as checkpoint:
-        read_receipts(checkpoint)
+        read_idempotency_log(checkpoint)
         catalog = Catalog(checkpoint, "all", writable)
         if checkpoint.manifest.kind == "full":
             comm = heterps.HeterComm(catalog.tables.values(), device="cpu")

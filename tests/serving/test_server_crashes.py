@@ -28,7 +28,7 @@ from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools.verify import problems_of
 from heterps.cli import app
 from heterps.serving import checkpoint_manager
-from heterps.table.store import Store
+from heterps.table.capacity import Capacity
 
 KILL_TRIALS = int(os.environ.get("HETERPS_TEST_KILL_TRIALS", "6"))
 
@@ -224,12 +224,12 @@ def test_a_write_that_finds_no_room_is_not_replayed_with_more(counter):
 
 
 def run_out_of_room_on_rank_0():
-    def making_room(store, *given, make_room=Store._make_room):
+    def making_room(capacity, *given, make_room=Capacity.make_room):
         if os.environ["RANK"] == "0" and os.environ.pop("ONCE", None):
             raise heterps.CapacityError("there is no room")
-        make_room(store, *given)
+        make_room(capacity, *given)
 
-    Store._make_room = making_room
+    Capacity.make_room = making_room
 
 
 def test_what_one_rank_has_done_of_a_failed_write_is_saved(counter):

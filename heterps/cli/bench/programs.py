@@ -40,10 +40,10 @@ def serve(
     """
     loads = [whole_number("--connections", count, 1, 512) for count in connections or (1, 16, 64)]
     require_serve_extra()
-    from heterps.bench.serve import contest
+    from heterps.bench.serve import comparison
 
     with using(device) as chosen:
-        report = contest.measure(contest.Workload(rows, dim, keys), loads, seconds, chosen)
+        report = comparison.measure(comparison.Workload(rows, dim, keys), loads, seconds, chosen)
     print_report(report, ["results", "pushes"], "Times are microseconds a request.", as_json)
 
 
