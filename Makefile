@@ -9,7 +9,7 @@ GPU_EXTRA := import torch; print(torch.cuda.is_available() * f"[cuda{str(torch.v
 # The tests start hundreds of processes, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint sanitize sanitize-cpp clean
+.PHONY: demo test test-quick test-gpu test-slow lint sanitize sanitize-cpp clean
 
 demo: $(VENV)/runtime-installed
 	$(BIN)/heterps train --demo
@@ -20,6 +20,22 @@ BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
 # Tests of deadlines mostly sleep, so more workers than cores pay.
 test: $(VENV)/installed
 	$(BATCH) $(BIN)/python -m pytest -n 4 -m "not slow"
+
+# One rank's whole path, and a first look at ranks, tiers, threads, checkpoints and the server.
+QUICK := backend engine nn table/test_*.py table/tiers/test_random_use.py threads/test_interrupts.py \
+  comm/test_sharded_tables.py checkpoint/test_stored_*.py checkpoint/test_deltas.py \
+  serving/test_served_life.py trainers/test_fit.py test_seeded_runs.py test_interface.py
+
+test-quick: $(VENV)/installed
+	$(BATCH) $(BIN)/python -m pytest -n 3 -m "not slow" $(addprefix tests/,$(QUICK))
+
+# Every kernel, and every transport: peer memory, NCCL, relays and the fallback.
+ON_GPU := backend engine nn table comm/test_sharded_tables.py comm/dense/test_allreduce.py \
+  comm/dense/test_rms_norm.py serving/test_served_life.py test_seeded_runs.py
+
+test-gpu: $(VENV)/installed
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	$(BIN)/python -m pytest -n 8 -m "not slow" -k cuda $(addprefix tests/,$(ON_GPU))
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 -m slow

@@ -48,7 +48,7 @@ def write(folder: Path, content: str | bytes | dict | pa.Table, name: str = "log
 
 def prescan(*files, hints=None, options=None, seed=0, most_kept=10**6, place=ALONE, schema=None):
     """`files` are the training, validation and test files: each a path, or a list of them."""
-    lists = [its if isinstance(its, list) else [its] for its in files]
+    lists = [file if isinstance(file, list) else [file] for file in files]
     inputs = Inputs(*lists, hints=hints or Hints(), options=options or Options())
     with ExitStack() as stack:
         return read_dataset(

@@ -18,13 +18,13 @@ def terms_of(ranks, dtype, *shape):
 def ordered_sum(terms, nodes):
     """In float32, by rank within each node. Two nodes' sums have one sum, in either order."""
     assert len(nodes) <= 2
-    within = [functools.reduce(torch.add, [terms[rank].float() for rank in its]) for its in nodes]
+    within = [functools.reduce(torch.add, [terms[rank].float() for rank in node]) for node in nodes]
     return functools.reduce(torch.add, within)
 
 
 def normed(terms, residual, weight, eps):
     """The new residual and the result, in float64."""
-    added = residual.double() + sum(its.double() for its in terms)
+    added = residual.double() + sum(term.double() for term in terms)
     return added, weight.double() * added / (added.square().mean(-1, keepdim=True) + eps).sqrt()
 
 

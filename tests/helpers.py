@@ -21,8 +21,8 @@ TESTS = Path(__file__).parent
 def every_rule(**ctr):
     """By name, with Ctr once for each of its optimizers."""
     return {name: getattr(rules, name)() for name in rules.__all__ if name != "Ctr"} | {
-        f"Ctr with {its}": rules.Ctr(optimizer=its, **ctr)
-        for its in ("adagrad", "adam", "shared_adam")
+        f"Ctr with {name}": rules.Ctr(optimizer=name, **ctr)
+        for name in ("adagrad", "adam", "shared_adam")
     }
 
 
@@ -95,16 +95,16 @@ def in_own_process(function, *arguments):
     return ast.literal_eval(done.stdout)
 
 
-def rank_7_was_late(errand):
+def rank_7_was_late(operation):
     """The error word that a device would leave."""
-    return LATE | (7 + 1) << 3 | errand << 24
+    return LATE | (7 + 1) << 3 | operation << 24
 
 
 POLICY = {"admit_after": 2, "max_rows": 700, "ttl_steps": 9}
 
 
 class ClickModel(torch.nn.Module):
-    """Two stores, a table that two features share, mean pooling, and a dense layer."""
+    """Two table groups, a table that two features share, mean pooling, and a dense layer."""
 
     def __init__(self, device, rule=None, seed=0, dtype=torch.float32, policy=None, **place):
         super().__init__()

@@ -7,7 +7,7 @@ import numpy as np
 from oracle import MASK, OracleTable, mix, owner, row_words
 
 
-class PolicedOracle(OracleTable):
+class PolicyOracle(OracleTable):
     """`usage` and `waiting` hold each key's last step and count."""
 
     def __init__(self, config, seed=0, ranks=1):
@@ -36,9 +36,9 @@ class PolicedOracle(OracleTable):
                 self.usage[key] = self.steps, count
             else:
                 self.waiting[key] = self.steps, count
-        self.sweep(self.steps % max((self.config.ttl_steps or 0) // 8, 1) == 0, pinned)
+        self.evict(self.steps % max((self.config.ttl_steps or 0) // 8, 1) == 0, pinned)
 
-    def sweep(self, expiring=True, pinned=()):
+    def evict(self, expiring=True, pinned=()):
         for usage, kept in ((self.usage, pinned), (self.waiting, ())):
             for rank in range(self.ranks):
                 own = [key for key in usage if owner(key, self.ranks) == rank]

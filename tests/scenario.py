@@ -46,7 +46,7 @@ class Case:
     replays: bool = False
 
     def __str__(self):
-        flags = [name for name, its in vars(self).items() if its is True]
+        flags = [name for name, value in vars(self).items() if value is True]
         return "-".join(filter(None, [self.kind, self.policy, self.lower, *flags]))
 
     def plain(self):
@@ -149,7 +149,9 @@ class Life:
         user, item = self._keys(samples), self._keys(int(lengths.sum()))
         user[:5] = item[:5] = torch.tensor(AWKWARD_KEYS[self.number % 2 :: 2])
         click = torch.randint(2, (samples,), generator=self.generator).float()
-        user, item, lengths, click = (its.to(self.device) for its in (user, item, lengths, click))
+        user, item, lengths, click = (
+            tensor.to(self.device) for tensor in (user, item, lengths, click)
+        )
         return {"user": user, "item": (item, lengths), "click": click}
 
     def _step_batches(self, number):
@@ -180,7 +182,7 @@ class Life:
 
     def _replayed(self, batches):
         def tensors(some):
-            return [t for its in some for t in (its["user"], *its["item"], its["click"])]
+            return [t for batch in some for t in (batch["user"], *batch["item"], batch["click"])]
 
         if self.replay is None:
             self.static, reads = batches, []
@@ -192,7 +194,7 @@ class Life:
         self.optimizer.prepare_replay()
         self.replay()
         self.replayed += 1
-        return [its.clone() for its in self.reads[-1]]
+        return [tensor.clone() for tensor in self.reads[-1]]
 
     def step(self, meanwhile=None):
         """`meanwhile` comes between each forward and its backward, so that step is not replayed."""
@@ -262,7 +264,9 @@ class Life:
             heterps.load(path, self.follower)
             followed = self.follower.state()
             if self.job:
-                followed = {n: share_of(its, self.rank, self.ranks) for n, its in followed.items()}
+                followed = {
+                    n: share_of(state, self.rank, self.ranks) for n, state in followed.items()
+                }
             assert_same_bits(followed, self.model.state())
 
     def save_delta(self):
@@ -299,7 +303,7 @@ class Life:
         always += [self.end_day, self.step_in_a_pass]
         always += [lambda: self.step(self.evaluate), lambda: self.step(self.erase)]
         saving = [self.save, self.save_delta, self.resume]
-        events = always + [its if self.folder else lambda: None for its in saving]
+        events = always + [save if self.folder else lambda: None for save in saving]
         return random.Random(self.case.seed).sample(events, len(events))
 
     def live(self):

@@ -176,7 +176,7 @@ class Soak:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed blocks that glibc keeps would count.
         process, stats = psutil.Process(), [*self.model.stats(), *self.follower.stats()]
-        tables = [table for its in stats for table in its["tables"].values()]
+        tables = [table for found in stats for table in found["tables"].values()]
         scratch = self.folder.glob(f"scratch/*/rank{self.job.rank}/*")
         found = {
             "resident bytes": process.memory_info().rss,
@@ -187,9 +187,9 @@ class Soak:
             "tables' bytes": sum(s["tiers"][t]["bytes"] for s in stats for t in ("device", "host")),
             "exchange's bytes": sum(s["exchange"]["buffer_bytes"] for s in stats if s["exchange"]),
             "scratch files' bytes": sum(file.stat().st_size for file in scratch),
-            "rows and waiting keys": sum(its["rows"] + its["waiting"] for its in tables),
-            "mean probe": statistics.mean(its["mean_probe"] for its in tables),
-            "longest probe": statistics.mean(its["longest_probe"] for its in tables),
+            "rows and waiting keys": sum(table["rows"] + table["waiting"] for table in tables),
+            "mean probe": statistics.mean(table["mean_probe"] for table in tables),
+            "longest probe": statistics.mean(table["longest_probe"] for table in tables),
         }
         if self.job.device.type == "cuda":
             free, total = torch.cuda.mem_get_info()
@@ -202,7 +202,7 @@ class Soak:
         """A run in which one of these is 0 has missed a part of the churn."""
         usual, rare = self.model.stats()
         tables = usual["tables"] | rare["tables"]
-        counts = {f"rows removed from {name}": its["evicted"] for name, its in tables.items()}
+        counts = {f"rows removed from {name}": table["evicted"] for name, table in tables.items()}
         counts["rebuilds of the index"] = tables["item"]["rehashes"]
         counts["waiting keys"] = tables["item"]["waiting"]
         for tier in ("host", "disk") if self.variant == "tiers" else ():
@@ -212,7 +212,7 @@ class Soak:
     def is_followed(self):
         with warnings.catch_warnings(action="ignore"):
             ours, theirs = self.model.state_dict(), self.follower.state_dict()
-        return all(torch.equal(its, theirs[name]) for name, its in ours.items())
+        return all(torch.equal(tensor, theirs[name]) for name, tensor in ours.items())
 
 
 def judge(readings):
@@ -220,10 +220,10 @@ def judge(readings):
     lines, growing = [f"{'median of':28}{'2nd quarter':>18}{'3rd':>18}{'4th':>18}"], []
     for name, values in readings.items():
         quarters = values.tensor_split(4)[1:]
-        early, _, late = medians = [float(its.median()) for its in quarters]
+        early, _, late = medians = [float(quarter.median()) for quarter in quarters]
         if (allowed := ALLOWANCES[name]) and late > early + allowed[0] + allowed[1] * early:
             growing.append(name)
-        lines.append(f"{name:28}" + "".join(f"{its:18,.2f}" for its in medians))
+        lines.append(f"{name:28}" + "".join(f"{median:18,.2f}" for median in medians))
     return lines, growing
 
 

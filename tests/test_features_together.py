@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from helpers import assert_same_bits
 from jobs import on_ranks
-from row_oracle import PolicedOracle
+from row_oracle import PolicyOracle
 from scenario import NAMES, SAMPLES, Case, Life
 
 from heterps.checkpoint.manifest import read_manifest
@@ -44,7 +44,7 @@ def each(cases):
 def assert_paths_ran(life):
     case, stats = life.case, life.model.comm.stats()["tables"]["item"]
     deltas = [read_manifest(path) for path, is_delta in life.chain if is_delta]
-    tables = [table for its in deltas for table in its.tables]
+    tables = [table for delta in deltas for table in delta.tables]
     assert not any(table.whole for table in tables)
     assert any(table.parts("removed") for table in tables)
     assert any(table.parts("waiting") for table in tables) == ("admit" in case.policy)
@@ -110,17 +110,19 @@ def occurrences(batches, name, case):
 
 def oracle_after(journals, config, case):
     """`journals` has one for each rank."""
-    oracle = PolicedOracle(config, ranks=len(journals))
+    oracle = PolicyOracle(config, ranks=len(journals))
     for entries in zip(*journals, strict=True):
         (call, *_), *columns = zip(*entries, strict=True)
         if call == "step":
             batches, (norm, *_) = columns
-            keys, grads = occurrences([its for own in batches for its in own], config.name, case)
+            keys, grads = occurrences(
+                [batch for own in batches for batch in own], config.name, case
+            )
             oracle.push(keys, np.outer(grads / len(journals) / max(norm, 1), np.ones(config.dim)))
         elif call == "pull":
             oracle.pull(occurrences(columns[0], config.name, case)[0])
         elif call == "shrink":
-            oracle.sweep()
+            oracle.evict()
         elif columns[0][0] == config.name:
             keys, *values = map(torch.cat, columns[1:])
             getattr(oracle, call)(keys.tolist(), *values)

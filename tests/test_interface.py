@@ -25,7 +25,11 @@ PROTOCOLS = ("__contains__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
-    bare = [its.replace(annotation=its.empty) for its in parameters if its.name != "self"]
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in parameters
+        if parameter.name != "self"
+    ]
     return str(inspect.Signature(bare))
 
 
@@ -46,7 +50,7 @@ def members(name, kind):
         names |= {*vars(base), *assigned_names(base)}
     if dataclasses.is_dataclass(kind):
         names |= {field.name for field in dataclasses.fields(kind)}
-    for member in sorted(its for its in names if its[0] != "_" or its in PROTOCOLS):
+    for member in sorted(name for name in names if name[0] != "_" or name in PROTOCOLS):
         value = getattr(kind, member, None)
         yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
 
@@ -60,7 +64,7 @@ def names_of(module):
             yield name + signature(value)
         else:
             is_built = value is not heterps.Ring and not issubclass(value, Exception)
-            bases = [its.__name__ for its in value.__mro__[1:] if is_catchable(its)]
+            bases = [base.__name__ for base in value.__mro__[1:] if is_catchable(base)]
             yield name + (signature(value) if is_built else "") + "".join(f" < {b}" for b in bases)
             yield from members(name, value)
 
@@ -76,8 +80,15 @@ def flags_of(name, command):
     for short, inner in sorted(getattr(command, "commands", {}).items()):
         yield from flags_of(f"{name} {short}", inner)
     if not hasattr(command, "commands"):
-        arguments = [its for its in command.params if its.param_type_name == "argument"]
-        yield " ".join([name, *(its.name.upper() + "..." * (its.nargs < 0) for its in arguments)])
+        arguments = [
+            parameter for parameter in command.params if parameter.param_type_name == "argument"
+        ]
+        yield " ".join(
+            [
+                name,
+                *(argument.name.upper() + "..." * (argument.nargs < 0) for argument in arguments),
+            ]
+        )
         for option in command.params:
             if option not in arguments:
                 value = " VALUE" + "..." * option.multiple if not option.is_flag else ""
@@ -114,7 +125,7 @@ def test_nothing_has_become_public_unnoticed():
 
 def test_the_package_shows_no_names_but_those_and_its_modules():
     for module in (heterps, heterps.rules):
-        shown = {name for name, its in vars(module).items() if not inspect.ismodule(its)}
+        shown = {name for name, member in vars(module).items() if not inspect.ismodule(member)}
         assert {name for name in shown if name[0] != "_"} <= set(module.__all__)
 
 

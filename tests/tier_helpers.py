@@ -34,7 +34,7 @@ def no_space(*_):
 
 def tiers(holder, key=None):
     found = getattr(holder, "comm", holder).stats()["tiers"]
-    return found if key is None else {tier: its[key] for tier, its in found.items()}
+    return found if key is None else {tier: counts[key] for tier, counts in found.items()}
 
 
 def below(holder, key):
@@ -43,7 +43,7 @@ def below(holder, key):
 
 def assert_within_budgets(*holders):
     for tier, budget in tiers(holders[0], "budget").items():
-        assert budget is None or sum(tiers(its, "bytes")[tier] for its in holders) <= budget
+        assert budget is None or sum(tiers(holder, "bytes")[tier] for holder in holders) <= budget
 
 
 def vectors(keys, dim=DIM):
@@ -67,8 +67,8 @@ def update(comms, keys, batch=200):
     """A step for each batch of the keys, in which all must read the same."""
     for some in keys.split(batch):
         pulled = [comm.pull_sparse("t", some) for comm in comms]
-        for comm, its in zip(comms, pulled, strict=True):
-            assert_same_bits(its, pulled[0])
+        for comm, values in zip(comms, pulled, strict=True):
+            assert_same_bits(values, pulled[0])
             comm.push_sparse("t", some, vectors(some + 1).to(comm.device))
 
 
@@ -77,7 +77,7 @@ def assert_same_rows(comm, twin):
 
 
 class Run:
-    """Training of two stores that begin with ROWS rows each. It keeps all that it has read."""
+    """Training of two groups that begin with ROWS rows each. It keeps all that it has read."""
 
     def __init__(self, device, storage=None, dims=(48, DIM), rows=ROWS, job=None, **options):
         options = {"rule": rules.RowWiseAdagrad(), **options}
@@ -91,8 +91,8 @@ class Run:
         )
         self.comm, self.optimizer, self.seen = self.emb.comm, heterps.Optimizer(self.emb), []
         self.clicks = isinstance(options["rule"], rules.Ctr)
-        for its in tables:
-            self.comm.build_ps(its.name, KEYS[:rows], vectors(KEYS[:rows], vector_width(its)))
+        for each in tables:
+            self.comm.build_ps(each.name, KEYS[:rows], vectors(KEYS[:rows], vector_width(each)))
 
     def batch(self, number, samples=32):
         """On the host. Low keys recur, and about a tenth are new."""

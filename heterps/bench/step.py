@@ -126,9 +126,9 @@ class _TimedModel:
         pooled.index_add_(0, bag, weights[numbers].double())
         require_close("the output", self.by_bag(self.step(batch).detach()), pooled, 1e-5)
 
-        touched, restore = numbers.unique(return_inverse=True)
+        touched, inverse = numbers.unique(return_inverse=True)
         sums = pooled.new_zeros(len(touched), self.workload.dim)
-        sums.index_add_(0, restore, self.by_bag(self.grad)[bag].double())
+        sums.index_add_(0, inverse, self.by_bag(self.grad)[bag].double())
         if isinstance(rule, heterps.rules.RowWiseAdagrad):
             sums /= sums.square().mean(1, keepdim=True).sqrt() + rule.eps
         if isinstance(rule, heterps.rules.Adam):
@@ -166,10 +166,10 @@ class _TimedModel:
 
 def _with_new_keys(workload: Workload, step: int, generator: torch.Generator) -> tuple[Tensor, int]:
     """A fresh batch in which a share of the distinct keys has never been seen, and their count."""
-    touched, restore = workload.draw(generator).unique(return_inverse=True)
+    touched, inverse = workload.draw(generator).unique(return_inverse=True)
     new = touched[::_NEW_SHARE]
     new += (step + 1) * sum(workload.rows)
-    return scramble(touched[restore]), len(new)
+    return scramble(touched[inverse]), len(new)
 
 
 def _new_keys_us(
@@ -186,13 +186,13 @@ def _new_keys_us(
 
 def _with_returning_keys(workload: Workload, step: int, generator: torch.Generator) -> Tensor:
     """As `_with_new_keys`, but each new key comes in two batches running, and so is admitted."""
-    touched, restore = workload.draw(generator).unique(return_inverse=True)
+    touched, inverse = workload.draw(generator).unique(return_inverse=True)
     new = touched[::_NEW_SHARE].clone()
     rows = new.new_tensor(workload.rows)
     starts = (rows.cumsum(0) - rows)[torch.searchsorted(rows.cumsum(0), new, right=True)]
     place = torch.arange(len(new), device=new.device) - torch.searchsorted(new, starts)
     touched[::_NEW_SHARE] = starts + place + (1 + (step + place % 2) // 2) * sum(workload.rows)
-    return scramble(touched[restore])
+    return scramble(touched[inverse])
 
 
 def _policies(

@@ -315,7 +315,8 @@ class GradientAccumulator:
     def _plan_updates(self) -> bool:
         """Whether the whole step is the planned updates of lookups in different groups."""
         self._context.check(updating=True)
-        updates, groups = [], list[TableGroup]()
+        updates = []
+        groups: list[TableGroup] = []
         for at, (lookup, grad, version, _) in enumerate(self.recorded, 1):
             if lookup.plan is None or grad._version != version:
                 return False
@@ -354,6 +355,8 @@ class GradientAccumulator:
         for program, parameters in planned:
             if result := program.run(self._runtime.current_queue(), parameters):
                 self._runtime.raise_launch_error(result)
+        for group in self.engine.groups if planned and not self._runtime.capturing() else ():
+            group.index.occupancy.published = group.index.occupancy.offered
         if not (direct or owned):
             return
         backend, scale = self.engine.backend, 1 / self._router.world_size

@@ -26,11 +26,17 @@ from heterps.table.group import OwnedKeys, TableGroup, epoch_of
 _SAMPLES, _BAG_COUNT, _KEY_COUNT = range(8, 11)
 _NO_RUN = [None] * _SAMPLES
 
-# A plan serves all counts that are equal once they are rounded up to this many bits.
 _COUNT_BITS = 4
 _MOST_PLANS = 64
 
 _is_trainable = attrgetter("trainable")
+
+
+@functools.lru_cache
+def _rounded_up(count: int) -> int:
+    """A plan serves all counts that are equal once they are rounded up to their first bits."""
+    dropped = max(count.bit_length() - _COUNT_BITS, _COUNT_BITS)
+    return min(-(-count >> dropped) << dropped, MAX_KEYS)
 
 
 def missing_feature(feature: str, present: Collection[str]) -> ValueError:
@@ -307,24 +313,18 @@ class StepPlanner:
         So it must in a CUDA graph's capture, where the host's time does not matter, and a second
         stream gains.
         """
-        samples, keys, lengths, weights = (
-            packed.samples,
-            packed.keys.numel(),
-            packed.lengths,
-            packed.weights,
-        )
-        if not (samples and keys) or self._capturing():
+        keys, lengths, weights = packed.keys.numel(), packed.lengths, packed.weights
+        if not (packed.samples and keys) or self._capturing():
             return None
-        sample_bits = max(samples.bit_length() - _COUNT_BITS, _COUNT_BITS)
-        key_bits = max(keys.bit_length() - _COUNT_BITS, _COUNT_BITS)
-        counts = (
-            -(-samples >> sample_bits) << sample_bits,
-            min(-(-keys >> key_bits) << key_bits, MAX_KEYS),
-        )
+        counts = _rounded_up(packed.samples), _rounded_up(keys)
         kind = (
-            *(packed.features, mode, counts, packed.ends is None, *map(_is_trainable, self.groups)),
+            packed.features,
+            mode,
+            counts,
+            packed.ends is None,
             None if lengths is None else lengths.dtype,
             None if weights is None else weights.requires_grad,
+            *map(_is_trainable, self.groups),
         )
         if (plan := self._plans.get(kind)) is None:
             if len(self._plans) >= _MOST_PLANS:

@@ -173,7 +173,9 @@ class Packer:
         device, keys, lengths, weights = self._device, packed.keys, packed.lengths, packed.weights
         if keys.dtype is not torch.int64 or keys.device != device or not keys.is_contiguous():
             packed.keys = as_int64(keys, device)
-        if lengths is not None:
+        if lengths is not None and not (
+            lengths.dtype is torch.int32 and lengths.device == device and lengths.is_contiguous()
+        ):
             packed.lengths = _plain_lengths(lengths, device)
         if weights is not None:
             weights = weights.to(device, torch.float32).contiguous() if self._is_weighted else None

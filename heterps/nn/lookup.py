@@ -63,7 +63,11 @@ class _Record(torch.autograd.Function):
         return None, weight_grad, None
 
 
-_record: Callable[..., Tensor] = _Record.apply
+# The Python around this serves only torch.func's transforms, and takes longer than it does.
+_record: Callable[..., Tensor] = super(torch.autograd.Function, _Record).apply
+
+with torch.inference_mode(False):
+    _CPU_ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
 class ModuleLookup:
@@ -139,9 +143,11 @@ class ModuleLookup:
         if self._prefetcher.queue or self._context.background.idle_work:
             self._prefetcher.advance()
         if torch.is_grad_enabled():
-            # A lasting anchor would tie each backward to the stream of an earlier one.
-            anchor = engine.backend.new_floats(0, requires_grad=True)
-            out = _record(anchor, packed.weights, (self._accumulator, lookup, out))
+            anchor = _CPU_ANCHOR
+            if engine.backend.is_gpu:  # A lasting one would tie backward to an earlier stream.
+                anchor = engine.backend.new_floats(0, requires_grad=True)
+            record = _Record.apply if torch._C._are_functorch_transforms_active() else _record
+            out = record(anchor, packed.weights, (self._accumulator, lookup, out))
         return out, packed, lookup
 
     def _check(self, packed: Packed, mode: Mode, show: Any, click: Any) -> Tensor | None:

@@ -1,12 +1,14 @@
 """One optimizer for a model's tables and its dense parameters."""
 
+import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from heterps.engine.engine import Engine, collective_guard, local_guard
 from heterps.nn.modules import TableModule, proxy_of
@@ -18,8 +20,6 @@ from heterps.table.group import locate_together
 from heterps.table.rules import scheduled
 
 ParamGroup = dict[str, Any]
-
-_lr, _betas = itemgetter("lr"), itemgetter("betas")
 
 
 class _TableRates:
@@ -37,30 +37,35 @@ class _TableRates:
             }
             for number, (name, shard) in enumerate(engine.shards.items())
         ]
-        self._seen: tuple[Sequence[float | None], list[Any], int] = self._now()
+        self._remember()
 
-    def _now(self) -> tuple[list[float], list[Any], int]:
-        rates = list(map(float, map(_lr, self.groups)))
-        return rates, list(map(_betas, self.groups)), self._engine.rule_changes
+    def _remember(self) -> None:
+        """A rate may be a tensor, and betas a list, which schedulers change in place."""
+        self._seen = [
+            {**group, "lr": float(group["lr"]), "betas": copy.copy(group["betas"])}
+            for group in self.groups
+        ]
+        self._rule_changes = self._engine.rule_changes
 
     def forget(self) -> None:
         """Makes the groups' values count as changed."""
-        self._seen = [None] * len(self.groups), [], -1
+        self._seen = [{"lr": None}] * len(self.groups)
 
     def synchronize(self) -> None:
         """A changed group sets its table's rule; any other group follows its table's."""
-        engine, now = self._engine, self._now()
-        # A graph would restore the rates of its capture in each replay.
-        if now == self._seen or engine.backend.runtime.capturing():
+        engine = self._engine
+        if engine.backend.runtime.capturing():  # Each replay would restore the rates of now.
+            return
+        if self.groups == self._seen and engine.rule_changes == self._rule_changes:
             return
         changed = {}
-        for group, lr, seen in zip(self.groups, now[0], self._seen[0], strict=True):
-            rule = engine.shards[group["name"]].table.rule
-            if lr == seen != rule.lr:
+        for group, seen in zip(self.groups, self._seen, strict=True):
+            lr, rule = float(group["lr"]), engine.shards[group["name"]].table.rule
+            if lr == seen["lr"] != rule.lr:
                 group["lr"] = lr = rule.lr
             changed[group["name"]] = scheduled(rule, lr, group["betas"])
         engine.set_rules(changed)
-        self._seen = self._now()
+        self._remember()
 
 
 def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Any]]:
@@ -248,7 +253,25 @@ class Optimizer(torch.optim.Optimizer):
         self._skip = ~finite, self._discards()
         return norm
 
-    @torch.compiler.disable
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` with this. Its own wrapper takes as long as a small update, so that
+        runs only for a profiler or a hook."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: "Optimizer", *arguments: Any, **named: Any) -> Any:
+            is_observed = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd._profiler_enabled()
+            )
+            return (observed if is_observed else func)(self, *arguments, **named)
+
+        return cast(Callable[..., Any], torch.compiler.disable(step))
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -118,7 +118,7 @@ class Background:
     def join(self, moves: bool = True) -> None:
         """Waits for the thread's present piece, and puts later work after all that was issued.
 
-        An update need not wait for `moves`, which leave the frames of the lookups that stand.
+        An update need not wait for `moves`, which leave the device slots of the latest lookups.
         """
         if not self.is_busy or (self._only_moves and not moves):
             return

@@ -38,6 +38,8 @@ class OccupancyBound:
         self._runtime, self.mirror = runtime, runtime.mirror(3)
         self._marks: deque[tuple[Event, int]] = deque()
         self.offered = self._marked = self._mirrored = 0
+        self.published = 0
+        """What had been offered when a planned step last had the device copy its counts."""
 
     @property
     def rows(self) -> int:
@@ -115,11 +117,14 @@ class Capacity:
             self.reserve(rows, spare)
 
     def _surely_fits(self, keys: int) -> bool:
-        if (_STEPS_AHEAD + 1) * keys <= self._occupancy.least_free(*self._limits):
+        occupancy = self._occupancy
+        if (_STEPS_AHEAD + 1) * keys <= occupancy.least_free(*self._limits):
             return True
-        if self._occupancy.unmarked:  # The answer will come before the bound reaches the limit.
+        if occupancy.published == occupancy.offered:
+            occupancy.mark()
+        elif occupancy.unmarked:  # The answer will come before the bound reaches the limit.
             self._index.publish_counts()
-        return keys <= self._occupancy.least_free(*self._limits)
+        return keys <= occupancy.least_free(*self._limits)
 
     def takes(self, keys: int) -> bool:
         """Whether this many new keys surely fit, or a replay will see to it. Then they may come.

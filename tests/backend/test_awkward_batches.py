@@ -82,7 +82,7 @@ def check_counted_dedup(make_backend, count, spacing):
     grads, real = torch.randn(len(keys), 2), (tables[:count] == 0).nonzero()[:, 0]
     expected = heterps.merge_grad(keys[real], grads[real])
     backend = make_backend()
-    keys, tables, grads = (its.to(backend.device) for its in (keys, tables, grads))
+    keys, tables, grads = (tensor.to(backend.device) for tensor in (keys, tables, grads))
     exact = tables.new_tensor([count])
     unique = batch_ops.dedup(backend, keys, tables, len(keys), exact, for_segments=True)
     placement = Placement(Bags(len(keys), len(keys)), tables)

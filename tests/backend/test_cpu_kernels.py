@@ -32,7 +32,7 @@ def ragged(generator, weighted):
 
 
 def trained(kind, dim, rule, dtype):
-    """Yields the outputs and rows of a module with two stores, over a few steps."""
+    """Yields the outputs and rows of a module with two table groups, over a few steps."""
     generator = torch.Generator().manual_seed(dim)
     tables = [
         TableConfig("a", dim, features=["a", "b"], rule=rule(), dtype=dtype, padding_key=PADDING),

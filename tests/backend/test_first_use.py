@@ -36,8 +36,8 @@ def test_eight_processes_compile_one_kernel_at_once(cache):
     for process in processes:
         process.join()
     (entry,) = cache.iterdir()
-    assert any(entry.read_bytes().endswith(its) for its in binaries)
-    assert all(its.startswith(b"\x7fELF") for its in binaries)
+    assert any(entry.read_bytes().endswith(binary) for binary in binaries)
+    assert all(binary.startswith(b"\x7fELF") for binary in binaries)
 
 
 def test_a_read_only_cache_gives_what_it_has_and_the_rest_is_built(cache, monkeypatch):
@@ -47,4 +47,7 @@ def test_a_read_only_cache_gives_what_it_has_and_the_rest_is_built(cache, monkey
     jit.cached("a", lambda: b"kept")
     monkeypatch.setattr(os, "mkdir", read_only)  # Permissions would not stop root.
     assert jit.cached("a", lambda: b"again") == b"kept"
-    assert [jit.cached("b", lambda its=its: its) for its in (b"one", b"two")] == [b"one", b"two"]
+    assert [jit.cached("b", lambda binary=binary: binary) for binary in (b"one", b"two")] == [
+        b"one",
+        b"two",
+    ]

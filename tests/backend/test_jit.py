@@ -33,7 +33,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("source", sorted(path.name for path in jit.SOURCES.glob("cuda/*.cu")))
 def test_every_source_compiles(source, architecture, cache):
-    kernels = [name for name, its in jit.kernel_sources().items() if its == source]
+    kernels = [name for name, file in jit.kernel_sources().items() if file == source]
     assert kernels
     for definitions in {jit.macros(source, row) for row in FORMATS}:
         binary = jit.compile_source(source, definitions, architecture)

@@ -101,7 +101,9 @@ def test_look_up_gives_what_find_gives_for_as_long_as_it_is_kept(device, dim, dt
             group.backend, group.address, group.format, list(keys.numpy()), [0, 1]
         )
         expected = zip(comm.find("a", keys[0]), comm.find("b", keys[1]), strict=True)
-        kept.append(([its[::-1] for its in found], [torch.cat(its).flip(0) for its in expected]))
+        kept.append(
+            ([array[::-1] for array in found], [torch.cat(tensors).flip(0) for tensors in expected])
+        )
         del found
     for found, expected in kept:
-        assert_same_bits([torch.from_numpy(its.copy()) for its in found], expected)
+        assert_same_bits([torch.from_numpy(array.copy()) for array in found], expected)

@@ -30,7 +30,7 @@ def with_another_process(devices=DEVICES):
 
 
 class Net(torch.nn.Module):
-    """Two tables in one store and one in another, a table that two modules share, and buffers."""
+    """Two tables in one group and one in another, a table that two modules share, and buffers."""
 
     def __init__(self, device, group, seed, dim, hidden, options):
         super().__init__()

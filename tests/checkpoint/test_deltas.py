@@ -31,7 +31,7 @@ from heterps.table import table as history
 
 
 class Chain:
-    """Tables "t" and "u" of one store, with the keys 0 to 19, their base, and a follower."""
+    """Tables "t" and "u" of one table group, with the keys 0 to 19, their base, and a follower."""
 
     def __init__(self, folder, device, **options):
         self.folder, self.count = folder, 0

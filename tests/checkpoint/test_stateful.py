@@ -19,7 +19,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from oracle import AWKWARD_KEYS
-from row_oracle import PolicedOracle
+from row_oracle import PolicyOracle
 
 import heterps
 from heterps import TableConfig, rules
@@ -49,7 +49,7 @@ class Saved:
 
 
 class Machine(RuleBasedStateMachine):
-    """Two tables of one store. A follower takes the deltas, and skips the full saves between."""
+    """Two tables of one group. A follower takes the deltas, and skips the full saves between."""
 
     def __init__(self, device, seen):
         super().__init__()
@@ -62,7 +62,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(policy=POLICY)
     def build(self, policy):
         self.configs = [TableConfig(name, 2, rule=rules.Adam(0.1), **policy) for name in "ab"]
-        self.comm, self.oracles = self.new(), {c.name: PolicedOracle(c) for c in self.configs}
+        self.comm, self.oracles = self.new(), {c.name: PolicyOracle(c) for c in self.configs}
 
     def new(self):
         return heterps.HeterComm(self.configs, device=self.device)
@@ -98,7 +98,7 @@ class Machine(RuleBasedStateMachine):
     def shrink(self):
         self.comm.shrink()
         for oracle in self.oracles.values():
-            oracle.sweep()
+            oracle.evict()
 
     def write(self, save, base):
         self.latest = Saved(Path(self.folder.name, str(len(self.saves))), self.oracles, base)

@@ -112,7 +112,7 @@ def test_a_stored_import_loads_into_any_rule(device, rule):
     assert (values[:3].tolist(), found.tolist()) == (MATRIX.tolist(), [True] * 3 + [False])
 
 
-def test_a_stored_receipt_still_tells_a_retry(tmp_path):
+def test_a_stored_idempotency_log_still_tells_a_retry(tmp_path):
     with writable_server(shutil.copytree(V1 / "served", tmp_path / "served")) as (manager, metrics):
         manager.write(erasure())
     assert metrics.repeated_writes == 1

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(str(its.relative_to(ROOT)) for its in ROOT.glob("docs/**/*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 
 _FENCED = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.M)
 
@@ -20,7 +20,7 @@ def text_of(page):
 
 
 def blocks_in(text):
-    return [Block(*its) for its in _FENCED.findall(text)]
+    return [Block(*match) for match in _FENCED.findall(text)]
 
 
 def prose_in(text):

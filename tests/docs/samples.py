@@ -70,5 +70,5 @@ def run_shell(shell, text):
     printed = shell(script, FREE_PORT=str(jobs.free_port()), **environment)
     stated = re.findall(r"# Prints: (.*)$", text, re.M)
     assert re.search(
-        ".*".join(rf"(?<!\w){re.escape(its)}(?!\w)" for its in stated), printed, re.S
+        ".*".join(rf"(?<!\w){re.escape(figure)}(?!\w)" for figure in stated), printed, re.S
     ), printed

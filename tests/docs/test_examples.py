@@ -60,7 +60,7 @@ def test_a_week_with_the_command(week):
     assert re.search("samples/s on 2 ranks.*disk tier +[1-9]", printed, re.S)
     assert f"user=alice, key {key_of('alice')}: erased" in printed
     logs = [pyarrow.csv.read_csv(f"{day}.csv") for day in ("monday", "tuesday")]
-    ids = {its for log in logs for column in ("user", "item") for its in log[column].to_pylist()}
+    ids = {key for log in logs for column in ("user", "item") for key in log[column].to_pylist()}
     keys = stored_keys()
     assert keys <= set(map(key_of, ids - {"alice"}))
     assert len(keys) > len(set(logs[0]["user"].to_pylist())) + 200  # Tuesday's are there too.

@@ -46,7 +46,7 @@ def moved_keys(module, table, weight):
 
 
 def test_the_page_has_no_example_but_those_below():
-    languages = {title: [language for language, _ in its] for title, its in SECTIONS.items()}
+    languages = {title: [language for language, _ in blocks] for title, blocks in SECTIONS.items()}
     assert languages == {
         "`nn.Embedding`": ["python"],
         "TorchRec": ["python"],

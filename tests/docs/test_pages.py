@@ -26,13 +26,13 @@ OTHER_PROGRAMS_FLAGS = {
 
 def anchors_of(path):
     headings = re.findall(r"^#+ (.*)$", prose_in(path.read_text()), re.M)
-    return {re.sub(r"[^\w -]", "", its.lower()).replace(" ", "-") for its in headings}
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def links_of(page):
     """The file and the anchor of each."""
     own = ROOT / page
-    targets = (its.partition("#") for its in re.findall(r"\]\((.*?)\)", prose_in(text_of(page))))
+    targets = (link.partition("#") for link in re.findall(r"\]\((.*?)\)", prose_in(text_of(page))))
     return [((own.parent / path).resolve() if path else own, at) for path, _, at in targets]
 
 
@@ -55,7 +55,7 @@ def test_all_code_is_in_blocks_that_the_test_of_samples_finds(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_prose_is_wrapped(page):
-    lines = (re.sub(r"\]\(.*?\)", "]", its) for its in prose_in(text_of(page)).splitlines())
+    lines = (re.sub(r"\]\(.*?\)", "]", raw) for raw in prose_in(text_of(page)).splitlines())
     assert [line for line in lines if len(line) > 110 and not line.startswith("|")] == []
 
 
@@ -66,23 +66,23 @@ def names_of(thing):
     if not inspect.isclass(thing):
         return set()
     names = (
-        {its.name for its in dataclasses.fields(thing)}
+        {field.name for field in dataclasses.fields(thing)}
         if dataclasses.is_dataclass(thing)
         else set()
     )
-    inherited = [its for its in thing.__mro__ if not its.__module__.startswith("heterps")]
-    for name in set(dir(thing)) - {name for its in inherited for name in dir(its)} | {"__init__"}:
+    inherited = [base for base in thing.__mro__ if not base.__module__.startswith("heterps")]
+    for name in set(dir(thing)) - {name for base in inherited for name in dir(base)} | {"__init__"}:
         if name == "__init__" or not name.startswith("_"):
             names |= {name, *names_of(getattr(thing, name))}
     return names
 
 
-@pytest.mark.parametrize("module", [heterps, heterps.rules], ids=lambda its: its.__name__)
+@pytest.mark.parametrize("module", [heterps, heterps.rules], ids=lambda each: each.__name__)
 def test_each_public_name_is_documented(module):
     words = set(re.findall(r"\w+", CODE))
     missing = {
         public: {
-            its for its in {public, *names_of(getattr(module, public))} - words if its[0] != "_"
+            name for name in {public, *names_of(getattr(module, public))} - words if name[0] != "_"
         }
         for public in module.__all__
     }
@@ -91,21 +91,26 @@ def test_each_public_name_is_documented(module):
 
 def commands_under(command, name):
     yield name, command
-    for own, its in getattr(command, "commands", {}).items():
-        yield from commands_under(its, f"{name} {own}")
+    for own, subcommand in getattr(command, "commands", {}).items():
+        yield from commands_under(subcommand, f"{name} {own}")
 
 
 def test_the_documented_commands_and_flags_are_those_that_exist():
     commands = dict(commands_under(typer.main.get_command(app), "heterps"))
     assert [name for name in commands if name not in CODE] == []
     options = (option for command in commands.values() for option in command.params)
-    flags = {flag for its in options for flag in its.opts + its.secondary_opts if flag[:2] == "--"}
+    flags = {
+        flag
+        for option in options
+        for flag in option.opts + option.secondary_opts
+        if flag[:2] == "--"
+    }
     documented = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", CODE))
     assert documented - OTHER_PROGRAMS_FLAGS == flags | {"--help"}
 
 
 def test_the_documented_environment_variables_are_those_that_are_read():
-    sources = (its for top in ("heterps", "trainers") for its in (ROOT / top).rglob("*.py"))
+    sources = (path for top in ("heterps", "trainers") for path in (ROOT / top).rglob("*.py"))
     variable = re.compile(r"HETERPS_[A-Z_]+")
     read = {name for source in sources for name in variable.findall(source.read_text())}
     assert set(variable.findall(text_of("docs/interface.md"))) == read

@@ -108,7 +108,7 @@ def case_of(page):
 
 @pytest.mark.usefixtures("servers")
 @pytest.mark.parametrize(
-    "page", [case_of(its) for its in PAGES if code_of(its) and its != RUN_ELSEWHERE]
+    "page", [case_of(page) for page in PAGES if code_of(page) and page != RUN_ELSEWHERE]
 )
 def test_the_samples_of_a_page_run_in_order_and_print_what_they_say(page, shell):
     FILES.get(page, lambda: None)()
@@ -133,30 +133,32 @@ def test_the_samples_of_a_page_run_in_order_and_print_what_they_say(page, shell)
 
 def test_no_other_block_passes_for_text():
     texts = {
-        page: [its.text.split()[0] for its in blocks if its.language == "text"]
+        page: [block.text.split()[0] for block in blocks if block.language == "text"]
         for page, blocks in BLOCKS.items()
     }
     assert {page: words for page, words in texts.items() if words} == NOT_CODE
 
 
 def test_ci_runs_the_lines_that_install_or_test():
-    scripts = "".join(its.read_text() for its in (ROOT / ".ci").iterdir())
+    scripts = "".join(script.read_text() for script in (ROOT / ".ci").iterdir())
     commands = re.sub(r" --quiet| *#.*", "", scripts)
     lines = [
-        line for page in PAGES for its in code_of(page) for line in LEFT_TO_CI.findall(its.text)
+        line for page in PAGES for block in code_of(page) for line in LEFT_TO_CI.findall(block.text)
     ]
     assert "make test" in lines
-    assert [its for its in lines if not re.search(rf"\b{re.escape(its)}\)?$", commands, re.M)] == []
+    assert [
+        line for line in lines if not re.search(rf"\b{re.escape(line)}\)?$", commands, re.M)
+    ] == []
 
 
 @pytest.mark.parametrize("pattern", SUBSTITUTIONS)
 def test_a_substitution_is_still_needed(pattern):
-    assert any(re.search(pattern, its.text, re.M) for page in PAGES for its in code_of(page))
+    assert any(re.search(pattern, block.text, re.M) for page in PAGES for block in code_of(page))
 
 
 def test_the_refusal_of_a_row_is_the_one_shown(shell):
     Path("clicks.csv").write_text("click,user\n1,7\n0,1.23E+18\n")
-    (shown,) = (its.text for its in BLOCKS["docs/click-logs.md"] if its.language == "text")
+    (shown,) = (block.text for block in BLOCKS["docs/click-logs.md"] if block.language == "text")
     assert " ".join(shown.split()) in shell("! heterps train clicks.csv 2>&1")
 
 
@@ -164,6 +166,6 @@ def test_a_checkpoint_has_the_files_that_its_page_lists(tmp_path):
     model = heterps.Embedding(2, name="item", device="cpu")
     model(torch.arange(3))
     heterps.save(tmp_path, model, heterps.Optimizer(model))
-    names = {re.sub("[0-9a-f]{32}", "<id>/", its.name) for its in tmp_path.rglob("*")}
+    names = {re.sub("[0-9a-f]{32}", "<id>/", path.name) for path in tmp_path.rglob("*")}
     of_a_server = {"receipts.safetensors", "writer.lock", "writes.log"}
     assert names | of_a_server == set(BLOCKS["docs/format.md"][0].text.split()) - {"..."}

@@ -33,7 +33,7 @@ ONE_AT_A_TIME = threading.Lock()  # cuda.h keeps a launch's state in statics.
 @functools.cache
 def library(source, definitions):
     text = PRELUDE + jit.source_text(source)
-    for kernel in (name for name, its in jit.kernel_sources().items() if its == source):
+    for kernel in (name for name, file in jit.kernel_sources().items() if file == source):
         text += (
             f'extern "C" int run_{kernel}(int blocks, const char* words, int bytes) '
             f"{{ return emulator::launch({kernel}, blocks, words, bytes); }}\n"

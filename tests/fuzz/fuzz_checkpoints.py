@@ -87,10 +87,10 @@ def forged(file, content):
     checkpoint, name = file.split("/")
     manifest = json.loads(
         (STORED / checkpoint / NAME).read_text(),
-        object_hook=lambda its: (
-            its | {"bytes": len(data), "checksum": xxhash.xxh3_128_hexdigest(data)}
-            if its.get("name") == name
-            else its
+        object_hook=lambda entry: (
+            entry | {"bytes": len(data), "checksum": xxhash.xxh3_128_hexdigest(data)}
+            if entry.get("name") == name
+            else entry
         ),
     )
     return {file: data, f"{checkpoint}/{NAME}": signed(json.dumps(manifest))}
@@ -106,7 +106,7 @@ def check_against_the_library(data):
         for name, theirs in safetensors.deserialize(data):
             assert list(ours[name].shape) == theirs["shape"]
             assert bytes(ours[name].view(-1).view(torch.uint8).numpy()) == bytes(theirs["data"])
-    assert sum(its.nbytes for its in ours.values()) <= len(data)
+    assert sum(tensor.nbytes for tensor in ours.values()) <= len(data)
     return True
 
 
@@ -125,16 +125,18 @@ class Target:
         self.before = self._state()
 
     def _state(self):
-        state = {name: its.tolist() for name, its in self.model.state_dict().items()}
+        state = {name: tensor.tolist() for name, tensor in self.model.state_dict().items()}
         return repr((state, self.optimizer.state_dict()))
 
     def check(self, data):
         file, _, content = data.partition(b"\n")
-        file = next((its for its in FILES if its.encode() == file), FILES[len(file) % len(FILES)])
+        file = next(
+            (known for known in FILES if known.encode() == file), FILES[len(file) % len(FILES)]
+        )
         files = forged(file, content)
         try:
-            for name, its in files.items():
-                path_of(self.root, name).write_bytes(its)
+            for name, content in files.items():
+                path_of(self.root, name).write_bytes(content)
             self.outcomes.add(self._read(self.root / file.partition("/")[0], file, files[file]))
         finally:
             for name in files:
@@ -157,7 +159,7 @@ class Target:
         if is_broken and len(data) % 16:  # The rest costs far more, so only some go on.
             return "no tensors"
         problems = problems_of([STORED / "base", path] if path.name == "delta1" else [path])
-        assert all(str(self.root) in its for its in problems)
+        assert all(str(self.root) in problem for problem in problems)
         if file.endswith(NAME):
             self._takes(lambda: describe(path))
         if not problems:

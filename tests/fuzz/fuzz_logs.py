@@ -35,8 +35,8 @@ OPTIONS = [
     Options(columns=("label", "a", "b")),
     Options(decimal=","),
     Options(decimal="."),
-    *(Options(encoding=its) for its in ("utf-8", "gbk", "utf-16", "utf-7")),
-    *(Options(its) for its in Format if its is not Format.PARQUET),
+    *(Options(encoding=encoding) for encoding in ("utf-8", "gbk", "utf-16", "utf-7")),
+    *(Options(kind) for kind in Format if kind is not Format.PARQUET),
 ]
 HINTS = [
     Hints(),
@@ -74,12 +74,12 @@ TEXTS = [
 ]
 FILES = [
     *map(str.encode, TEXTS),
-    *(CSV.encode(its) for its in ("utf-8-sig", "utf-16", "cp1252")),
+    *(CSV.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
     gzip.compress(CSV.encode(), mtime=0),
 ]
-SEEDS = [bytes([0, 0, 5 + number, number]) + its for number, its in enumerate(FILES)]
+SEEDS = [bytes([0, 0, 5 + number, number]) + file for number, file in enumerate(FILES)]
 WORDS = [
-    *(bytes([its]) for its in b"\"',;|^:#[]{}\t\r\n .-e0\xe9"),
+    *(bytes([byte]) for byte in b"\"',;|^:#[]{}\t\r\n .-e0\xe9"),
     *map(str.encode, ("é", "\xa0", "\ufeff", "\u2028", "NA", "inf", "1e999", "9" * 40, "label")),
 ]
 
@@ -107,7 +107,7 @@ def mutate(data, random):
 def on_one_thread():
     """Starting threads would take most of the time."""
     with (
-        patch.object(parts, "in_order", lambda work, items, **_: (work(its) for its in items)),
+        patch.object(parts, "in_order", lambda work, items, **_: (work(item) for item in items)),
         patch.object(infer, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map))),
     ):
         yield
@@ -173,7 +173,7 @@ def require_a_row_for_each_line(inputs, content, count):
         return
     series = FileSequence([File(inputs.train[0])], inputs.hints.reader_options(inputs.options))
     first = next(series.blocks((), None)).records.lines[0]
-    assert count == sum(bool(its.strip(b" \t,;|")) for its in content.splitlines()[first - 1 :])
+    assert count == sum(bool(line.strip(b" \t,;|")) for line in content.splitlines()[first - 1 :])
 
 
 def predict(inputs, content, schema):

@@ -47,7 +47,9 @@ class Target:
             shutil.rmtree(self.out)
             assert not problems
             return self.outcomes.add("imported")
-        assert any(its in message for its in (str(self.source), "--optimizer", "no rows")), message
+        assert any(word in message for word in (str(self.source), "--optimizer", "no rows")), (
+            message
+        )
         assert not self.out.exists()
         self.outcomes.add("refused")
 

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 import uvloop
 from aiohttp import web
+from helpers import LocalTable
 from json_mutation import mutate_second_line
 
 import heterps
@@ -135,7 +136,8 @@ class Target:
 
     def _state(self):
         with self._tables.ranks.lock:
-            rows = [shard.export() for shard in self._tables._comm._shards.values()]
+            comm = self._tables._comm
+            rows = [LocalTable(comm, name).export() for name in self._tables.catalog.tables]
         assert all(values.isfinite().all() for _, values in rows)
         return self._tables.version, [tensor.tolist() for pair in rows for tensor in pair]
 

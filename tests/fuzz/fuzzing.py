@@ -36,9 +36,9 @@ def fuzz(check, seeds, mutate=None):
     """Follows the Python of heterps. `mutate(data, random)` takes turns with libFuzzer's own."""
     import atheris
 
-    for its in gc.get_objects():
-        if type(its) is types.FunctionType and str(its.__module__).startswith("heterps"):
-            atheris.instrument_func(its)
+    for instance in gc.get_objects():
+        if type(instance) is types.FunctionType and str(instance.__module__).startswith("heterps"):
+            atheris.instrument_func(instance)
 
     def mutator(data, most, seed):
         if mutate and seed % 2:
@@ -56,7 +56,7 @@ def fuzz(check, seeds, mutate=None):
         f"-artifact_prefix={corpus}-",
         *sys.argv[1:],
     ]
-    if not any(Path(its).is_file() for its in sys.argv[1:]):
+    if not any(Path(argument).is_file() for argument in sys.argv[1:]):
         options.append(str(corpus))
     atheris.Setup([sys.argv[0], *options], check, custom_mutator=mutator)
     atheris.Fuzz()

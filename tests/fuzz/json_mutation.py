@@ -24,7 +24,7 @@ def _is_nested(value):
 def _mutated(text, random, words):
     places = list(_places(root := [json.loads(text)]))
     # A string may hold more JSON than all that is around it.
-    nested = [(its, key) for its, key in places if _is_nested(its[key])]
+    nested = [(holder, key) for holder, key in places if _is_nested(holder[key])]
     holder, key = random.choice(nested if nested and random.random() < 0.6 else places)
     old, action = holder[key], random.randrange(8)
     if _is_nested(old):

@@ -22,10 +22,12 @@ def build(compiler):
     import pybind11
 
     sources = ROOT / "csrc" / "reader"
-    changed = max(its.stat().st_mtime for its in sources.iterdir())
+    changed = max(source.stat().st_mtime for source in sources.iterdir())
     if not LIBRARY.exists() or LIBRARY.stat().st_mtime < changed:
         LIBRARY.parent.mkdir(parents=True, exist_ok=True)
-        includes = [f"-I{its}" for its in (pybind11.get_include(), sysconfig.get_path("include"))]
+        includes = [
+            f"-I{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))
+        ]
         line = [compiler, *FLAGS, *includes, sources / "module.cpp", "-o", LIBRARY]
         subprocess.run(line, check=True)
 

@@ -105,8 +105,10 @@ def shapes(
 def with_jobs(**choice):
     """Each route is quick on its largest layout. The others are repeats, and so is mpirun."""
     chosen = shapes(**choice)
-    own = sorted((its for its in chosen if its.launcher != "mpirun"), key=lambda its: its.ranks)
-    quick = {(its.device, its.launcher, its.route): its for its in own}.values()
+    own = sorted(
+        (shape for shape in chosen if shape.launcher != "mpirun"), key=lambda shape: shape.ranks
+    )
+    quick = {(shape.device, shape.launcher, shape.route): shape for shape in own}.values()
     cases = [shape.param(slow=shape not in quick) for shape in chosen]
     return pytest.mark.parametrize("job", cases, indirect=True)
 
@@ -216,7 +218,9 @@ class Job:
             listener.bind(address)
             listener.listen()
             if commands:
-                self._started = [piped([*its, *line], self._log, **settings) for its in commands]
+                self._started = [
+                    piped([*command, *line], self._log, **settings) for command in commands
+                ]
             else:
                 self._started = start_ranks(
                     shape.launcher, shape.ranks, line, self._log, **settings

@@ -85,7 +85,7 @@ class Python:
                 if not more:
                     reading.remove(pipe)
         self.wait(max(1, deadline - time.monotonic()))
-        return tuple(its.decode() for its in said.values())
+        return tuple(output.decode() for output in said.values())
 
     def send_signal(self, number):
         if self.poll() is None:

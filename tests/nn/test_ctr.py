@@ -49,12 +49,16 @@ def follow_the_oracles(device, optimizer, rank=0, ranks=1, tolerance=2e-4, **pla
         total, pushes = sum(len(show) for _, show, _, _ in drawn), [[] for _ in configs]
         for at, (batch, show, click, grad) in enumerate(drawn):
             pooled, column = [], 0
-            for oracle, its, (keys, lengths) in zip(oracles, pushes, batch.values(), strict=True):
+            for oracle, pushed, (keys, lengths) in zip(
+                oracles, pushes, batch.values(), strict=True
+            ):
                 bags = [bag.tolist() for bag in keys.split(lengths.tolist())]
                 pooled.append(oracle.pool(bags))
                 column += pooled[-1].shape[1]
                 own = grad[:, column - 1 - oracle.config.dim : column].tolist()
-                its += [(k, own[s], show[s], click[s]) for s, bag in enumerate(bags) for k in bag]
+                pushed += [
+                    (k, own[s], show[s], click[s]) for s, bag in enumerate(bags) for k in bag
+                ]
             if at % ranks == rank:
                 out = module(batch, show=show, click=click).values()
                 found = out.detach().cpu()
@@ -63,10 +67,12 @@ def follow_the_oracles(device, optimizer, rank=0, ranks=1, tolerance=2e-4, **pla
         if step % 3 == 2:
             optimizer.clip_grad_norm_(1e9)
         optimizer.step()
-        for oracle, its in zip(oracles, pushes, strict=True):
-            oracle.push(its)
+        for oracle, pushed in zip(oracles, pushes, strict=True):
+            oracle.push(pushed)
             oracle.assert_state(table_state(module, oracle.config.name), rank, ranks, tolerance)
-    assert all(any(row.embedx.q or row.embedx.t for row in its.rows.values()) for its in oracles)
+    assert all(
+        any(row.embedx.q or row.embedx.t for row in oracle.rows.values()) for oracle in oracles
+    )
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

@@ -225,7 +225,7 @@ def test_a_table_collected_during_a_capture_does_not_spoil_it(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("policy", [None, POLICY], ids=["plain", "policed"])
+@pytest.mark.parametrize("policy", [None, POLICY], ids=["plain", "policies"])
 def test_a_steady_step_does_not_wait(gpu, monkeypatch, policy):
     model, batch = ClickModel(gpu, policy=policy), fresh_batch(0, gpu)
     step = stepper(model, model.optimizer(torch.optim.Adam, fused=True), clip=True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import assert_same_bits, copied_state, table_state
 from jobs import on_ranks
-from row_oracle import PolicedOracle
+from row_oracle import PolicyOracle
 
 import heterps
 from heterps import TableConfig, rules
@@ -41,7 +41,7 @@ def follow_the_oracles(device, rank=0, ranks=1, **place):
         TableConfig("c", 4, rule=SGD, admit_after=2, max_rows=31),
     ]
     module = heterps.EmbeddingBagCollection(configs, device=device, **place)
-    optimizer, oracles = heterps.Optimizer(module), [PolicedOracle(c, 0, ranks) for c in configs]
+    optimizer, oracles = heterps.Optimizer(module), [PolicyOracle(c, 0, ranks) for c in configs]
     for step in range(7):
         keys = (torch.rand(1 + step % 3, ranks, 5, 12, 3) ** 2 * 150).long() + 9 * step
         for batch in keys[:, rank]:

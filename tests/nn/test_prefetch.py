@@ -54,9 +54,9 @@ def learn(runs, batch, planned_afresh):
     run, twin = runs
     with planning(run.emb, planned_afresh):
         out = run.forward(batch)
-    for its, result in ((run, out), (twin, twin.forward(batch))):
-        its.backward(result)
-        its.step()
+    for training, result in ((run, out), (twin, twin.forward(batch))):
+        training.backward(result)
+        training.step()
 
 
 @each_lower
@@ -64,7 +64,7 @@ def test_prefetched_rows_are_found_on_the_device(device, tmp_path, lower):
     plain, ahead = (Run(device, storage_over(lower, tmp_path / n, 2**20)) for n in "ab")
     plain.train(range(12)).assert_like(ahead.train(range(12), prefetch=True))
     assert tiers(plain, "hit_rate")["device"] < 0.7
-    assert tiers(ahead, "hit_rate")["device"] > 0.95  # A growing index may take some frames.
+    assert tiers(ahead, "hit_rate")["device"] > 0.95  # A growing index may take some slots.
     assert below(ahead, "fetched") > 0
 
 

@@ -27,7 +27,7 @@ REACHED = set()
 @pytest.fixture(autouse=True)
 def _note_operations(monkeypatch):
     operation = host._kernel
-    monkeypatch.setattr(host, "_kernel", lambda *its: REACHED.add(its[0]) or operation(*its))
+    monkeypatch.setattr(host, "_kernel", lambda *given: REACHED.add(given[0]) or operation(*given))
 
 
 def on_one_thread_too(run, threads):

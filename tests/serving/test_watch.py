@@ -64,14 +64,14 @@ def test_a_hundred_clients_are_served_during_reloads_and_a_failed_one(tmp_path, 
 
 
 def wait_in_the_second_load(gate):
-    take, stores = TableLoader.take, []
+    take, contexts = TableLoader.take, []
 
     def taking(loader, *given):
         take(loader, *given)
-        stores.append(loader.store.fault)
+        contexts.append(loader.group.context)
 
     def checking(loader, *given, check=TableLoader.check):
-        if stores and stores[-1] is not stores[0]:
+        if contexts and contexts[-1] is not contexts[0]:
             print("half loaded", flush=True)
             until(gate.exists)
         check(loader, *given)

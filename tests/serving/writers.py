@@ -5,6 +5,7 @@ from helpers import assert_same_bits, table_state
 from servers import AWKWARD, Trained, assert_bits
 
 import heterps
+from heterps.table.config import vector_width
 
 
 def count(client):
@@ -20,7 +21,10 @@ def write_to_both(client, comm):
     generator = torch.Generator().manual_seed(1)
     keys = torch.tensor([*AWKWARD, 5, 100, 101, 100])
     for config in Trained.TABLES:
-        name, (grads, values) = config.name, torch.randn(2, 14, config._width, generator=generator)
+        name, (grads, values) = (
+            config.name,
+            torch.randn(2, 14, vector_width(config), generator=generator),
+        )
         clicks = {"show": torch.arange(14.0), "click": torch.ones(14)} if "tag" in name else {}
         assert_bits(client.pull(name, keys + 1000), comm.pull_sparse(name, keys + 1000))
         for target, push, assign in ((client, "push", "assign"), (comm, "push_sparse", "build_ps")):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import LocalTable, assert_same_bits, table_state
 from oracle import AWKWARD_KEYS, mix
-from row_oracle import PolicedOracle
+from row_oracle import PolicyOracle
 
 import heterps
 from heterps import HashTable, TableConfig, rules
@@ -38,7 +38,7 @@ def keys_of(table):
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 def test_drifting_keys_give_the_oracles_rows_and_counts(device, policy):
     config = TableConfig("t", 4, **policy)
-    table, oracle = HashTable(config, device=device), PolicedOracle(config)
+    table, oracle = HashTable(config, device=device), PolicyOracle(config)
     for step in range(40):
         keys = ((torch.rand(60) ** 3 * 300).long() + 5 * step).tolist() + AWKWARD_KEYS[step % 7 :]
         np.testing.assert_allclose(table.pull(torch.tensor(keys)).cpu(), oracle.pull(keys), 0, 2e-5)
@@ -58,7 +58,7 @@ def test_large_tables_of_one_store_evict_exactly_the_oracles_victims(device, evi
         TableConfig(f"t{most}", 1, rule=rules.SGD(), max_rows=most, eviction=eviction, ttl_steps=3)
         for most in (9000, 5, 10**6, 2500)
     ]
-    comm, oracles = heterps.HeterComm(configs, device=device), list(map(PolicedOracle, configs))
+    comm, oracles = heterps.HeterComm(configs, device=device), list(map(PolicyOracle, configs))
     for size in (12_000, 500, 500, 500, 700, 3000):
         for oracle in oracles:
             keys = torch.randint(40_000, (min(size, 2 * oracle.config.max_rows),))
@@ -142,8 +142,8 @@ def test_freed_rows_are_reused_and_waiting_keys_are_bounded(device):
         twice, once = torch.arange(100) + 100 * step, -1 - torch.arange(100) - 100 * step
         table.push(torch.cat((twice, twice, once)), torch.ones(300, 8))
         sizes += [table.stats()] if step % 100 == 99 else []
-    assert all(1875 <= its["rows"] <= 2000 and 1875 <= its["waiting"] <= 2000 for its in sizes)
-    assert len({its["capacity"] for its in sizes}) == 1
+    assert all(1875 <= size["rows"] <= 2000 and 1875 <= size["waiting"] <= 2000 for size in sizes)
+    assert len({size["capacity"] for size in sizes}) == 1
     assert sizes[-1]["bytes"] < 1.1 * sizes[0]["bytes"]
     assert sizes[-1]["rehashes"] > sizes[0]["rehashes"]
 
@@ -168,12 +168,12 @@ def test_order_survives_the_wrap_of_the_stored_step(device):
         assert keys_of(table) == list(range(max(key - 2, 0), key + 1))
 
 
-def test_more_tables_than_one_sweep_takes(device):
+def test_more_tables_than_one_eviction_takes(device):
     configs = [TableConfig(f"t{n}", 1, max_rows=2 + n % 2) for n in range(1030)]
     module = heterps.EmbeddingBagCollection(configs, device=device)
     module({config.name: torch.arange(5) for config in configs}).values().sum().backward()
     heterps.Optimizer(module).step()
-    rows = [its["rows"] for its in module.comm.stats()["tables"].values()]
+    rows = [table["rows"] for table in module.comm.stats()["tables"].values()]
     assert (len(module.comm._engine.groups), rows) == (5, [config.max_rows for config in configs])
 
 

@@ -15,7 +15,7 @@ CLOCK = -1
 
 
 class Counting(torch.nn.Module):
-    """Three stores in two modules. A step adds 1 to the dense weight and to each row it uses."""
+    """Three groups in two modules. A step adds 1 to the dense weight and to each row it uses."""
 
     def __init__(self, device, **place):
         super().__init__()
@@ -33,8 +33,10 @@ class Counting(torch.nn.Module):
         self.learn(keys)
 
     def learn(self, keys):
-        outputs = (its(dict.fromkeys(DIMS, keys)).values() for its in (self.first, self.second))
-        (-sum(its.sum() for its in outputs) - self.weight).backward()
+        outputs = (
+            module(dict.fromkeys(DIMS, keys)).values() for module in (self.first, self.second)
+        )
+        (-sum(output.sum() for output in outputs) - self.weight).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -69,6 +71,6 @@ def beside(main, *others):
                         time.sleep(0.001)
         finally:
             ended.set()
-        for its in running:
-            its.result()
+        for thread in running:
+            thread.result()
     return counts

@@ -112,7 +112,9 @@ def test_a_warning_that_is_an_error_comes_after_the_whole_step():
 def while_writing(monkeypatch):
     """Takes a function, which the next save calls once, as it begins its first part."""
     fill, due = parts.PartWriter.fill, []
-    monkeypatch.setattr(parts.PartWriter, "fill", lambda *its: (due and due.pop()(), fill(*its)))
+    monkeypatch.setattr(
+        parts.PartWriter, "fill", lambda *given: (due and due.pop()(), fill(*given))
+    )
     return due.append
 
 

@@ -28,7 +28,7 @@ def test_threads_are_served_in_order_and_a_reader_does_not_pass_a_writer():
 
     with reading:
         order = [(writing, "first"), (reading, "second"), (writing, "third")]
-        threads = [queued(lambda its=its: use(*its)) for its in order]
+        threads = [queued(lambda entry=entry: use(*entry)) for entry in order]
         use(reading, "the holder again")
         with pytest.raises(heterps.StateError, match="still reading"):
             use(writing, "never")

@@ -93,8 +93,8 @@ def test_state_dict_beside_loads_has_all_modules_at_one_step(device, tmp_path):
         heterps.save(tmp_path / name, model)
 
     def check(_):
-        stamps = [its for name, its in model.state_dict().items() if name.endswith("stamp")]
-        assert len({int(its[-1]) for its in stamps}) == 1
+        stamps = [tensor for name, tensor in model.state_dict().items() if name.endswith("stamp")]
+        assert len({int(stamp[-1]) for stamp in stamps}) == 1
 
     beside(lambda: [heterps.load(tmp_path / str(n % 2), model) for n in range(10)], check)
 
@@ -158,8 +158,8 @@ class Script:
         oracles = [OracleTable(config) for config in self.tables]
         self.rows = [self._rows(oracles)]
         for keys, grads in zip(self.batches, self.grads, strict=True):
-            for oracle, its in zip(oracles, grads.split([3, 8], 1), strict=True):
-                oracle.push(keys.tolist(), its)
+            for oracle, columns in zip(oracles, grads.split([3, 8], 1), strict=True):
+                oracle.push(keys.tolist(), columns)
             self.rows.append(self._rows(oracles))
 
     def _rows(self, oracles):

@@ -28,19 +28,19 @@ class RankScheduler:
     def installed(self) -> Iterator[None]:
         try_swap, own = Mailbox.try_swap, self._own
 
-        def swap(board: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
+        def swap(mailbox: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
             if getattr(own, "since", None) is None:
-                return try_swap(board, note, seconds)
+                return try_swap(mailbox, note, seconds)
             self._give()
             try:
-                return try_swap(board, note, seconds)
+                return try_swap(mailbox, note, seconds)
             finally:
                 self._take()
 
         def barrier(*_: object, **__: object) -> None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
-            own.board.swap(b"")
+            own.mailbox.swap(b"")
 
         with (
             mock.patch.object(Mailbox, "try_swap", swap),
@@ -50,7 +50,7 @@ class RankScheduler:
 
     def join(self, communicator: heterps.Communicator) -> None:
         """Each rank's thread calls it first."""
-        self._own.board, self._own.seconds = job_of(communicator).mailbox, 0.0
+        self._own.mailbox, self._own.seconds = job_of(communicator).mailbox, 0.0
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -84,8 +84,8 @@ def without_peers() -> Iterator[None]:
     On a GPU they would, since a host's notes depend on its batch's size and not on its keys.
     """
 
-    def echo(board: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
-        return [note] * len(board.ranks)
+    def echo(mailbox: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
+        return [note] * len(mailbox.ranks)
 
     with (
         mock.patch.object(Mailbox, "try_swap", echo),

@@ -443,17 +443,17 @@ def test_a_bad_setting_is_named(kind, text, make):
     hidden=st.integers(1, 16384),
     normed=st.booleans(),
     dtype=st.sampled_from(DTYPES),
-    most_lanes=st.integers(1, 96),
+    most_channels=st.integers(1, 96),
     owners=st.integers(1, 8),
     spare=st.integers(0, 1000),
 )
 def test_spans_cover_a_message_and_its_sums_fit(
-    rows, hidden, normed, dtype, most_lanes, owners, spare
+    rows, hidden, normed, dtype, most_channels, owners, spare
 ):
     message = Message(rows * hidden, dtype, hidden * normed)
-    cut = Cut.of(message, most_lanes, owners)
-    assert 1 <= cut.lanes <= most_lanes
-    assert (cut.lanes - 1) * cut.span < max(message.packs, 1) <= max(cut.lanes * cut.span, 1)
+    cut = Cut.of(message, most_channels, owners)
+    assert 1 <= cut.channels <= most_channels
+    assert (cut.channels - 1) * cut.span < max(message.packs, 1) <= max(cut.channels * cut.span, 1)
     assert not normed or cut.span % message.row_packs == 0
     assert cut.span <= cut.share * owners
-    assert cut.slots <= Cut.most_slots(message.packs + spare, most_lanes, owners)
+    assert cut.slots <= Cut.most_slots(message.packs + spare, most_channels, owners)

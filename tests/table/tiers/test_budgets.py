@@ -55,7 +55,7 @@ def test_two_models_share_one_storage(device, tmp_path, lower):
 @pytest.mark.parametrize("lower", ["host", "host+disk"])
 def test_a_later_model_gets_its_share_of_the_device(device, tmp_path, lower):
     storage = storage_over(lower, tmp_path, 2**21)
-    first, second = (tiers(its, "rows") for its in [table(device, storage) for _ in range(2)])
+    first, second = (tiers(each, "rows") for each in [table(device, storage) for _ in range(2)])
     assert first["device"] < 1.5 * second["device"]
 
 
@@ -67,8 +67,8 @@ def test_the_index_leaves_a_device_that_is_too_small_for_it(device, tmp_path):
     moved = []
     for some in (*keys.split(500), keys[::30]):
         assert_same_bits(hashed.pull(some), twin.pull(some))
-        for its in (hashed, twin):
-            its.push(some, vectors(some, 2).to(device))
+        for each in (hashed, twin):
+            each.push(some, vectors(some, 2).to(device))
         assert_within_budgets(hashed)
         moved.append(tiers(hashed, "index_bytes"))
     assert moved[0][refuge] == moved[-1]["device"] == 0
@@ -89,8 +89,8 @@ def test_a_full_storage_makes_no_rows_and_loses_none(device, tmp_path, host_byte
     heterps.load(tmp_path / "saved", loaded := table(device))
     assert_same_rows(loaded, twin)
     update(pair, KEYS[:rows], batch=50)
-    for its in pair:
-        its.erase("t", KEYS[:300])
+    for each in pair:
+        each.erase("t", KEYS[:300])
     update(pair, KEYS[-100:], batch=50)
     assert_same_rows(comm, twin)
 

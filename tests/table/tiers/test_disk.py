@@ -49,8 +49,8 @@ def test_the_file_stays_bounded_under_churn_and_shrinks_with_the_table(device, t
         update(pair, torch.randperm(ROWS))
         assert whole / 2 < tiers(comm, "bytes")["disk"] == size_of(tmp_path) < 1.7 * whole
     assert tiers(comm, "written")["disk"] > 3 * ROWS
-    for its in pair:
-        its.erase("t", KEYS[KEYS % 10 > 0])
+    for each in pair:
+        each.erase("t", KEYS[KEYS % 10 > 0])
     assert 0 < size_of(tmp_path) < whole / 4
     assert_same_rows(comm, twin)
     comm.clear("t")
@@ -67,7 +67,9 @@ def test_closed_or_dropped_tables_leave_no_file_descriptor_or_thread(device, tmp
             assert not files(tmp_path)
 
     def fetchers():
-        return {its for its in threading.enumerate() if its.name.startswith("heterps-fetch")}
+        return {
+            thread for thread in threading.enumerate() if thread.name.startswith("heterps-fetch")
+        }
 
     use(close=True)
     gc.collect()
@@ -209,7 +211,7 @@ def test_a_truncated_file_is_named(device, tmp_path):
         (SlotPool, "release"),
         (SlotPool, "shrink"),
     ],
-    ids=lambda its: getattr(its, "__name__", its),
+    ids=lambda case: getattr(case, "__name__", case),
 )
 def test_ctrl_c_in_the_middle_of_a_move_loses_nothing(
     device, tmp_path, monkeypatch, lower, owner, call

@@ -1,4 +1,4 @@
-"""Stores that compete for one budget."""
+"""Table groups that compete for one budget."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ DIMS = {"a": DIM, "b": DIM + 4, "c": DIM + 8}
 ROOMY = {"device_bytes": 2**21, "host_bytes": 2**26}
 
 
-def three_stores(device, storage, rows=ROWS):
+def three_groups(device, storage, rows=ROWS):
     configs = [TableConfig(name, dim, rule=rules.SGD()) for name, dim in DIMS.items()]
     module = heterps.EmbeddingBagCollection(configs, device=device, storage=storage)
     for name, dim in DIMS.items():
@@ -41,19 +41,19 @@ def train(module, **keys):
 
 @pytest.mark.parametrize("claim", ["a lookup", "a pass"])
 def test_a_batch_that_fits_takes_the_frames_that_another_store_has_claimed(device, claim):
-    module, twin = three_stores(device, Storage(**ROOMY)), three_stores(device, None)
+    module, twin = three_groups(device, Storage(**ROOMY)), three_groups(device, None)
     if claim == "a pass":
         module.comm.begin_pass({"c": KEYS[:2600]})
     else:
         module.comm.pull_sparse("c", KEYS[:2600])
     assert module.comm.stats()["tables"]["c"]["tiers"]["device"]["rows"] >= 2600
-    for its in (module, twin):
-        train(its, a=KEYS[:1200], b=KEYS[:1200], c=KEYS[:1200] % 10)
+    for each in (module, twin):
+        train(each, a=KEYS[:1200], b=KEYS[:1200], c=KEYS[:1200] % 10)
     assert_same_bits(module.state_dict(), twin.state_dict())
 
 
-def test_a_pass_that_is_crowded_takes_frames_from_idle_stores(device):
-    comm = three_stores(device, Storage(**ROOMY)).comm
+def test_a_pass_that_is_crowded_takes_slots_from_idle_groups(device):
+    comm = three_groups(device, Storage(**ROOMY)).comm
     comm.begin_pass({"a": KEYS[:1500]})
     before = comm.stats()["tables"]["a"]["tiers"]["device"]["rows"]
     comm.pull_sparse("a", KEYS[-500:])
@@ -84,19 +84,19 @@ def test_modules_that_share_a_storage_step_together_or_not_at_all(device, keys):
 @pytest.mark.parametrize("dim", [DIM, 16])
 def test_a_load_into_full_budgets_is_whole_or_changes_nothing(device, tmp_path, monkeypatch, dim):
     monkeypatch.setitem(DIMS, "b", dim)
-    full = three_stores(device, Storage(2**20, 2**20), rows=0)
+    full = three_groups(device, Storage(2**20, 2**20), rows=0)
     with pytest.raises(CapacityError):  # noqa: PT012
         for keys in KEYS.split(20):
             for name in DIMS:
                 full.comm.pull_sparse(name, keys)
     heterps.save(tmp_path, full)
-    other = three_stores(device, Storage(2**20, 2**20), rows=10)
+    other = three_groups(device, Storage(2**20, 2**20), rows=10)
     expected = other.state_dict()
     with contextlib.suppress(CapacityError):  # A new index is roomier than a full table's.
         heterps.load(tmp_path, other)
         expected = full.state_dict()
     assert_same_bits(other.state_dict(), expected)
-    heterps.load(tmp_path, larger := three_stores(device, Storage(2**20, 2**20 + 2**16), rows=10))
+    heterps.load(tmp_path, larger := three_groups(device, Storage(2**20, 2**20 + 2**16), rows=10))
     assert_same_bits(larger.state_dict(), full.state_dict())
 
 
@@ -122,6 +122,6 @@ def test_on_a_full_disk_no_ctr_row_ages(device, tmp_path, monkeypatch, call):
         patch.setattr(os, "posix_fallocate", no_space)
         with pytest.raises(CapacityError, match="disk tier is full"):
             getattr(comm, call)()
-    for its in (comm, twin):
-        getattr(its, call)()
+    for each in (comm, twin):
+        getattr(each, call)()
     assert_same_bits(table_state(comm, "t"), table_state(twin, "t"))

@@ -80,8 +80,8 @@ def test_a_delta_has_the_rows_that_changed_wherever_they_are_now(device, tmp_pat
     update(pair, changed)
     for some in KEYS.split(200):  # Reads send the changed rows down, and change none.
         comm.pull_sparse("t", some)
-    for its in pair:
-        its.erase("t", gone)
+    for each in pair:
+        each.erase("t", gone)
     for name, rows, removed in (("delta", changed, gone), ("empty", KEYS[:0], KEYS[:0])):
         heterps.save_delta(tmp_path / name, comm)
         assert stored_keys(tmp_path / name, "rows") == rows.tolist()
@@ -89,9 +89,9 @@ def test_a_delta_has_the_rows_that_changed_wherever_they_are_now(device, tmp_pat
     follower = table(device, storage_over(lower, tmp_path / "other"), KEYS[:0])
     for name in ("base", "delta", "empty"):
         heterps.load(tmp_path / name, follower)
-    for its in (comm, follower):
-        assert_rows_in(its, lower)
-        assert_same_rows(its, twin)
+    for each in (comm, follower):
+        assert_rows_in(each, lower)
+        assert_same_rows(each, twin)
 
 
 @each_lower
@@ -109,12 +109,14 @@ def test_export_and_find_read_more_than_the_device_holds(device, tmp_path, lower
 
 
 @each_lower
-@pytest.mark.parametrize("dims", [(48, DIM), (DIM, DIM)], ids=["two stores", "one store"])
+@pytest.mark.parametrize(
+    "dims", [(48, DIM), (DIM, DIM)], ids=["two table groups", "one table group"]
+)
 def test_clear_empties_one_table_in_every_tier(device, tmp_path, lower, dims):
     run, twin = Run(device, storage_over(lower, tmp_path, 2**20), dims), Run(device, None, dims)
     assert_rows_in(run, lower)
-    for its in (run, twin):
-        its.comm.clear("item")
+    for each in (run, twin):
+        each.comm.clear("item")
     assert sum(tiers(run, "rows").values()) == run.comm.size("user") == ROWS
     run.train(range(5)).assert_like(twin.train(range(5)))
 
@@ -124,13 +126,13 @@ def test_days_and_serving_exports_reach_every_tier(device, tmp_path, lower):
     rule = rules.Ctr(embedx_threshold=1, base_threshold=0.9, delete_threshold=0.5)
     comm, twin = pair = twins(device, storage_over(lower, tmp_path), rule=rule)
     served = []
-    for its in pair:
+    for each in pair:
         for keys in KEYS.split(200):
             grads = vectors(keys, DIM + 1).to(device)
-            its.push_sparse("t", keys, grads, click=(keys % 4 > 0).float())
-        served.append([its.export_serving("t"), its.export_serving("t", delta=True)])
-        its.end_day()
-        its.shrink()
+            each.push_sparse("t", keys, grads, click=(keys % 4 > 0).float())
+        served.append([each.export_serving("t"), each.export_serving("t", delta=True)])
+        each.end_day()
+        each.shrink()
     assert_same_bits(*served)
     assert [len(keys) for keys, _ in served[0]] == [ROWS * 3 / 4, 0]
     assert comm.size("t") == ROWS * 3 / 4

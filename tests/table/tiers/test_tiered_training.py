@@ -41,8 +41,8 @@ CASES = {
 def tenth_of(twin, lower, folder):
     """Room on the device for a tenth of the twin's rows, and for the index if that is there."""
     state = twin.state()
-    rows = sum(len(its) for name, its in state.items() if name.endswith(".keys"))
-    size = sum(its.nbytes for its in state.values()) // 8
+    rows = sum(len(tensor) for name, tensor in state.items() if name.endswith(".keys"))
+    size = sum(tensor.nbytes for tensor in state.values()) // 8
     indexed = lower == "disk" or twin.emb.device.type == "cuda"
     index = rows * (60 if "tables.item.usage" in state else 38)
     storage = storage_over(lower, folder, size + index * indexed)
@@ -52,12 +52,12 @@ def tenth_of(twin, lower, folder):
 
 
 def assert_spread(run, lower):
-    """The shares are of the vectors' elements, since the two stores' rows differ in size."""
+    """The shares are of the vectors' elements, since the two table groups' rows differ in size."""
     state, held = run.state(), dict.fromkeys(("device", "host", "disk"), 0)
     for name, stats in run.comm.stats()["tables"].items():
-        assert sum(its["rows"] for its in stats["tiers"].values()) == stats["rows"]
-        for tier, its in stats["tiers"].items():
-            held[tier] += its["rows"] * state[f"tables.{name}.vector"].shape[1]
+        assert sum(counts["rows"] for counts in stats["tiers"].values()) == stats["rows"]
+        for tier, counts in stats["tiers"].items():
+            held[tier] += counts["rows"] * state[f"tables.{name}.vector"].shape[1]
     used = lower.split("+")
     assert 0.05 < held["device"] / sum(held.values()) < 0.18
     assert held[used[-1]] / sum(held.values()) > 0.6
@@ -71,8 +71,8 @@ def assert_spread(run, lower):
     [
         ("host+disk", True),
         *(
-            pytest.param(*its, marks=pytest.mark.slow)
-            for its in [("host", False), ("host", True), ("disk", False)]
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("host", False), ("host", True), ("disk", False)]
         ),
     ],
 )
@@ -126,8 +126,8 @@ def test_rows_cycle_through_the_tiers_and_erased_keys_never_return(device, tmp_p
             for way in ("written", "fetched"):
                 assert tiers(comm, way)[tier] - before[tier][way] > ROWS / 2
     gone = KEYS[::2]
-    for its in pair:
-        its.erase("t", gone)
+    for each in pair:
+        each.erase("t", gone)
     update(pair, KEYS[1::2])
     assert not comm.find("t", gone)[1].any()
     assert sum(tiers(comm, "rows").values()) == ROWS / 2
@@ -154,17 +154,17 @@ def test_awkward_keys_keep_their_own_rows_in_every_tier(device, tmp_path, lower)
 def test_gradients_reach_rows_that_moved_after_their_forward(device, tmp_path, lower, mover):
     run, twin = Run(device, storage_over(lower, tmp_path, 2**20)), Run(device)
     first, *others = ({"user": keys, "item": keys} for keys in KEYS.split(100))
-    for its in (twin, run):
-        out = its.forward(first)
-        its.emb.train(mover != "eval")
+    for each in (twin, run):
+        out = each.forward(first)
+        each.emb.train(mover != "eval")
         for batch in others:
             if mover == "prefetch":
-                its.emb.prefetch(batch)
+                each.emb.prefetch(batch)
             with torch.no_grad():
-                its.forward(batch)
-        before = below(its, "fetched")
-        its.backward(out)
-        its.step()
+                each.forward(batch)
+        before = below(each, "fetched")
+        each.backward(out)
+        each.step()
     assert below(run, "fetched") - before >= 100
     run.assert_like(twin)
     changed = (run.state()["tables.item.vector"] != vectors(KEYS, DIM)).any(1)

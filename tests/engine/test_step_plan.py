@@ -1,0 +1,170 @@
+"""A planned step is quick for the host, and has the bits of one that is made launch by launch."""
+
+import collections
+import contextlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_bits, copied_state
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+import heterps
+from heterps import SparseBatch, TableConfig, rules
+from heterps.engine import step_plan
+
+PACKAGE = str(Path(heterps.__file__).parent)
+FEATURES = [f"t{number}" for number in range(26)]
+
+
+@contextlib.contextmanager
+def counting_calls():
+    """Gives our Python calls by file, and by name the extension's calls that launch kernels."""
+    python, native = collections.Counter(), collections.Counter()
+
+    def count(frame, event, function):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            python[frame.f_code.co_filename] += 1
+        elif event == "c_call" and function.__module__ == "heterps.backend._cpu":
+            native[function.__name__] += function.__name__ in ("run", "launch")
+
+    with torch.autograd.set_multithreading_enabled(False):  # Else a GPU's backward is not seen.
+        sys.setprofile(count)
+        try:
+            yield python, native
+        finally:
+            sys.setprofile(None)
+
+
+@pytest.mark.parametrize(
+    ("dims", "form", "most_calls"),
+    [([16], "jagged", 60), ([16], "dictionary", 60), ([8, 16, 32, 64], "jagged", 80)],
+)
+def test_a_steady_step_of_26_tables_is_two_native_calls(device, dims, form, most_calls):
+    tables = [TableConfig(name, dims[at % len(dims)]) for at, name in enumerate(FEATURES)]
+    module = heterps.EmbeddingBagCollection(tables, device=device)
+    optimizer, keys = heterps.Optimizer(module), torch.randint(1000, (26, 64), device=device)
+    batch = dict(zip(FEATURES, keys, strict=True))
+    if form == "jagged":
+        batch = SparseBatch(FEATURES, keys.view(-1), torch.ones(26 * 64, device=device).int())
+
+    def step():
+        module(batch).values().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(5):
+        step()
+    for _ in range(20):
+        with counting_calls() as (python, native):
+            step()
+        assert +native == {"run": 2}
+        assert 0 < python.total() <= most_calls, python
+        assert len(python) <= 10, python
+
+
+def varied_training(kind, device):
+    """The counts change in each step, so that plans serve many, and at first the tables grow."""
+    tables = [
+        TableConfig("a", 16, features=["a", "b"], pooling="mean", padding_key=1),
+        TableConfig(
+            "c",
+            5 if kind is heterps.EmbeddingBagCollection else 16,
+            rule=rules.Adam(),
+            dtype=torch.bfloat16,
+        ),
+        TableConfig("d", 16),
+    ]
+    module, generator = kind(tables, device=device), torch.Generator().manual_seed(0)
+    optimizer, results = heterps.Optimizer(module), []
+
+    def draw(step):
+        samples = 33 + step % 7
+        lengths = torch.randint(3, (5, samples), generator=generator)
+        keys = [torch.randint(9 + 40 * step, (int(n.sum()),), generator=generator) for n in lengths]
+        if step % 3 == 0:
+            return dict(zip("abcdx", zip(keys, lengths, strict=True), strict=True))
+        keys = torch.cat(keys)
+        weights = torch.rand(len(keys), generator=generator) if step % 3 == 1 else None
+        weights = weights if weights is None else weights.to(device).requires_grad_(step % 2 == 0)
+        return SparseBatch(list("dxcab"), keys, lengths.view(-1), weights)
+
+    for step in range(36):
+        batch = draw(step)
+        for name in "acd" if step == 12 else ():
+            module.comm.reserve(name, 2000)
+        with torch.no_grad():
+            results.append(module.train(step % 2 == 0)(draw(step + 1)).values())
+        out = module.train()(batch).values()
+        wide = torch.randn(len(out), out.shape[1] + 4, generator=generator).to(device)
+        out.backward(wide[:, step % 5 :][:, : out.shape[1]])
+        if step % 9 == 4:  # The rows that the plan has found are gone.
+            module.comm.erase("a", torch.arange(20))
+        if step % 9 == 7:
+            results.append(optimizer.clip_grad_norm_(1.0))
+        optimizer.step()
+        results.append(out.detach())
+        if step % 6 == 4 and kind is heterps.EmbeddingBagCollection:
+            results.append(batch.weights_or_none().grad)
+    return [*results, copied_state(module)]
+
+
+@pytest.mark.parametrize("kind", [heterps.EmbeddingBagCollection, heterps.EmbeddingCollection])
+def test_plans_change_no_bit(device, kind, monkeypatch):
+    with counting_calls() as (_, native):
+        planned = varied_training(kind, device)
+    assert native["run"] > 2 * 36 + 15
+    monkeypatch.setattr(step_plan.StepPlanner, "run", lambda *_: None)
+    assert_same_bits(planned, varied_training(kind, device))
+
+
+def test_lookups_that_wait_for_their_gradients_keep_their_own_workspaces(device):
+    module = heterps.Embedding(4, name="t", device=device, rule=rules.SGD(1.0))
+    optimizer, keys = heterps.Optimizer(module), torch.arange(30, device=device).view(3, 10)
+    before = module(keys).detach()
+    outputs = [module(some) for some in keys]
+    for scale, out in enumerate(outputs, 1):
+        (scale * out).sum().backward()
+        optimizer.step()
+    expected = before - torch.tensor([1.0, 2.0, 3.0], device=device)[:, None, None]
+    assert_same_bits(module(keys).detach(), expected)
+
+
+def test_a_bad_batch_in_a_planned_step_changes_nothing(device):
+    module = heterps.EmbeddingBagCollection([TableConfig("t", 4)], device=device)
+    optimizer, lengths = heterps.Optimizer(module), torch.ones(10, dtype=torch.int32)
+
+    def step(keys, lengths):
+        module(SparseBatch(["t"], keys, lengths)).values().sum().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step(torch.arange(10), lengths)
+    before = copied_state(module)
+    with pytest.raises(heterps.BatchError):  # noqa: PT012
+        step(torch.arange(10) + 5, lengths * 2)
+        module.comm.stats()  # A GPU's host hears of it later.
+    optimizer.zero_grad()
+    assert_same_bits(copied_state(module), before)
+
+
+def test_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = heterps.Optimizer(heterps.Embedding(4, name="t", device="cpu")), []
+    registers = (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    )
+    for register in registers:
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+        optimizer.step()
+    assert seen == [optimizer] * 4
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#Optimizer.step" in [event.name for event in profile.events()]
