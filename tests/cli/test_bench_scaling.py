@@ -281,9 +281,9 @@ def test_routing_times_a_rank_whose_peers_send_real_keys(device, tmp_path):
 def test_routing_notices_gradients_that_do_not_arrive(monkeypatch):
     send_rows = peer_link._PeerHandle.send_rows
 
-    def forgetful(self, channels, writers, **options):
+    def forgetful(self, channels, writers, *others, **options):
         writers = writers if self._link.own == 0 else [lambda _, to: to.zero_()]
-        return send_rows(self, channels, writers, **options)
+        return send_rows(self, channels, writers, *others, **options)
 
     monkeypatch.setattr(peer_link._PeerHandle, "send_rows", forgetful)
     with pytest.raises(WrongAnswerError, match="the update"):

@@ -23,7 +23,6 @@ import numpy as np
 import torch
 import uvloop
 from aiohttp import web
-from helpers import LocalTable
 from json_mutation import mutate_second_line
 
 import heterps
@@ -35,6 +34,7 @@ from heterps.serving.protocol import DTYPES, JSON_LENGTH
 from heterps.serving.service import Service
 from heterps.serving.settings import Limits, Settings
 from heterps.serving.tables import Tables
+from heterps.table import snapshot
 
 TABLES = [
     TableConfig("a", 2, pooling="mean", padding_key=5, dtype=torch.float16, max_rows=64),
@@ -136,8 +136,9 @@ class Target:
 
     def _state(self):
         with self._tables.ranks.lock:
-            comm = self._tables._comm
-            rows = [LocalTable(comm, name).export() for name in self._tables.catalog.tables]
+            shards = self._tables._comm._engine.shards.values()
+            taken = [snapshot.take(shard.group, shard.number) for shard in shards]
+            rows = [(table["keys"], table["vector"]) for table in taken]
         assert all(values.isfinite().all() for _, values in rows)
         return self._tables.version, [tensor.tolist() for pair in rows for tensor in pair]
 
