@@ -1,7 +1,8 @@
 """Seeded runs must repeat the losses and the rows that `stored_runs.json` holds, to the bit.
 
 The model has no matrix product and no library function of its own, so the bits are the same on
-every machine and device. `python tests/test_seeded_runs.py` writes the file anew, which is right
+every machine. A GPU adds up a row's squares in another order than a CPU, and so has its own runs.
+`python tests/test_seeded_runs.py` writes the file anew, with the emulator for a GPU. That is right
 only after a change that is meant to alter results.
 """
 
@@ -12,6 +13,7 @@ import random
 import warnings
 from pathlib import Path
 
+import emulator
 import jobs
 import pytest
 import torch
@@ -19,6 +21,7 @@ from jobs import on_ranks
 
 import heterps
 from heterps import SparseBatch, Storage, TableConfig, rules
+from heterps.backend import backend_for
 
 STORED = Path(__file__).with_name("stored_runs.json")
 STEPS, FEATURES = 24, ("user", "item", "history", "tags", "ad")
@@ -75,18 +78,18 @@ def run(device, rank=0, policies=False, storage=None):
     return {"losses": losses, "rows": rows}
 
 
-def stored(name):
-    return json.loads(STORED.read_text())[name]
+def stored(name, device):
+    return json.loads(STORED.read_text())["gpu" if backend_for(device).is_gpu else "cpu"][name]
 
 
 @pytest.mark.parametrize("policies", [False, True])
 def test_one_rank_repeats_its_stored_run(device, policies):
-    assert run(device, policies=policies) == stored("policies" if policies else "plain")
+    assert run(device, policies=policies) == stored("policies" if policies else "plain", device)
 
 
 def test_rows_in_every_tier_repeat_the_stored_run(device, tmp_path):
     storage = Storage(2**18, 2**17, tmp_path)
-    assert run(device, policies=True, storage=storage) == stored("policies")
+    assert run(device, policies=True, storage=storage) == stored("policies", device)
 
 
 def rank_run(job):
@@ -95,13 +98,20 @@ def rank_run(job):
 
 @on_ranks(layouts=["1x2", "2x1"], routes=["direct"], launchers=["torchrun"])
 def test_two_ranks_repeat_their_stored_run(job):
-    assert rank_run(job) == stored(f"rank {job.rank} of 2")
+    assert rank_run(job) == stored(f"rank {job.rank} of 2", job.device)
 
 
-if __name__ == "__main__":
+def all_runs(emulate):
+    if emulate:
+        emulator.install(pytest.MonkeyPatch())
     runs = {"plain": run("cpu"), "policies": run("cpu", policies=True)}
-    cache = jobs.Cache(emulate=False)
+    cache = jobs.Cache(emulate=emulate)
     for rank, result in enumerate(cache.get(jobs.Shape("cpu", "torchrun", "1x2")).run(rank_run)):
         runs[f"rank {rank} of 2"] = result
     cache.stop()
+    return runs
+
+
+if __name__ == "__main__":
+    runs = {"cpu": all_runs(emulate=False), "gpu": all_runs(emulate=True)}
     STORED.write_text(json.dumps(runs, indent=1) + "\n")

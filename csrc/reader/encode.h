@@ -44,11 +44,11 @@ class Encoder {
     for (i64 first = 0; first < rows; first += kTile) {
       const i64 tile = std::min(kTile, rows - first);
       for (i64 f = 0; f < count && !weighted_; ++f) {
-        const Feature& its = features_[f];
-        if (its.kind == Feature::kIds) {
-          read_plain<false>(its.column, parts_usually(its), first, tile, &plain[f], count);
-        } else if (is_number(its) && its.item == 0) {
-          read_plain<true>(its.column, true, first, tile, &plain[f], count);
+        const Feature& feature = features_[f];
+        if (feature.kind == Feature::kIds) {
+          read_plain<false>(feature.column, parts_usually(feature), first, tile, &plain[f], count);
+        } else if (is_number(feature) && feature.item == 0) {
+          read_plain<true>(feature.column, true, first, tile, &plain[f], count);
         }
       }
       for (i64 i = 0; i < tile; ++i) add_row(first + i, plain.data() + i * count);

@@ -28,7 +28,7 @@ template <class T, class Vector>
 Array<T> adopt(Vector values, std::vector<py::ssize_t> shape = {}) {
   if (shape.empty()) shape = {(py::ssize_t)values.size()};
   auto* kept = new Vector(std::move(values));
-  const py::capsule owner(kept, [](void* its) { delete (Vector*)its; });
+  const py::capsule owner(kept, [](void* vector) { delete (Vector*)vector; });
   return Array<T>(shape, (const T*)kept->data(), owner);
 }
 

@@ -261,19 +261,16 @@ def measure(
     model.check(weights, numbers[0])
 
     fbgemm = baselines.fbgemm_step(workload, numbers, model.grad)
-    runs = [
-        lambda i: model.step(batches[i]),
-        baselines.empty_step(model.grad),
-        *filter(None, [fbgemm]),
-    ]
-    eager_us, empty_step_us, *others = medians_us(runs, _STEPS, device)
-    dictionary_us = None
+    runs = {"eager": lambda i: model.step(batches[i]), "empty": baselines.empty_step(model.grad)}
+    if fbgemm is not None:
+        runs["fbgemm"] = fbgemm
     if set(workload.bag_lengths) == {1} and not workload.ragged:
         dictionaries = [model.dictionary(batch.values()) for batch in batches]
-        dictionary_us = median_us(lambda i: model.step(dictionaries[i]), _STEPS, device)
-    lock_us = model.lock_us()
-    replay_us, fbgemm_us = None, others[0] if others else None
-    one_thread_us = _one_thread_us(runs[0], device)
+        runs["dictionary"] = lambda i: model.step(dictionaries[i])
+    times = dict(zip(runs, medians_us(list(runs.values()), _STEPS, device), strict=True))
+    eager_us, empty_step_us, dictionary_us = times["eager"], times["empty"], times.get("dictionary")
+    lock_us, replay_us, fbgemm_us = model.lock_us(), None, times.get("fbgemm")
+    one_thread_us = _one_thread_us(runs["eager"], device)
     run = model.runner(batches[0].values())
     if device.type == "cuda":
         replay_us = median_us(lambda i: run(batches[i].values()), _STEPS, device)

@@ -64,9 +64,9 @@ class OccupancyBound:
             self._marks.append((self._runtime.event(), self.offered))
             self._marked = self.offered
 
-    def least_free(self, capacity: int, usable_slots: int) -> int:
-        """How many keys surely fit. Waits only if the host is too many marks ahead."""
-        while self._marks and (len(self._marks) > _STEPS_AHEAD or self._marks[0][0].query()):
+    def least_free(self, capacity: int, usable_slots: int, ahead: int = _STEPS_AHEAD) -> int:
+        """How many keys surely fit. Waits only if the host is more marks `ahead` than that."""
+        while self._marks and (len(self._marks) > ahead or self._marks[0][0].query()):
             event, self._mirrored = self._marks.popleft()
             event.synchronize()
         rows, used_slots, _ = self.mirror.words
@@ -124,7 +124,10 @@ class Capacity:
             occupancy.mark()
         elif occupancy.unmarked:  # The answer will come before the bound reaches the limit.
             self._index.publish_counts()
-        return keys <= occupancy.least_free(*self._limits)
+        if keys <= occupancy.least_free(*self._limits):
+            return True
+        # New rows count twice from the time that the mirror shows them until their mark is passed.
+        return keys <= occupancy.least_free(*self._limits, ahead=1)
 
     def takes(self, keys: int) -> bool:
         """Whether this many new keys surely fit, or a replay will see to it. Then they may come.

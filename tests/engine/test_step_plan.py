@@ -4,6 +4,7 @@ import collections
 import contextlib
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.optim.optimizer import (
 
 import heterps
 from heterps import SparseBatch, TableConfig, rules
+from heterps.backend._cpu import Kernel, Program
 from heterps.engine import step_plan
 
 PACKAGE = str(Path(heterps.__file__).parent)
@@ -26,13 +28,19 @@ def counting_calls():
     """Gives our Python calls by file, and by name the extension's calls that launch kernels."""
     python, native = collections.Counter(), collections.Counter()
 
-    def count(frame, event, function):
+    def count(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
             python[frame.f_code.co_filename] += 1
-        elif event == "c_call" and function.__module__ == "heterps.backend._cpu":
-            native[function.__name__] += function.__name__ in ("run", "launch")
 
-    with torch.autograd.set_multithreading_enabled(False):  # Else a GPU's backward is not seen.
+    def counted(kind, name):
+        method = getattr(kind, name)
+        return mock.patch.object(kind, name, lambda *given: native.update([name]) or method(*given))
+
+    with (
+        counted(Program, "run"),
+        counted(Kernel, "launch"),
+        torch.autograd.set_multithreading_enabled(False),  # Else a GPU's backward is not seen.
+    ):
         sys.setprofile(count)
         try:
             yield python, native
@@ -62,7 +70,7 @@ def test_a_steady_step_of_26_tables_is_two_native_calls(device, dims, form, most
     for _ in range(20):
         with counting_calls() as (python, native):
             step()
-        assert +native == {"run": 2}
+        assert native == {"run": 2}
         assert 0 < python.total() <= most_calls, python
         assert len(python) <= 10, python
 
