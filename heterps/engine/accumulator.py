@@ -110,6 +110,7 @@ class GradientAccumulator:
         # What `prepare` has left for `apply`.
         self._planned: list[tuple[Program, list[Any]]] = []
         self._direct: _Routed = []
+        self._step_factor: Tensor | None = None
         self.targets: Sequence[OwnedKeys] = ()
 
     # Recording.
@@ -328,16 +329,16 @@ class GradientAccumulator:
         self._planned = updates
         return True
 
-    def prepare(self, skip: Tensor | None) -> Tensor | None:
-        """Does all of a step that can fail. Returns the factor for `apply`."""
-        self._planned, self._direct = [], []
+    def prepare(self, skip: Tensor | None) -> None:
+        """Does all of a step that can fail."""
+        self._planned, self._direct, self._step_factor = [], [], None
         is_plain = skip is None and not (self._owned or self._is_captured)
         if is_plain and self._router.is_alone and self._plan_updates():
-            return None
+            return
         self._collect(stepping=True, plain=skip is None)
         if not self._owned:
             self.targets = [target for route, _ in self._direct for target in route.targets]
-            return None
+            return
         with self._router.together("step()"):  # A table may fail to grow.
             factor = self._factor()
             if skip is not None:
@@ -345,18 +346,19 @@ class GradientAccumulator:
                 factor = torch.where(skip.to(self.engine.device), torch.nan, usual).float()
             self.targets = [sums.target for sums in self._owned.values()]
             prepare_updates(self.targets)
-        return factor
+        self._step_factor = factor
 
-    def apply(self, factor: Tensor | None) -> None:
-        planned, direct, owned = self._planned, self._direct, self._owned
+    def apply(self) -> None:
+        planned, direct, owned, factor = self._planned, self._direct, self._owned, self._step_factor
         self.is_expecting = False
         self._discard()
         self._context.lock.note_step()
         for program, parameters in planned:
             if result := program.run(self._runtime.current_queue(), parameters):
                 self._runtime.raise_launch_error(result)
-        for group in self.engine.groups if planned and not self._runtime.capturing() else ():
-            group.index.occupancy.published = group.index.occupancy.offered
+        if planned and not self._runtime.is_host and not self._runtime.capturing():
+            for group in self.engine.groups:
+                group.index.occupancy.published = group.index.occupancy.offered
         if not (direct or owned):
             return
         backend, scale = self.engine.backend, 1 / self._router.world_size

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
@@ -182,8 +182,9 @@ class StepPlan:
             for at, part in enumerate(by_group)
             if part.group in self.trained and not part.group.waiting
         ]
-        self._is_large = (
-            self._backend.device.type == "cpu" and 4 * rows * self._width >= FRESH_BYTES
+        is_large = self._backend.device.type == "cpu" and 4 * rows * self._width >= FRESH_BYTES
+        self._new_output: Callable[..., Tensor] = (
+            self._backend.floats if is_large else self._backend.new_floats
         )
 
     def forward(self, packed: Packed, fault: Fault) -> tuple[Tensor, Lookup] | None:
@@ -199,14 +200,13 @@ class StepPlan:
                 occupancy.offered += bounds[at]
             elif not takes(bounds[at]):
                 return None
-        shape = samples if self._pooled else count, self._width
-        out = backend.floats(*shape) if self._is_large else backend.new_floats(shape)
+        out = self._new_output(samples if self._pooled else count, self._width)
         scratch = recorded.scratch_size and backend.new_ints(recorded.scratch_size)
         parameters: list[Any] = [
-            *(scratch, out, packed.keys, packed.lengths, packed.ends, packed.weights),
-            *(fault.word, fault.mirror, samples, samples * len(packed.features), count, *bounds),
+            scratch, out, packed.keys, packed.lengths, packed.ends, packed.weights,
+            fault.word, fault.mirror, samples, samples * len(packed.features), count, *bounds,
             *map(backend.new_ints, recorded.block_sizes),
-        ]
+        ]  # fmt: skip
         result = recorded.program.run(self._runtime.current_queue(), parameters)
         if result > 0:
             self._runtime.raise_launch_error(result)

@@ -285,15 +285,16 @@ class Optimizer(torch.optim.Optimizer):
         skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
         for tables in self._tables:
             tables.synchronize()
-        factors = [accumulator.prepare(skip) for accumulator in self._accumulators]
+        for accumulator in self._accumulators:
+            accumulator.prepare(skip)
         if self._sharing:  # One's preparation may have taken the slots of another's rows.
             widest = max(
                 (each.engine for each in self._sharing), key=lambda engine: engine.place[1]
             )
             with widest.router.together("step()"):
                 locate_together([target for each in self._sharing for target in each.targets])
-        for accumulator, factor in zip(self._accumulators, factors, strict=True):
-            accumulator.apply(factor)
+        for accumulator in self._accumulators:
+            accumulator.apply()
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self.dense is not None:
             self.dense.step() if skip is None else _step_unless(skip, self.dense)
