@@ -29,7 +29,7 @@ RUN_ELSEWHERE = "docs/migrating.md"
 
 # The first word of each block that is no code: formulas, a message, and a folder's listing.
 NOT_CODE = {
-    "docs/architecture.md": ["table_seed"],
+    "docs/architecture.md": ["forward", "table_seed"],
     "docs/click-logs.md": ["clicks.csv,"],
     "docs/format.md": ["manifest.json"],
     "docs/scaling.md": ["step"],
