@@ -89,6 +89,7 @@ struct Layout {
                         std::vector<Patch>* patches) {
     if (field.nested) return field.nested->fill(base, at, given, patches);
     if (patches && py::hasattr(given, "parameter")) {
+      if (field.item_bytes != sizeof(i64)) throw py::type_error("a run fills in whole words only");
       const auto number = [&](const char* name) { return given.attr(name).cast<i64>(); };
       return patches->push_back({at, number("parameter"), number("offset")});
     }

@@ -74,10 +74,8 @@ class Backend:
         return self.new_longs(count)
 
     def floats(self, *shape: int) -> Tensor:
-        floats = self.new_floats(shape)
-        if (
-            floats.nbytes >= FRESH_BYTES and floats.is_cpu
-        ):  # If the system refuses, pages are small.
+        floats = self.new_floats(*shape)
+        if floats.nbytes >= FRESH_BYTES and floats.is_cpu:  # A refusal only leaves pages small.
             skipped = -floats.data_ptr() % mmap.PAGESIZE
             _madvise(floats.data_ptr() + skipped, floats.nbytes - skipped, mmap.MADV_HUGEPAGE)
         return floats
@@ -168,7 +166,11 @@ class ConstantCache(Generic[T]):
 
 
 class Symbol(int):
-    """A number that each run of a program is given. Its own value sizes buffers and grids."""
+    """A number that each run of a program is given. Its own value is a bound on that number.
+
+    Arithmetic gives a plain int, which is the same in all runs. That suits the size of a buffer or
+    a grid, but not a count that a kernel takes for exact.
+    """
 
     parameter: int
     offset: int
@@ -180,7 +182,7 @@ class Symbol(int):
 
 
 class Address(Symbol):
-    """Its own value has the alignment of the true one."""
+    """Its own value has the alignment of the true one. Only `address + offset` is another."""
 
     def __add__(self, offset: int) -> "Address":
         return Address(int(self) + offset, self.parameter, self.offset + offset)
@@ -245,6 +247,12 @@ class Recorder(Backend):
             sizes.append(0)
         sizes[-1] += size
         return Address(0, self._first_block + len(sizes) - 1) + 4 * (sizes[-1] - size)
+
+    def end_block(self) -> int:
+        """Later buffers go to other blocks. Returns how many parameters the earlier ones need."""
+        if self.block_sizes[-1]:
+            self.block_sizes.append(0)
+        return self._first_block + len(self.block_sizes) - 1
 
     def ints(self, count: int) -> Tensor:
         return self._allocate(torch.int32, count)

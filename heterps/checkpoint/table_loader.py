@@ -88,9 +88,8 @@ class TableLoader:
         if self.saved.whole:
             return rows
         coming = self.saved.count("waiting" if waiting else "rows")
-        return min(
-            rows, side.index.rows_of([self.number]) + coming
-        )  # A delta's count is unchecked.
+        # A delta's count is unchecked.
+        return min(rows, side.index.rows_of([self.number]) + coming)
 
     def removals(self, side: TableGroup) -> int:
         """The slots that a partial delta leaves erased."""

@@ -102,9 +102,8 @@ def _write_removals(
     part_rows = max(files.PIECE_BYTES // writer.memory_divisor // 32, 1)
     for _, keys, _ in _in_parts(found, part_rows, writer.memory_divisor):
         keys = keys.unique().to(side.backend.device)
-        gone = keys[
-            side.index.find(side.index.key_list(table, keys)).rows < 0
-        ]  # Some have come back.
+        rows = side.index.find(side.index.key_list(table, keys)).rows
+        gone = keys[rows < 0]  # Some have come back.
         if len(gone):
             writer.write(number, "waiting_removed" if waiting else "removed", {"keys": gone})
         yield

@@ -52,10 +52,8 @@ class Engine:
                 job_of(communicator).rendezvous.refuse(_SET_UP, error)
             raise
         self.context = Context(self.backend, budget)
-        self.router, self.passes = (
-            Router(self.context, communicator),
-            Passes(self.context.background),
-        )
+        self.router = Router(self.context, communicator)
+        self.passes = Passes(self.context.background)
         self.guard = collective_guard([self])
         self.groups: list[TableGroup] = []
         self.shards: dict[str, TableShard] = {}
@@ -96,7 +94,7 @@ class Engine:
         self.shards |= {table.config.name: shards[table.config.name] for table in tables}
 
     def shard(self, table: str) -> TableShard:
-        if table not in self.shards:
+        if not isinstance(table, str) or table not in self.shards:
             raise ValueError(f"table={table!r} is unknown; use one of {list(self.shards)}")
         return self.shards[table]
 
@@ -104,7 +102,7 @@ class Engine:
         """For a call that all ranks make. If one names no table, the others raise too."""
         if self.may_be_early:
             self.warn_if_early()
-        if table not in self.shards:
+        if not isinstance(table, str) or table not in self.shards:
             with self.router.refusing(f"a call on {table!r}"):
                 self.shard(table)
         return self.shards[table]

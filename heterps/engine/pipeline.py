@@ -276,10 +276,8 @@ def _read_beside_dedup(
 ) -> Pull:
     """A new key reads the value that its row is about to get, so the pool awaits nothing."""
     group, count = given.group, batch.keys.numel()
-    part, noted = (
-        GroupPull(placement := _place(backend, given, batch, True)),
-        backend.scratch(count),
-    )
+    placement = _place(backend, given, batch, trains=True)
+    part, noted = GroupPull(placement), backend.scratch(count)
     source = _by_key(backend, group, KeyList(batch.keys, placement.tables, count), Absent.INITIAL)
     with backend.fork() as aside:
         _pool(backend, source, batch, given.features, part, out, noted)

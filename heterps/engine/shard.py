@@ -33,10 +33,8 @@ class TableShard:
     def __init__(self, router: Router, group: TableGroup, number: int) -> None:
         self._router, self.group, self.number = router, group, number
         self.table, self.width = group.tables[number], group.format.dim
-        self._backend, self._constants = (
-            group.backend,
-            ConstantCache[FeatureList](group.backend.runtime),
-        )
+        self._backend = group.backend
+        self._constants = ConstantCache[FeatureList](group.backend.runtime)
         self._reads_by_key = router.is_alone and group.reads_by_key
 
     def _operation(self, method: str) -> str:
@@ -55,11 +53,13 @@ class TableShard:
         self._router.check_count(keys.numel())
         return keys
 
-    def _given(self, operation: str, keys: Tensor) -> Tensor:
+    def _start_read(self, operation: str, keys: Tensor) -> tuple[Batch, GroupInput, Tensor]:
+        """Also gives the output, since one rank alone may have no memory for that."""
         with self._router.together(operation):
             keys = self._checked(keys)
+            given, out = self.input(keys), self._backend.floats(keys.numel(), self.width)
         self._router.count_given(keys.numel())
-        return keys
+        return Batch.unbagged(keys), given, out
 
     def _listed(self, keys: Tensor) -> KeyList:
         """A padding key gets no table."""
@@ -75,7 +75,9 @@ class TableShard:
 
     def _owned(self, operation: str, keys: Tensor) -> KeyList:
         """Of the keys that any rank gives, this rank's. On a lone rank they may repeat."""
-        keys = self._given(operation, keys)
+        with self._router.together(operation):
+            keys = self._checked(keys)
+        self._router.count_given(keys.numel())
         if self._router.is_alone:
             return self._listed(keys)
         with self._router.moving(operation):
@@ -85,27 +87,23 @@ class TableShard:
 
     def pull(self, keys: Tensor) -> Tensor:
         backend, group, operation = self._backend, self.group, self._operation("pull_sparse")
-        keys = self._given(operation, keys)
         if self._reads_by_key:
+            keys = self._checked(keys)
             out, new = pull_ops.preview(backend, group.address, group.format, keys, self.number)
             unique = batch_ops.dedup(backend, keys, new.tables, new.bound, new.exact, inverse=False)
             group.locate_noted(backend, unique, None)
             return out
-        with self._router.moving(operation):
-            out, inputs = backend.floats(keys.numel(), self.width), [self.input(keys)]
-        pipeline.pull(
-            backend, self._router, operation, inputs, Batch.unbagged(keys), Mode.CREATE, out
-        )
+        batch, given, out = self._start_read(operation, keys)
+        pipeline.pull(backend, self._router, operation, [given], batch, Mode.CREATE, out)
         return out
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         backend, group, operation = self._backend, self.group, self._operation("find")
-        keys = self._given(operation, keys)
         if self._reads_by_key:
+            keys = self._checked(keys)
             return pull_ops.look_up(backend, group.address, group.format, keys, self.number)
-        with self._router.moving(operation):
-            out, given = backend.floats(keys.numel(), self.width), self.input(keys)
-        return out, pipeline.find(self._router, operation, given, Batch.unbagged(keys), out)
+        batch, given, out = self._start_read(operation, keys)
+        return out, pipeline.find(self._router, operation, given, batch, out)
 
     def push(self, keys: Tensor, grads: Tensor, show: Tensor | None, click: Tensor | None) -> None:
         backend, router, group = self._backend, self._router, self.group

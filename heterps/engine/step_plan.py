@@ -26,16 +26,21 @@ from heterps.table.group import OwnedKeys, TableGroup, epoch_of
 _SAMPLES, _BAG_COUNT, _KEY_COUNT = range(8, 11)
 _NO_RUN = [None] * _SAMPLES
 
-_COUNT_BITS = 4
-_MOST_PLANS = 64
+# A plan serves all counts that are equal once they are rounded up: to a power of two if they are
+# small, and else to this many leading bits.
+_SMALL_COUNT, _COUNT_BITS = 2048, 4
+_MOST_PLANS = 256
+# Recording takes as long as a few lookups, so a full cache takes in only one of this many misses.
+_MISSES_A_PLAN = 16
 
 _is_trainable = attrgetter("trainable")
 
 
 @functools.lru_cache
 def _rounded_up(count: int) -> int:
-    """A plan serves all counts that are equal once they are rounded up to their first bits."""
-    dropped = max(count.bit_length() - _COUNT_BITS, _COUNT_BITS)
+    if count <= _SMALL_COUNT:
+        return max(1 << (count - 1).bit_length(), 16)
+    dropped = count.bit_length() - _COUNT_BITS
     return min(-(-count >> dropped) << dropped, MAX_KEYS)
 
 
@@ -67,16 +72,21 @@ class Lookup:
     recorded_at = -1
     """The accumulator's count of discards, when it last had this lookup's gradient."""
 
+    _bags: Bags
+
     @staticmethod
     def of(bags: Bags, pulls: list[Pull]) -> "Lookup":
+        """One that was made launch by launch."""
         lookup = Lookup()
-        lookup.bags, lookup.pulls, lookup.trains = bags, pulls, any(p.trains for p in pulls)
+        lookup._bags, lookup.pulls, lookup.trains = bags, pulls, any(p.trains for p in pulls)
         return lookup
 
-    @functools.cached_property
-    def bags(self) -> Bags:
-        assert self.plan is not None
-        return cast(Bags, _bind(self.plan.bags, self.parameters, {}))
+    def lazy_bags(self) -> Callable[[], Bags]:
+        """For an output that has no pooling. It keeps none of the other buffers alive."""
+        if self.plan is None:
+            bags = self._bags
+            return lambda: bags
+        return functools.partial(_bind, self.plan.bags, self.parameters[: self.plan.bags_end], {})
 
     @functools.cached_property
     def pulls(self) -> list[Pull]:
@@ -133,16 +143,18 @@ def _bind(item: Any, parameters: list[Any], done: dict[int, Any]) -> Any:
 class StepPlan:
     """The launches of one kind of lookup, and of its update, for all of a module's table groups.
 
-    It is recorded for the largest counts that it serves, and each run is given the true ones.
+    It is recorded for the largest `counts` that it serves: of samples, of keys, and of the keys of
+    any one group. Each run is given the true ones.
     """
 
     def __init__(
-        self, planner: "StepPlanner", packed: Packed, mode: Mode, counts: tuple[int, int]
+        self, planner: "StepPlanner", packed: Packed, mode: Mode, counts: tuple[int, int, int]
     ) -> None:
         engine, by_group = planner.engine, planner.by_group(packed.features)
         self._backend, self._runtime = engine.backend, engine.backend.runtime
         self._all_groups, self._width, self._pooled = engine.groups, planner.width, planner.pooled
-        self._by_group, self._sources = by_group, [part.sources for part in by_group]
+        self._by_group = by_group  # The launches point into its lists of features.
+        self._sources = [part.sources for part in by_group]
         samples, keys = Symbol(counts[0], _SAMPLES), Symbol(counts[1], _KEY_COUNT)
         bags = Symbol(samples * len(packed.features), _BAG_COUNT)
 
@@ -160,13 +172,14 @@ class StepPlan:
         symbolic.ends = given(_ENDS, packed.ends)
         fault = {"word": Address(0, _FAULT_WORD), "mirror": Address(0, _FAULT_MIRROR)}
         inputs = [
-            GroupInput(group, features, Symbol(keys, parameter))
+            GroupInput(group, features, Symbol(counts[2], parameter))
             for parameter, (group, features, _) in enumerate(by_group, _KEY_COUNT + 1)
         ]
         rows = samples if self._pooled else keys
         out = cast(Tensor, Buffer(Address(0, _MATRIX), torch.float32, rows, self._width))
         batch = Batch.of(recorder, symbolic, fault)
         self.bags, self.pulls = batch.bags, []
+        self.bags_end = 0 if self._pooled else recorder.end_block()
         for bundle in pipeline.bundles(engine.router, inputs):
             self.pulls.append(pipeline.pull(recorder, engine.router, "", bundle, batch, mode, out))
         self._forward, self._updates = recorder, dict[object, Recorder]()
@@ -237,10 +250,8 @@ class StepPlan:
         return recorded.program, [scratch, grad, *lookup.parameters[_MATRIX + 1 :]]
 
     def _record_update(self, stride: int, alignment: int, ended_groups: int) -> Recorder:
-        recorder, grad = (
-            Recorder(self._backend, 0),
-            Buffer(Address(alignment, _MATRIX), torch.float32),
-        )
+        recorder = Recorder(self._backend, _KEY_COUNT + 1 + len(self._sources))
+        grad = Buffer(Address(alignment, _MATRIX), torch.float32)
         grad.row_stride = stride
         for pull in self.pulls:
             if pull.trains and pull.route is not None:
@@ -250,7 +261,7 @@ class StepPlan:
                 pipeline.update(recorder, pull.route, payloads, 1.0, 1)
         for group in self._all_groups[:ended_groups]:
             group.end_step(recorder, range(len(group.tables)))
-        assert recorder.block_sizes == [0], "an update has only the scratch block"
+        assert recorder.block_sizes == [0], "an update may allocate only scratch memory"
         return recorder
 
 
@@ -274,6 +285,7 @@ class StepPlanner:
         self._described = ConstantCache[list[_GroupFeatures]](engine.backend.runtime)
         self._capturing = engine.backend.runtime.capturing
         self._plans: dict[object, StepPlan] = {}
+        self._misses = itertools.count()
         self.has_plans = engine.router.is_alone and not engine.context.tiered
         """Between ranks or tiers, what is launched next depends on what has just come back."""
 
@@ -316,7 +328,11 @@ class StepPlanner:
         keys, lengths, weights = packed.keys.numel(), packed.lengths, packed.weights
         if not (packed.samples and keys) or self._capturing():
             return None
-        counts = _rounded_up(packed.samples), _rounded_up(keys)
+        largest = keys
+        if packed.counts is not None and len(self.groups) > 1:
+            count_of = packed.counts.__getitem__
+            largest = max(sum(map(count_of, p.sources)) for p in self.by_group(packed.features))
+        counts = _rounded_up(packed.samples), _rounded_up(keys), _rounded_up(largest)
         kind = (
             packed.features,
             mode,
@@ -328,6 +344,9 @@ class StepPlanner:
         )
         if (plan := self._plans.get(kind)) is None:
             if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
+                if next(self._misses) % _MISSES_A_PLAN:
+                    return None
+                for oldest in list(self._plans)[:1]:  # Other readers may be here too.
+                    self._plans.pop(oldest, None)
             plan = self._plans[kind] = StepPlan(self, packed, mode, counts)
         return plan.forward(packed, fault)

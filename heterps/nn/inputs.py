@@ -113,7 +113,7 @@ def _refuse_variable_strides(batch: Any) -> None:
 
 def as_sparse_batch(batch: Any) -> SparseBatch | None:
     """None unless the batch is one, or is shaped like a KeyedJaggedTensor."""
-    if isinstance(batch, SparseBatch):
+    if type(batch) is SparseBatch:  # A subclass may have its own methods.
         return batch
     if all(hasattr(batch, method) for method in _JAGGED_METHODS):
         _refuse_variable_strides(batch)
@@ -164,7 +164,7 @@ class Packer:
         elif isinstance(batch, Mapping):
             packed = self._join(batch)
         elif (sparse := as_sparse_batch(batch)) is not None:
-            return self.pack(map_tensors(sparse, lambda tensor: tensor))
+            return self.pack(sparse)
         else:
             raise TypeError(
                 f"batch is a {type(batch).__name__}; pass a mapping from features to keys, "

@@ -270,7 +270,7 @@ class EmbeddingCollection(TableModule):
     ) -> UnpooledOutput:
         lookup = self._lookup
         rows, packed, done = lookup(batch, lookup.pack, self.training, show, click)
-        return UnpooledOutput(rows, lookup.dims, packed, done, lookup.check_fault)
+        return UnpooledOutput(rows, lookup.dims, packed, done.lazy_bags(), lookup.check_fault)
 
 
 class Embedding(TableModule):

@@ -4,10 +4,12 @@ import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from heterps.engine.engine import Engine, collective_guard, local_guard
@@ -20,6 +22,8 @@ from heterps.table.group import locate_together
 from heterps.table.rules import scheduled
 
 ParamGroup = dict[str, Any]
+
+_scheduled = itemgetter("lr", "betas")
 
 
 class _TableRates:
@@ -41,27 +45,27 @@ class _TableRates:
 
     def _remember(self) -> None:
         """A rate may be a tensor, and betas a list, which schedulers change in place."""
-        self._seen = [
-            {**group, "lr": float(group["lr"]), "betas": copy.copy(group["betas"])}
-            for group in self.groups
+        self._seen: list[tuple[float | None, object]] = [
+            (float(lr), copy.copy(betas)) for lr, betas in map(_scheduled, self.groups)
         ]
         self._rule_changes = self._engine.rule_changes
 
     def forget(self) -> None:
         """Makes the groups' values count as changed."""
-        self._seen = [{"lr": None}] * len(self.groups)
+        self._seen = [(None, None)] * len(self.groups)
 
     def synchronize(self) -> None:
         """A changed group sets its table's rule; any other group follows its table's."""
         engine = self._engine
         if engine.backend.runtime.capturing():  # Each replay would restore the rates of now.
             return
-        if self.groups == self._seen and engine.rule_changes == self._rule_changes:
+        now = list(map(_scheduled, self.groups))
+        if now == self._seen and engine.rule_changes == self._rule_changes:
             return
         changed = {}
-        for group, seen in zip(self.groups, self._seen, strict=True):
+        for group, (seen, _) in zip(self.groups, self._seen, strict=True):
             lr, rule = float(group["lr"]), engine.shards[group["name"]].table.rule
-            if lr == seen["lr"] != rule.lr:
+            if lr == seen != rule.lr:
                 group["lr"] = lr = rule.lr
             changed[group["name"]] = scheduled(rule, lr, group["betas"])
         engine.set_rules(changed)
@@ -266,7 +270,7 @@ class Optimizer(torch.optim.Optimizer):
                 or self._optimizer_step_post_hooks
                 or _global_optimizer_pre_hooks
                 or _global_optimizer_post_hooks
-                or torch.autograd._profiler_enabled()
+                or _profiler_enabled()
             )
             return (observed if is_observed else func)(self, *arguments, **named)
 

@@ -1,13 +1,14 @@
 """What the modules return."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from heterps.backend.operands import Bags
 from heterps.engine.pipeline import Packed
-from heterps.engine.step_plan import Lookup
 from heterps.errors import BatchError
 from heterps.table.checks import whole_number
 
@@ -71,12 +72,16 @@ class UnpooledOutput(_ByFeature):
         rows: Tensor,
         dims: dict[str, int],
         packed: Packed,
-        lookup: Lookup,
+        bags: Callable[[], Bags],
         check_fault: Callable[[], None],
     ) -> None:
-        self._rows, self._dims, self._lookup, self._check_fault = rows, dims, lookup, check_fault
+        self._rows, self._dims, self._get_bags, self._check_fault = rows, dims, bags, check_fault
         self._features, self._counts = packed.features, packed.counts
         self._parts: tuple[Tensor, ...] | None = None
+
+    @functools.cached_property
+    def _bags(self) -> Bags:
+        return self._get_bags()
 
     def values(self) -> Tensor:
         """[keys, dim], in input order. The dims must all be equal."""
@@ -97,20 +102,20 @@ class UnpooledOutput(_ByFeature):
         return FeatureRows(self._rows, self._dims[feature], own, offsets)
 
     def _offsets(self, source: int) -> Tensor:
-        start, end = source * self._lookup.bags.batch, (source + 1) * self._lookup.bags.batch + 1
-        if self._lookup.bags.offsets is None:
+        start, end = source * self._bags.batch, (source + 1) * self._bags.batch + 1
+        if self._bags.offsets is None:
             return torch.arange(start, end, device=self._rows.device)
-        return self._lookup.bags.offsets[start:end].long()
+        return self._bags.offsets[start:end].long()
 
     @torch.compiler.disable
     def _read_counts(self) -> list[int]:
         if len(self._features) == 1 or not len(self._rows):
             return [len(self._rows)] * len(self._features)
-        offsets, samples = self._lookup.bags.offsets, self._lookup.bags.batch
+        offsets, samples = self._bags.offsets, self._bags.batch
         assert offsets is not None
-        edges = offsets[: self._lookup.bags.count + 1 : samples].tolist()
+        edges = offsets[: self._bags.count + 1 : samples].tolist()
         self._check_fault()
-        if offsets[self._lookup.bags.count + 1]:
+        if offsets[self._bags.count + 1]:
             raise BatchError("the batch's lengths were negative, or did not add up to its keys")
         return [end - start for start, end in itertools.pairwise(edges)]
 

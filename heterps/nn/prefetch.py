@@ -145,10 +145,8 @@ class Prefetcher:
         ahead.routed = []
         with self._background.on_own_stream(), torch.no_grad():
             routed = self._route(ahead)
-            ahead.routed, ahead.trainable = (
-                routed,
-                [given.group.trainable for given in ahead.inputs],
-            )
+            ahead.trainable = [given.group.trainable for given in ahead.inputs]
+            ahead.routed = routed
             targets = [target for pull in routed if pull.route for target in pull.route.targets]
             fetches = [target.group.tiers.prefetch(target.keys) for target in targets]
             if any(map(any, fetches)):

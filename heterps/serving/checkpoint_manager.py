@@ -95,10 +95,8 @@ class CheckpointManager:
         """The dense state is mapped, and so outlasts its files for each save to pass on."""
         began, is_own = time.monotonic(), self._paths == [self._folder]
         with disk_errors("--writable"), open_checkpoint(self._paths[-1], is_own) as checkpoint:
-            self._idempotency_log, files = (
-                read_idempotency_log(checkpoint)[1],
-                checkpoint.manifest.values(),
-            )
+            self._idempotency_log = read_idempotency_log(checkpoint)[1]
+            files = checkpoint.manifest.values()
             files.pop("receipts", None)
             self._other_files = {
                 name: map_file(checkpoint.folder, file) for name, file in files.items()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import urllib3
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ProtocolError
 
 from heterps.errors import RequestError, ServerError
 from heterps.serving.protocol import JSON_LENGTH
@@ -39,6 +39,7 @@ class ConnectionPool:
     """Connections to one server, for any number of threads. It uses no proxy and no redirect."""
 
     def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None) -> None:
+        url = url.strip()
         try:
             parts = urllib3.util.parse_url(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.host or parts.auth:
@@ -103,6 +104,8 @@ class ConnectionPool:
             status_forcelist=_TRANSIENT,
             respect_retry_after_header=False,
         )
+        # The server or a proxy may have dropped any kept connection. That is no failed attempt.
+        kept = min(self._pool.num_connections, _MOST_IDLE)
         while True:  # Given `retry`, urlopen would recurse, and so fail after about 1,000 attempts.
             try:
                 response = self._pool.urlopen(
@@ -123,6 +126,10 @@ class ConnectionPool:
                     remedy = "give its certificate as ca_file, and use a name that it was made for"
                     problem = f"{self._url} is not trusted ({error}); {remedy}"
                     raise ServerError(None, problem) from error
+                if kept and isinstance(error, ProtocolError):
+                    kept, retry = kept - 1, retry.new(total=int(retry.total or 0) + 1)
+                    retry = retry.increment(method, path, error=error)
+                    continue
                 if not retry.total:
                     raise ServerError(
                         None,

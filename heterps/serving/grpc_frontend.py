@@ -229,9 +229,8 @@ class GrpcFrontend:
             answered = asyncio.ensure_future(self._service.infer(request, reservation))
             try:
                 await asyncio.wait([answered])
-            except (
-                asyncio.CancelledError
-            ):  # The reservation must last as long as the job is queued.
+            except asyncio.CancelledError:
+                # The reservation must last as long as the job is queued.
                 await asyncio.gather(answered, return_exceptions=True)
                 raise
             written = _respond(call, request, answered.result())

@@ -69,7 +69,7 @@ class _DeviceOrder:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(_POLL_SECONDS)
-        if (stream := self._current_stream()) != self._stream:
+        if (stream := self._current_stream()) != self._stream:  # It saves a step two calls.
             self._follow_last_stream()
             self._stream = stream
 

@@ -19,7 +19,7 @@ from heterps.table.index import Index
 from heterps.table.layout import WAITING, RowLayout
 from heterps.table.policy import EvictionPolicy, PinnedRows
 from heterps.table.table import Table
-from heterps.table.tiers.device_only import DeviceOnly
+from heterps.table.tiers.device_tier import DeviceTier
 from heterps.table.tiers.tiered import Tiered, fit_together
 
 epoch_of = operator.attrgetter("index.moves", "context.fault.raised")
@@ -36,8 +36,8 @@ class TableGroup:
         self.layout, self.format = layout, layout.format
         self.index = Index(context, self.tables, layout)
         self.address, self.capacity = self.index.address, Capacity(self.index)
-        kind = Tiered if context.tiered and layout.moving else DeviceOnly
-        self.tiers: DeviceOnly = kind(self.index, self.capacity)
+        kind = Tiered if context.tiered and layout.moving else DeviceTier
+        self.tiers: DeviceTier = kind(self.index, self.capacity)
         self.waiting = TableGroup(context, tables, WAITING) if layout.gated else None
         """The counts of keys that are not yet admitted."""
         self.pinned, self.policy = PinnedRows(self.backend.runtime), None

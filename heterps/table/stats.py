@@ -7,7 +7,7 @@ from typing import Any
 from heterps.backend import index_ops
 from heterps.table.group import TableGroup
 from heterps.table.storage import Tier
-from heterps.table.tiers.device_only import Usage
+from heterps.table.tiers.device_tier import Usage
 
 
 def table_stats(group: TableGroup) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -155,11 +156,21 @@ def test_settings_reach_every_shard(job):
 def test_bad_input_on_one_rank_is_raised_on_all_and_changes_nothing(job):
     comm, keys, bad = spread(job), torch.arange(20), job.rank == job.size - 1
     before = comm.pull_sparse("t", keys)
+
+    def with_no_output(read):
+        with pytest.MonkeyPatch.context() as patch:
+            if bad:
+                patch.setattr(comm._engine.backend, "floats", mock.Mock(side_effect=MemoryError))
+            read("t", keys + 50)
+
     for kind, call in (
         (TypeError, lambda: comm.pull_sparse("t", keys.float() if bad else keys + 50)),
         (ValueError, lambda: comm.push_sparse("t", keys, torch.ones(20, 4 + bad))),
         (ValueError, lambda: comm.build_ps("t", keys, torch.ones(20, 4) / (1 - bad))),
         (ValueError, lambda: comm.erase("u" if bad else "t", keys)),
+        (ValueError, lambda: comm.find(["t"] if bad else "t", keys)),
+        (MemoryError, lambda: with_no_output(comm.find)),
+        (MemoryError, lambda: with_no_output(comm.pull_sparse)),
     ):
         told = f"rank {job.size - 1} could not take part in .*: {kind.__name__}"
         with pytest.raises(kind) if bad else pytest.raises(heterps.PeerError, match=told):

@@ -176,3 +176,69 @@ def test_hooks_and_the_profiler_see_a_step():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         optimizer.step()
     assert "Optimizer.step#Optimizer.step" in [event.name for event in profile.events()]
+
+
+def test_batches_of_many_sizes_seldom_record_a_plan(monkeypatch):
+    module = heterps.EmbeddingBagCollection([TableConfig("t", 4)], device="cpu").eval()
+    monkeypatch.setattr(step_plan, "StepPlan", recorded := mock.Mock(wraps=step_plan.StepPlan))
+
+    def plans_for_a_round():
+        recorded.reset_mock()
+        for samples in range(1, 513):
+            module({"t": torch.ones(samples, 1 + samples % 7, dtype=torch.int64)})
+        return recorded.call_count
+
+    assert 20 < plans_for_a_round() < 40
+    assert plans_for_a_round() == 0
+    monkeypatch.setattr(step_plan, "_MOST_PLANS", 2)
+    module = heterps.EmbeddingBagCollection([TableConfig("t", 4)], device="cpu").eval()
+    assert 2 < plans_for_a_round() < 40
+
+
+def bytes_held(make):
+    """While the result of `make` lives."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        kept = make()
+    del kept
+    return sum(event.nbytes() for event in profile.profiler.kineto_results.events())
+
+
+def test_a_plan_holds_about_as_much_memory_as_its_launches_would(monkeypatch):
+    tables = [TableConfig(f"t{dim}", dim) for dim in range(1, 9)]
+    module = heterps.EmbeddingBagCollection(tables, device="cpu")
+    batch = {table.name: torch.randint(100, (2048, 2)) for table in tables}
+    module(batch)
+    planned = bytes_held(lambda: module(batch))
+    monkeypatch.setattr(step_plan.StepPlanner, "run", lambda *_: None)
+    assert 0 < planned < 1.1 * bytes_held(lambda: module(batch))
+
+
+def test_an_unpooled_output_holds_only_its_vectors_and_offsets():
+    tables = [TableConfig(f"t{dim}", dim) for dim in range(1, 5)]
+    module = heterps.EmbeddingCollection(tables, device="cpu").eval()
+    batch = {table.name: torch.randint(100, (2048, 2)) for table in tables}
+    with torch.no_grad():
+        assert module(batch)["t3"].lengths().tolist() == [2] * 2048
+        vectors, offsets = 4 * 4096 * 4 * 4, 4 * 2048 * 4
+        assert vectors < bytes_held(lambda: module(batch)) < vectors + 1.1 * offsets
+
+
+def test_a_subclass_of_sparse_batch_is_read_through_its_methods():
+    class Hashed(SparseBatch):
+        def values(self):
+            return super().values() % 2
+
+    module = heterps.EmbeddingBagCollection([TableConfig("t", 4)], device="cpu")
+    module(Hashed(["t"], torch.arange(10), torch.ones(10, dtype=torch.int32)))
+    assert module.comm.size("t") == 2
+
+
+def test_a_parameter_group_may_hold_entries_of_the_users_own():
+    module = heterps.Embedding(4, name="t", device="cpu")
+    optimizer = heterps.Optimizer(module)
+    for _ in range(3):
+        module(torch.arange(3)).sum().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["statistics"] = torch.rand(3)
+    assert module.comm.stats()["tables"]["t"]["steps"] == 3

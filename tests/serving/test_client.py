@@ -110,6 +110,21 @@ def answering(status, **headers):
             server.shutdown()
 
 
+def test_a_kept_connection_that_is_dropped_as_it_is_used_costs_no_attempt(pauses):
+    def answer_once_and_drop():
+        for _ in range(3):
+            with listener.accept()[0] as connection:
+                connection.recv(2**16)
+                connection.sendall(b'HTTP/1.1 200 OK\r\nContent-Length: 14\r\n\r\n{"ready":true}')
+                connection.recv(2**16)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer_once_and_drop, daemon=True).start()
+        with heterps.Client(f" http://127.0.0.1:{listener.getsockname()[1]}\n") as client:
+            assert [client.ready() for _ in range(3)] == [True] * 3
+    assert not pauses
+
+
 @pytest.mark.parametrize(("status", "attempts"), [(503, 4), (502, 4), (500, 1), (404, 1), (200, 1)])
 def test_only_what_may_pass_is_tried_again(pauses, status, attempts):
     with (

@@ -146,10 +146,8 @@ class ProcessGroupFactory:
         return own
 
     def _nccl(self, store: Store, ranks: Sequence[int]) -> dist.ProcessGroup:
-        place, kind = (
-            (ranks.index(self._watchdog.rank), len(ranks)),
-            dist.ProcessGroup.BackendType.NCCL,
-        )
+        place = ranks.index(self._watchdog.rank), len(ranks)
+        kind = dist.ProcessGroup.BackendType.NCCL
         options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = self._timeout
         options.global_ranks_in_group = [self.job_ranks[rank] for rank in ranks]

@@ -16,14 +16,14 @@ from heterps.table.index import Index, Listed
 from heterps.table.layout import PLACES, Column
 from heterps.table.storage import Demand, Need
 from heterps.table.tiers import device_slots
-from heterps.table.tiers.device_only import DeviceOnly, Fetch, Usage
 from heterps.table.tiers.device_slots import DeviceSlots
+from heterps.table.tiers.device_tier import DeviceTier, Fetch, Usage
 
 # A load comes in pieces of this share of the device's budget, so that it needs few slots.
 _PIECE_SHARE = 16
 
 
-class Tiered(DeviceOnly):
+class Tiered(DeviceTier):
     """Policies, erasure and the marks for deltas need only the index, and so see every tier.
 
     The rows that it locates are device slots, which kernels see as a group with no index.
@@ -266,7 +266,7 @@ class Tiered(DeviceOnly):
         return [device, host, disk]
 
 
-def fit_together(located: Mapping[DeviceOnly, Located]) -> None:
+def fit_together(located: Mapping[DeviceTier, Located]) -> None:
     """Gives each group the slots that its rows need, at the cost of the groups that are idle."""
     tiered = {tiers: found for tiers, found in located.items() if isinstance(tiers, Tiered)}
     for budget in {tiers.budget for tiers in tiered}:

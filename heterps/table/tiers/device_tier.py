@@ -1,4 +1,4 @@
-"""The tiers of a group that has all of its rows on the device. tiered.py has the other kind."""
+"""The tier that every table group has. tiered.py adds host memory and the disk to it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -34,8 +34,8 @@ class Fetch(NamedTuple):
     """Waits for the device or the disk, and may be left out."""
 
 
-class DeviceOnly:
-    """A row's number is then also where kernels find its vector and its rule's state."""
+class DeviceTier:
+    """By itself, it has all rows. A row's number is where kernels find its vector and state."""
 
     def __init__(self, index: Index, capacity: Capacity) -> None:
         self.index, self._capacity, self._backend = index, capacity, index.backend
