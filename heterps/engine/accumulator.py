@@ -356,7 +356,7 @@ class GradientAccumulator:
         for program, parameters in planned:
             if result := program.run(self._runtime.current_queue(), parameters):
                 self._runtime.raise_launch_error(result)
-        if planned and not self._runtime.is_host and not self._runtime.capturing():
+        if planned and self.engine.backend.is_gpu and not self._runtime.capturing():
             for group in self.engine.groups:
                 group.index.occupancy.published = group.index.occupancy.offered
         if not (direct or owned):
