@@ -99,6 +99,9 @@ class Capacity:
         """What the tables' policies keep at the end of a step, if they all have one."""
         self._limits = index.arena.capacity, index.arena.usable_slots
         self._capture_keys = self._replay_keys = self._largest_batch = 0
+        self._is_short = False
+        """From a refusal until the headroom has been seen to. By a second try the device may have
+        caught up, and the host would then never again get ahead of it."""
         self.growths = self.rehashes = 0
         self.kept = 0
         """The rows that `keep_room` was asked for."""
@@ -112,7 +115,7 @@ class Capacity:
     def _top_up(self, rows: int, keys: int) -> None:
         """Makes room for `rows`, with headroom for later batches of this many keys."""
         (capacity, usable_slots), spare = self._limits, self._spare(keys)
-        self._largest_batch = max(self._largest_batch, keys)
+        self._largest_batch, self._is_short = max(self._largest_batch, keys), False
         if rows + spare > min(capacity, usable_slots - self._occupancy.erased):
             self.reserve(rows, spare)
 
@@ -136,7 +139,10 @@ class Capacity:
         """
         if self._capturing():
             self._capture_keys += keys
-        elif self._capture_keys or self._replay_keys or not self._surely_fits(keys):
+        elif self._is_short or self._capture_keys or self._replay_keys:
+            return False
+        elif not self._surely_fits(keys):
+            self._is_short = True
             return False
         else:
             self._occupancy.offered += keys

@@ -125,7 +125,8 @@ def varied_training(kind, device):
 def test_plans_change_no_bit(device, kind, monkeypatch):
     with counting_calls() as (_, native):
         planned = varied_training(kind, device)
-    assert native["run"] > 2 * 36 + 15
+    # Every read; and once the tables have room, every lookup and all updates that are plain.
+    assert native["run"] >= 36 + 24 + 19
     monkeypatch.setattr(step_plan.StepPlanner, "run", lambda *_: None)
     assert_same_bits(planned, varied_training(kind, device))
 
@@ -158,6 +159,25 @@ def test_a_bad_batch_in_a_planned_step_changes_nothing(device):
         module.comm.stats()  # A GPU's host hears of it later.
     optimizer.zero_grad()
     assert_same_bits(copied_state(module), before)
+
+
+def test_a_host_that_outruns_the_headroom_gets_more_and_stays_on_its_plan(gpu):
+    module = heterps.Embedding(4, name="t", device=gpu)
+    optimizer, keys = heterps.Optimizer(module), torch.arange(10_000, device=gpu)
+    module.comm.reserve("t", 21_000)  # After the first step, there is room for one batch.
+
+    def step():
+        torch.cuda._sleep(3_000_000)
+        module(keys).sum().backward()
+        optimizer.step()
+
+    for _ in range(5):
+        step()
+    assert module.comm.stats()["tables"]["t"]["capacity"] >= 40_000
+    with counting_calls() as (_, native):
+        for _ in range(20):
+            step()
+    assert native["run"] == 40
 
 
 def test_hooks_and_the_profiler_see_a_step():

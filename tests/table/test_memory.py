@@ -230,3 +230,15 @@ def test_workers_that_fork_and_exit_leave_the_table_alone(device):
     assert [int(item) for item in loader] == [0, 1, 2, 3]
     table.pull(keys + 50_000)
     assert_same_bits(table.pull(keys), before)
+
+
+def test_a_refusal_of_room_stands_until_the_headroom_has_been_seen_to(monkeypatch):
+    table = heterps.HashTable(heterps.TableConfig("t", 4), device="cpu")
+    capacity = table._shard.group.capacity
+    capacity.reserve(150)
+    with monkeypatch.context() as patch:  # The device lags.
+        patch.setattr("heterps.backend.host._Done.query", lambda _: False)
+        assert [capacity.takes(100), capacity.takes(100)] == [True, False]
+    assert not capacity.takes(100)
+    table.pull(torch.arange(10))
+    assert capacity.takes(100)
