@@ -141,7 +141,7 @@ def test_survivors_raise_by_the_deadline_and_leave_nothing_behind(shape, moment,
 def lose_a_stream(count):
     """The last rank comes only after the others have given up. Returns what each raised."""
     device, message = torch.device("cuda", 0), Message(0, torch.float32, 1024)
-    backend_for(device).load(message.kernel, message.format(count))
+    backend_for(device).runtime.kernel(message.kernel, message.format(count))
 
     def prepare(communicator):
         communicator.timeout = 2  # For the kernels alone.

@@ -125,7 +125,7 @@ def race_streams(count, meets=True):
     device = torch.device("cuda", 0)
     racers, alone = on_local_ranks(count, device, Racer, 30), heterps.CustomAllreduce()
     message = Message(0, torch.float16, HIDDEN)
-    backend_for(device).load(message.kernel, message.format(count))
+    backend_for(device).runtime.kernel(message.kernel, message.format(count))
     for racer in racers:  # This loads torch's kernels, and fills its cache of memory.
         with torch.cuda.stream(racer.stream):
             torch.cuda._sleep(1), racer.cycle(alone)
