@@ -1,7 +1,6 @@
 """The HTTP stack: aiohttp's plain server on uvloop. A benchmark uses it with no tables behind."""
 
 import asyncio
-import contextlib
 import logging
 import socket
 import ssl
@@ -54,9 +53,8 @@ async def send(
     request: web.BaseRequest, headers: Mapping[str, str], body: bytes
 ) -> web.StreamResponse:
     """Returns once the system has the body. aiohttp's own response would copy it first."""
-    response = web.StreamResponse(headers=headers)
-    response.content_length = len(body)
-    with contextlib.suppress(ConnectionError):
+    response = web.StreamResponse(headers={**headers, "Content-Length": str(len(body))})
+    try:
         await response.prepare(request)
         if (transport := request.transport) is None or transport.is_closing():
             return response
@@ -66,7 +64,10 @@ async def send(
             if len(body) > _LARGE_BYTES:  # Else its last few bytes could keep all of it in memory.
                 transport.set_write_buffer_limits(0)
             transport.write(body)
-            await request.writer.drain()
+            if transport.get_write_buffer_size():
+                await request.writer.drain()
+    except ConnectionError:  # The client has gone.
+        pass
     return response
 
 

@@ -204,7 +204,8 @@ class Scheduler:
     # On either, under the lock.
 
     def _do(self, jobs: Sequence[_Job], tasks: TaskQueue | None = None) -> _Batch:
-        tables, lookups, outcomes = self._tables, [], list[str | ServerError | None]()
+        tables, lookups = self._tables, []
+        outcomes: list[str | ServerError | None] = []
         tables.ranks.has_requests = True
         try:
             if problem := self.problem():
