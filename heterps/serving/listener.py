@@ -64,8 +64,7 @@ async def send(
             if len(body) > _LARGE_BYTES:  # Else its last few bytes could keep all of it in memory.
                 transport.set_write_buffer_limits(0)
             transport.write(body)
-            if transport.get_write_buffer_size():
-                await request.writer.drain()
+            await request.writer.drain()
     except ConnectionError:  # The client has gone.
         pass
     return response
