@@ -58,6 +58,8 @@ class Engine:
         self.groups: list[TableGroup] = []
         self.shards: dict[str, TableShard] = {}
         self.rule_changes = 0
+        self.identity = 0
+        """On several ranks, it is the same on all, unique in the job, and survives a move."""
         self.may_be_early = False
         """Whether it was given no group, at a time when torch had no default one."""
         self.in_checkpoint = self._infer = False
@@ -79,6 +81,7 @@ class Engine:
         if job is not None:
             job.rendezvous.call(_SET_UP)
         if is_first:
+            self.identity = job.rendezvous.number if job else 0
             self.router.connect(codec_for(self.compression))
 
     def _open(self, tables: Sequence[Table]) -> None:
@@ -298,6 +301,12 @@ class Front:
 
 def engine_of(front: Front) -> Engine:
     return front._engine  # noqa: SLF001  A member with no underscore would be public.
+
+
+def joined_engine(front: Front) -> Engine:
+    """For a call that all ranks make, and that takes no lock before this."""
+    engine_of(front).warn_if_early()
+    return engine_of(front)
 
 
 def _in_order(locks: Iterable[Lock]) -> tuple[Lock, ...]:

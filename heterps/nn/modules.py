@@ -1,6 +1,5 @@
 """The embedding modules, and how torch's module machinery treats their tables."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -10,15 +9,13 @@ from torch import Tensor
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
-from heterps.engine.engine import Engine, engine_of
+from heterps.engine.engine import engine_of
 from heterps.engine.pipeline import Packed
-from heterps.engine.shard import TableShard
 from heterps.nn.lookup import ModuleLookup
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.nn.prefetch import one_ahead
 from heterps.nn.proxy import ProxyParameter
-from heterps.nn.same_step import take_at_same_step
-from heterps.table import snapshot
+from heterps.nn.state import TableState
 from heterps.table.checks import as_int64, integer_tensor, whole_number
 from heterps.table.config import POLICIES, TableConfig, counts_clicks, table_list
 from heterps.table.storage import Storage
@@ -67,7 +64,7 @@ def _check_same_place(
         raise ValueError(f"compression={compression!r} differs from share's; leave it out")
 
 
-class TableModule(torch.nn.Module):
+class TableModule(TableState):
     _pooled: bool
 
     def __init__(
@@ -98,6 +95,7 @@ class TableModule(torch.nn.Module):
             _check_same_place(share, device, storage, group, compression)
             self._proxy = self._join(share, whole_number("seed", seed))
         self._lookup = ModuleLookup(self._proxy.accumulator, self._configs, self._pooled)
+        self._engine_changed()
 
     def _join(self, other: "TableModule", seed: int) -> ProxyParameter:
         engine = engine_of(other.comm)
@@ -110,10 +108,6 @@ class TableModule(torch.nn.Module):
     @property
     def comm(self) -> HeterComm:
         return self._proxy.comm
-
-    @property
-    def _engine(self) -> Engine:
-        return engine_of(self.comm)
 
     @property
     def device(self) -> torch.device:
@@ -155,66 +149,6 @@ class TableModule(torch.nn.Module):
         torch.nn.Module._apply(rest, fn, recurse)  # noqa: SLF001
         self._parameters.update(others)
         return self
-
-    def _shards(self, prefix: str) -> dict[str, TableShard]:
-        return {f"{prefix}tables.{c.name}.": self._engine.shard(c.name) for c in self._configs}
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        del destination[f"{prefix}_proxy"]
-        if self._engine.is_checkpointing():  # That streams the rows itself.
-            return
-        rank, world_size = self._engine.place
-        if world_size > 1:
-            warnings.warn(
-                f"state_dict() holds only the rows of rank {rank} of {world_size}; use "
-                "heterps.save, which loads at any world size",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        tensors = take_at_same_step(destination, self._engine, self._take_rows)
-        destination.update((prefix + name, tensor) for name, tensor in tensors.items())
-
-    def _take_rows(self) -> snapshot.Snapshot:
-        return {
-            prefix + name: tensor
-            for prefix, shard in self._shards("").items()
-            for name, tensor in snapshot.take(shard.group, shard.number, self._engine.place).items()
-        }
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        proxy, missing = f"{prefix}_proxy", list[str]()
-        others = [proxy] * (state_dict.pop(proxy, None) is not None)
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing, others, error_msgs
-        )
-        missing_keys += [key for key in missing if key != proxy]
-        if self._engine.is_checkpointing():
-            unexpected_keys += others
-            return
-        loads, unused = [], set(others)
-        for table_prefix, shard in self._shards(prefix).items():
-            keys = {name: table_prefix + name for name in snapshot.ALL_NAMES}
-            unused -= set(keys.values())
-            if saved := {name: state_dict[key] for name, key in keys.items() if key in state_dict}:
-                snapshot.check(shard.group, shard.number, saved, self._engine.place)
-                loads.append((shard, saved))
-            else:
-                missing_keys += [keys[name] for name in snapshot.names(shard.group)]
-        unexpected_keys += sorted(unused)
-        with self._engine.context.lock.exclusive:
-            self._engine.context.lock.note_step()
-            for shard, saved in loads:
-                snapshot.restore(shard.group, shard.number, saved)
 
     def __getstate__(self) -> dict[str, Any]:
         state = torch.nn.Module.__getstate__(self)
