@@ -26,7 +26,7 @@ from heterps.errors import (
 from heterps.nn.inputs import SparseBatch
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
-from heterps.nn.optimizer import Optimizer
+from heterps.nn.optimizer import Optimizer, dense_parameters
 from heterps.serving.client import Client
 from heterps.table.config import Constant, Normal, TableConfig, Uniform
 from heterps.table.hash_table import HashTable
@@ -64,6 +64,7 @@ __all__ = [
     "Uniform",
     "allreduce_hook",
     "dedup",
+    "dense_parameters",
     "init",
     "join",
     "load",

@@ -22,7 +22,7 @@ from heterps.bench.timing import (
 )
 from heterps.bench.workloads import CPU_WORKLOADS, REFERENCE_GB_S, TINY, Workload, scramble
 from heterps.engine.engine import collective_guard
-from heterps.nn.modules import proxy_of
+from heterps.nn.modules import shared_tables_of
 from heterps.table.context import in_turn
 
 _STEPS = 100
@@ -103,7 +103,7 @@ class _TimedModel:
 
     def lock_us(self) -> float:
         """The host's time for the locks that `step` takes, with nothing done under them."""
-        accumulator = proxy_of(self.module).accumulator
+        accumulator = shared_tables_of(self.module).accumulator
         step = collective_guard([accumulator.engine], [accumulator.lock])
         names: dict[str, object] = {"in_turn": in_turn, "recording": accumulator.recording}
         names |= {"forward": accumulator.guard, "step": step}

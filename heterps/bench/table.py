@@ -13,7 +13,7 @@ from heterps.backend.operands import Bags, Source
 from heterps.bench.targets import below
 from heterps.bench.timing import BATCHES, median_us, require_close, times_us
 from heterps.bench.workloads import REFERENCE_GB_S, scramble
-from heterps.engine.engine import engine_of
+from heterps.engine.front import engine_of
 from heterps.engine.shard import TableShard
 
 _TARGETS = {8: (13, 9, 5), 16: (11.5, 8, 5), 64: (6, 5, 3.5), 128: (3.3, 3, 2.4)}

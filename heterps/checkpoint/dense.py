@@ -1,5 +1,7 @@
 """The state of a model's dense half, and of its optimizer."""
 
+import itertools
+import operator
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from heterps.checkpoint.files import unknown
 from heterps.errors import CheckpointError
-from heterps.nn.optimizer import Optimizer
+from heterps.nn.optimizer import Optimizer, check_groups
+from heterps.nn.param_groups import check_schedule, renumbered
 from heterps.table.checks import real_number
 
 State = dict[str, Any]
@@ -136,13 +139,22 @@ def _is_optimizer_state(saved: Any) -> bool:
             if group["name"] != name or "betas" not in group:
                 return False
         count = sum(len(group["params"]) for group in saved["param_groups"])
-        return "kind" in saved and all(
-            0 <= number < count and isinstance(entry, dict)
-            for number, entry in saved["state"].items()
-            if isinstance(number, int)
+        return (
+            "kind" in saved
+            and type(saved.get("tables_at", 0)) is int
+            and all(
+                0 <= number < count and isinstance(entry, dict)
+                for number, entry in saved["state"].items()
+                if isinstance(number, int)
+            )
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
         return False
+
+
+def _table_groups(live: State, saved: State) -> list[State]:
+    """A table that is new keeps its own."""
+    return [saved["tables"].get(name, group) for name, group in live["tables"].items()]
 
 
 class DenseOptimizer:
@@ -155,9 +167,14 @@ class DenseOptimizer:
 
     def state(self) -> State:
         state = self._optimizer.state_dict()
-        groups, count = state["param_groups"], len(self._dense.param_groups if self._dense else ())
-        tables = {group["name"]: group for group in groups[count:]}
-        return {**state, "param_groups": groups[:count], "tables": tables, "kind": self._kind}
+        groups, is_ours = state["param_groups"], isinstance(self._optimizer, Optimizer)
+        chosen = [is_ours and "name" in group and "rule" in group for group in groups]
+        tables = {g["name"]: {**g, "params": []} for g in itertools.compress(groups, chosen)}
+        dense = list(itertools.compress(groups, map(operator.not_, chosen)))
+        state = {**renumbered(state, dense), "tables": tables, "kind": self._kind}
+        if tables and not chosen[-1]:  # A scheduler's state follows the order of the groups.
+            state["tables_at"] = chosen.index(True)
+        return state
 
     def check(self, path: Path, saved: Any) -> None:
         if not _is_optimizer_state(saved):
@@ -168,16 +185,21 @@ class DenseOptimizer:
                 f"{state['kind']} over {[len(group['params']) for group in state['param_groups']]}"
             )
 
-        if (in_file := shape(saved)) != (in_model := shape(self.state())):
+        if (in_file := shape(saved)) != (in_model := shape(live := self.state())):
             raise CheckpointError(
                 f"{path} has the dense optimizer {in_file} parameters, and this one is {in_model}; "
                 "build it as it was when saved, or load with no optimizer"
             )
+        try:
+            if isinstance(self._optimizer, Optimizer):
+                check_groups(self._optimizer, _table_groups(live, saved))
+            check_schedule(list(saved["tables"].values()), list(live["tables"].values()))
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(f"{path} does not fit this optimizer: {error}") from error
 
     def restore(self, saved: State) -> None:
-        """The tables' own rates have been restored before."""
         live = self.state()
-        tables = [saved["tables"].get(name, group) for name, group in live["tables"].items()]
+        tables = list(map(_placed_like, live["tables"].values(), _table_groups(live, saved)))
         groups = self._dense.param_groups if self._dense else ()
         parameters = [parameter for group in groups for parameter in group["params"]]
 
@@ -186,14 +208,10 @@ class DenseOptimizer:
             moves = not isinstance(value, Tensor) or (value.dim() and parameter.is_cuda)
             return _sharded_like(parameter, value if moves else value.clone())
 
-        state = {key: value for key, value in saved.items() if key not in ("tables", "kind")}
-        state["param_groups"] = list(
-            map(
-                _placed_like,
-                [*live["param_groups"], *live["tables"].values()],
-                [*saved["param_groups"], *tables],
-            )
-        )
+        state = {k: value for k, value in saved.items() if k not in ("tables", "tables_at", "kind")}
+        dense = list(map(_placed_like, live["param_groups"], saved["param_groups"]))
+        at = saved.get("tables_at", len(dense))
+        state["param_groups"] = [*dense[:at], *tables, *dense[at:]]
         # Some optimizers also keep state that is of no parameter, under a name.
         named = {key: entry for key, entry in saved["state"].items() if not isinstance(key, int)}
         state["state"] = _placed_like(live["state"], named) | {

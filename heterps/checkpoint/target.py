@@ -8,7 +8,8 @@ import torch
 
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.heter_comm import HeterComm
-from heterps.engine.engine import Engine, engine_of, job_guard, local_guard
+from heterps.engine.engine import Engine, job_guard, local_guard
+from heterps.engine.front import joined_engine
 from heterps.engine.router import Call
 from heterps.errors import CheckpointError, StateError
 from heterps.nn.modules import TableModule
@@ -27,11 +28,11 @@ _ENDED = object()
 
 def _engines(model: object) -> list[Engine]:
     if isinstance(model, HeterComm):
-        return [engine_of(model)]
+        return [joined_engine(model)]
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch module or a HeterComm")
     modules = (module for module in model.modules() if isinstance(module, TableModule))
-    engines = list(dict.fromkeys(engine_of(module.comm) for module in modules))
+    engines = list(dict.fromkeys(joined_engine(module.comm) for module in modules))
     if not engines:
         raise ValueError("model holds no heterps embedding module; use torch.save for it")
     if len({engine.place for engine in engines}) > 1:
@@ -52,7 +53,6 @@ class CheckpointTarget:
         self.module = None if isinstance(model, HeterComm) else model
         self.rank, self.world_size = self.engines[0].place
         self._router, self._job = self.engines[0].router, self.engines[0].router.job
-        self.engines[0].warn_if_early()
 
     def exclusively(self, path: object, optimizer: object, work: Callable[[], T]) -> T:
         """Does a whole save or load, while other threads' calls and signal handlers wait."""

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from heterps.backend import Device, resolve_device
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size
-from heterps.engine.engine import Engine, Front
+from heterps.engine.engine import Engine
+from heterps.engine.front import Front, joined_engine
 from heterps.engine.router import codec_for
 from heterps.engine.shard import TableShard
 from heterps.table.checks import whole_number
@@ -30,7 +31,8 @@ class HeterComm(Front):
         device: None is the Communicator's, or else the current GPU if there is one.
         seed: With a table's name and a key, it decides that key's initial vector.
         storage: This rank's budgets. With none, all of its rows are on the device.
-        group: A process group or a Communicator. None is the default process group, if any.
+        group: A process group or a Communicator. None is the default process group. If that is
+            made later, the tables join it at their next call, with the rows of rank 0.
         compression: "bfloat16" or "int16", for rows that leave their node.
 
     Example:
@@ -55,12 +57,13 @@ class HeterComm(Front):
         if device is None and isinstance(group, Communicator):
             device = group.device
         device = resolve_device(device)
-        self._engine = Engine(device, storage, communicator_for(group, device), compression)
-        self._engine.may_be_early = group is None and not job_size()
+        super().__init__(Engine(device, storage, communicator_for(group, device), compression))
+        self._engine.awaits_ranks = group is None and not job_size()
         self._engine.add_tables(configs, seed)
 
     def _call(self, method: Callable[..., T], *arguments: object) -> T:
-        return in_turn(self._engine.guard, method, self._engine, *arguments)
+        engine = joined_engine(self)
+        return in_turn(engine.guard, method, engine, *arguments)
 
     def _on_table(self, table: str, method: Callable[..., T], *arguments: object) -> T:
         return self._call(lambda engine: method(engine.shard_for_call(table), *arguments))
@@ -77,7 +80,7 @@ class HeterComm(Front):
 
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
-        engine = self._engine
+        engine = joined_engine(self)
         guard = engine.context.lock.reading if engine.router.is_alone else engine.guard
         return in_turn(guard, lambda: engine.shard_for_call(table).find(keys))
 

@@ -2,16 +2,11 @@
 
 They stay as they came until `step()`. If a norm is read, or another lookup is made, they are added
 up by key. A rank sends its gradients to their owners in `step()`, or when their norm is read.
-
-GradScaler, `zero_grad()` and torch's clipping see only `.grad`. The proxy parameter's is the L2
-norm of the recorded gradients, worked out when it is first read. So it is not finite exactly when
-they are not, and whatever it is multiplied by, they are multiplied by when applied.
 """
 
 import contextlib
 import itertools
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +16,7 @@ from heterps.backend import Guard, Lock, Program
 from heterps.backend.operands import KeyList
 from heterps.engine import pipeline
 from heterps.engine.engine import Engine, collective_guard
+from heterps.engine.norms import Members, Norms, TableSet, members
 from heterps.engine.route_handle import Payload, RouteHandle
 from heterps.engine.step_plan import Lookup
 from heterps.engine.sums import Sums
@@ -28,10 +24,16 @@ from heterps.errors import PeerError, StateError
 from heterps.table.capacity import DROPPED
 from heterps.table.context import in_turn
 from heterps.table.group import OwnedKeys, TableGroup, prepare_updates
+from heterps.table.rules import kernel_of
 
 _STEP = "step(), or a read of the tables' .grad"
 # What a rank has to send, unless its gradients can follow the routes of their lookups.
 _NOTHING, _SUMS = 0, -1
+
+_PARTLY_DISCARDED = (
+    "zero_grad() was called for the tables {} alone, while others that were built with share= "
+    "kept their gradients; call it on the optimizer, or on a module that holds them all"
+)
 
 _Recorded = tuple[Lookup, Tensor, int, bool]
 """A lookup, its output's gradient, that tensor's version, and whether the lookup has had one."""
@@ -65,38 +67,79 @@ def _add(sums: dict[TableGroup, Sums], target: OwnedKeys, payload: Payload) -> N
     sums[target.group] = new if old is None else old.plus(new)
 
 
-class _Norm(Tensor):
-    """The proxy's gradient. `zero_grad(set_to_none=False)` zeroes it, which discards."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    accumulator: "weakref.ref[GradientAccumulator]"
-
-    def zero_(self) -> Tensor:
-        if (accumulator := self.accumulator()) is not None and accumulator.shown is self:
-            accumulator.discard()
-        return super().zero_()
+def _runs_without(group: TableGroup, names: set[str]) -> Iterator[range]:
+    """The group's other tables. Those that are frozen count no step, so that no row expires."""
+    left_out = [at for at, table in enumerate(group.tables) if table.config.name in names]
+    for before, after in itertools.pairwise([-1, *left_out, len(group.tables)]):
+        if after > before + 1:
+            yield range(before + 1, after)
 
 
 class GradientAccumulator:
+    """One engine's gradients, from backward to the step.
+
+    Attributes:
+        sets: The engine's tables, divided into the sets that proxy parameters stand for.
+        discards: It rises whenever the gradients are used up or discarded.
+        changes: It rises whenever they are added to or edited.
+    """
+
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._router, self._context = engine, engine.router, engine.context
         self.lock = Lock()
         self.recording = Guard((self.lock,), brief=True)
         """For backward() and zero_grad(), which touch no row and so never wait for a save. That
         could deadlock: another rank's save may be behind DDP's collective, which waits for them."""
-        self.guard = collective_guard([engine], [self.lock])
-        """For all else."""
+        self.sets: dict[TableSet, Members] = {}
+        self._bind(engine)
         self.module_numbers = itertools.count()
-        self.has_optimizer = False
-        self.discards = 0
-        self.is_expecting = False
-        """Whether there may be gradients that the norm does not show. A rank that skips backward
-        must still take part in sending them, so on several ranks forward sets it too."""
-        self._runtime = engine.backend.runtime
+        self.discards = self.changes = 0
+        self._recorded_sets: set[TableSet] = set()
+        self._expected_sets: set[TableSet] = set()
+        self.spent_sets: set[TableSet] = set()
+        """Those whose gradients a step has used up, and that have had no `zero_grad()` since."""
+        self._is_expecting = False
+        """Whether there may be gradients that have not reached their owners."""
         self._is_captured = False  # A graph holds a backward, and so far no step.
         self._rates = (-1, 0)
         self._all_samples = 0
         self._clear()
+
+    def _bind(self, engine: Engine) -> None:
+        self.engine, self._router, self._context = engine, engine.router, engine.context
+        self._runtime = engine.backend.runtime
+        self.guard = collective_guard([engine], [self.lock])
+        """For all that `recording` is not for."""
+        self.sets = {table_set: members(engine, table_set.names) for table_set in self.sets}
+
+    def move_to(self, engine: Engine) -> None:
+        """Takes the gradients along, as torch does when a parameter moves."""
+        with self.recording, torch.no_grad():
+            try:
+                self.compact()
+            except StateError as error:
+                self.recorded, self._refusal = [], str(error)
+            self._fold_factors()
+            groups = dict(zip(self.engine.groups, engine.groups, strict=True))
+            owned, unsent = (
+                {groups[group]: sums.moved_to(groups[group]) for group, sums in each.items()}
+                for each in (self._owned, self._unsent)
+            )
+            if engine.place != self.engine.place:  # A lone rank's own keys now have other owners.
+                owned, unsent, self._sends = {}, owned, 0
+            self._bind(engine)
+            self._owned, self._unsent, self._pinned = owned, unsent, []
+            self._is_expecting |= bool(unsent)
+            for sums in owned.values():
+                self._pin(sums.target)
+
+    def add_set(self, table_set: TableSet, parted_from: TableSet | None = None) -> None:
+        """It takes the guard's inner locks, and needs no other rank."""
+        with self._context.lock.exclusive, self.recording:
+            self._fold_factors()
+            for each in filter(None, (table_set, parted_from)):
+                self.sets[each] = members(self.engine, each.names)
+            for some in (self._recorded_sets, self._expected_sets):
+                some.update([table_set] * (parted_from in some))
 
     def _clear(self) -> None:
         self.recorded: list[_Recorded] = []
@@ -105,8 +148,10 @@ class GradientAccumulator:
         self._sends = 0
         self._pinned: list[OwnedKeys] = []
         self._samples: dict[int, dict[int, int]] = {}
-        self.shown: Tensor | None = None
-        self._norm: Tensor | None = None
+        self._norms: Norms | None = None
+        self._edits = 0
+        self._unscaled: set[TableSet] = set()
+        self._refusal: str | None = None
         # What `prepare` has left for `apply`.
         self._planned: list[tuple[Program, list[Any]]] = []
         self._direct: _Routed = []
@@ -115,7 +160,21 @@ class GradientAccumulator:
 
     # Recording.
 
-    def record(self, lookup: Lookup, grad: Tensor) -> None:
+    def expect(self, sets: Iterable[TableSet]) -> None:
+        """On several ranks, one that skips backward must still take part in sending gradients."""
+        self._expected_sets.update(sets)
+        self._is_expecting = True
+
+    def has_gradient(self, table_set: TableSet) -> bool:
+        return table_set in self._recorded_sets or table_set in self._expected_sets
+
+    def refuse(self, sets: Iterable[TableSet], reason: str) -> None:
+        """The sets' gradients cannot be applied. Any use raises, until they are discarded."""
+        with self.recording:
+            self._recorded_sets.update(sets)
+            self._refusal, self._is_expecting = reason, True
+
+    def record(self, lookup: Lookup, grad: Tensor, sets: Iterable[TableSet]) -> None:
         with self.recording:
             is_repeat, lookup.recorded_at = lookup.recorded_at == self.discards, self.discards
             if lookup.samples and not is_repeat:
@@ -124,7 +183,10 @@ class GradientAccumulator:
                 passes = self._samples.setdefault(module, {})
                 passes[this] = max(passes.get(this, 0), samples)
             if lookup.trains:
-                self._is_captured, self.is_expecting = self._runtime.capturing(), True
+                self._is_captured, self._is_expecting = self._runtime.capturing(), True
+                self._recorded_sets.update(sets)
+                self.spent_sets.clear()
+                self.changes += 1
                 self.recorded.append((lookup, grad, grad._version, is_repeat))
                 for target in lookup.pinned:
                     self._pin(target)
@@ -134,17 +196,29 @@ class GradientAccumulator:
             self._pinned.append(target)
             target.group.pinned.add(target)
 
-    def discard(self) -> None:
+    def discard(self, only: TableSet | None = None) -> None:
         with self.recording:
+            if only is None:
+                self.spent_sets.clear()
+            else:
+                self.spent_sets.discard(only)
+                if self._recorded_sets - {only}:  # A model's zero_grad() comes for each in turn.
+                    if only in self._recorded_sets:
+                        self._refusal = _PARTLY_DISCARDED.format(only.names)
+                        self._expected_sets.discard(only)
+                        self._recorded_sets.discard(only)
+                    return
             self._discard()
 
     def _discard(self) -> None:
         for target in self._pinned:
             target.group.pinned.release(target)
-        if self.recorded or self._owned or self._unsent or self._samples or self._sends:
+        if self._recorded_sets or self._owned or self._samples or self._sends or self._edits:
             self._clear()
+        self._expected_sets -= self._recorded_sets
+        self._recorded_sets.clear()
         self.discards += 1
-        self.is_expecting &= not self._router.is_alone
+        self._is_expecting &= not self._router.is_alone
         self._is_captured = self._is_captured and not self._runtime.capturing()
 
     def _check_capture(self) -> None:
@@ -163,7 +237,7 @@ class GradientAccumulator:
         while self.recorded:
             routed, is_alone = list(_routed(self.recorded[0])), self._router.is_alone
             if is_alone:  # Then they are with their owner already.
-                self._fold_factor()
+                self._fold_factors()
             sums = self._owned if is_alone else self._unsent
             added = dict(sums)
             for route, payloads in routed:
@@ -186,13 +260,15 @@ class GradientAccumulator:
         """Numbers hash alike in every process."""
         engine = self.engine
         if self._rates[0] != engine.rule_changes:
-            rates = tuple(shard.table.rule.lr for shard in engine.shards.values())
+            rates = tuple(kernel_of(shard.table.rule).settings for shard in engine.shards.values())
             self._rates = engine.rule_changes, hash(rates)
         return self._rates[1]
 
     def _check_recorded(self, may_update: bool) -> _Routed:
         """Does all that can fail. Returns the gradients by route, if no group has more than one."""
         self._check_capture()
+        if self._refusal is not None:
+            raise StateError(self._refusal)
         self._context.check(updating=True)
         routed = sorted(itertools.chain(*map(_routed, self.recorded)), key=lambda r: r[0].number)
         targets = [target for route, _ in routed for target in route.targets]
@@ -211,20 +287,25 @@ class GradientAccumulator:
                 held = _SUMS if self.recorded or self._unsent else _NOTHING
                 if routed:
                     held = hash(tuple(route.number for route, _ in routed)) % 2**62 + 1
-                own = self._sends, self._rates_digest(), self._own_samples()
+                own = self._sends << 32 | self._edits, self._rates_digest(), self._own_samples()
                 call.values = (held, stepping, plain, *own)
             *agreed, samples = zip(*call.answers, strict=True)
             helds, steppings, plains, sends, rates = map(set, agreed)
             self._all_samples = sum(samples)
-            if len(sends) > 1:
+            if len({both >> 32 for both in sends}) > 1:
                 raise PeerError(
                     "the ranks are out of step: only some of them have called zero_grad() since "
                     "the tables' gradients were read; call it on all"
                 )
+            if len(sends) > 1:
+                raise PeerError(
+                    "the ranks are out of step: only some of them have clipped or scaled the "
+                    "tables' gradients; call zero_grad(), and from then on do the same on all"
+                )
             if len(rates) > 1 and all(steppings):
                 raise PeerError(
-                    "the ranks differ in the tables' learning rates; step the scheduler alike on "
-                    "all, with a metric that is the same on all"
+                    "the ranks differ in the tables' learning rates or other settings; step the "
+                    "scheduler alike on all, with a metric that is the same on all"
                 )
             routed = routed if len(helds) == 1 else []
             # With nothing between backward and step, the sums need not be written out.
@@ -232,9 +313,9 @@ class GradientAccumulator:
             with router.moving(_STEP):
                 if helds != {_NOTHING} and not self._direct:
                     self._send(routed)
-                if self._owned and self.shown is None and not all(steppings):
-                    self._show_norm()
-            self.is_expecting &= not self._owned
+                if self._owned and self._norms is None and not all(steppings):
+                    self._norms = Norms(self._router, self._owned, self.sets)
+            self._is_expecting &= not self._owned
             if all(steppings) or not stepping:
                 return
 
@@ -250,7 +331,7 @@ class GradientAccumulator:
                 lists = [payload.keys for payload in payloads]
                 routed = [(self._router.route(self.engine.groups, lists, segmenting), payloads)]
         self.recorded, self._unsent = [], {}
-        self._fold_factor()
+        self._fold_factors()
 
         def add(target: OwnedKeys, payload: Payload) -> None:
             _add(self._owned, target, payload)
@@ -266,24 +347,56 @@ class GradientAccumulator:
         keys = KeyList(backend.longs(0), backend.ints(0), 0)
         return Payload(keys, None, backend.floats(0, group.format.dim), counts)
 
-    # The norm.
+    # What torch does to `.grad`. On several ranks, these are collective.
 
-    def norm(self) -> Tensor | None:
-        return in_turn(self.guard, self._read_norm) if self.is_expecting else self.shown
+    def norm(self, table_set: TableSet, to_scale: bool = False) -> Tensor:
+        """The set's entry of `Norms.shown`."""
 
-    def _read_norm(self) -> Tensor | None:
-        if self.is_expecting:
-            with torch.inference_mode(False), torch.no_grad():
-                self._collect(stepping=False, plain=False)
-        return self.shown
+        def read() -> Tensor:
+            if self._is_expecting or (self._owned and self._norms is None):
+                self._gather_sums()
+            self._edits, self.changes = self._edits + to_scale, self.changes + to_scale
+            shown = None if self._norms is None else self._norms.shown.get(table_set)
+            return self.engine.backend.floats(1).zero_() if shown is None else shown
 
-    def _show_norm(self) -> None:
-        owned = [self._owned[group] for group in self.engine.groups if group in self._owned]
-        squares = torch.stack([sums.sum_of_squares() for sums in owned]).sum(0)
-        with torch.inference_mode(False):
-            self._norm = self._router.gather(squares).sum(0, keepdim=True).sqrt().float()
-            self.shown = shown = self._norm.clone().as_subclass(_Norm)
-        shown.accumulator = weakref.ref(self)
+        return in_turn(self.guard, read)
+
+    def _gather_sums(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self._collect(stepping=False, plain=False)
+
+    def edit(self, table_set: TableSet, change: Callable[[Tensor], object]) -> None:
+        """Changes each key's whole gradient, in place and element by element."""
+
+        def edit() -> None:
+            if self._is_expecting:
+                self._gather_sums()
+            self._fold_factors()
+            self._edits, self.changes = self._edits + 1, self.changes + 1
+            for group, chosen in self.sets[table_set].items():
+                if group in self._owned:
+                    self._owned[group].edit(change, chosen)
+
+        in_turn(self.guard, edit)
+
+    def check_unscaling(self, table_set: TableSet, inverse_scale: Tensor) -> None:
+        def check() -> None:
+            with self._router.together("GradScaler.unscale_()") as call:
+                if table_set in self._unscaled:
+                    raise StateError(
+                        f"the gradients of the tables {table_set.names} were unscaled twice, since "
+                        "their parameter is in two optimizers; build the other one from "
+                        "heterps.dense_parameters(model)"
+                    )
+                call.values = () if self._router.is_alone else (hash(float(inverse_scale)),)
+            if len(set(call.answers)) > 1:
+                raise PeerError(
+                    "the ranks' GradScalers have different scales, and a row's gradient is a sum "
+                    "over all ranks; give all the same settings, and load the same state on all"
+                )
+            self._unscaled.add(table_set)
+
+        in_turn(self.guard, check)
 
     def largest_norm(self, norm: Tensor) -> Tensor:
         """Of all ranks' norms, so that all clip alike."""
@@ -296,20 +409,11 @@ class GradientAccumulator:
 
         return norm if self._router.is_alone else in_turn(self.guard, gather)
 
-    def _factor(self) -> Tensor | None:
-        if self.shown is None or self._norm is None:
-            return None
-        # Clipping by a norm that is not finite gives NaN, which skips the step. Reading does not.
-        only_read = isinstance(self.shown, _Norm) and self.shown._version == 0
-        usable = (self._norm.isfinite() | (not only_read)) & (self._norm != 0)
-        return torch.where(usable, self.shown / self._norm, 1.0)
-
-    def _fold_factor(self) -> None:
-        """Comes before more gradients, since the factor applies to the earlier ones only."""
-        if (factor := self._factor()) is not None:
-            for sums in self._owned.values():
-                sums.values.mul_(factor)
-            self.shown = self._norm = None
+    def _fold_factors(self) -> None:
+        """Comes before more gradients, since a factor applies to the earlier ones only."""
+        if self._norms is not None:
+            self._norms.fold()
+            self._norms = None
 
     # The step.
 
@@ -332,7 +436,7 @@ class GradientAccumulator:
     def prepare(self, skip: Tensor | None) -> None:
         """Does all of a step that can fail."""
         self._planned, self._direct, self._step_factor = [], [], None
-        is_plain = skip is None and not (self._owned or self._is_captured)
+        is_plain = skip is None and not (self._owned or self._is_captured or self._refusal)
         if is_plain and self._router.is_alone and self._plan_updates():
             return
         self._collect(stepping=True, plain=skip is None)
@@ -340,7 +444,7 @@ class GradientAccumulator:
             self.targets = [target for route, _ in self._direct for target in route.targets]
             return
         with self._router.together("step()"):  # A table may fail to grow.
-            factor = self._factor()
+            factor = None if self._norms is None else self._norms.step_factor()
             if skip is not None:
                 usual = 1.0 if factor is None else factor
                 factor = torch.where(skip.to(self.engine.device), torch.nan, usual).float()
@@ -350,8 +454,10 @@ class GradientAccumulator:
 
     def apply(self) -> None:
         planned, direct, owned, factor = self._planned, self._direct, self._owned, self._step_factor
-        self.is_expecting = False
+        self._is_expecting = False
+        self.spent_sets = stepped = self._recorded_sets | self._expected_sets
         self._discard()
+        self._expected_sets.clear()
         self._context.lock.note_step()
         for program, parameters in planned:
             if result := program.run(self._runtime.current_queue(), parameters):
@@ -367,8 +473,10 @@ class GradientAccumulator:
                 pipeline.update(backend, route, payloads, scale, self._all_samples)
             for sums in owned.values():
                 sums.apply(factor, self._all_samples)
+            idle = {n for each in self.sets.keys() - stepped if each.is_frozen for n in each.names}
             for group in self.engine.groups:
-                group.end_step(backend, range(len(group.tables)), factor)
+                for tables in _runs_without(group, idle):
+                    group.end_step(backend, tables, factor)
 
     def warn(self) -> None:
         for group in self.engine.groups:

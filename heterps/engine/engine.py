@@ -1,15 +1,16 @@
 """The engine: a model's table groups, with their router, their lock and their error word."""
 
+import copy
 import dataclasses
-import warnings
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from heterps.backend import Device, Guard, Lock, backend_for
-from heterps.comm.job.communicator import Communicator, job_of, job_size, require_same
+from heterps.comm.job.communicator import Communicator, job_of, require_same
+from heterps.engine import row_copy
 from heterps.engine.router import Router, codec_for
 from heterps.engine.shard import TableShard
 from heterps.table import ctr, snapshot
@@ -24,14 +25,20 @@ from heterps.table.table import Table, ample_share
 from heterps.table.tiers.passes import Pass, Passes
 
 _SET_UP = "the set-up of tables"
+_JOIN = "the sharing of tables that were built before the process group"
+
+
+def _launcher_rank() -> int:
+    """It keeps apart the scratch folders of ranks whose process group is yet to be made."""
+    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    return int(next(filter(str.isdecimal, given), 0))
 
 
 class Engine:
     """HashTable, HeterComm and the modules are fronts for one. They take its `guard`, through
     `in_turn`, and nothing here locks unless it says so.
 
-    All that depends on the device or on the ranks is made by the constructor, and all that does not
-    is in `export_state`. So an engine can be built again elsewhere from its rows.
+    Its device and its ranks never change. For others, its front gets a new engine with its rows.
     """
 
     def __init__(
@@ -45,8 +52,9 @@ class Engine:
         self.device, self.storage = self.backend.device, storage
         self.communicator, self.compression = communicator, compression
         self.place = (communicator.rank, communicator.world_size) if communicator else (0, 1)
+        rank = communicator.rank if communicator else _launcher_rank()
         try:
-            budget = budget_of(storage, self.backend.runtime, self.place[0])
+            budget = budget_of(storage, self.backend.runtime, rank)
         except Exception as error:  # One rank alone may find its storage unusable.
             if communicator is not None:
                 job_of(communicator).rendezvous.refuse(_SET_UP, error)
@@ -60,8 +68,8 @@ class Engine:
         self.rule_changes = 0
         self.identity = 0
         """On several ranks, it is the same on all, unique in the job, and survives a move."""
-        self.may_be_early = False
-        """Whether it was given no group, at a time when torch had no default one."""
+        self.awaits_ranks = False
+        """Whether it was built before the process group, or has not met its ranks since a move."""
         self.in_checkpoint = self._infer = False
         self._frozen: set[str] = set()
 
@@ -70,14 +78,21 @@ class Engine:
         in_turn(self.guard, self._add_tables, configs, seed)
 
     def _add_tables(self, configs: Sequence[TableConfig], seed: int) -> None:
-        job, is_first = self.router.job, not self.shards
-        if job is not None:
+        self._agree([f"{seed=}", *map(repr, configs)])
+        self._set_up([[Table.seeded(config, seed, self.place) for config in configs]])
+
+    def _agree(self, descriptions: list[str]) -> None:
+        if (job := self.router.job) is not None:
             job.rendezvous.call(_SET_UP)
-            own = [f"device {self.device.type!r}, {seed=} and compression={self.compression!r}"]
-            require_same("their tables", job.gather([*own, *map(repr, configs)]))
-        tables = [Table.seeded(config, seed, self.place) for config in configs]
+            own = f"device {self.device.type!r} and compression={self.compression!r}"
+            require_same("their tables", job.gather([own, *descriptions]))
+
+    def _set_up(self, batches: Iterable[Sequence[Table]]) -> None:
+        """Tables of different batches never share a group."""
+        job, is_first = self.router.job, not self.shards
         with self.router.refusing(_SET_UP):
-            self._open(tables)
+            for tables in batches:
+                self._open(tables)
         if job is not None:
             job.rendezvous.call(_SET_UP)
         if is_first:
@@ -103,28 +118,62 @@ class Engine:
 
     def shard_for_call(self, table: str) -> TableShard:
         """For a call that all ranks make. If one names no table, the others raise too."""
-        if self.may_be_early:
-            self.warn_if_early()
         if not isinstance(table, str) or table not in self.shards:
             with self.router.refusing(f"a call on {table!r}"):
                 self.shard(table)
         return self.shards[table]
 
-    def warn_if_early(self) -> None:
-        if self.may_be_early and (ranks := job_size()):
-            self.may_be_early = False
-            if ranks > 1:
-                warnings.warn(
-                    f"the tables {list(self.shards)} were built before the process group, so "
-                    f"each of the {ranks} ranks has its own. To share them, call heterps.init() "
-                    "first",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-
     def is_checkpointing(self) -> bool:
         """Whether this thread is within a save or a load of these tables."""
         return self.context.lock.lock.is_mine() and self.in_checkpoint
+
+    # Taking over from another engine.
+
+    def copy_from(self, old: "Engine") -> None:
+        """Takes the tables of one on another device, with this rank's rows."""
+        old.context.check()
+        old.passes.require(begun=False)
+        for group in old.groups:
+            self._open([_thawed_copy(table) for table in group.tables])
+        row_copy.copy_rows(old.groups, self.groups)
+        self._take_settings(old)
+        self.identity, self.awaits_ranks = old.identity, old.awaits_ranks or not old.router.is_alone
+
+    def reconnect(self) -> None:
+        """All ranks call it, once each has moved its rows."""
+        if self.awaits_ranks and self.router.job is not None:
+            operation = f"the tables' first use since their move to {self.device.type!r}"
+            self.router.job.rendezvous.call(operation, str(self.identity))
+            self.router.connect(codec_for(self.compression))
+            self.awaits_ranks = False
+
+    def shard_from(self, old: "Engine") -> None:
+        """Takes the tables of a lone one. As under DDP, the rows and seeds are those of rank 0."""
+        job = self.router.job
+        assert job is not None
+        assert self.communicator is not None
+        with self.router.refusing(_SET_UP):
+            old.context.check()
+            old.passes.require(begun=False)
+        tables = {name: shard.table for name, shard in old.shards.items()}
+        self._agree([repr(table.config) for table in tables.values()])
+        seeds = job.gather({name: table.seed for name, table in tables.items()})[0]
+        self._set_up(
+            [table.sharded(seeds[table.config.name], self.place) for table in group.tables]
+            for group in old.groups
+        )
+        row_copy.scatter_rows(old.groups, self.groups, self.router, self.communicator, _JOIN)
+        with self.router.together(_JOIN):
+            self._take_settings(old)
+
+    def _take_settings(self, old: "Engine") -> None:
+        self.shards = {name: self.shards[name] for name in old.shards}
+        self._frozen, self._infer = set(old._frozen), old._infer  # noqa: SLF001
+        self.rule_changes = old.rule_changes
+        self._upload_frozen()
+        for before, group in zip(old.groups, self.groups, strict=True):
+            for table, rows in before.promised.items():
+                group.promise(table, ample_share(rows, self.place[1] // old.place[1]))
 
     # Rows.
 
@@ -211,9 +260,11 @@ class Engine:
             rule = dataclasses.replace(self.shard(table).table.rule, lr=lr)
         self.set_rules({table: rule})
 
-    def set_rules(self, rules: Mapping[str, Rule]) -> None:
+    def set_rules(self, rules: Mapping[str, Rule], scheduled: bool = False) -> None:
+        """`scheduled` rules come from an optimizer's groups, which the next does not inherit."""
         for name, rule in rules.items():
-            self.shards[name].table.rule = rule
+            table = self.shards[name].table
+            table.rule, table.base_rule = rule, table.base_rule if scheduled else rule
         for group in {self.shards[name].group for name in rules}:
             group.upload_settings()
         self.rule_changes += 1
@@ -272,41 +323,21 @@ class Engine:
         with self.context.lock.exclusive:
             rows = [snapshot.take(shard.group, shard.number) for shard in self.shards.values()]
             tables = [dataclasses.replace(shard.table) for shard in self.shards.values()]
-            return tables, rows, set(self._frozen), self._infer
+            return tables, rows, set(self._frozen), self._infer, self.awaits_ranks
 
     def import_state(self, state: tuple[Any, ...]) -> None:
         """Into an engine with no tables."""
-        tables, rows, self._frozen, self._infer = state
+        tables, rows, self._frozen, self._infer, self.awaits_ranks = state
         self._open(tables)
         for shard, saved in zip(self.shards.values(), rows, strict=True):
             snapshot.restore(shard.group, shard.number, saved)
 
 
-class Front:
-    """A public object that stands for an engine."""
-
-    _engine: Engine
-
-    @property
-    def device(self) -> torch.device:
-        return self._engine.device
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.device, self._engine.export_state()
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._engine = Engine(state[0])
-        self._engine.import_state(state[1])
-
-
-def engine_of(front: Front) -> Engine:
-    return front._engine  # noqa: SLF001  A member with no underscore would be public.
-
-
-def joined_engine(front: Front) -> Engine:
-    """For a call that all ranks make, and that takes no lock before this."""
-    engine_of(front).warn_if_early()
-    return engine_of(front)
+def _thawed_copy(table: Table) -> Table:
+    """It keeps its place in a chain of checkpoints."""
+    table = copy.copy(table)
+    table.frozen = False
+    return table
 
 
 def _in_order(locks: Iterable[Lock]) -> tuple[Lock, ...]:

@@ -62,24 +62,27 @@ class Call:
 class Router:
     """A call first checks its input in `together`, and then moves data in `moving`."""
 
+    @torch.inference_mode(False)
     def __init__(self, context: Context, communicator: Communicator | None) -> None:
         self._context, self._backend, self._communicator = context, context.backend, communicator
         self.job = job_of(communicator) if communicator else None
         self.is_alone = communicator is None
         self.world_size = communicator.world_size if communicator else 1
         self._links: list[Link] = []
+        self._fallback: str | None = None
+        if communicator is not None:
+            self._clock = self._backend.longs(len(Phase)).zero_()
+            self._own_keys = links.DedupCounter(self._backend)
+            self._storage = LocalStorage(self._backend, communicator)
 
     @torch.inference_mode(False)
     def connect(self, codec: Codec) -> None:
-        """All ranks call it together, before any other method but `refusing`."""
+        """All ranks call it together, before any method that meets them but `refusing`."""
         if self._communicator is None or self.job is None:
             return
         backend, fault, watchdog = self._backend, self._context.fault, self.job.watchdog
         self._name = f"{self.job.rendezvous.number}:"
         self._aborted = watchdog.abort_flag(backend.runtime)
-        self._clock = backend.longs(len(Phase)).zero_()
-        self._own_keys = links.DedupCounter(backend)
-        self._storage = LocalStorage(backend, self._communicator)
         fault.lose_peer = functools.partial(lose_peer, watchdog)
         fault.knows_of_loss = lambda: watchdog.reported
         kernels = ExchangeKernels(backend, self._aborted.address, fault, self._clock)

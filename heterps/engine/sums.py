@@ -1,5 +1,6 @@
 """A table group's gradients, added up by key."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from heterps.backend import Backend, batch_ops, push_ops
 from heterps.backend.operands import KeyCounts, KeyList
 from heterps.engine.route_handle import Payload
-from heterps.table.group import OwnedKeys
+from heterps.table.group import OwnedKeys, TableGroup
 
 # Merging adds bounds. Past this many times the latest one, it pays to wait for the true count.
 _LOOSEST_BOUND = 16
@@ -62,10 +63,33 @@ class Sums:
             merged.counts = added(self.counts, new.counts)
         return merged
 
-    def sum_of_squares(self) -> Tensor:
+    def _in_tables(self, chosen: Tensor) -> Tensor:
+        """From a bool for each of the group's tables, one for each key."""
+        return chosen[self.target.keys.padded_tables().clamp(min=0)]
+
+    def sum_of_squares(self, chosen: Tensor | None) -> Tensor:
         group, keys = self.target.group, self.target.keys
-        rows = self.target.locate().rows if group.waiting else None
+        rows = self.target.locate().rows[: keys.bound] if group.waiting else None
+        if chosen is not None:
+            rows = torch.where(self._in_tables(chosen), 0 if rows is None else rows, -1).int()
         return push_ops.sum_of_squares(group.backend, group.address, keys, rows, self.values)
+
+    def edit(self, change: Callable[[Tensor], object], chosen: Tensor | None) -> None:
+        """`change` works in place, element by element."""
+        values = self.values[: self.target.keys.bound]
+        if chosen is None:
+            change(values)
+        else:
+            change(changed := values.clone())
+            torch.where(self._in_tables(chosen)[:, None], changed, values, out=values)
+
+    def moved_to(self, group: TableGroup) -> "Sums":
+        """For the same tables in another engine."""
+        keys, device = self.target.keys, group.backend.device
+        count = keys.size()
+        listed = KeyList(keys.keys[:count].to(device), keys.tables[:count].to(device), count)
+        counts = None if self.counts is None else self.counts[:count].to(device)
+        return Sums(OwnedKeys(group, listed), self.values[:count].to(device), counts)
 
     def apply(self, factor: Tensor | None, samples: int) -> None:
         """Gives each row one update, from `factor` times its sum. `prepare_updates` comes first."""

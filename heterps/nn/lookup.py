@@ -1,14 +1,16 @@
 """A module's forward and backward: from torch's modes and autograd to the engine."""
 
 import itertools
+import operator
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from heterps.backend import pull_ops
+from heterps.backend import Backend, pull_ops
 from heterps.engine import pipeline
 from heterps.engine.accumulator import GradientAccumulator, readable
 from heterps.engine.pipeline import Batch, Mode, Packed
@@ -16,11 +18,19 @@ from heterps.engine.step_plan import Lookup, StepPlanner
 from heterps.errors import StateError
 from heterps.nn.inputs import Packer
 from heterps.nn.prefetch import NO_BATCH, Prefetcher
+from heterps.nn.proxy import ProxyParameter
 from heterps.table.checks import refuse_clicks, show_and_click
 from heterps.table.config import TableConfig
 from heterps.table.context import Fault, in_turn
 
 Pack = Callable[[Any], Packed]
+Looked = tuple[Tensor, Packed, Lookup]
+"""[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
+
+_node_of, _will_execute = operator.itemgetter(0), torch._C._will_engine_execute_node
+_is_frozen, _zeros_of = operator.attrgetter("is_frozen"), operator.attrgetter("zeros")
+
+_BY_HAND = "look the keys up with EmbeddingCollection, and weight and add the vectors with torch"
 
 _READ, _PREVIEW, _TRAIN = Mode.READ, Mode.PREVIEW, Mode.TRAIN
 _FORWARDS = {
@@ -30,44 +40,61 @@ _FORWARDS = {
 }
 
 
+class _NoDerivative(torch.autograd.Function):
+    """Passes the weights' gradient on, and raises if that is differentiated in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, weight_grad: Tensor, anchor: Tensor) -> Tensor:
+        return weight_grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise StateError(f"a batch's weights have no second derivative; {_BY_HAND}")
+
+
+def _weight_grad(backend: Backend, lookup: Lookup, grad: Tensor) -> Tensor:
+    parts = [part for pull in lookup.pulls for part in pull.parts]
+    weight_grad, grad = backend.floats(len(cast(Tensor, parts[0].values))).zero_(), readable(grad)
+    for part in parts:
+        assert part.values is not None
+        pull_ops.weight_grad(backend, part.placement, part.values, grad, weight_grad)
+    if not torch.is_grad_enabled():
+        return weight_grad
+    return cast(Tensor, _NoDerivative.apply(weight_grad, grad.new_empty(0, requires_grad=True)))
+
+
 class _Record(torch.autograd.Function):
-    """Hands an output's gradient to the accumulator. The anchor makes autograd call backward."""
+    """Hands an output's gradient to its module. Its inputs are the weights and the parameters."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        anchor: Tensor,
-        weights: Tensor | None,
-        done: tuple[GradientAccumulator, Lookup, Tensor],
+        ctx: Any, weights: Tensor | None, done: tuple[Any, ...], *proxies: ProxyParameter
     ) -> Tensor:
-        ctx.accumulator, ctx.lookup, out = done
-        return out
+        ctx.module, ctx.lookup, ctx.mode, out = done
+        ctx.proxies = proxies
+        return cast(Tensor, out)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
+    @torch.compiler.disable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        module, proxies = ctx.module, ctx.proxies
         grad = grad.detach() if grad.requires_grad else grad
         # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
         if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
             grad = grad.clone()
-        if not ctx.needs_input_grad[1]:
-            ctx.accumulator.record(ctx.lookup, grad)
-            return None, None, None
-        # torch.autograd.grad(loss, weights) comes here without asking for the tables' gradients.
-        if torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
-            ctx.accumulator.record(ctx.lookup, grad)
-        parts = [part for pull in ctx.lookup.pulls for part in pull.parts]
-        backend, grad = ctx.accumulator.engine.backend, readable(grad)
-        weight_grad = backend.floats(len(parts[0].values)).zero_()
-        for part in parts:
-            pull_ops.weight_grad(backend, part.placement, part.values, grad, weight_grad)
-        return None, weight_grad, None
+        if proxies:  # With `inputs=`, autograd may come here without asking for the tables.
+            nodes = map(_node_of, ctx.next_functions[-len(proxies) :])
+            module.record(ctx.lookup, ctx.mode, grad, set(map(_will_execute, nodes)))
+        weight_grad = None
+        if ctx.needs_input_grad[0]:
+            weight_grad = _weight_grad(module.engine.backend, ctx.lookup, grad)
+        if torch.distributed.is_initialized():  # DDP may be waiting for a gradient to reduce.
+            return weight_grad, None, *map(_zeros_of, proxies)
+        return weight_grad, None, *[None] * len(proxies)
 
 
 # The Python around this serves only torch.func's transforms, and takes longer than it does.
 _record: Callable[..., Tensor] = super(torch.autograd.Function, _Record).apply
-
-with torch.inference_mode(False):
-    _CPU_ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
 class ModuleLookup:
@@ -75,21 +102,62 @@ class ModuleLookup:
         self, accumulator: GradientAccumulator, configs: Sequence[TableConfig], pooled: bool
     ) -> None:
         self._accumulator, self._number = accumulator, next(accumulator.module_numbers)
-        self._engine = engine = accumulator.engine
+        self._names = [config.name for config in configs]
+        self.engine = engine = accumulator.engine
         self._context, self._router, self.device = engine.context, engine.router, engine.device
         self._planner = planner = StepPlanner(engine, configs, pooled)
-        self.dims, self._tables = planner.dims, repr([config.name for config in configs])
+        self.dims, self._tables = planner.dims, repr(self._names)
         self._clicked = [group for group in planner.groups if group.layout.counts_clicks]
         self._counts_keys = any(group.layout.counts_width for group in planner.groups)
         self.pack: Pack = Packer(engine.backend, self.dims, weighted=pooled).pack
         self._prefetcher, self._readers = Prefetcher(engine, self.dims), threading.local()
         self._shares_reads = engine.router.is_alone and engine.context.lock.shares_reads
 
+    def take_parameters(self, by_name: Mapping[str, ProxyParameter]) -> None:
+        self._proxy_names, self._proxies = list(by_name), list(by_name.values())
+        self._sets = [proxy.table_set for proxy in self._proxies]
+
+    def _are_frozen(self) -> bool:
+        if 0 < (frozen := sum(map(_is_frozen, self._sets))) < len(self._sets):
+            names = [name for each in self._sets if each.is_frozen for name in each.names]
+            raise StateError(
+                f"of one module's tables {self._tables}, only {names} have been frozen, through a "
+                "module that shares them; call requires_grad_(True), and freeze them with "
+                "comm.freeze"
+            )
+        return frozen > 0
+
+    def record(self, lookup: Lookup, mode: Mode, grad: Tensor, are_asked: set[bool]) -> None:
+        """`are_asked` has, for each of the parameters, whether autograd wants its gradient."""
+        accumulator = self._accumulator
+        if len(are_asked) > 1:
+            raise StateError(
+                f"inputs= has the parameters of only some of the tables {self._tables}; give all "
+                "of that module's parameters, or none"
+            )
+        if False in are_asked or self._are_frozen():
+            return
+        if accumulator.engine is not self.engine:
+            raise StateError(
+                f"the tables {self._tables} have moved or joined the ranks since this forward; "
+                "call backward() before that, or forward again"
+            )
+        if mode is _TRAIN:
+            accumulator.record(lookup, grad, self._sets)
+        elif not all(self.engine.shards[name].table.frozen for name in self._names):
+            accumulator.refuse(
+                self._sets,
+                f"the tables {self._tables} were looked up in eval(), where they cannot train, and "
+                "then had a backward(); call train() to train them, or requires_grad_(False) to "
+                "freeze them, and call zero_grad()",
+            )
+
     def check_fault(self) -> None:
         with self._context.lock.reading:
             self._context.fault.check()
 
     def prefetch(self, given: Any, pack: Pack, training: bool) -> None:
+        training = training and not all(map(_is_frozen, self._sets))
         in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
 
     def _prefetch(self, given: Any, pack: Pack, training: bool) -> None:
@@ -104,11 +172,26 @@ class ModuleLookup:
         given: Any,
         pack: Pack,
         training: bool,
+        parameters: Mapping[str, Tensor | None],
         show: Tensor | None = None,
         click: Tensor | None = None,
-    ) -> tuple[Tensor, Packed, Lookup]:
-        """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
-        mode = _READ if not training else _TRAIN if torch.is_grad_enabled() else _PREVIEW
+    ) -> Looked:
+        if not all(map(operator.is_, map(parameters.get, self._proxy_names), self._proxies)):
+            raise StateError(
+                f"the parameter that stands for the tables {self._tables} has been replaced, as "
+                "torch.func.functional_call does; replace only heterps.dense_parameters(model)"
+            )
+        if torch._C._is_tracing() or isinstance(given, torch.fx.Proxy):
+            raise StateError("a tracer cannot record a table's lookup; use torch.compile")
+        if torch._C._are_functorch_transforms_active():
+            raise StateError(
+                "torch.func cannot transform a table's lookup; make it outside the transform, and "
+                "pass its output in"
+            )
+        if not training or all(map(_is_frozen, self._sets)):
+            mode = _READ
+        else:
+            mode = _TRAIN if torch.is_grad_enabled() else _PREVIEW
         context = self._context
         if mode is not _TRAIN and self._shares_reads:
             with context.lock.reading:
@@ -122,10 +205,8 @@ class ModuleLookup:
 
     def _run(
         self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
-    ) -> tuple[Tensor, Packed, Lookup]:
-        engine, planned = self._engine, None
-        if engine.may_be_early and torch.distributed.is_initialized():
-            engine.warn_if_early()
+    ) -> Looked:
+        planned = None
         if self._planner.has_plans and not self._prefetcher.queue:
             packed = pack(given)
             show_click = self._check(packed, mode, show, click)
@@ -143,17 +224,12 @@ class ModuleLookup:
         if self._prefetcher.queue or self._context.background.idle_work:
             self._prefetcher.advance()
         if torch.is_grad_enabled():
-            anchor = _CPU_ANCHOR
-            if engine.backend.is_gpu:  # A lasting one would tie backward to an earlier stream.
-                anchor = engine.backend.new_floats(0, requires_grad=True)
-            record = _Record.apply if torch._C._are_functorch_transforms_active() else _record
-            out = record(anchor, packed.weights, (self._accumulator, lookup, out))
+            proxies = () if all(map(_is_frozen, self._sets)) else self._proxies
+            out = _record(packed.weights, (self, lookup, mode, out), *proxies)
         return out, packed, lookup
 
     def _check(self, packed: Packed, mode: Mode, show: Any, click: Any) -> Tensor | None:
         """Returns each sample's show and click, if a rule needs them."""
-        if torch._C._is_tracing():
-            raise StateError("torch.jit.trace cannot record a table's lookup; use torch.compile")
         self._context.check()
         show_click = None
         if not self._clicked:
@@ -161,17 +237,22 @@ class ModuleLookup:
                 refuse_clicks(show, click)
         elif mode is _TRAIN and any(group.trainable for group in self._clicked):
             show_click = show_and_click(show, click, packed.samples, self.device)
+        if len(self._sets) > 1 and torch.is_grad_enabled():
+            self._are_frozen()
         if mode is _TRAIN and self._accumulator.recorded:
             self._accumulator.compact()
-        if packed.weights is not None and not torch.is_grad_enabled():
-            packed.weights = packed.weights.detach()
+        if packed.weights is not None:
+            if forward_ad.unpack_dual(packed.weights).tangent is not None:
+                raise StateError(f"a batch's weights cannot be dual tensors; {_BY_HAND}")
+            if not torch.is_grad_enabled():
+                packed.weights = packed.weights.detach()
         return show_click
 
     def _launch(
         self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
     ) -> tuple[Packed, Tensor | None, Tensor, Lookup]:
         """The lookup launch by launch, where no plan serves."""
-        backend, router, planner = self._engine.backend, self._router, self._planner
+        backend, router, planner = self.engine.backend, self._router, self._planner
         with router.together(_FORWARDS[mode], self._tables) as call:  # All that bad input can stop.
             packed, number = self._prefetcher.find(given, pack)
             inputs, count = planner.inputs(packed), packed.keys.numel()
@@ -183,7 +264,8 @@ class ModuleLookup:
             call.details += repr([group.trainable for group in planner.groups])
             call.values = (number,)
         router.count_given(count)
-        self._accumulator.is_expecting |= mode is _TRAIN and not router.is_alone
+        if mode is _TRAIN and not router.is_alone and any(g.trainable for g in planner.groups):
+            self._accumulator.expect(self._sets)
         bundles, agreed = pipeline.bundles(router, inputs), len(set(call.answers)) == 1
         routed = self._prefetcher.take(number if agreed else NO_BATCH, mode is not _READ)
         pulls = [

@@ -1,7 +1,7 @@
 """The embedding modules, and how torch's module machinery treats their tables."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,12 +9,14 @@ from torch import Tensor
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
-from heterps.engine.engine import engine_of
+from heterps.engine.front import engine_of, joined_engine, move
 from heterps.engine.pipeline import Packed
-from heterps.nn.lookup import ModuleLookup
+from heterps.errors import StateError
+from heterps.nn.lookup import Looked, ModuleLookup
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.nn.prefetch import one_ahead
 from heterps.nn.proxy import ProxyParameter
+from heterps.nn.shared_tables import SharedTables
 from heterps.nn.state import TableState
 from heterps.table.checks import as_int64, integer_tensor, whole_number
 from heterps.table.config import POLICIES, TableConfig, counts_clicks, table_list
@@ -22,6 +24,7 @@ from heterps.table.storage import Storage
 
 T = TypeVar("T")
 
+_OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
 
 
@@ -53,7 +56,7 @@ def _check_same_place(
 ) -> None:
     if not isinstance(share, TableModule):
         raise TypeError(f"share is a {type(share).__name__}; pass a heterps embedding module")
-    engine = engine_of(share.comm)
+    engine = joined_engine(share.comm)
     if device is not None and resolve_device(device) != engine.device:
         raise ValueError(f"device={device!r} differs from share's, {engine.device}; leave it out")
     if storage not in (None, engine.storage):
@@ -77,8 +80,14 @@ class TableModule(TableState):
         group: Any = None,
         compression: str | None = None,
         share: "TableModule | None" = None,
+        output_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
+        if output_dtype not in _OUTPUT_DTYPES:
+            raise ValueError(
+                f"output_dtype={output_dtype!r} must be torch.float32, float16 or bfloat16"
+            )
+        self._output_dtype = output_dtype
         self._configs = table_list(tables)
         _check_features(self._configs)
         if share is None:
@@ -90,24 +99,53 @@ class TableModule(TableState):
                 group=group,
                 compression=compression,
             )
-            self._proxy = ProxyParameter.of(comm)
+            self._tables = SharedTables(comm)
         else:
             _check_same_place(share, device, storage, group, compression)
-            self._proxy = self._join(share, whole_number("seed", seed))
-        self._lookup = ModuleLookup(self._proxy.accumulator, self._configs, self._pooled)
-        self._engine_changed()
+            self._tables = shared_tables_of(share)
+            self._add_tables(whole_number("seed", seed))
+        self._tables.divide([config.name for config in self._configs])
+        self._tables.followers.add(self._follow_tables)
+        self._follow_tables()
 
-    def _join(self, other: "TableModule", seed: int) -> ProxyParameter:
-        engine = engine_of(other.comm)
+    def _add_tables(self, seed: int) -> None:
+        engine = engine_of(self.comm)
         for config in self._configs:
             if config.name in engine.shards:
                 _check_shared(config, engine.shards[config.name].table.config)
         engine.add_tables([c for c in self._configs if c.name not in engine.shards], seed)
-        return proxy_of(other)
+
+    def _follow_tables(self) -> None:
+        """Takes up a new engine, and the parameters that another module has split off."""
+        proxies = self._tables.proxies({config.name for config in self._configs})
+        by_name = {f"_{at}_weight" if at else "_weight": proxy for at, proxy in enumerate(proxies)}
+        self._parameters.update(by_name)
+        lookup = vars(self).get("_lookup")
+        if is_new := lookup is None or lookup.engine is not engine_of(self.comm):
+            self._lookup = ModuleLookup(self._tables.accumulator, self._configs, self._pooled)
+        self._lookup.take_parameters(by_name)
+        if is_new:
+            self._engine_changed()
+
+    def _look_up(self, batch: Any, pack: Any = None, *clicks: Tensor | None) -> Looked:
+        joined_engine(self._tables.comm)
+        lookup = self._lookup
+        out, packed, done = lookup(
+            batch, pack or lookup.pack, self.training, self._parameters, *clicks
+        )
+        return (
+            out if self._output_dtype is torch.float32 else out.to(self._output_dtype),
+            packed,
+            done,
+        )
 
     @property
     def comm(self) -> HeterComm:
-        return self._proxy.comm
+        return self._tables.comm
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return self._output_dtype
 
     @property
     def device(self) -> torch.device:
@@ -123,6 +161,7 @@ class TableModule(TableState):
         Give forward the same tensors, unchanged. No result depends on it, and no row is created.
         On several ranks, all call it together.
         """
+        joined_engine(self.comm)
         self._lookup.prefetch(batch, self._pack, self.training)
 
     def prefetching(
@@ -136,19 +175,37 @@ class TableModule(TableState):
         return f"{tables}, device='{self.device}'"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casts leave the rows alone. A move to another device is refused."""
-        target = fn(torch.empty(0, device=self.device)).device
-        if target != self.device:
-            raise ValueError(
-                f"tables on {self.device} cannot move to {target}; build the module with "
-                f"device='{target}', and load this one's state_dict() into it"
+        """A cast sets the outputs' dtype, and leaves the rows alone. A move takes them along."""
+        probe = fn(torch.empty(1, dtype=self._output_dtype, device=self.device))
+        if probe.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"tables cannot move to {probe.device}; use 'cpu' or 'cuda'")
+        if probe.dtype not in (*_OUTPUT_DTYPES, torch.float64):
+            raise ValueError(f"tables cannot give {probe.dtype}; cast the dense submodules alone")
+        if probe.is_cpu and probe.is_shared():
+            raise StateError(
+                "tables cannot be put in shared memory, so each process would train its own; "
+                "start the processes with torchrun, and call heterps.init()"
             )
+        if probe.device != self.device:
+            move(self.comm, probe.device)
+        self._output_dtype = probe.dtype
         rest = torch.nn.Module()  # Whatever a subclass has added, for torch to handle.
-        others = {name: p for name, p in self._parameters.items() if name != "_proxy"}
+        others = {n: p for n, p in self._parameters.items() if not isinstance(p, ProxyParameter)}
         vars(rest).update(_parameters=others, _buffers=self._buffers, _modules=self._modules)
         torch.nn.Module._apply(rest, fn, recurse)  # noqa: SLF001
         self._parameters.update(others)
         return self
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise StateError("DataParallel cannot copy tables to each GPU; use DistributedDataParallel")
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight" and type(self).__module__ == __name__:
+            raise StateError(
+                "a table has no weight to replace or tie; set rows with comm.build_ps, and tie "
+                "modules with share="
+            )
+        super().register_parameter(name, param)
 
     def __getstate__(self) -> dict[str, Any]:
         state = torch.nn.Module.__getstate__(self)
@@ -156,11 +213,12 @@ class TableModule(TableState):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__setstate__(self, state)
-        self._lookup = ModuleLookup(self._proxy.accumulator, self._configs, self._pooled)
+        self._tables.followers.add(self._follow_tables)
+        self._follow_tables()
 
 
-def proxy_of(module: TableModule) -> ProxyParameter:
-    return module._proxy  # noqa: SLF001  A member with no underscore would be public.
+def shared_tables_of(module: TableModule) -> SharedTables:
+    return module._tables  # noqa: SLF001  A member with no underscore would be public.
 
 
 class EmbeddingBagCollection(TableModule):
@@ -173,7 +231,9 @@ class EmbeddingBagCollection(TableModule):
     `device=None` is the current GPU if there is one. With `share=other`, tables that have the
     names of `other`'s are the same tables. `heterps.Optimizer` updates the rows.
     `storage`, `group` and `compression` are as for HeterComm. On several ranks, all call forward
-    together.
+    together. Outputs have `output_dtype`, which a cast of the module sets too.
+
+    `.to(device)` moves the rows, and `requires_grad_(False)` freezes them.
 
     To train tables with rules.Ctr, pass each sample's `click`, and its `show` unless that is 1.
 
@@ -188,9 +248,8 @@ class EmbeddingBagCollection(TableModule):
     def forward(
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> PooledOutput:
-        lookup = self._lookup
-        values, _, _ = lookup(batch, lookup.pack, self.training, show, click)
-        return PooledOutput(values, lookup.dims)
+        values, _, _ = self._look_up(batch, None, show, click)
+        return PooledOutput(values, self._lookup.dims)
 
 
 class EmbeddingCollection(TableModule):
@@ -202,8 +261,8 @@ class EmbeddingCollection(TableModule):
     def forward(
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> UnpooledOutput:
+        rows, packed, done = self._look_up(batch, None, show, click)
         lookup = self._lookup
-        rows, packed, done = lookup(batch, lookup.pack, self.training, show, click)
         return UnpooledOutput(rows, lookup.dims, packed, done.lazy_bags(), lookup.check_fault)
 
 
@@ -226,6 +285,7 @@ class Embedding(TableModule):
         group: Any = None,
         compression: str | None = None,
         share: TableModule | None = None,
+        output_dtype: torch.dtype = torch.float32,
         **table: Any,
     ) -> None:
         config = TableConfig(name, dim, features=[name], **table)
@@ -240,6 +300,7 @@ class Embedding(TableModule):
             group=group,
             compression=compression,
             share=share,
+            output_dtype=output_dtype,
         )
         self.name, self.dim = name, config.dim
 
@@ -249,5 +310,5 @@ class Embedding(TableModule):
 
     @torch.compiler.disable
     def forward(self, keys: Tensor) -> Tensor:
-        rows, _, _ = self._lookup(keys, self._pack, self.training)
+        rows, _, _ = self._look_up(keys, self._pack)
         return rows.view(*keys.shape, self.dim)

@@ -1,10 +1,8 @@
 """One optimizer for a model's tables and its dense parameters."""
 
-import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
@@ -13,63 +11,16 @@ from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from heterps.engine.engine import Engine, collective_guard, local_guard
-from heterps.nn.modules import TableModule, proxy_of
+from heterps.engine.front import joined_engine
+from heterps.errors import StateError
+from heterps.nn.modules import TableModule, shared_tables_of
+from heterps.nn.param_groups import ParamGroup, ParamGroups, check_schedule, renumbered
 from heterps.nn.proxy import ProxyParameter
+from heterps.nn.shared_tables import SharedTables
 from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
 from heterps.table.context import in_turn
 from heterps.table.group import locate_together
-from heterps.table.rules import scheduled
-
-ParamGroup = dict[str, Any]
-
-_scheduled = itemgetter("lr", "betas")
-
-
-class _TableRates:
-    """The parameter groups of one engine's tables, which schedulers write. One holds the proxy."""
-
-    def __init__(self, proxy: ProxyParameter) -> None:
-        self._engine = engine = proxy.accumulator.engine
-        self.groups: list[ParamGroup] = [
-            {
-                "params": [proxy] if number == 0 else [],
-                "name": name,
-                "lr": shard.table.rule.lr,
-                # OneCycleLR wants betas in every group. A rule with none ignores them.
-                "betas": tuple(getattr(shard.table.rule, "betas", (0.9, 0.999))),
-            }
-            for number, (name, shard) in enumerate(engine.shards.items())
-        ]
-        self._remember()
-
-    def _remember(self) -> None:
-        """A rate may be a tensor, and betas a list, which schedulers change in place."""
-        self._seen: list[tuple[float | None, object]] = [
-            (float(lr), copy.copy(betas)) for lr, betas in map(_scheduled, self.groups)
-        ]
-        self._rule_changes = self._engine.rule_changes
-
-    def forget(self) -> None:
-        """Makes the groups' values count as changed."""
-        self._seen = [(None, None)] * len(self.groups)
-
-    def synchronize(self) -> None:
-        """A changed group sets its table's rule; any other group follows its table's."""
-        engine = self._engine
-        if engine.backend.runtime.capturing():  # Each replay would restore the rates of now.
-            return
-        now = list(map(_scheduled, self.groups))
-        if now == self._seen and engine.rule_changes == self._rule_changes:
-            return
-        changed = {}
-        for group, (seen, _) in zip(self.groups, self._seen, strict=True):
-            lr, rule = float(group["lr"]), engine.shards[group["name"]].table.rule
-            if lr == seen != rule.lr:
-                group["lr"] = lr = rule.lr
-            changed[group["name"]] = scheduled(rule, lr, group["betas"])
-        engine.set_rules(changed)
-        self._remember()
 
 
 def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Any]]:
@@ -119,20 +70,35 @@ def _step_and_undo(skip: Tensor, dense: torch.optim.Optimizer) -> None:
             torch.where(skip, old, tensor, out=tensor)
 
 
-def _proxies(model: torch.nn.Module) -> list[ProxyParameter]:
+def _require_module(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass the module, not its parameters")
-    found = dict.fromkeys(proxy_of(m) for m in model.modules() if isinstance(m, TableModule))
-    if not found:
+
+
+def dense_parameters(model: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
+    """The model's parameters, without those that stand for its tables.
+
+    Args:
+        model: Any module. It need hold no table.
+
+    Returns:
+        An iterator, in the order of `model.parameters()`.
+
+    Example:
+        >>> penalty = sum(weight.square().sum() for weight in heterps.dense_parameters(model))
+    """
+    _require_module(model)
+    return (each for each in model.parameters() if not isinstance(each, ProxyParameter))
+
+
+def _shared_tables(model: torch.nn.Module) -> list[SharedTables]:
+    _require_module(model)
+    modules = (module for module in model.modules() if isinstance(module, TableModule))
+    if not (found := list(dict.fromkeys(map(shared_tables_of, modules)))):
         raise ValueError("model holds no heterps embedding module; use its torch optimizer alone")
-    if not all(isinstance(proxy, ProxyParameter) for proxy in found):
-        raise ValueError(
-            "an embedding module's proxy parameter has been replaced, as fully_shard(model) "
-            "does; shard the dense submodules only"
-        )
-    names = [name for proxy in found for name in proxy.accumulator.engine.shards]
+    names = [name for tables in found for name in tables.accumulator.engine.shards]
     distinct_names("the model's tables", names)
-    return list(found)
+    return found
 
 
 def _check_dense(dense: object) -> None:
@@ -140,24 +106,111 @@ def _check_dense(dense: object) -> None:
         raise TypeError(f"dense is a {type(dense).__name__}; pass a torch optimizer, or None")
     if isinstance(dense, torch.optim.LBFGS):
         raise TypeError("dense is an LBFGS, which repeats backward() within a step; use another")
+    if dense is not None and dense.defaults.get("maximize"):
+        raise ValueError("dense has maximize=True, and tables only descend; negate the loss")
 
 
-def _drop_proxies(dense: torch.optim.Optimizer) -> None:
-    """In the dense optimizer, a proxy would be unscaled and clipped twice."""
-    for group in dense.param_groups:
-        kept = [not isinstance(parameter, ProxyParameter) for parameter in group["params"]]
-        for key in {"params", "param_names"} & group.keys():
-            group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
-    for proxy in [parameter for parameter in dense.state if isinstance(parameter, ProxyParameter)]:
-        del dense.state[proxy]
+class _Stepper:
+    """The state of an Optimizer's steps. Lightning's wrapper would hide attributes that change."""
+
+    def __init__(self, tables: list[SharedTables], dense: torch.optim.Optimizer | None) -> None:
+        self._tables, self._dense, self.groups = tables, dense, ParamGroups(tables, dense)
+        self.accumulators = [each.accumulator for each in tables]
+        self._token = object()
+        self._skip: tuple[Tensor, list[int]] | None = None
+        self._follow_engines()
+        for each in tables:
+            each.followers.add(self._follow_engines)
+
+    def _follow_engines(self) -> None:
+        self.engines = engines = [accumulator.engine for accumulator in self.accumulators]
+        self._guard = collective_guard(engines, [each.lock for each in self.accumulators])
+        self.local_guard = local_guard(engines)
+        budgets = [engine.context.budget for engine in engines]
+        self._sharing = [
+            accumulator
+            for accumulator, budget in zip(self.accumulators, budgets, strict=True)
+            if budget is not None and budgets.count(budget) > 1
+        ]
+
+    def together(self, call: Callable[[], None]) -> None:
+        for tables in self._tables:
+            joined_engine(tables.comm)
+        in_turn(self._guard, call)
+
+    def _discards(self) -> list[int]:
+        return [accumulator.discards for accumulator in self.accumulators]
+
+    def clip(self, max_norm: float) -> Tensor:
+        for tables in self._tables:
+            tables.join()
+        parameters = [
+            each
+            for group in self.groups.current()
+            for each in group["params"]
+            if not isinstance(each, ProxyParameter)
+            or each.tables.accumulator.has_gradient(each.table_set)
+        ]
+        with torch.no_grad():
+            norm = _total_norm(parameters, self.engines[0].device)
+            for accumulator in self.accumulators:
+                norm = accumulator.largest_norm(norm)
+            finite = norm.isfinite()
+            for alike in _by_mesh(parameters):
+                torch.nn.utils.clip_grads_with_norm_(alike, max_norm, torch.where(finite, norm, 0))
+        self._skip = ~finite, self._discards()
+        return norm
+
+    def step(self) -> None:
+        # A verdict on gradients that have since been discarded no longer counts.
+        skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
+        self.groups.current()
+        for groups in self.groups.by_engine:
+            if groups.tables.last_optimizer is not self._token:
+                self._take_over(groups.tables)
+            groups.synchronize()
+        for accumulator in self.accumulators:
+            accumulator.prepare(skip)
+        if self._sharing:  # One's preparation may have taken the slots of another's rows.
+            widest = max((each.engine for each in self._sharing), key=lambda e: e.place[1])
+            with widest.router.together("step()"):
+                locate_together([target for each in self._sharing for target in each.targets])
+        for accumulator in self.accumulators:
+            accumulator.apply()
+        # It comes second, since it may write to a .grad that shares memory with a recorded one.
+        if self._dense is not None:
+            self._dense.step() if skip is None else _step_unless(skip, self._dense)
+        for accumulator in self.accumulators:
+            accumulator.warn()
+
+    def _take_over(self, tables: SharedTables) -> None:
+        if spent := [name for each in tables.accumulator.spent_sets for name in each.names]:
+            raise StateError(
+                f"another heterps.Optimizer has just used up the gradients of the tables {spent}; "
+                "give each table, with all that share= joins it to, one optimizer"
+            )
+        tables.last_optimizer = self._token
+
+    def prepare_replay(self) -> None:
+        for engine, groups in zip(self.engines, self.groups.by_engine, strict=True):
+            with engine.router.together("prepare_replay()"):
+                for group in engine.groups:
+                    group.prepare_replay()
+                groups.synchronize()
+            engine.context.lock.expect_replay()
 
 
 class Optimizer(torch.optim.Optimizer):
     """Updates every heterps table in `model`, and steps the optional `dense` optimizer.
 
-    Its groups are the dense optimizer's own, then one for each table, with its `name`. `step()`
-    uses up the tables' recorded gradients. Other threads and signal handlers find all of the tables
-    and the dense parameters as they were before a step, or as they are after it.
+    Its groups are the dense optimizer's own, then one for each table, and then any that are added.
+    A table's group has its `name`, and holds and obeys every setting of its rule. `step()` uses up
+    the tables' recorded gradients. Other threads and signal handlers find all of the tables and the
+    dense parameters as they were before a step, or as they are after it.
+
+    Args:
+        model: A module that holds heterps modules, or one of those.
+        dense: A torch optimizer. The tables' parameters are taken out of it.
 
     Example:
         >>> optimizer = heterps.Optimizer(model, dense=torch.optim.Adam(model.parameters()))
@@ -167,49 +220,18 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
         _check_dense(dense)
-        proxies = _proxies(model)
-        self._accumulators = [proxy.accumulator for proxy in proxies]
-        engines = [accumulator.engine for accumulator in self._accumulators]
-        self._guard = collective_guard(
-            engines, [accumulator.lock for accumulator in self._accumulators]
-        )
-        self._local_guard = local_guard(engines)
-        budgets = [engine.context.budget for engine in engines]
-        self._sharing = [
-            accumulator
-            for accumulator, budget in zip(self._accumulators, budgets, strict=True)
-            if budget is not None and budgets.count(budget) > 1
-        ]
-        self._tables = [_TableRates(proxy) for proxy in proxies]
-        self._table_groups = [group for tables in self._tables for group in tables.groups]
-        self._skip: tuple[Tensor, list[int]] | None = None
-        self._dense_groups = 0
-        self.dense: torch.optim.Optimizer | None = None
-        super().__init__(self._table_groups, {})
         self.dense = dense
-        self.defaults = {"betas": (0.9, 0.999)} if dense is None else dict(dense.defaults)
-        self._link()
-        for accumulator in self._accumulators:
-            accumulator.has_optimizer = True
-
-    def _link(self) -> list[ParamGroup]:
-        """The dense optimizer's groups as they are now: it may be loaded, or be given more."""
-        if self.dense is None:
-            return []
-        if self._dense_groups != len(self.dense.param_groups):
-            self._dense_groups = len(self.dense.param_groups)
-            _drop_proxies(self.dense)
-        return self.dense.param_groups
+        self._stepper = _Stepper(_shared_tables(model), dense)
+        # This gives it torch's hooks. torch's constructor would also replace the groups and state.
+        self.__setstate__({"defaults": dict(dense.defaults) if dense else {"betas": (0.9, 0.999)}})
 
     @property
     def param_groups(self) -> list[ParamGroup]:
-        return [*self._link(), *self._table_groups]
+        return self._stepper.groups.current()
 
     @param_groups.setter
     def param_groups(self, groups: list[ParamGroup]) -> None:
-        if self.dense is not None:
-            tables = set(map(id, self._table_groups))
-            self.dense.param_groups = [group for group in groups if id(group) not in tables]
+        self._stepper.groups.replace(list(groups))
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
@@ -221,22 +243,24 @@ class Optimizer(torch.optim.Optimizer):
             self.dense.state = state
 
     def add_param_group(self, param_group: ParamGroup) -> None:
-        """Adds a group to the dense optimizer."""
-        if any(param_group is group for group in self._table_groups):  # From torch's constructor.
-            return
+        """Adds a group of dense parameters, as the last of `param_groups`."""
         if self.dense is None:
             raise ValueError("there is no dense optimizer to add the group to; pass dense=")
+        self._stepper.groups.current()
         self.dense.add_param_group(param_group)
-        self._link()
+        if proxies := [p for p in param_group["params"] if isinstance(p, ProxyParameter)]:
+            self.dense.param_groups.pop()
+            raise ValueError(
+                f"the group has the parameter of the tables {proxies[0].table_set.names}; add "
+                "heterps.dense_parameters(module). Each table has had a group of its own since "
+                "the Optimizer was built, so build another for new ones"
+            )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for accumulator in self._accumulators:
+        for accumulator in self._stepper.accumulators:
             accumulator.discard()
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
-
-    def _discards(self) -> list[int]:
-        return [accumulator.discards for accumulator in self._accumulators]
 
     @torch.compiler.disable
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -244,18 +268,9 @@ class Optimizer(torch.optim.Optimizer):
 
         If the norm is not finite, the next `step()` changes nothing.
         """
-        if max_norm != torch.inf:
-            max_norm = real_number("max_norm", max_norm, 0)
-        parameters = [p for group in self.param_groups for p in group["params"]]
-        with torch.no_grad():
-            norm = _total_norm(parameters, self._accumulators[0].engine.device)
-            for accumulator in self._accumulators:
-                norm = accumulator.largest_norm(norm)
-            finite = norm.isfinite()
-            for alike in _by_mesh(parameters):
-                torch.nn.utils.clip_grads_with_norm_(alike, max_norm, torch.where(finite, norm, 0))
-        self._skip = ~finite, self._discards()
-        return norm
+        return self._stepper.clip(
+            max_norm if max_norm == torch.inf else real_number("max_norm", max_norm, 0)
+        )
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -281,78 +296,60 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        in_turn(self._guard, self._step)
+        self._stepper.together(self._stepper.step)
         return loss
-
-    def _step(self) -> None:
-        # A verdict on gradients that have since been discarded no longer counts.
-        skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
-        for tables in self._tables:
-            tables.synchronize()
-        for accumulator in self._accumulators:
-            accumulator.prepare(skip)
-        if self._sharing:  # One's preparation may have taken the slots of another's rows.
-            widest = max(
-                (each.engine for each in self._sharing), key=lambda engine: engine.place[1]
-            )
-            with widest.router.together("step()"):
-                locate_together([target for each in self._sharing for target in each.targets])
-        for accumulator in self._accumulators:
-            accumulator.apply()
-        # It comes second, since it may write to a .grad that shares memory with a recorded one.
-        if self.dense is not None:
-            self.dense.step() if skip is None else _step_unless(skip, self.dense)
-        for accumulator in self._accumulators:
-            accumulator.warn()
 
     def prepare_replay(self) -> None:
         """Call before each replay of a CUDA graph that holds a step.
 
         It raises errors that earlier replays flagged, uploads the tables' rates, and grows them.
         """
-        in_turn(self._guard, self._prepare_replay)
-
-    def _prepare_replay(self) -> None:
-        for accumulator, tables in zip(self._accumulators, self._tables, strict=True):
-            with accumulator.engine.router.together("prepare_replay()"):
-                for group in accumulator.engine.groups:
-                    group.prepare_replay()
-                tables.synchronize()
-            accumulator.engine.context.lock.expect_replay()
+        self._stepper.together(self._stepper.prepare_replay)
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""
-        with self._local_guard:
-            for tables in self._tables:
-                tables.synchronize()
-            state = (
-                {"state": {}, "param_groups": []} if self.dense is None else self.dense.state_dict()
-            )
-            groups = [{**group, "params": []} for group in self._table_groups]
-            return {**state, "param_groups": [*state["param_groups"], *groups]}
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        groups = self._stepper.groups
+        with self._stepper.local_guard:
+            groups.current()
+            for each in groups.by_engine:
+                each.synchronize()
+            state = self.dense.state_dict() if self.dense else {"state": {}, "param_groups": []}
+            tables = [{**g, "params": [object() for _ in g["params"]]} for g in groups.of_tables]
+        dense, at = state["param_groups"], groups.tables_at
+        state = renumbered(state, [*dense[:at], *tables, *dense[at:]])
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state = state if (changed := post_hook(self, state)) is None else changed
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        count = len(self._link())
-        dense_groups = state_dict["param_groups"][:count]
-        saved = {group.get("name"): group for group in state_dict["param_groups"][count:]}
-        names = [group["name"] for group in self._table_groups]
-        if set(saved) != set(names):
-            raise ValueError(
-                f"state_dict has groups for the tables {list(saved)} after {count} dense ones, "
-                f"and this optimizer has {names}; build it as it was when saved"
-            )
-        with self._local_guard:
+        """Takes the dense state, and every group's settings. Tables are matched by name."""
+        state, groups = state_dict.copy(), self._stepper.groups
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state = state if (changed := pre_hook(self, state)) is None else changed
+        with self._stepper.local_guard:
+            groups.current()
+            dense, tables, tables_at = groups.split(state["param_groups"])
+            groups.check_settings(tables)
+            check_schedule(tables, groups.of_tables)
             if self.dense is not None:
-                self.dense.load_state_dict({**state_dict, "param_groups": dense_groups})
-            for group in self._table_groups:
-                group.update(saved[group["name"]], params=group["params"])
-            for tables in self._tables:
-                tables.forget()
-                tables.synchronize()
+                self.dense.load_state_dict(renumbered(state, dense))
+            groups.take_settings(tables, tables_at)
+            for each in groups.by_engine:
+                each.forget()
+                each.synchronize()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a heterps.Optimizer cannot be pickled or copied; use its state_dict()")
 
 
 def engines_of(optimizer: Optimizer) -> list[Engine]:
-    return [accumulator.engine for accumulator in optimizer._accumulators]  # noqa: SLF001
+    return optimizer._stepper.engines  # noqa: SLF001
+
+
+def check_groups(optimizer: Optimizer, groups: Sequence[ParamGroup]) -> None:
+    """Raises ValueError or TypeError unless each of its tables can take its group of these."""
+    optimizer._stepper.groups.check_settings(groups)  # noqa: SLF001

@@ -1,53 +1,135 @@
-"""The parameter through which torch sees a HeterComm's gradients."""
+"""The parameter through which torch sees some tables. It fails closed.
+
+It holds none of their rows, so it allows only the operations that have a meaning for tables, and
+refuses all others. An idiom that nobody foresaw then raises, where it would have done nothing.
+"""
 
 import copy
-import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_map_only
 
-from heterps.comm.heter_comm import HeterComm
-from heterps.engine.accumulator import GradientAccumulator
-from heterps.engine.engine import engine_of
+from heterps.engine.norms import TableSet
+from heterps.errors import StateError
+from heterps.nn.guarded import Guarded, Operands, unguarded
+from heterps.nn.proxy_gradient import ProxyGradient
+
+if TYPE_CHECKING:
+    from heterps.nn.shared_tables import SharedTables
+
+_REMEDIES = (
+    "Leave it out with heterps.dense_parameters(model). Tables are trained by "
+    "heterps.Optimizer(model, dense=...), frozen by requires_grad_(False), initialized by init=, "
+    "decayed by their rule's weight_decay, and read and written by comm.find and comm.build_ps. "
+    "To average or differentiate a model, take its dense submodules. For fully_shard, pass the "
+    "module's parameters as ignored_params"
+)
+_ALWAYS_FINITE = frozenset({"isfinite", "isinf", "isnan"})  # No update poisons a row.
 
 
-class ProxyParameter(torch.nn.Parameter):
-    """Stands for a HeterComm's tables among a model's parameters. Its value means nothing."""
+class ProxyValue(Guarded):
+    """What the parameter's `detach()` and `.data` give."""
 
-    comm: HeterComm
-    accumulator: GradientAccumulator
+    @torch.compiler.disable
+    def operate(self, name: str, call: Callable[..., Any], operands: Operands) -> Any:
+        if name in ("detach", "data"):
+            return self.sibling(ProxyValue)
+        if name in _ALWAYS_FINITE:
+            return call(*operands.replaced(Guarded.placeholder))
+        if name == "backward" and (inputs := operands.named.get("inputs")) is not None:
+            with unguarded():  # Autograd takes these in place of the parameters.
+                operands.named["inputs"] = tree_map_only(ProxyParameter, get_gradient_edge, inputs)
+            if not operands.guarded():
+                return call(*operands.positional)
+        if name == "equal":  # Lightning finds an optimizer's parameters by this.
+            sets = [getattr(each, "table_set", None) for each in operands.positional]
+            if sets[0] is sets[1] or len({each and tuple(each.names) for each in sets}) > 1:
+                return sets[0] is sets[1]
+        # A process that Lightning spawns gives each parameter a clone of its data. A later clone
+        # is a backup, which would hold nothing.
+        if not self.tables.accumulator.discards:
+            if name == "clone":
+                return self.sibling(ProxyValue)
+            if name == "data=" and all(
+                isinstance(each, ProxyValue) and each.table_set is self.table_set
+                for each in operands.positional
+            ):
+                return None
+        raise StateError(
+            f"{name} has no meaning for the parameter that stands for the tables "
+            f"{self.table_set.names}, since it holds none of their rows. {_REMEDIES}"
+        )
+
+
+class ProxyParameter(ProxyValue, torch.nn.Parameter):  # type: ignore[misc]
+    """It is an input of each lookup, unless it is frozen. So DDP and autograd treat it as a weight.
+
+    Its shape is that of a matrix, and its name ends in "weight", so that code which picks out
+    weights by either meets it, and is refused.
+    """
+
+    zeros: Tensor
+    """What backward gives DDP to reduce."""
+    _gradient: ProxyGradient | None = None
 
     @staticmethod
-    def of(comm: HeterComm) -> "ProxyParameter":
-        # It must not require gradients: DDP would wait for them.
-        proxy = ProxyParameter(engine_of(comm).backend.floats(1).zero_(), requires_grad=False)
-        proxy.comm, proxy.accumulator = comm, GradientAccumulator(engine_of(comm))
+    @torch.inference_mode(False)
+    def of(tables: "SharedTables", table_set: TableSet) -> "ProxyParameter":
+        zeros = torch.zeros(1, 1, dtype=torch.float32, device=tables.comm.device)
+        proxy = ProxyParameter(zeros.clone(), requires_grad=not table_set.is_frozen)
+        proxy.tables, proxy.table_set, proxy.zeros = tables, table_set, zeros
         return proxy
 
+    @torch.inference_mode(False)
+    def follow_device(self) -> None:
+        """It stays the same object, which optimizers hold."""
+        if self.zeros.device != self.tables.comm.device:
+            self.zeros, self._gradient = self.zeros.to(self.tables.comm.device), None
+            with unguarded():
+                Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
+                self.data = self.zeros.clone()
+
     @property
-    def grad(self) -> Tensor | None:
-        return self.accumulator.norm()
+    def requires_grad(self) -> bool:
+        return not self.table_set.is_frozen
 
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if value is None:
-            if self.accumulator.shown is not None and not self.accumulator.has_optimizer:
-                warnings.warn(
-                    f"the tables {list(self.accumulator.engine.shards)} are not being trained; "
-                    "step heterps.Optimizer(model, dense=your_optimizer), or freeze them",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-            self.accumulator.discard()
-        elif self.accumulator.norm() is not None:
-            self.accumulator.shown = value
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "ProxyParameter":
+    def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override]
+        with unguarded():
+            Tensor.requires_grad_(self, requires_grad)
+        self.table_set.is_frozen = not requires_grad
         return self
 
+    @property
+    @torch.compiler.disable
+    def grad(self) -> Tensor | None:
+        """Reading it needs no other rank. Using its value does."""
+        accumulator, table_set = self.tables.accumulator, self.table_set
+        if not (accumulator.has_gradient(table_set) or table_set in accumulator.spent_sets):
+            return None
+        if self._gradient is None or self._gradient.discards != accumulator.discards:
+            self._gradient = self.sibling(ProxyGradient)
+            self._gradient.discards = accumulator.discards
+        return self._gradient
+
+    @grad.setter
+    @torch.compiler.disable
+    def grad(self, value: Tensor | None) -> None:
+        if value is None:
+            self.tables.accumulator.discard(self.table_set)
+        else:
+            ProxyGradient.assign(self.grad, value, self.table_set)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ProxyParameter":
-        return ProxyParameter.of(copy.deepcopy(self.comm, memo))
+        tables, table_set = copy.deepcopy((self.tables, self.table_set), memo)
+        return tables.proxy_for(table_set)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return ProxyParameter.of, (self.comm,)
+        return self.tables.proxy_for, (self.table_set,)

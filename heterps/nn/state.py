@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from heterps.comm.heter_comm import HeterComm
-from heterps.engine.engine import Engine, engine_of
+from heterps.engine.engine import Engine
+from heterps.engine.front import engine_of
 from heterps.engine.shard import TableShard
 from heterps.nn.proxy import ProxyParameter
 from heterps.nn.same_step import take_at_same_step

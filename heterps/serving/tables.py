@@ -17,7 +17,8 @@ from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.save import Values, save_with
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator, job_of
-from heterps.engine.engine import Engine, engine_of
+from heterps.engine.engine import Engine
+from heterps.engine.front import engine_of
 from heterps.errors import CapacityError, CheckpointError, Error, PeerError
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of

@@ -48,7 +48,7 @@ class TableGroup:
         """Whether a kernel can find keys as it reads their rows."""
         self.trainable = not all(table.frozen for table in tables)
         self.relocations = 0
-        self._promised: dict[int, int] = {}
+        self.promised: dict[int, int] = {}
 
     @property
     def sides(self) -> list["TableGroup"]:
@@ -135,11 +135,11 @@ class TableGroup:
 
     def promise(self, table: int, rows: int) -> None:
         """Makes room for one table to reach `rows`, besides what the others were promised."""
-        promised = {**self._promised, table: rows}
+        promised = {**self.promised, table: rows}
         for side in self.sides:
             counts = enumerate(side.index.counts())
             side.capacity.keep_room(sum(max(own.rows, promised.get(at, 0)) for at, own in counts))
-        self._promised = promised
+        self.promised = promised
 
     # A step.
 

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from heterps.backend import Device
-from heterps.engine.engine import Engine, Front
+from heterps.engine.engine import Engine
+from heterps.engine.front import Front
 from heterps.engine.shard import TableShard
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig
@@ -44,7 +45,7 @@ class HashTable(Front):
             raise TypeError(f"config={config!r} must be a TableConfig")
         seed = whole_number("seed", seed)
         check_storage(storage)
-        self._engine = Engine(device, storage)
+        super().__init__(Engine(device, storage))
         self._engine.add_tables([config], seed)
 
     @property

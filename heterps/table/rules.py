@@ -212,16 +212,6 @@ def kernel_of(rule: Rule) -> RuleKernel:
     return rule._kernel()  # noqa: SLF001  A member with no underscore would be public.
 
 
-def scheduled(rule: Rule, lr: float, betas: tuple[float, float]) -> Rule:
-    """With the values of an optimizer's parameter group.
-
-    Each of a Ctr row's two parts has betas of its own, so the one pair does not apply to it.
-    """
-    takes_betas = hasattr(rule, "betas") and not isinstance(rule, Ctr)
-    more: dict[str, Any] = {"betas": betas} if takes_betas else {}
-    return dataclasses.replace(rule, lr=lr, **more)
-
-
 def describe(rule: Rule) -> dict[str, Any]:
     """The rule as JSON holds it."""
 

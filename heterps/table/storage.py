@@ -1,6 +1,7 @@
 """Where a rank may keep its rows, and how that memory is shared out among its table groups."""
 
 import enum
+import itertools
 import os
 import shutil
 import weakref
@@ -226,9 +227,17 @@ class Budget:
             self._folder.close()
             self._folder = None
 
+    @property
+    def folder_name(self) -> str | None:
+        return self._folder and self._folder.path.name
+
     def folder(self) -> Folder | None:
         if self._folder is None and self._disk is not None:
-            self._folder = Folder(self._disk, self._rank)
+            # While tables move, their Storage has a budget on each of two devices.
+            others = (budget for budget in _budgets.values() if budget.storage is self.storage)
+            taken = {budget.folder_name for budget in others}
+            names = (f"rank{self._rank}" + f"-{n}" * (n > 0) for n in itertools.count())
+            self._folder = Folder(self._disk, next(name for name in names if name not in taken))
         return self._folder
 
     def check(self) -> None:

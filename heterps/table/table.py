@@ -20,6 +20,13 @@ def ample_share(keys: int, ranks: int) -> int:
     return min(keys, mean + 6 * math.isqrt(mean) + 6)
 
 
+def _share_of_rows(config: TableConfig, place: Place) -> int | None:
+    (rank, ranks), most = place, config.max_rows
+    if most is not None and most < ranks:
+        raise ValueError(f"max_rows={most} leaves some of the {ranks} ranks no row; raise it")
+    return None if most is None else most // ranks + (rank < most % ranks)
+
+
 # A delta also applies to the full checkpoints since its chain's last link, up to this many.
 _MOST_PARENTS = 256
 
@@ -80,6 +87,8 @@ class Table:
     config: TableConfig
     seed: int
     rule: Rule
+    base_rule: Rule
+    """The rule without the changes of any optimizer's groups."""
     max_rows: int | None
     """This shard's share."""
     frozen: bool = False
@@ -89,11 +98,13 @@ class Table:
     @staticmethod
     def seeded(config: TableConfig, seed: int, place: Place = (0, 1)) -> "Table":
         digest = hashlib.blake2b(f"{seed}:{config.name}".encode(), digest_size=8).digest()
-        (rank, ranks), most = place, config.max_rows
-        if most is not None and most < ranks:
-            raise ValueError(f"max_rows={most} leaves some of the {ranks} ranks no row; raise it")
-        share = None if most is None else most // ranks + (rank < most % ranks)
-        return Table(config, int.from_bytes(digest, "little"), config.rule, share)
+        seed, share = int.from_bytes(digest, "little"), _share_of_rows(config, place)
+        return Table(config, seed, config.rule, config.rule, share)
+
+    def sharded(self, seed: int, place: Place) -> "Table":
+        """One rank's part of this table, not frozen."""
+        share = _share_of_rows(self.config, place)
+        return Table(self.config, seed, self.rule, self.base_rule, share)
 
     def pack(self, waiting: bool) -> bytes:
         config = self.config

@@ -12,7 +12,7 @@ SIZE, RECORD = 2**23, 528
 
 @pytest.fixture
 def file(tmp_path):
-    folder, data = Folder(tmp_path, 0), torch.randint(256, (SIZE,), dtype=torch.uint8)
+    folder, data = Folder(tmp_path, "rank0"), torch.randint(256, (SIZE,), dtype=torch.uint8)
     path, descriptor = folder.new_file()
     path.write_bytes(data.numpy().tobytes())
     yield descriptor, data

@@ -300,14 +300,16 @@ def test_gradients_reach_their_own_keys_after_rows_move(device, move):
     assert stats["relocations"] == (move != "growth")
 
 
-def test_groups_are_the_dense_ones_then_one_for_each_table(device):
+def test_groups_are_the_dense_ones_then_one_for_each_table_then_the_added(device):
     model = ClickModel(device)
     dense = torch.optim.Adam(model.named_parameters())
     optimizer = heterps.Optimizer(model, dense)
     dense.load_state_dict(dense.state_dict())
     optimizer.add_param_group({"params": [("extra", torch.nn.Parameter(torch.ones(1)))]})
     dense.add_param_group({"params": [("later", torch.nn.Parameter(torch.ones(1)))]})
-    assert [group.get("name") for group in optimizer.param_groups] == [None] * 3 + ["user", "item"]
+    assert [g.get("name") for g in optimizer.param_groups] == [None, "user", "item", None, None]
+    numbers = [group["params"] for group in optimizer.state_dict()["param_groups"]]
+    assert numbers == [[0, 1], [2], [], [3], [4]]
     assert optimizer.state is dense.state
     assert optimizer.param_groups[0] is dense.param_groups[0]
     assert dense.param_groups[0]["param_names"] == ["top.weight", "top.bias"]
@@ -316,12 +318,6 @@ def test_groups_are_the_dense_ones_then_one_for_each_table(device):
 def test_a_dense_optimizer_that_starts_with_state_can_be_saved(device):
     optimizer = ClickModel(device).optimizer(torch.optim.Adagrad)
     assert list(optimizer.state_dict()["state"]) == [0, 1]
-
-
-def test_a_torch_optimizer_alone_gets_a_warning(device):
-    model = ClickModel(device)
-    with pytest.warns(RuntimeWarning, match=r"\['user', 'item'\] are not being trained"):
-        train(model, torch.optim.SGD(model.parameters()), [0])
 
 
 def test_a_rate_set_on_the_group_or_on_the_comm_counts(device):

@@ -163,7 +163,7 @@ def test_evaluation_mid_training_changes_nothing(device):
     model.emb(click_batch(0, device)).values().sum().backward()
     with torch.inference_mode():
         assert model.emb(click_batch(0, device))["user"].all()
-    model.train()
+    model.train().zero_grad()
     train(model, optimizer, range(3, 6))
     train(twin, twin.optimizer(), range(6))
     assert_same_bits(model.state_dict(), twin.state_dict())

@@ -68,12 +68,6 @@ def test_torchs_default_device_does_not_reach_a_table(device):
     assert len(table) == 500
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_tracing_is_refused(device):
-    with pytest.raises(heterps.StateError, match=r"torch\.compile"):
-        torch.jit.trace(heterps.Embedding(4, name="t", device=device).forward, torch.arange(3))
-
-
 def test_state_moves_between_backends(gpu):
     model, other = ClickModel(gpu), ClickModel("cpu")
     train(model, model.optimizer(), range(3))
@@ -130,16 +124,20 @@ def test_a_copy_is_whole_and_apart_and_still_shares(device, duplicate):
         duplicate(optimizer)
 
 
-def test_casts_leave_rows_alone_and_a_move_is_refused(device):
-    model = ClickModel(device)
-    train(model, model.optimizer(), [0])
-    before = copied_state(model.emb)
-    model.half().to(device).requires_grad_(True)
-    assert model.top.weight.dtype == torch.float16
-    assert_same_bits(model.emb.state_dict(), before)
-    assert [(p.numel(), p.requires_grad) for p in model.emb.parameters()] == [(1, False)]
-    with pytest.raises(ValueError, match="cannot move to meta"):
-        model.to("meta")
+def test_a_cast_sets_the_outputs_dtype_and_leaves_the_rows_alone(device):
+    model, twin = ClickModel(device, output_dtype=torch.bfloat16), ClickModel(device)
+    optimizers, batch = [heterps.Optimizer(each) for each in (model, twin)], click_batch(0, device)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        outputs = model.emb(batch).values(), twin.emb(batch).values().to(dtype)
+        assert_same_bits(*outputs)
+        for out, optimizer in zip(outputs, optimizers, strict=True):
+            out.square().sum().backward()
+            optimizer.step()
+        model.half() if dtype is torch.bfloat16 else model.float()
+        assert model.top.weight.dtype == model.emb.output_dtype
+        assert_same_bits(model.emb.state_dict(), twin.emb.state_dict())
+    with pytest.raises(ValueError, match=r"output_dtype=torch\.int8"):
+        ClickModel(device, output_dtype=torch.int8)
 
 
 def under_autocast(model):

@@ -52,7 +52,7 @@ def sparse_disk(tmp_path, monkeypatch):
         raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
 
     monkeypatch.setattr(os, "posix_fallocate", unsupported)
-    folder, places = Folder(tmp_path, 0), torch.zeros(300, dtype=torch.int32)
+    folder, places = Folder(tmp_path, "rank0"), torch.zeros(300, dtype=torch.int32)
     yield lambda size: (Disk(folder, size, 2**20, 2**22, lambda: places, torch.tensor(300)), places)
     folder.close()
 

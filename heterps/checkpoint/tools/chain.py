@@ -19,7 +19,7 @@ from heterps.checkpoint.tools.columns import (
     rule_of,
     width_of,
 )
-from heterps.engine.engine import engine_of
+from heterps.engine.front import engine_of
 from heterps.errors import CheckpointError
 from heterps.table import snapshot
 from heterps.table.config import TableConfig

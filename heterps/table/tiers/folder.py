@@ -70,8 +70,8 @@ class Buffers:
 class Folder:
     """The system drops the lock of a job that is killed, and the next job removes its files."""
 
-    def __init__(self, disk: Path, rank: int) -> None:
-        self.path, self._numbers = disk / f"rank{rank}", itertools.count()
+    def __init__(self, disk: Path, name: str) -> None:
+        self.path, self._numbers = disk / name, itertools.count()
         self.buffers, self._process = Buffers(), os.getpid()
         lock = FileLock(self.path / _LOCK, temporary=True)
         try:

@@ -1,0 +1,103 @@
+"""A public object stands for an engine, and gets another when its device or its ranks change."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from heterps.comm.job.communicator import communicator_for
+from heterps.engine.engine import Engine, collective_guard, local_guard
+from heterps.table.context import in_turn
+
+# Two threads that first use early tables at once must not make two Communicators.
+_joining = threading.RLock()
+
+
+class Followers:
+    """Methods to call after a change, in the order of adding. It keeps no object alive."""
+
+    def __init__(self) -> None:
+        self._methods: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+    def add(self, method: Callable[[], None]) -> None:
+        self._methods = [*(kept for kept in self._methods if kept()), weakref.WeakMethod(method)]
+
+    def notify(self) -> None:
+        for kept in self._methods:
+            if method := kept():
+                method()
+
+
+class Front:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._followers = engine, Followers()
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.device, self._engine.compression, self._engine.export_state()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        device, compression, tables = state
+        Front.__init__(self, Engine(device, compression=compression))
+        self._engine.import_state(tables)
+
+
+# These are functions, since a member of a front with no underscore would be public.
+
+
+def engine_of(front: Front) -> Engine:
+    return front._engine  # noqa: SLF001
+
+
+def followers_of(front: Front) -> Followers:
+    """They hear of a new engine while the old one is still open."""
+    return front._followers  # noqa: SLF001
+
+
+def _replace(front: Front, new: Engine, fill: Callable[[Engine], None]) -> None:
+    """If `fill` fails, the front keeps its old engine, unchanged."""
+    old = engine_of(front)
+    try:
+        with torch.inference_mode(False):
+            fill(old)
+    except Exception:
+        new.close()
+        raise
+    front._engine = new  # noqa: SLF001
+    followers_of(front).notify()
+    old.close()
+
+
+def move(front: Front, device: torch.device) -> None:
+    """Moves this rank's rows. It needs no other rank: they meet again at their next call."""
+    old = engine_of(front)
+    new = Engine(device, old.storage, old.communicator, old.compression)
+    with local_guard([old, new]):
+        _replace(front, new, new.copy_from)
+
+
+def joined_engine(front: Front) -> Engine:
+    """The engine for a call that all ranks make, once it has met them. No lock may be held."""
+    engine: Engine = front._engine  # noqa: SLF001
+    if not engine.awaits_ranks or not (engine.communicator or torch.distributed.is_initialized()):
+        return engine
+    with _joining:
+        if engine is engine_of(front):
+            _meet_ranks(front)
+    return engine_of(front)
+
+
+def _meet_ranks(front: Front) -> None:
+    old = engine_of(front)
+    if old.communicator is not None:
+        in_turn(old.guard, old.reconnect)
+    elif (communicator := communicator_for(None, old.device)) is None:
+        old.awaits_ranks = False
+    else:
+        new = Engine(old.device, old.storage, communicator, old.compression)
+        in_turn(collective_guard([old, new]), _replace, front, new, new.shard_from)

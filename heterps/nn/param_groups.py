@@ -1,0 +1,223 @@
+"""An Optimizer's parameter groups: the dense optimizer's own, and one for each table."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heterps.nn.proxy import ProxyParameter
+from heterps.nn.shared_tables import SharedTables
+from heterps.table.rules import Rule
+
+ParamGroup = dict[str, Any]
+
+# Schedulers and monitors look for these in every group. A rule with no betas ignores them.
+_IN_EVERY_GROUP = {"betas": (0.9, 0.999), "weight_decay": 0.0}
+
+
+def _plain(value: Any) -> Any:
+    """A setting may be a tensor or a list, which schedulers change in place."""
+    if isinstance(value, tuple | list):
+        return type(value)(map(_plain, value))
+    return float(value) if isinstance(value, Tensor) else value
+
+
+def rule_from(group: ParamGroup, rule: Rule) -> Rule:
+    """With the group's settings. Raises ValueError or TypeError for any that it cannot take."""
+    name, own = group["name"], {key: _plain(group[key]) for key in vars(rule)}
+    if group["weight_decay"] and "weight_decay" not in own:
+        raise ValueError(
+            f"the group of table {name!r} has weight_decay={group['weight_decay']}, which "
+            f"{type(rule).__name__} lacks; leave it at 0, or give the table another rule"
+        )
+    for key, built in (("rule", type(rule).__name__), ("optimizer", vars(rule).get("optimizer"))):
+        if group.get(key) != built:
+            raise ValueError(
+                f"the group of table {name!r} has {key}={group.get(key)!r}, and its rows hold the "
+                f"state of {built!r}; configure the table with that rule"
+            )
+    return dataclasses.replace(
+        rule, **{k: tuple(v) if type(v) is list else v for k, v in own.items()}
+    )
+
+
+def is_table_group(group: ParamGroup) -> bool:
+    """It may be a saved one. Version 0.1.0 saved them with no rule and no parameters."""
+    return "name" in group and ("rule" in group or ("betas" in group and not group["params"]))
+
+
+def renumbered(state: dict[str, Any], groups: Sequence[ParamGroup]) -> dict[str, Any]:
+    """An optimizer's state with these groups, whose parameters are numbered from 0 as in torch."""
+    numbers = {old: new for new, old in enumerate(n for group in groups for n in group["params"])}
+    return {
+        **state,
+        "state": {numbers.get(key, key): entry for key, entry in state["state"].items()},
+        "param_groups": [{**g, "params": [numbers[n] for n in g["params"]]} for g in groups],
+    }
+
+
+def check_schedule(saved: Sequence[ParamGroup], live: Sequence[ParamGroup]) -> None:
+    """A scheduler keeps its state by each group's place, so tables cannot swap unequal rates."""
+    rates = {group["name"]: group.get("initial_lr") for group in saved}
+    for before, now in zip(saved, live, strict=False):
+        rate = rates.get(now["name"], now.get("initial_lr", now["lr"]))
+        if before.get("initial_lr", rate) != rate:
+            raise ValueError(
+                f"table {now['name']!r} has the place that {before['name']!r} had when the "
+                "optimizer was saved, and a scheduler would give it the other's rate; build the "
+                f"tables in the saved order, {list(rates)}, with any new ones last"
+            )
+
+
+class TableGroups:
+    """The groups of one engine's tables. Each holds every setting of its table's rule."""
+
+    def __init__(self, tables: SharedTables) -> None:
+        self.tables = tables
+        shards = tables.accumulator.engine.shards
+        self._bases = {name: shard.table.base_rule for name, shard in shards.items()}
+        self.groups: list[ParamGroup] = [
+            {"params": [], "name": name, "rule": type(rule).__name__} | _IN_EVERY_GROUP | vars(rule)
+            for name, rule in self._bases.items()
+        ]
+        self._getters = [
+            operator.itemgetter(*vars(rule).keys() | {"weight_decay"})
+            for rule in self._bases.values()
+        ]
+        self._remember(rule_changes=-1)
+        self._hold_proxies()
+        tables.optimizers.add(self._hold_proxies)
+
+    def _hold_proxies(self) -> None:
+        """A parameter is in the group of the first of its tables."""
+        by_name = {group["name"]: group["params"] for group in self.groups}
+        for parameters in by_name.values():
+            parameters.clear()
+        for proxy in self.tables.proxies():
+            by_name.get(proxy.table_set.names[0], self.groups[0]["params"]).append(proxy)
+
+    def _remember(self, rule_changes: int) -> None:
+        self._seen = _plain(list(map(operator.call, self._getters, self.groups)))
+        self._rates, self._rule_changes = [float(g["lr"]) for g in self.groups], rule_changes
+
+    def forget(self) -> None:
+        """Makes the groups' values count as changed."""
+        self._rates, self._rule_changes = [torch.nan] * len(self.groups), -1
+
+    def synchronize(self) -> None:
+        """The groups set the rules. One whose rate is unchanged first follows `comm.set_lr`."""
+        engine = self.tables.accumulator.engine
+        if engine.backend.runtime.capturing():  # Each replay would restore the rates of now.
+            return
+        now = list(map(operator.call, self._getters, self.groups))
+        if now == self._seen and engine.rule_changes == self._rule_changes:
+            return
+        rules = {}
+        for group, rate in zip(self.groups, self._rates, strict=True):
+            table = engine.shards[name := group["name"]].table
+            if table.base_rule is not self._bases[name] and float(group["lr"]) == rate:
+                group["lr"] = table.base_rule.lr
+            self._bases[name] = table.base_rule
+            if (rule := rule_from(group, table.rule)) != table.rule:
+                rules[name] = rule
+        if rules:
+            engine.set_rules(rules, scheduled=True)
+        self._remember(engine.rule_changes)
+
+
+class ParamGroups:
+    """As in torch, groups stay in the order of adding: the tables' follow the first dense ones."""
+
+    def __init__(self, tables: Sequence[SharedTables], dense: torch.optim.Optimizer | None) -> None:
+        self._dense, self._tables = dense, tables
+        self.by_engine = [TableGroups(each) for each in tables]
+        self.of_tables = [group for each in self.by_engine for group in each.groups]
+        self.tables_at = 0 if dense is None else len(dense.param_groups)
+        """The count of dense groups that come before the tables'."""
+        self._dense_groups: list[ParamGroup] = []
+        self._shown, self._built = list(self.of_tables), list(self.of_tables)
+        self.current()
+
+    def current(self) -> list[ParamGroup]:
+        """The dense optimizer may have been loaded or given more, and this list may be edited."""
+        if not _same(self._shown, self._built):
+            self.replace(list(self._shown))
+        dense = [] if self._dense is None else self._dense.param_groups
+        if not _same(dense, self._dense_groups):
+            self._drop_proxies()
+            self._build()
+        return self._shown
+
+    def _build(self) -> None:
+        self._dense_groups = dense = [] if self._dense is None else list(self._dense.param_groups)
+        self._built = [*dense[: self.tables_at], *self.of_tables, *dense[self.tables_at :]]
+        self._shown[:] = self._built
+
+    def _drop_proxies(self) -> None:
+        """`dense` is usually built from all of a model's parameters."""
+        if self._dense is None:
+            return
+        for group in self._dense.param_groups:
+            for proxy in (p for p in group["params"] if isinstance(p, ProxyParameter)):
+                if proxy.tables not in self._tables:
+                    raise ValueError(
+                        f"dense has the parameter of the tables {proxy.table_set.names}, which are "
+                        "not in model; pass a model that holds them, or build dense from "
+                        "heterps.dense_parameters"
+                    )
+            kept = [not isinstance(parameter, ProxyParameter) for parameter in group["params"]]
+            for key in {"params", "param_names"} & group.keys():
+                group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+        for proxy in [p for p in self._dense.state if isinstance(p, ProxyParameter)]:
+            del self._dense.state[proxy]
+
+    def split(self, groups: Sequence[ParamGroup]) -> tuple[list[ParamGroup], list[ParamGroup], int]:
+        """The dense ones, the tables', and the place of those. Each table must have one."""
+        names = [group["name"] for group in self.of_tables]
+        chosen = [is_table_group(group) and group["name"] in names for group in groups]
+        dense = [group for group, is_table in zip(groups, chosen, strict=True) if not is_table]
+        tables = [group for group, is_table in zip(groups, chosen, strict=True) if is_table]
+        if len(tables) != len(names) or any("rule" in g and "name" in g for g in dense):
+            given = [group["name"] for group in groups if is_table_group(group)]
+            raise ValueError(
+                f"there are groups for the tables {given}, and this optimizer has {names}; build "
+                "it as it was when saved. To add or drop tables, use heterps.load with strict=False"
+            )
+        if dense and self._dense is None:
+            raise ValueError(
+                f"there are {len(dense)} dense groups besides the groups for the tables {names}, "
+                "and no dense optimizer; pass dense="
+            )
+        return dense, tables, chosen.index(True)
+
+    def check_settings(self, given: Sequence[ParamGroup]) -> None:
+        by_name = {group["name"]: group for group in given}
+        for each in self.by_engine:
+            for group in each.groups:
+                rule = each.tables.accumulator.engine.shards[group["name"]].table.rule
+                rule_from(group | by_name[group["name"]], rule)
+
+    def take_settings(self, given: Sequence[ParamGroup], tables_at: int) -> None:
+        """The tables' groups stay the same objects, with their parameters."""
+        by_name = {group["name"]: group for group in given}
+        for group in self.of_tables:
+            if (other := by_name[group["name"]]) is not group:
+                group.update(copy.deepcopy({k: v for k, v in other.items() if k != "params"}))
+        self.tables_at = tables_at
+        self._drop_proxies()
+        self._build()
+
+    def replace(self, groups: Sequence[ParamGroup]) -> None:
+        self._shown[:] = self._built
+        dense, tables, tables_at = self.split(groups)
+        if self._dense is not None:
+            self._dense.param_groups = dense
+        self.take_settings(tables, tables_at)
+
+
+def _same(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
