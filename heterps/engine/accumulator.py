@@ -104,6 +104,25 @@ class GradientAccumulator:
         self._all_samples = 0
         self._clear()
 
+    def _clear(self) -> None:
+        self.recorded: list[_Recorded] = []
+        self._unsent: dict[TableGroup, Sums] = {}
+        self._owned: dict[TableGroup, Sums] = {}
+        self._sends = 0
+        self._pinned: list[OwnedKeys] = []
+        self._samples: dict[int, dict[int, int]] = {}
+        self._norms: Norms | None = None
+        self._edits = 0
+        self._unscaled: set[TableSet] = set()
+        self._refusal: str | None = None
+        # What `prepare` has left for `apply`.
+        self._planned: list[tuple[Program, list[Any]]] = []
+        self._direct: _Routed = []
+        self._step_factor: Tensor | None = None
+        self.targets: Sequence[OwnedKeys] = ()
+
+    # Changes in the tables.
+
     def _bind(self, engine: Engine) -> None:
         self.engine, self._router, self._context = engine, engine.router, engine.context
         self._runtime = engine.backend.runtime
@@ -140,23 +159,6 @@ class GradientAccumulator:
                 self.sets[each] = members(self.engine, each.names)
             for some in (self._recorded_sets, self._expected_sets):
                 some.update([table_set] * (parted_from in some))
-
-    def _clear(self) -> None:
-        self.recorded: list[_Recorded] = []
-        self._unsent: dict[TableGroup, Sums] = {}
-        self._owned: dict[TableGroup, Sums] = {}
-        self._sends = 0
-        self._pinned: list[OwnedKeys] = []
-        self._samples: dict[int, dict[int, int]] = {}
-        self._norms: Norms | None = None
-        self._edits = 0
-        self._unscaled: set[TableSet] = set()
-        self._refusal: str | None = None
-        # What `prepare` has left for `apply`.
-        self._planned: list[tuple[Program, list[Any]]] = []
-        self._direct: _Routed = []
-        self._step_factor: Tensor | None = None
-        self.targets: Sequence[OwnedKeys] = ()
 
     # Recording.
 

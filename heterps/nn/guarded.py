@@ -78,7 +78,7 @@ class Guarded(Tensor):
         first = operands.guarded()[0]
         return first.operate(name, lambda *positional: func(*positional, **named), operands)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(tables={self.table_set.names})"
 
     def __format__(self, specification: str) -> str:

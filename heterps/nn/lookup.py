@@ -60,7 +60,8 @@ def _weight_grad(backend: Backend, lookup: Lookup, grad: Tensor) -> Tensor:
         pull_ops.weight_grad(backend, part.placement, part.values, grad, weight_grad)
     if not torch.is_grad_enabled():
         return weight_grad
-    return cast(Tensor, _NoDerivative.apply(weight_grad, grad.new_empty(0, requires_grad=True)))
+    anchor = grad.new_empty(0, requires_grad=True)
+    return cast(Tensor, _NoDerivative.apply(weight_grad, anchor))  # type: ignore[no-untyped-call]
 
 
 class _Record(torch.autograd.Function):

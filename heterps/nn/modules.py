@@ -199,13 +199,13 @@ class TableModule(TableState):
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise StateError("DataParallel cannot copy tables to each GPU; use DistributedDataParallel")
 
-    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and type(self).__module__ == __name__:
             raise StateError(
                 "a table has no weight to replace or tie; set rows with comm.build_ps, and tie "
                 "modules with share="
             )
-        super().register_parameter(name, param)
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = torch.nn.Module.__getstate__(self)

@@ -222,8 +222,9 @@ class Optimizer(torch.optim.Optimizer):
         _check_dense(dense)
         self.dense = dense
         self._stepper = _Stepper(_shared_tables(model), dense)
+        self.defaults = {"betas": (0.9, 0.999)} if dense is None else dict(dense.defaults)
         # This gives it torch's hooks. torch's constructor would also replace the groups and state.
-        self.__setstate__({"defaults": dict(dense.defaults) if dense else {"betas": (0.9, 0.999)}})
+        self.__setstate__({})
 
     @property
     def param_groups(self) -> list[ParamGroup]:

@@ -22,7 +22,7 @@ _IN_EVERY_GROUP = {"betas": (0.9, 0.999), "weight_decay": 0.0}
 def _plain(value: Any) -> Any:
     """A setting may be a tensor or a list, which schedulers change in place."""
     if isinstance(value, tuple | list):
-        return type(value)(map(_plain, value))
+        return tuple(map(_plain, value))
     return float(value) if isinstance(value, Tensor) else value
 
 
@@ -40,9 +40,7 @@ def rule_from(group: ParamGroup, rule: Rule) -> Rule:
                 f"the group of table {name!r} has {key}={group.get(key)!r}, and its rows hold the "
                 f"state of {built!r}; configure the table with that rule"
             )
-    return dataclasses.replace(
-        rule, **{k: tuple(v) if type(v) is list else v for k, v in own.items()}
-    )
+    return dataclasses.replace(rule, **own)
 
 
 def is_table_group(group: ParamGroup) -> bool:
@@ -94,14 +92,18 @@ class TableGroups:
 
     def _hold_proxies(self) -> None:
         """A parameter is in the group of the first of its tables."""
-        by_name = {group["name"]: group["params"] for group in self.groups}
+        by_name: dict[str, list[Tensor]] = {group["name"]: group["params"] for group in self.groups}
         for parameters in by_name.values():
             parameters.clear()
         for proxy in self.tables.proxies():
-            by_name.get(proxy.table_set.names[0], self.groups[0]["params"]).append(proxy)
+            name = proxy.table_set.names[0]  # A table that was added later has no group.
+            by_name[name if name in by_name else self.groups[0]["name"]].append(proxy)
 
     def _remember(self, rule_changes: int) -> None:
-        self._seen = _plain(list(map(operator.call, self._getters, self.groups)))
+        self._seen = [
+            tuple(list(v) if isinstance(v, list) else _plain(v) for v in getter(group))
+            for getter, group in zip(self._getters, self.groups, strict=True)
+        ]
         self._rates, self._rule_changes = [float(g["lr"]) for g in self.groups], rule_changes
 
     def forget(self) -> None:

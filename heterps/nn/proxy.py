@@ -65,7 +65,7 @@ class ProxyValue(Guarded):
         )
 
 
-class ProxyParameter(ProxyValue, torch.nn.Parameter):  # type: ignore[misc]
+class ProxyParameter(ProxyValue, torch.nn.Parameter):
     """It is an input of each lookup, unless it is frozen. So DDP and autograd treat it as a weight.
 
     Its shape is that of a matrix, and its name ends in "weight", so that code which picks out
@@ -101,7 +101,7 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):  # type: ignore[misc]
     def requires_grad(self, value: bool) -> None:
         self.requires_grad_(value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         with unguarded():
             Tensor.requires_grad_(self, requires_grad)
         self.table_set.is_frozen = not requires_grad

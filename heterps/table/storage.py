@@ -229,7 +229,7 @@ class Budget:
 
     @property
     def folder_name(self) -> str | None:
-        return self._folder and self._folder.path.name
+        return None if self._folder is None else self._folder.path.name
 
     def folder(self) -> Folder | None:
         if self._folder is None and self._disk is not None:
