@@ -6,6 +6,7 @@ up by key. A rank sends its gradients to their owners in `step()`, or when their
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -92,6 +93,8 @@ class GradientAccumulator:
         self.sets: dict[TableSet, Members] = {}
         self._bind(engine)
         self.module_numbers = itertools.count()
+        self.before_new_rows: weakref.WeakMethod[Callable[[], None]] | None = None
+        """Has the optimizer upload its settings."""
         self.discards = self.changes = 0
         self._recorded_sets: set[TableSet] = set()
         self._expected_sets: set[TableSet] = set()

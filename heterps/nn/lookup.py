@@ -240,8 +240,12 @@ class ModuleLookup:
             show_click = show_and_click(show, click, packed.samples, self.device)
         if len(self._sets) > 1 and torch.is_grad_enabled():
             self._are_frozen()
-        if mode is _TRAIN and self._accumulator.recorded:
-            self._accumulator.compact()
+        if mode is _TRAIN:
+            accumulator = self._accumulator
+            if accumulator.recorded:
+                accumulator.compact()
+            if accumulator.before_new_rows and (upload := accumulator.before_new_rows()):
+                upload()
         if packed.weights is not None:
             if forward_ad.unpack_dual(packed.weights).tangent is not None:
                 raise StateError(f"a batch's weights cannot be dual tensors; {_BY_HAND}")

@@ -168,6 +168,7 @@ class _Stepper:
         for groups in self.groups.by_engine:
             if groups.tables.last_optimizer is not self._token:
                 self._take_over(groups.tables)
+                groups.take_charge()
             groups.synchronize()
         for accumulator in self.accumulators:
             accumulator.prepare(skip)

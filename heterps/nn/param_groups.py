@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,14 @@ ParamGroup = dict[str, Any]
 
 # Schedulers and monitors look for these in every group. A rule with no betas ignores them.
 _IN_EVERY_GROUP = {"betas": (0.9, 0.999), "weight_decay": 0.0}
+
+
+# A row's first state comes from these. Rows are made in forward, which is before the next step.
+_FOR_NEW_ROWS = {
+    "Adagrad": ["initial_accumulator"],
+    "RowWiseAdagrad": ["initial_accumulator"],
+    "Ctr": ["betas", "embedx_betas"],
+}
 
 
 def _plain(value: Any) -> Any:
@@ -86,9 +95,20 @@ class TableGroups:
             operator.itemgetter(*vars(rule).keys() | {"weight_decay"})
             for rule in self._bases.values()
         ]
+        starts = [(g, key) for g in self.groups for key in _FOR_NEW_ROWS.get(g["rule"], ())]
+        self._start_groups, self._start_keys = [g for g, _ in starts], [key for _, key in starts]
         self._remember(rule_changes=-1)
+        self.take_charge()
         self._hold_proxies()
         tables.optimizers.add(self._hold_proxies)
+
+    def take_charge(self) -> None:
+        """From now on, these groups decide the state that new rows start with."""
+        self.tables.accumulator.before_new_rows = weakref.WeakMethod(self._before_new_rows)
+
+    def _before_new_rows(self) -> None:
+        if list(map(operator.getitem, self._start_groups, self._start_keys)) != self._starts:
+            self.synchronize()
 
     def _hold_proxies(self) -> None:
         """A parameter is in the group of the first of its tables."""
@@ -104,6 +124,9 @@ class TableGroups:
             tuple(list(v) if isinstance(v, list) else _plain(v) for v in getter(group))
             for getter, group in zip(self._getters, self.groups, strict=True)
         ]
+        self._starts = list(
+            map(copy.copy, map(operator.getitem, self._start_groups, self._start_keys))
+        )
         self._rates, self._rule_changes = [float(g["lr"]) for g in self.groups], rule_changes
 
     def forget(self) -> None:

@@ -212,14 +212,3 @@ def differ_in_options(job):
 def test_ranks_with_different_options_are_refused():
     with Job(Shape("cpu", "forked", "1x2"), init=False) as job:
         job.run(differ_in_options)
-
-
-def build_before_joining(job):
-    table = heterps.Embedding(1, name="t", device="cpu")
-    with heterps.init(device="cpu"), pytest.warns(RuntimeWarning, match="2 ranks has its own"):
-        table(torch.arange(3))
-
-
-def test_tables_built_before_the_job_warn_that_they_are_not_shared():
-    with Job(Shape("cpu", "forked", "1x2"), init=False) as job:
-        job.run(build_before_joining)

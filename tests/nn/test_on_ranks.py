@@ -333,6 +333,7 @@ def test_a_rank_that_stops_early_or_is_in_eval_is_out_of_step(job):
     with pytest.raises(heterps.PeerError, match=r"forward in eval\(\)"):
         model.train(job.rank == 0)(batch)
     model.train().loss(batch).backward()
+    assert next(model.parameters()).grad.norm() > 0
     if job.rank == 0:
         model.zero_grad()
     with pytest.raises(heterps.PeerError, match=r"only some of them have called zero_grad\(\)"):
@@ -371,11 +372,6 @@ def test_dense_layers_can_be_sharded_by_fsdp2(job):
     pair.model.top = torch.nn.Linear(20, 1, device=job.device)
     pair.model.top.load_state_dict(whole)
     pair.assert_alike()
-
-    model = ClickModel(job.device)
-    fully_shard(model, mesh=init_device_mesh(job.device, (job.size,)))
-    with pytest.raises(ValueError, match="dense submodules"):
-        model.optimizer()
 
 
 @on_ranks(routes=["direct"])

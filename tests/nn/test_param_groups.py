@@ -40,7 +40,6 @@ def test_settings_that_are_made_in_the_group_train_as_those_of_the_rule(device, 
     optimizer, other = heterps.Optimizer(module), heterps.Optimizer(twin)
     assert vars(rule).items() <= optimizer.param_groups[0].items()
     optimizer.param_groups[0].update(settings)
-    optimizer.step()  # A new row takes its first state from the settings.
     for _ in range(3):
         step(module, optimizer), step(twin, other)
     assert_same_bits(module.state_dict(), twin.state_dict())
