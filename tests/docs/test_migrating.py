@@ -78,6 +78,19 @@ def test_a_dlrm_is_carried_over_and_trains_the_rows_of_its_batch(run):
 
 
 @needs_torchrec
+def test_a_table_of_means_in_half_precision_stays_one(run):
+    def edit(code):
+        code = code.replace("500, 8,", "500, 8, data_type=torchrec.DataType.FP16,")
+        return code.split("model.sparse_arch")[0]
+
+    names = run("TorchRec", edit)
+    rows = names["old"].embedding_bags["item"].weight.detach()
+    assert [table.dtype for table in names["tables"]] == [torch.float32, torch.float16]
+    history = names["new"](names["batch"][1])["history"]
+    torch.testing.assert_close(history[0], rows[[12, 40, 41]].float().mean(0))
+
+
+@needs_torchrec
 def test_a_dlrm_with_no_weights_to_keep_starts_on_the_meta_device(run):
     def edit(code):
         code = code.replace("(configs)", "(configs, device=torch.device('meta'))")
