@@ -121,7 +121,6 @@ class FolderCheckpointManager:
         if self._source is not None:
             learner.load(self._source)
             self._resume_publishing(learner.model, self._source)
-            learner.reset_rates()
         learner.progress = copy.deepcopy(self._run.progress)
         if self._run.is_finished and self._folder.newest and not self._folder.newest.is_finished:
             self._store(learner)  # A lower --epochs or --patience has ended it.

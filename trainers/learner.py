@@ -52,10 +52,6 @@ class Learner:
     def load(self, path: Path) -> None:
         """Takes a checkpoint's weights and optimizer state, but keeps its own learning rates."""
         heterps.load(path, self.model, self.optimizer)
-        self.reset_rates()
-
-    def reset_rates(self) -> None:
-        """A load replaces them by those that were saved."""
         for group in self.optimizer.param_groups:
             group["lr"] = self._config.lr if "name" in group else self._config.dense_lr
 

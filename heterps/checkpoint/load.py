@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from heterps.backend import Interruptible
-from heterps.checkpoint import manifest
+from heterps.checkpoint import manifest, options
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
 from heterps.checkpoint.folder import PathLike
 from heterps.checkpoint.manifest import Part
@@ -19,6 +19,7 @@ from heterps.checkpoint.table_loader import REMOVALS, TableLoader
 from heterps.checkpoint.target import CheckpointTarget, Model, Unlocked
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CapacityError, CheckpointError, StateError
+from heterps.nn.modules import poolings_of
 from heterps.table.group import TableGroup
 
 # A load that takes turns puts this many rows at a time, which is some milliseconds of work.
@@ -35,7 +36,10 @@ def load(
     """Loads a checkpoint, or applies a delta, at any world size. Returns its `extra`.
 
     All ranks call it. A checkpoint that is damaged or does not fit raises CheckpointError, and the
-    model stays as it was. Unless `strict`, tables and dense state that only one side has are left.
+    model stays as it was. Unless `strict`, tables and dense state that only one side has are left,
+    and a table may have another pooling or padding key than it had.
+
+    A module's rates load only with its optimizer. A HeterComm has none, and takes the saved rates.
     """
     target = CheckpointTarget(model, "load()")
     return target.exclusively(path, optimizer, lambda: _load(path, target, optimizer, strict))
@@ -50,6 +54,8 @@ def _load(
             checkpoint = stack.enter_context(open_checkpoint(path))
             checkpoint.manifest.check_sizes(checkpoint.folder)
             tables = _Tables(target, checkpoint, strict)
+            if strict:
+                _require_same_outputs(target, checkpoint)
             restores = _dense_restores(target, checkpoint, optimizer, strict)
             extra = checkpoint.extra(target.rank, target.world_size)
         stack.callback(tables.free_room)
@@ -82,6 +88,19 @@ def load_incrementally(
         tables.load(unlocked, None if in_use else unlocked)
     finally:
         tables.free_room()
+
+
+def _require_same_outputs(target: CheckpointTarget, checkpoint: Checkpoint) -> None:
+    poolings = {} if target.module is None else poolings_of(target.module)
+    for saved in checkpoint.manifest.tables:
+        config = target.tables[saved.name].table.config
+        if changed := options.changed_output(saved.options, config, poolings.get(saved.name, [])):
+            option, own = changed
+            raise CheckpointError(
+                f"{checkpoint.path / manifest.NAME} has table {saved.name!r} with {option}="
+                f"{saved.options[option]!r:.40}, and the model has {own!r}, so the same rows would "
+                "give other outputs; configure the table as it was when saved, or pass strict=False"
+            )
 
 
 def _dense_restores(
@@ -250,10 +269,10 @@ class _Tables:
     def _finish(self) -> None:
         for loader in self._loaders:
             loader.finish()
-        rules = {
-            loader.saved.name: dataclasses.replace(loader.table.rule, lr=loader.lr)
-            for loader in self._loaders
-        }
+        rules = {loader.saved.name: loader.table.rule for loader in self._loaders}
+        if self._target.module is None:  # A module's rates belong to its optimizer's groups.
+            for loader in self._loaders:
+                rules[loader.saved.name] = dataclasses.replace(loader.table.rule, lr=loader.lr)
         for engine in self._target.engines:
             engine.context.lock.note_step()
             engine.set_rules({name: rule for name, rule in rules.items() if name in engine.shards})

@@ -55,7 +55,7 @@ class SavedTable:
     seed: int | None = None
     steps: int = 0
     options: dict[str, Any] = field(default_factory=dict)
-    """TableConfig's other fields, for the server. A load does not use them."""
+    """TableConfig's other fields, for the server. A load checks those that change outputs."""
     whole: bool = True
     """False if the parts hold only what has changed."""
     tracked: bool = False

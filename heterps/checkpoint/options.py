@@ -1,7 +1,7 @@
 """A saved table's `options`: the fields of its TableConfig that its rows do not depend on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heterps.table.config import INITIALIZERS, POLICIES, Initializer, TableConfig
@@ -9,10 +9,30 @@ from heterps.table.config import INITIALIZERS, POLICIES, Initializer, TableConfi
 _PLAIN = ("features", "pooling", "padding_key", *POLICIES)
 
 
-def describe(config: TableConfig) -> dict[str, Any]:
+def describe(config: TableConfig, poolings: Sequence[str] | None = None) -> dict[str, Any]:
+    """`poolings` are those of the modules that pool the table. A HeterComm does not know them."""
     fields = ", ".join(f"{name}={float(value)!r}" for name, value in vars(config.init).items())
     init = f"{type(config.init).__name__}({fields})"
-    return {"init": init, **{name: getattr(config, name) for name in _PLAIN}}
+    options = {"init": init, **{name: getattr(config, name) for name in _PLAIN}}
+    if poolings and config.pooling not in poolings:
+        options["pooling"] = poolings[0]
+    elif poolings is not None and not poolings and config.pooling == "sum":
+        del options["pooling"]  # It is only the default, and must not bind a model that does pool.
+    return options
+
+
+def changed_output(
+    options: Mapping[str, Any], config: TableConfig, poolings: Sequence[str]
+) -> tuple[str, object] | None:
+    """An option with which the saved rows gave other outputs, and its value in the model.
+
+    One pooling is saved, so it is enough that one of the modules that share a table has it.
+    """
+    if poolings and options.get("pooling") not in (None, config.pooling, *poolings):
+        return "pooling", poolings[0]
+    if options.get("padding_key") not in (None, config.padding_key):
+        return "padding_key", config.padding_key
+    return None
 
 
 def _initializer(text: str) -> Initializer:

@@ -23,6 +23,7 @@ from heterps.checkpoint.target import CheckpointTarget, Model
 from heterps.checkpoint.tree import Packed
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CheckpointError, StateError
+from heterps.nn.modules import poolings_of
 from heterps.records import from_json
 from heterps.table import rules
 from heterps.table.layout import CHANGED, SAVED
@@ -88,6 +89,7 @@ class _Save:
         self._delta = delta
         self._target = CheckpointTarget(model, "save_delta()" if delta else "save()")
         self._tables = [shard.table for shard in self._target.tables.values()]
+        self._poolings = None if isinstance(model, HeterComm) else poolings_of(model)
         self._link: Link | None = None
         self._stamps: list[list[tuple[int, ...]]] = []
 
@@ -246,6 +248,7 @@ class _Save:
     def _described(self, number: int, reports: list[dict[str, Any]]) -> SavedTable:
         table, spec = self._tables[number], self._write_spec(number)
         config = table.config
+        poolings = None if self._poolings is None else self._poolings.get(config.name, [])
         return SavedTable(
             name=config.name,
             dim=config.dim,
@@ -254,7 +257,7 @@ class _Save:
             rule=rules.describe(table.rule),
             seed=table.seed,
             steps=reports[0]["steps"][config.name],
-            options=options.describe(config),
+            options=options.describe(config, poolings),
             whole=spec.listing is Listing.EVERY_ROW,
             tracked=spec.tracked,
         )

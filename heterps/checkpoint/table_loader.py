@@ -47,7 +47,7 @@ class TableLoader:
         )
 
     def _checked_rule(self) -> float:
-        """Returns the rate to go on with."""
+        """Returns the saved rate, or the table's own if none was saved."""
         saved, config = self.saved, self.table.config
         if saved.rule is None:
             if saved.dim != vector_width(config):

@@ -163,6 +163,15 @@ def proxy_of(module: TableModule) -> ProxyParameter:
     return module._proxy  # noqa: SLF001  A member with no underscore would be public.
 
 
+def poolings_of(model: torch.nn.Module) -> dict[str, list[str]]:
+    """For each table that a module of `model` pools, the pooling in each such module."""
+    poolings: dict[str, list[str]] = {}
+    for module in model.modules():
+        for config in module._configs if isinstance(module, EmbeddingBagCollection) else ():  # noqa: SLF001
+            poolings.setdefault(config.name, []).append(config.pooling)
+    return poolings
+
+
 class EmbeddingBagCollection(TableModule):
     """Looks up each feature's bags of keys, and pools each bag into one vector.
 

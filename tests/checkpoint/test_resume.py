@@ -204,7 +204,6 @@ def test_without_strict_what_only_one_side_has_is_left(device, tmp_path):
 
 def test_the_optimizer_may_be_left_out_on_either_side(device, tmp_path):
     source, target = Training(device).train(range(3)), Training(device, seed=1)
-    source.comm.set_lr("tag", 0.7)
     source.save(tmp_path)
     heterps.load(tmp_path, target.model)
     assert_same_bits(target.state(), source.state() | {"optimizer": {}})

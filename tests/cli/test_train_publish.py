@@ -110,6 +110,18 @@ def test_only_best_epochs_are_published_and_a_resumed_run_catches_up(log, monkey
     assert_a_follower_has_the_model("late")
 
 
+def test_checkpoints_hold_the_rate_of_their_run_even_after_erasing():
+    def rates(path):
+        with open_checkpoint(path) as checkpoint:
+            return {table.rule["lr"] for table in checkpoint.manifest.tables}
+
+    train(0, "--publish", "published")
+    train(1, "--lr", 0.1, "--publish", "published")
+    assert list(map(rates, versions())) == [{0.2}, {0.2}, {0.1}]
+    erase("model", "user=3", "--publish", "published")
+    assert [rates(path) for path in (Path("model"), *versions())] == [{0.1}] * 3
+
+
 def _train_a_day(job, folder):
     out = folder / "model"
     request = Request(out=out, init=out, publish=folder / "published")
