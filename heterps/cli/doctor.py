@@ -89,7 +89,9 @@ def _check_machine() -> tuple[dict[str, Any], dict[str, Any]]:
 def _check_cluster(device: str | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """As `_check_machine`, with lines on rank 0 alone."""
     if not launched():
-        raise ValueError("--cluster checks a job; start it with torchrun or mpirun")
+        raise ValueError(
+            "--cluster checks a job; start it with torchrun or mpirun, or as several tasks of srun"
+        )
     with heterps.init(device=device) as communicator:
         report = examine_cluster(communicator)
     lines = {name.replace("_", " "): value for name, value in report.items() if name != "problem"}
@@ -99,7 +101,7 @@ def _check_cluster(device: str | None) -> tuple[dict[str, Any], dict[str, Any] |
 
 def doctor(
     cluster: Annotated[
-        bool, typer.Option("--cluster", help="Under torchrun or mpirun, try the whole job instead.")
+        bool, typer.Option("--cluster", help="Under a launcher, try the whole job instead.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="With --cluster: cpu or cuda; else GPUs if there are any.")

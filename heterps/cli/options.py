@@ -52,8 +52,8 @@ def allow_many_files() -> None:
 def require_one_process(command: str) -> None:
     if launched():
         raise ValueError(
-            f"`heterps {command}` runs as one process; start it without a launcher. For a large "
-            "model, give --host-memory or --disk"
+            f"`heterps {command}` runs as one process; start it without a launcher, or with "
+            "`srun -n 1`. For a large model, give --host-memory or --disk"
         )
 
 

@@ -96,7 +96,7 @@ def serve(
 ) -> None:
     """Serve a checkpoint's tables by the Open Inference Protocol, as Triton and KServe do.
 
-    Under torchrun or mpirun the ranks share the tables, and rank 0 takes the requests. SIGTERM,
+    Under torchrun, mpirun or srun the ranks share the tables, and rank 0 takes requests. SIGTERM,
     SIGHUP and Ctrl-C finish the requests in progress, and with --writable save.
     """
     limits = Limits(

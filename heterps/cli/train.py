@@ -118,7 +118,7 @@ def train(
 ) -> None:
     """Train a click model, and report its AUC and log loss.
 
-    Under torchrun or mpirun, the ranks share the rows and the tables. With --out, SIGTERM,
+    Under torchrun, mpirun or srun, the ranks share the rows and the tables. With --out, SIGTERM,
     SIGHUP and Ctrl-C save before leaving.
     """
     # Imported here, so that the other commands do not wait for pyarrow to load.

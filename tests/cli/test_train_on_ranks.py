@@ -67,6 +67,10 @@ def generated_run(folder: Path) -> list[object]:
     return [*files, "--test", write_log(folder / "test.csv", 500), "--batch-size", 128, "--lr", 0.1]
 
 
+def test_two_tasks_of_srun_learn_what_one_does(tmp_path: Path) -> None:
+    assert_same_as_alone("srun", 2, *generated_run(tmp_path), "--device", "cpu", within=1e-5)
+
+
 def test_two_ranks_under_torchrun_learn_what_one_does(tmp_path: Path, device: str) -> None:
     arguments = [*generated_run(tmp_path), "--device", device]
     found = assert_same_as_alone("torchrun", 2, *arguments, within=1e-4)

@@ -7,6 +7,11 @@ import jobs
 import pytest
 from jobs import forked
 
+_SRUN = """[ "$1" = -n ] && shift 2
+export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST='127.0.0.[1-2]' SLURM_LOCALID=0
+export MASTER_PORT=$FREE_PORT
+SLURM_PROCID=1 "$@" & SLURM_PROCID=0 "$@" && wait $!"""
+
 
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
@@ -22,9 +27,7 @@ def programs(tmp_path_factory):
         "heterps": 'exec python -m heterps "$@"',
         "torchrun": 'exec python -m torch.distributed.run "$@"',
         "mpirun": f'exec {shlex.join(mpirun)} "$@"',
-        # Bash's own printf writes line by line, and `head` could then break its pipe.
-        "scontrol": r"env printf '127.0.0.1\nsecond-node\n'",
-        "srun": '"$@" & "$@" && wait $!',
+        "srun": _SRUN,
     }
     folder = tmp_path_factory.mktemp("programs")
     for name, body in bodies.items():

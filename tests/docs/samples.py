@@ -44,7 +44,6 @@ _IN_BACKGROUND = """in_background() {
   rm server.txt
 }
 """
-_SLURM = {"JOB_ID": "7", "JOB_NUM_NODES": "2", "JOB_NODELIST": "both", "GPUS_ON_NODE": "1"}
 
 
 def substituted(text):
@@ -63,7 +62,7 @@ def run_python(text):
 
 
 def run_shell(shell, text):
-    environment = {f"SLURM_{name}": value for name, value in _SLURM.items()}
+    environment = {"SLURM_JOB_ID": "7"}
     if "heterps bench" in text:  # Their own tests have sizes that suit a GPU.
         environment["CUDA_VISIBLE_DEVICES"] = ""
     script = _IN_BACKGROUND + substituted(LEFT_TO_CI.sub("", text))

@@ -17,10 +17,10 @@ CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))
 
 # Those of torchrun, mpirun and sbatch.
 OTHER_PROGRAMS_FLAGS = {
-    *("--nnodes", "--nproc-per-node", "--rdzv-backend", "--rdzv-endpoint", "--rdzv-id"),
+    *("--nnodes", "--nproc-per-node", "--rdzv-backend", "--rdzv-endpoint"),
     *("--shutdown-timeout", "--mca"),
     *("--job-name", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--cpus-per-task"),
-    *("--exclusive", "--time"),
+    *("--exclusive", "--time", "--gpus-per-task", "--mpi", "--pty"),
 }
 
 

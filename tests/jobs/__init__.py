@@ -1,7 +1,7 @@
 """Runs a test's body on every rank of a job of real processes.
 
-`torchrun` and `mpirun` are the real launchers, and `forked` gives the ranks torchrun's environment
-with no launcher.
+`torchrun` and `mpirun` are the real launchers. With no launcher, `forked` gives the ranks
+torchrun's environment, and `srun` gives them Slurm's.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ import psutil
 import pytest
 import torch
 
+from heterps.comm.job import slurm
 from jobs import forked, worker
 
 LAYOUTS = ("1x2", "1x3", "2x1", "2x2")
@@ -162,8 +163,23 @@ def piped(line, log=None, **environment):
         return subprocess.Popen(line, env=os.environ | settings, text=True, **streams)
 
 
+def slurm_task(rank, ranks, port):
+    """What srun sets on one node, in a step whose number leads to this port."""
+    step = next(n for n in itertools.count() if slurm.Task(7, n, 0, ranks, 0).port == port)
+    task = {"JOB_ID": 7, "STEP_ID": step, "PROCID": rank, "LOCALID": rank, "NTASKS": ranks}
+    task |= {"STEP_NUM_TASKS": ranks, "STEP_NUM_NODES": 1, "STEP_NODELIST": "localhost"}
+    return {f"SLURM_{name}": str(value) for name, value in task.items()}
+
+
+def free_slurm_port():
+    return next(port for port in iter(free_port, None) if port >= 20_000)
+
+
 def start_ranks(launcher, ranks, arguments, log=None, fresh=False, **environment):
     """Python with these arguments on each rank. Gives the launcher, or the forked ranks."""
+    if launcher == "srun":
+        line, port = [sys.executable, *arguments], free_slurm_port()
+        return [piped(line, log, **slurm_task(r, ranks, port) | environment) for r in range(ranks)]
     if launcher != "forked":
         return [piped([*launch_command(launcher, ranks, fresh), *arguments], log, **environment)]
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

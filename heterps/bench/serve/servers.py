@@ -16,6 +16,7 @@ import torch
 
 from heterps.bench.serve.load import redis_strings
 from heterps.bench.timing import WrongAnswerError
+from heterps.comm.job.launch import without_launcher
 from heterps.errors import BackendError
 from heterps.serving.protocol import TOKEN_VARIABLE, Array
 
@@ -25,7 +26,8 @@ _START_SECONDS = 30
 
 @contextlib.contextmanager
 def _started(*command: str, given: bytes = b"") -> Iterator["subprocess.Popen[bytes]"]:
-    environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    environment = without_launcher(os.environ)
+    environment.pop(TOKEN_VARIABLE, None)
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as process:
         try:

@@ -95,7 +95,7 @@ def allreduce(
 ) -> None:
     """Time CustomAllreduce beside NCCL or gloo, and its fused norm beside two kernels.
 
-    Under torchrun or mpirun it times that job. Alone, its ranks share one device.
+    Under torchrun, mpirun or srun it times that job. Alone, its ranks share one device.
     """
     if dtype is not None and dtype not in allreduce_bench.DTYPES:
         raise ValueError(f"--dtype is {dtype!r}; use any of {', '.join(allreduce_bench.DTYPES)}")

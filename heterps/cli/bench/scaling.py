@@ -160,7 +160,7 @@ def scaling(
     out: OutOption = None,
     picture: PlotOption = None,
 ) -> None:
-    """Time weak and strong scaling under torchrun or mpirun, beside a plain all-to-all.
+    """Time weak and strong scaling under torchrun, mpirun or srun, beside a plain all-to-all.
 
     --ranks, --mode, --model, --routing and --compression may be repeated. By default it runs all
     modes, models and routings.

@@ -1,4 +1,4 @@
-"""Joining a job that torchrun or mpirun has started."""
+"""Joining a job that torchrun, mpirun or srun has started."""
 
 import atexit
 import datetime
@@ -7,15 +7,16 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from heterps.backend import Device, resolve_device
+from heterps.comm.job import slurm
 from heterps.comm.job.communicator import Communicator, job_of, set_default_communicator
 from heterps.comm.job.discovery import gpu_id
 from heterps.comm.job.process_groups import destroy, handshake
@@ -23,8 +24,8 @@ from heterps.comm.job.topology import Topology
 from heterps.comm.job.watchdog import Timeout, timeout_seconds, within
 from heterps.errors import BackendError, PeerError
 
-# Open MPI's, and that of MPICH and its descendants.
-_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# The count of ranks of torchrun, of Open MPI, of MPICH and its descendants, and of srun.
+_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _MESSAGE_BYTES = 320
 
 # The store that this process last served. It outlasts close(), because a rank that closed sooner
@@ -46,11 +47,22 @@ def _launched_by_torchrun() -> bool:
 
 
 def _launched_by_mpi() -> bool:
-    return any(name in os.environ for name in _MPI_SIZES)
+    """srun can set PMI_SIZE too, to its count of tasks. Only mpirun sets MPI_LOCALNRANKS."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return True
+    of_srun = ("1", os.environ.get("SLURM_STEP_NUM_TASKS"))
+    size = os.environ.get("PMI_SIZE")
+    return size is not None and (size not in of_srun or "MPI_LOCALNRANKS" in os.environ)
 
 
 def launched() -> bool:
-    return _launched_by_torchrun() or _launched_by_mpi()
+    """Whether this process is a rank. The only task of a Slurm step is not."""
+    return _launched_by_torchrun() or _launched_by_mpi() or slurm.current_task() is not None
+
+
+def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a child process that must not take itself for a rank."""
+    return {name: value for name, value in environment.items() if name not in _SIZES}
 
 
 def _setting(name: str, default: int | None = None) -> int:
@@ -87,6 +99,13 @@ def _membership_from_environment(seconds: float) -> _Membership:
     serve = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = _open_store(os.environ["MASTER_ADDR"], port, serve, seconds)
     return _Membership(store, rank, size, _setting("LOCAL_RANK", rank))
+
+
+def _membership_from_slurm(task: slurm.Task, seconds: float) -> _Membership:
+    host = os.environ.get("MASTER_ADDR") or slurm.first_host()
+    store = _open_store(host, _setting("MASTER_PORT", task.port), task.rank == 0, seconds)
+    # Should two steps have one port, a task of one must not pass for a task of the other.
+    return _Membership(PrefixStore(task.step_name, store), task.rank, task.size, task.local_rank)
 
 
 class _Mpi:
@@ -158,6 +177,14 @@ def _membership_from_mpi(mpi: _Mpi, seconds: float) -> _Membership:
     return _Membership(store, mpi.rank, mpi.size, local_rank)
 
 
+def _local_rank_in_own_group() -> int | None:
+    """Slurm's counts only if the group is of the tasks, and not of processes that they started."""
+    if "LOCAL_RANK" in os.environ:
+        return _setting("LOCAL_RANK")
+    task = None if _launched_by_mpi() else slurm.current_task()
+    return task.local_rank if task and task.size == dist.get_world_size() else None
+
+
 def _pick_device(device: Device, local_rank: int | None) -> torch.device:
     chosen = resolve_device(device)
     if chosen.type == "cpu":
@@ -204,8 +231,8 @@ def init(
     """Joins the job, and returns the Communicator that `group=None` means from now on.
 
     All ranks call it, before they build any table. It reads torchrun's environment, or asks MPI,
-    and makes torch's default process group unless there is one. With no launcher, the job is this
-    process alone.
+    or joins the tasks of a Slurm step, and makes torch's default process group unless there is one.
+    With no launcher, the job is this process alone.
 
     Args:
         device: By default, the GPU of this rank's place on its machine, or the CPU if there is
@@ -224,7 +251,7 @@ def init(
         >>> with heterps.init() as job:
         ...     table = heterps.Embedding(16, name="item")  # Sharded over job.world_size ranks.
     """
-    mpi, seconds = None, timeout_seconds(timeout)
+    mpi, task, seconds = None, None, timeout_seconds(timeout)
     made = not dist.is_initialized()
     if made:
         membership = _Membership(HashStore(), 0, 1, 0)
@@ -232,12 +259,12 @@ def init(
             membership = _membership_from_environment(seconds)
         elif _launched_by_mpi():
             membership = _membership_from_mpi(mpi := _Mpi(), seconds)
+        elif task := slurm.current_task():
+            membership = _membership_from_slurm(task, seconds)
         device = _pick_device(device, membership.local_rank if launched() else None)
         _init_process_group(membership, device, backend, seconds)
     else:
-        device = _pick_device(
-            device, _setting("LOCAL_RANK") if "LOCAL_RANK" in os.environ else None
-        )
+        device = _pick_device(device, _local_rank_in_own_group())
     world = dist.distributed_c10d._get_default_group()
     try:
         communicator = Communicator(
@@ -254,6 +281,8 @@ def init(
     set_default_communicator(communicator, world)
     if made:
         job_of(communicator).releases.append(functools.partial(destroy, world))
+    if task is not None:
+        job_of(communicator).releases.append(task.mark_joined())
     if mpi is not None:
         mpi.ends_in_step = job_of(communicator).ends_in_step
     return communicator
