@@ -269,14 +269,16 @@ class _Tables:
     def _finish(self) -> None:
         for loader in self._loaders:
             loader.finish()
-        rules = {loader.saved.name: loader.table.rule for loader in self._loaders}
-        if self._target.module is None:  # A module's rates belong to its optimizer's groups.
-            for loader in self._loaders:
-                rules[loader.saved.name] = dataclasses.replace(loader.table.rule, lr=loader.lr)
+        rules = {
+            loader.saved.name: dataclasses.replace(loader.table.rule, lr=loader.lr)
+            for loader in self._loaders
+            if self._target.module is None  # A module's rates belong to its optimizer's groups.
+        }
         for engine in self._target.engines:
             engine.context.lock.note_step()
             engine.set_rules({name: rule for name, rule in rules.items() if name in engine.shards})
         for group, loaders in self._by_group.items():
+            group.upload_settings()  # The seeds are among them.
             stamps = group.stamps()
             for loader in loaders:
                 loader.join_chain(stamps[loader.number])
