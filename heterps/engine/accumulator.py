@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -76,6 +76,12 @@ def _runs_without(group: TableGroup, names: set[str]) -> Iterator[range]:
             yield range(before + 1, after)
 
 
+class Settings(Protocol):
+    """The optimizer's groups."""
+
+    def before_new_rows(self) -> None: ...
+
+
 class GradientAccumulator:
     """One engine's gradients, from backward to the step.
 
@@ -93,8 +99,7 @@ class GradientAccumulator:
         self.sets: dict[TableSet, Members] = {}
         self._bind(engine)
         self.module_numbers = itertools.count()
-        self.before_new_rows: weakref.WeakMethod[Callable[[], None]] | None = None
-        """Has the optimizer upload its settings."""
+        self.settings: weakref.ref[Settings] | None = None
         self.discards = self.changes = 0
         self._recorded_sets: set[TableSet] = set()
         self._expected_sets: set[TableSet] = set()

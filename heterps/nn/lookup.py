@@ -9,8 +9,10 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx import Proxy
 
 from heterps.backend import Backend, pull_ops
+from heterps.comm.job.communicator import default_group
 from heterps.engine import pipeline
 from heterps.engine.accumulator import GradientAccumulator, readable
 from heterps.engine.pipeline import Batch, Mode, Packed
@@ -27,7 +29,7 @@ Pack = Callable[[Any], Packed]
 Looked = tuple[Tensor, Packed, Lookup]
 """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
 
-_node_of, _will_execute = operator.itemgetter(0), torch._C._will_engine_execute_node
+_will_execute = torch._C._will_engine_execute_node
 _is_frozen, _zeros_of = operator.attrgetter("is_frozen"), operator.attrgetter("zeros")
 
 _BY_HAND = "look the keys up with EmbeddingCollection, and weight and add the vectors with torch"
@@ -84,12 +86,20 @@ class _Record(torch.autograd.Function):
         if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
             grad = grad.clone()
         if proxies:  # With `inputs=`, autograd may come here without asking for the tables.
-            nodes = map(_node_of, ctx.next_functions[-len(proxies) :])
-            module.record(ctx.lookup, ctx.mode, grad, set(map(_will_execute, nodes)))
+            nodes = ctx.next_functions
+            is_asked = _will_execute(nodes[-1][0])
+            for node, _ in nodes[-len(proxies) : -1]:
+                if _will_execute(node) != is_asked:
+                    raise StateError(
+                        "inputs= has the parameters of only some of a module's tables; give all "
+                        "of its parameters, or none"
+                    )
+            if is_asked:
+                module.record(ctx.lookup, ctx.mode, grad)
         weight_grad = None
         if ctx.needs_input_grad[0]:
             weight_grad = _weight_grad(module.engine.backend, ctx.lookup, grad)
-        if torch.distributed.is_initialized():  # DDP may be waiting for a gradient to reduce.
+        if default_group():  # DDP may be waiting for a gradient to reduce.
             return weight_grad, None, *map(_zeros_of, proxies)
         return weight_grad, None, *[None] * len(proxies)
 
@@ -106,6 +116,7 @@ class ModuleLookup:
         self._names = [config.name for config in configs]
         self.engine = engine = accumulator.engine
         self._context, self._router, self.device = engine.context, engine.router, engine.device
+        self._runtime, self._is_gpu = engine.backend.runtime, engine.backend.is_gpu
         self._planner = planner = StepPlanner(engine, configs, pooled)
         self.dims, self._tables = planner.dims, repr(self._names)
         self._clicked = [group for group in planner.groups if group.layout.counts_clicks]
@@ -115,28 +126,24 @@ class ModuleLookup:
         self._shares_reads = engine.router.is_alone and engine.context.lock.shares_reads
 
     def take_parameters(self, by_name: Mapping[str, ProxyParameter]) -> None:
-        self._proxy_names, self._proxies = list(by_name), list(by_name.values())
+        self._parameters, self._proxies = list(by_name.items()), list(by_name.values())
         self._sets = [proxy.table_set for proxy in self._proxies]
+        self._only_set = self._sets[0] if len(self._sets) == 1 else None
 
-    def _are_frozen(self) -> bool:
-        if 0 < (frozen := sum(map(_is_frozen, self._sets))) < len(self._sets):
+    def _are_frozen(self, may_be_mixed: bool = False) -> bool:
+        frozen = sum(map(_is_frozen, self._sets))
+        if 0 < frozen < len(self._sets) and not may_be_mixed:
             names = [name for each in self._sets if each.is_frozen for name in each.names]
             raise StateError(
                 f"of one module's tables {self._tables}, only {names} have been frozen, through a "
                 "module that shares them; call requires_grad_(True), and freeze them with "
                 "comm.freeze"
             )
-        return frozen > 0
+        return frozen == len(self._sets)
 
-    def record(self, lookup: Lookup, mode: Mode, grad: Tensor, are_asked: set[bool]) -> None:
-        """`are_asked` has, for each of the parameters, whether autograd wants its gradient."""
+    def record(self, lookup: Lookup, mode: Mode, grad: Tensor) -> None:
         accumulator = self._accumulator
-        if len(are_asked) > 1:
-            raise StateError(
-                f"inputs= has the parameters of only some of the tables {self._tables}; give all "
-                "of that module's parameters, or none"
-            )
-        if False in are_asked or self._are_frozen():
+        if self._only_set.is_frozen if self._only_set else self._are_frozen():
             return
         if accumulator.engine is not self.engine:
             raise StateError(
@@ -158,7 +165,7 @@ class ModuleLookup:
             self._context.fault.check()
 
     def prefetch(self, given: Any, pack: Pack, training: bool) -> None:
-        training = training and not all(map(_is_frozen, self._sets))
+        training = training and not self._are_frozen(may_be_mixed=True)
         in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
 
     def _prefetch(self, given: Any, pack: Pack, training: bool) -> None:
@@ -177,19 +184,20 @@ class ModuleLookup:
         show: Tensor | None = None,
         click: Tensor | None = None,
     ) -> Looked:
-        if not all(map(operator.is_, map(parameters.get, self._proxy_names), self._proxies)):
-            raise StateError(
-                f"the parameter that stands for the tables {self._tables} has been replaced, as "
-                "torch.func.functional_call does; replace only heterps.dense_parameters(model)"
-            )
-        if torch._C._is_tracing() or isinstance(given, torch.fx.Proxy):
+        for name, proxy in self._parameters:
+            if parameters.get(name) is not proxy:
+                raise StateError(
+                    f"the parameter that stands for the tables {self._tables} has been replaced, "
+                    "as by torch.func.functional_call; replace only heterps.dense_parameters(model)"
+                )
+        if torch._C._is_tracing() or isinstance(given, Proxy):
             raise StateError("a tracer cannot record a table's lookup; use torch.compile")
         if torch._C._are_functorch_transforms_active():
             raise StateError(
                 "torch.func cannot transform a table's lookup; make it outside the transform, and "
                 "pass its output in"
             )
-        if not training or all(map(_is_frozen, self._sets)):
+        if not training or (self._only_set.is_frozen if self._only_set else self._are_frozen(True)):
             mode = _READ
         else:
             mode = _TRAIN if torch.is_grad_enabled() else _PREVIEW
@@ -225,7 +233,12 @@ class ModuleLookup:
         if self._prefetcher.queue or self._context.background.idle_work:
             self._prefetcher.advance()
         if torch.is_grad_enabled():
-            proxies = () if all(map(_is_frozen, self._sets)) else self._proxies
+            proxies = self._proxies if mode is _TRAIN or not self._are_frozen() else ()
+            if self._is_gpu:
+                stream = self._runtime.capturing() and self._runtime.current_queue()
+                for proxy in proxies:
+                    if proxy.capture_stream != stream:
+                        proxy.follow_capture(stream)
             out = _record(packed.weights, (self, lookup, mode, out), *proxies)
         return out, packed, lookup
 
@@ -238,14 +251,14 @@ class ModuleLookup:
                 refuse_clicks(show, click)
         elif mode is _TRAIN and any(group.trainable for group in self._clicked):
             show_click = show_and_click(show, click, packed.samples, self.device)
-        if len(self._sets) > 1 and torch.is_grad_enabled():
+        if not self._only_set and torch.is_grad_enabled():
             self._are_frozen()
         if mode is _TRAIN:
             accumulator = self._accumulator
             if accumulator.recorded:
                 accumulator.compact()
-            if accumulator.before_new_rows and (upload := accumulator.before_new_rows()):
-                upload()
+            if accumulator.settings and (settings := accumulator.settings()):
+                settings.before_new_rows()
         if packed.weights is not None:
             if forward_ad.unpack_dual(packed.weights).tangent is not None:
                 raise StateError(f"a batch's weights cannot be dual tensors; {_BY_HAND}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
-from heterps.comm.job.communicator import communicator_for
+from heterps.comm.job.communicator import communicator_for, default_group
 from heterps.engine.front import engine_of, joined_engine, move
 from heterps.engine.pipeline import Packed
 from heterps.errors import StateError
@@ -128,7 +128,9 @@ class TableModule(TableState):
             self._engine_changed()
 
     def _look_up(self, batch: Any, pack: Any = None, *clicks: Tensor | None) -> Looked:
-        joined_engine(self._tables.comm)
+        engine = self._lookup.engine
+        if engine.awaits_ranks and (engine.communicator or default_group()):
+            self._tables.join()
         lookup = self._lookup
         out, packed, done = lookup(
             batch, pack or lookup.pack, self.training, self._parameters, *clicks
@@ -161,7 +163,7 @@ class TableModule(TableState):
         Give forward the same tensors, unchanged. No result depends on it, and no row is created.
         On several ranks, all call it together.
         """
-        joined_engine(self.comm)
+        self._tables.join()
         self._lookup.prefetch(batch, self._pack, self.training)
 
     def prefetching(

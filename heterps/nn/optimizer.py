@@ -10,8 +10,8 @@ from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from heterps.comm.job.communicator import default_group
 from heterps.engine.engine import Engine, collective_guard, local_guard
-from heterps.engine.front import joined_engine
 from heterps.errors import StateError
 from heterps.nn.modules import TableModule, shared_tables_of
 from heterps.nn.param_groups import ParamGroup, ParamGroups, check_schedule, renumbered
@@ -135,7 +135,9 @@ class _Stepper:
 
     def together(self, call: Callable[[], None]) -> None:
         for tables in self._tables:
-            joined_engine(tables.comm)
+            engine = tables.accumulator.engine
+            if engine.awaits_ranks and (engine.communicator or default_group()):
+                tables.join()
         in_turn(self._guard, call)
 
     def _discards(self) -> list[int]:

@@ -5,7 +5,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,14 +18,6 @@ ParamGroup = dict[str, Any]
 
 # Schedulers and monitors look for these in every group. A rule with no betas ignores them.
 _IN_EVERY_GROUP = {"betas": (0.9, 0.999), "weight_decay": 0.0}
-
-
-# A row's first state comes from these. Rows are made in forward, which is before the next step.
-_FOR_NEW_ROWS = {
-    "Adagrad": ["initial_accumulator"],
-    "RowWiseAdagrad": ["initial_accumulator"],
-    "Ctr": ["betas", "embedx_betas"],
-}
 
 
 def _plain(value: Any) -> Any:
@@ -49,7 +41,7 @@ def rule_from(group: ParamGroup, rule: Rule) -> Rule:
                 f"the group of table {name!r} has {key}={group.get(key)!r}, and its rows hold the "
                 f"state of {built!r}; configure the table with that rule"
             )
-    return dataclasses.replace(rule, **own)
+    return rule if own == vars(rule) else dataclasses.replace(rule, **own)
 
 
 def is_table_group(group: ParamGroup) -> bool:
@@ -80,6 +72,28 @@ def check_schedule(saved: Sequence[ParamGroup], live: Sequence[ParamGroup]) -> N
             )
 
 
+class _WatchedGroup(ParamGroup):
+    """It tells of each write, so that a step need not compare all settings of all tables."""
+
+    written: set[str]
+    """The names of the tables whose groups have been written to."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.written.add(self["name"])
+        super().__setitem__(key, value)
+
+    def update(self, *given: Any, **named: Any) -> None:
+        self.written.add(self["name"])
+        super().update(*given, **named)
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class TableGroups:
     """The groups of one engine's tables. Each holds every setting of its table's rule."""
 
@@ -87,71 +101,64 @@ class TableGroups:
         self.tables = tables
         shards = tables.accumulator.engine.shards
         self._bases = {name: shard.table.base_rule for name, shard in shards.items()}
-        self.groups: list[ParamGroup] = [
-            {"params": [], "name": name, "rule": type(rule).__name__} | _IN_EVERY_GROUP | vars(rule)
-            for name, rule in self._bases.items()
-        ]
-        self._getters = [
-            operator.itemgetter(*vars(rule).keys() | {"weight_decay"})
-            for rule in self._bases.values()
-        ]
-        starts = [(g, key) for g in self.groups for key in _FOR_NEW_ROWS.get(g["rule"], ())]
-        self._start_groups, self._start_keys = [g for g, _ in starts], [key for _, key in starts]
-        self._remember(rule_changes=-1)
+        self._rates = {name: rule.lr for name, rule in self._bases.items()}
+        self._written, self._rule_changes = set(shards), -1
+        self._mutable: set[str] = set()
+        """Those with a setting that a scheduler can change in place."""
+        self._by_name: dict[str, ParamGroup] = {}
+        for name, rule in self._bases.items():
+            own = {"params": [], "name": name, "rule": type(rule).__name__}
+            self._by_name[name] = group = _WatchedGroup(own | _IN_EVERY_GROUP | vars(rule))
+            group.written = self._written
+        self.groups = list(self._by_name.values())
         self.take_charge()
         self._hold_proxies()
         tables.optimizers.add(self._hold_proxies)
 
     def take_charge(self) -> None:
         """From now on, these groups decide the state that new rows start with."""
-        self.tables.accumulator.before_new_rows = weakref.WeakMethod(self._before_new_rows)
+        self.tables.accumulator.settings = weakref.ref(self)
 
-    def _before_new_rows(self) -> None:
-        if list(map(operator.getitem, self._start_groups, self._start_keys)) != self._starts:
+    def before_new_rows(self) -> None:
+        """A row's first state depends on the settings, and forward makes it before the step."""
+        if self._written:
             self.synchronize()
 
     def _hold_proxies(self) -> None:
         """A parameter is in the group of the first of its tables."""
-        by_name: dict[str, list[Tensor]] = {group["name"]: group["params"] for group in self.groups}
-        for parameters in by_name.values():
-            parameters.clear()
-        for proxy in self.tables.proxies():
-            name = proxy.table_set.names[0]  # A table that was added later has no group.
-            by_name[name if name in by_name else self.groups[0]["name"]].append(proxy)
-
-    def _remember(self, rule_changes: int) -> None:
-        self._seen = [
-            tuple(list(v) if isinstance(v, list) else _plain(v) for v in getter(group))
-            for getter, group in zip(self._getters, self.groups, strict=True)
-        ]
-        self._starts = list(
-            map(copy.copy, map(operator.getitem, self._start_groups, self._start_keys))
-        )
-        self._rates, self._rule_changes = [float(g["lr"]) for g in self.groups], rule_changes
+        for group in self.groups:
+            group["params"].clear()
+        for proxy in self.tables.proxies():  # A table that was added later has no group.
+            self._by_name.get(proxy.table_set.names[0], self.groups[0])["params"].append(proxy)
 
     def forget(self) -> None:
-        """Makes the groups' values count as changed."""
-        self._rates, self._rule_changes = [torch.nan] * len(self.groups), -1
+        """Makes the groups' rates count as changed."""
+        self._rates, self._rule_changes = {}, -1
 
     def synchronize(self) -> None:
         """The groups set the rules. One whose rate is unchanged first follows `comm.set_lr`."""
         engine = self.tables.accumulator.engine
-        if engine.backend.runtime.capturing():  # Each replay would restore the rates of now.
-            return
-        now = list(map(operator.call, self._getters, self.groups))
-        if now == self._seen and engine.rule_changes == self._rule_changes:
+        is_current = engine.rule_changes == self._rule_changes
+        # In a capture, each replay would restore the settings of now.
+        if (
+            is_current and not (self._written or self._mutable)
+        ) or engine.backend.runtime.capturing():
             return
         rules = {}
-        for group, rate in zip(self.groups, self._rates, strict=True):
-            table = engine.shards[name := group["name"]].table
-            if table.base_rule is not self._bases[name] and float(group["lr"]) == rate:
+        for name in self._written | self._mutable if is_current else self._by_name:
+            group, table = self._by_name[name], engine.shards[name].table
+            if table.base_rule is not self._bases[name] and group["lr"] == self._rates.get(name):
                 group["lr"] = table.base_rule.lr
-            self._bases[name] = table.base_rule
-            if (rule := rule_from(group, table.rule)) != table.rule:
+            rule = rule_from(group, table.rule)
+            if rule is not table.rule:
                 rules[name] = rule
+            self._bases[name], self._rates[name] = table.base_rule, rule.lr
+            is_mutable = any(isinstance(group[key], Tensor | list) for key in vars(rule))
+            (self._mutable.add if is_mutable else self._mutable.discard)(name)
         if rules:
             engine.set_rules(rules, scheduled=True)
-        self._remember(engine.rule_changes)
+        self._written.clear()
+        self._rule_changes = engine.rule_changes
 
 
 class ParamGroups:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
+from heterps.comm.job.communicator import default_group
 from heterps.engine.norms import TableSet
 from heterps.errors import StateError
 from heterps.nn.guarded import Guarded, Operands, unguarded
@@ -74,6 +75,8 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
 
     zeros: Tensor
     """What backward gives DDP to reduce."""
+    capture_stream = 0
+    """The stream that was being captured during its latest lookup, if one was."""
     _gradient: ProxyGradient | None = None
 
     @staticmethod
@@ -92,6 +95,17 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
             with unguarded():
                 Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
                 self.data = self.zeros.clone()
+
+    def follow_capture(self, stream: int) -> None:
+        """An output that is still alive ties the parameter's autograd node to an earlier stream,
+        which would spoil a capture. A change of dtype drops that node, but DDP needs it to last.
+        """
+        self.capture_stream = stream
+        if stream and not default_group():
+            data = self.placeholder()
+            with unguarded():
+                self.data = data.view(torch.float16)
+                self.data = data
 
     @property
     def requires_grad(self) -> bool:
