@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed import is_initialized
 
-from heterps.comm.job.communicator import communicator_for, default_group
+from heterps.comm.job.communicator import communicator_for
 from heterps.engine.engine import Engine, collective_guard, local_guard
 from heterps.table.context import in_turn
 
@@ -84,7 +85,7 @@ def move(front: Front, device: torch.device) -> None:
 def joined_engine(front: Front) -> Engine:
     """The engine for a call that all ranks make, once it has met them. No lock may be held."""
     engine: Engine = front._engine  # noqa: SLF001
-    if not engine.awaits_ranks or not (engine.communicator or default_group()):
+    if not engine.awaits_ranks or not (engine.communicator or is_initialized()):
         return engine
     with _joining:
         if engine is engine_of(front):

@@ -9,10 +9,10 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.distributed import is_initialized
 from torch.fx import Proxy
 
 from heterps.backend import Backend, pull_ops
-from heterps.comm.job.communicator import default_group
 from heterps.engine import pipeline
 from heterps.engine.accumulator import GradientAccumulator, readable
 from heterps.engine.pipeline import Batch, Mode, Packed
@@ -99,7 +99,7 @@ class _Record(torch.autograd.Function):
         weight_grad = None
         if ctx.needs_input_grad[0]:
             weight_grad = _weight_grad(module.engine.backend, ctx.lookup, grad)
-        if default_group():  # DDP may be waiting for a gradient to reduce.
+        if is_initialized():  # DDP may be waiting for a gradient to reduce.
             return weight_grad, None, *map(_zeros_of, proxies)
         return weight_grad, None, *[None] * len(proxies)
 

@@ -5,10 +5,11 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed import is_initialized
 
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
-from heterps.comm.job.communicator import communicator_for, default_group
+from heterps.comm.job.communicator import communicator_for
 from heterps.engine.front import engine_of, joined_engine, move
 from heterps.engine.pipeline import Packed
 from heterps.errors import StateError
@@ -129,7 +130,7 @@ class TableModule(TableState):
 
     def _look_up(self, batch: Any, pack: Any = None, *clicks: Tensor | None) -> Looked:
         engine = self._lookup.engine
-        if engine.awaits_ranks and (engine.communicator or default_group()):
+        if engine.awaits_ranks and (engine.communicator or is_initialized()):
             self._tables.join()
         lookup = self._lookup
         out, packed, done = lookup(

@@ -8,9 +8,9 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
+from torch.distributed import is_initialized
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from heterps.comm.job.communicator import default_group
 from heterps.engine.engine import Engine, collective_guard, local_guard
 from heterps.errors import StateError
 from heterps.nn.modules import TableModule, shared_tables_of
@@ -136,7 +136,7 @@ class _Stepper:
     def together(self, call: Callable[[], None]) -> None:
         for tables in self._tables:
             engine = tables.accumulator.engine
-            if engine.awaits_ranks and (engine.communicator or default_group()):
+            if engine.awaits_ranks and (engine.communicator or is_initialized()):
                 tables.join()
         in_turn(self._guard, call)
 

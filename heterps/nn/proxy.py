@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed import is_initialized
 from torch.utils._pytree import tree_map_only
 
-from heterps.comm.job.communicator import default_group
 from heterps.engine.norms import TableSet
 from heterps.errors import StateError
 from heterps.nn.guarded import Guarded, Operands, unguarded
@@ -101,7 +101,7 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
         which would spoil a capture. A change of dtype drops that node, but DDP needs it to last.
         """
         self.capture_stream = stream
-        if stream and not default_group():
+        if stream and not is_initialized():
             data = self.placeholder()
             with unguarded():
                 self.data = data.view(torch.float16)

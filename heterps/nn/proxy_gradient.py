@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import is_initialized
 
-from heterps.comm.job.communicator import default_group
 from heterps.engine.accumulator import GradientAccumulator
 from heterps.engine.norms import TableSet
 from heterps.errors import StateError
@@ -128,7 +128,7 @@ class ProxyGradient(Guarded):
             return self
         if name in _NORMS and self._is_l2(arguments, named):
             norm = self.norm_tensor(name).abs().squeeze().to(named.get("dtype"))
-            return norm.as_subclass(_Norm) if default_group() else norm
+            return norm.as_subclass(_Norm) if is_initialized() else norm
         if name in _OF_THE_NORM:
             return getattr(self.norm_tensor(name).view(1, 1), name)()
         is_squared = name == "square" or (name == "pow" and are_scalars and arguments == [2])

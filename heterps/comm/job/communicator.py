@@ -1,7 +1,6 @@
 """The public Communicator, and the Job behind it, which the rest of the package uses."""
 
 import contextlib
-import functools
 import json
 import os
 import warnings
@@ -41,12 +40,6 @@ _LEAST_MESSAGE_BYTES = 2**14
 _default_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
     weakref.WeakKeyDictionary()
 )
-
-
-default_group: Callable[[], object] = functools.partial(
-    getattr, dist.distributed_c10d, "_default_pg"
-)
-"""torch's default process group, or None. A step asks several times, and this runs no Python."""
 
 
 def job_size() -> int:
