@@ -5,6 +5,7 @@ from heterps.checkpoint.folder import lock_folder
 from heterps.checkpoint.load import load
 from heterps.checkpoint.reader import read_extra
 from heterps.checkpoint.save import save, save_delta
+from heterps.checkpoint.stateful import Stateful
 from heterps.comm.dense.allreduce import CustomAllreduce, allreduce_hook
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator
@@ -27,6 +28,7 @@ from heterps.nn.inputs import SparseBatch
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.optimizer import Optimizer
+from heterps.nn.state import local_state_dict
 from heterps.serving.client import Client
 from heterps.table.config import Constant, Normal, TableConfig, Uniform
 from heterps.table.hash_table import HashTable
@@ -58,6 +60,7 @@ __all__ = [
     "ServerError",
     "SparseBatch",
     "StateError",
+    "Stateful",
     "Storage",
     "TableConfig",
     "Topology",
@@ -67,6 +70,7 @@ __all__ = [
     "init",
     "join",
     "load",
+    "local_state_dict",
     "lock_folder",
     "merge_grad",
     "read_extra",

@@ -5,7 +5,6 @@
 
 import contextlib
 import tempfile
-import warnings
 from unittest import mock
 
 import torch
@@ -160,8 +159,7 @@ def run_exchange(communicator):
             results += [optimizer.clip_grad_norm_(1.0)] if clips else []
             optimizer.step()
         results += LocalTable(module.comm, "a").export()
-    with warnings.catch_warnings(action="ignore"):  # Each rank compares its own state_dict().
-        return results + run_lifecycle(group=communicator, compression="int16")
+    return results + run_lifecycle(group=communicator, compression="int16")
 
 
 def run_on_ranks(device):

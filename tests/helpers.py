@@ -27,8 +27,8 @@ def every_rule(**ctr):
 
 
 def rows_of(module, table):
-    """A table's keys and vectors, through the module's state_dict."""
-    state = module.state_dict()
+    """This rank's keys and vectors of a table."""
+    state = heterps.local_state_dict(module)
     return state[f"tables.{table}.keys"], state[f"tables.{table}.vector"].float()
 
 
@@ -46,11 +46,11 @@ class LocalTable(heterps.HashTable):
 def table_state(holder, table=None):
     """This rank's tensors of one table, as `state_dict()` names them. It takes any holder of it."""
     shard = (holder if table is None else LocalTable(holder, table))._shard
-    return snapshot.take(shard.group, shard.number)
+    return snapshot.take([shard])[0]
 
 
 def copied_state(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return {name: tensor.clone() for name, tensor in heterps.local_state_dict(model).items()}
 
 
 def assert_same_bits(found, expected):

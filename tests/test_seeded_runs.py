@@ -10,7 +10,6 @@ import hashlib
 import json
 import math
 import random
-import warnings
 from pathlib import Path
 
 import emulator
@@ -69,8 +68,7 @@ def run(device, rank=0, policies=False, storage=None):
             optimizer.clip_grad_norm_(1e6)
         optimizer.step()
         optimizer.zero_grad()
-    with warnings.catch_warnings(action="ignore"):  # On two ranks, this is one shard's state.
-        state = module.state_dict()
+    state = heterps.local_state_dict(module)
     rows = {
         name: hashlib.sha256(tensor.flatten().view(torch.uint8).numpy()).hexdigest()[:16]
         for name, tensor in state.items()

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import warnings
 
 import pytest
 import torch
@@ -123,8 +122,7 @@ class Run:
         return self
 
     def state(self):
-        with warnings.catch_warnings(action="ignore"):
-            return self.emb.state_dict()
+        return heterps.local_state_dict(self.emb)
 
     def assert_like(self, twin):
         assert_same_bits(self.seen, twin.seen)

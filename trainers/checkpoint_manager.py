@@ -1,7 +1,6 @@
 """Where a run starts from, and when and where it keeps what it has learnt."""
 
 import copy
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -69,10 +68,8 @@ class MemoryCheckpointManager:
 
     def _keep(self, model: ClickModel) -> None:
         self._best.clear()
-        with warnings.catch_warnings():
-            # Each rank restores its own copy, so its own rows are all that it needs.
-            warnings.filterwarnings("ignore", r"state_dict\(\) holds only", RuntimeWarning)
-            self._best = copy.deepcopy(model.state_dict())
+        # Each rank restores its own copy, so its own rows are all that it needs.
+        self._best = copy.deepcopy(heterps.local_state_dict(model))
 
 
 class TemporaryCheckpointManager(MemoryCheckpointManager):

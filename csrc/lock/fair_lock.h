@@ -42,6 +42,9 @@ class FairLock {
     return std::find(readers_.begin(), readers_.end(), thread) != readers_.end();
   }
 
+  // 0 if there is none.
+  Thread writer() const { return depth_ ? writer_ : 0; }
+
   // How often the writer has entered without leaving.
   int depth() const { return depth_; }
 

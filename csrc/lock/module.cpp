@@ -69,7 +69,7 @@ struct Lock {
   }
 
   FairLock state;
-  py::object on_turn;
+  py::object on_turn, on_leave = py::none();
   int forks_seen = forks;
 };
 
@@ -85,6 +85,14 @@ class Guard {
   }
 
   void exit() const {
+    try {
+      for (const Lock* lock : locks_) {
+        if (!lock->on_leave.is_none() && lock->state.depth() == 1) lock->on_leave();
+      }
+    } catch (const std::exception&) {
+      leave(this_thread(), locks_.size());
+      throw;
+    }
     leave(this_thread(), locks_.size());
     run_handlers();
   }
@@ -179,6 +187,10 @@ PYBIND11_MODULE(_lock, module) {
   pthread_atfork(nullptr, nullptr, after_fork);
   py::class_<Lock>(module, "Lock")
       .def(py::init<py::object>(), py::arg("on_turn") = py::none())
+      .def_readwrite("on_leave", &Lock::on_leave)
+      .def("try_acquire", [](Lock& lock) { return lock.state.try_acquire(this_thread(), false); })
+      .def("release", [](Lock& lock) { lock.state.release(this_thread()); })
+      .def("writer", [](const Lock& lock) { return lock.state.writer(); })
       .def("turns", [](const Lock& lock) { return lock.state.turns(); })
       .def("is_mine", [](const Lock& lock) { return lock.state.is_written_by(this_thread()); });
   module.def("is_waiting", [](Thread thread) { return waiting.count(thread) > 0; });

@@ -1,10 +1,18 @@
 from collections.abc import Callable
 
 class Lock:
-    """Reentrant, and first come first served. It is taken through a Guard."""
+    """Reentrant, and first come first served. A call takes it through a Guard."""
+
+    on_leave: Callable[[], None] | None
+    """It is called before a writer's outermost Guard releases it."""
 
     def __init__(self, on_turn: Callable[[], None] | None = None) -> None:
         """`on_turn` is called whenever a writer has taken it that did not hold it already."""
+    def try_acquire(self) -> bool:
+        """As a writer, if that needs no wait. Neither this nor `release` calls a hook."""
+    def release(self) -> None: ...
+    def writer(self) -> int:
+        """The thread that holds it, or 0."""
     def turns(self) -> int:
         """How many writers have had it."""
     def is_mine(self) -> bool:

@@ -17,7 +17,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from heterps.backend.operands import ceil_div
-from heterps.backend.runtime import headroom, view_bytes
+from heterps.backend.runtime import headroom, this_thread, view_bytes
 from heterps.errors import BackendError
 
 T = TypeVar("T")
@@ -71,6 +71,8 @@ def release_with(owner: object, device: torch.device, release: Callable[[], obje
         if os.getpid() != process:  # A forked child must not touch its parent's CUDA context.
             return
         _deferred.append((device, release))
+        if not this_thread.may_synchronize:  # The garbage collector runs on any thread.
+            return
         # A wait would spoil a capture, so the next release takes care of this one.
         while _deferred and not torch.cuda.is_current_stream_capturing():
             owners_device, free = _deferred.pop()

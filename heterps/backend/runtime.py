@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +20,14 @@ from heterps.backend.operands import RowFormat
 
 # A save works at full speed if it can have this much memory.
 _AMPLE_BYTES = 2**29
+
+
+class _ThisThread(threading.local):
+    may_synchronize = True
+    """False on a thread that the device's other work may be waiting for."""
+
+
+this_thread = _ThisThread()
 
 
 def headroom(size: int) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from heterps.backend import Device, Guard, Lock, backend_for
 from heterps.comm.job.communicator import Communicator, job_of, job_size, require_same
+from heterps.comm.job.shard_server import free_dropped
 from heterps.engine.router import Router, codec_for
 from heterps.engine.shard import TableShard
 from heterps.table import ctr, snapshot
@@ -75,6 +76,7 @@ class Engine:
             job.rendezvous.call(_SET_UP)
             own = [f"device {self.device.type!r}, {seed=} and compression={self.compression!r}"]
             require_same("their tables", job.gather([*own, *map(repr, configs)]))
+            free_dropped(job.gather)
         tables = [Table.seeded(config, seed, self.place) for config in configs]
         with self.router.refusing(_SET_UP):
             self._open(tables)
@@ -262,7 +264,7 @@ class Engine:
         if not self.router.is_alone:
             raise TypeError(
                 "tables that are spread over ranks cannot be pickled or copied; build the module "
-                "again on all ranks, and load each rank's state_dict() into it"
+                "again on all ranks, and load this one's state_dict() into it"
             )
         if self.context.budget is not None:
             raise TypeError(
@@ -270,7 +272,7 @@ class Engine:
                 "budgets; use heterps.save, and load that into new tables"
             )
         with self.context.lock.exclusive:
-            rows = [snapshot.take(shard.group, shard.number) for shard in self.shards.values()]
+            rows = snapshot.take(list(self.shards.values()))
             tables = [dataclasses.replace(shard.table) for shard in self.shards.values()]
             return tables, rows, set(self._frozen), self._infer
 
@@ -278,8 +280,7 @@ class Engine:
         """Into an engine with no tables."""
         tables, rows, self._frozen, self._infer = state
         self._open(tables)
-        for shard, saved in zip(self.shards.values(), rows, strict=True):
-            snapshot.restore(shard.group, shard.number, saved)
+        snapshot.restore(list(self.shards.values()), rows)
 
 
 class Front:

@@ -29,6 +29,7 @@ from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.exchange.peer_link import PeerLink, lose_peer, open_links
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.comm.job.rendezvous import Values
+from heterps.engine.loads import Loads
 from heterps.engine.route_handle import RoutedHop, RouteHandle, push_channels
 from heterps.errors import PeerError, StateError
 from heterps.table.context import Context
@@ -68,6 +69,7 @@ class Router:
         self.is_alone = communicator is None
         self.world_size = communicator.world_size if communicator else 1
         self._links: list[Link] = []
+        self.loads = Loads()
 
     @torch.inference_mode(False)
     def connect(self, codec: Codec) -> None:
@@ -118,9 +120,9 @@ class Router:
                 )
             yield call
         try:
-            call.answers = self.job.rendezvous.call(
-                operation, self._name + call.details, call.values
-            )
+            values = (self.loads.summary, *call.values)
+            answers = self.job.rendezvous.call(operation, self._name + call.details, values)
+            call.answers = self.loads.compare(operation, answers)
         except PeerError:
             self._drain()
             raise
@@ -223,5 +225,6 @@ class Router:
 
     def close(self) -> None:
         self._links = []
+        self.loads.replaced.clear()
         if not self.is_alone:
             self._storage.close()

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from heterps.engine.engine import Engine, local_guard
+from heterps.engine.engine import Engine, job_guard, local_guard
 from heterps.table.snapshot import Snapshot
 
 Take = Callable[[], Snapshot]
@@ -15,7 +15,8 @@ Take = Callable[[], Snapshot]
 class _Copy:
     """One module's tensors in a state. It keeps neither them nor the module alive."""
 
-    def __init__(self, engine: Engine, take: Take, tensors: Snapshot) -> None:
+    def __init__(self, engine: Engine, take: Take, is_whole: bool, tensors: Snapshot) -> None:
+        self.is_whole = is_whole
         self.engine, self._take = weakref.ref(engine), weakref.WeakMethod(take)
         self._lock, self._tensors = engine.context.lock, weakref.WeakValueDictionary(tensors)
         self._step = self._lock.last_step
@@ -38,20 +39,26 @@ class _Copy:
 _copies: dict[int, list[_Copy]] = {}
 
 
-def take_at_same_step(destination: Any, engine: Engine, take: Take) -> Snapshot:
+def take_at_same_step(destination: Any, engine: Engine, take: Take, is_whole: bool) -> Snapshot:
     """Calls `take`, which is a module's method. If another thread has stepped the tables that were
     copied to `destination` before, they are copied again.
+
+    If it `is_whole`, it reads all ranks' shards, and takes the tables' lock itself.
     """
     copies: list[_Copy] = []
     if isinstance(destination, OrderedDict):  # As torch makes it. A dict has no weak references.
         if id(destination) not in _copies:
             weakref.finalize(destination, _copies.pop, id(destination))
         copies = _copies.setdefault(id(destination), copies)
-    with engine.context.lock.exclusive:
-        copies.append(_Copy(engine, take, tensors := take()))
+    with job_guard([engine]) if is_whole else engine.context.lock.exclusive:
+        copies.append(_Copy(engine, take, is_whole, tensors := take()))
         if not any(copy.is_stale() for copy in copies):
             return tensors
-    with local_guard([alive for copy in copies if (alive := copy.engine())]):
+    whole, local = (
+        [alive for copy in copies if copy.is_whole is kind and (alive := copy.engine())]
+        for kind in (True, False)
+    )
+    with job_guard(whole), local_guard(local):
         for copy in copies:
             copy.refresh()
     return tensors

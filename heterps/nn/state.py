@@ -1,23 +1,54 @@
 """How a module's tables enter a `state_dict()`, and come back from one."""
 
-import warnings
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from heterps.comm.heter_comm import HeterComm
 from heterps.engine.engine import Engine, engine_of
-from heterps.engine.shard import TableShard
+from heterps.engine.offer import keep_for_peers, offer
+from heterps.engine.whole import take_whole
+from heterps.nn.distributed_state import Stamp, StateNames, refuse_if_torch_lost
 from heterps.nn.proxy import ProxyParameter
 from heterps.nn.same_step import take_at_same_step
 from heterps.table import snapshot
 from heterps.table.config import TableConfig
+from heterps.table.snapshot import Snapshot
+
+_is_local = ContextVar("is_local", default=False)
+
+
+def local_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """As `model.state_dict()`, but with only the rows that this rank holds.
+
+    It needs no other rank, so it also works after a peer has died. On one rank the two are equal.
+
+    Args:
+        model: Any module. Its heterps modules give their shards, and the rest its usual state.
+
+    Returns:
+        A state that `load_state_dict` takes on the same rank at the same world size. The tables'
+        tensors are copies in host memory, and the dense ones are the live parameters.
+
+    Example:
+        >>> torch.save(heterps.local_state_dict(model), f"rank{job.rank}.pt")
+        >>> model.load_state_dict(torch.load(f"rank{job.rank}.pt"))
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch module")
+    token = _is_local.set(True)
+    try:
+        return model.state_dict()
+    finally:
+        _is_local.reset(token)
 
 
 class TableState(torch.nn.Module):
     """The part of an embedding module that saves and loads."""
 
     _configs: list[TableConfig]
+    _state_names = StateNames()
 
     @property
     def comm(self) -> HeterComm:
@@ -29,12 +60,15 @@ class TableState(torch.nn.Module):
 
     def _engine_changed(self) -> None:
         """Follows the constructor, a move to another device, and a late join of the ranks."""
+        self._non_persistent_buffers_set.update(self._proxy_keys(""))  # torch's word for unsaved.
+        offer(self.comm, self)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tells `get_model_state_dict` where to follow the names under "tables"."""
+        return {"tables": "_state_names"}
 
     def _proxy_keys(self, prefix: str) -> list[str]:
         return [prefix + n for n, p in self._parameters.items() if isinstance(p, ProxyParameter)]
-
-    def _shards(self, prefix: str) -> dict[str, TableShard]:
-        return {f"{prefix}tables.{c.name}.": self._engine.shard(c.name) for c in self._configs}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -42,22 +76,23 @@ class TableState(torch.nn.Module):
             del destination[key]
         if self._engine.is_checkpointing():  # That streams the rows itself.
             return
-        rank, world_size = self._engine.place
-        if world_size > 1:
-            warnings.warn(
-                f"state_dict() holds only the rows of rank {rank} of {world_size}; use "
-                "heterps.save, which loads at any world size",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        tensors = take_at_same_step(destination, self._engine, self._take_rows)
+        is_whole = not (_is_local.get() or self._engine.router.is_alone)
+        take = self._take_whole if is_whole else self._take_shard
+        tensors = take_at_same_step(destination, self._engine, take, is_whole)
         destination.update((prefix + name, tensor) for name, tensor in tensors.items())
 
-    def _take_rows(self) -> snapshot.Snapshot:
+    def _take_whole(self) -> Snapshot:
+        return self._named(take_whole(self._engine, [config.name for config in self._configs]))
+
+    def _take_shard(self) -> Snapshot:
+        shards = [self._engine.shard(config.name) for config in self._configs]
+        return self._named(snapshot.take(shards, self._engine.place))
+
+    def _named(self, snapshots: list[Snapshot]) -> Snapshot:
         return {
-            prefix + name: tensor
-            for prefix, shard in self._shards("").items()
-            for name, tensor in snapshot.take(shard.group, shard.number, self._engine.place).items()
+            f"tables.{config.name}.{name}": tensor.as_subclass(Stamp) if name == "stamp" else tensor
+            for config, taken in zip(self._configs, snapshots, strict=True)
+            for name, tensor in taken.items()
         }
 
     def _load_from_state_dict(
@@ -79,17 +114,27 @@ class TableState(torch.nn.Module):
         if self._engine.is_checkpointing():
             unexpected_keys += others
             return
-        loads, unused = [], set(others)
-        for table_prefix, shard in self._shards(prefix).items():
-            keys = {name: table_prefix + name for name in snapshot.ALL_NAMES}
+        loads, unused = {}, set(others)
+        for table in (config.name for config in self._configs):
+            shard = self._engine.shard(table)
+            keys = {name: f"{prefix}tables.{table}.{name}" for name in snapshot.ALL_NAMES}
             unused -= set(keys.values())
             if saved := {name: state_dict[key] for name, key in keys.items() if key in state_dict}:
                 snapshot.check(shard.group, shard.number, saved, self._engine.place)
-                loads.append((shard, saved))
+                loads[table] = snapshot.owned(shard.group, saved, self._engine.place)
             else:
+                refuse_if_torch_lost(table)
                 missing_keys += [keys[name] for name in snapshot.names(shard.group)]
         unexpected_keys += sorted(unused)
-        with self._engine.context.lock.exclusive:
-            self._engine.context.lock.note_step()
-            for shard, saved in loads:
-                snapshot.restore(shard.group, shard.number, saved)
+        if loads:
+            self._restore(loads)
+
+    def _restore(self, loads: dict[str, Snapshot]) -> None:
+        engine = self._engine
+        with engine.guard:
+            engine.context.lock.note_step()
+            if not engine.router.is_alone:
+                keep_for_peers(engine, list(loads))
+            snapshot.restore([engine.shard(table) for table in loads], list(loads.values()))
+            if not engine.router.is_alone:
+                engine.router.loads.note(loads)

@@ -57,7 +57,11 @@ class _DeviceOrder:
 
     def __init__(self, runtime: Runtime) -> None:
         self._follow_last_stream, self._current_stream = runtime.sequence(), runtime.current_queue
-        self._stream = self._current_stream()
+        self._stream, self._device = self._current_stream(), runtime.device
+        self.last_stream = torch.cuda.current_stream(runtime.device)
+        self.turn_end, self.has_turn_end = torch.cuda.Event(), False
+        """Where the last turn's work ends, unless a graph was captured in it or follows it."""
+        self.precedes_replay = False
         self.replay: tuple[int, float] | None = None
         """The thread that is about to replay a graph, and until when it is waited for."""
 
@@ -71,7 +75,13 @@ class _DeviceOrder:
                 time.sleep(_POLL_SECONDS)
         if (stream := self._current_stream()) != self._stream:  # It saves a step two calls.
             self._follow_last_stream()
-            self._stream = stream
+            self._stream, self.last_stream = stream, torch.cuda.current_stream(self._device)
+
+    def end_turn(self) -> None:
+        self.has_turn_end = not (self.precedes_replay or torch.cuda.is_current_stream_capturing())
+        self.precedes_replay = False
+        if self.has_turn_end:
+            self.turn_end.record(self.last_stream)
 
 
 class TableLock:
@@ -99,6 +109,37 @@ class TableLock:
         self.note_step()
         if self._device is not None:
             self._device.replay = threading.get_ident(), time.monotonic() + _REPLAY_SECONDS
+            self._device.precedes_replay = True
+
+    # For a thread that reads the tables though their stream may be held up by a collective.
+
+    def mark_turns(self) -> None:
+        """From now on, an event is recorded as each turn ends."""
+        if self._device is not None:
+            self.lock.on_leave = self._device.end_turn
+
+    def note_early_work(self) -> None:
+        """The present turn has moved rows, perhaps before it lends the lock."""
+        if self._device is not None and self.lock.on_leave is not None:
+            self._device.end_turn()
+
+    @property
+    def may_be_in_graph(self) -> bool:
+        return self._device is not None and not self._device.has_turn_end
+
+    def is_idle_within(self, seconds: float) -> bool:
+        """Whether the device gets to the end of its work on the tables. Other work may remain."""
+        if (device := self._device) is None:
+            return True
+        with torch.cuda.stream(device.last_stream):
+            if torch.cuda.is_current_stream_capturing():
+                return False
+            if not device.has_turn_end:
+                device.turn_end.record()
+        deadline = time.monotonic() + seconds
+        while not (is_idle := device.turn_end.query()) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return bool(is_idle)
 
 
 class Fault:

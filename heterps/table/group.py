@@ -65,16 +65,17 @@ class TableGroup:
             side.index.upload_settings()
 
     @contextlib.contextmanager
-    def thawed(self, table: int) -> Iterator[None]:
-        """Lets a load create rows in a frozen table."""
+    def thawed(self, *tables: int) -> Iterator[None]:
+        """Lets a load create rows in frozen tables."""
         with contextlib.ExitStack() as refreezing:
-            if self.tables[table].frozen:
-                refreezing.callback(self._set_frozen, table, True)
-                self._set_frozen(table, False)
+            if frozen := [table for table in tables if self.tables[table].frozen]:
+                refreezing.callback(self._set_frozen, frozen, True)
+                self._set_frozen(frozen, False)
             yield
 
-    def _set_frozen(self, table: int, frozen: bool) -> None:
-        self.tables[table].frozen = frozen
+    def _set_frozen(self, tables: list[int], frozen: bool) -> None:
+        for table in tables:
+            self.tables[table].frozen = frozen
         self.upload_settings()
 
     # Keys and rows.
@@ -228,6 +229,8 @@ class OwnedKeys:
             group.relocations += again
             self.located = group.locate(backend or group.backend, self.keys, again)
             self.epoch = epoch_of(group)
+            if again:
+                group.context.lock.note_early_work()
         return self.located
 
 

@@ -105,7 +105,7 @@ class HashTable(Front):
         """Every key, in ascending order as int64, and its vector."""
         with self._engine.guard:
             group = self._shard.group
-            listed = group.index.entries(self._shard.number)
+            (listed,) = group.index.entries([self._shard.number])
             return listed.keys, group.tiers.gather(listed, group.layout.columns[0])[0].float()
 
     def __len__(self) -> int:

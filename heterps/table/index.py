@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 # A scan lists this many slots at a time, so that its memory does not grow with the tables.
 _SCAN_SLOTS = 2**20
 
+# What it takes for each key to list and sort them all.
+_SORT_BYTES = 64
+
 
 class TableCounts(NamedTuple):
     rows: int
@@ -129,14 +132,24 @@ class Index:
                     index_ops.erase(self.backend, self.address, self.key_list(table, keys), False)
         self.wait()
 
-    def entries(self, table: int) -> Listed:
-        """A table's keys in ascending order, and their rows."""
-        everywhere, count = range(self.arena.slots), self.counts()[table].rows
-        keys, _, rows = index_ops.list_keys(
-            self.backend, self.address, everywhere, Listing.EVERY_ROW, table, count
-        )
-        keys, order = keys.sort()
-        return Listed(table, keys, rows[order])
+    def entries(self, tables: Sequence[int]) -> Iterator[Listed]:
+        """Each table's keys in ascending order, and their rows. If memory allows, in one scan."""
+        counts, everywhere = [counts.rows for counts in self.counts()], range(self.arena.slots)
+
+        def listed(only: int | None, count: int) -> tuple[Tensor, Tensor, Tensor]:
+            return index_ops.list_keys(
+                self.backend, self.address, everywhere, Listing.EVERY_ROW, only, count
+            )
+
+        at_once = len(tables) > 1 and self.backend.runtime.can_allocate(_SORT_BYTES * sum(counts))
+        if at_once:
+            keys, owners, rows = listed(None, sum(counts))
+            order = owners.argsort()
+            by_table = list(zip(keys[order].split(counts), rows[order].split(counts), strict=True))
+        for table in tables:
+            keys, rows = by_table[table] if at_once else listed(table, counts[table])[::2]
+            keys, order = keys.sort()
+            yield Listed(table, keys, rows[order])
 
     def scan(self, listing: Listing, only: int | None = None) -> Iterator[Listed]:
         """Meanwhile rows may be erased, but none may be made."""

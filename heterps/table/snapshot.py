@@ -1,15 +1,18 @@
-"""One table's whole state as host tensors, in an order that does not depend on row numbers."""
+"""Tables' whole states as host tensors, in an order that does not depend on row numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from heterps.backend.host import owners
 from heterps.backend.structs import SAVED_COLUMNS
 from heterps.errors import CapacityError, StateError
 from heterps.table.config import signed
 from heterps.table.group import TableGroup
 from heterps.table.index import STEPS, Listed
+from heterps.table.layout import Column
 from heterps.table.table import Place
 
 Snapshot = dict[str, Tensor]
@@ -18,21 +21,44 @@ ALL_NAMES = ("stamp", "keys", *SAVED_COLUMNS, f"{_WAITING}keys", f"{_WAITING}usa
 
 # The entries of "stamp" are: this version, the rank, the world size, the seed, the applied steps.
 _VERSION = 1
+WHOLE = (0, 1)
+"""The place in the stamp of a table that has all ranks' rows."""
 
 # Rows cross to the host in chunks, so that a nearly full device can still be saved.
 _CHUNK_BYTES = 2**26
 
 
-def _sides(group: TableGroup) -> list[tuple[str, TableGroup]]:
+class Shard(Protocol):
+    group: TableGroup
+    number: int
+
+
+def sides(group: TableGroup) -> list[tuple[str, TableGroup]]:
     """Each group of keys, and what the names of its tensors start with."""
     return list(zip(("", _WAITING), group.sides, strict=False))
 
 
 def names(group: TableGroup) -> list[str]:
     found = ["stamp"]
-    for prefix, side in _sides(group):
+    for prefix, side in sides(group):
         found += [f"{prefix}keys", *(prefix + column.name for column in side.layout.columns)]
     return found
+
+
+def by_group(shards: Sequence[Shard]) -> dict[TableGroup, dict[int, int]]:
+    """For each group, its tables' numbers, and where in `shards` each is."""
+    groups: dict[TableGroup, dict[int, int]] = {}
+    for at, shard in enumerate(shards):
+        groups.setdefault(shard.group, {})[shard.number] = at
+    return groups
+
+
+def stamp(group: TableGroup, table: int, place: Place, steps: int) -> Tensor:
+    return torch.tensor((_VERSION, *place, signed(group.tables[table].seed), steps), device="cpu")
+
+
+def empty_cells(columns: Sequence[Column], count: int) -> dict[Column, Tensor]:
+    return {c: torch.empty(count, c.width, dtype=c.dtype, device="cpu") for c in columns}
 
 
 def _chunks(group: TableGroup, count: int) -> list[slice]:
@@ -40,21 +66,35 @@ def _chunks(group: TableGroup, count: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def take(group: TableGroup, table: int, place: Place = (0, 1)) -> Snapshot:
-    stamp = (_VERSION, *place, signed(group.tables[table].seed), group.index.counts()[table].steps)
-    snapshot = {"stamp": torch.tensor(stamp, device="cpu")}
-    for prefix, side in _sides(group):
-        _, keys, rows = side.index.entries(table)
-        snapshot[f"{prefix}keys"] = keys.cpu()
-        cells = {
-            column: torch.empty(len(keys), column.width, dtype=column.dtype, device="cpu")
-            for column in side.layout.columns
-        }
-        for chunk in _chunks(side, len(keys)):
-            outs = {column: whole[chunk] for column, whole in cells.items()}
-            side.tiers.gather_to_host(Listed(table, keys[chunk], rows[chunk]), outs)
-        snapshot |= {prefix + column.name: whole for column, whole in cells.items()}
-    return snapshot
+def take(shards: Sequence[Shard], place: Place = WHOLE) -> list[Snapshot]:
+    snapshots: list[Snapshot] = [{} for _ in shards]
+    for group, tables in by_group(shards).items():
+        counts = group.index.counts()
+        for table, at in tables.items():
+            snapshots[at]["stamp"] = stamp(group, table, place, counts[table].steps)
+        for prefix, side in sides(group):
+            for table, keys, rows in side.index.entries(list(tables)):
+                cells, snapshot = (
+                    empty_cells(side.layout.columns, len(keys)),
+                    snapshots[tables[table]],
+                )
+                for chunk in _chunks(side, len(keys)):
+                    outs = {column: whole[chunk] for column, whole in cells.items()}
+                    side.tiers.gather_to_host(Listed(table, keys[chunk], rows[chunk]), outs)
+                snapshot[f"{prefix}keys"] = keys.cpu()
+                snapshot |= {prefix + column.name: whole for column, whole in cells.items()}
+    return snapshots
+
+
+def merge(group: TableGroup, parts: Sequence[Snapshot]) -> Snapshot:
+    """The rows of parts whose keys are in any order. It empties the parts, to free their memory."""
+    merged = {}
+    for prefix, side in sides(group):
+        keys, order = torch.cat([part.pop(f"{prefix}keys") for part in parts]).sort()
+        merged[f"{prefix}keys"] = keys
+        for name in (prefix + column.name for column in side.layout.columns):
+            merged[name] = torch.cat([part.pop(name) for part in parts]).index_select(0, order)
+    return merged
 
 
 def check(group: TableGroup, table: int, snapshot: Mapping[str, Tensor], place: Place) -> None:
@@ -79,12 +119,13 @@ def check(group: TableGroup, table: int, snapshot: Mapping[str, Tensor], place: 
     version, rank, world_size = expect("stamp", torch.int64, 5)[:3].tolist()
     if version != _VERSION:
         raise ValueError(f"table {config.name!r} was saved in format {version}; upgrade heterps")
-    if (rank, world_size) != place:
+    if (rank, world_size) not in (place, WHOLE):
         raise ValueError(
-            f"table {config.name!r} was saved by rank {rank} of {world_size}, and this is rank "
-            f"{place[0]} of {place[1]}; load it there"
+            f"table {config.name!r} has only the rows of rank {rank} of {world_size}, and this is "
+            f"rank {place[0]} of {place[1]}; load each rank's state there, and then take a "
+            "state_dict() or use heterps.save, which both load anywhere"
         )
-    for prefix, side in _sides(group):
+    for prefix, side in sides(group):
         given = snapshot[f"{prefix}keys"]
         count = given.numel() if isinstance(given, Tensor) else 0
         keys = expect(f"{prefix}keys", torch.int64, count)
@@ -102,31 +143,46 @@ def check(group: TableGroup, table: int, snapshot: Mapping[str, Tensor], place: 
                 raise ValueError(f"table {config.name!r}: the saved {column.name} is not finite")
 
 
-def restore(group: TableGroup, table: int, snapshot: Mapping[str, Tensor]) -> None:
-    """Replaces the table's rows by those of a checked snapshot."""
-    for prefix, side in _sides(group):
-        side.make_way({table: len(snapshot[f"{prefix}keys"])}, cleared=[table])
-    group.clear([table])
-    try:
-        _fill(group, table, snapshot)
-    except CapacityError as error:  # That would promise an unchanged table.
-        raise StateError(
-            f"table {group.tables[table].config.name!r} holds only a part of the state, and must "
-            f"be loaded again. It had room at first, but then: {error}"
-        ) from error
+def owned(group: TableGroup, snapshot: Snapshot, place: Place) -> Snapshot:
+    """Of a checked snapshot, the rows that belong at that place."""
+    if tuple(snapshot["stamp"][1:3].tolist()) == place:
+        return snapshot
+    own = {"stamp": snapshot["stamp"]}
+    for prefix, side in sides(group):
+        ranks = owners(snapshot[f"{prefix}keys"].cpu().contiguous(), place[1])
+        chosen = (ranks == place[0]).nonzero()[:, 0]
+        for name in ("keys", *(column.name for column in side.layout.columns)):
+            own[prefix + name] = snapshot[prefix + name][chosen]
+    return own
 
 
-def _fill(group: TableGroup, table: int, snapshot: Mapping[str, Tensor]) -> None:
-    device, sides = group.backend.device, _sides(group)
-    *_, seed, steps = snapshot["stamp"].tolist()
-    group.tables[table].seed = seed % 2**64
-    group.upload_settings()
-    with group.thawed(table):
-        for prefix, side in sides:
-            side.index.table_counts[table, STEPS] = steps
-            for chunk in _chunks(side, len(snapshot[f"{prefix}keys"])):
-                keys = snapshot[f"{prefix}keys"][chunk].to(device).contiguous()
-                for some, listed in side.tiers.pieces(side.index.key_list(table, keys)):
-                    rows = side.locate_now(listed)
-                    for column in side.layout.columns:
-                        side.tiers.put(rows, column, snapshot[prefix + column.name][chunk][some])
+def restore(shards: Sequence[Shard], snapshots: Sequence[Snapshot]) -> None:
+    """Replaces the tables' rows by those of checked snapshots."""
+    for group, tables in by_group(shards).items():
+        given = {table: snapshots[at] for table, at in tables.items()}
+        for prefix, side in sides(group):
+            side.make_way({table: len(s[f"{prefix}keys"]) for table, s in given.items()}, given)
+        group.clear(given)
+        for table, snapshot in given.items():
+            group.tables[table].seed = int(snapshot["stamp"][3]) % 2**64
+        group.upload_settings()
+        try:
+            with group.thawed(*given):
+                for table, snapshot in given.items():
+                    _fill(group, table, snapshot)
+        except CapacityError as error:  # That would promise unchanged tables.
+            raise StateError(
+                f"{group.index.name} holds only a part of the state, and must be loaded again. "
+                f"It had room at first, but then: {error}"
+            ) from error
+
+
+def _fill(group: TableGroup, table: int, snapshot: Snapshot) -> None:
+    for prefix, side in sides(group):
+        side.index.table_counts[table, STEPS] = int(snapshot["stamp"][4])
+        for chunk in _chunks(side, len(snapshot[f"{prefix}keys"])):
+            keys = snapshot[f"{prefix}keys"][chunk].to(group.backend.device).contiguous()
+            for some, listed in side.tiers.pieces(side.index.key_list(table, keys)):
+                rows = side.locate_now(listed)
+                for column in side.layout.columns:
+                    side.tiers.put(rows, column, snapshot[prefix + column.name][chunk][some])

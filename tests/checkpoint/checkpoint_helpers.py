@@ -1,7 +1,6 @@
 import copy
 import os
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -100,8 +99,7 @@ class Training:
         """All that a checkpoint is to restore on this rank."""
         optimizer = self.optimizer.state_dict()
         rates = [(float(group["lr"]), group["betas"]) for group in optimizer["param_groups"]]
-        with warnings.catch_warnings(action="ignore"):
-            model = self.model.state_dict()
+        model = heterps.local_state_dict(self.model)
         model = {name.replace("_orig_mod.", ""): tensor for name, tensor in model.items()}
         whole = {"model": model, "optimizer": optimizer["state"], "rates": rates}
         return on_host({**whole, "tables": table_counts(self.comm)})

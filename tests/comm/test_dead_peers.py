@@ -66,7 +66,7 @@ def outlive(job, victim, moment, fate):
     table = heterps.Embedding(4, name="t", group=communicator)
     table(torch.arange(100)).sum().backward()
     (optimizer := heterps.Optimizer(table)).step()
-    before, started = table.state_dict()["tables.t.vector"], time.monotonic()
+    before, started = heterps.local_state_dict(table)["tables.t.vector"], time.monotonic()
     communicator.barrier()
     if job.rank == victim:
         job.patch.setattr(owner, name, strike)
@@ -74,7 +74,7 @@ def outlive(job, victim, moment, fate):
         train_for_ever(table, optimizer)
     seconds = time.monotonic() - started
     # Each shard has had the whole of the last step, or none of it.
-    moved = (before - table.state_dict()["tables.t.vector"]).unique()
+    moved = (before - heterps.local_state_dict(table)["tables.t.vector"]).unique()
     assert moved.max() - moved.min() < 1e-6
     assert moved.max() == 0 or moment == "in push"
     with pytest.raises(heterps.PeerError, match="Restart the job"):
@@ -169,7 +169,7 @@ def relay_after_a_missed_barrier(job, moment):
     else:
         with pytest.raises(heterps.PeerError, match="rank 7 did not reach a barrier of a push"):
             step()
-    assert_same_bits(table.state_dict(), before)
+    assert_same_bits(heterps.local_state_dict(table), before)
 
 
 RELAYS = {"gradients": (RouteHandle, "send_gradients"), "norm": (Router, "gather")}

@@ -137,7 +137,7 @@ class Target:
     def _state(self):
         with self._tables.ranks.lock:
             shards = self._tables._comm._engine.shards.values()
-            taken = [snapshot.take(shard.group, shard.number) for shard in shards]
+            taken = snapshot.take(list(shards))
             rows = [(table["keys"], table["vector"]) for table in taken]
         assert all(values.isfinite().all() for _, values in rows)
         return self._tables.version, [tensor.tolist() for pair in rows for tensor in pair]

@@ -84,7 +84,6 @@ class Rank:
             if route == "collectives":
                 self.forbid_peer_memory()
                 warnings.filterwarnings("ignore", "peer memory does not work")
-            warnings.filterwarnings("ignore", r"state_dict\(\) holds only")
             return body(self, **arguments)
 
 

@@ -44,7 +44,6 @@ def train(ranks, group=None):
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
-@pytest.mark.filterwarnings(r"ignore:state_dict\(\) holds only")
 def test_they_train_as_one_does_with_empty_bags_on_all_and_with_one_owner(topology, one_thread):
     norms, steps, tables = train(range(RANKS))
     assert [float(norm) > 0.05 for norm in norms] == [True, False, True]

@@ -376,18 +376,3 @@ def test_dense_layers_can_be_sharded_by_fsdp2(job):
     fully_shard(model, mesh=init_device_mesh(job.device, (job.size,)))
     with pytest.raises(ValueError, match="dense submodules"):
         model.optimizer()
-
-
-@on_ranks(routes=["direct"])
-def test_a_state_dict_warns_and_loads_on_its_own_rank_only(job):
-    model, twin = ClickModel(job.device), ClickModel(job.device)
-    model(click_batch(job.rank, job.device))
-    with pytest.warns(RuntimeWarning, match=f"rank {job.rank} of {job.size}.*heterps.save"):
-        state = model.state_dict()
-    twin.load_state_dict(state)
-    assert_same_bits(twin.state_dict(), state)
-    with pytest.raises(ValueError, match=f"saved by rank {job.rank} of {job.size}, and this is"):
-        ClickModel(job.device, group=job.alone).load_state_dict(state)
-    state["emb.tables.user.stamp"][1] = (job.rank + 1) % job.size
-    with pytest.raises(ValueError, match="load it there"):
-        twin.load_state_dict(state)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from oracle import RULES, rule_name
 
 import heterps
 from heterps import rules
+from heterps.backend import index_ops
+from heterps.table.index import Index
 
 pytestmark = pytest.mark.usefixtures("row_order")
 
@@ -183,3 +186,30 @@ def test_a_compiled_function_may_pack_its_batch_and_use_unpooled_output(device):
     inputs = torch.arange(6, device=device), torch.tensor([1, 2, 0, 3], device=device)
     torch.compiler.reset()
     assert_same_bits(torch.compile(function, backend="aot_eager")(*inputs), function(*inputs))
+
+
+def test_the_work_on_a_whole_group_does_not_grow_with_its_tables(monkeypatch, one_thread):
+    """Each of these calls costs in proportion to all of the group's tables, or to all its rows."""
+    calls = Counter()
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a: calls.update([name]) or original(*a))
+
+    def work(tables):
+        configs = [heterps.TableConfig(f"t{number}", 2) for number in range(tables)]
+        source, target = (heterps.EmbeddingBagCollection(configs, device="cpu") for _ in range(2))
+        for module, start in ((source, 0), (target, 20)):
+            module({c.name: torch.arange(start, start + 30) + n for n, c in enumerate(configs)})
+        target.comm.set_mode(infer=True)
+        calls.clear()
+        target.load_state_dict(state := source.state_dict())
+        counted = dict(calls)
+        assert state[f"tables.t{tables - 1}.keys"].tolist() == list(range(tables - 1, tables + 29))
+        assert_same_bits(target.state_dict(), state)
+        return counted
+
+    count(index_ops, "list_keys"), count(Index, "counts"), count(Index, "upload_settings")
+    few, many = work(4), work(60)
+    assert many == few
+    assert few["list_keys"] == 1

@@ -83,7 +83,6 @@ def test_the_worker_looks_keys_up_beside_its_caller():
     tasks.close()
 
 
-@pytest.mark.filterwarnings("ignore:state_dict")
 @pytest.mark.parametrize("nodes", [[[0, 1, 2]], [[0, 2], [1]]], ids=["one node", "two nodes"])
 def test_ranks(nodes):
     def run(communicator):

@@ -62,7 +62,7 @@ def test_rows_past_four_gib_and_two_billion_elements(device):
     keys, values = torch.arange(64), torch.randint(100, (64, 4096)).float()
     comm.build_ps("t", keys, values)
     comm.push_sparse("t", keys, torch.ones(64, 4096))
-    assert comm._engine.groups[0].index.entries(0).rows.long().min() * 4096 >= 2**31
+    assert next(comm._engine.groups[0].index.entries([0])).rows.long().min() * 4096 >= 2**31
     assert_same_bits(comm.pull_sparse("t", keys), values - 1)
 
 

@@ -56,7 +56,7 @@ def _as_loaded(columns: Columns, saved: SavedTable, last: SavedTable, layout: La
             trial = HashTable(TableConfig(last.name, last.dim, rule=rule), device="cpu")
             vector = torch.zeros(1, width_of(last), device="cpu")
             trial.assign(torch.arange(1, device="cpu"), vector)
-            fresh |= snapshot.take(engine_of(trial).groups[0], 0)
+            fresh |= snapshot.take(list(engine_of(trial).shards.values()))[0]
         columns |= {name: fresh[name].expand(len(columns["keys"]), -1) for name in missing}
     if any(columns[name].shape[1:] != shape.sizes for name, shape in layout.items()):
         raise CheckpointError(

@@ -23,6 +23,7 @@ from heterps.comm.job.process_groups import (
 )
 from heterps.comm.job.rendezvous import ENTRY_BYTES, Mailbox, Rendezvous, mailbox_bytes
 from heterps.comm.job.ring import BoundRing, Ring
+from heterps.comm.job.shard_server import ShardServer
 from heterps.comm.job.topology import Routes, Topology
 from heterps.comm.job.watchdog import (
     DEFAULT_SECONDS,
@@ -92,6 +93,7 @@ class Job:
             `mailbox_problem` tells why some node could not have one.
         routes: The routing tables of `topology`.
         exports: The peer memory that this rank has shared.
+        shard_server: Hands this rank's rows to its peers. Only a job of several ranks has one.
         world, inner, inter, rings: The process groups of the Communicator and of its rings.
         backends: The name of the backend for each device type that gloo does not serve.
         releases: What `close` calls to release the process groups.
@@ -153,6 +155,7 @@ class Job:
         self.rendezvous = Rendezvous(domains, self.mailbox, self.world, watchdog)
         self.inner, self.inter = split(self.topology.nodes), split(self.routes.rails)
         self.rings = [split(everyone) for _ in range(rings)]
+        self.shard_server = ShardServer(watchdog, parent, self.gather)
         self.rendezvous.call("set-up")
 
     def _open_mailbox(self) -> None:
@@ -181,6 +184,15 @@ class Job:
         padded = torch.frombuffer(bytearray(own.ljust(int(longest))), dtype=torch.uint8)
         return [json.loads(row.tobytes()) for row in ring.all_gather(padded).numpy()]
 
+    def swap(self, sent: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Sends uint8 host tensors to some ranks, and gives what those send here. All call it."""
+        ring, none = self._host_ring, torch.empty(0, dtype=torch.uint8, device="cpu")
+        parts = [sent.get(rank, none) for rank in ring.ranks]
+        sizes = list(map(len, parts))
+        coming = ring.all_to_all(torch.tensor(sizes, device="cpu")).tolist()
+        received = ring.all_to_all(torch.cat(parts), sizes, coming).split(coming)
+        return {rank: received[rank].clone() for rank in sent}
+
     def library_for(self, device: torch.device) -> str:
         """What carries the collectives of that device's tensors."""
         return self.backends.get(device.type, "gloo")
@@ -192,6 +204,7 @@ class Job:
         with contextlib.suppress(PeerError):
             watchdog.synchronize()
         watchdog.close()
+        watchdog.linger()
         # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
         if watchdog.failure is not None or watchdog.captured:
             return
@@ -217,6 +230,7 @@ class Job:
         try:
             self.rendezvous.call("exit()")
         except PeerError:
+            self.watchdog.linger = tuple
             return self.watchdog.failure is not None  # The others are only late, and may be busy.
         return True
 
@@ -300,7 +314,9 @@ class Communicator(Ring):
     def close(self) -> None:
         """Waits for the calls in flight, and releases the process groups. Later calls are refused.
 
-        With NCCL it waits for the machine's other ranks to close too, and warns at the timeout.
+        While a module has open tables on it, it first waits up to the timeout for the other ranks
+        to close, since one may still take a `state_dict()`. With NCCL it waits for the machine's
+        other ranks in any case, and warns at the timeout.
         """
         self._job.close()
 

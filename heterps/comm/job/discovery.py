@@ -34,16 +34,20 @@ class Connectivity(TypedDict):
     near_card: bool
 
 
-def rank_location(job_rank: int, device: torch.device) -> RankLocation:
+def machine() -> str:
     boot = ""
     with contextlib.suppress(OSError):  # Machines made from one image can have one name.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()}/{boot}"
+
+
+def rank_location(job_rank: int, device: torch.device) -> RankLocation:
     part = os.environ.get("GROUP_RANK", "")  # Two torchrun agents on one machine are two nodes.
     if declared := os.environ.get("HETERPS_RANKS_PER_NODE"):
         if not declared.isdecimal() or int(declared) == 0:
             raise ValueError(f"HETERPS_RANKS_PER_NODE={declared!r} must be a whole number above 0")
         part = str(job_rank // int(declared))
-    return {"node": f"{socket.gethostname()}/{boot}/{part}", "gpu": gpu_id(device)}
+    return {"node": f"{machine()}/{part}", "gpu": gpu_id(device)}
 
 
 def gpu_id(device: torch.device) -> str | None:

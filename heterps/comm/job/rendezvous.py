@@ -25,6 +25,7 @@ from heterps.comm.job.thread_order import Caller, ThreadOrder
 from heterps.comm.job.watchdog import Watchdog, name_ranks
 from heterps.errors import PeerError
 from heterps.table.context import in_turn
+from heterps.table.lending import Lending
 
 # A slot starts with its rank's round and two flags, in a cache line of their own.
 _HEAD_BYTES, _GIVEN_UP, _CLOSED = 64, 8, 9
@@ -132,7 +133,7 @@ class Mailbox:
 Values = tuple[int, ...]
 
 # An _Entry's fields, as they travel.
-_VALUES = 6
+_VALUES = 7
 _ENTRY = struct.Struct(f"=h8s{_VALUES}qI?I133s")
 ENTRY_BYTES = _ENTRY.size
 _PRESENT, _REFUSING, _ABSENT, _UNKNOWN = range(4)
@@ -179,7 +180,9 @@ def _absence(reason: str) -> bytes:
 
 
 class Rendezvous:
-    """`number` counts the rounds so far, alike on all ranks, and `seconds` is their time."""
+    """`number` counts the rounds that have begun, alike on all ranks, and `finished` those that
+    have ended. `seconds` is their time.
+    """
 
     def __init__(
         self,
@@ -196,7 +199,7 @@ class Rendezvous:
         # Each step waits a little longer than the one before, to hear who was missing there.
         self._grace = min(1.0, watchdog.seconds / 8)
         self.threads = ThreadOrder(watchdog.seconds)
-        self.number = 0
+        self.number = self.finished = 0
         self.seconds = 0.0
 
     def call(
@@ -254,11 +257,15 @@ class Rendezvous:
         self.number += 1
         try:
             # A peer may take minutes to begin a call, and until then nothing has changed.
-            with Interruptible() if is_first else contextlib.nullcontext():
+            if is_first:
+                with Lending(), Interruptible():
+                    table = self._table(packed, started + watchdog.seconds)
+            else:
                 table = self._table(packed, started + watchdog.seconds)
         except BaseException:
             watchdog.fail(f"rank {watchdog.rank} was interrupted during {operation}")
             raise
+        self.finished = self.number
         self.seconds += time.monotonic() - started
         by_rank = dict(zip(self._ranks, _unpack(table), strict=True))
         entries = [by_rank[rank] for rank in range(len(by_rank))]

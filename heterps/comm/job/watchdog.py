@@ -120,6 +120,8 @@ class Watchdog:
         """What the user has called, for errors."""
         self.on_failure: list[Callable[[], object]] = []
         self.on_close: list[Callable[[], object]] = []
+        self.linger: Callable[[], object] = tuple
+        """What follows `close`: the wait for peers that may still read this rank's rows."""
         self._abort_flags: weakref.WeakSet[Mirror] = weakref.WeakSet()
         self._pending: deque[_PendingWork] = deque()
         self._heartbeats: list[Heartbeat] = []
@@ -165,7 +167,7 @@ class Watchdog:
             if self.failure is None:
                 self.failure = (
                     f"{what}. Rank {self.rank} has stopped working with the others; its own rows "
-                    "can still be read through state_dict(). Restart the job"
+                    "can still be read through heterps.local_state_dict. Restart the job"
                 )
                 # The flags come first, so that no kernel uses what an aborted collective leaves.
                 for flag in list(self._abort_flags):
@@ -280,8 +282,10 @@ os.register_at_fork(after_in_child=_mark_forked)
 
 @atexit.register  # On import, so that it runs after the handlers that may still need a peer.
 def _close_all() -> None:
-    for watchdog in list(_open):
+    for watchdog in (closing := list(_open)):
         watchdog.close()
+    for watchdog in closing:
+        watchdog.linger()
 
 
 class _WatchdogThread(threading.Thread):

@@ -306,7 +306,7 @@ def gather(slots: DeviceSlots, located: Located, outs: Mapping[Column, Tensor]) 
         below = ~(on_device | uninitialized)
         numbers = places[on_device].to(device)
         initial = (
-            _initial_cells(slots, chosen(located, items[uninitialized].to(device)))
+            initial_cells(slots, chosen(located, items[uninitialized].to(device)))
             if uninitialized.any()
             else {}
         )
@@ -333,12 +333,13 @@ def _detached(slots: DeviceSlots, located: Located) -> tuple[Located, dict[Colum
     columns = [addresses.get(name, 0) for name in structs.COLUMNS]
     fields = slots.group_fields | {"tiers": None, "columns": columns}
     slots.backend.upload(struct.data_ptr(), _GROUP.pack(fields))
-    order = torch.arange(count, dtype=torch.int32, device=memory.device)
-    numbers = order.where(located.rows >= 0, located.rows)
+    order = torch.arange(count, dtype=torch.int32, device=located.rows.device)
+    numbers = order.where(located.rows >= 0, located.rows).to(memory.device)
     return Located(struct.data_ptr(), located.format, located.list, numbers, memory), cells
 
 
-def _initial_cells(slots: DeviceSlots, uninitialized: Located) -> dict[Column, Tensor]:
+def initial_cells(slots: DeviceSlots, uninitialized: Located) -> dict[Column, Tensor]:
+    """If the row numbers are on the host, it launches no kernel of torch's."""
     detached, cells = _detached(slots, uninitialized)
     slots.mover.init_rows(detached)
     return cells

@@ -1,0 +1,89 @@
+"""Sockets between ranks that need no process group. A message is JSON, and then tensors' bytes."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Message = tuple[dict[str, Any], Sequence[Tensor]]
+
+_LENGTH = struct.Struct("<I")
+_SIOCGIFADDR = 0x8915
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+def network_name(machine: str) -> str:
+    """It is equal for the ranks that share a loopback interface."""
+    with contextlib.suppress(OSError):
+        machine += os.readlink("/proc/self/ns/net")
+    return machine
+
+
+def _public_hosts() -> list[str]:
+    """Where gloo listens: on the interface that it is given, or else under the machine's name."""
+    hosts = []
+    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            return [socket.inet_ntoa(answer[20:24])]
+    with contextlib.suppress(OSError):
+        hosts += [str(found[4][0]) for found in socket.getaddrinfo(socket.gethostname(), 0)]
+    return hosts
+
+
+def listen(loopback: bool, peers: int) -> socket.socket:
+    for host in () if loopback else _public_hosts():
+        with contextlib.suppress(OSError):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, 0), family=family, backlog=2 * peers + 128)
+    return socket.create_server(("127.0.0.1", 0), backlog=2 * peers + 128)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def send(link: socket.socket, message: Message, deadline: float, prefix: bytes = b"") -> None:
+    """The tensors are contiguous, and on the host."""
+    fields, tensors = message
+    head = json.dumps([fields, [(str(tensor.dtype), tensor.shape) for tensor in tensors]]).encode()
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    for data in (memoryview(prefix + _LENGTH.pack(len(head)) + head), *map(_bytes_of, tensors)):
+        link.settimeout(seconds_until(deadline))
+        link.sendall(data)
+
+
+def receive(link: socket.socket, deadline: float) -> Message:
+    (length,) = _LENGTH.unpack(read(link, _LENGTH.size, deadline))
+    fields, shapes = json.loads(read(link, length, deadline))
+    tensors = [torch.empty(shape, dtype=_DTYPES[dtype], device="cpu") for dtype, shape in shapes]
+    for tensor in tensors:
+        _fill(link, _bytes_of(tensor), deadline)
+    return fields, tensors
+
+
+def read(link: socket.socket, size: int, deadline: float) -> bytearray:
+    _fill(link, memoryview(data := bytearray(size)), deadline)
+    return data
+
+
+def _fill(link: socket.socket, rest: memoryview, deadline: float) -> None:
+    while rest:
+        link.settimeout(seconds_until(deadline))
+        if not (count := link.recv_into(rest)):
+            raise ConnectionResetError("the connection was closed")
+        rest = rest[count:]
+
+
+def seconds_until(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    return left
