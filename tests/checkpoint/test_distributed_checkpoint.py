@@ -51,7 +51,10 @@ def wrapped(job, wrapper, seed):
 
     model, optimizer = build(job.device, seed)
     if wrapper == "ddp":
-        return model, DistributedDataParallel(model), optimizer
+        outer = DistributedDataParallel(model)  # Its first pass adds in another order.
+        outer(click_batch(0, job.device)).sum().backward()
+        optimizer.zero_grad()
+        return model, outer, optimizer
     fully_shard(model.top, mesh=init_device_mesh(job.device, (job.size,)))
     return model, model, model.optimizer(torch.optim.Adam)
 
@@ -115,10 +118,10 @@ def test_a_plain_state_dict_is_refused_even_where_its_shapes_fit(device, tmp_pat
     train(model, optimizer, range(2))
     with pytest.raises(dcp.CheckpointException, match=r"heterps.Stateful"):
         dcp.save(model.state_dict(), checkpoint_id=tmp_path / "refused")
-    dcp.save(copy.deepcopy(model.state_dict()), checkpoint_id=tmp_path / "plain")
+    dcp.save({"model": copy.deepcopy(model.state_dict())}, checkpoint_id=tmp_path / "plain")
     for target in (model, build(device)[0]):
         with pytest.raises(dcp.CheckpointException, match=r"heterps.Stateful"):
-            dcp.load(target.state_dict(), checkpoint_id=tmp_path / "plain")
+            dcp.load({"model": target.state_dict()}, checkpoint_id=tmp_path / "plain")
 
 
 def test_an_asynchronous_save_holds_the_step_at_which_it_began(device, tmp_path):

@@ -205,6 +205,7 @@ def _stand_in(arguments, folder, environment, streams):
             print(ending.code, file=sys.stderr)
         else:
             status = ending.code or 0
-    except BaseException:
+    except BaseException as error:
+        sys.last_value = error
         traceback.print_exc()
     ctypes.pythonapi.Py_Exit(status)  # The interpreter's whole ending, which a fork would skip.
