@@ -27,7 +27,7 @@ from heterps.errors import (
 from heterps.nn.inputs import SparseBatch
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
-from heterps.nn.optimizer import Optimizer
+from heterps.nn.optimizer import Optimizer, dense_parameters
 from heterps.nn.state import local_state_dict
 from heterps.serving.client import Client
 from heterps.table.config import Constant, Normal, TableConfig, Uniform
@@ -67,6 +67,7 @@ __all__ = [
     "Uniform",
     "allreduce_hook",
     "dedup",
+    "dense_parameters",
     "init",
     "join",
     "load",

@@ -20,10 +20,8 @@ from heterps.checkpoint.dense import (
     gathered,
 )
 from heterps.checkpoint.target import CheckpointTarget
-from heterps.engine.engine import joined_engine
 from heterps.engine.shard import TableShard
 from heterps.errors import CheckpointError
-from heterps.nn.modules import TableModule
 from heterps.table import snapshot
 from heterps.table.snapshot import Snapshot
 
@@ -81,9 +79,6 @@ class Stateful:
         self._exclusively("Stateful.load_state_dict()", lambda t: self._load(t, state_dict))
 
     def _exclusively(self, operation: str, work: Callable[[CheckpointTarget], T]) -> T:
-        for module in self._model.modules():
-            if isinstance(module, TableModule):
-                joined_engine(module.comm)
         target = CheckpointTarget(self._model, operation)
         return target.exclusively("", self._optimizer, lambda: work(target))
 

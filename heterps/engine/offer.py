@@ -1,6 +1,7 @@
 """A rank's side of a whole `state_dict()`: it hands over its shard as of the reader's moment."""
 
 import contextlib
+import copy
 import weakref
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 
 from heterps.backend.structs import LATE
 from heterps.comm.job.wire import Message
-from heterps.engine.engine import Engine, Front, engine_of
+from heterps.engine.engine import Engine
+from heterps.engine.front import Front, engine_of
 from heterps.engine.loads import Loads
 from heterps.table import host_copy, snapshot
 from heterps.table.host_memory import free_bytes
@@ -35,7 +37,9 @@ class ShardOffer:
         self._modules.add(module)
         engine.context.lock.mark_turns()
         with engine.context.lock.exclusive, torch.inference_mode(False):
-            engine.router.loads, self._stream = self._loads, engine.backend.runtime.stream()
+            if engine.router.loads is not self._loads:  # The old engine empties its own on closing.
+                self._stream = engine.backend.runtime.stream()
+                engine.router.loads = self._loads = copy.copy(self._loads)
             for group in set(engine.groups).difference(self._prepared):
                 host_copy.prepare(group)
                 self._prepared.add(group)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from heterps.comm.heter_comm import HeterComm
-from heterps.engine.engine import Engine, engine_of
+from heterps.engine.engine import Engine
+from heterps.engine.front import engine_of
 from heterps.engine.offer import keep_for_peers, offer
 from heterps.engine.whole import take_whole
 from heterps.nn.distributed_state import Stamp, StateNames, refuse_if_torch_lost
@@ -60,7 +61,6 @@ class TableState(torch.nn.Module):
 
     def _engine_changed(self) -> None:
         """Follows the constructor, a move to another device, and a late join of the ranks."""
-        self._non_persistent_buffers_set.update(self._proxy_keys(""))  # torch's word for unsaved.
         offer(self.comm, self)
 
     def _fqn_modifiers(self) -> dict[str, str]:

@@ -294,3 +294,17 @@ def test_the_shards_that_the_first_release_stored_load_on_their_own_ranks(one_th
         assert_same_bits(dict(state), joined(shards))
     with pytest.raises(ValueError, match=r"this is rank 0 of 1; .*heterps.save"):
         ClickModel("cpu", policy=POLICY).load_state_dict(shards[0])
+
+
+@on_ranks(layouts=["2x1"], routes=["direct"], launchers=["torchrun"])
+def test_a_shard_is_read_and_its_loads_are_counted_after_a_move(job):
+    model, _ = trained(job)
+    first = model.emb.state_dict()
+    if job.rank == 1:
+        model.emb.load_state_dict(first)
+    heterps.engine.front.move(model.emb.comm, CPU)  # As Lightning does after fit.
+    job.communicator.barrier()
+    if job.rank == 0:
+        assert_same_bits(model.emb.state_dict(), first)
+    with pytest.raises(heterps.PeerError, match="rank 1 has called load_state_dict"):
+        model.emb(click_batch(0, "cpu"))
