@@ -75,9 +75,8 @@ def test_row_numbers_change_no_bit(device, dtype, permute_rows):
         model.loss({"user": keys, "item": keys, "history": keys}).backward()
         norm = optimizer.clip_grad_norm_(0.01)
         optimizer.step()
-        return copied_state(model) | {"norm": norm}, model.emb.comm._engine.groups[0].index.entries(
-            0
-        ).rows
+        (listed,) = model.emb.comm._engine.groups[0].index.entries([0])
+        return copied_state(model) | {"norm": norm}, listed.rows
 
     keys = torch.arange(5000, device=device)
     expected, rows = run()

@@ -121,6 +121,9 @@ def _run(arguments, environment, outputs):
         streams = [os.open(outputs, os.O_WRONLY | os.O_APPEND | os.O_CREAT) for _ in range(2)]
     try:
         _act_as_python(arguments, environment, [os.open(os.devnull, os.O_RDONLY), *streams])
+    except Exception as error:
+        sys.last_value = error  # As Python does, before the handlers run.
+        raise
     finally:
         atexit._run_exitfuncs()
 
