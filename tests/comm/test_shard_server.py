@@ -18,7 +18,8 @@ CPU = torch.device("cpu")
 
 # With this timeout, a wait that should not be outlasts the test's patience.
 START = """
-import gc, os, signal, sys, time, torch, torch.distributed as dist, heterps
+import gc, os, sys, time, torch, torch.distributed as dist, heterps
+from contextlib import closing
 job = heterps.init(device="cpu", timeout=3000)
 model = heterps.Embedding(2, name="t")
 model(torch.arange(100))
@@ -63,7 +64,9 @@ except heterps.PeerError as error:
 """
 
 
-@pytest.mark.parametrize("failure", ["sys.exit(1)", "1 / 0", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize(
+    "failure", ["sys.exit(1)", "1 / 0", "with closing(job): 1 / 0", "os.kill(os.getpid(), 9)"]
+)
 def test_a_rank_that_fails_leaves_at_once_and_its_peer_keeps_its_own_rows(failure):
     done = jobs.launch("forked", 2, "-c", START + FAILS.format(failure))
     message, _, rows = done.stdout.rpartition(" ")

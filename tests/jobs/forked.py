@@ -121,9 +121,6 @@ def _run(arguments, environment, outputs):
         streams = [os.open(outputs, os.O_WRONLY | os.O_APPEND | os.O_CREAT) for _ in range(2)]
     try:
         _act_as_python(arguments, environment, [os.open(os.devnull, os.O_RDONLY), *streams])
-    except Exception as error:
-        sys.last_value = error  # As Python does, before the handlers run.
-        raise
     finally:
         atexit._run_exitfuncs()
 
@@ -208,7 +205,6 @@ def _stand_in(arguments, folder, environment, streams):
             print(ending.code, file=sys.stderr)
         else:
             status = ending.code or 0
-    except BaseException as error:
-        sys.last_value = error
+    except BaseException:
         traceback.print_exc()
     ctypes.pythonapi.Py_Exit(status)  # The interpreter's whole ending, which a fork would skip.

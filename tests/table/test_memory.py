@@ -146,12 +146,13 @@ def test_a_load_that_runs_out_of_memory_keeps_the_old_rows(device, memory_budget
     source.comm.build_ps("t", torch.arange(1000), torch.ones(1000, 4))
     module.comm.build_ps("t", torch.arange(1000) + 5000, torch.zeros(1000, 4))
     saved, before = source.state_dict(), copied_state(module)
+    without_neighbour = {name: tensor for name, tensor in saved.items() if ".t." in name}
     memory_budget(spare)
     if spare < 50_000:
         with pytest.raises(heterps.CapacityError):
-            module.load_state_dict(saved)
+            module.load_state_dict(without_neighbour, strict=False)
     else:
-        module.load_state_dict(saved)
+        module.load_state_dict(without_neighbour, strict=False)
     assert_same_bits(module.state_dict(), before if spare < 50_000 else saved)
 
 

@@ -23,4 +23,7 @@ def watch() -> None:
 
 
 def has_failed() -> bool:
-    return hasattr(sys, "last_value") or any(status not in (None, 0) for status in _statuses)
+    """An exception that is on its way counts too, for a caller in a `finally` block."""
+    error = sys.exception()
+    statuses = [*_statuses, error.code if isinstance(error, SystemExit) else error]
+    return hasattr(sys, "last_value") or any(status not in (None, 0) for status in statuses)
