@@ -22,6 +22,7 @@ from heterps.checkpoint.dense import (
 from heterps.checkpoint.target import CheckpointTarget
 from heterps.engine.shard import TableShard
 from heterps.errors import CheckpointError
+from heterps.nn.modules import poolings_of
 from heterps.table import snapshot
 from heterps.table.snapshot import Snapshot
 
@@ -91,7 +92,8 @@ class Stateful:
                 for (name, shard), rows in zip(target.tables.items(), taken, strict=True)
             }
             pieces = ranges.cut([shard.group for shard in shards], taken, place)
-        index = json.dumps({"format": _FORMAT, "tables": tables, "dense": list(dense)})
+        others = {"poolings": poolings_of(self._model), "dense": list(dense)}
+        index = json.dumps({"format": _FORMAT, "tables": tables, **others})
         state: dict[str, Any] = {
             "index": index,
             "dense": dense,
@@ -110,6 +112,7 @@ class Stateful:
             try:
                 index = json.loads(state["index"])
                 shards, tables = _checked_tables(target, index, state["rows"])
+                _require_same_poolings(index["poolings"], poolings_of(self._model))
                 _require_same("dense state", index["dense"], model.state())
                 model.check(_SOURCE, dense := state.get("dense", {}), strict=True)
                 if optimizer is not None:
@@ -146,8 +149,16 @@ def _kind(shard: TableShard) -> dict[str, object]:
         for prefix, side in snapshot.sides(shard.group)
         for column in side.layout.columns
     ]
-    pooling = shard.table.config.pooling
-    return {"rule": shard.group.format.rule, "pooling": pooling, "columns": columns}
+    return {"rule": shard.group.format.rule, "columns": columns}
+
+
+def _require_same_poolings(saved: dict[str, list[str]], live: dict[str, list[str]]) -> None:
+    for name in saved.keys() & live.keys():
+        if set(saved[name]).isdisjoint(live[name]):
+            raise CheckpointError(
+                f"{_SOURCE} has table {name!r} with pooling={saved[name][0]!r}, and the model has "
+                f"{live[name][0]!r}; configure the table as it was when saved"
+            )
 
 
 def _whole_ranges(

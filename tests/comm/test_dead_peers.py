@@ -265,6 +265,7 @@ def train_across_the_cable(job):
     (before := job.table(keys)).sum().backward()
     job.optimizer.step()
     torch.testing.assert_close(job.table(keys), before - 1)
+    torch.testing.assert_close(job.table.state_dict()["tables.t.vector"], before - 1)
     return job.communicator.topology.nodes, job.table.comm.stats()["exchange"]["bytes"]["inter"]
 
 

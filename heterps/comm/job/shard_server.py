@@ -127,7 +127,7 @@ class ShardServer:
 
     def _collectives(self) -> dict[str, int]:
         """How many calls this rank has begun on each of torch's process groups."""
-        groups: dict[Any, str] = dist.distributed_c10d._world.pg_names.copy()
+        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_names.copy()
         groups[self._parent()], counts = "parent", {}  # The program may have destroyed it.
         for group, name in groups.items():
             with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend counts.
