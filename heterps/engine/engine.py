@@ -10,6 +10,7 @@ from torch import Tensor
 
 from heterps.backend import Device, Guard, Lock, backend_for
 from heterps.comm.job.communicator import Communicator, job_of, require_same
+from heterps.comm.job.shard_server import free_dropped
 from heterps.engine import row_copy
 from heterps.engine.router import Router, codec_for
 from heterps.engine.shard import TableShard
@@ -86,6 +87,7 @@ class Engine:
             job.rendezvous.call(_SET_UP)
             own = f"device {self.device.type!r} and compression={self.compression!r}"
             require_same("their tables", job.gather([own, *descriptions]))
+            free_dropped(job.gather)
 
     def _set_up(self, batches: Iterable[Sequence[Table]]) -> None:
         """Tables of different batches never share a group."""
@@ -313,7 +315,7 @@ class Engine:
         if not self.router.is_alone:
             raise TypeError(
                 "tables that are spread over ranks cannot be pickled or copied; build the module "
-                "again on all ranks, and load each rank's state_dict() into it"
+                "again on all ranks, and load this one's state_dict() into it"
             )
         if self.context.budget is not None:
             raise TypeError(
@@ -321,7 +323,7 @@ class Engine:
                 "budgets; use heterps.save, and load that into new tables"
             )
         with self.context.lock.exclusive:
-            rows = [snapshot.take(shard.group, shard.number) for shard in self.shards.values()]
+            rows = snapshot.take(list(self.shards.values()))
             tables = [dataclasses.replace(shard.table) for shard in self.shards.values()]
             return tables, rows, set(self._frozen), self._infer, self.awaits_ranks
 
@@ -329,8 +331,7 @@ class Engine:
         """Into an engine with no tables."""
         tables, rows, self._frozen, self._infer, self.awaits_ranks = state
         self._open(tables)
-        for shard, saved in zip(self.shards.values(), rows, strict=True):
-            snapshot.restore(shard.group, shard.number, saved)
+        snapshot.restore(list(self.shards.values()), rows)
 
 
 def _thawed_copy(table: Table) -> Table:

@@ -121,6 +121,7 @@ class TableModule(TableState):
         proxies = self._tables.proxies({config.name for config in self._configs})
         by_name = {f"_{at}_weight" if at else "_weight": proxy for at, proxy in enumerate(proxies)}
         self._parameters.update(by_name)
+        self._non_persistent_buffers_set.update(by_name)  # set_model_state_dict passes them over.
         lookup = vars(self).get("_lookup")
         if is_new := lookup is None or lookup.engine is not engine_of(self.comm):
             self._lookup = ModuleLookup(self._tables.accumulator, self._configs, self._pooled)
