@@ -79,7 +79,9 @@ def _runs_without(group: TableGroup, names: set[str]) -> Iterator[range]:
 class Settings(Protocol):
     """The optimizer's groups."""
 
-    def before_new_rows(self) -> None: ...
+    written: set[str]
+
+    def synchronize(self) -> None: ...
 
 
 class GradientAccumulator:

@@ -257,8 +257,9 @@ class ModuleLookup:
             accumulator = self._accumulator
             if accumulator.recorded:
                 accumulator.compact()
-            if accumulator.settings and (settings := accumulator.settings()):
-                settings.before_new_rows()
+            # A new row's first state depends on the settings, and it is made before the step.
+            if accumulator.settings and (settings := accumulator.settings()) and settings.written:
+                settings.synchronize()
         if packed.weights is not None:
             if forward_ad.unpack_dual(packed.weights).tangent is not None:
                 raise StateError(f"a batch's weights cannot be dual tensors; {_BY_HAND}")

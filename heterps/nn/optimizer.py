@@ -1,6 +1,7 @@
 """One optimizer for a model's tables and its dense parameters."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, cast
@@ -166,12 +167,15 @@ class _Stepper:
     def step(self) -> None:
         # A verdict on gradients that have since been discarded no longer counts.
         skip = self._skip[0] if self._skip and self._skip[1] == self._discards() else None
-        self.groups.current()
-        for groups in self.groups.by_engine:
+        shown, built = self.groups.shown, self.groups.built
+        if len(shown) != len(built) or not all(map(operator.is_, shown, built)):
+            self.groups.current()
+        for groups, engine in zip(self.groups.by_engine, self.engines, strict=True):
             if groups.tables.last_optimizer is not self._token:
                 self._take_over(groups.tables)
                 groups.take_charge()
-            groups.synchronize()
+            if groups.written or groups.mutable or groups.rule_changes != engine.rule_changes:
+                groups.synchronize()
         for accumulator in self.accumulators:
             accumulator.prepare(skip)
         if self._sharing:  # One's preparation may have taken the slots of another's rows.

@@ -95,21 +95,27 @@ class _WatchedGroup(ParamGroup):
 
 
 class TableGroups:
-    """The groups of one engine's tables. Each holds every setting of its table's rule."""
+    """The groups of one engine's tables. Each holds every setting of its table's rule.
+
+    Attributes:
+        written, mutable: The tables whose groups have been written to, and those with a setting
+            that a scheduler can change in place.
+        rule_changes: The engine's count, as of the last `synchronize`. That has nothing to do
+            while the count holds and both sets are empty, so a steady step leaves it out.
+    """
 
     def __init__(self, tables: SharedTables) -> None:
         self.tables = tables
         shards = tables.accumulator.engine.shards
         self._bases = {name: shard.table.base_rule for name, shard in shards.items()}
         self._rates = {name: rule.lr for name, rule in self._bases.items()}
-        self._written, self._rule_changes = set(shards), -1
-        self._mutable: set[str] = set()
-        """Those with a setting that a scheduler can change in place."""
+        self.written, self.rule_changes = set(shards), -1
+        self.mutable: set[str] = set()
         self._by_name: dict[str, ParamGroup] = {}
         for name, rule in self._bases.items():
             own = {"params": [], "name": name, "rule": type(rule).__name__}
             self._by_name[name] = group = _WatchedGroup(own | _IN_EVERY_GROUP | vars(rule))
-            group.written = self._written
+            group.written = self.written
         self.groups = list(self._by_name.values())
         self.take_charge()
         self._hold_proxies()
@@ -118,11 +124,6 @@ class TableGroups:
     def take_charge(self) -> None:
         """From now on, these groups decide the state that new rows start with."""
         self.tables.accumulator.settings = weakref.ref(self)
-
-    def before_new_rows(self) -> None:
-        """A row's first state depends on the settings, and forward makes it before the step."""
-        if self._written:
-            self.synchronize()
 
     def _hold_proxies(self) -> None:
         """A parameter is in the group of the first of its tables."""
@@ -133,19 +134,16 @@ class TableGroups:
 
     def forget(self) -> None:
         """Makes the groups' rates count as changed."""
-        self._rates, self._rule_changes = {}, -1
+        self._rates, self.rule_changes = {}, -1
 
     def synchronize(self) -> None:
         """The groups set the rules. One whose rate is unchanged first follows `comm.set_lr`."""
         engine = self.tables.accumulator.engine
-        is_current = engine.rule_changes == self._rule_changes
-        # In a capture, each replay would restore the settings of now.
-        if (
-            is_current and not (self._written or self._mutable)
-        ) or engine.backend.runtime.capturing():
+        if engine.backend.runtime.capturing():  # Each replay would restore the settings of now.
             return
+        is_current = engine.rule_changes == self.rule_changes
         rules = {}
-        for name in self._written | self._mutable if is_current else self._by_name:
+        for name in self.written | self.mutable if is_current else self._by_name:
             group, table = self._by_name[name], engine.shards[name].table
             if table.base_rule is not self._bases[name] and group["lr"] == self._rates.get(name):
                 group["lr"] = table.base_rule.lr
@@ -154,11 +152,11 @@ class TableGroups:
                 rules[name] = rule
             self._bases[name], self._rates[name] = table.base_rule, rule.lr
             is_mutable = any(isinstance(group[key], Tensor | list) for key in vars(rule))
-            (self._mutable.add if is_mutable else self._mutable.discard)(name)
+            (self.mutable.add if is_mutable else self.mutable.discard)(name)
         if rules:
             engine.set_rules(rules, scheduled=True)
-        self._written.clear()
-        self._rule_changes = engine.rule_changes
+        self.written.clear()
+        self.rule_changes = engine.rule_changes
 
 
 class ParamGroups:
@@ -171,23 +169,24 @@ class ParamGroups:
         self.tables_at = 0 if dense is None else len(dense.param_groups)
         """The count of dense groups that come before the tables'."""
         self._dense_groups: list[ParamGroup] = []
-        self._shown, self._built = list(self.of_tables), list(self.of_tables)
+        self.shown, self.built = list(self.of_tables), list(self.of_tables)
+        """`param_groups`, which a program may edit, and what it held when it was last built."""
         self.current()
 
     def current(self) -> list[ParamGroup]:
         """The dense optimizer may have been loaded or given more, and this list may be edited."""
-        if not _same(self._shown, self._built):
-            self.replace(list(self._shown))
+        if not _same(self.shown, self.built):
+            self.replace(list(self.shown))
         dense = [] if self._dense is None else self._dense.param_groups
         if not _same(dense, self._dense_groups):
             self._drop_proxies()
             self._build()
-        return self._shown
+        return self.shown
 
     def _build(self) -> None:
         self._dense_groups = dense = [] if self._dense is None else list(self._dense.param_groups)
-        self._built = [*dense[: self.tables_at], *self.of_tables, *dense[self.tables_at :]]
-        self._shown[:] = self._built
+        self.built = [*dense[: self.tables_at], *self.of_tables, *dense[self.tables_at :]]
+        self.shown[:] = self.built
 
     def _drop_proxies(self) -> None:
         """`dense` is usually built from all of a model's parameters."""
@@ -244,7 +243,7 @@ class ParamGroups:
         self._build()
 
     def replace(self, groups: Sequence[ParamGroup]) -> None:
-        self._shown[:] = self._built
+        self.shown[:] = self.built
         dense, tables, tables_at = self.split(groups)
         if self._dense is not None:
             self._dense.param_groups = dense

@@ -97,10 +97,10 @@ def test_rank_0_alone_saves_all_rows_and_they_load_at_any_world_size(job):
 @pytest.mark.parametrize("tiered", [False, True])
 def test_a_rank_is_read_while_it_waits_in_a_barrier_of_torch(job, tiered, tmp_path):
     """On a GPU that is NCCL's, which holds up the stream that trains, and any kernel's loading."""
-    storage = heterps.Storage(2**16, 2**16, tmp_path / str(job.rank)) if tiered else None
+    storage = heterps.Storage(2**20, 2**20, tmp_path / str(job.rank)) if tiered else None
     table = {"rule": rules.Adam(), "admit_after": 2, "init": heterps.Normal(0, 1)}
     group = job.new_communicator(60)
-    module = heterps.Embedding(16, name="t", storage=storage, group=group, **table)
+    module = heterps.Embedding(256, name="t", storage=storage, group=group, **table)
     optimizer, state = heterps.Optimizer(module), None
     dist.barrier()  # NCCL connects on the host in its first call.
     for start in range(0, 3200, 40):  # The last step admits keys that are then never looked up.

@@ -230,9 +230,9 @@ def init(
 ) -> Communicator:
     """Joins the job, and returns the Communicator that `group=None` means from now on.
 
-    All ranks call it, before they build any table. It reads torchrun's environment, or asks MPI,
-    or joins the tasks of a Slurm step, and makes torch's default process group unless there is one.
-    With no launcher, the job is this process alone.
+    All ranks call it. It reads torchrun's environment, or asks MPI, or joins the tasks of a Slurm
+    step, and makes torch's default process group unless there is one. With no launcher,
+    the job is this process alone.
 
     Args:
         device: By default, the GPU of this rank's place on its machine, or the CPU if there is
