@@ -12,7 +12,7 @@ from torch import Tensor
 from heterps.checkpoint.files import unknown
 from heterps.errors import CheckpointError
 from heterps.nn.optimizer import Optimizer, check_groups
-from heterps.nn.param_groups import check_schedule, renumbered
+from heterps.nn.param_groups import check_schedule, is_table_group, renumbered
 from heterps.table.checks import real_number
 
 State = dict[str, Any]
@@ -168,7 +168,7 @@ class DenseOptimizer:
     def state(self) -> State:
         state = self._optimizer.state_dict()
         groups, is_ours = state["param_groups"], isinstance(self._optimizer, Optimizer)
-        chosen = [is_ours and "name" in group and "rule" in group for group in groups]
+        chosen = [is_ours and is_table_group(group) for group in groups]
         tables = {g["name"]: {**g, "params": []} for g in itertools.compress(groups, chosen)}
         dense = list(itertools.compress(groups, map(operator.not_, chosen)))
         state = {**renumbered(state, dense), "tables": tables, "kind": self._kind}

@@ -102,6 +102,8 @@ class GradientAccumulator:
         self._bind(engine)
         self.module_numbers = itertools.count()
         self.settings: weakref.ref[Settings] | None = None
+        self.dense_sizes: set[int] = set()
+        """How many elements the optimizers' dense parameters have."""
         self.discards = self.changes = 0
         self._recorded_sets: set[TableSet] = set()
         self._expected_sets: set[TableSet] = set()
@@ -123,6 +125,8 @@ class GradientAccumulator:
         self._samples: dict[int, dict[int, int]] = {}
         self._norms: Norms | None = None
         self._edits = 0
+        self.has_graph = False
+        """Whether a backward with `create_graph=True` has made some of the gradients."""
         self._unscaled: set[TableSet] = set()
         self._refusal: str | None = None
         # What `prepare` has left for `apply`.
@@ -199,6 +203,7 @@ class GradientAccumulator:
                 self._recorded_sets.update(sets)
                 self.spent_sets.clear()
                 self.changes += 1
+                self.has_graph |= torch.is_grad_enabled()
                 self.recorded.append((lookup, grad, grad._version, is_repeat))
                 for target in lookup.pinned:
                     self._pin(target)
@@ -369,7 +374,7 @@ class GradientAccumulator:
                 self._gather_sums()
             self._edits, self.changes = self._edits + to_scale, self.changes + to_scale
             shown = None if self._norms is None else self._norms.shown.get(table_set)
-            return self.engine.backend.floats(1).zero_() if shown is None else shown
+            return self.engine.backend.floats(2).zero_() if shown is None else shown
 
         return in_turn(self.guard, read)
 

@@ -10,6 +10,7 @@ from torch.distributed import is_initialized
 
 from heterps.comm.job.communicator import communicator_for
 from heterps.engine.engine import Engine, collective_guard, local_guard
+from heterps.errors import PeerError
 from heterps.table.context import in_turn
 
 # Two threads that first use early tables at once must not make two Communicators.
@@ -97,8 +98,15 @@ def _meet_ranks(front: Front) -> None:
     old = engine_of(front)
     if old.communicator is not None:
         in_turn(old.guard, old.reconnect)
-    elif (communicator := communicator_for(None, old.device)) is None:
-        old.awaits_ranks = False
-    else:
-        new = Engine(old.device, old.storage, communicator, old.compression)
-        in_turn(collective_guard([old, new]), _replace, front, new, new.shard_from)
+        return
+    try:
+        if (communicator := communicator_for(None, old.device)) is None:
+            old.awaits_ranks = False
+        else:
+            new = Engine(old.device, old.storage, communicator, old.compression)
+            in_turn(collective_guard([old, new]), _replace, front, new, new.shard_from)
+    except PeerError as error:
+        raise PeerError(
+            f"{error}. The tables {list(old.shards)} were built before the process group, and join "
+            "it at their first use; to keep them on one rank, give them a group of that rank alone"
+        ) from error

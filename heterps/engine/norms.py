@@ -1,10 +1,12 @@
 """The norms of summed gradients, through which torch's clipping and GradScaler scale them."""
 
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from heterps.engine.engine import Engine
 from heterps.engine.router import Router
@@ -21,6 +23,8 @@ class TableSet:
 
     names: list[str]
     is_frozen: bool = False
+    dtype: torch.dtype = torch.float32
+    """That parameter's. Programs read it to learn what a model has been cast to."""
 
 
 def members(engine: Engine, names: Collection[str]) -> Members:
@@ -35,8 +39,8 @@ class Norms:
     """All ranks construct it together.
 
     Attributes:
-        shown: Each set's L2 norm, as float32 `[1]`. It is not finite exactly when the gradients
-            are not, and whatever it is multiplied by, they are multiplied by when applied.
+        shown: For each set, its L2 norm and then 1, as float32. The norm is not finite exactly
+            when the gradients are not. Whatever both are multiplied by, the gradients will be.
     """
 
     @torch.inference_mode(False)
@@ -50,21 +54,25 @@ class Norms:
                 squares = torch.stack([own.sum_of_squares(chosen) for own, chosen in parts]).sum(0)
                 self._parts[table_set] = parts
                 self._norms[table_set] = router.gather(squares).sum(0, keepdim=True).sqrt().float()
-        self.shown = {table_set: norm.clone() for table_set, norm in self._norms.items()}
+        self.shown = {each: pad(norm, (0, 1), value=1.0) for each, norm in self._norms.items()}
 
     def _factor(self, table_set: TableSet) -> Tensor:
         norm, shown = self._norms[table_set], self.shown[table_set]
         # Clipping by a norm that is not finite gives NaN, which skips the step. Reading does not.
         usable = (norm.isfinite() | (shown._version != 0)) & (norm != 0)
-        return torch.where(usable, shown / norm, 1.0)
+        return torch.where(usable, shown[:1] / norm, 1.0)
 
     def fold(self) -> Tensor:
         """Multiplies the sums by their factors. Returns 1, or NaN if a factor is not finite."""
         factors = {table_set: self._factor(table_set) for table_set in self._parts}
         for table_set, factor in factors.items():
+            shown = self.shown[table_set]
+            # The rows that are finite stay so, since the others may yet be clamped or replaced.
+            by = torch.where(factor.isfinite(), factor, shown[1:])
             for sums, chosen in self._parts[table_set]:
-                sums.edit(lambda values, factor=factor: values.mul_(factor), chosen)  # type: ignore[misc]
-        self._norms = {table_set: shown.clone() for table_set, shown in self.shown.items()}
+                sums.edit(functools.partial(Tensor.mul_, other=by), chosen)
+            self._norms[table_set] = shown[:1].clone()
+            shown.data[1:].fill_(1)  # It does not count as a scaling.
         is_finite = torch.cat(list(factors.values())).isfinite().all(0, keepdim=True)
         return torch.where(is_finite, 1.0, torch.nan).float()
 

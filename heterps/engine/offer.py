@@ -54,13 +54,15 @@ class ShardOffer:
 
     def answer(self, request: dict[str, Any]) -> Message:
         engine = engine_of(self._front)
-        assert engine.router.job is not None
-        rendezvous = engine.router.job.rendezvous
+        job = engine.router.job
+        assert job is not None
+        rendezvous = job.rendezvous
         # A rank that is still in the reader's last rendezvous may have that call's work ahead.
         if rendezvous.finished >= request["rendezvous"] and engine.router.loads is self._loads:
             with borrowing(engine.context.lock.lock) as has_lock, self._stream.entered([]):
                 if has_lock and engine is engine_of(self._front):
-                    return self._read(engine, request, rendezvous.number > request["rendezvous"])
+                    has_gone_on = job.watchdog.closed or rendezvous.number > request["rendezvous"]
+                    return self._read(engine, request, has_gone_on)
         return {"later": "did not finish its call on the tables"}, ()
 
     def _read(self, engine: Engine, request: dict[str, Any], has_gone_on: bool) -> Message:

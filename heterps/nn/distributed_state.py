@@ -28,6 +28,14 @@ class Stamp(Tensor):
 
     __create_chunk_list__ = __create_write_items__
 
+    def _refuse_write(self, *_: object, **__: object) -> NoReturn:
+        raise StateError(
+            "a state_dict() holds copies of a table's tensors, so writing to them would not change "
+            "it; use load_state_dict, and average only the dense submodules"
+        )
+
+    add_ = copy_ = lerp_ = mul_ = _refuse_write
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 

@@ -1,13 +1,14 @@
 """Tensors that stand for tables, and that decide what each of torch's operations does to them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from heterps.engine.norms import TableSet
+from heterps.errors import StateError
 
 if TYPE_CHECKING:
     from heterps.nn.shared_tables import SharedTables
@@ -25,6 +26,25 @@ _ABOUT_THE_TENSOR = frozenset(
     empty_like full_like ones_like zeros_like new_empty new_full new_ones new_tensor new_zeros
     """.split()  # noqa: SIM905
 )
+
+
+class _NoDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, anchor: Tensor, reason: str) -> Tensor:
+        ctx.reason = reason
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise StateError(ctx.reason)
+
+
+def without_derivative(value: Tensor, reason: str) -> Tensor:
+    """For a value that autograd would take for a constant. Differentiating the result raises."""
+    if not torch.is_grad_enabled():
+        return value
+    anchor = value.new_empty(0, requires_grad=True)
+    return cast(Tensor, _NoDerivative.apply(value, anchor, reason))  # type: ignore[no-untyped-call]
 
 
 class Operands(NamedTuple):
@@ -48,9 +68,10 @@ class Guarded(Tensor):
         with unguarded():
             return Tensor.detach(self)
 
-    def sibling(self, kind: type[G]) -> G:
+    def sibling(self, kind: type[G], like: Tensor | None = None) -> G:
         """Another kind of tensor for the same tables."""
-        sibling: G = Tensor._make_subclass(kind, self.placeholder())  # It must not be a view.
+        like = self.placeholder() if like is None else like
+        sibling: G = Tensor._make_subclass(kind, like)  # It must not be a view.
         sibling.tables, sibling.table_set = self.tables, self.table_set
         return sibling
 

@@ -4,7 +4,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from heterps.engine.accumulator import GradientAccumulator, readable
 from heterps.engine.pipeline import Batch, Mode, Packed
 from heterps.engine.step_plan import Lookup, StepPlanner
 from heterps.errors import StateError
+from heterps.nn.guarded import without_derivative
 from heterps.nn.inputs import Packer
 from heterps.nn.prefetch import NO_BATCH, Prefetcher
 from heterps.nn.proxy import ProxyParameter
@@ -32,6 +33,9 @@ Looked = tuple[Tensor, Packed, Lookup]
 _will_execute = torch._C._will_engine_execute_node
 _is_frozen, _zeros_of = operator.attrgetter("is_frozen"), operator.attrgetter("zeros")
 
+_dispatch_mode, _PROXY_MODE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
+
+_TRACED = "a table's lookup cannot be traced or exported; use torch.compile"
 _BY_HAND = "look the keys up with EmbeddingCollection, and weight and add the vectors with torch"
 
 _READ, _PREVIEW, _TRAIN = Mode.READ, Mode.PREVIEW, Mode.TRAIN
@@ -42,28 +46,15 @@ _FORWARDS = {
 }
 
 
-class _NoDerivative(torch.autograd.Function):
-    """Passes the weights' gradient on, and raises if that is differentiated in turn."""
-
-    @staticmethod
-    def forward(ctx: Any, weight_grad: Tensor, anchor: Tensor) -> Tensor:
-        return weight_grad.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> NoReturn:
-        raise StateError(f"a batch's weights have no second derivative; {_BY_HAND}")
-
-
 def _weight_grad(backend: Backend, lookup: Lookup, grad: Tensor) -> Tensor:
     parts = [part for pull in lookup.pulls for part in pull.parts]
     weight_grad, grad = backend.floats(len(cast(Tensor, parts[0].values))).zero_(), readable(grad)
     for part in parts:
         assert part.values is not None
         pull_ops.weight_grad(backend, part.placement, part.values, grad, weight_grad)
-    if not torch.is_grad_enabled():
-        return weight_grad
-    anchor = grad.new_empty(0, requires_grad=True)
-    return cast(Tensor, _NoDerivative.apply(weight_grad, anchor))  # type: ignore[no-untyped-call]
+    return without_derivative(
+        weight_grad, f"a batch's weights have no second derivative; {_BY_HAND}"
+    )
 
 
 class _Record(torch.autograd.Function):
@@ -82,8 +73,11 @@ class _Record(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         module, proxies = ctx.module, ctx.proxies
         grad = grad.detach() if grad.requires_grad else grad
-        # Autograd may hand the rest of such a tensor to a parameter, as a .grad to write to.
-        if grad.untyped_storage().nbytes() > grad.nbytes and grad.is_contiguous():
+        # Autograd may hand a parameter the rest of this memory, or all, as a .grad to write to.
+        may_be_shared = grad.numel() in module.dense_sizes
+        if (
+            may_be_shared or grad.untyped_storage().nbytes() > grad.nbytes
+        ) and grad.is_contiguous():
             grad = grad.clone()
         if proxies:  # With `inputs=`, autograd may come here without asking for the tables.
             nodes = ctx.next_functions
@@ -113,6 +107,7 @@ class ModuleLookup:
         self, accumulator: GradientAccumulator, configs: Sequence[TableConfig], pooled: bool
     ) -> None:
         self._accumulator, self._number = accumulator, next(accumulator.module_numbers)
+        self.dense_sizes = accumulator.dense_sizes
         self._names = [config.name for config in configs]
         self.engine = engine = accumulator.engine
         self._context, self._router, self.device = engine.context, engine.router, engine.device
@@ -186,12 +181,14 @@ class ModuleLookup:
     ) -> Looked:
         for name, proxy in self._parameters:
             if parameters.get(name) is not proxy:
+                if torch.compiler.is_exporting():
+                    raise StateError(_TRACED)
                 raise StateError(
                     f"the parameter that stands for the tables {self._tables} has been replaced, "
                     "as by torch.func.functional_call; replace only heterps.dense_parameters(model)"
                 )
-        if torch._C._is_tracing() or isinstance(given, Proxy):
-            raise StateError("a tracer cannot record a table's lookup; use torch.compile")
+        if torch._C._is_tracing() or isinstance(given, Proxy) or _dispatch_mode(_PROXY_MODE):
+            raise StateError(_TRACED)
         if torch._C._are_functorch_transforms_active():
             raise StateError(
                 "torch.func cannot transform a table's lookup; make it outside the transform, and "

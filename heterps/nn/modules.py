@@ -193,6 +193,9 @@ class TableModule(TableState):
         if probe.device != self.device:
             move(self.comm, probe.device)
         self._output_dtype = probe.dtype
+        for proxy in self._tables.proxies({config.name for config in self._configs}):
+            proxy.table_set.dtype = fn(torch.empty(1, dtype=proxy.dtype, device=self.device)).dtype
+            proxy.follow_tables()
         rest = torch.nn.Module()  # Whatever a subclass has added, for torch to handle.
         others = {n: p for n, p in self._parameters.items() if not isinstance(p, ProxyParameter)}
         vars(rest).update(_parameters=others, _buffers=self._buffers, _modules=self._modules)
@@ -202,6 +205,25 @@ class TableModule(TableState):
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise StateError("DataParallel cannot copy tables to each GPU; use DistributedDataParallel")
+
+    def reset_parameters(self) -> None:
+        """Removes all rows of the module's tables, so that each key starts from its initial value.
+
+        On several ranks, all call it together.
+
+        Example:
+            >>> bags.reset_parameters()  # Before the next fold of a cross-validation.
+        """
+        for config in self._configs:
+            self.comm.clear(config.name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._parameters and name not in self._buffers:
+            raise AttributeError(
+                f"{type(self).__name__} has no weight; read and set rows with comm.find and "
+                "comm.build_ps, and freeze them with the module's requires_grad_(False)"
+            )
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and type(self).__module__ == __name__:

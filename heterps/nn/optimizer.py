@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, cast
@@ -107,7 +108,7 @@ def _check_dense(dense: object) -> None:
         raise TypeError(f"dense is a {type(dense).__name__}; pass a torch optimizer, or None")
     if isinstance(dense, torch.optim.LBFGS):
         raise TypeError("dense is an LBFGS, which repeats backward() within a step; use another")
-    if dense is not None and dense.defaults.get("maximize"):
+    if dense is not None and any(group.get("maximize") for group in dense.param_groups):
         raise ValueError("dense has maximize=True, and tables only descend; negate the loss")
 
 
@@ -119,6 +120,10 @@ class _Stepper:
         self.accumulators = [each.accumulator for each in tables]
         self._token = object()
         self._skip: tuple[Tensor, list[int]] | None = None
+        self._is_stepping = False
+        if dense is not None and self.groups.took_proxies:
+            hook = dense.register_step_pre_hook(functools.partial(_check_caller, weakref.ref(self)))
+            weakref.finalize(self, hook.remove)
         self._follow_engines()
         for each in tables:
             each.followers.add(self._follow_engines)
@@ -186,9 +191,22 @@ class _Stepper:
             accumulator.apply()
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self._dense is not None:
-            self._dense.step() if skip is None else _step_unless(skip, self._dense)
+            self._is_stepping = True
+            try:
+                self._dense.step() if skip is None else _step_unless(skip, self._dense)
+            finally:
+                self._is_stepping = False
         for accumulator in self.accumulators:
             accumulator.warn()
+
+    def check_dense_step(self) -> None:
+        if not self._is_stepping and any(
+            any(map(a.has_gradient, a.sets)) for a in self.accumulators
+        ):
+            raise StateError(
+                "the dense optimizer was stepped by itself, which does not train the tables; step "
+                "the heterps.Optimizer, or build dense from heterps.dense_parameters(model)"
+            )
 
     def _take_over(self, tables: SharedTables) -> None:
         if spent := [name for each in tables.accumulator.spent_sets for name in each.names]:
@@ -205,6 +223,11 @@ class _Stepper:
                     group.prepare_replay()
                 groups.synchronize()
             engine.context.lock.expect_replay()
+
+
+def _check_caller(stepper: "weakref.ref[_Stepper]", *_: object) -> None:
+    if (alive := stepper()) is not None:
+        alive.check_dense_step()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -229,6 +252,7 @@ class Optimizer(torch.optim.Optimizer):
         _check_dense(dense)
         self.dense = dense
         self._stepper = _Stepper(_shared_tables(model), dense)
+        self._stepper.groups.note_sizes(dense_parameters(model))
         self.defaults = {"betas": (0.9, 0.999)} if dense is None else dict(dense.defaults)
         # This gives it torch's hooks. torch's constructor would also replace the groups and state.
         self.__setstate__({})

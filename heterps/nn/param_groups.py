@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -30,6 +30,8 @@ def _plain(value: Any) -> Any:
 def rule_from(group: ParamGroup, rule: Rule) -> Rule:
     """With the group's settings. Raises ValueError or TypeError for any that it cannot take."""
     name, own = group["name"], {key: _plain(group[key]) for key in vars(rule)}
+    if group.get("maximize"):
+        raise ValueError(f"the group of table {name!r} has maximize=True; negate the loss instead")
     if group["weight_decay"] and "weight_decay" not in own:
         raise ValueError(
             f"the group of table {name!r} has weight_decay={group['weight_decay']}, which "
@@ -45,8 +47,7 @@ def rule_from(group: ParamGroup, rule: Rule) -> Rule:
 
 
 def is_table_group(group: ParamGroup) -> bool:
-    """It may be a saved one. Version 0.1.0 saved them with no rule and no parameters."""
-    return "name" in group and ("rule" in group or ("betas" in group and not group["params"]))
+    return "name" in group and "rule" in group
 
 
 def renumbered(state: dict[str, Any], groups: Sequence[ParamGroup]) -> dict[str, Any]:
@@ -168,6 +169,8 @@ class ParamGroups:
         self.of_tables = [group for each in self.by_engine for group in each.groups]
         self.tables_at = 0 if dense is None else len(dense.param_groups)
         """The count of dense groups that come before the tables'."""
+        self.took_proxies = False
+        """Whether `dense` was given the tables' parameters, and so looks as if it trains them."""
         self._dense_groups: list[ParamGroup] = []
         self.shown, self.built = list(self.of_tables), list(self.of_tables)
         """`param_groups`, which a program may edit, and what it held when it was last built."""
@@ -187,6 +190,12 @@ class ParamGroups:
         self._dense_groups = dense = [] if self._dense is None else list(self._dense.param_groups)
         self.built = [*dense[: self.tables_at], *self.of_tables, *dense[self.tables_at :]]
         self.shown[:] = self.built
+        self.note_sizes([parameter for group in dense for parameter in group["params"]])
+
+    def note_sizes(self, dense: Iterable[Tensor]) -> None:
+        sizes = {each.numel() for each in dense if not torch.nn.parameter.is_lazy(each)}
+        for each in self._tables:
+            each.accumulator.dense_sizes.update(sizes)
 
     def _drop_proxies(self) -> None:
         """`dense` is usually built from all of a model's parameters."""
@@ -200,20 +209,36 @@ class ParamGroups:
                         "not in model; pass a model that holds them, or build dense from "
                         "heterps.dense_parameters"
                     )
+                self.took_proxies = True
+                if all(isinstance(each, ProxyParameter) for each in group["params"]):
+                    self._require_no_settings(group, proxy)
             kept = [not isinstance(parameter, ProxyParameter) for parameter in group["params"]]
             for key in {"params", "param_names"} & group.keys():
                 group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
         for proxy in [p for p in self._dense.state if isinstance(p, ProxyParameter)]:
             del self._dense.state[proxy]
 
+    def _require_no_settings(self, dense_group: ParamGroup, proxy: ProxyParameter) -> None:
+        """A dense group that is for tables alone, with settings of its own, would be ignored."""
+        assert self._dense is not None
+        for group in (each for each in self.of_tables if each["name"] in proxy.table_set.names):
+            for key in group.keys() & self._dense.defaults.keys():
+                if _plain(dense_group[key]) not in (_plain(self._dense.defaults[key]), group[key]):
+                    raise ValueError(
+                        f"dense has a group with {key}={dense_group[key]} for table "
+                        f"{group['name']!r}, whose rule has {group[key]}; give the rule that "
+                        "setting, or set it in the table's group of this optimizer"
+                    )
+
     def split(self, groups: Sequence[ParamGroup]) -> tuple[list[ParamGroup], list[ParamGroup], int]:
         """The dense ones, the tables', and the place of those. Each table must have one."""
         names = [group["name"] for group in self.of_tables]
-        chosen = [is_table_group(group) and group["name"] in names for group in groups]
+        chosen = list(map(is_table_group, groups))
+        if not any(chosen):  # Version 0.1.0 saved them with no rule, after the dense ones.
+            chosen = [at >= len(self._dense_groups) for at in range(len(groups))]
         dense = [group for group, is_table in zip(groups, chosen, strict=True) if not is_table]
         tables = [group for group, is_table in zip(groups, chosen, strict=True) if is_table]
-        if len(tables) != len(names) or any("rule" in g and "name" in g for g in dense):
-            given = [group["name"] for group in groups if is_table_group(group)]
+        if sorted(given := [str(group.get("name")) for group in tables]) != sorted(names):
             raise ValueError(
                 f"there are groups for the tables {given}, and this optimizer has {names}; build "
                 "it as it was when saved. To add or drop tables, use heterps.load with strict=False"

@@ -46,7 +46,10 @@ class ProxyValue(Guarded):
                 operands.named["inputs"] = tree_map_only(ProxyParameter, get_gradient_edge, inputs)
             if not operands.guarded():
                 return call(*operands.positional)
-        if name == "equal":  # Lightning finds an optimizer's parameters by this.
+        if name in ("to", "type_as") and not isinstance(operands.positional[0], Guarded):
+            return call(*operands.replaced(Guarded.placeholder))
+        if name == "equal" and all(type(each) is ProxyParameter for each in operands.guarded()):
+            # Lightning finds an optimizer's parameters by this. Two models' cannot be compared.
             sets = [getattr(each, "table_set", None) for each in operands.positional]
             if sets[0] is sets[1] or len({each and tuple(each.names) for each in sets}) > 1:
                 return sets[0] is sets[1]
@@ -83,18 +86,20 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
     @torch.inference_mode(False)
     def of(tables: "SharedTables", table_set: TableSet) -> "ProxyParameter":
         zeros = torch.zeros(1, 1, dtype=torch.float32, device=tables.comm.device)
-        proxy = ProxyParameter(zeros.clone(), requires_grad=not table_set.is_frozen)
+        data = torch.zeros_like(zeros, dtype=table_set.dtype)
+        proxy = ProxyParameter(data, requires_grad=not table_set.is_frozen)
         proxy.tables, proxy.table_set, proxy.zeros = tables, table_set, zeros
         return proxy
 
     @torch.inference_mode(False)
-    def follow_device(self) -> None:
-        """It stays the same object, which optimizers hold."""
-        if self.zeros.device != self.tables.comm.device:
-            self.zeros, self._gradient = self.zeros.to(self.tables.comm.device), None
-            with unguarded():
+    def follow_tables(self) -> None:
+        """Takes their device and dtype. It stays the same object, which optimizers hold."""
+        device, dtype = self.tables.comm.device, self.table_set.dtype
+        with unguarded():
+            if (self.device, self.dtype) != (device, dtype):
+                self.zeros, self._gradient = self.zeros.to(device), None
                 Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
-                self.data = self.zeros.clone()
+                self.data = torch.zeros_like(self.zeros, dtype=dtype)
 
     def follow_capture(self, stream: int) -> None:
         """An output that is still alive ties the parameter's autograd node to an earlier stream,
@@ -104,7 +109,7 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
         if stream and not is_initialized():
             data = self.placeholder()
             with unguarded():
-                self.data = data.view(torch.float16)
+                self.data = data.new_empty(0, dtype=torch.complex64)
                 self.data = data
 
     @property
@@ -129,7 +134,7 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
         if not (accumulator.has_gradient(table_set) or table_set in accumulator.spent_sets):
             return None
         if self._gradient is None or self._gradient.discards != accumulator.discards:
-            self._gradient = self.sibling(ProxyGradient)
+            self._gradient = self.sibling(ProxyGradient, self.zeros)
             self._gradient.discards = accumulator.discards
         return self._gradient
 

@@ -10,15 +10,17 @@ from torch.distributed import is_initialized
 from heterps.engine.accumulator import GradientAccumulator
 from heterps.engine.norms import TableSet
 from heterps.errors import StateError
-from heterps.nn.guarded import Guarded, Operands, unguarded
+from heterps.nn.guarded import Guarded, Operands, unguarded, without_derivative
 
 # The names are those of methods. `_plain_name` gives operators and foreach functions the same.
 _SAME_GRADIENT = frozenset({"contiguous", "data", "detach", "detach_", "float", "requires_grad_"})
 _RESHAPES = frozenset({"flatten", "ravel", "reshape", "view"})
+_COPIES = frozenset({"clone", "cpu", "double", "to"})
 _NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm"})
 _OF_THE_NORM = frozenset({"__float__", "isfinite", "isinf", "isnan", "item"})
 _SCALINGS = frozenset({"div", "mul", "neg", "true_divide"})
 _BY_ELEMENT = frozenset({"clamp", "clamp_max", "clamp_min", "clip", "nan_to_num"})
+_READS = _NORMS | _OF_THE_NORM | _COPIES | _RESHAPES | {"detach", "float", "pow", "square"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _OPERATORS = {"__imul__": "mul_", "__idiv__": "div_", "__itruediv__": "div_", "__mul__": "mul"}
 _OPERATORS |= {"__rmul__": "mul", "__truediv__": "div", "__neg__": "neg", "__pow__": "pow"}
@@ -40,7 +42,7 @@ def _refusal(name: str, table_set: TableSet) -> StateError:
 
 def _is_scalar(operand: object) -> bool:
     if isinstance(operand, Tensor):
-        return not isinstance(operand, Guarded) and operand.numel() == 1
+        return not isinstance(operand, Guarded) and operand.shape in ((), (1,))
     return isinstance(operand, int | float | None)
 
 
@@ -85,6 +87,16 @@ class ProxyGradient(Guarded):
     def norm_tensor(self, name: str, to_scale: bool = False) -> Tensor:
         return self.accumulator_for(name).norm(self.table_set, to_scale)
 
+    def read_norm(self, name: str) -> Tensor:
+        norm = self.norm_tensor(name)[0].abs()
+        if not self.tables.accumulator.has_graph:
+            return norm
+        return without_derivative(
+            norm,
+            f"the gradient of the tables {self.table_set.names} has no derivative; penalize that "
+            "of their module's output, from torch.autograd.grad with create_graph=True",
+        )
+
     @torch.compiler.disable
     def operate(self, name: str, call: Callable[..., Any], operands: Operands) -> Any:
         if name == "data=" and operands.positional[0] is self:
@@ -127,10 +139,12 @@ class ProxyGradient(Guarded):
                 self.tables.accumulator.discard(self.table_set)
             return self
         if name in _NORMS and self._is_l2(arguments, named):
-            norm = self.norm_tensor(name).abs().squeeze().to(named.get("dtype"))
+            norm = self.read_norm(name).to(named.get("dtype"))
             return norm.as_subclass(_Norm) if is_initialized() else norm
         if name in _OF_THE_NORM:
-            return getattr(self.norm_tensor(name).view(1, 1), name)()
+            return getattr(self.norm_tensor(name)[:1].view(1, 1), name)()
+        if name in _COPIES:
+            return _Derived.of(self, "copy", [], {})
         is_squared = name == "square" or (name == "pow" and are_scalars and arguments == [2])
         if is_squared or (name in _SCALINGS | _BY_ELEMENT and are_scalars):
             return _Derived.of(self, "square" if is_squared else name, arguments, named)
@@ -156,9 +170,9 @@ class ProxyGradient(Guarded):
     def assign(present: Tensor | None, value: object, table_set: TableSet) -> None:
         """`.grad` takes only itself, or what one allowed operation has just made of it."""
         if isinstance(value, _Derived) and value.is_current and value.source is present:
-            getattr(present, value.operation + "_")(
-                *value.operands.positional, **value.operands.named
-            )
+            if value.operation != "copy":
+                arguments, named = value.operands
+                getattr(present, value.operation + "_")(*arguments, **named)
         elif value is not present:
             raise _refusal("assigning another tensor", table_set)
 
@@ -187,5 +201,9 @@ class _Derived(Guarded):
     def operate(self, name: str, call: Callable[..., Any], operands: Operands) -> Any:
         is_total = name == "sum" and len(operands.positional) == 1 and not operands.named
         if self.operation == "square" and is_total and self.is_current:
-            return self.source.norm_tensor(name).squeeze().square()
+            return self.source.read_norm(name).square()
+        only_reads = _plain_name(name) in _READS and len(operands.guarded()) == 1
+        if self.operation == "copy" and only_reads and self.is_current:
+            result = call(*operands.replaced(lambda _: self.source))
+            return self if result is self.source else result
         raise _refusal(f"{name}, after {self.operation},", self.table_set)

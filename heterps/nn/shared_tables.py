@@ -1,5 +1,6 @@
 """What the modules that were built with `share=` have in common."""
 
+import dataclasses
 import weakref
 from collections.abc import Collection, Sequence
 
@@ -34,7 +35,7 @@ class SharedTables:
     def _follow_engine(self) -> None:
         self.accumulator.move_to(engine_of(self.comm))
         for proxy in self.proxies():
-            proxy.follow_device()
+            proxy.follow_tables()
         self.followers.notify()
 
     def join(self) -> None:
@@ -50,7 +51,7 @@ class SharedTables:
                 del new[name]
             if 0 < len(common) < len(table_set.names):
                 table_set.names = [name for name in table_set.names if name not in wanted]
-                self.accumulator.add_set(TableSet(common, table_set.is_frozen), table_set)
+                self.accumulator.add_set(dataclasses.replace(table_set, names=common), table_set)
                 self.followers.notify()
         if new:
             self.accumulator.add_set(TableSet(list(new)))

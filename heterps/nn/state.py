@@ -4,11 +4,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from heterps.comm.heter_comm import HeterComm
 from heterps.engine.engine import Engine
-from heterps.engine.front import engine_of
+from heterps.engine.front import engine_of, joined_engine
 from heterps.engine.offer import keep_for_peers, offer
+from heterps.engine.shard import TableShard
 from heterps.engine.whole import take_whole
 from heterps.nn.distributed_state import Stamp, StateNames, refuse_if_torch_lost
 from heterps.nn.proxy import ProxyParameter
@@ -18,6 +20,10 @@ from heterps.table.config import TableConfig
 from heterps.table.snapshot import Snapshot
 
 _is_local = ContextVar("is_local", default=False)
+# For the keys of each table in a live state, the stamp that was taken with them.
+_stamp_of = WeakTensorKeyDictionary()
+
+_WHOLE = "their shapes change with its rows, so load all of a table's tensors, or none"
 
 
 def local_state_dict(model: torch.nn.Module) -> dict[str, Any]:
@@ -89,8 +95,10 @@ class TableState(torch.nn.Module):
         return self._named(snapshot.take(shards, self._engine.place))
 
     def _named(self, snapshots: list[Snapshot]) -> Snapshot:
+        for taken in snapshots:
+            taken["stamp"] = _stamp_of[taken["keys"]] = taken["stamp"].as_subclass(Stamp)
         return {
-            f"tables.{config.name}.{name}": tensor.as_subclass(Stamp) if name == "stamp" else tensor
+            f"tables.{config.name}.{name}": tensor
             for config, taken in zip(self._configs, snapshots, strict=True)
             for name, tensor in taken.items()
         }
@@ -106,7 +114,12 @@ class TableState(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         proxies, missing = self._proxy_keys(prefix), list[str]()
-        others = [key for key in proxies if state_dict.pop(key, None) is not None]
+        others: list[str] = []
+        if held := [key for key in proxies if key in state_dict]:
+            raise ValueError(
+                f"the state has {held[0]!r}, the parameter that stands for tables and holds none "
+                "of their rows; save state_dict(), and not named_parameters()"
+            )
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing, others, error_msgs
         )
@@ -116,18 +129,33 @@ class TableState(torch.nn.Module):
             return
         loads, unused = {}, set(others)
         for table in (config.name for config in self._configs):
-            shard = self._engine.shard(table)
             keys = {name: f"{prefix}tables.{table}.{name}" for name in snapshot.ALL_NAMES}
             unused -= set(keys.values())
             if saved := {name: state_dict[key] for name, key in keys.items() if key in state_dict}:
-                snapshot.check(shard.group, shard.number, saved, self._engine.place)
+                shard = self._checked(table, saved)
                 loads[table] = snapshot.owned(shard.group, saved, self._engine.place)
             else:
                 refuse_if_torch_lost(table)
-                missing_keys += [keys[name] for name in snapshot.names(shard.group)]
+                missing_keys += [
+                    keys[name] for name in snapshot.names(self._engine.shard(table).group)
+                ]
         unexpected_keys += sorted(unused)
         if loads:
             self._restore(loads)
+
+    def _checked(self, table: str, saved: Snapshot) -> TableShard:
+        """Raises ValueError unless the table can take the tensors."""
+        if not {"stamp", "keys"} <= saved.keys():
+            raise ValueError(f"the state has only {list(saved)} of table {table!r}; {_WHOLE}")
+        stamp = saved["stamp"]
+        is_shard = isinstance(stamp, torch.Tensor) and stamp.shape == (5,) and stamp[2] > 1
+        if is_shard and self._engine.router.is_alone:  # Then all ranks load, so it can join them.
+            joined_engine(self.comm)
+        shard = self._engine.shard(table)
+        snapshot.check(shard.group, shard.number, saved, self._engine.place)
+        if _stamp_of.get(saved["keys"], stamp) is not stamp:
+            raise ValueError(f"the state mixes two states' tensors for table {table!r}; {_WHOLE}")
+        return shard
 
     def _restore(self, loads: dict[str, Snapshot]) -> None:
         engine = self._engine

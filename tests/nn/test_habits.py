@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import utils
 from torch.optim import lr_scheduler, swa_utils
 
@@ -411,6 +412,55 @@ def compiled_penalty(net):
     torch.compile(lambda: sum(p.pow(2).sum() for p in net.parameters()), backend="aot_eager")()
 
 
+def beside_a_parameter_of_the_outputs_size(net):
+    """Autograd gives the lookup and that parameter gradients that share their memory."""
+    optimizer = net.optimizer()
+    (net.apart(net.keys()[:2]) + net.top.weight.view(2, 2, 4)).square().sum().backward()
+    for parameter in (*net.top.parameters(), *net.apart.parameters()):
+        if parameter.grad is not None:
+            parameter.grad.data.div_(4)
+    optimizer.step()
+
+
+def one_bad_row_mended(net):
+    optimizer, out = net.optimizer(), net.apart(net.keys()[:, 0])
+    out.backward(torch.ones_like(out).index_fill(0, net.keys()[:1, 0], torch.nan))
+    for parameter in net.apart.parameters():
+        parameter.grad.div_(4).nan_to_num_()
+    optimizer.step()
+
+
+def penalty_on_the_gradients_norm(net):
+    net.loss().backward(create_graph=True)
+    sum(parameter.grad.norm() for parameter in net.parameters()).backward()
+
+
+def warm_start_by_shape(net):
+    saved = copy.deepcopy(net.state_dict())
+    if net.ours:
+        net.both.reset_parameters()
+    own = net.state_dict()
+    net.load_state_dict(own | {k: v for k, v in saved.items() if v.shape == own[k].shape})
+
+
+def has_it_changed(net):
+    before = [parameter.detach().clone() for parameter in net.parameters()]
+    train(net)
+    return list(map(torch.equal, before, net.parameters()))
+
+
+def stepping_the_inner_optimizer(net):
+    optimizer = net.optimizer()
+    train(net, getattr(optimizer, "dense", optimizer))
+
+
+def a_named_group_for_a_table(net):
+    own = {"params": net.apart.parameters(), "name": "c"}
+    optimizer = net.optimizer([own, {"params": [*net.both.parameters(), *net.top.parameters()]}])
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(net, optimizer)
+
+
 def initialized(chosen):
     return lambda net: [nn.init.zeros_(p) for name, p in net.named_parameters() if chosen(name, p)]
 
@@ -473,6 +523,15 @@ EQUAL = {
     "a pickle": copied(lambda net: pickle.loads(pickle.dumps(net))),
     "loading an earlier state": reloaded,
     "a compiled step": compiled_step,
+    "beside a parameter of the output's size": beside_a_parameter_of_the_outputs_size,
+    "scaling and then mending one bad row": one_bad_row_mended,
+    "a named group for a table": a_named_group_for_a_table,
+    "the norm of a copy": measuring(
+        lambda grad: grad.detach().clone().double().norm().float() ** 2
+    ),
+    "inputs like the first parameter": lambda net: [
+        torch.ones(2).type_as(next(net.to(torch.float64).parameters()))
+    ],
 }
 
 OURS, DENSE = r"heterps\.Optimizer", r"heterps\.dense_parameters"
@@ -519,6 +578,25 @@ REFUSED = {
     "zero_grad of one module": (between(lambda net: net.apart.zero_grad()), "on the optimizer"),
     "an L2 penalty": (lambda net: sum(p.pow(2).sum() for p in net.parameters()), "weight_decay"),
     "a compiled L2 penalty": (compiled_penalty, "weight_decay"),
+    "a penalty on the gradient's norm": (penalty_on_the_gradients_norm, "module's output"),
+    "a warm start by shape": (warm_start_by_shape, "all of a table's tensors"),
+    "loading named_parameters": (
+        lambda net: net.load_state_dict(dict(net.named_parameters()), strict=False),
+        r"save state_dict\(\)",
+    ),
+    "writing to a state_dict": (
+        lambda net: [tensor.copy_(tensor * 2) for tensor in net.state_dict().values()],
+        "use load_state_dict",
+    ),
+    "comparing with a clone": (has_it_changed, DENSE),
+    "stepping the inner optimizer": (stepping_the_inner_optimizer, f"step the {OURS}"),
+    "a dense group with a table's own rate": (
+        lambda net: net.optimizer([{"params": net.apart.parameters(), "lr": 0.0}]),
+        "give the rule that setting",
+    ),
+    "maximize in every group": (setting_every_group(maximize=True), "negate the loss"),
+    "a mask on gradients": (with_gradients(lambda p: p.grad.mul_(torch.ones_like(p))), DENSE),
+    "make_fx": (lambda net: make_fx(net)(net.keys()), r"torch\.compile"),
     "an average of the model": (averaged, "dense submodules"),
     "a backup of the parameters": (backed_up, DENSE),
     "parameters_to_vector": (lambda net: utils.parameters_to_vector(net.parameters()), DENSE),
@@ -564,7 +642,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(backward hook|jit|[Tt]race)")
+@pytest.mark.filterwarnings("ignore:.*(backward hook|create_graph|jit|[Tt]race)")
 @pytest.mark.parametrize("name", [*EQUAL, *REFUSED])
 def test_a_habit_gives_what_it_gives_with_torchs_embedding_or_names_the_remedy(device, name):
     habit, remedy = (EQUAL[name], None) if name in EQUAL else REFUSED[name]
@@ -578,3 +656,14 @@ def test_a_habit_gives_what_it_gives_with_torchs_embedding_or_names_the_remedy(d
         tolerance = {"rtol": 2**-8, "atol": 0} if "bfloat16" in name else {}
         torch.testing.assert_close(net.values(), twin.values(), **tolerance)
         torch.testing.assert_close(found, expected)
+
+
+def test_reset_parameters_starts_a_modules_tables_afresh_and_there_is_no_weight(device):
+    net = Net(device, ours=True)
+    first = net.apart(KEYS).detach()
+    train(net)
+    net.apart.reset_parameters()
+    assert [net.both.comm.size(name) for name in "abc"] == [12, 12, 0]
+    assert torch.equal(net.apart(KEYS), first)
+    with pytest.raises(AttributeError, match=r"requires_grad_\(False\)"):
+        net.apart.weight.requires_grad = False

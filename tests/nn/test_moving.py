@@ -122,6 +122,7 @@ def build_before_the_group(job, folder):
     first = ClickModel("cpu", rules.Adam(), policy=POLICY)
     train(first, first.optimizer(), [0, 0])
     heterps.save(f"{folder}/first{job.rank}", first)
+    unused = ClickModel("cpu", rules.Adam(), policy=POLICY)
     tiered = heterps.HeterComm(
         [heterps.TableConfig("t", 128)], device=job.device, storage=storage_over("disk", folder)
     )
@@ -142,6 +143,9 @@ def build_before_the_group(job, folder):
     assert_same_bits(states(early), states(late))
     assert_same_bits(tiered.find("t", KEYS[::20])[0], vectors(KEYS[::20]))
     assert 0 < tiered.stats()["tables"]["t"]["rows"] < tiered.size("t") == len(KEYS)
+
+    unused.load_state_dict(heterps.local_state_dict(late))
+    assert_same_bits(states(unused), states(late))
 
     local = heterps.Embedding(4, name="t", device=job.device, group=job.alone)
     if job.rank == 0:

@@ -272,7 +272,8 @@ class Rendezvous:
         if absent := [rank for rank, entry in enumerate(entries) if entry.status == _ABSENT]:
             reason = entries[absent[0]].text
             alike = [rank for rank in absent if entries[rank].text == reason]
-            raise watchdog.fail(f"{name_ranks(alike)} {_text(reason)}, during {operation}")
+            uneven = " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
+            raise watchdog.fail(f"{name_ranks(alike)} {_text(reason)}, during {operation}{uneven}")
         return entries
 
     def _table(self, entry: bytes, deadline: float) -> bytes:
