@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import Variable, forward_ad
 from torch.distributed import is_initialized
 from torch.fx import Proxy
 
@@ -30,7 +30,7 @@ Pack = Callable[[Any], Packed]
 Looked = tuple[Tensor, Packed, Lookup]
 """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
 
-_will_execute = torch._C._will_engine_execute_node
+_wants_all_gradients = Variable._execution_engine.is_checkpoint_valid
 _is_frozen, _zeros_of = operator.attrgetter("is_frozen"), operator.attrgetter("zeros")
 
 _dispatch_mode, _PROXY_MODE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
@@ -57,6 +57,16 @@ def _weight_grad(backend: Backend, lookup: Lookup, grad: Tensor) -> Tensor:
     )
 
 
+def _are_wanted(edges: Sequence[tuple[Any, int]]) -> bool:
+    """With `inputs=`, autograd may come to a lookup without asking for its tables' gradients."""
+    if len(answers := {torch._C._will_engine_execute_node(node) for node, _ in edges}) > 1:
+        raise StateError(
+            "inputs= has the parameters of only some of a module's tables; give all of its "
+            "parameters, or none"
+        )
+    return answers.pop()
+
+
 class _Record(torch.autograd.Function):
     """Hands an output's gradient to its module. Its inputs are the weights and the parameters."""
 
@@ -64,36 +74,25 @@ class _Record(torch.autograd.Function):
     def forward(
         ctx: Any, weights: Tensor | None, done: tuple[Any, ...], *proxies: ProxyParameter
     ) -> Tensor:
-        ctx.module, ctx.lookup, ctx.mode, out = done
-        ctx.proxies = proxies
-        return cast(Tensor, out)
+        out: Tensor = done[0]
+        ctx.recorded = done[1], proxies
+        return out
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        module, proxies = ctx.module, ctx.proxies
+        (module, lookup, mode), proxies = ctx.recorded
         grad = grad.detach() if grad.requires_grad else grad
         # Autograd may hand a parameter the rest of this memory, or all, as a .grad to write to.
-        may_be_shared = grad.numel() in module.dense_sizes
-        if (
-            may_be_shared or grad.untyped_storage().nbytes() > grad.nbytes
-        ) and grad.is_contiguous():
+        is_part = grad.untyped_storage().nbytes() > grad.nbytes
+        if (is_part or grad.numel() in module.dense_sizes) and grad.is_contiguous():
             grad = grad.clone()
-        if proxies:  # With `inputs=`, autograd may come here without asking for the tables.
-            nodes = ctx.next_functions
-            is_asked = _will_execute(nodes[-1][0])
-            for node, _ in nodes[-len(proxies) : -1]:
-                if _will_execute(node) != is_asked:
-                    raise StateError(
-                        "inputs= has the parameters of only some of a module's tables; give all "
-                        "of its parameters, or none"
-                    )
-            if is_asked:
-                module.record(ctx.lookup, ctx.mode, grad)
+        if proxies and (_wants_all_gradients() or _are_wanted(ctx.next_functions[-len(proxies) :])):
+            module.record(lookup, mode, grad)
         weight_grad = None
         if ctx.needs_input_grad[0]:
-            weight_grad = _weight_grad(module.engine.backend, ctx.lookup, grad)
-        if is_initialized():  # DDP may be waiting for a gradient to reduce.
+            weight_grad = _weight_grad(module.engine.backend, lookup, grad)
+        if not module.engine.awaits_ranks and is_initialized():  # DDP may wait for a gradient.
             return weight_grad, None, *map(_zeros_of, proxies)
         return weight_grad, None, *[None] * len(proxies)
 
@@ -236,7 +235,7 @@ class ModuleLookup:
                 for proxy in proxies:
                     if proxy.capture_stream != stream:
                         proxy.follow_capture(stream)
-            out = _record(packed.weights, (self, lookup, mode, out), *proxies)
+            out = _record(packed.weights, (out, (self, lookup, mode)), *proxies)
         return out, packed, lookup
 
     def _check(self, packed: Packed, mode: Mode, show: Any, click: Any) -> Tensor | None:
