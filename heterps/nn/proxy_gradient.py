@@ -108,7 +108,9 @@ class ProxyGradient(Guarded):
         if name == _UNSCALE:
             for gradient in gradients:
                 gradient.accumulator_for(name).check_unscaling(gradient.table_set, arguments[1])
-            return call(*operands.replaced(lambda g: g.norm_tensor(name, to_scale=True)))
+            call([each.norm_tensor(name, to_scale=True) for each in gradients], *arguments)
+            dense = [each for each in subject if not isinstance(each, Guarded)]
+            return call(dense, *arguments) if dense else None  # They may be FSDP2's DTensors.
         if name.startswith("_foreach_"):
             return self._each(plain, subject, arguments, named)
         if subject is not self:  # As in `factor * gradient`.

@@ -68,7 +68,7 @@ def test_ctrl_c_at_any_point_of_a_step_leaves_the_tables_at_one_step(device, tmp
 def test_a_handler_that_saves_at_any_point_of_a_step_saves_one_step(device, tmp_path):
     model, loaded = Counting(device), Counting(device)
     with handling(signal.SIGTERM, lambda *_: heterps.save(tmp_path / str(place), model)):
-        for step, place in enumerate(itertools.count(0, 17)):
+        for step, place in enumerate(itertools.count(0, 5)):
             with signal_at_call(place, signal.SIGTERM) as calls:
                 model.step(torch.arange(20) + 20 * place)
             if len(calls) <= place:
