@@ -4,7 +4,7 @@ import functools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from heterps.engine.engine import Engine, collective_guard, local_guard
 from heterps.errors import StateError
+from heterps.nn.clipping import by_mesh, step_unless, total_norm
 from heterps.nn.modules import TableModule, shared_tables_of
 from heterps.nn.param_groups import ParamGroup, ParamGroups, check_schedule, renumbered
 from heterps.nn.proxy import ProxyParameter
@@ -23,53 +24,6 @@ from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
 from heterps.table.context import in_turn
 from heterps.table.group import locate_together
-
-
-def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Any]]:
-    """torch cannot take plain tensors and those of two device meshes in one call."""
-    groups: dict[Hashable, list[Tensor]] = {}
-    for parameter in parameters:
-        if parameter.grad is not None:
-            groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return list(groups.values())
-
-
-def _total_norm(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
-    """`device` is for the result if there is no gradient."""
-    norms: list[Any] = [
-        torch.nn.utils.get_total_norm([parameter.grad for parameter in group])
-        for group in _by_mesh(parameters)
-    ]
-    norms = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
-    if len(norms) > 1:
-        return torch.nn.utils.get_total_norm(norms)
-    return norms[0] if norms else torch.zeros((), device=device)
-
-
-def _step_unless(skip: Tensor, dense: Any) -> None:
-    """A dense optimizer's step that a flag on the device can cancel."""
-    if getattr(dense, "_step_supports_amp_scaling", False):
-        # Fused optimizers read the flag on the device, as they do for GradScaler.
-        dense.grad_scale, dense.found_inf = None, skip.float()
-        try:
-            dense.step()
-        finally:
-            del dense.grad_scale, dense.found_inf
-    elif skip.is_cuda and torch.cuda.is_current_stream_capturing():
-        _step_and_undo(skip, dense)
-    elif not skip:
-        dense.step()
-
-
-def _step_and_undo(skip: Tensor, dense: torch.optim.Optimizer) -> None:
-    """A graph cannot branch, so it takes the step and then puts the old values back."""
-    tensors = [parameter for group in dense.param_groups for parameter in group["params"]]
-    tensors += [v for state in dense.state.values() for v in state.values() if torch.is_tensor(v)]
-    with torch.no_grad():
-        before = [tensor.clone() for tensor in tensors]
-        dense.step()
-        for tensor, old in zip(tensors, before, strict=True):
-            torch.where(skip, old, tensor, out=tensor)
 
 
 def _require_module(model: object) -> None:
@@ -160,11 +114,11 @@ class _Stepper:
             or each.tables.accumulator.has_gradient(each.table_set)
         ]
         with torch.no_grad():
-            norm = _total_norm(parameters, self.engines[0].device)
+            norm = total_norm(parameters, self.engines[0].device)
             for accumulator in self.accumulators:
                 norm = accumulator.largest_norm(norm)
             finite = norm.isfinite()
-            for alike in _by_mesh(parameters):
+            for alike in by_mesh(parameters):
                 torch.nn.utils.clip_grads_with_norm_(alike, max_norm, torch.where(finite, norm, 0))
         self._skip = ~finite, self._discards()
         return norm
@@ -193,7 +147,7 @@ class _Stepper:
         if self._dense is not None:
             self._is_stepping = True
             try:
-                self._dense.step() if skip is None else _step_unless(skip, self._dense)
+                self._dense.step() if skip is None else step_unless(skip, self._dense)
             finally:
                 self._is_stepping = False
         for accumulator in self.accumulators:
