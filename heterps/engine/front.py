@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -41,7 +42,11 @@ class Front:
         return self._engine.device
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.device, self._engine.compression, self._engine.export_state()
+        tables = self._engine.export_state()
+        # torch hands a new process each tensor's shared memory, which must last until it starts.
+        if (starting := get_spawning_popen()) is not None:
+            vars(starting).setdefault("heterps_tables", []).append(tables)
+        return self.device, self._engine.compression, tables
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         device, compression, tables = state
