@@ -637,9 +637,10 @@ REFUSED = {
     "vmap": (lambda net: torch.vmap(net.apart)(net.keys()), "outside the transform"),
     "shared memory": (lambda net: net.cpu().share_memory(), "torchrun"),
     "the meta device": (lambda net: net.to("meta"), "use 'cpu' or 'cuda'"),
-    "jit.trace": (lambda net: torch.jit.trace(net, net.keys()), r"torch\.compile"),
     "symbolic tracing": (lambda net: torch.fx.symbolic_trace(net.apart), r"torch\.compile"),
 }
+if hasattr(torch.jit, "trace"):  # The newest torch has none.
+    REFUSED["jit.trace"] = (lambda net: torch.jit.trace(net, net.keys()), r"torch\.compile")
 
 
 @pytest.mark.filterwarnings("ignore:.*(backward hook|create_graph|jit|[Tt]race)")
