@@ -17,10 +17,11 @@ from heterps.backend import Guard, Lock, Program
 from heterps.backend.operands import KeyList
 from heterps.engine import pipeline
 from heterps.engine.engine import Engine, collective_guard
-from heterps.engine.norms import Members, Norms, TableSet, members
+from heterps.engine.norms import Norms
 from heterps.engine.route_handle import Payload, RouteHandle
 from heterps.engine.step_plan import Lookup
 from heterps.engine.sums import Sums
+from heterps.engine.table_set import Members, TableSet, members, runs_without
 from heterps.errors import PeerError, StateError
 from heterps.table.capacity import DROPPED
 from heterps.table.context import in_turn
@@ -66,14 +67,6 @@ def _routed(recorded: _Recorded) -> Iterator[tuple[RouteHandle, list[Payload]]]:
 def _add(sums: dict[TableGroup, Sums], target: OwnedKeys, payload: Payload) -> None:
     new, old = Sums.of(target, payload), sums.get(target.group)
     sums[target.group] = new if old is None else old.plus(new)
-
-
-def _runs_without(group: TableGroup, names: set[str]) -> Iterator[range]:
-    """The group's other tables. Those that are frozen count no step, so that no row expires."""
-    left_out = [at for at, table in enumerate(group.tables) if table.config.name in names]
-    for before, after in itertools.pairwise([-1, *left_out, len(group.tables)]):
-        if after > before + 1:
-            yield range(before + 1, after)
 
 
 class Settings(Protocol):
@@ -127,7 +120,8 @@ class GradientAccumulator:
         self._edits = 0
         self.has_graph = False
         """Whether a backward with `create_graph=True` has made some of the gradients."""
-        self._unscaled: set[TableSet] = set()
+        self.unscaled: set[TableSet] = set()
+        """Those whose present gradients a GradScaler has unscaled."""
         self._refusal: str | None = None
         # What `prepare` has left for `apply`.
         self._planned: list[tuple[Program, list[Any]]] = []
@@ -396,36 +390,6 @@ class GradientAccumulator:
 
         in_turn(self.guard, edit)
 
-    def check_unscaling(self, table_set: TableSet, inverse_scale: Tensor) -> None:
-        def check() -> None:
-            with self._router.together("GradScaler.unscale_()") as call:
-                if table_set in self._unscaled:
-                    raise StateError(
-                        f"the gradients of the tables {table_set.names} were unscaled twice, since "
-                        "their parameter is in two optimizers; build the other one from "
-                        "heterps.dense_parameters(model)"
-                    )
-                call.values = () if self._router.is_alone else (hash(float(inverse_scale)),)
-            if len(set(call.answers)) > 1:
-                raise PeerError(
-                    "the ranks' GradScalers have different scales, and a row's gradient is a sum "
-                    "over all ranks; give all the same settings, and load the same state on all"
-                )
-            self._unscaled.add(table_set)
-
-        in_turn(self.guard, check)
-
-    def largest_norm(self, norm: Tensor) -> Tensor:
-        """Of all ranks' norms, so that all clip alike."""
-
-        def gather() -> Tensor:
-            with self._router.together("clip_grad_norm_()"):
-                own = norm.to(self.engine.device)
-            with self._router.moving("clip_grad_norm_()"):
-                return self._router.gather(own).max().to(norm)
-
-        return norm if self._router.is_alone else in_turn(self.guard, gather)
-
     def _fold_factors(self) -> None:
         """Comes before more gradients, since a factor applies to the earlier ones only."""
         if self._norms is not None:
@@ -492,7 +456,7 @@ class GradientAccumulator:
                 sums.apply(factor, self._all_samples)
             idle = {n for each in self.sets.keys() - stepped if each.is_frozen for n in each.names}
             for group in self.engine.groups:
-                for tables in _runs_without(group, idle):
+                for tables in runs_without(group, idle):
                     group.end_step(backend, tables, factor)
 
     def warn(self) -> None:

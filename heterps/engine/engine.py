@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from heterps.backend import Device, Guard, Lock, backend_for
 from heterps.comm.job.communicator import Communicator, job_of, require_same
+from heterps.comm.job.launch import launcher_rank
 from heterps.comm.job.shard_server import free_dropped
 from heterps.engine import row_copy
 from heterps.engine.router import Router, codec_for
@@ -27,12 +27,6 @@ from heterps.table.tiers.passes import Pass, Passes
 
 _SET_UP = "the set-up of tables"
 _JOIN = "the sharing of tables that were built before the process group"
-
-
-def _launcher_rank() -> int:
-    """It keeps apart the scratch folders of ranks whose process group is yet to be made."""
-    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-    return int(next(filter(str.isdecimal, given), 0))
 
 
 class Engine:
@@ -53,7 +47,8 @@ class Engine:
         self.device, self.storage = self.backend.device, storage
         self.communicator, self.compression = communicator, compression
         self.place = (communicator.rank, communicator.world_size) if communicator else (0, 1)
-        rank = communicator.rank if communicator else _launcher_rank()
+        # Ranks whose process group is yet to be made need scratch folders of their own too.
+        rank = communicator.rank if communicator else launcher_rank()
         try:
             budget = budget_of(storage, self.backend.runtime, rank)
         except Exception as error:  # One rank alone may find its storage unusable.

@@ -1,38 +1,16 @@
 """The norms of summed gradients, through which torch's clipping and GradScaler scale them."""
 
 import functools
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heterps.engine.engine import Engine
 from heterps.engine.router import Router
 from heterps.engine.sums import Sums
+from heterps.engine.table_set import Members, TableSet
 from heterps.table.group import TableGroup
-
-Members = dict[TableGroup, Tensor | None]
-"""For each group that has some of a set's tables: which, as a bool for each, or None for all."""
-
-
-@dataclass(eq=False)
-class TableSet:
-    """Tables that the same modules look up, and that torch therefore sees as one parameter."""
-
-    names: list[str]
-    is_frozen: bool = False
-    dtype: torch.dtype = torch.float32
-    """That parameter's. Programs read it to learn what a model has been cast to."""
-
-
-def members(engine: Engine, names: Collection[str]) -> Members:
-    wanted, found = set(names), Members()
-    for group in engine.groups:
-        if any(chosen := [table.config.name in wanted for table in group.tables]):
-            found[group] = None if all(chosen) else torch.tensor(chosen, device=engine.device)
-    return found
 
 
 class Norms:
@@ -62,20 +40,22 @@ class Norms:
         usable = (norm.isfinite() | (shown._version != 0)) & (norm != 0)
         return torch.where(usable, shown[:1] / norm, 1.0)
 
-    def fold(self) -> Tensor:
-        """Multiplies the sums by their factors. Returns 1, or NaN if a factor is not finite."""
-        factors = {table_set: self._factor(table_set) for table_set in self._parts}
-        for table_set, factor in factors.items():
-            shown = self.shown[table_set]
+    def fold(self) -> list[Tensor]:
+        """Multiplies the sums by their sets' factors, and returns those."""
+        factors = list(map(self._factor, self._parts))
+        for (table_set, parts), factor in zip(self._parts.items(), factors, strict=True):
             # The rows that are finite stay so, since the others may yet be clamped or replaced.
-            by = torch.where(factor.isfinite(), factor, shown[1:])
-            for sums, chosen in self._parts[table_set]:
+            by = torch.where(factor.isfinite(), factor, self.shown[table_set][1:])
+            for sums, chosen in parts:
                 sums.edit(functools.partial(Tensor.mul_, other=by), chosen)
-            self._norms[table_set] = shown[:1].clone()
-            shown.data[1:].fill_(1)  # It does not count as a scaling.
-        is_finite = torch.cat(list(factors.values())).isfinite().all(0, keepdim=True)
-        return torch.where(is_finite, 1.0, torch.nan).float()
+        return factors
 
     def step_factor(self) -> Tensor:
-        """What an update is still to multiply all of the sums by."""
-        return self._factor(*self._parts) if len(self._parts) == 1 else self.fold()
+        """What an update is still to multiply all of the sums by. NaN skips it."""
+        if len(self._parts) == 1:
+            return self._factor(*self._parts)
+        is_finite = torch.cat(self.fold()).isfinite().all(0, keepdim=True)
+        for table_set, shown in self.shown.items():  # A step that fails may be made again.
+            self._norms[table_set] = shown[:1].clone()
+            shown.data[1:].fill_(1)  # It does not count as a scaling.
+        return torch.where(is_finite, 1.0, torch.nan).float()

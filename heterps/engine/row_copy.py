@@ -10,13 +10,11 @@ from heterps.backend.host import owners
 from heterps.backend.operands import Listing
 from heterps.comm.job.communicator import Communicator
 from heterps.engine.router import Router
+from heterps.table import snapshot
 from heterps.table.group import TableGroup
 from heterps.table.index import STEPS, Listed
 from heterps.table.layout import MARKS, Column
 from heterps.table.table import ample_share
-
-# Rows pass through host memory this much at a time, so that tables of any size can be copied.
-_CHUNK_BYTES = 2**26
 
 
 class _Chunk(NamedTuple):
@@ -32,31 +30,15 @@ def _sides(groups: Sequence[TableGroup]) -> list[TableGroup]:
     return [side for group in groups for side in group.sides]
 
 
-def _empty_cells(side: TableGroup, count: int) -> dict[Column, Tensor]:
-    return {
-        column: torch.empty(count, column.width, dtype=column.dtype, device="cpu")
-        for column in side.layout.columns
-    }
-
-
 def _chunks(sides: Sequence[TableGroup]) -> Iterator[_Chunk]:
     for number, side in enumerate(sides):
-        step = _CHUNK_BYTES // side.layout.row_bytes
         for table, all_keys, all_rows in side.index.scan(Listing.EVERY_ROW):
-            for keys, rows in zip(all_keys.split(step), all_rows.split(step), strict=True):
-                cells = _empty_cells(side, len(keys))
+            for some in snapshot.chunks(side, len(all_keys)):
+                keys, rows = all_keys[some], all_rows[some]
+                cells = snapshot.empty_cells(side.layout.columns, len(keys))
                 side.tiers.gather_to_host(Listed(table, keys, rows), cells)
                 cells[MARKS] = side.tiers.marks()[rows].cpu()
                 yield _Chunk(number, table, keys.cpu(), cells)
-
-
-def _put(sides: Sequence[TableGroup], chunk: _Chunk) -> None:
-    side = sides[chunk.side]
-    listed = side.index.key_list(chunk.table, chunk.keys.to(side.backend.device))
-    for some, keys in side.tiers.pieces(listed):
-        rows = side.locate_now(keys)
-        for column, cells in chunk.cells.items():
-            side.tiers.put(rows, column, cells[some])
 
 
 def copy_rows(old: Sequence[TableGroup], new: Sequence[TableGroup]) -> None:
@@ -66,8 +48,8 @@ def copy_rows(old: Sequence[TableGroup], new: Sequence[TableGroup]) -> None:
         source.index.collect_removals()
         target.capacity.reserve(source.index.rows())
         target.index.table_counts[:, STEPS:] = source.index.table_counts[:, STEPS:].cpu()
-    for chunk in _chunks(sources):
-        _put(targets, chunk)
+    for side, table, keys, cells in _chunks(sources):
+        snapshot.put_rows(targets[side], table, keys, cells)
 
 
 def scatter_rows(
@@ -100,10 +82,13 @@ def scatter_rows(
             return
         with router.moving(operation):
             keys = chunk.keys if chunk else torch.empty(count, dtype=torch.int64, device="cpu")
-            cells = chunk.cells if chunk else _empty_cells(targets[side], count)
+            cells = (
+                chunk.cells if chunk else snapshot.empty_cells(targets[side].layout.columns, count)
+            )
             cells.pop(MARKS, None)  # The shards start no chain of deltas.
             for tensor in (keys, *cells.values()):
                 communicator.broadcast(tensor)
         with router.together(operation):
             mine = owners(keys, ranks) == rank
-            _put(targets, _Chunk(side, table, keys[mine], {c: t[mine] for c, t in cells.items()}))
+            cells = {column: given[mine] for column, given in cells.items()}
+            snapshot.put_rows(targets[side], table, keys[mine], cells)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heterps.engine.accumulator import GradientAccumulator
+from heterps.table.context import in_turn
+
 
 def by_mesh(parameters: Sequence[Tensor]) -> list[list[Any]]:
     """torch cannot take plain tensors and those of two device meshes in one call."""
@@ -26,6 +29,19 @@ def total_norm(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
     if len(norms) > 1:
         return torch.nn.utils.get_total_norm(norms)
     return norms[0] if norms else torch.zeros((), device=device)
+
+
+def largest_norm(accumulator: GradientAccumulator, norm: Tensor) -> Tensor:
+    """Of all ranks' norms, so that all clip alike."""
+    engine, router = accumulator.engine, accumulator.engine.router
+
+    def gather() -> Tensor:
+        with router.together("clip_grad_norm_()"):
+            own = norm.to(engine.device)
+        with router.moving("clip_grad_norm_()"):
+            return router.gather(own).max().to(norm)
+
+    return norm if router.is_alone else in_turn(accumulator.guard, gather)
 
 
 def step_unless(skip: Tensor, dense: Any) -> None:

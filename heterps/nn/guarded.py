@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from heterps.engine.norms import TableSet
+from heterps.engine.table_set import TableSet
 from heterps.errors import StateError
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Guarded(Tensor):
     def __torch_function__(
         cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name, named = getattr(func, "__name__", repr(func)), kwargs or {}
+        name, named = getattr(func, "__name__", None) or repr(func), kwargs or {}
         if name in _ABOUT_THE_TENSOR or name == "__get__":
             with unguarded():
                 result = func(*args, **named)

@@ -15,7 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from heterps.engine.engine import Engine, collective_guard, local_guard
 from heterps.errors import StateError
-from heterps.nn.clipping import by_mesh, step_unless, total_norm
+from heterps.nn.clipping import by_mesh, largest_norm, step_unless, total_norm
 from heterps.nn.modules import TableModule, shared_tables_of
 from heterps.nn.param_groups import ParamGroup, ParamGroups, check_schedule, renumbered
 from heterps.nn.proxy import ProxyParameter
@@ -74,7 +74,6 @@ class _Stepper:
         self.accumulators = [each.accumulator for each in tables]
         self._token = object()
         self._skip: tuple[Tensor, list[int]] | None = None
-        self._is_stepping = False
         if dense is not None and self.groups.took_proxies:
             hook = dense.register_step_pre_hook(functools.partial(_check_caller, weakref.ref(self)))
             weakref.finalize(self, hook.remove)
@@ -116,7 +115,7 @@ class _Stepper:
         with torch.no_grad():
             norm = total_norm(parameters, self.engines[0].device)
             for accumulator in self.accumulators:
-                norm = accumulator.largest_norm(norm)
+                norm = largest_norm(accumulator, norm)
             finite = norm.isfinite()
             for alike in by_mesh(parameters):
                 torch.nn.utils.clip_grads_with_norm_(alike, max_norm, torch.where(finite, norm, 0))
@@ -145,18 +144,13 @@ class _Stepper:
             accumulator.apply()
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self._dense is not None:
-            self._is_stepping = True
-            try:
-                self._dense.step() if skip is None else step_unless(skip, self._dense)
-            finally:
-                self._is_stepping = False
+            self._dense.step() if skip is None else step_unless(skip, self._dense)
         for accumulator in self.accumulators:
             accumulator.warn()
 
     def check_dense_step(self) -> None:
-        if not self._is_stepping and any(
-            any(map(a.has_gradient, a.sets)) for a in self.accumulators
-        ):
+        """Within `step`, the tables' gradients have been used up by then."""
+        if any(each.has_gradient(tables) for each in self.accumulators for tables in each.sets):
             raise StateError(
                 "the dense optimizer was stepped by itself, which does not train the tables; step "
                 "the heterps.Optimizer, or build dense from heterps.dense_parameters(model)"

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed import is_initialized
 from torch.utils._pytree import tree_map_only
 
-from heterps.engine.norms import TableSet
+from heterps.engine.table_set import TableSet
 from heterps.errors import StateError
 from heterps.nn.guarded import Guarded, Operands, unguarded
 from heterps.nn.proxy_gradient import ProxyGradient

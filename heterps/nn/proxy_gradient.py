@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.distributed import is_initialized
 
 from heterps.engine.accumulator import GradientAccumulator
-from heterps.engine.norms import TableSet
-from heterps.errors import StateError
+from heterps.engine.table_set import TableSet
+from heterps.errors import PeerError, StateError
 from heterps.nn.guarded import Guarded, Operands, unguarded, without_derivative
+from heterps.table.context import in_turn
 
 # The names are those of methods. `_plain_name` gives operators and foreach functions the same.
 _SAME_GRADIENT = frozenset({"contiguous", "data", "detach", "detach_", "float", "requires_grad_"})
@@ -44,6 +45,26 @@ def _is_scalar(operand: object) -> bool:
     if isinstance(operand, Tensor):
         return not isinstance(operand, Guarded) and operand.shape in ((), (1,))
     return isinstance(operand, int | float | None)
+
+
+def _check_unscaling(
+    accumulator: GradientAccumulator, table_set: TableSet, inverse_scale: Tensor
+) -> None:
+    router = accumulator.engine.router
+    with router.together("GradScaler.unscale_()") as call:
+        if table_set in accumulator.unscaled:
+            raise StateError(
+                f"the gradients of the tables {table_set.names} were unscaled twice, since their "
+                "parameter is in two optimizers; build the other one from "
+                "heterps.dense_parameters(model)"
+            )
+        call.values = () if router.is_alone else (hash(float(inverse_scale)),)
+    if len(set(call.answers)) > 1:
+        raise PeerError(
+            "the ranks' GradScalers have different scales, and a row's gradient is a sum over all "
+            "ranks; give all the same settings, and load the same state on all"
+        )
+    accumulator.unscaled.add(table_set)
 
 
 class _Norm(Tensor):
@@ -101,13 +122,21 @@ class ProxyGradient(Guarded):
     def operate(self, name: str, call: Callable[..., Any], operands: Operands) -> Any:
         if name == "data=" and operands.positional[0] is self:
             return self.assign(self, operands.positional[1], self.table_set)
-        gradients = [each for each in operands.guarded() if isinstance(each, ProxyGradient)]
-        if not operands.positional or len(gradients) < len(operands.guarded()):
+        guarded = operands.guarded()
+        gradients = [each for each in guarded if isinstance(each, ProxyGradient)]
+        if not operands.positional or len(gradients) < len(guarded):
             raise _refusal(name, self.table_set)
         (subject, *arguments), named, plain = operands.positional, operands.named, _plain_name(name)
         if name == _UNSCALE:
             for gradient in gradients:
-                gradient.accumulator_for(name).check_unscaling(gradient.table_set, arguments[1])
+                accumulator = gradient.accumulator_for(name)
+                in_turn(
+                    accumulator.guard,
+                    _check_unscaling,
+                    accumulator,
+                    gradient.table_set,
+                    arguments[1],
+                )
             call([each.norm_tensor(name, to_scale=True) for each in gradients], *arguments)
             dense = [each for each in subject if not isinstance(each, Guarded)]
             return call(dense, *arguments) if dense else None  # They may be FSDP2's DTensors.
@@ -130,10 +159,8 @@ class ProxyGradient(Guarded):
         return tensors
 
     def _own(self, name: str, arguments: list[Any], named: dict[str, Any]) -> Any:
-        stem, are_scalars = (
-            name.removesuffix("_"),
-            all(map(_is_scalar, (*arguments, *named.values()))),
-        )
+        stem = name.removesuffix("_")
+        are_scalars = all(map(_is_scalar, (*arguments, *named.values())))
         if name in _SAME_GRADIENT or name in _RESHAPES:
             return self
         if name == "zero_":

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from heterps.comm.heter_comm import HeterComm
 from heterps.engine.accumulator import GradientAccumulator
 from heterps.engine.front import Followers, engine_of, followers_of, joined_engine
-from heterps.engine.norms import TableSet
+from heterps.engine.table_set import TableSet
 from heterps.nn.proxy import ProxyParameter
 
 

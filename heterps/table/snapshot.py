@@ -61,7 +61,7 @@ def empty_cells(columns: Sequence[Column], count: int) -> dict[Column, Tensor]:
     return {c: torch.empty(count, c.width, dtype=c.dtype, device="cpu") for c in columns}
 
 
-def _chunks(group: TableGroup, count: int) -> list[slice]:
+def chunks(group: TableGroup, count: int) -> list[slice]:
     step = _CHUNK_BYTES // group.layout.row_bytes
     return [slice(start, start + step) for start in range(0, count, step)]
 
@@ -78,7 +78,7 @@ def take(shards: Sequence[Shard], place: Place = WHOLE) -> list[Snapshot]:
                     empty_cells(side.layout.columns, len(keys)),
                     snapshots[tables[table]],
                 )
-                for chunk in _chunks(side, len(keys)):
+                for chunk in chunks(side, len(keys)):
                     outs = {column: whole[chunk] for column, whole in cells.items()}
                     side.tiers.gather_to_host(Listed(table, keys[chunk], rows[chunk]), outs)
                 snapshot[f"{prefix}keys"] = keys.cpu()
@@ -180,9 +180,15 @@ def restore(shards: Sequence[Shard], snapshots: Sequence[Snapshot]) -> None:
 def _fill(group: TableGroup, table: int, snapshot: Snapshot) -> None:
     for prefix, side in sides(group):
         side.index.table_counts[table, STEPS] = int(snapshot["stamp"][4])
-        for chunk in _chunks(side, len(snapshot[f"{prefix}keys"])):
-            keys = snapshot[f"{prefix}keys"][chunk].to(group.backend.device).contiguous()
-            for some, listed in side.tiers.pieces(side.index.key_list(table, keys)):
-                rows = side.locate_now(listed)
-                for column in side.layout.columns:
-                    side.tiers.put(rows, column, snapshot[prefix + column.name][chunk][some])
+        for chunk in chunks(side, len(snapshot[f"{prefix}keys"])):
+            cells = {c: snapshot[prefix + c.name][chunk] for c in side.layout.columns}
+            put_rows(side, table, snapshot[f"{prefix}keys"][chunk], cells)
+
+
+def put_rows(side: TableGroup, table: int, keys: Tensor, cells: Mapping[Column, Tensor]) -> None:
+    """Makes rows for distinct keys, and writes these columns of them."""
+    listed = side.index.key_list(table, keys.to(side.backend.device).contiguous())
+    for some, piece in side.tiers.pieces(listed):
+        rows = side.locate_now(piece)
+        for column, given in cells.items():
+            side.tiers.put(rows, column, given[some])

@@ -60,6 +60,12 @@ def launched() -> bool:
     return _launched_by_torchrun() or _launched_by_mpi() or slurm.current_task() is not None
 
 
+def launcher_rank() -> int:
+    """The rank that the environment gives this process, or else 0."""
+    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    return int(next(filter(str.isdecimal, given), 0))
+
+
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment for a child process that must not take itself for a rank."""
     return {name: value for name, value in environment.items() if name not in _SIZES}
