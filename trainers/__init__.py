@@ -1,17 +1,18 @@
 """The click-through-rate trainer behind `heterps train`, built on the public names of heterps.
 
-Files become samples (`reading`), samples become batches on a device (`feeding`), and a model
-(`models`) learns from those (`loop`, `learner`, `replay`). `run` joins these, and shows its
-progress (`display`). `predict` applies a saved model to new files, and `predictions` writes them.
+Files become samples (`reading`) by what their `columns` mean, samples become batches on a device
+(`feeding`), and a model (`models`) learns from those (`loop`, `learner`, `replay`). `run` joins
+these, and shows its progress (`display`). `predict` applies a saved model to new files, and
+`predictions` writes them.
 
 Each rank holds a part of the samples, and the ranks read the files together (`lockstep`). One
 process is a job of one rank.
 
 A run starts anew or from a checkpoint, as `resume_policy` decides after a `row_check`. Its
 `checkpoint_manager` saves the `learner` with a `record` of the run into a `folder`, beside the
-`metrics_file` and a `plot` of that. The `signal_handler` stops a run between two steps.
-`publishing` writes deltas for servers, and `erase` takes ids out of a folder. Files are deleted
-only by `removal` and `temporary`.
+`schema_copy`, the `metrics_file` and a `plot` of that. The `signal_handler` stops a run between two
+steps. `publishing` writes deltas for servers. `erase` takes ids out of a folder, and `inspection`
+finds them there. Files are deleted only by `removal` and `temporary`.
 
 With `budgets`, a run first makes a `disk_reservation`, and at the end reports its `tiers`.
 

@@ -16,6 +16,7 @@ from .models.base import ClickModel
 from .publishing import Publisher
 from .record import Record, read_record
 from .row_check import RowCheck
+from .schema_copy import write_schema_copy
 from .signal_handler import SignalHandler
 
 SAVE_SECONDS = 300.0
@@ -159,6 +160,7 @@ class FolderCheckpointManager:
         self._store(learner)
         if learner.model.communicator.rank == 0:
             write_metrics(self._folder.path, learner.progress)
+            write_schema_copy(self._folder.path, self._run.schema)
         # A signal that came during this save would cost another, if it were noticed a step later.
         self._signals.synchronize()
         self._saved_steps, self._saved_at = learner.progress.steps, self._signals.seconds

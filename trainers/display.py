@@ -12,7 +12,7 @@ from rich.progress import Progress as Bars
 from .feeding.dataset import Dataset
 from .progress import Epoch, Progress
 from .reading.errors import quote, quote_names
-from .reading.schema import Kind
+from .reading.schema import USUAL_SEPARATORS, Kind, LeftOut
 from .report import describe_scores
 
 _SHOWN_FEATURES = 100
@@ -65,14 +65,23 @@ class Display:
             self.note(note)
         self.note(f"format: {dataset.format}")
         least = "" if schema.positive_from is None else f", from {schema.positive_from:g} up"
-        self.note(f"label: {quote(schema.label)}{least}")
-        for kind in Kind:
-            if names := [item.name for item in schema.features if item.kind is kind]:
-                self.note(f"{kind}s: {quote_names(names, _SHOWN_FEATURES)}")
-        if unique := [name for name in dataset.unused if name in schema.unique]:
-            self.note(f"unique to each row, so left out: {quote_names(unique)} (--id keeps one)")
-        if others := [name for name in dataset.unused if name not in schema.unique]:
-            self.note(f"not in the model: {quote_names(others, _SHOWN_FEATURES)}")
+        positives = f", where it is {quote_names(schema.positives)}" * bool(schema.positives)
+        self.note(f"label: {quote(schema.label)}{least}{positives}")
+        groups: dict[str, list[str]] = {f"{kind}s": [] for kind in Kind}
+        for feature in schema.features:
+            is_usual = feature.separators in ("", USUAL_SEPARATORS)
+            parted = "" if is_usual else f", parted by {feature.separators!r}"
+            groups.setdefault(f"{feature.kind}s{parted}", []).append(feature.name)
+        for title, names in groups.items():
+            if names:
+                self.note(f"{title}: {quote_names(names, _SHOWN_FEATURES)}")
+        unused = {name: schema.left_out.get(name, LeftOut.IGNORED) for name in dataset.unused}
+        for reason in LeftOut:
+            names = [name for name, why in unused.items() if why is reason]
+            if names and reason is LeftOut.IGNORED:
+                self.note(f"not in the model: {quote_names(names, _SHOWN_FEATURES)}")
+            elif names:
+                self.note(f"{reason}, so left out: {quote_names(names)} (--id keeps one)")
 
     @contextmanager
     def bar(self, description: str, total: int | None = None) -> Iterator[None]:

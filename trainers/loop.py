@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import heterps
 
 from .checkpoint_manager import CheckpointManager, MemoryCheckpointManager
+from .columns.unknown import UnknownIds
 from .config import TrainConfig
 from .feeding.batches import Batch, load
 from .feeding.dataset import Dataset
@@ -46,6 +47,7 @@ def fit(
     *,
     checkpoints: CheckpointManager | None = None,
     signals: SignalHandler | None = None,
+    on_start: Callable[[], None] = lambda: None,
     on_step: Callable[[Progress], None] = lambda progress: None,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
 ) -> Progress:
@@ -53,6 +55,7 @@ def fit(
 
     Without those, all of `config.epochs` run and the last counts as the best. If `signals` sees
     a signal, or a row cannot be read, `checkpoints` saves the run before the error is raised.
+    `on_start` is called once the model has the weights that the run starts from.
     """
     config = config.for_samples(dataset.samples)
     checkpoints, signals = (
@@ -61,6 +64,7 @@ def fit(
     )
     learner = Learner(model, config)
     checkpoints.begin(learner)
+    on_start()
     progress, batch_size = learner.progress, config.batch_size or 0
     mark_every = max(dataset.samples // batch_size // _MARKS_IN_EPOCH, _FEWEST_STEPS_PER_POINT)
 
@@ -119,10 +123,16 @@ def _in_step(
         yield batch
 
 
-def evaluate(model: ClickModel, log: Log, *, on_batch: Callable[[], None] = lambda: None) -> Scores:
+def evaluate(
+    model: ClickModel,
+    log: Log,
+    *,
+    on_batch: Callable[[], None] = lambda: None,
+    unknown: UnknownIds | None = None,
+) -> Scores:
     """Scores the model without changing its weights."""
     histogram = ScoreHistogram()
-    with closing(apply(model, log.parts)) as batches:
+    with closing(apply(model, log.parts, unknown)) as batches:
         for labels, logits in batches:
             histogram.add(labels, logits)
             on_batch()
@@ -130,17 +140,19 @@ def evaluate(model: ClickModel, log: Log, *, on_batch: Callable[[], None] = lamb
 
 
 def apply(
-    model: ClickModel, parts: Callable[[int], Generator[Part]]
+    model: ClickModel, parts: Callable[[int], Generator[Part]], unknown: UnknownIds | None = None
 ) -> Generator[NDArray[np.float32]]:
     """Yields the labels and the logits of all ranks' samples, in order, as `[2, samples]`.
 
-    Keys that the model never trained on read as zeros.
+    Keys that the model never trained on read as zeros, and are counted in `unknown`.
     """
     model.eval()
     size = _EVAL_BATCH_SIZE * model.communicator.world_size
     order = Order(size, size * _EVAL_WINDOW_BATCHES)
     with closing(load(cut(parts, order), model.schema, model.device)) as batches:
         for batch in _in_step(batches, order, model.communicator):
+            if unknown is not None:
+                unknown.add(batch)
             with torch.no_grad():
                 own = torch.stack([batch.labels, model(batch.features, batch.numbers)])
             # Each sample is filled in by one rank and is zero on the others, so the sum is exact.

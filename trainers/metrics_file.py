@@ -45,7 +45,7 @@ def events(progress: Progress) -> Iterator[dict[str, Any]]:
 
 def check_metrics(folder: Path) -> None:
     """Raises if a run could not write its metrics there without replacing the user's file."""
-    if not _is_replaceable(folder / METRICS, _holds_metrics):
+    if not is_replaceable(folder / METRICS, _holds_metrics):
         raise ValueError(
             f"{folder / METRICS} is not as `heterps train` writes it, and a run keeps its metrics "
             "under that name; move it away, or give another --out"
@@ -61,7 +61,7 @@ def write_metrics(folder: Path, progress: Progress) -> None:
 def replace_file(path: Path, content: bytes, is_own: Callable[[Path], bool]) -> None:
     """Replaces a file whole, if it `is_own`. A failure only warns: it must not end one rank."""
     try:
-        if not _is_replaceable(path, is_own):
+        if not is_replaceable(path, is_own):
             raise FileExistsError("`heterps train` did not write what is there; move it away")
         if not path.exists() or path.read_bytes() != content:
             with replacing(path) as stream:
@@ -70,7 +70,8 @@ def replace_file(path: Path, content: bytes, is_own: Callable[[Path], bool]) -> 
         warnings.warn(f"cannot write {path} ({error})", RuntimeWarning, stacklevel=2)
 
 
-def _is_replaceable(path: Path, is_own: Callable[[Path], bool]) -> bool:
+def is_replaceable(path: Path, is_own: Callable[[Path], bool]) -> bool:
+    """Tells whether nothing is there, or a plain file that `is_own`."""
     return not os.path.lexists(path) or (path.is_file() and not path.is_symlink() and is_own(path))
 
 

@@ -1,8 +1,9 @@
 """Applies a saved model to new files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 import heterps
 
 from .budgets import NO_BUDGETS, Budgets
+from .columns.later_files import check_accepted, check_files
+from .columns.unknown import UnknownIds, has_rows
 from .feeding.parts import Source
 from .folder import Folder
 from .loop import apply
@@ -19,6 +22,7 @@ from .models import build_model
 from .reading.blocks import FileSequence
 from .reading.files import find_paths, open_files
 from .reading.formats import Options
+from .report import describe_unknown
 
 
 def predict(
@@ -28,13 +32,17 @@ def predict(
     write: Callable[[NDArray[np.float32]], None],
     communicator: heterps.Communicator,
     budgets: Budgets = NO_BUDGETS,
+    accepted: Collection[str] = (),
 ) -> list[str]:
     """Calls `write` with the probabilities of all rows, in order. Labels are not read.
 
-    Returns what the user should know of how the files were read.
+    The `accepted` columns are read even if their form has changed. Returns what the user should
+    know of how the files were read.
     """
     record = Folder(checkpoint).model("heterps predict")
-    schema = record.schema
+    check_accepted(record.schema, accepted)
+    forms = {name: form for name, form in record.schema.forms.items() if name not in accepted}
+    schema = replace(record.schema, forms=forms)
     options = replace(schema.reader_options(options), for_prediction=True)
     with ExitStack() as stack:
         series = FileSequence(open_files(find_paths(paths), stack), options)
@@ -44,7 +52,9 @@ def predict(
                 model = build_model(schema, record.config, communicator, budgets)
             stack.enter_context(closing(model.embeddings.comm))
             heterps.load(checkpoint, model)
-            source = Source(series, schema, labelled=False)
-            for _, logits in stack.enter_context(closing(apply(model, source.parts))):
+            check_files([*series.one_by_one()], schema, partial(has_rows, model), accepted)
+            source, unknown = Source(series, schema, labelled=False), UnknownIds(model)
+            for _, logits in stack.enter_context(closing(apply(model, source.parts, unknown))):
                 write(probabilities(logits).astype(np.float32))
-        return series.notes
+            shares = unknown.shares()
+        return series.notes + [f"unknown ids: {describe_unknown(shares)}"] * bool(shares)

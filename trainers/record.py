@@ -11,9 +11,10 @@ from .config import FIXED_IN_RUN, TrainConfig
 from .metrics import Scores
 from .progress import CurvePoint, Epoch, Progress
 from .reading.formats import Format
-from .reading.schema import Feature, Kind, Schema
+from .reading.schema import Feature, Kind, LeftOut, Schema
 
-_VERSION = 2
+_VERSION = 3
+_OLDEST_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,9 @@ class Record:
         for feature in fields["schema"]["features"]:
             feature["kind"] = feature["kind"].value
         fields["schema"]["format"] = self.schema.format.value
+        fields["schema"]["left_out"] = {
+            name: why.value for name, why in self.schema.left_out.items()
+        }
         return {"trainer": _VERSION, **fields}
 
 
@@ -87,13 +91,10 @@ def read_record(path: Path) -> Record:
             f"{path} holds a checkpoint that `heterps train` did not write; give the --out of an "
             "earlier run, or load this one with heterps.load"
         )
-    if extra["trainer"] != _VERSION:
+    if not _OLDEST_VERSION <= extra["trainer"] <= _VERSION:
         remedy = "upgrade heterps" if extra["trainer"] > _VERSION else "train the model again"
         raise ValueError(f"{path} was written by another version of `heterps train`; {remedy}")
-    schema, progress = extra["schema"], extra["progress"]
-    features = (
-        Feature(**feature | {"kind": Kind(feature["kind"])}) for feature in schema["features"]
-    )
+    progress = extra["progress"]
     epochs = [
         Epoch(
             **epoch
@@ -106,7 +107,7 @@ def read_record(path: Path) -> Record:
     ]
     return Record(
         TrainConfig(**extra["config"]),
-        Schema(**schema | {"features": tuple(features), "format": Format(schema["format"])}),
+        _read_schema(extra["schema"], extra["trainer"]),
         extra["checksums"],
         extra["parent"],
         Progress(
@@ -119,3 +120,13 @@ def read_record(path: Path) -> Record:
         extra.get("server_save"),
         extra.get("server_save_loaded"),
     )
+
+
+def _read_schema(stored: dict[str, Any], record_version: int) -> Schema:
+    fields = dict(stored)
+    if record_version == 2:
+        fields |= {"version": 1, "left_out": dict.fromkeys(fields.pop("unique"), LeftOut.UNIQUE)}
+    features = (Feature(**each | {"kind": Kind(each["kind"])}) for each in stored["features"])
+    fields["features"], fields["format"] = tuple(features), Format(stored["format"])
+    fields["left_out"] = {name: LeftOut(why) for name, why in fields["left_out"].items()}
+    return Schema(**fields)

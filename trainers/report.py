@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from .reading.errors import quote
 from .tiers import Tier
 
 
@@ -30,6 +31,7 @@ class Report:
         samples_per_s: Samples trained on in a second, with their reading; without the files'
             prescan, validation and saving.
         best_possible_auc: For synthetic data, the test AUC of the true click probabilities.
+        test_unknown_ids: Each column's share of the test rows' ids that have no row in the model.
         tiers: With budgets, the "device", the "host" and the "disk" at the end of the run.
         table_bytes: This rank's tables' memory. It depends on how they grew, so it is not printed.
     """
@@ -56,6 +58,7 @@ class Report:
     test_auc: float | None
     test_logloss: float | None
     best_possible_auc: float | None = None
+    test_unknown_ids: dict[str, float | None] | None = None
     tiers: dict[str, Tier] | None = None
     table_bytes: int = field(default=0, compare=False)
 
@@ -78,6 +81,8 @@ class Report:
             lines["validation"] = describe_scores(self.valid_auc, self.valid_logloss)
         if self.test_logloss is not None:
             lines["test"] = describe_scores(self.test_auc, self.test_logloss)
+        if self.test_unknown_ids:
+            lines["unknown ids"] = describe_unknown(self.test_unknown_ids)
         if self.best_possible_auc is not None:
             lines["best possible"] = f"AUC {self.best_possible_auc:.4f}"
         lines |= {f"{name} tier": str(tier) for name, tier in (self.tiers or {}).items()}
@@ -87,6 +92,14 @@ class Report:
 def describe_hardware(device: str, ranks: int) -> str:
     """Returns where a run trains, given rank 0's device."""
     return device if ranks == 1 else f"{ranks} ranks ({device.partition(':')[0]})"
+
+
+def describe_unknown(shares: dict[str, float | None]) -> str:
+    """Returns each column's share of unknown ids in words."""
+    return ", ".join(
+        f"{quote(name)} {'has no ids' if share is None else f'{share:.1%}'}"
+        for name, share in shares.items()
+    )
 
 
 def describe_scores(auc: float | None, logloss: float) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +16,9 @@ from .checkpoint_manager import (
     MemoryCheckpointManager,
     TemporaryCheckpointManager,
 )
+from .columns.changes import Known
+from .columns.later_files import check_files, known_in_first_file
+from .columns.unknown import UnknownIds, has_rows
 from .config import Request
 from .demo import generate_demo
 from .disk_reservation import reserve, temporary_folder
@@ -29,10 +33,12 @@ from .models import build_model
 from .models.base import ClickModel
 from .plot import draw
 from .publishing import Publisher
+from .reading.errors import DataError, quote, quote_names
 from .reading.schema import Hints
 from .report import Report, describe_hardware
-from .resume_policy import ResumePolicy
+from .resume_policy import ResumePolicy, Start
 from .row_check import RowCheck
+from .schema_copy import check_schema_copy, write_schema_copy
 from .signal_handler import SignalHandler, StoppedError
 from .tiers import measure_tiers
 
@@ -138,6 +144,12 @@ def _describe_saves(folder: Folder | None) -> str:
 
 def _check_labels(dataset: Dataset, communicator: heterps.Communicator) -> None:
     """Each rank has checked that its own rows do not have both 0 and -1."""
+    schema, positives = dataset.schema, torch.tensor([dataset.train.positives])
+    if schema.positives and not communicator.all_reduce(positives):
+        raise InputError(
+            f"column {quote(schema.label)} is {quote_names(schema.positives)} on no training row; "
+            "name the label's positive values as the log writes them"
+        )
     for log in dataset.given.values():
         own = torch.tensor([0 in log.negatives, -1 in log.negatives], dtype=torch.int64)
         if communicator.all_reduce(own).all():
@@ -146,7 +158,27 @@ def _check_labels(dataset: Dataset, communicator: heterps.Communicator) -> None:
                     raise log.negatives[-1]
 
 
-def _choose_checkpoint_manager(dataset: Dataset, job: _Job) -> CheckpointManager:
+def _check_forms(model: ClickModel, dataset: Dataset, start: Start, job: _Job) -> None:
+    """Compares the files with the model that the run starts from, or else with the first file."""
+    if not dataset.series:
+        return
+    train, valid, test = ([*series.one_by_one()] for series in dataset.series)
+    known: Known = partial(has_rows, model)
+    if start.run.progress.steps:  # The checksums show that its other files are as they were.
+        files = test
+    elif start.source is not None:
+        files = train + valid + test
+    elif files := train[1:] + valid + test:
+        with reading_together(job.communicator):
+            known = known_in_first_file(dataset.series[0], dataset.schema)
+    schema = job.resume_policy.schema or dataset.schema
+    try:
+        check_files(files, schema, known, dataset.accepted, job.signals.reading)
+    except DataError as error:  # All ranks have found the same.
+        raise InputError(str(error)) from None
+
+
+def _start(dataset: Dataset, job: _Job) -> tuple[Start, CheckpointManager]:
     folder, rows, match = job.resume_policy.folder, None, None
     if folder is not None:
         with job.display.bar("reading"), job.signals.interruptible():
@@ -155,34 +187,37 @@ def _choose_checkpoint_manager(dataset: Dataset, job: _Job) -> CheckpointManager
             rows.read_ahead()
     with reading_together(job.communicator):
         start = job.resume_policy.start(dataset, rows.checksums if rows else {}, match)
+        if folder is not None:
+            check_schema_copy(folder.path, dataset.schema)
         publisher = Publisher(job.request.publish) if job.request.publish else None
     for note in start.notes:
         job.display.note(note)
+    config = job.resume_policy.config
     if job.scratch is not None:
-        return TemporaryCheckpointManager(job.scratch, job.resume_policy.config, start.source)
+        return start, TemporaryCheckpointManager(job.scratch, config, start.source)
     if folder is None or rows is None:
-        return MemoryCheckpointManager(job.resume_policy.config, start.source)
-    return FolderCheckpointManager(
+        return start, MemoryCheckpointManager(config, start.source)
+    return start, FolderCheckpointManager(
         folder, start.run, rows, start.source, job.request.save_every, job.signals, publisher
     )
 
 
 def _run(dataset: Dataset, job: _Job) -> Report:
     communicator, budgets = job.communicator, job.request.budgets
-    checkpoints = _choose_checkpoint_manager(dataset, job)
+    start, checkpoints = _start(dataset, job)
     schema, config = dataset.schema, job.resume_policy.config
     if not budgets:
-        return _train(build_model(schema, config, communicator), dataset, checkpoints, job)
+        return _train(build_model(schema, config, communicator), dataset, start, checkpoints, job)
     job.reservation.close()
     with opening_together(budgets, communicator):
         model = build_model(schema, config, communicator, budgets)
     # The disk's files go now: after an error, a launcher may kill this rank as it exits.
     with closing(model.embeddings.comm), fitting_together(budgets, communicator):
-        return _train(model, dataset, checkpoints, job)
+        return _train(model, dataset, start, checkpoints, job)
 
 
 def _train(
-    model: ClickModel, dataset: Dataset, checkpoints: CheckpointManager, job: _Job
+    model: ClickModel, dataset: Dataset, start: Start, checkpoints: CheckpointManager, job: _Job
 ) -> Report:
     communicator, display, config = job.communicator, job.display, job.resume_policy.config
     rows, held_out = dataset.train.total, len(dataset.held_out)
@@ -206,18 +241,20 @@ def _train(
             config,
             checkpoints=checkpoints,
             signals=job.signals,
+            on_start=partial(_check_forms, model, dataset, start, job),
             on_step=display.show_progress,
             on_epoch=display.end_epoch,
         )
-    best, test = history.best, None
+    best, test, unknown = history.best, None, UnknownIds(model)
     if (out := job.request.out) is not None:
         display.note(f"The model of epoch {best.number} is saved in {out}.")
         if communicator.rank == 0:
             write_metrics(out, history)  # A kill may have come between a save and its metrics.
+            write_schema_copy(out, dataset.schema)
             if not draw(out, history):
                 display.note('For a picture of the run, install heterps with ".[plot]".')
     if dataset.test is not None:
-        test = evaluate(model, dataset.test, on_batch=job.signals.poll)
+        test = evaluate(model, dataset.test, on_batch=job.signals.poll, unknown=unknown)
 
     return Report(
         model=config.model,
@@ -243,6 +280,7 @@ def _train(
         valid_logloss=best.valid.logloss if best.valid else None,
         test_auc=test.auc if test else None,
         test_logloss=test.logloss if test else None,
+        test_unknown_ids=unknown.shares() if test else None,
         tiers=measure_tiers(model) if model.budgets else None,
         table_bytes=sum(tier["bytes"] for tier in model.embeddings.comm.stats()["tiers"].values()),
     )

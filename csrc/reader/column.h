@@ -79,8 +79,7 @@ struct Column {
 // 1 for a click, 0 or -1 for none, and kNoLabel for anything else.
 constexpr int kNoLabel = 2;
 
-inline int label_of(const Column& column, i64 item) {
-  const Number number = column.number_of(item);
+inline int label_of(const Column& column, i64 item, const Number& number) {
   if (number.form == Number::kWhole && std::abs(number.value) <= 1) return (int)number.value;
   if (column.type != Column::kText) return kNoLabel;
   const Text text = column.text_of(item);

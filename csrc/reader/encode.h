@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "lists.h"
 #include "plain.h"
 #include "samples.h"
 
@@ -14,13 +15,14 @@ struct Feature {
   Kind kind;
   Column column;
   std::string separators;  // Any of these parts ids. If there are any, so do brackets.
-  bool strict;
+  Refusals refused;
   i32 item, width;  // A number's place among those of its cell, and how many that may have.
 };
 
 struct Label {
   Column column;
   std::optional<double> positive_from;
+  std::vector<i64> positive_keys;  // If there are any, all other values mean no click.
 };
 
 struct Encoded : OwnedSamples {
@@ -46,7 +48,8 @@ class Encoder {
       for (i64 f = 0; f < count && !weighted_; ++f) {
         const Feature& feature = features_[f];
         if (feature.kind == Feature::kIds) {
-          read_plain<false>(feature.column, parts_usually(feature), first, tile, &plain[f], count);
+          const bool is_usual = parts_usually(feature.separators);
+          read_plain<false>(feature.column, is_usual, first, tile, &plain[f], count);
         } else if (is_number(feature) && feature.item == 0) {
           read_plain<true>(feature.column, true, first, tile, &plain[f], count);
         }
@@ -114,7 +117,10 @@ class Encoder {
     if (label_.positive_from) {
       return finite_number(column, item, false) >= narrowed(*label_.positive_from);
     }
-    const int label = label_of(column, item);
+    if (const auto& keys = label_.positive_keys; !keys.empty()) {
+      return std::count(keys.begin(), keys.end(), key_as_written(column, item)) > 0;
+    }
+    const int label = label_of(column, item, column.number_of(item));
     if (label == kNoLabel) throw Fault{"bad label", column.written(item)};
     if (label == 0 && out_.first_zero < 0) out_.first_zero = row;
     if (label == -1 && out_.first_minus_one < 0) out_.first_minus_one = row;
@@ -161,7 +167,7 @@ class Encoder {
       if (column.is_null(item)) continue;
       const float weight = column.weights ? column.weights[item] : 1;
       if (column.type != Column::kText) {
-        add(stored_key(column, item, feature.strict), weight);
+        add(stored_key(column, item, feature.refused), weight);
         continue;
       }
       const Text text = column.text_of(item);
@@ -169,43 +175,18 @@ class Encoder {
       const Digest digest(text);
       // The items of a list that the format itself has parted are not parted again.
       if (column.bounds || !may_be_list(feature, digest)) {
-        add(text_key(text, digest, column.decimal, feature.strict), weight);
+        add(text_key(text, digest, column.decimal, feature.refused), weight);
       } else {
-        add_list(feature, text);
+        for_each_item(text, feature.separators, [&](Text id) {
+          if (!is_missing(id)) add(text_key(id, Digest(id), column.decimal, feature.refused));
+        });
       }
     }
   }
 
   static bool may_be_list(const Feature& feature, const Digest& digest) {
     if (feature.separators.empty()) return false;
-    return digest.classes & kListCharacter || !parts_usually(feature);
-  }
-
-  static bool parts_usually(const Feature& feature) {
-    return feature.separators.empty() || kCharacterClasses[(u8)feature.separators[0]];
-  }
-
-  void add_list(const Feature& feature, Text text) {
-    Text separators = feature.separators;
-    const Text brackets = parts_usually(feature) ? "[{" : "[{(";
-    const size_t kind = brackets.find(text.front());
-    const bool bracketed = kind != Text::npos && text.size() > 1 && text.back() == "]})"[kind];
-    if (bracketed) {
-      text = text.substr(1, text.size() - 2);
-      // Python's lists have commas, and NumPy's arrays only spaces.
-      separators = text.find(',') == Text::npos ? " \n" : ",";
-    }
-    while (!text.empty()) {
-      size_t from = 0;
-      text = trimmed(text);
-      const bool quoted = bracketed && !text.empty() && (text[0] == '\'' || text[0] == '"');
-      if (quoted) from = std::min(text.find(text[0], 1), text.size());
-      const size_t cut = std::min(text.find_first_of(separators, from), text.size());
-      const Text id = trimmed(quoted ? text.substr(1, from - 1) : text.substr(0, cut));
-      if (bracketed && !quoted && id == "...") throw Fault{"cut list", "..."};
-      if (!is_missing(id)) add(text_key(id, Digest(id), feature.column.decimal, feature.strict));
-      text.remove_prefix(std::min(cut + 1, text.size()));
-    }
+    return digest.classes & kListCharacter || !parts_usually(feature.separators);
   }
 
   const Label& label_;

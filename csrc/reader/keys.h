@@ -35,6 +35,10 @@ inline bool may_be_time(Text text) {
   return text.size() >= 19 && text[4] == '-' && text[13] == ':';
 }
 
+inline bool is_iso_time(Text text) {
+  return may_be_time(text) && is_digit(text[0]) && text[7] == '-' && text[16] == ':';
+}
+
 // The shortest of the ways in which programs write one ISO time. UTC is taken for no zone.
 inline std::string canonical_time(Text text) {
   const size_t zone_at = std::min(text.find_first_of("Z+-", 19), text.size());
@@ -47,11 +51,22 @@ inline std::string canonical_time(Text text) {
   return std::string(time).replace(10, 1, " ") + zone;
 }
 
-// If `strict`, what a spreadsheet has done to an id is a fault: its hash would part it from the id.
-inline i64 text_key(Text text, const Digest& digest, char decimal, bool strict) {
-  if (may_be_time(text) && is_digit(text[0]) && text[7] == '-' && text[16] == ':') {
-    return Digest(canonical_time(text)).hash;
-  }
+// Which cells are faults, since their keys would part them from the ids that they stand for.
+struct Refusals {
+  bool formatted = false;    // What a spreadsheet makes of an id: 1.23E+18, 1,234 or #VALUE!.
+  bool long_floats = false;  // 9007199254740992.0, which a float64 also makes of the next id.
+  bool fractions = false;
+};
+
+inline bool is_long_float(const Number& number) {
+  const double size = std::abs(number.value);
+  return number.decimal && size >= 0x1p53 && size < 0x1p64 &&
+         (u64)size == (number.value < 0 ? -number.bits : number.bits);
+}
+
+inline i64 text_key(Text text, const Digest& digest, char decimal, Refusals refused) {
+  const bool strict = refused.formatted;
+  if (is_iso_time(text)) return Digest(canonical_time(text)).hash;
   if (digest.classes & kWordCharacter) {
     if (spells(text, "true")) return 1;
     if (spells(text, "false")) return 0;
@@ -64,19 +79,34 @@ inline i64 text_key(Text text, const Digest& digest, char decimal, bool strict) 
   }
   const Number number = read_number(text, decimal);
   if (number.form == Number::kText || number.code) return digest.hash;
-  if (number.form == Number::kWhole && !number.grouped) return number.bits;
+  if (number.form == Number::kWhole && !number.grouped) {
+    if (refused.long_floats && is_long_float(number)) throw Fault{"rounded id", std::string(text)};
+    return number.bits;
+  }
   if (strict && number.form == Number::kRounded) throw Fault{"rounded id", std::string(text)};
   if (strict && (number.form == Number::kAmbiguous || number.grouped || number.decimal == ',')) {
     throw Fault{"formatted id", std::string(text)};
   }
+  if (refused.fractions && number.form == Number::kFraction) {
+    throw Fault{"fraction", std::string(text)};
+  }
   return digest.hash;
 }
 
-inline i64 stored_key(const Column& column, i64 item, bool strict) {
+inline i64 stored_key(const Column& column, i64 item, Refusals refused) {
   const Number number = column.number_of(item);
   if (number.form == Number::kWhole) return number.bits;
-  if (strict && number.form == Number::kRounded) throw Fault{"rounded id", column.written(item)};
+  const bool is_rounded = number.form == Number::kRounded;
+  if (is_rounded ? refused.formatted : refused.fractions) {
+    throw Fault{is_rounded ? "rounded id" : "fraction", column.written(item)};
+  }
   return Digest(column.written(item)).hash;
+}
+
+inline i64 key_as_written(const Column& column, i64 item) {
+  if (column.type != Column::kText) return stored_key(column, item, {});
+  const Text text = column.text_of(item);
+  return text_key(text, Digest(text), column.decimal, {});
 }
 
 // So that a number has one value, whether it was stored as text, float64 or float32.

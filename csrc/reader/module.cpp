@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "binary.h"
 #include "encode.h"
 #include "profile.h"
 #include "records.h"
@@ -92,8 +93,7 @@ py::tuple cut(const Array<u8>& data, i64 line, bool is_last, const std::string& 
   Records out = unlocked([&] { return cut_records(text_of(data), line, is_last, how); });
   const py::ssize_t rows = out.spans.size();
   return py::make_tuple(adopt<i32>(std::move(out.spans), {rows, 2}),
-                        adopt<i64>(std::move(out.lines)), out.used, out.next_line, out.is_ascii,
-                        out.first_blank);
+                        adopt<i64>(std::move(out.lines)), out.used, out.next_line, out.first_blank);
 }
 
 py::tuple split(const Array<u8>& data, const Array<i32>& records, char delimiter, i64 width,
@@ -124,14 +124,41 @@ py::tuple tokenize(const Array<u8>& data, const Array<i32>& records, Tokens form
                         adopt<float>(std::move(out.weights)));
 }
 
-using Described = std::tuple<Feature::Kind, py::handle, std::string, bool, i32, i32>;
+py::tuple part(py::handle given, i64 rows, const std::string& separators) {
+  const Column column = column_of(given);
+  Items out = unlocked([&] { return part_cells(column, rows, separators); });
+  const py::ssize_t items = out.spans.size();
+  return py::make_tuple(adopt<i32>(std::move(out.spans), {items, 2}),
+                        adopt<i32>(std::move(out.bounds)));
+}
+
+py::tuple spell(py::handle given, py::ssize_t items, bool is_uuid) {
+  const Column column = column_of(given);
+  Texts out = unlocked([&] { return spell_binary(column, items, is_uuid); });
+  return py::make_tuple(adopt<i32>(std::move(out.spans), {items, 2}),
+                        adopt<u8>(std::move(out.text)));
+}
+
+py::list examples_of(py::handle given, i64 rows, const std::string& marks, size_t most) {
+  const Column column = column_of(given);
+  py::list out;
+  for (const auto& [text, row] : unlocked([&] { return examples(column, rows, marks, most); })) {
+    out.append(py::make_tuple(py::bytes(text), row));
+  }
+  return out;
+}
+
+using Described =
+    std::tuple<Feature::Kind, py::handle, std::string, std::array<bool, 3>, i32, i32>;
 
 py::tuple encode(i64 rows, py::handle labels, std::optional<double> positive_from,
-                 const std::vector<Described>& described, bool weighted) {
-  const Label label{column_of(labels), positive_from};
+                 const std::vector<i64>& positive_keys, const std::vector<Described>& described,
+                 bool weighted) {
+  const Label label{column_of(labels), positive_from, positive_keys};
   std::vector<Feature> features;
-  for (const auto& [kind, column, separators, strict, item, width] : described) {
-    features.push_back({kind, column_of(column), separators, strict, item, width});
+  for (const auto& [kind, column, separators, refused, item, width] : described) {
+    const Refusals refusals{refused[0], refused[1], refused[2]};
+    features.push_back({kind, column_of(column), separators, refusals, item, width});
   }
   Encoded out = unlocked([&] { return Encoder(label, features, weighted).run(rows); });
   return py::make_tuple(arrays_of(std::move(out)), out.first_zero, out.first_minus_one);
@@ -204,19 +231,13 @@ PYBIND11_MODULE(_reader, module) {
   module.def("split_line", &split_line);
   module.def("tokenize", &tokenize);
   module.def("encode", &encode);
-  module.def("profile", [](py::handle given, i64 rows, const std::string& separators) {
+  module.def("profile", [](py::handle given, i64 rows, const std::string& marks) {
     const Column column = column_of(given);
-    return unlocked([&] { return profile(column, rows, separators); });
+    return unlocked([&] { return profile(column, rows, marks); });
   });
-  module.def("first_value", [](py::handle given, i64 rows) {
-    const Column column = column_of(given);
-    return unlocked([&]() -> std::optional<std::pair<i64, std::string>> {
-      for (i64 row = 0; row < rows; ++row) {
-        if (column.has_value(row)) return std::pair(row, column.written(row));
-      }
-      return {};
-    });
-  });
+  module.def("examples", &examples_of);
+  module.def("part", &part);
+  module.def("spell_binary", &spell);
   module.def("checksum", [](py::handle given, const Array<i64>& numbers) {
     Samples samples = samples_of(given);
     samples.count = std::min<i64>(samples.count, numbers.size());

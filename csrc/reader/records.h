@@ -17,7 +17,6 @@ struct Records {
   std::vector<i64> lines;
   i64 used = 0;  // The bytes after these belong to later records.
   i64 next_line = 0, first_blank = 0;
-  bool is_ascii = true;
 };
 
 inline bool is_blank(Text line, const RecordFormat& how) {
@@ -74,9 +73,7 @@ inline Records cut_records(Text data, i64 line, bool is_last, const RecordFormat
     line += 1 + (end == line_end ? 0 : count_line_ends(between(at, end)));
     at = end + (end < limit) + (end + 1 < limit && end[0] == '\r' && end[1] == '\n');
   }
-  u8 bits = 0;
-  for (u8 c : between(begin, at)) bits |= c;
-  out.used = at - begin, out.next_line = line, out.is_ascii = bits < 0x80;
+  out.used = at - begin, out.next_line = line;
   return out;
 }
 

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from heterps.backend.structs import MAX_DIM
+from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools import summary
 from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
@@ -20,6 +21,7 @@ Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
 ]
 Force = Annotated[bool, Option("--force", help="Replace what heterps has written at OUT.")]
+_FOR_TEXT = ", or pass an id of a click log to --id"
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -32,18 +34,41 @@ def inspect(
     key: Annotated[
         str | None, Option(metavar="K", help="Show this key's row: decimal, or hex after 0x.")
     ] = None,
+    id: Annotated[
+        str | None, Option("--id", metavar="ID", help="Show this id's row, as a click log has it.")
+    ] = None,
     tables: Tables = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a checkpoint's tables and sizes, or one key's row."""
+    """Show a checkpoint's tables and sizes, or the row of one key or id."""
+    if key is not None and id is not None:
+        raise ValueError("give either --key or --id, and not both")
     with open_all([path]) as (checkpoint,):
         names = choose_tables([checkpoint], tables or ())
-        if key is None:
-            report, text = summary.summarize(checkpoint.manifest, names), summary.summary_text
+        text = summary.key_text
+        if id is not None:
+            report = _look_up_id(path, checkpoint, names, id)
+        elif key is not None:
+            report = summary.look_up(checkpoint, names, parse_key("--key", key, _FOR_TEXT))
         else:
-            report = summary.look_up(checkpoint, names, parse_key("--key", key))
-            text = summary.key_text
+            report, text = summary.summarize(checkpoint.manifest, names), summary.summary_text
     _print([json.dumps(report)] if as_json else text(report))
+
+
+def _look_up_id(path: Path, checkpoint: Checkpoint, names: list[str], id: str) -> summary.Report:
+    """Returns the report of the id's first spelling that the checkpoint mentions, or of its own."""
+    # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers.inspection import keys_to_inspect
+
+    keys, notes = keys_to_inspect(path, names, id)
+    reports = []
+    for key in keys:
+        reports.append(report := summary.look_up(checkpoint, names, key))
+        if any(table["status"] not in ("absent", "unchanged") for table in report["tables"]):
+            return report
+    for note in notes:
+        typer.echo(f"note: {note}", err=True)
+    return reports[0]
 
 
 def verify(paths: Checkpoints, *, as_json: AsJson = False) -> None:
@@ -118,6 +143,10 @@ def import_(
     padding_key: Annotated[str | None, Option(metavar="K", help="Leave this key out.")] = None,
     force: Force = False,
     key_column: Annotated[str | None, Option(metavar="COL", help="Parquet: the keys.")] = None,
+    id_column: Annotated[
+        str | None,
+        Option(metavar="COL", help="Parquet: ids, which get the keys that `heterps train` gives."),
+    ] = None,
     vector_column: Annotated[
         str | None, Option(metavar="COL", help="Parquet: the vectors, taken with no state.")
     ] = None,
@@ -147,10 +176,17 @@ def import_(
     ] = None,
 ) -> None:
     """Make a checkpoint from Parquet, a matrix or a Paddle model."""
+    from heterps.checkpoint.tools.from_parquet import IdColumn
     from heterps.checkpoint.tools.sources import import_files
+    from heterps_trainers.reading.arrow_cells import column_of
+    from heterps_trainers.reading.encode import keys_of_column
+    from heterps_trainers.reading.other_formats import refuse_versioned_tables
 
+    refuse_versioned_tables(source if source.is_dir() else source.parent for source in sources)
+    ids = id_column and IdColumn(id_column, lambda array: keys_of_column(column_of(array)))
     options = {
         "--key-column": key_column,
+        "--id-column": ids,
         "--vector-column": vector_column,
         "--tensor": tensors,
         "--keys": keys,

@@ -32,6 +32,9 @@ def erase(
         Path | None,
         Option(metavar="DIR", help="Also replace all the versions that were published in DIR."),
     ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Succeed even if a row remains for a similar spelling.")
+    ] = False,
     device: RankDevice = None,
     device_memory: DeviceMemory = None,
     host_memory: HostMemory = None,
@@ -45,7 +48,7 @@ def erase(
     require_one_process("erase")
     pairs, budgets = [*map(_pair, ids)], budgets_of(device_memory, host_memory, disk)
     with unwinding_on_signals(), heterps.Communicator(device=device) as communicator:
-        done = erase_ids(checkpoint, pairs, communicator, budgets, publish)
+        done = erase_ids(checkpoint, pairs, communicator, budgets, publish, exact)
     lines = (
         f"{entry.column}={entry.id}, key {entry.key}: {'erased' if entry.had_row else 'had no row'}"
         for entry in done

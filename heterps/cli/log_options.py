@@ -8,13 +8,19 @@ FormatName = Annotated[
     str | None,
     Option(
         "--format",
-        help="csv, tsv, criteo, avazu, parquet, libsvm, libfm, libffm, multislot, slot:value or "
-        "key:slot; else it is told from the content.",
+        help="csv, tsv, criteo, avazu, movielens, parquet, arrow, jsonl, libsvm, libfm, libffm, "
+        "multislot, slot:value or key:slot; else it is told from the content.",
     ),
 ]
 Columns = Annotated[
     str | None,
     Option(metavar="A,B,...", help="Names for a file with no header, or for MultiSlot's slots."),
+]
+Accepted = Annotated[
+    list[str] | None,
+    Option(
+        "--accept-changed", metavar="COL", help="Read COL even if its ids have changed their form."
+    ),
 ]
 Decimal = Annotated[
     str | None, Option(help="The decimal mark, where 1,234 is in doubt: point or comma.")

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import heterps
-from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
+from heterps.cli.log_options import Accepted, Columns, Decimal, Encoding, FormatName
 from heterps.cli.options import (
     DeviceMemory,
     Disk,
@@ -40,19 +40,24 @@ def predict(
     columns: Columns = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    accepted: Accepted = None,
     device: RankDevice = None,
     device_memory: DeviceMemory = None,
     host_memory: HostMemory = None,
     disk: Disk = None,
 ) -> None:
-    """Write each row's probability of a click, in the order of the rows."""
+    """Write each row's probability of a click, in the order of the rows.
+
+    Each column's share of ids that the model does not know goes to standard error.
+    """
     # Imported here, so that the other commands do not wait for pyarrow to load.
     from heterps_trainers import predictions
     from heterps_trainers.predict import predict as apply_model
-    from heterps_trainers.reading.formats import Options
+    from heterps_trainers.reading.formats import Options, column_name
 
     require_one_process("predict")
     options = Options.parse(format, columns, decimal, encoding)
+    changed = {*map(column_name, accepted or ())}
     budgets = budgets_of(device_memory, host_memory, disk)
     if out is None or str(out) == "-":
         target = predictions.to_stream(sys.stdout.buffer)
@@ -64,7 +69,7 @@ def predict(
             heterps.Communicator(device=device) as communicator,
             target as write,
         ):
-            notes = apply_model(checkpoint, files, options, write, communicator, budgets)
+            notes = apply_model(checkpoint, files, options, write, communicator, budgets, changed)
     except BrokenPipeError:  # As after `| head`. Python would flush standard output again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(141) from None

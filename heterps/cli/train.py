@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import heterps
-from heterps.cli.log_options import Columns, Decimal, Encoding, FormatName
+from heterps.cli.log_options import Accepted, Columns, Decimal, Encoding, FormatName
 from heterps.cli.options import AsJson, DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
 from heterps.comm.job.launch import launched
 from heterps_trainers.config import MODEL_NAMES, Request, TrainConfig
@@ -32,8 +32,17 @@ def train(
     columns: Columns = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
-    label: Annotated[
-        str | None, Option(metavar="COL", help="The column to predict; else it is guessed.")
+    schema: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Read the columns as this schema.toml says, with no guess."),
+    ] = None,
+    labels: Annotated[
+        list[str] | None,
+        Option("--label", metavar="COL", help="The column to predict; else its name must tell."),
+    ] = None,
+    positives: Annotated[
+        list[str] | None,
+        Option("--positive", metavar="VALUE", help="This label is a click; may be repeated."),
     ] = None,
     positive_from: Annotated[
         float | None, Option(metavar="N", help="A label of N or more is a click, as for ratings.")
@@ -51,6 +60,7 @@ def train(
     ignored: Annotated[
         list[str] | None, Option("--ignore", metavar="COL", help="Leave COL out of the model.")
     ] = None,
+    accepted: Accepted = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Save the run, its best epoch and its metrics in DIR."),
@@ -122,11 +132,12 @@ def train(
     SIGHUP and Ctrl-C save before leaving.
     """
     # Imported here, so that the other commands do not wait for pyarrow to load.
+    from heterps_trainers.columns.schema_file import read_schema
     from heterps_trainers.display import ErrorStream
     from heterps_trainers.feeding.dataset import Inputs
     from heterps_trainers.learner import DivergedError
     from heterps_trainers.lockstep import InputError
-    from heterps_trainers.reading.formats import Options
+    from heterps_trainers.reading.formats import Options, column_name
     from heterps_trainers.reading.schema import Hints
     from heterps_trainers.run import run_demo, run_files
     from heterps_trainers.signal_handler import StoppedError
@@ -136,9 +147,24 @@ def train(
     given = frozenset(name for name in settings if _is_given(context, name))
     budgets = budgets_of(device_memory, host_memory, disk)
     request = Request(config, given, out, save_every, resume, init, budgets, publish)
-    hints = Hints(label, ids or (), numbers or (), lists or (), ignored or (), positive_from)
+    if len({*map(column_name, labels or ())}) > 1:
+        raise ValueError(
+            "--label is given for several columns, and a model has one label; give one, and pass "
+            "the others to --ignore, so that they do not become features"
+        )
+    hints = Hints(
+        labels[0] if labels else None,
+        ids or (),
+        numbers or (),
+        lists or (),
+        ignored or (),
+        positive_from,
+        positives or (),
+        read_schema(schema) if schema else None,
+    )
     options = Options.parse(format, columns, decimal, encoding)
-    inputs = Inputs(files or (), valid or (), test or (), hints, options)
+    changed = frozenset(map(column_name, accepted or ()))
+    inputs = Inputs(files or (), valid or (), test or (), hints, options, changed)
     if demo and inputs != Inputs(()):
         raise ValueError("--demo generates its own data; give it no files or columns")
     if not demo and not files:

@@ -136,10 +136,11 @@ def test_the_same_rows_as_csv_and_as_parquet_give_the_same_model(
     random = np.random.default_rng(0)
     users, prices = random.integers(0, 50, 1500), random.random(1500).round(2) * 10
     tags = [[f"t{user % 3}", str(user)][: user % 3] for user in users]
-    table = {"Click": users % 2 == 1, "user": users, "price": prices, "tags": tags}
+    clicks = (users + (random.random(1500) < 0.1)) % 2
+    table = {"Click": clicks == 1, "user": users, "price": prices, "tags": tags}
     lines = (
-        f"{'|'.join(row_tags)},{price},{user % 2},{user}\n"
-        for row_tags, price, user in zip(tags, prices, users, strict=True)
+        f"{'|'.join(row_tags)},{price},{click},{user}\n"
+        for row_tags, price, click, user in zip(tags, prices, clicks, users, strict=True)
     )
     for name, content in {
         "text": "tags,price,click,user\n" + "".join(lines),

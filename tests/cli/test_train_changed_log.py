@@ -133,6 +133,9 @@ def save_as_the_first_release(path, fingerprint):
     """The fingerprints in these tests are those that heterps 0.1.0 gives their logs."""
     names = ("trainer", "config", "schema", "checksums", "parent", "progress", "serial")
     extra = {name: heterps.read_extra(path)[name] for name in names}
+    schema = extra["schema"]
+    kept = ("label", "features", "positive_from", "format", "given_columns")
+    extra |= {"trainer": 2, "schema": {name: schema[name] for name in kept} | {"unique": ()}}
     heterps.save(path, *load(Path(path)), extra=extra | {"fingerprint": fingerprint})
 
 

@@ -21,9 +21,10 @@ from unittest.mock import patch
 import fuzzing
 import numpy as np
 
+from heterps_trainers.columns import sample
 from heterps_trainers.feeding import parts
 from heterps_trainers.feeding.dataset import Inputs, read_dataset
-from heterps_trainers.reading import _reader, infer, text
+from heterps_trainers.reading import _reader, text
 from heterps_trainers.reading.blocks import FileSequence
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.files import File
@@ -36,18 +37,19 @@ OPTIONS = [
     Options(decimal=","),
     Options(decimal="."),
     *(Options(encoding=encoding) for encoding in ("utf-8", "gbk", "utf-16", "utf-7")),
-    *(Options(kind) for kind in Format if kind is not Format.PARQUET),
+    *(Options(kind) for kind in Format if kind not in (Format.PARQUET, Format.ARROW)),
 ]
 HINTS = [
     Hints(),
     Hints("a"),
     Hints(positive_from=2.5),
+    Hints("a", positives=["x"]),
     *(Hints(**{kind: ["a"]}) for kind in ("ids", "numbers", "lists", "ignored")),
 ]
 # All other refusals must name a line.
 OF_THE_WHOLE_FILE = (
     "has no rows|there is no column|be the label|looks like a label|two features would|"
-    "the file lacks|damaged or cut short|this is |Parquet"
+    "the file lacks|damaged or cut short|this is |Parquet|has lists that are parted|on no row"
 )
 
 CSV = "label,a,b,price\n1,007,x|y,3.5\n0,,y,\n1,é,,0\n"
@@ -60,9 +62,12 @@ TEXTS = [
     '"label"\t"a"\t"b"\n"1"\t-1\t"x"\t1,234.5\n"2"\t1\t"a ""b"""\t1 234.25\n',
     'label,a,b\n1,"two\nlines",5" disk\n0,"x,y",z\n',
     "rating|a|b\n0|2024-05-01T10:00:00.500+00:00|-1.5e3\n1|18446744073709551615|.5",
+    'label,a,b\n1,18 33 2,"[0.5, 1]"\n0,33 7,"[2, 0.25]"\n',
+    "1::10::5::900000001\n2::11::2::900000002\n",
+    "label:float\ta:token\tb:token_seq\tc:float_seq\n1\tx\t1 2\t0.5 1\n0\ty\t3\t2\n",
     # Enough rows for more than a tile, and for a column of unique ids to be left out.
     "label,a,b\n" + "".join(f"{n % 2},u{n},{n % 5}\n" for n in range(70)),
-    "0,1,2\n1,u,5\n0,v,6\n",
+    "label,0,1\n1,u,5\n0,v,6\n",
     f"{CRITEO}\r\n0{CRITEO[1:]}\t\n",
     f"{','.join(AVAZU_COLUMNS)}\n{AVAZU}\n",
     f"{AVAZU}\n{AVAZU.replace(',0,', ',1,')}\n",
@@ -108,7 +113,7 @@ def on_one_thread():
     """Starting threads would take most of the time."""
     with (
         patch.object(parts, "in_order", lambda work, items, **_: (work(item) for item in items)),
-        patch.object(infer, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map))),
+        patch.object(sample, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map))),
     ):
         yield
 

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from click_logs import batches, contents, criteo_row, prescan, write
 
+from heterps_trainers.columns import forms, sample
 from heterps_trainers.feeding import holdout, parts
 from heterps_trainers.feeding.dataset import Inputs, read_dataset
 from heterps_trainers.feeding.parts import Place
 from heterps_trainers.feeding.windows import Order, cut
-from heterps_trainers.reading import infer, text
+from heterps_trainers.reading import text
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.schema import Hints
 from heterps_trainers.threads import in_order
@@ -152,11 +153,13 @@ def test_a_long_log_is_counted_by_its_labels_and_has_one_checksum_in_any_form(
 def test_a_sorted_log_that_the_window_cannot_mix_gets_a_note(tmp_path, is_sorted, kept, notes):
     labels = np.random.default_rng(0).random(200_000) < 0.01
     path = write(tmp_path, {"label": np.sort(labels) if is_sorted else labels, "a": labels})
-    assert sum("look sorted" in note for note in prescan(path, most_kept=kept).notes) == notes
+    dataset = prescan(path, hints=Hints(ids=["a"]), most_kept=kept)
+    assert sum("look sorted" in note for note in dataset.notes) == notes
 
 
 def test_past_the_sample_only_its_own_rank_parses_a_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(infer, "SAMPLE_ROWS", 1)
+    monkeypatch.setattr(sample, "SAMPLE_ROWS", 1)
+    monkeypatch.setattr(forms, "_ROWS", 1)
     path = write(tmp_path, "label:1 a:x\nlabel:0 a:y\n\nlabel:1 a:z\nlabel:0 bad\n")
     assert contents(prescan(path, place=Place(0, 2)))["label"] == [1, 1]
     with pytest.raises(DataError, match="line 5: found 'bad'"):

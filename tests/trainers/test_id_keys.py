@@ -7,16 +7,16 @@ from click_logs import hashed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from heterps_trainers.reading.arrow_cells import column_of
 from heterps_trainers.reading.cells import Cells
 from heterps_trainers.reading.encode import encode
-from heterps_trainers.reading.parquet import _column
 from heterps_trainers.reading.schema import Feature, Kind, Schema
 
 
 def encoded(values, kind=Kind.ID, in_lists=False, start=0):
     """Lists take the general path, and single cells first the quick one."""
     array = pa.array([[value] for value in values] if in_lists else values)[start:]
-    cells = Cells("file", np.arange(len(array)), {"a": _column(array)})
+    cells = Cells("file", np.arange(len(array)), {"a": column_of(array)})
     schema = Schema("label", (Feature("a", kind, "a", as_written=True),))
     return encode(cells, schema, labelled=False).samples
 

@@ -50,12 +50,13 @@ def test_a_column_gives_what_its_text_would(tmp_path, name):
     array, cells = COLUMNS[name]
     stored = write(tmp_path, {"A.b": array, "Label": [1.0, 0.0, 1.0]}, "stored")
     text = write(tmp_path, "label,a.b\n" + "".join(map("{},{}\n".format, "101", cells)))
-    found, expected = prescan(stored), prescan(text)
+    hints = Hints(ids=["a.b"] * (name in ("timestamp", "utc")))  # Times are ids only on request.
+    found, expected = prescan(stored, hints=hints), prescan(text, hints=hints)
     assert (found.format, kinds(found)) == ("parquet", kinds(expected))
     assert (contents(found), numbers(found)) == (contents(expected), numbers(expected))
     assert found.train.checksum == expected.train.checksum
     for first, then in ((stored, text), (text, stored)):
-        both = prescan(first, then)
+        both = prescan(first, then, hints=hints)
         assert contents(both, both.valid) == contents(both)
 
 

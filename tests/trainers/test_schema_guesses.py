@@ -1,32 +1,10 @@
 import pytest
 from click_logs import contents, hashed, kinds, prescan, read, write
 
-from heterps_trainers.reading import infer
+from heterps_trainers.columns import sample
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.formats import Options
 from heterps_trainers.reading.schema import Hints
-
-
-@pytest.mark.parametrize(
-    ("content", "label"),
-    [
-        ("male,CLICK,user\n0,1,a\n1,1,b\n", "click"),
-        ("click,label\n0,1\n1,1\n", "label"),
-        ("user,won\n1,true\n2,FALSE\n", "won"),
-        ("user,won,one\n7,-1,1\n2,1,1\n", "won"),
-        ("male,target\n0,1\n1,0\n", "target"),
-        ("target,won\n17,1\n18,0\n", "won"),
-        ("rating,liked\n4,1\n2,0\n", "liked"),
-    ],
-)
-def test_the_label_is_known_by_its_name_or_its_two_values(tmp_path, content, label):
-    assert read(tmp_path, content).schema.label == label
-
-
-def test_a_threshold_is_not_for_a_column_of_two_values(tmp_path):
-    assert (
-        read(tmp_path, "mobile,rating\n0,4\n1,2\n", Hints(positive_from=4)).schema.label == "rating"
-    )
 
 
 def wide_log(rows):
@@ -40,13 +18,13 @@ def test_ids_that_are_unique_to_each_row_are_left_out_unless_asked_for(tmp_path)
     assert kinds(dataset) == {"price": "number", "tags": "list", "user": "id"}
     assert dataset.unused == ("request", "row")
     assert read(tmp_path, wide_log(60), Hints(ids=["row"])).unused == ("request",)
-    assert not read(tmp_path, wide_log(infer.MIN_ROWS_TO_BE_UNIQUE - 1)).unused
+    assert not read(tmp_path, wide_log(sample.MIN_ROWS_TO_BE_UNIQUE - 1)).unused
 
 
 def test_only_the_first_rows_are_guessed_from_and_a_later_list_is_still_parted(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(infer, "SAMPLE_ROWS", 1)
+    monkeypatch.setattr(sample, "SAMPLE_ROWS", 1)
     dataset = read(tmp_path, "label,a\n1,x\n0,x|y\n")
     assert kinds(dataset) == {"a": "id"}
     assert contents(dataset)["a"] == [[hashed("x")], [hashed("x"), hashed("y")]]

@@ -5,8 +5,8 @@ import math
 import pytest
 from click_logs import bucket, contents, kinds, numbers, prescan, read, write
 
+from heterps_trainers.columns import sample
 from heterps_trainers.feeding.parts import Place
-from heterps_trainers.reading import infer
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.schema import Hints
 
@@ -55,7 +55,7 @@ def test_key_slot_has_its_label_in_slot_one(tmp_path):
 
 def test_a_format_overrules_the_guess(tmp_path):
     content = "0:1 1:1\n0:0 1:2\n"
-    assert read(tmp_path, content).schema.label == "0"
+    assert read(tmp_path, content, Hints("0")).format == "slot:value"
     assert contents(read(tmp_path, "0:1 5:2\n1:1 5:2\n", format="key-slot"))["2"] == [[5], [5]]
 
 
@@ -74,7 +74,7 @@ def test_multislot_has_counts_and_writes_an_empty_slot_as_zero(tmp_path, names):
 
 
 def test_a_slot_that_comes_late_is_reported_and_can_be_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(infer, "SAMPLE_ROWS", 2)
+    monkeypatch.setattr(sample, "SAMPLE_ROWS", 2)
     content = "click:1 a:1\nclick:0 a:2\nclick:1 a:1 b:5\n"
     assert read(tmp_path, content).unused == ("b",)
     assert contents(read(tmp_path, content, Hints(ids=["b"])))["b"] == [[], [], [5]]

@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ..columns.forms import form_notes, with_forms
+from ..columns.infer import infer_schema
+from ..columns.later_files import check_accepted
 from ..reading.blocks import FileSequence
 from ..reading.files import File, find_paths, open_files
 from ..reading.formats import Options
-from ..reading.infer import infer_schema
+from ..reading.partitions import varying_partitions
 from ..reading.schema import Hints, Schema
 from .checksum import RunningChecksum
 from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
@@ -24,13 +27,18 @@ CHECKED_ROWS = 2**18
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the user says about the data. A path may be a file, a folder or a pattern."""
+    """What the user says about the data. A path may be a file, a folder or a pattern.
+
+    Attributes:
+        accepted: The columns that are read even if their form has changed.
+    """
 
     train: Sequence[Path]
     valid: Sequence[Path] = ()
     test: Sequence[Path] = ()
     hints: Hints = field(default_factory=Hints)
     options: Options = field(default_factory=Options)
+    accepted: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Dataset:
         holdout: The rows of `train` that are `valid`, and are not trained on.
         tail: The checksum of the training rows past `CHECKED_ROWS`, if asked for and there are any.
         files: The training files.
+        series: The training, validation and test files, unless the rows were generated.
+        accepted: As in `Inputs`.
         format: That of the first training file.
         unused: The columns of the training files that the schema leaves out.
         notes: What the user should know of how the files were read.
@@ -53,6 +63,8 @@ class Dataset:
     holdout: Holdout | None = None
     tail: RunningChecksum | None = None
     files: Sequence[File] = ()
+    series: Sequence[FileSequence] = ()
+    accepted: frozenset[str] = frozenset()
     format: str = "generated"
     unused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -98,8 +110,11 @@ def read_dataset(
         for given in (inputs.train, inputs.valid, inputs.test)
     ]
     files, *others = (open_files(given, stack) for given in paths)
-    series = FileSequence(files, (schema or inputs.hints).reader_options(inputs.options))
+    options = (schema or inputs.hints.schema or inputs.hints).reader_options(inputs.options)
+    series = FileSequence(files, replace(options, partitions=varying_partitions(paths[0])))
     schema = schema or infer_schema(series, inputs.hints, inputs.options.columns)
+    check_accepted(schema, inputs.accepted)
+    schema = with_forms(schema, series, inputs.accepted)
 
     train = prescan(Source(series, schema, place), most_kept, CHECKED_ROWS, on_block)
     all_series = [
@@ -119,7 +134,7 @@ def read_dataset(
         valid = Log(holdout.parts, len(holdout.rows))
         train = replace(train, parts=holdout.read_through)
     named = {name for _, reader in series.readers() for name in reader.names or ()}
-    notes = [note for log in all_series for note in log.notes]
+    notes = [note for log in all_series for note in log.notes] + form_notes(schema)
     if train.total > most_kept and train.looks_sorted:
         notes.append(
             f"The training rows look sorted by label, and only {most_kept:,} are shuffled at a "
@@ -133,6 +148,8 @@ def read_dataset(
         holdout,
         tail,
         files,
+        all_series,
+        inputs.accepted,
         format=series.first()[1].format.value,
         unused=tuple(sorted((train.columns | named) - {schema.label, *schema.inputs})),
         notes=tuple(dict.fromkeys(notes)),

@@ -88,7 +88,7 @@ class Source:
                 _check_slots(block, cells, self.schema)
             samples, negatives = encode(cells, schema, labelled=self.labelled)
             part = Part(samples, np.arange(first, stop)[rows].copy(), stop)
-            return finish(Parsed(block, part, negatives, set(cells.columns)))
+            return finish(Parsed(block, part, negatives, {*cells.columns, *cells.skipped}))
 
         threads = count_threads(self.place.ranks_on_node)
         return in_order(work, self._blocks(start, schema), threads=threads, ahead=threads + 1)

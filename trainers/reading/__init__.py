@@ -1,7 +1,9 @@
 """From files to samples.
 
 `files` finds and opens them, and `text` (with `decoding`) finds their lines. `blocks` tells a
-file's format, and has `delimited` (with `header`), `tokens` or `parquet` cut it into blocks, which
-any thread can parse into `cells`. `infer` guesses a `schema` from those, by which `encode` makes
-`samples`. The loops over rows are in `csrc/reader`.
+file's format, and has `delimited` (with `header`), `tokens`, `json_lines`, `parquet` or
+`arrow_files` cut it into blocks, which any thread can parse into `cells`. The last three share
+`arrow_cells`. `partitions` adds the columns that folders name, and `other_formats` refuses what is
+not read. By a `schema`, `encode` makes `samples` of cells. The loops over rows are in
+`csrc/reader`.
 """

@@ -1,16 +1,19 @@
 """Tells each file's format from its content, and reads several files as one series of blocks."""
 
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Container, Generator, Sequence
 from contextlib import closing
 from itertools import islice
 
-from .cells import Block, Reader
+from . import arrow_files, parquet
+from .cells import Block, Cells, Reader
 from .delimited import DelimitedReader
 from .errors import DataError, quote_names
 from .files import File
 from .formats import Format, Options
 from .header import Head
-from .parquet import ParquetReader
+from .json_lines import JsonLinesReader, is_json_lines
+from .other_formats import refuse_vowpal_wabbit
+from .partitions import PartitionReader, partition_values
 from .text import read_head
 from .tokens import TOKEN_FORMATS, TokenReader, recognise
 
@@ -50,12 +53,28 @@ class FileSequence:
         for file, reader in islice(self.readers(), 1):
             _check_has(file, reader, needed)
 
-    def blocks(self, needed: Collection[str], wanted: Collection[str] | None) -> Generator[Block]:
+    def blocks(self, needed: Collection[str], wanted: Container[str] | None) -> Generator[Block]:
         """Yields all rows. Columns that are not `wanted` may be left out."""
         for file, reader in self.readers():
             _check_has(file, reader, needed)
             with closing(reader.blocks(wanted)) as blocks:
                 yield from blocks
+
+    def first_rows(
+        self, rows: int, needed: Collection[str], wanted: Container[str] | None
+    ) -> Generator[Cells]:
+        """As `blocks`, but parsed, and only up to that many rows."""
+        with closing(self.blocks(needed, wanted)) as blocks:
+            while rows and (block := next(blocks, None)) is not None:
+                yield (cells := block.parse(slice(rows)))
+                rows -= len(cells)
+
+    def one_by_one(self) -> Generator["FileSequence"]:
+        """Yields each file that is not empty, as a sequence of its own."""
+        for file, reader in self.readers():
+            alone = FileSequence([file], self._options)
+            alone._readers[0] = reader
+            yield alone
 
     def no_rows(self) -> DataError:
         """Returns the error for a log that has none."""
@@ -75,15 +94,27 @@ def _check_has(file: File, reader: Reader, needed: Collection[str]) -> None:
 
 
 def _open(file: File, options: Options) -> Reader | None:
-    format = options.format
-    if format is Format.PARQUET or (format is None and file.head().startswith(b"PAR1")):
-        return ParquetReader(file, options)
+    reader, read = _open_by_format(file, options), options.partitions | options.expected
+    values = {name: value for name, value in partition_values(file.path).items() if name in read}
+    return PartitionReader(reader, values) if reader and values else reader
+
+
+def _open_by_format(file: File, options: Options) -> Reader | None:
+    format, start = options.format, b"" if options.format else file.head()
+    if format is Format.PARQUET or start.startswith(parquet.MARK):
+        return parquet.ParquetReader(file, options)
+    if format is Format.ARROW or start.startswith((arrow_files.FILE_MARK, arrow_files.STREAM_MARK)):
+        return arrow_files.ArrowReader(file, options)
     if not (lines := read_head(file, options.encoding)):
         return None
+    if format is Format.JSONL or (format is None and is_json_lines(lines)):
+        return JsonLinesReader(file, options)
     if format is not None and format in TOKEN_FORMATS:
         return TokenReader(file, format, lines, options)
     head = Head(file.path, lines, options)
     layout = head.named_layout()
-    if layout is None and format is None and (format := recognise(lines, options)):
-        return TokenReader(file, format, lines, options)
+    if layout is None and format is None:
+        refuse_vowpal_wabbit(file.path, lines)
+        if format := recognise(lines, options):
+            return TokenReader(file, format, lines, options)
     return DelimitedReader(file, layout or head.other_layout(), lines, options)

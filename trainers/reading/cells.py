@@ -1,17 +1,19 @@
 """What every format is parsed into: columns of cells that remember where they came from."""
 
 from collections import Counter
-from collections.abc import Collection, Generator
-from dataclasses import dataclass
+from collections.abc import Container, Generator, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _reader
-from .errors import DataError
+from .errors import DataError, quote
 from .formats import Format
+
+CUT_LIST = "so the list was shortened when it was printed; export it in full"
 
 
 class Column(NamedTuple):
@@ -47,23 +49,56 @@ class Cells:
         lines: Where each row is in the file, counted from 1.
         columns: By `column_name`. A slot that none of these rows has may be absent.
         unit: What `lines` counts.
+        skipped: Columns that these rows name, and that were not wanted.
     """
 
     path: Path
     lines: NDArray[np.int64]
     columns: dict[str, Column]
     unit: str = "line"
+    skipped: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @classmethod
+    def of_texts(cls, texts: Iterable[str]) -> Self:
+        """Returns a row for each text, in a column without a name."""
+        cells = [text.encode(errors="surrogateescape") for text in texts]
+        ends = np.cumsum([0, *map(len, cells)], dtype=np.int32)
+        column = Column(
+            np.stack([ends[:-1], ends[1:]], 1), np.frombuffer(b"".join(cells), np.uint8)
+        )
+        return cls(Path(), np.arange(1, len(ends)), {"": column})
 
     def error(self, row: int, problem: str) -> DataError:
         """Returns the error for one of these rows."""
         return DataError(self.path, int(self.lines[row]), problem, self.unit)
 
-    def profile(self, name: str, separators: str = "") -> Counter[str]:
-        """Returns the counts of `csrc/reader/profile.h`, and of the cells with each separator."""
-        return Counter(_reader.profile(self.columns[name], len(self), separators))
+    def profile(self, name: str, marks: str = "") -> Counter[str]:
+        """Returns the counts of `csrc/reader/profile.h`, and of the cells that hold each mark."""
+        return Counter(_reader.profile(self.columns[name], len(self), marks))
+
+    def examples(self, name: str, most: int, marks: bytes = b"") -> dict[str, int]:
+        """Returns a column's first distinct values, each with its row.
+
+        With `marks`, they are only those that hold one of these bytes.
+        """
+        found = _reader.examples(self.columns[name], len(self), marks, most)
+        return {text.decode(errors="surrogateescape"): row for text, row in found}
+
+    def parted(self, name: str, separators: str) -> Self:
+        """Returns these rows, with the items of a column's lists in the place of its cells."""
+        column = self.columns[name]
+        if not separators or column.text is None or column.bounds is not None:
+            return self
+        try:
+            spans, bounds = _reader.part(column, len(self), separators)
+        except _reader.Fault as fault:
+            problem = f"column {quote(name)} holds '...', {CUT_LIST}"
+            raise self.error(fault.args[2], problem) from None
+        items = Column(spans, column.text, bounds, decimal=column.decimal)
+        return replace(self, columns=self.columns | {name: items})
 
 
 class Block(Protocol):
@@ -89,11 +124,13 @@ class Reader(Protocol):
         format: What it is.
         names: Its columns. None if each line names its own slots.
         notes: What the user should know of how it is read.
+        types: Those that a header gives its columns, as RecBole's does.
     """
 
     format: Format
     names: tuple[str, ...] | None
     notes: list[str]
+    types: dict[str, str]
 
-    def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
+    def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
         """Yields every row in order. Columns that are not `wanted` may be left out."""

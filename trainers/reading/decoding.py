@@ -1,112 +1,102 @@
-"""Turns a file's bytes into UTF-8."""
+"""Turns a file's bytes into UTF-8, a block at a time."""
 
 import codecs
 import io
 import re
+from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from .errors import DataError
-from .files import File
 
 LINE_END = re.compile(rb"\r\n?|\n")
-_ASCII = bytes(range(0x80))
 
-# UTF-32's first mark starts as UTF-16's does.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# A file's start shows the wide encodings. The narrow ones are alike up to the first accent.
+_WIDE = ["utf_32", "utf_16"]
+_WIDE_UNMARKED = ["utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
+_NARROW = ["utf_8", "cp1252"]
+# Samples and blocks must not end within a character.
+_WIDE_SAMPLE = re.compile(rb"(?:....){0,256}(?<![\xd8-\xdb])(?<![\xd8-\xdb].)", re.DOTALL)
+_NARROW_SAMPLE = re.compile(rb"[\x80-\xff][^\r\n]*")
+_OPEN_CHARACTER = re.compile(rb"(?:[\xc0-\xff][\x80-\xbf]*)?\Z")
+_UTF8_CHARACTER = re.compile("[^\0-\x7f\udc80-\udcff]")
 
 
-class Utf8:
-    """A stream without its byte-order mark, and in UTF-8 if its encoding is known."""
+def _detect(sample: re.Match[bytes] | None, candidates: list[str]) -> str | None:
+    """Ids are not prose, so nothing is ruled out for looking odd, and valid UTF-8 is UTF-8."""
+    matches = charset_normalizer.from_bytes(
+        sample[0] if sample else b"", cp_isolation=candidates, threshold=np.inf
+    )
+    names = [match.encoding for match in matches if match.encoding in candidates]
+    return codecs.lookup("utf_8" if "utf_8" in names else names[0]).name if names else None
 
-    def __init__(self, file: File, raw: io.RawIOBase, encoding: str | None) -> None:
-        self._file, self._raw = file, raw
-        self._head = bytes(raw.read(4) or b"")
-        if self._head == b"PAR1":
-            problem = "this is a Parquet file; give it uncompressed, and without --format"
-            raise DataError(file.path, None, problem)
-        self._encoding = encoding or _encoding_of(self._head)
+
+class Utf8Stream:
+    """A file's text in UTF-8, without its byte-order mark. It refuses a file of two encodings."""
+
+    def __init__(self, path: Path, raw: io.BufferedReader, encoding: str | None) -> None:
+        self._path, self._raw, self._is_given = path, raw, encoding is not None
+        head = raw.peek()
+        wide = _WIDE + _WIDE_UNMARKED * (0 in head[:4])
+        self._encoding = encoding or _detect(_WIDE_SAMPLE.match(head), wide)
+        self._held, self._is_at_start = b"", True
         self._decoder = None
-        if self._encoding in ("utf-8", "utf-8-sig"):
-            self._head = self._head.removeprefix(codecs.BOM_UTF8)
-        else:
+        if self._encoding not in (None, "utf-8", "utf-8-sig"):
             self._decoder = codecs.getincrementaldecoder(self._encoding)()
+        elif head.startswith(codecs.BOM_UTF8):
+            raw.read(len(codecs.BOM_UTF8))
 
     def read_after(
         self, left: NDArray[np.uint8], line: int, size: int
     ) -> tuple[NDArray[np.uint8], bool]:
         """Returns `left`, which starts at `line`, with more after it; and whether that is all."""
-        head, self._head = self._head, b""
-        if self._decoder is None:
-            kept = len(left) + len(head)
-            data = np.empty(kept + max(size, kept), np.uint8)
-            data[: len(left)], data[len(left) : kept] = left, np.frombuffer(head, np.uint8)
-            count = self._raw.readinto(data[kept:].data) or 0
-            return data[: kept + count], not count
-        more = self._raw.read(max(size, len(left))) or b""
+        kept = len(left) + len(self._held)
+        data = np.empty(kept + max(size, kept), np.uint8)
+        data[: len(left)], data[len(left) : kept] = left, np.frombuffer(self._held, np.uint8)
+        count = self._raw.readinto(data[kept:].data)
+        new, is_last = data[len(left) : kept + count], not count
         try:
-            text = self._decoder.decode(head + more, final=not more)
-            text = text.removeprefix("\ufeff") if head else text
-            return np.frombuffer(left.tobytes() + text.encode(), np.uint8), not more
+            if self._decoder is not None:
+                text = self._decoder.decode(new.tobytes(), final=is_last)
+                if text and self._is_at_start:
+                    text, self._is_at_start = text.removeprefix("\ufeff"), False
+            else:
+                self._held = b"" if is_last else _OPEN_CHARACTER.findall(new[-3:].tobytes())[0]
+                new = new[: len(new) - len(self._held)]
+                if (converted := self._convert_narrow(new)) is None:
+                    return data[: len(left) + len(new)], is_last
+                text = converted
+            return np.frombuffer(left.tobytes() + text.encode(), np.uint8), is_last
         except UnicodeError as error:
-            problem = (
-                f"the text from here on is not all {self._encoding} ({error}); save the file as "
-                "UTF-8, or give another --encoding"
-            )
-            raise DataError(self._file.path, line, problem) from None
+            raise self._misfit(error, line + len(LINE_END.findall(left.data))) from None
 
-
-def _encoding_of(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in head]
-    if zeros in ([False, True] * 2, [True, False] * 2):  # Two ASCII characters with no mark.
-        return "utf-16-be" if zeros[0] else "utf-16-le"
-    return "utf-8"
-
-
-class EncodingDetector:
-    """Whether a file is in UTF-8 or in Windows-1252. Its first text past ASCII decides.
-
-    Text that is partly UTF-8 is damaged or joined from two files, and is not Windows-1252.
-    """
-
-    def __init__(self, file: File, may_be_windows: bool) -> None:
-        self._file, self._may_be_windows, self._is_windows = file, may_be_windows, False
-
-    def converted(self, data: NDArray[np.uint8], line: int) -> bytes | None:
-        """Returns whole lines, which start at `line`, in UTF-8; or None if they are in it."""
-        if not self._is_windows and _is_utf8(data):
-            self._may_be_windows = self._may_be_windows and int(data.max()) < 0x80
+    def _convert_narrow(self, data: NDArray[np.uint8]) -> str | None:
+        """Returns None if the bytes are UTF-8 already."""
+        if data.max(initial=0) < 0x80:
             return None
-        text = data.tobytes()
-        in_utf8 = text.decode(errors="ignore").encode().translate(None, _ASCII).decode()
-        if in_utf8 and self._is_windows:
-            raise self._mixed_encoding_error(text, text.index(in_utf8[0].encode()), line)
-        self._is_windows = self._may_be_windows and not in_utf8
-        try:
-            return text.decode("cp1252" if self._is_windows else "utf-8").encode()
-        except UnicodeDecodeError as error:
-            raise self._mixed_encoding_error(text, error.start, line) from None
+        if self._encoding is None:
+            self._encoding = _detect(_NARROW_SAMPLE.search(data.data), _NARROW) or "utf-8"
+        if self._encoding != "cp1252":
+            return None if _is_utf8(data) else data.tobytes().decode()
+        # Nearly any bytes are valid Windows-1252, so only this check finds a part in UTF-8.
+        raw = data.tobytes()
+        if found := _UTF8_CHARACTER.search(raw.decode(errors="surrogateescape")):
+            raise UnicodeDecodeError("cp1252", raw, found.start(), found.end(), "it is UTF-8")
+        return raw.decode("cp1252")
 
-    def _mixed_encoding_error(self, text: bytes, place: int, line: int) -> DataError:
+    def _misfit(self, error: UnicodeError, line: int) -> DataError:
+        found = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            found = f"found the byte {error.object[error.start]:#x}"
+            line += len(LINE_END.findall(error.object[: error.start].replace(b"\0", b"")))
         problem = (
-            f"found the byte {text[place]:#x}, which does not fit the encoding of the rest; "
-            "save the file as UTF-8, or give --encoding"
+            f"{found}, so the text is not all {self._encoding}; save the file as UTF-8, or give "
+            f"{'another ' * self._is_given}--encoding"
         )
-        return DataError(self._file.path, line + _count_lines(text[:place]), problem)
-
-
-def _count_lines(data: bytes) -> int:
-    return len(LINE_END.findall(data))
+        return DataError(self._path, line, problem)
 
 
 def _is_utf8(data: NDArray[np.uint8]) -> bool:

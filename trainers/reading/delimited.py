@@ -1,16 +1,18 @@
-"""Reads CSV, TSV, and Criteo's and Avazu's logs."""
+"""Reads CSV, TSV, and the logs of Criteo, Avazu, MovieLens and RecBole."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+
+import numpy as np
 
 from . import _reader
 from .cells import Block, Cells, Column
 from .errors import DataError, quote
 from .files import File
 from .formats import AVAZU_COLUMNS, Format, Options, is_criteo
-from .header import Layout
+from .header import COLONS, Layout, with_one_byte
 from .text import OPEN_QUOTE, RecordFormat, TextBlock, read_rows
 
 # Each file's first rows show its decimal mark.
@@ -23,7 +25,7 @@ class DelimitedReader:
     def __init__(self, file: File, layout: Layout, head: dict[int, str], options: Options) -> None:
         self._file, self._layout, self._options = file, layout, options
         self.names: tuple[str, ...] | None = tuple(filter(None, layout.names))
-        self.format, self.notes = _format_of(layout), []
+        self.format, self.notes, self.types = _format_of(layout), [], layout.types
         if above := [text for line, text in head.items() if line < layout.line]:
             more = f" and {len(above) - 1} more lines" if len(above) > 1 else ""
             self.notes.append(
@@ -32,13 +34,14 @@ class DelimitedReader:
             )
         # Without a label, a row in which every value is missing is a row like any other.
         is_unlabelled = options.label is not None and options.label not in layout.names
-        self._cutting = RecordFormat(layout.delimiter, keeps_empty=is_unlabelled)
+        quoting = "" if layout.delimiter == COLONS else layout.delimiter
+        self._cutting = RecordFormat(quoting, keeps_empty=is_unlabelled)
         self._decimals = dict.fromkeys(layout.names, options.decimal)
         if not options.decimal:
             with closing(self.blocks(None)) as blocks:
                 self._decimals = _find_decimals(_profile(blocks), layout.delimiter)
 
-    def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
+    def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
         first_line = self._layout.line + self._layout.has_header
         rows = read_rows(self._file, self._options, self._cutting, self.notes, first_line)
         with closing(rows):
@@ -54,10 +57,11 @@ class _Block(TextBlock):
     def parse(self, rows: slice) -> Cells:
         records, layout = self.records[rows], self.layout
         width = len(layout.names)
+        data, (header, mark) = records.data, with_one_byte(layout.header, layout.delimiter)
+        if mark != layout.delimiter:
+            data = np.frombuffer(with_one_byte(data.tobytes(), layout.delimiter)[0], np.uint8)
         try:
-            text, fields = _reader.split(
-                records.data, records.spans, layout.delimiter, width, layout.header
-            )
+            text, fields = _reader.split(data, records.spans, mark, width, header)
         except _reader.Fault as fault:
             name, _, row, count = fault.args
             ragged = (
@@ -74,12 +78,13 @@ class _Block(TextBlock):
             if name:
                 cells.columns[name] = column
             # A first column without a name is the row number that pandas and R write.
-            elif place and (found := _reader.first_value(column, len(cells))):
+            elif place and (found := _reader.examples(column, len(cells), b"", 1)):
+                ((value, row),) = found
                 problem = (
-                    f"field {place + 1} holds {quote(found[1])}, but {layout} is blank there; "
+                    f"field {place + 1} holds {quote(value)}, but {layout} is blank there; "
                     "name the column"
                 )
-                raise cells.error(found[0], problem)
+                raise cells.error(row, problem)
         return cells
 
 
@@ -88,6 +93,8 @@ def _format_of(layout: Layout) -> Format:
         return Format.CRITEO
     if {*layout.names} >= {*AVAZU_COLUMNS} - {"id", "click"}:
         return Format.AVAZU
+    if layout.delimiter == COLONS:
+        return Format.MOVIELENS
     return Format.TSV if layout.delimiter == "\t" else Format.CSV
 
 

@@ -1,16 +1,22 @@
 """Turns cells into samples, as a schema says, and refuses what it cannot trust."""
 
+import unicodedata
+from collections.abc import Iterable
+from functools import cache
+from itertools import compress
 from numbers import Integral
+from pathlib import Path
 from typing import NamedTuple
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _reader
-from .cells import Cells, Column
+from .cells import CUT_LIST, Cells, Column
 from .errors import DataError, quote
 from .samples import Samples
-from .schema import Kind, Schema
+from .schema import ONLY_WHOLE, Feature, Kind, Schema
 
 _READINGS = {
     Kind.NUMBER: _reader.Reading.NUMBER,
@@ -23,7 +29,7 @@ _PROBLEMS = {
     "no label": "but each row needs a label; fill it in, or remove the row",
     "bad label": (
         "but a label must be 0 or 1, -1 or 1, or false or true; for ratings or counts give "
-        "--positive-from N, and for another column --label"
+        "--positive-from N, for words --positive VALUE, and for another column --label"
     ),
     "many labels": "and more, but a row has one label; for another column give --label",
     "rounded id": (
@@ -34,7 +40,11 @@ _PROBLEMS = {
         "which may be a formatted id, a number or a list; write ids in plain digits, or pass the "
         "column to --number, --list or --id"
     ),
-    "cut list": "so the list was shortened when it was printed; export it in full",
+    "fraction": (
+        "a fraction, where the first rows of training had only whole ids; write the ids as those "
+        "did, or pass the column to --accept-changed"
+    ),
+    "cut list": CUT_LIST,
     "error cell": "a spreadsheet's error; correct it, or leave the cell blank",
     "bad number": (
         "which is not a finite number; write it like -1234.5, leave it blank, or pass the "
@@ -60,6 +70,8 @@ class Encoded(NamedTuple):
 
 def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
     """Returns one sample for each row. Unless `labelled`, all labels are 0."""
+    for name, separators in schema.lists_of_numbers.items():
+        cells = cells.parted(name, separators) if name in cells.columns else cells
     columns, ids = cells.columns, _reader.Reading.IDS
     if labelled and len(cells) and schema.label not in columns:
         raise _error(cells, 0, schema.label, b"", "no label")
@@ -68,16 +80,17 @@ def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
             _READINGS.get(feature.kind, ids),
             columns.get(feature.column),
             feature.separators,
-            not feature.as_written,
+            _refusals(feature, schema),
             feature.item,
             feature.width,
         )
         for feature in schema.features
     ]
     label = columns.get(schema.label) if labelled else None
+    positives = positive_keys(schema.positives)
     try:
         found = _reader.encode(
-            len(cells), label, schema.positive_from, features, schema.is_weighted
+            len(cells), label, schema.positive_from, positives, features, schema.is_weighted
         )
     except _reader.Fault as fault:
         name, text, row, place = fault.args
@@ -97,6 +110,28 @@ def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
     )
 
 
+def _refusals(feature: Feature, schema: Schema) -> tuple[bool, bool, bool]:
+    """Returns the `Refusals` of `csrc/reader/keys.h`."""
+    is_strict = not feature.as_written
+    is_current = is_strict and schema.version > 1
+    return is_strict, is_current, is_current and ONLY_WHOLE in schema.forms.get(feature.column, ())
+
+
+@cache
+def positive_keys(values: tuple[str, ...]) -> list[int]:
+    """Returns the keys of the labels that are clicks, in any usual letter case and accents."""
+    cases = (str, str.lower, str.upper, str.title, str.capitalize)
+    spellings = {
+        unicodedata.normalize(form, case(value))
+        for value in values
+        for case in cases
+        for form in ("NFC", "NFD")
+    }
+    if len(keys_of(values)) < len({*values}):
+        raise ValueError("a positive label cannot be blank, NA or the like; give its text")
+    return [*{*keys_of(spellings).values()}]
+
+
 def _mixed_labels(schema: Schema, value: int) -> str:
     """Returns the problem of a log with both 0 and -1, where either may mean "unknown"."""
     return (
@@ -107,28 +142,57 @@ def _mixed_labels(schema: Schema, value: int) -> str:
 
 def keys_as_written(cells: Cells, name: str) -> NDArray[np.int64]:
     """Returns the keys of a column in which each value is one id."""
-    return _keys_as_written(cells.columns[name], len(cells))
+    return _single_ids(cells, name).keys
 
 
-def key_of(id: str | int) -> int:
-    """Returns the int64 key that `heterps train` gives an id, as a cell of a log has it.
+def keys_of_column(column: Column) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Returns the keys of a column of single ids, and which of its rows have one."""
+    samples = _single_ids(Cells(Path(), np.arange(len(column.items)), {"": column}), "")
+    return samples.keys, samples.lengths[:, 0] > 0
+
+
+def keys_of(ids: Iterable[str]) -> dict[str, int]:
+    """Returns the key of each id. One that stands for a missing value is left out."""
+    texts = [*ids]
+    keys, has_key = keys_of_column(Cells.of_texts(texts).columns[""])
+    return dict(zip(compress(texts, has_key.tolist()), keys.tolist(), strict=True))
+
+
+def key_of(id: str | int | UUID) -> int:
+    """Returns the int64 key that `heterps train` gives an id.
+
+    Args:
+        id: One id, as a cell of a log has it. It is never parted as a list.
 
     Raises:
         ValueError: If it stands for a missing value, which has no key.
+
+    Example:
+        >>> key_of("0123"), key_of(123)
+        (123, 123)
     """
-    if not isinstance(id, str | Integral):
-        raise TypeError(f"id is a {type(id).__name__}; pass text or a whole number")
-    text = np.frombuffer(str(id).encode(), np.uint8)
-    keys = _keys_as_written(Column(np.array([[0, len(text)]], np.int32), text), 1)
-    if not len(keys):
-        raise ValueError(f"{id!r} is a missing value, which has no key; give an id")
-    return int(keys[0])
+    if not isinstance(id, str | Integral | UUID):
+        raise TypeError(f"id is a {type(id).__name__}; pass text, a whole number or a UUID")
+    for key in keys_of([str(id)]).values():
+        return key
+    raise ValueError(f"{id!r} is a missing value, which has no key; give an id")
 
 
-def _keys_as_written(column: Column, rows: int) -> NDArray[np.int64]:
-    feature = (_reader.Reading.IDS, column, "", False, 0, 1)
-    arrays, _, _ = _reader.encode(rows, None, None, [feature], False)
-    return Samples.shaped(arrays, 1, 0, weighted=False).keys
+def is_damaged(id: str) -> bool:
+    """Tells whether training would refuse this id, as rounded or formatted."""
+    try:
+        _single_ids(Cells.of_texts([id]), "", (True, True, False))
+    except _reader.Fault:
+        return True
+    return False
+
+
+def _single_ids(
+    cells: Cells, name: str, refused: tuple[bool, bool, bool] = (False, False, False)
+) -> Samples:
+    feature = (_reader.Reading.IDS, cells.columns[name], "", refused, 0, 1)
+    arrays, _, _ = _reader.encode(len(cells), None, None, [], [feature], False)
+    return Samples.shaped(arrays, 1, 0, weighted=False)
 
 
 def _error(cells: Cells, row: int, column: str, text: bytes, fault: str) -> DataError:

@@ -15,6 +15,7 @@ import xxhash
 
 from ..threads import in_order
 from .errors import DataError
+from .other_formats import refuse_by_signature, refuse_versioned_tables
 
 # Where a shell puts the pipe of <(command). A launcher does not pass it on to the ranks.
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
@@ -24,11 +25,6 @@ _COMPRESSIONS = {
     rb"\x1f\x8b": "gzip",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",  # pzstd starts with a frame to skip.
     rb"BZh[1-9]1AY&SY": "bz2",
-}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip or zstd",
 }
 
 
@@ -56,17 +52,17 @@ class File:
             return file.read(16)
 
     @contextmanager
-    def unpacked(self) -> Iterator[io.RawIOBase]:
-        """Gives a stream of the bytes, decompressed."""
+    def unpacked(self) -> Iterator[io.BufferedReader]:
+        """Gives a stream of a text file's bytes, decompressed."""
         self.check_unchanged()
         head = self.head()
-        for magic, advice in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise DataError(self.path, None, f"this is {advice}")
         codec = next((name for magic, name in _COMPRESSIONS.items() if re.match(magic, head)), None)
         with self.location.open("rb", buffering=0) as file:
             try:
-                yield file if codec is None else pa.CompressedInputStream(file, codec)
+                raw = file if codec is None else pa.CompressedInputStream(file, codec)
+                stream = io.BufferedReader(raw)
+                refuse_by_signature(self.path, stream.peek())
+                yield stream
             except OSError as error:
                 problem = f"the file is damaged or cut short ({error})"
                 raise DataError(self.path, None, problem) from error
@@ -88,6 +84,7 @@ def find_paths(given: Sequence[Path], *, allow_pipes: bool = True) -> list[Path]
             raise DataError(path, None, problem)
         if not path.exists():
             raise DataError(path, None, "there is no such file")
+    refuse_versioned_tables(path.parent for path in paths)
     return paths
 
 

@@ -23,6 +23,7 @@ AVAZU_COLUMNS = (
     *("app_id", "app_domain", "app_category", "device_id", "device_ip", "device_model"),
     *("device_type", "device_conn_type", *(f"c{number}" for number in range(14, 22))),
 )
+MOVIELENS_COLUMNS = ("user", "item", "rating", "timestamp")
 
 _DECIMAL_MARKS = {"point": ".", ".": ".", "comma": ",", ",": ","}
 
@@ -34,7 +35,10 @@ class Format(StrEnum):
     TSV = "tsv"
     CRITEO = "criteo"
     AVAZU = "avazu"
+    MOVIELENS = "movielens"
     PARQUET = "parquet"
+    ARROW = "arrow"
+    JSONL = "jsonl"
     LIBSVM = "libsvm"
     LIBFM = "libfm"
     LIBFFM = "libffm"
@@ -56,6 +60,8 @@ class Options:
         label: The label's column, if that is known.
         earlier_format: That of the model's first file, for tokens that fit several formats.
         for_prediction: Whether each row is owed a result.
+        partitions: The columns that are taken from the names of folders, besides the `expected`.
+        keeps_bytes: Whether a binary cell is its bytes, and not the text that stands for them.
     """
 
     format: Format | None = None
@@ -66,6 +72,8 @@ class Options:
     label: str | None = None
     earlier_format: Format | None = None
     for_prediction: bool = False
+    partitions: frozenset[str] = frozenset()
+    keeps_bytes: bool = False
 
     def names_for(self, count: int) -> tuple[str, ...]:
         """Returns `columns` for rows of that many fields. Those to predict may lack the label."""

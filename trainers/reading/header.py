@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import AnyStr
 
 from . import _reader
 from .errors import DataError, quote, require_distinct
@@ -13,6 +14,7 @@ from .formats import (
     CRITEO_COUNTS,
     CRITEO_IDS,
     LABEL_NAMES,
+    MOVIELENS_COLUMNS,
     POSSIBLE_LABEL_NAMES,
     RATING_NAMES,
     Format,
@@ -20,8 +22,13 @@ from .formats import (
     column_name,
 )
 
+COLONS = "::"
+# The native code parts fields at one byte. With a space after it, it takes the colons' room.
+_ONE_BYTE = "\x1f"
 # Of two that fit equally, the first is less likely to stand inside a cell.
-_DELIMITERS = "\t;,|"
+_DELIMITERS = ("\t", ";", ",", "|", COLONS)
+_OF_FORMATS = {Format.TSV: ("\t",), Format.MOVIELENS: (COLONS,)}
+_TYPED_NAME = re.compile(r"(.+):(token|float|token_seq|float_seq)")
 _USUAL_NAMES = frozenset({*LABEL_NAMES, *POSSIBLE_LABEL_NAMES, *RATING_NAMES})
 _VALUE = re.compile(r"[+-]?([0-9]++[.,]?[0-9]*+|[.,][0-9]++)(e[+-]?[0-9]+)?|true|false|yes|no")
 _COUNT = re.compile(r"[+-]?[0-9.,]*")
@@ -38,12 +45,14 @@ class Layout:
         names: One for each field; "" where the header leaves it blank.
         line: That of the header or, without one, of the first row.
         header: Its text.
+        types: Those that follow the names in RecBole's header, as in `user_id:token`.
     """
 
     delimiter: str
     names: tuple[str, ...]
     line: int
     header: str = ""
+    types: dict[str, str] = field(default_factory=dict)
 
     @property
     def has_header(self) -> bool:
@@ -54,6 +63,15 @@ class Layout:
         return f"the header (line {self.line})" if self.has_header else "each row"
 
 
+def with_one_byte(text: AnyStr, delimiter: str) -> tuple[AnyStr, str]:
+    """Returns text of the same length, and the one character that parts its fields."""
+    if delimiter != COLONS:
+        return text, delimiter
+    if isinstance(text, str):
+        return text.replace(COLONS, f"{_ONE_BYTE} "), _ONE_BYTE
+    return text.replace(COLONS.encode(), f"{_ONE_BYTE} ".encode()), _ONE_BYTE
+
+
 class Head:
     """A file's first lines, split at each possible delimiter."""
 
@@ -61,10 +79,10 @@ class Head:
         self._path, self._lines, self._options = path, lines, options
         self._splits: dict[str, _Rows] = {
             mark: {
-                number: list(map(column_name, _reader.split_line(line, mark)))
+                number: list(map(column_name, _reader.split_line(*with_one_byte(line, mark))))
                 for number, line in lines.items()
             }
-            for mark in ("\t" if options.format is Format.TSV else _DELIMITERS)
+            for mark in _OF_FORMATS.get(options.format or Format.CSV, _DELIMITERS)
         }
 
     def named_layout(self) -> Layout | None:
@@ -94,6 +112,8 @@ class Head:
         start, names = next((candidate for candidate in usual if candidate[1]), (line, ()))
         if self._options.columns:
             start, names = line, self._options.names_for(width)
+        elif mark == COLONS and all(map(_VALUE.fullmatch, rows[line])):
+            start, names = line, self._movielens_columns(width)
         if names:
             first = next(n for n, row in rows.items() if n == start or _VALUE.fullmatch(row[0]))
             return Layout(mark, names, first)
@@ -136,12 +156,14 @@ class Head:
         known = cells & expected
         if given:
             return len(known) * (2 * len(known) > len(given))
+        if all(map(_TYPED_NAME.fullmatch, row)):
+            return len(row)
         has_values = any(map(_VALUE.fullmatch, cells))
         labels = {
             name
-            for field, name in enumerate(row)
+            for place, name in enumerate(row)
             if name in _USUAL_NAMES
-            and (_is_above_value(field, below) or (is_first and not has_values))
+            and (_is_above_value(place, below) or (is_first and not has_values))
         }
         # Columns may be named by numbers. Then the header is the first line, or has them all.
         is_sure = labels or (
@@ -164,6 +186,13 @@ class Head:
             return tuple(name for name in names if name != label)
         return names
 
+    def _movielens_columns(self, width: int) -> tuple[str, ...]:
+        """Rows to predict may lack the rating, and then the time too."""
+        if width == len(MOVIELENS_COLUMNS):
+            return MOVIELENS_COLUMNS
+        is_unrated = self._options.for_prediction and width < len(MOVIELENS_COLUMNS)
+        return tuple(name for name in MOVIELENS_COLUMNS if name != "rating")[: width * is_unrated]
+
     def _with_header(self, mark: str, line: int) -> Layout:
         names = list(self._splits[mark][line])
         while not names[-1]:
@@ -175,8 +204,14 @@ class Head:
             is_quoted = self._lines[line].startswith('"') and len({*firsts}) == len(firsts)
             if is_quoted or (len(below) > 1 and firsts == [*map(str, range(1, len(below) + 1))]):
                 names.insert(0, "")
+        types = {}
+        for place, name in enumerate(names):
+            if typed := _TYPED_NAME.fullmatch(name):
+                # An option or a saved model may know the column by the header's whole cell.
+                names[place] = name if name in self._options.expected else typed[1]
+                types[names[place]] = typed[2]
         require_distinct(self._path, line, filter(None, names))
-        return Layout(mark, tuple(names), line, self._lines[line])
+        return Layout(mark, tuple(names), line, self._lines[line], types)
 
     def _with_numbered_header(self, mark: str, line: int) -> Layout:
         """pandas numbers the columns that it read without names."""
@@ -195,8 +230,8 @@ def _agreement(rows: _Rows) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 1))
 
 
-def _is_above_value(field: int, below: list[list[str]]) -> bool:
-    return any(field < len(row) and _VALUE.fullmatch(row[field]) for row in below)
+def _is_above_value(place: int, below: list[list[str]]) -> bool:
+    return any(place < len(row) and _VALUE.fullmatch(row[place]) for row in below)
 
 
 def _is_hex(cell: str) -> bool:

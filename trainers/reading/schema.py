@@ -1,16 +1,22 @@
 """What each column of a click log is to the model."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn, Self
 
-from .errors import quote
+from .errors import quote, quote_names
 from .formats import Format, Options, column_name
 
 USUAL_SEPARATORS = "|^"
+VERSION = 2
+
+Form = dict[str, int]
+"""How many of a column's first ids have each trait. `columns/forms.py` counts them."""
+ONLY_WHOLE = "only whole numbers"
 
 
 class Kind(StrEnum):
@@ -25,6 +31,14 @@ class Kind(StrEnum):
     WEEKDAY = "weekday"
 
 
+class LeftOut(StrEnum):
+    """Why a column has no feature."""
+
+    UNIQUE = "unique to each row"
+    TIME = "times"
+    IGNORED = "ignored"
+
+
 @dataclass(frozen=True)
 class Feature:
     """One input of the model, which has a table of its own.
@@ -33,7 +47,7 @@ class Feature:
         name: That of its table.
         kind: How its cells become keys.
         column: The one that it reads.
-        separators: Any of them parts a cell's ids. If there are any, a cell may be like "[1, 2]".
+        separators: Any of them parts a cell's items. If there are any, a cell may be like "[1, 2]".
         as_written: Whether an id is hashed even if it looks like a number that has been formatted.
         item: Its place among the numbers of a cell.
         width: The most numbers that a cell may have; or the most weighted ids that one was seen to.
@@ -58,6 +72,20 @@ class Feature:
         return self.kind in (Kind.ID, Kind.LIST, Kind.WEIGHTED)
 
 
+def features_of(
+    column: str, kind: Kind, separators: str = "", as_written: bool = False, width: int = 1
+) -> list[Feature]:
+    """Returns those that a column of this kind gives: mostly one, of its own name."""
+    if kind is Kind.HOUR:
+        return [Feature(column, kind, column), Feature(f"{column}.weekday", Kind.WEEKDAY, column)]
+    if kind is Kind.NUMBER and width > 1:
+        return [
+            Feature(f"{column}[{item}]", kind, column, separators, item=item, width=width)
+            for item in range(width)
+        ]
+    return [Feature(column, kind, column, separators, as_written, width=width)]
+
+
 @dataclass(frozen=True)
 class Schema:
     """The label, and the features in order of name, so that the order of columns is immaterial.
@@ -66,7 +94,11 @@ class Schema:
         positive_from: The least label that counts as a click, if the labels are ratings.
         format: That of the file that it was inferred from.
         given_columns: The names for a file with no header: the user's, or MultiSlot's.
-        unique: The columns that were left out since no two rows had the same value.
+        positives: The values that count as a click, if the labels are text.
+        left_out: Columns that have no feature, and why.
+        forms: That of each column in the first training file.
+        version: Of the rules by which cells become keys. By version 1, that of heterps 0.1.0, a
+            binary cell of a Parquet log is hashed as it is, and 9007199254740992.0 is an id.
     """
 
     label: str
@@ -74,7 +106,23 @@ class Schema:
     positive_from: float | None = None
     format: Format = Format.CSV
     given_columns: tuple[str, ...] = ()
-    unique: tuple[str, ...] = ()
+    positives: tuple[str, ...] = ()
+    left_out: dict[str, LeftOut] = field(default_factory=dict, hash=False)
+    forms: dict[str, Form] = field(default_factory=dict, compare=False)
+    version: int = VERSION
+
+    @classmethod
+    def of(cls, label: str, features: Iterable[Feature], **others: Any) -> Self:
+        """Puts the features in order. Raises ValueError if no model can be made of them."""
+        schema = cls(label, tuple(sorted(features, key=lambda feature: feature.name)), **others)
+        if not schema.features:
+            times = [name for name, why in schema.left_out.items() if why is LeftOut.TIME]
+            also = f" and the times in {quote_names(times)}" * bool(times)
+            raise ValueError(f"there is no column to learn from, besides the label{also}")
+        for name, count in Counter(schema.names).items():
+            if count > 1:
+                raise ValueError(f"two features would be called {quote(name)}; ignore that column")
+        return schema
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -92,9 +140,29 @@ class Schema:
         return sum(feature.is_number for feature in self.features)
 
     @cached_property
+    def lists_of_numbers(self) -> dict[str, str]:
+        """The separators of each column whose text has several numbers in a cell."""
+        numbers = (feature for feature in self.features if feature.is_number)
+        return {feature.column: feature.separators for feature in numbers if feature.separators}
+
+    @cached_property
     def is_weighted(self) -> bool:
         """Whether keys have weights."""
         return any(feature.kind is Kind.WEIGHTED for feature in self.features)
+
+    @property
+    def keeps_bytes(self) -> bool:
+        """Whether a binary cell is hashed as it is, and not as the text that stands for it."""
+        return self.version == 1 and self.format is Format.PARQUET
+
+    def difference(self, other: "Schema") -> str | None:
+        """Returns a column that the two would read differently, if there is one."""
+        labels = {
+            (each.label, each.positive_from, frozenset(each.positives)) for each in (self, other)
+        }
+        if len(labels) > 1:
+            return self.label
+        return min((each.column for each in {*self.features} ^ {*other.features}), default=None)
 
     def reader_options(self, options: Options) -> Options:
         """Returns the options for opening more files of this kind."""
@@ -104,12 +172,18 @@ class Schema:
             expected=frozenset({self.label, *self.inputs}),
             label=self.label,
             earlier_format=self.format,
+            keeps_bytes=self.keeps_bytes,
         )
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says about the columns, by name, in any letter case."""
+    """What the user says about the columns, by name, in any letter case.
+
+    Attributes:
+        positives: The label's values that count as a click.
+        schema: That of a file, which takes the place of all the others.
+    """
 
     label: str | None = None
     ids: Sequence[str] = ()
@@ -117,8 +191,17 @@ class Hints:
     lists: Sequence[str] = ()
     ignored: Sequence[str] = ()
     positive_from: float | None = None
+    positives: Sequence[str] = ()
+    schema: Schema | None = None
 
     def __post_init__(self) -> None:
+        if self.positives and self.positive_from is not None:
+            raise ValueError("give either --positive or --positive-from, and not both")
+        if self.schema and (self.flags or self.positives or self.positive_from is not None):
+            raise ValueError(
+                "--schema says how each column is read; leave out --label, --id and their like, "
+                "and edit the file instead"
+            )
         if self.positive_from is not None and not math.isfinite(self.positive_from):
             raise ValueError(f"--positive-from is {self.positive_from}; give a finite number")
 
@@ -163,6 +246,10 @@ def conform_schema(saved: Schema, hints: Hints) -> Schema:
 
     if hints.positive_from not in (None, saved.positive_from):
         refuse("--positive-from", hints.positive_from, "which had other labels")
+    if hints.positives and {*hints.positives} != {*saved.positives}:
+        refuse("--positive", quote_names(hints.positives), "which had other labels")
+    if hints.schema and (column := saved.difference(hints.schema)):
+        refuse("--schema", "FILE", f"which reads column {quote(column)} otherwise")
     for name, flag in hints.flags.items():
         kinds = [feature.kind for feature in saved.features if feature.column == name]
         if flag == "--label":

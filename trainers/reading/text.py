@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from . import _reader
-from .decoding import LINE_END, EncodingDetector, Utf8
+from .decoding import LINE_END, Utf8Stream
 from .errors import DataError
 from .files import File
 from .formats import Options
@@ -26,7 +26,7 @@ _HEAD_LINES = 200
 
 OPEN_QUOTE = 'a quote is not closed; close it, or quote the cell and write the quote in it as ""'
 _PROBLEMS = {
-    "nul": "found a NUL byte, so this is neither plain text nor Parquet; unpack or convert the "
+    "nul": "found a NUL byte, so this is not plain text; unpack or convert the "
     "file, remove the byte, or give --encoding",
     "long line": f"the line is longer than {MAX_LINE_BYTES:,} bytes; put one row on each line",
     "open quote": OPEN_QUOTE,
@@ -119,18 +119,14 @@ def read_records(
 ) -> Generator[Records]:
     """Yields the records in order. Nothing above `first_line` is a record, or opens a quote."""
     with file.unpacked() as raw:
-        stream, guess = (
-            Utf8(file, raw, encoding),
-            EncodingDetector(file, may_be_windows=encoding is None),
-        )
+        stream = Utf8Stream(file.path, raw, encoding)
         data, line, is_last = np.empty(0, np.uint8), 1, False
         while not is_last:
             data, is_last = stream.read_after(data, line, BLOCK_BYTES)
             while line < first_line and (used := _length_of_line(data, is_last)):
-                guess.converted(data[:used], line)
                 data, line = data[used:], line + 1
             while line >= first_line:
-                records, used, line = _cut(file, data, line, is_last, record_format, guess)
+                records, used, line = _cut(file, data, line, is_last, record_format)
                 data = data[used:]
                 if len(records):
                     yield records
@@ -145,25 +141,13 @@ def _length_of_line(data: NDArray[np.uint8], is_last: bool) -> int:
 
 
 def _cut(
-    file: File,
-    data: NDArray[np.uint8],
-    line: int,
-    is_last: bool,
-    record_format: RecordFormat,
-    guess: EncodingDetector,
+    file: File, data: NDArray[np.uint8], line: int, is_last: bool, record_format: RecordFormat
 ) -> tuple[Records, int, int]:
     """Returns the whole records at the start of `data`, the bytes they took, and the next line."""
     try:
-        limits = MAX_LINE_BYTES, _BLOCK_RECORDS
-        spans, lines, used, next_line, is_ascii, blank = _reader.cut(
-            data, line, is_last, *record_format, *limits
+        spans, lines, used, next_line, blank = _reader.cut(
+            data, line, is_last, *record_format, MAX_LINE_BYTES, _BLOCK_RECORDS
         )
-        data = data[:used]
-        if not is_ascii and (converted := guess.converted(data, line)) is not None:
-            data = np.frombuffer(converted, np.uint8)
-            spans, lines, *_ = _reader.cut(
-                data, line, True, *record_format, len(data), _BLOCK_RECORDS
-            )
     except _reader.Fault as fault:
         raise DataError(file.path, fault.args[2], _PROBLEMS[fault.args[0]]) from None
-    return Records(data, spans, lines, blank), used, next_line
+    return Records(data[:used], spans, lines, blank), used, next_line

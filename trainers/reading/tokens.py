@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Generator
+from collections.abc import Container, Generator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -94,6 +94,7 @@ class TokenReader:
         self.format = format
         self.names: tuple[str, ...] | None = None
         self.notes: list[str] = []
+        self.types: dict[str, str] = {}
         if format is Format.MULTISLOT:
             counts = Counter(filter(None, map(_count_slots, _tokens_of(head))))
             slots = counts.most_common(1)[0][0] if counts else 1
@@ -102,7 +103,7 @@ class TokenReader:
                 problem = f"a file may have at most {_reader.MOST_SLOTS:,} slots"
                 raise DataError(file.path, None, problem)
 
-    def blocks(self, wanted: Collection[str] | None) -> Generator[Block]:
+    def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
         rows = read_rows(self._file, self._options, RecordFormat(has_comments=True), self.notes)
         with closing(rows):
             for records in rows:

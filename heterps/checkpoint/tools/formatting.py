@@ -8,12 +8,12 @@ from heterps.table.config import signed
 KEY_FORMS = "a whole number from -2**63 to 2**64 - 1, in decimal or after 0x"
 
 
-def parse_key(option: str, text: str) -> int:
+def parse_key(option: str, text: str, remedy: str = "") -> int:
     if re.fullmatch(r"[+-]?([0-9]{1,40}|0x[0-9a-f]+)", typed := text.strip().lower()):
         key = int(typed, 16 if "x" in typed else 10)
         if -(2**63) <= key < 2**64:
             return signed(key)
-    raise ValueError(f"{option} {text!r:.60} is not a key; give {KEY_FORMS}")
+    raise ValueError(f"{option} {text!r:.60} is not a key; give {KEY_FORMS}{remedy}")
 
 
 def shown_key(key: int) -> str:

@@ -1,14 +1,17 @@
 """Reads Parquet files: exports with all their columns, and others' keys and vectors."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from heterps.checkpoint.manifest import Content, SavedTable
@@ -16,6 +19,17 @@ from heterps.checkpoint.tensors import Shape
 from heterps.checkpoint.tools import parquet
 from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
 from heterps.checkpoint.tools.importing import Block, Note, RowLocations
+
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|key|uid|uuid|guid|sku))|.*[a-z](Id|ID|Key)|(?i:(user|item)id)"
+)
+
+
+class IdColumn(NamedTuple):
+    """A column of ids, and what gives an array of them keys, and tells which rows have one."""
+
+    name: str
+    to_keys: Callable[[pa.Array], tuple[NDArray[np.int64], NDArray[np.bool_]]]
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -26,16 +40,50 @@ def _is_vector(kind: pa.DataType) -> bool:
     return _is_list(kind) and pa.types.is_floating(kind.value_type)
 
 
+def _is_text(kind: pa.DataType) -> bool:
+    """Or bytes, or a UUID."""
+    plain = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    return re.fullmatch(r"\w*(string|binary)[\w\[\]]*", str(plain)) is not None
+
+
+def _could_be_ids(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or _is_text(kind))
+
+
+def _find_key(schema: pa.Schema) -> str | None:
+    """A column of integers is not taken for the keys while another could be the ids."""
+    others = [field.name for field in schema if not _is_vector(field.type)]
+    named = [name for name in others if _ID_NAME.fullmatch(name)]
+    integers = [field.name for field in schema if pa.types.is_integer(field.type)]
+    return integers[0] if len(integers) == 1 and integers in (others, named) else None
+
+
+def _find_vector(schema: pa.Schema) -> str | None:
+    vectors = [field.name for field in schema if _is_vector(field.type)]
+    return vectors[0] if len(vectors) == 1 else None
+
+
+# For each role, what its column must hold, in words and as a test.
+_ROLES: dict[str, tuple[str, Callable[[pa.DataType], bool]]] = {
+    "key": ("integers", pa.types.is_integer),
+    "id": ("text, UUIDs or integers", _could_be_ids),
+    "vector": ("lists of floats", _is_vector),
+}
+
+
 def _column(path: Path, schema: pa.Schema, role: str, given: str | None) -> str:
-    """The one that is given, or that has the role's name, or else the only one that could be."""
-    fits: Callable[[pa.DataType], bool] = pa.types.is_integer if role == "key" else _is_vector
-    fitting = [str(field.name) for field in schema if fits(field.type)]
-    if given is None and (role in schema.names or len(fitting) == 1):
-        given = role if role in schema.names else fitting[0]
-    if given is None or given not in fitting or schema.names.count(given) > 1:
+    """The one that is given, or that has the role's name, or the only one that can be meant."""
+    if given is None:
+        given = (
+            role if role in schema.names else (_find_key if role == "key" else _find_vector)(schema)
+        )
+    kind, fits = _ROLES[role]
+    if given is None or schema.names.count(given) != 1 or not fits(schema.field(given).type):
         found = ", ".join(f"{field.name!r} ({str(field.type)!r})" for field in schema)
-        kind = "integers" if role == "key" else "lists of floats"
-        raise ValueError(f"{path} has {found}; name one column of {kind} with --{role}-column")
+        remedy = f"name one column of {kind} with --{role}-column"
+        if role == "key" and any(map(_is_text, schema.types)):
+            remedy += "; or, if its ids are text, name theirs with --id-column"
+        raise ValueError(f"{path} has {found}; {remedy}")
     return given
 
 
@@ -57,6 +105,12 @@ def _cells(name: str, column: pa.Array, shape: Shape, locations: RowLocations) -
     flat = column.flatten()
     _refuse_any(flat.is_null(), locations, f"{name!r} has a null element", width)
     return torch.from_numpy(flat.to_numpy().copy()).view(-1, width).to(shape.dtype)
+
+
+def _with_keys(batch: pa.RecordBatch, ids: IdColumn, locations: RowLocations) -> pa.RecordBatch:
+    keys, has_key = ids.to_keys(batch[ids.name])
+    _refuse_any(~has_key, locations, f"{ids.name!r} is null, blank or a word such as NA")
+    return batch.drop_columns(ids.name).append_column(ids.name, pa.array(keys))
 
 
 def _foreign_table(path: Path, file: pq.ParquetFile, name: str, vector: str) -> SavedTable | None:
@@ -103,12 +157,15 @@ def _sections(
 
 
 def _read_file(
-    path: Path, note: Note, name: str, key_column: str | None, vector_column: str | None
+    path: Path, note: Note, name: str, key_column: str | IdColumn | None, vector_column: str | None
 ) -> Iterator[Block]:
     options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
     with pq.ParquetFile(path, **options) as file:
         schema = file.schema_arrow
-        sources = {"keys": _column(path, schema, "key", key_column)}
+        if isinstance(key_column, IdColumn):
+            sources = {"keys": _column(path, schema, "id", key_column.name)}
+        else:
+            sources = {"keys": _column(path, schema, "key", key_column)}
         sources["vector"] = _column(path, schema, "vector", vector_column)
         table = None if vector_column else parquet.described_table(path, schema)
         extras = schema.names if table else ()
@@ -128,6 +185,8 @@ def _read_file(
             yield Block(table, {"keys": torch.arange(0)}, RowLocations(where, np.arange(0)))
         for batch in file.iter_batches(rows_in_a_piece(layout), columns=used):
             numbers = np.arange(start, start := start + len(batch))
+            if isinstance(key_column, IdColumn):
+                batch = _with_keys(batch, key_column, RowLocations(where, numbers))
             for content, rows, locations in _sections(
                 batch, RowLocations(where, numbers), with_status
             ):
@@ -156,13 +215,18 @@ def read_parquet(
     default_name: str,
     name: str | None = None,
     key_column: str | None = None,
+    id_column: IdColumn | None = None,
     vector_column: str | None = None,
 ) -> Iterator[Block]:
     """Files that do not name their table are pieces of one."""
+    if key_column is not None and id_column is not None:
+        raise ValueError("give either --key-column or --id-column, and not both")
     first = None
     for path in files:
         try:
-            for block in _read_file(path, note, default_name, key_column, vector_column):
+            for block in _read_file(
+                path, note, default_name, id_column or key_column, vector_column
+            ):
                 first = first or block.table.name
                 if name is None:
                     yield block

@@ -18,7 +18,11 @@ from heterps.checkpoint.tools.importing import Block, Note, write_checkpoint
 
 # For each format, its options and the argument of its reader that each one sets.
 _OPTIONS = {
-    "parquet": {"--key-column": "key_column", "--vector-column": "vector_column"},
+    "parquet": {
+        "--key-column": "key_column",
+        "--id-column": "id_column",
+        "--vector-column": "vector_column",
+    },
     "matrix": {"--tensor": "tensors", "--keys": "keys"},
     "paddle": {
         "--optimizer": "optimizer",

@@ -1,0 +1,137 @@
+"""How a log writes each column's ids, as counts of their traits. No id itself is kept."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from itertools import permutations
+
+import numpy as np
+
+from ..reading.blocks import FileSequence
+from ..reading.errors import quote, quote_names
+from ..reading.schema import ONLY_WHOLE, Form, Schema
+from .excerpt import Excerpt
+from .times import date_traits
+
+_ROWS = 4096
+# Numbers below the first are ids of any column. Those below the second may have been counted up.
+SMALL, COUNTED = 10_000, 2**32
+DECOMPOSED = "accents as separate characters"
+LIST_MARKS = ",; |^\t/:#+&_-"
+_LIST_MARK = re.compile(f"[{re.escape(LIST_MARKS)}]")
+_WHOLE = re.compile(r"-?([0-9]{1,20})(?:\.0*)?")
+FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*(?:[eE]-[0-9]+)?")
+# Each way to round an id: the least that it changes, and whether an id may have come of it.
+ROUNDINGS: dict[str, tuple[int, Callable[[int], bool]]] = {
+    "as a float64": (2**53, lambda id: float(id) == id or id % 10 == 0),
+    "as a float32": (2**24, lambda id: int(np.float32(id)) == id),
+    "to 15 digits": (10**15, lambda id: id % 10 == 0),
+    "to a few digits": (10**6, lambda id: id % 10 == 0),
+}
+
+
+def whole_number(text: str) -> int | None:
+    """Returns its size, without a sign, if it is one."""
+    return int(found[1]) if (found := _WHOLE.fullmatch(text)) else None
+
+
+def letter_case(text: str) -> str | None:
+    """Returns None for text without letters."""
+    if text.islower() or text.isupper():
+        return "lower case" if text.islower() else "upper case"
+    return "mixed case" if text.lower() != text else None
+
+
+def count_traits(ids: Iterable[str]) -> Counter[str]:
+    """Returns how many of the ids have each trait."""
+    counts: Counter[str] = Counter()
+    for text in ids:
+        counts["ids"] += 1
+        if (number := whole_number(text)) is not None:
+            for name, (least, is_rounded) in ROUNDINGS.items():
+                if number >= least:
+                    counts[f"{'' if is_rounded(number) else 'not '}rounded {name}"] += 1
+            continue
+        if case := letter_case(text):
+            counts[case] += 1
+        if not (text.isascii() and text.isalnum()):
+            counts.update({f"holds {mark}" for mark in _LIST_MARK.findall(text)})
+            counts.update(date_traits(text))
+            counts["fractions"] += bool(FRACTION.fullmatch(text))
+            counts[DECOMPOSED] += not unicodedata.is_normalized("NFC", text)
+    return +counts
+
+
+def with_forms(schema: Schema, series: FileSequence, accepted: Collection[str]) -> Schema:
+    """Gives each column that has no form, or is `accepted`, that of the first file.
+
+    Raises:
+        DataError: If that file has one id in two spellings.
+    """
+    missing = [name for name in schema.inputs if name not in schema.forms or name in accepted]
+    if not missing:
+        return schema
+    excerpt = first_excerpt(series, schema, _ROWS)
+    forms: dict[str, Form] = {name: {"rows": excerpt.rows} for name in schema.inputs}
+    for name, column in excerpt.columns.items():
+        counts = column.counts
+        forms[name] |= count_traits(column.ids) | Counter(values=counts["values"])
+        if (
+            counts["numbers"] == counts["values"] > 0 == counts["fractions"]
+            and name not in accepted
+        ):
+            forms[name][ONLY_WHOLE] = 1
+        if DECOMPOSED in forms[name] and name not in accepted and schema.version > 1:
+            _refuse_two_spellings(excerpt, name)
+    for name, other in _sharing_ids(excerpt):
+        forms[name][f"shares ids with {other}"] = 1
+    return replace(schema, forms=schema.forms | {name: forms[name] for name in missing})
+
+
+def form_notes(schema: Schema) -> list[str]:
+    """Returns what the user should know of the forms."""
+    names = [name for name, form in schema.forms.items() if DECOMPOSED in form]
+    note = (
+        f"The ids of {quote_names(names)} have {DECOMPOSED} (Unicode's NFD). Ids are taken as they "
+        "are written, so later files must have them likewise."
+    )
+    return [note] * bool(names)
+
+
+def first_excerpt(series: FileSequence, schema: Schema, rows: int) -> Excerpt:
+    """Returns that of the first file that has rows, in full."""
+    for file in series.one_by_one():
+        if (excerpt := Excerpt.read(file, schema, rows, in_full=True)).rows:
+            return excerpt
+    raise series.no_rows()
+
+
+def _refuse_two_spellings(excerpt: Excerpt, name: str) -> None:
+    ids = excerpt.columns[name].ids
+    for text in ids:
+        if (composed := unicodedata.normalize("NFC", text)) != text and composed in ids:
+            problem = (
+                f"column {quote(name)} holds {quote(composed)} with its accents as separate "
+                f"characters here, and joined on {excerpt.unit} {ids[composed]}, which would make "
+                "two ids of it; normalize the text, or pass the column to --accept-changed"
+            )
+            raise excerpt.error(name, text, problem)
+
+
+def _sharing_ids(excerpt: Excerpt) -> set[tuple[str, str]]:
+    """Returns the pairs of columns that have an id in common, as an item and a history do."""
+    columns = {
+        name: np.unique(np.concatenate(c.keys)) for name, c in excerpt.columns.items() if c.keys
+    }
+    keys = np.sort(np.concatenate([np.empty(0, np.int64), *columns.values()]))
+    shared = keys[1:][(keys[1:] == keys[:-1]) & (np.abs(keys[1:]) >= COUNTED)]
+    own = {
+        name: {*np.intersect1d(of, shared).tolist()} for name, of in columns.items() if len(shared)
+    }
+    return {
+        (name, other)
+        for name, other in permutations(filter(own.get, own), 2)
+        if not own[name].isdisjoint(own[other])
+    }

@@ -1,0 +1,72 @@
+"""Takes folders such as `country=de`, which Hive, Spark and pyarrow write, for columns."""
+
+import os
+from collections.abc import Container, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+
+from .cells import Block, Cells, Column, Reader
+from .formats import column_name
+
+_NULL = b"__HIVE_DEFAULT_PARTITION__"
+
+
+def partition_values(path: Path) -> dict[str, bytes]:
+    """Returns the value of each column that a folder on the path names."""
+    values = {}
+    for folder in path.absolute().parent.parts:
+        name, sign, value = map(unquote_to_bytes, os.fsencode(folder).partition(b"="))
+        if sign and (column := column_name(name.decode(errors="replace"))):
+            values[column] = b"" if value == _NULL else value
+    return values
+
+
+def varying_partitions(paths: Iterable[Path]) -> frozenset[str]:
+    """Returns the columns that all files have, with two values or more.
+
+    A folder above the whole log, such as `runs/seed=1`, tells nothing of a row.
+    """
+    first, *others = map(partition_values, paths)
+    return frozenset(
+        name
+        for name, value in first.items()
+        if all(name in other for other in others) and any(other[name] != value for other in others)
+    )
+
+
+class PartitionReader:
+    """A `Reader` that adds constant columns to another's. The file's own columns come first."""
+
+    def __init__(self, reader: Reader, values: dict[str, bytes]) -> None:
+        self._reader, self._values = reader, values
+        self.format, self.notes, self.types = reader.format, reader.notes, reader.types
+        self.names = reader.names and tuple(dict.fromkeys([*reader.names, *values]))
+
+    def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
+        with closing(self._reader.blocks(wanted)) as blocks:
+            for block in blocks:
+                yield _Block(block.path, block, self._values)
+
+
+@dataclass(frozen=True)
+class _Block:
+    path: Path
+    block: Block
+    values: dict[str, bytes]
+
+    def __len__(self) -> int:
+        return len(self.block)
+
+    def checksum(self) -> int:
+        return self.block.checksum()
+
+    def parse(self, rows: slice) -> Cells:
+        cells = self.block.parse(rows)
+        for name, value in self.values.items():
+            spans = np.broadcast_to(np.array([0, len(value)], np.int32), (len(cells), 2))
+            cells.columns.setdefault(name, Column(spans, np.frombuffer(value, np.uint8)))
+        return cells
