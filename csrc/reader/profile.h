@@ -27,10 +27,18 @@ inline bool is_epoch(double value, double scale) {
   return value >= 631'152'000 * scale && value < 2'208'988'800 * scale;
 }
 
+// As finer counts from 1970 do, as 20240304102201 does, or as a spreadsheet's days from 1900 do.
+// Whole days are dates.
+inline bool may_be_other_time(const Number& number) {
+  const double value = number.value;
+  return is_epoch(value, 1e6) || is_epoch(value, 1e9) || (value >= 1990e10 && value < 2040e10) ||
+         (number.form == Number::kFraction && is_epoch((value - 25'569) * 86'400, 1));
+}
+
 // Also counts the cells that hold each of up to 32 `marks`.
 inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text marks) {
   i64 values = 0, numbers = 0, fractions = 0, points = 0, commas = 0, bracketed = 0, formatted = 0,
-      width = 0, epochs = 0, fine_epochs = 0;
+      width = 0, epochs = 0, other_times = 0;
   i64 labels[4] = {}, holding[32] = {};
   uint32_t bits[256] = {};
   for (size_t i = 0; i < marks.size(); ++i) bits[(u8)marks[i]] = 1u << i;
@@ -44,7 +52,7 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text m
       fractions += number.form == Number::kAmbiguous || number.form == Number::kFraction;
       points += number.proof == '.', commas += number.proof == ',';
       epochs += is_number && (is_epoch(number.value, 1) || is_epoch(number.value, 1e3));
-      fine_epochs += is_number && (is_epoch(number.value, 1e6) || is_epoch(number.value, 1e9));
+      other_times += is_number && may_be_other_time(number);
       ++labels[1 + label_of(column, item, number)];
       if (column.type != Column::kText || column.bounds) continue;
       const Text text = column.text_of(item);
@@ -62,7 +70,7 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text m
       {"points", points},  {"commas", commas},        {"bracketed", bracketed},
       {"width", width},    {"minus ones", labels[0]}, {"zeros", labels[1]},
       {"ones", labels[2]}, {"formatted", formatted},  {"epochs", epochs},
-      {"fine epochs", fine_epochs}};
+      {"other times", other_times}};
   for (size_t i = 0; i < marks.size(); ++i) counts[std::string(1, marks[i])] = holding[i];
   return counts;
 }

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..reading.encode import keys_of
 from ..reading.errors import DataError, quote
 from ..reading.formats import Format
-from ..reading.schema import Feature, Form, Schema
+from ..reading.schema import ONLY_WHOLE, Feature, Form, Schema
 from .excerpt import Excerpt
 from .forms import (
     COUNTED,
@@ -26,6 +26,7 @@ from .forms import (
     ROUNDINGS,
     SMALL,
     count_traits,
+    date_pattern,
     letter_case,
     whole_number,
 )
@@ -40,6 +41,9 @@ _MOST_CHANCE = 1e-5
 # Fewer ids than these do not show a column's letter case, or whose they are.
 _FEWEST_CASED, _FEWEST_FOREIGN = 20, 3
 _MOST_STRAYS, _MOST_RECASED, _MOST_LETTERS = 32, 64, 8
+# The encoder refuses such a number, and says that it may be a formatted id.
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[, ][0-9]{3})+")
+_UNIT = re.compile(r"\W+|[(\[].*[)\]]")
 _CASES = ("lower case", "upper case", "mixed case")
 _OPPOSITES = (
     ("the day first", "the month first"),
@@ -64,6 +68,7 @@ def refuse_changes(
         for feature in schema.features
         if feature.has_ids and feature.column in excerpt.columns
     }
+    _check_units(excerpt, [column for column in columns.values() if column.name not in accepted])
     misplaced = dict(_misplaced(columns))
     for name in schema.inputs:
         if name in accepted:
@@ -91,16 +96,31 @@ def _check_absence(excerpt: Excerpt, name: str, form: Form | None) -> None:
         raise DataError(excerpt.path, None, problem)
 
 
+def _check_units(excerpt: Excerpt, columns: list["_Column"]) -> None:
+    """Without its label, a second line of the header would pass for a row, and shift the others."""
+    numbered = [column for column in columns if column.form[ONLY_WHOLE] and len(column.ids) > 1]
+    units = [[*filter(_UNIT.fullmatch, column.ids)] for column in numbered]
+    if units and all(
+        [column.ids[text] for text in own] == [excerpt.first_line]
+        for column, own in zip(numbered, units, strict=True)
+    ):
+        name = numbered[0].name
+        problem = (
+            f"column {quote(name)} holds {quote(units[0][0])} in the first row, which looks like a "
+            "row of units below the header; remove it, or pass the column to --accept-changed"
+        )
+        raise excerpt.error(name, units[0][0], problem)
+
+
 def respelled_dates(form: Counter[str], ids: Collection[str], total: int) -> Iterator[Change]:
     """Looks at the unknown `ids`, which are among a `total` of that many."""
     if not form["ids"]:
         return
     dates = {text: traits for text in ids if not text.isalnum() and (traits := date_traits(text))}
-    if 2 * form["date"] <= form["ids"]:
+    if not (usual := date_pattern(form)):
         if not form["date"] and 2 * len(dates) > total:
             yield Change(next(iter(dates)), "a date, and training had none")
         return
-    usual = max((name for name in form if name.startswith("date ")), key=form.__getitem__)[5:]
     for text, traits in dates.items():
         if any(name.startswith("date ") and not form[name] for name in traits):
             yield Change(text, f"where training had dates like {usual}")
@@ -197,23 +217,21 @@ class _Column:
 
     def _renormalized(self) -> Iterator[Change]:
         def spell(text: str) -> set[str]:
-            others = set() if text.isascii() else garbled(text)
+            others = set() if text.isascii() and "'" not in text else garbled(text)
             return others | same_id(text, as_bytes=self._as_bytes)
 
         found = self._behind(self.new, spell)
         if found and 4 * len(found) > sum(bool(spell(text)) for text in self.old):
             text, before = next(iter(found.items()))
-            why = f"which is {text!a:.100} here and was {before!a:.100} in training"
-            yield Change(
-                text, why + ", with other accents or another encoding" * (not text.isascii())
-            )
+            spelled = f"{text!a:.100} here, and {before!a:.100} in training"
+            yield Change(text, f"which is written with other characters: {spelled}")
 
     def _parted_otherwise(self) -> Iterator[Change]:
         for mark in LIST_MARKS:
             lists = {
                 text: [part for part in map(str.strip, text.split(mark)) if part]
                 for text in self.new
-                if mark in text.lstrip("-")
+                if mark in text.lstrip("-") and not _GROUPED.fullmatch(text)
             }
             is_usual = 2 * self.form[f"holds {mark}"] > self.form["ids"]
             if is_usual or 4 * len(lists) < len(self.ids):

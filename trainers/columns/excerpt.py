@@ -54,6 +54,7 @@ class Excerpt:
     path: Path
     format: Format
     rows: int = 0
+    first_line: int = 0
     unit: str = "line"
     columns: dict[str, ColumnExcerpt] = field(default_factory=dict)
 
@@ -66,6 +67,7 @@ class Excerpt:
         with closing(file.first_rows(rows, features, features)) as blocks:
             for cells in blocks:
                 excerpt.rows, excerpt.unit = excerpt.rows + len(cells), cells.unit
+                excerpt.first_line = excerpt.first_line or int(cells.lines[0])
                 for name in filter(cells.columns.__contains__, features):
                     column = excerpt.columns.setdefault(name, ColumnExcerpt())
                     items = cells.parted(name, features[name].separators)

@@ -10,7 +10,7 @@ from itertools import permutations
 import numpy as np
 
 from ..reading.blocks import FileSequence
-from ..reading.errors import quote, quote_names
+from ..reading.errors import quote
 from ..reading.schema import ONLY_WHOLE, Form, Schema
 from .excerpt import Excerpt
 from .times import date_traits
@@ -90,14 +90,27 @@ def with_forms(schema: Schema, series: FileSequence, accepted: Collection[str]) 
     return replace(schema, forms=schema.forms | {name: forms[name] for name in missing})
 
 
+def date_pattern(form: Form) -> str | None:
+    """Returns how most of a column's dates are spelled, if most of its ids are dates."""
+    if 2 * form.get("date", 0) <= form.get("ids", 0):
+        return None
+    patterns = (name for name in form if name.startswith("date "))
+    return max(patterns, key=form.__getitem__).removeprefix("date ")
+
+
 def form_notes(schema: Schema) -> list[str]:
-    """Returns what the user should know of the forms."""
-    names = [name for name, form in schema.forms.items() if DECOMPOSED in form]
-    note = (
-        f"The ids of {quote_names(names)} have {DECOMPOSED} (Unicode's NFD). Ids are taken as they "
-        "are written, so later files must have them likewise."
-    )
-    return [note] * bool(names)
+    """Tells of the forms that other programs are likely to write otherwise."""
+    notes = []
+    for name, form in schema.forms.items():
+        found = [f"{DECOMPOSED} (Unicode's NFD)"] * (DECOMPOSED in form)
+        if (pattern := date_pattern(form)) not in (None, "YYYY-NN-NN"):
+            found.append(f"dates like {pattern}")
+        notes += [
+            f"Column {quote(name)} has {what}. Ids are taken as they are written, so later files "
+            "must have them likewise."
+            for what in found
+        ]
+    return notes
 
 
 def first_excerpt(series: FileSequence, schema: Schema, rows: int) -> Excerpt:

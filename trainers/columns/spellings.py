@@ -8,6 +8,7 @@ from itertools import product
 _HEX = re.compile(r"(?:[0-9a-f]{2}){4,}", re.IGNORECASE)
 _UUID = re.compile(r"\{?([0-9a-f]{8})-?" + r"([0-9a-f]{4})-?" * 3 + r"([0-9a-f]{12})\}?", re.I)
 _LONG_NUMBER = re.compile(r"-?[0-9]{16,20}")
+_PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def same_id(text: str, *, as_bytes: bool) -> set[str]:
@@ -38,12 +39,13 @@ def recased(text: str, most_letters: int) -> set[str]:
 
 
 def garbled(text: str) -> set[str]:
-    """Returns what other encodings, plain letters or a float make of it, or it was made from."""
+    """Returns what other encodings, plain characters or a float make of it, or it was made from."""
     decomposed = unicodedata.normalize("NFD", text)
     spellings = {
         unicodedata.normalize("NFKC", text),
         "".join(letter for letter in decomposed if not unicodedata.combining(letter)),
     }
+    spellings |= {text.translate(_PLAIN_MARKS), text.replace("'", "\u2019")}
     for written, read in ("utf-8", "cp1252"), ("cp1252", "utf-8"):
         with suppress(UnicodeError):
             spellings.add(text.encode(written).decode(read))

@@ -38,7 +38,10 @@ def holds_times(name: str, column: ColumnSample) -> bool:
     if counts[":"] >= least:
         return sum(map(_is_time, column.marked)) > len(column.marked) / 2
     if names_a_time(name):
-        return counts["epochs"] + counts["fine epochs"] >= least
+        # Among a spreadsheet's times, those of midnight are whole numbers.
+        return counts["epochs"] + counts["other times"] >= (
+            least / 2 if counts["fractions"] else least
+        )
     if names_an_id(name) or counts["epochs"] < max(counts["values"], MIN_ROWS_TO_BE_UNIQUE):
         return False
     return _MOST_REPEATS * column.distinct >= counts["values"]

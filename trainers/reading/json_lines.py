@@ -22,8 +22,8 @@ _OBJECT = re.compile(r'\s*\{\s*("(?:[^"\\]|\\.)*+"\s*:|\}\s*$)')
 
 
 def is_json_lines(head: dict[int, str]) -> bool:
-    """Tells whether the first line starts a JSON object."""
-    return _OBJECT.match(next(iter(head.values()))) is not None
+    """Tells whether at least half of the lines start an object, so that a bad one is reported."""
+    return 2 * sum(bool(_OBJECT.match(line)) for line in head.values()) >= len(head)
 
 
 class JsonLinesReader:
