@@ -1,5 +1,7 @@
 """Small click logs, and what the trainer reads from them."""
 
+import csv
+import io
 import os
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -44,6 +46,19 @@ def write(folder: Path, content: str | bytes | dict | pa.Table, name: str = "log
     else:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def as_csv(columns: dict[str, list], delimiter: str = ",") -> str:
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n")
+    writer.writerows([columns, *zip(*columns.values(), strict=True)])
+    return text.getvalue()
+
+
+def log_of(folder: Path, name: str = "log", **columns) -> Path:
+    """A CSV of these columns. Unless it is given, the label is a seeded coin's."""
+    rows = len(next(iter(columns.values())))
+    labels = np.random.default_rng(rows).integers(0, 2, rows).tolist()
+    return write(folder, as_csv({"label": labels} | columns), name)
 
 
 def prescan(*files, hints=None, options=None, seed=0, most_kept=10**6, place=ALONE, schema=None):

@@ -53,6 +53,7 @@ class _Job:
     """
 
     request: Request
+    hints: Hints
     communicator: heterps.Communicator
     display: Display
     signals: SignalHandler
@@ -122,7 +123,9 @@ def _open(request: Request, hints: Hints, communicator: heterps.Communicator) ->
                 scratch = claims.enter_context(temporary_folder(request.budgets.disk, communicator))
         display = Display(quiet=communicator.rank != 0)
         try:
-            yield _Job(request, communicator, display, signals, resume_policy, reservation, scratch)
+            yield _Job(
+                request, hints, communicator, display, signals, resume_policy, reservation, scratch
+            )
             signals.check()  # Else a script that runs day after day would go on to the next.
         except StoppedError as stop:
             raise StoppedError(stop.signal, _describe_saves(resume_policy.folder)) from None
@@ -173,7 +176,7 @@ def _check_forms(model: ClickModel, dataset: Dataset, start: Start, job: _Job) -
             known = known_in_first_file(dataset.series[0], dataset.schema)
     schema = job.resume_policy.schema or dataset.schema
     try:
-        check_files(files, schema, known, dataset.accepted, job.signals.reading)
+        check_files(files, schema, known, job.hints.accepted, job.signals.reading)
     except DataError as error:  # All ranks have found the same.
         raise InputError(str(error)) from None
 

@@ -22,6 +22,17 @@ inline bool is_formatted_number(Text text) {
   return read_number(text.substr(first, last + 1 - first), '.').decimal;
 }
 
+// The commonest text: letters and digits that make no number, and are too many for a label.
+inline bool is_plain_word(Text text) {
+  u8 classes = 0;
+  bool is_plain = text.size() > 5;
+  for (u8 c : text) {
+    classes |= kCharacterClasses[c];
+    is_plain &= ((u8)(c - '0') < 10) | ((u8)((c | 32) - 'a') < 26);
+  }
+  return is_plain && classes == kWordCharacter;
+}
+
 // Whether it can be a time from 1990 to 2039, counted from 1970 in seconds times `scale`.
 inline bool is_epoch(double value, double scale) {
   return value >= 631'152'000 * scale && value < 2'208'988'800 * scale;
@@ -46,6 +57,10 @@ inline std::map<std::string, i64> profile(const Column& column, i64 rows, Text m
     width = std::max(width, column.end(row) - column.begin(row));
     for (i64 item = column.begin(row); item < column.end(row); ++item) {
       if (!column.has_value(item)) continue;
+      if (column.type == Column::kText && is_plain_word(column.text_of(item))) {
+        ++values;
+        continue;
+      }
       const Number number = column.number_of(item);
       const bool is_number = number.form != Number::kText && !number.code;
       ++values, numbers += is_number;

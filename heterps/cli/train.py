@@ -161,10 +161,10 @@ def train(
         positive_from,
         positives or (),
         read_schema(schema) if schema else None,
+        frozenset(map(column_name, accepted or ())),
     )
     options = Options.parse(format, columns, decimal, encoding)
-    changed = frozenset(map(column_name, accepted or ()))
-    inputs = Inputs(files or (), valid or (), test or (), hints, options, changed)
+    inputs = Inputs(files or (), valid or (), test or (), hints, options)
     if demo and inputs != Inputs(()):
         raise ValueError("--demo generates its own data; give it no files or columns")
     if not demo and not files:

@@ -13,6 +13,7 @@ from typer import Typer
 from typer.testing import CliRunner
 
 import heterps
+import heterps.cli
 from heterps.cli.train import train
 from heterps_trainers.folder import Folder
 from heterps_trainers.learner import Learner
@@ -22,6 +23,7 @@ from heterps_trainers.record import read_record
 # With these, a log of 1,200 rows has 5 steps in an epoch, and is overfitted within a few.
 SETTINGS = {"batch_size": 250, "lr": 0.2, "dense_lr": 0.01, "dim": 4}
 OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+QUICK = ["--model=lr", "--epochs=1"]
 
 app = Typer()
 app.command()(train)
@@ -52,6 +54,21 @@ def refusal(*arguments):
     result = run(*arguments, status=1)
     assert not result.stdout
     return result.stderr.splitlines()[-1]
+
+
+def command(*arguments):
+    """Runs any command in this process. Returns its output and its notes, or raises its error."""
+    name, *rest = map(str, arguments)
+    line = [name, *["--device=cpu"] * (name in ("predict", "erase")), *rest]
+    result = CliRunner().invoke(heterps.cli.app, line, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout, result.stderr
+
+
+def quickly(log, *arguments):
+    """Trains the smallest model for one epoch, and returns its folder."""
+    run(log, *QUICK, *arguments, "--out", out := log.with_name(f"{log.name}-model"))
+    return out
 
 
 def copies_after_each_save(out, *arguments):

@@ -1,7 +1,7 @@
 """Runs a sample as its page has it, but for SUBSTITUTIONS, and checks what it says it prints.
 
 Python says so in a comment after `print(...)`, and the shell in one that starts with "Prints:".
-Python whose first line is a file's name, as in `# train.py`, is written there for the shell to run.
+A block whose first line is a file's name, as in `# train.py`, is written there for the shell.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 import jobs
 
 LEFT_TO_CI = re.compile(r"^((?:make|pip) .*?) *(?:#.*)?$", re.M)
-SCRIPT = re.compile(r"# (\w+\.py)\n")
+SCRIPT = re.compile(r"# (\w+\.(?:py|toml))\n")
 
 SUBSTITUTIONS = {
     # A server runs as if in another terminal, and on free ports.

@@ -31,6 +31,7 @@ RUN_ELSEWHERE = "docs/migrating.md"
 NOT_CODE = {
     "docs/architecture.md": ["forward", "table_seed"],
     "docs/click-logs.md": ["clicks.csv,"],
+    "docs/columns.md": ["tomorrow.csv,"],
     "docs/format.md": ["manifest.json"],
     "docs/scaling.md": ["step"],
 }
@@ -70,6 +71,9 @@ def write_checkpoints_and_weights():
 # What makes the files that a page's samples name.
 FILES = {
     "README.md": lambda: write_logs("clicks.csv.gz", "tomorrow.csv.gz"),
+    "docs/columns.md": lambda: Path("shop.csv").write_text(
+        "action,user,price,tags,history,time\nbuy,7,3,a|b,1 2,0\ncart,8,4,b,2,1\nview,9,5,,,2\n"
+    ),
     "docs/commands.md": write_checkpoints_and_weights,
     "docs/erasing.md": lambda: write_logs("monday.gz"),
     "docs/serving.md": lambda: saved_items("model", [11, 12]),
@@ -114,11 +118,11 @@ def test_the_samples_of_a_page_run_in_order_and_print_what_they_say(page, shell)
     FILES.get(page, lambda: None)()
     lacks, unrun = set(), set()
     for block in code_of(page):
-        assert block.language in ("python", "sh"), f"nothing runs {block}"
-        if script := block.language == "python" and SCRIPT.match(block.text):
+        if script := block.language in ("python", "toml") and SCRIPT.match(block.text):
             Path(script[1]).write_text(block.text)
             unrun.add(script[1])
             continue
+        assert block.language in ("python", "sh"), f"nothing runs {block}"
         if lack := lacking(block):
             lacks.add(lack)
         elif block.language == "python":
@@ -160,6 +164,13 @@ def test_the_refusal_of_a_row_is_the_one_shown(shell):
     Path("clicks.csv").write_text("click,user\n1,7\n0,1.23E+18\n")
     (shown,) = (block.text for block in BLOCKS["docs/click-logs.md"] if block.language == "text")
     assert " ".join(shown.split()) in shell("! heterps train clicks.csv 2>&1")
+
+
+def test_the_refusal_of_a_changed_column_is_the_one_shown(shell):
+    Path("today.csv").write_text("click,day\n1,2024-03-04\n")
+    Path("tomorrow.csv").write_text("click,day\n1,3/4/2024\n")
+    (shown,) = (block.text for block in BLOCKS["docs/columns.md"] if block.language == "text")
+    assert " ".join(shown.split()) in shell("! heterps train today.csv --test tomorrow.csv 2>&1")
 
 
 def test_a_checkpoint_has_the_files_that_its_page_lists(tmp_path):

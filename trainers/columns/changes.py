@@ -98,18 +98,20 @@ def _check_absence(excerpt: Excerpt, name: str, form: Form | None) -> None:
 
 def _check_units(excerpt: Excerpt, columns: list["_Column"]) -> None:
     """Without its label, a second line of the header would pass for a row, and shift the others."""
-    numbered = [column for column in columns if column.form[ONLY_WHOLE] and len(column.ids) > 1]
-    units = [[*filter(_UNIT.fullmatch, column.ids)] for column in numbered]
-    if units and all(
-        [column.ids[text] for text in own] == [excerpt.first_line]
-        for column, own in zip(numbered, units, strict=True)
-    ):
-        name = numbered[0].name
-        problem = (
-            f"column {quote(name)} holds {quote(units[0][0])} in the first row, which looks like a "
-            "row of units below the header; remove it, or pass the column to --accept-changed"
-        )
-        raise excerpt.error(name, units[0][0], problem)
+    first = [
+        (column, text)
+        for column in columns
+        for text, line in column.ids.items()
+        if line == excerpt.first_line
+    ]
+    if all(_UNIT.fullmatch(text) for _, text in first):
+        for column, text in first:
+            if column.form[ONLY_WHOLE]:
+                problem = (
+                    f"column {quote(column.name)} holds {quote(text)}, in what looks like a row of "
+                    "units below the header; remove it, or pass the column to --accept-changed"
+                )
+                raise excerpt.error(column.name, text, problem)
 
 
 def respelled_dates(form: Counter[str], ids: Collection[str], total: int) -> Iterator[Change]:

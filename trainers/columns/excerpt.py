@@ -61,22 +61,25 @@ class Excerpt:
     @classmethod
     def read(cls, file: FileSequence, schema: Schema, rows: int, *, in_full: bool = False) -> Self:
         """Reads the first `rows` of a sequence of one file. Only `in_full` has counts and keys."""
-        found, reader = file.first()
-        excerpt = cls(found.path, reader.format)
-        features = {feature.column: feature for feature in schema.features}
-        with closing(file.first_rows(rows, features, features)) as blocks:
+        excerpt = cls(file.first()[0].path, file.first()[1].format)
+        with closing(file.first_rows(rows, schema.inputs, schema.inputs)) as blocks:
             for cells in blocks:
-                excerpt.rows, excerpt.unit = excerpt.rows + len(cells), cells.unit
-                excerpt.first_line = excerpt.first_line or int(cells.lines[0])
-                for name in filter(cells.columns.__contains__, features):
-                    column = excerpt.columns.setdefault(name, ColumnExcerpt())
-                    items = cells.parted(name, features[name].separators)
-                    if in_full:
-                        column.counts.update(items.profile(name))
-                    if features[name].has_ids:
-                        column.add_ids(items, name)
-                        column.keys += [keys_as_written(items, name)] if in_full else []
+                excerpt.add(cells, schema, in_full=in_full)
         return excerpt
+
+    def add(self, cells: Cells, schema: Schema, *, in_full: bool) -> None:
+        """Takes in the next rows."""
+        self.first_line = self.first_line or int(cells.lines[0])
+        self.rows, self.unit = self.rows + len(cells), cells.unit
+        for name, feature in {each.column: each for each in schema.features}.items():
+            if name in cells.columns:
+                column = self.columns.setdefault(name, ColumnExcerpt())
+                items = cells.parted(name, feature.separators)
+                if in_full:
+                    column.counts.update(items.profile(name))
+                if feature.has_ids:
+                    column.add_ids(items, name)
+                    column.keys += [keys_as_written(items, name)] if in_full else []
 
     def error(self, name: str, id: str, problem: str) -> DataError:
         """Returns the error for the first row that has this id."""

@@ -10,6 +10,7 @@ from itertools import permutations
 import numpy as np
 
 from ..reading.blocks import FileSequence
+from ..reading.cells import Cells
 from ..reading.errors import quote
 from ..reading.schema import ONLY_WHOLE, Form, Schema
 from .excerpt import Excerpt
@@ -64,8 +65,12 @@ def count_traits(ids: Iterable[str]) -> Counter[str]:
     return +counts
 
 
-def with_forms(schema: Schema, series: FileSequence, accepted: Collection[str]) -> Schema:
+def with_forms(
+    schema: Schema, series: FileSequence, accepted: Collection[str], head: Cells | None = None
+) -> Schema:
     """Gives each column that has no form, or is `accepted`, that of the first file.
+
+    `head` is that file's first block, if it is at hand.
 
     Raises:
         DataError: If that file has one id in two spellings.
@@ -73,7 +78,11 @@ def with_forms(schema: Schema, series: FileSequence, accepted: Collection[str]) 
     missing = [name for name in schema.inputs if name not in schema.forms or name in accepted]
     if not missing:
         return schema
-    excerpt = first_excerpt(series, schema, _ROWS)
+    if head is not None and len(head) >= _ROWS:
+        excerpt = Excerpt(head.path, schema.format)
+        excerpt.add(head.first(_ROWS), schema, in_full=True)
+    else:
+        excerpt = first_excerpt(series, schema, _ROWS)
     forms: dict[str, Form] = {name: {"rows": excerpt.rows} for name in schema.inputs}
     for name, column in excerpt.columns.items():
         counts = column.counts

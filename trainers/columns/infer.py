@@ -8,6 +8,7 @@ from ..reading.errors import DataError, quote, quote_names
 from ..reading.formats import CRITEO_COUNTS, CRITEO_IDS, Format, column_name, is_criteo
 from ..reading.partitions import partition_values
 from ..reading.schema import USUAL_SEPARATORS, Feature, Hints, Kind, LeftOut, Schema, features_of
+from .forms import with_forms
 from .label import check_positives, find_label, label_threshold
 from .leaks import refuse_leaks
 from .lists import count_numbers, find_separators
@@ -41,8 +42,9 @@ def infer_schema(series: FileSequence, hints: Hints, given_columns: tuple[str, .
     if declared := hints.schema:
         # Version 1 takes the meaning of binary cells from the format that it names.
         format = reader.format if declared.version > 1 else declared.format
-        return replace(
-            declared, format=format, given_columns=given_columns or declared.given_columns
+        names = given_columns or declared.given_columns
+        return with_forms(
+            replace(declared, format=format, given_columns=names), series, hints.accepted
         )
     for name, flag in hints.flags.items():
         if reader.names is not None and name not in reader.names:
@@ -78,7 +80,7 @@ def infer_schema(series: FileSequence, hints: Hints, given_columns: tuple[str, .
     except ValueError as error:
         raise DataError(file.path, None, str(error)) from None
     refuse_leaks(series, sample, schema, hints.flags)
-    return schema
+    return with_forms(schema, series, hints.accepted, sample.head)
 
 
 @dataclass(frozen=True)

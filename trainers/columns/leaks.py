@@ -52,7 +52,7 @@ def refuse_leaks(
     suspects = [feature for feature in schema.features if feature.column not in skipped]
     with suppress(DataError):  # The prescan reports a bad cell.
         # Most columns are cleared by the first rows, which are at hand.
-        start = replace(sample.head, lines=sample.head.lines[:FEWEST_ROWS])
+        start = sample.head.first(FEWEST_ROWS)
         suspects = [each for each, rows in _read([start], schema, suspects) if _may_leak(rows)]
         if suspects:
             wanted = {schema.label, *(feature.column for feature in suspects)}

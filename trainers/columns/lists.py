@@ -7,10 +7,12 @@ from ..reading.errors import DataError, quote
 from ..reading.schema import USUAL_SEPARATORS
 from .names import names_an_id
 from .sample import OTHER_SEPARATORS, ColumnSample, Sample
+from .times import date_traits
 
 _USUAL = re.compile(f"[{re.escape(USUAL_SEPARATORS)}]")
 # One word with a digit in it. Neither word of "New York" is one, nor the first of "iOS 14".
 PLAIN_ID = re.compile(r"(?=[^0-9]*+[0-9])[^\s,;]+")
+_DECIMAL = re.compile(r"-?[0-9]*\.?[0-9]*(?:[eE][-+]?[0-9]+)?")
 # A postcode or a telephone number has fewer parts than this.
 _LONG_LIST = 5
 _FEWEST_TAGS = 3
@@ -58,13 +60,14 @@ def _are_lists(cells: list[str], mark: str, has_singles: bool) -> bool:
     lists = [parts for cell in cells if (parts := _split(cell, mark))]
     lengths = {*map(len, lists)} | ({1} if has_singles else set())
     firsts, others = {parts[0] for parts in lists}, {part for parts in lists for part in parts[1:]}
-    if _have_plain_ids(cells, mark):
-        has_fractions = any("." in part for part in firsts)
-        return (
-            len(lengths) > 1 or max(lengths) >= _LONG_LIST or has_fractions or bool(firsts & others)
-        )
-    # Tags are a few words that come in many combinations, and in any place.
     words = firsts | others
+    if 2 * sum(bool(date_traits(cell)) for cell in cells) > len(cells):
+        return False
+    if _have_plain_ids(cells, mark):
+        are_vectors = all(map(_DECIMAL.fullmatch, words)) and any("." in word for word in words)
+        is_long = max(lengths) >= _LONG_LIST
+        return len(lengths) > 1 or is_long or are_vectors or not firsts.isdisjoint(others)
+    # Tags are a few words that come in many combinations, and in any place.
     is_shuffled = 3 * len(firsts & others) >= 2 * len(firsts) and _FEWEST_TAGS <= len(words) < len(
         lists
     )

@@ -161,7 +161,7 @@ def _features_of(name: str, entry: dict[str, Any]) -> list[Feature]:
     if entry["kind"] == _IGNORE:
         return []
     kind, settings = Kind(entry["kind"]), {key: entry[key] for key in entry.keys() - {"kind"}}
-    _check(settings, f"{where}, as a {kind},", (), _SETTINGS[kind])
+    _check(settings, f"{where}, of kind '{kind}',", (), _SETTINGS[kind])
     if kind is Kind.ID and settings.get("separators", "") not in ("", USUAL_SEPARATORS):
         raise ValueError(f'{where} is an id with separators; remove them, or make it a "list"')
     if kind is Kind.LIST:

@@ -27,18 +27,13 @@ CHECKED_ROWS = 2**18
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the user says about the data. A path may be a file, a folder or a pattern.
-
-    Attributes:
-        accepted: The columns that are read even if their form has changed.
-    """
+    """What the user says about the data. A path may be a file, a folder or a pattern."""
 
     train: Sequence[Path]
     valid: Sequence[Path] = ()
     test: Sequence[Path] = ()
     hints: Hints = field(default_factory=Hints)
     options: Options = field(default_factory=Options)
-    accepted: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,6 @@ class Dataset:
         tail: The checksum of the training rows past `CHECKED_ROWS`, if asked for and there are any.
         files: The training files.
         series: The training, validation and test files, unless the rows were generated.
-        accepted: As in `Inputs`.
         format: That of the first training file.
         unused: The columns of the training files that the schema leaves out.
         notes: What the user should know of how the files were read.
@@ -64,7 +58,6 @@ class Dataset:
     tail: RunningChecksum | None = None
     files: Sequence[File] = ()
     series: Sequence[FileSequence] = ()
-    accepted: frozenset[str] = frozenset()
     format: str = "generated"
     unused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -112,9 +105,11 @@ def read_dataset(
     files, *others = (open_files(given, stack) for given in paths)
     options = (schema or inputs.hints.schema or inputs.hints).reader_options(inputs.options)
     series = FileSequence(files, replace(options, partitions=varying_partitions(paths[0])))
-    schema = schema or infer_schema(series, inputs.hints, inputs.options.columns)
-    check_accepted(schema, inputs.accepted)
-    schema = with_forms(schema, series, inputs.accepted)
+    if schema is None:
+        schema = infer_schema(series, inputs.hints, inputs.options.columns)
+    else:
+        schema = with_forms(schema, series, inputs.hints.accepted)
+    check_accepted(schema, inputs.hints.accepted)
 
     train = prescan(Source(series, schema, place), most_kept, CHECKED_ROWS, on_block)
     all_series = [
@@ -149,7 +144,6 @@ def read_dataset(
         tail,
         files,
         all_series,
-        inputs.accepted,
         format=series.first()[1].format.value,
         unused=tuple(sorted((train.columns | named) - {schema.label, *schema.inputs})),
         notes=tuple(dict.fromkeys(notes)),

@@ -71,6 +71,10 @@ class Cells:
         )
         return cls(Path(), np.arange(1, len(ends)), {"": column})
 
+    def first(self, rows: int) -> Self:
+        """Returns at most that many of these rows."""
+        return replace(self, lines=self.lines[:rows])
+
     def error(self, row: int, problem: str) -> DataError:
         """Returns the error for one of these rows."""
         return DataError(self.path, int(self.lines[row]), problem, self.unit)

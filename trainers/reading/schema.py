@@ -182,7 +182,8 @@ class Hints:
 
     Attributes:
         positives: The label's values that count as a click.
-        schema: That of a file, which takes the place of all the others.
+        schema: That of a file, which takes the place of all those above.
+        accepted: The columns that are read even if their form has changed.
     """
 
     label: str | None = None
@@ -193,6 +194,7 @@ class Hints:
     positive_from: float | None = None
     positives: Sequence[str] = ()
     schema: Schema | None = None
+    accepted: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.positives and self.positive_from is not None:
