@@ -1,9 +1,10 @@
 """Takes ids out of a trained model, in each checkpoint of its folder."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import chain, compress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 import heterps
 
 from .budgets import NO_BUDGETS, Budgets
-from .columns.id_rows import id_keys, misspelling
+from .columns.id_rows import id_keys, misspelling, similar_keys
 from .columns.unknown import has_rows
 from .folder import Folder, check_publishable, claim, claim_run
 from .learner import Learner
@@ -22,7 +23,7 @@ from .publishing import Publisher, remove_versions, replaceable_versions
 from .reading.encode import key_of
 from .reading.errors import quote, quote_names
 from .reading.formats import column_name
-from .reading.schema import Schema
+from .reading.schema import Feature, Schema
 
 
 @dataclass
@@ -72,10 +73,10 @@ def erase(
                     Publisher(publish).publish(model, saved)
         remove_versions(versions)
         folder.remove_remains()
-    if doubts:
+    if not exact and (doubts := doubts or [*_misspellings(record.schema, asked)]):
         raise ValueError(
-            f"{'. '.join(dict.fromkeys(doubts))}. Erase the rows that are meant as they are "
-            "written there, or pass --exact if none is. The ids as they were given have no row now"
+            f"{'. '.join(dict.fromkeys(doubts))}. Give each row that is meant as the log writes "
+            "its id, or pass --exact if no other is meant. The ids as given have no row now"
         )
     return asked
 
@@ -108,27 +109,44 @@ def _check_columns(schema: Schema, asked: list[Erased]) -> None:
             )
 
 
+def _with_rows(model: ClickModel, column: str, keys: dict[str, int]) -> dict[str, int]:
+    found = has_rows(model, column, np.array([*keys.values()], np.int64))
+    return dict(compress(keys.items(), found))
+
+
+def _feature(schema: Schema, entry: Erased) -> Feature:
+    return schema.features[schema.names.index(entry.column)]
+
+
 def _erase_rows(model: ClickModel, asked: list[Erased]) -> None:
-    features = dict(zip(model.schema.names, model.schema.features, strict=True))
-    for column in dict.fromkeys(entry.column for entry in asked):
-        entries = [entry for entry in asked if entry.column == column]
-        keys = [
-            [*id_keys(model.schema, features[column], entry.id).own.values()] for entry in entries
-        ]
-        for entry, own in zip(entries, keys, strict=True):
-            entry.had_row |= bool(has_rows(model, column, np.array(own)).any())
-        model.embeddings.comm.erase(column, torch.tensor([*chain(*keys)]))
+    doomed: defaultdict[str, list[int]] = defaultdict(list)
+    for entry in asked:
+        own, pieces, _ = id_keys(model.schema, _feature(model.schema, entry), entry.id)
+        if _with_rows(model, entry.column, pieces) == pieces:
+            own |= pieces
+        entry.had_row |= bool(_with_rows(model, entry.column, own))
+        doomed[entry.column] += own.values()
+    for column, keys in doomed.items():
+        model.embeddings.comm.erase(column, torch.tensor(keys))
 
 
 def _doubts(model: ClickModel, asked: list[Erased]) -> Iterator[str]:
     """Tells of each remaining row that may be that of an id which was asked for."""
-    features = dict(zip(model.schema.names, model.schema.features, strict=True))
     for entry in asked:
-        feature, subject = features[entry.column], f"{entry.column}={quote(entry.id)}"
-        keys = id_keys(model.schema, feature, entry.id)
-        for others, how in (keys.parts, "is read as a list"), (keys.similar, "has other spellings"):
-            found = has_rows(model, entry.column, np.array([*others.values()], np.int64))
-            if left := [*compress(others, found)]:
-                yield f"{subject} {how}, and rows remain for {quote_names(left)}"
-        if not entry.had_row and (why := misspelling(model.schema, feature, entry.id)):
-            yield f"{subject} is not written as the column's ids are: {why}"
+        parts = id_keys(model.schema, _feature(model.schema, entry), entry.id).parts
+        for keys, how in (
+            (parts, "is read as a list"),
+            (similar_keys(entry.id), "has other spellings"),
+        ):
+            if left := _with_rows(model, entry.column, keys):
+                yield f"{_describe(entry)} {how}, and rows remain for {quote_names(left)}"
+
+
+def _misspellings(schema: Schema, asked: list[Erased]) -> Iterator[str]:
+    for entry in asked:
+        if not entry.had_row and (why := misspelling(schema, _feature(schema, entry), entry.id)):
+            yield f"{_describe(entry)} is not written as the column's ids are: {why}"
+
+
+def _describe(entry: Erased) -> str:
+    return f"{entry.column}={quote(entry.id)}"

@@ -16,7 +16,7 @@ from .checkpoint_manager import (
     MemoryCheckpointManager,
     TemporaryCheckpointManager,
 )
-from .columns.changes import Known
+from .columns.compared import Known
 from .columns.later_files import check_files, known_in_first_file
 from .columns.unknown import UnknownIds, has_rows
 from .config import Request

@@ -23,15 +23,22 @@ struct Texts {
   std::vector<Span> spans;
 };
 
-// Text stays as it is, unless the column `is_uuid`. Other bytes become hexadecimal, and sixteen
-// of them a UUID.
-inline Texts spell_binary(const Column& column, i64 items, bool is_uuid) {
+// Bytes become hexadecimal, and sixteen of them a UUID. Text stays as it is, unless most cells are
+// bytes: then it is bytes too, which look like text by chance.
+inline Texts spell_binary(const Column& column, i64 items) {
+  const auto bytes_of = [&](i64 item) {
+    return column.is_null(item) ? Text() : column.whole_text_of(item);
+  };
+  i64 lead_of_text = 0;
+  for (i64 item = 0; item < items; ++item) {
+    if (const Text bytes = bytes_of(item); !bytes.empty()) lead_of_text += is_text(bytes) ? 1 : -1;
+  }
   Texts out;
   for (i64 item = 0; item < items; ++item) {
-    const Text bytes = column.is_null(item) ? Text() : column.whole_text_of(item);
+    const Text bytes = bytes_of(item);
     const i32 begin = (i32)out.text.size();
     if (out.text.size() + 3 * bytes.size() > INT32_MAX) throw Fault{"huge cells"};
-    if (!is_uuid && is_text(bytes)) {
+    if (lead_of_text >= 0 && is_text(bytes)) {
       out.text.insert(out.text.end(), bytes.begin(), bytes.end());
     } else {
       for (size_t i = 0; i < bytes.size(); ++i) {

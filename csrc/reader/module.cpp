@@ -132,19 +132,18 @@ py::tuple part(py::handle given, i64 rows, const std::string& separators) {
                         adopt<i32>(std::move(out.bounds)));
 }
 
-py::tuple spell(py::handle given, py::ssize_t items, bool is_uuid) {
+py::tuple spell(py::handle given, py::ssize_t items) {
   const Column column = column_of(given);
-  Texts out = unlocked([&] { return spell_binary(column, items, is_uuid); });
+  Texts out = unlocked([&] { return spell_binary(column, items); });
   return py::make_tuple(adopt<i32>(std::move(out.spans), {items, 2}),
                         adopt<u8>(std::move(out.text)));
 }
 
-py::list examples_of(py::handle given, i64 rows, const std::string& marks, size_t most) {
+py::list examples_of(py::handle given, i64 start, i64 rows, const std::string& marks, size_t most) {
   const Column column = column_of(given);
   py::list out;
-  for (const auto& [text, row] : unlocked([&] { return examples(column, rows, marks, most); })) {
-    out.append(py::make_tuple(py::bytes(text), row));
-  }
+  const auto found = unlocked([&] { return examples(column, start, rows, marks, most); });
+  for (const auto& [text, row] : found) out.append(py::make_tuple(py::bytes(text), row));
   return out;
 }
 

@@ -43,6 +43,7 @@ inline bool is_epoch(double value, double scale) {
 inline bool may_be_other_time(const Number& number) {
   const double value = number.value;
   return is_epoch(value, 1e6) || is_epoch(value, 1e9) || (value >= 1990e10 && value < 2040e10) ||
+         (value >= 1990e8 && value < 2040e8) ||
          (number.form == Number::kFraction && is_epoch((value - 25'569) * 86'400, 1));
 }
 
@@ -97,14 +98,15 @@ struct Example {
 
 // The first `most` distinct values, as text that has their keys, with the row of each. If there
 // are `marks`, only those that hold one of these bytes.
-inline std::vector<Example> examples(const Column& column, i64 rows, Text marks, size_t most) {
+inline std::vector<Example> examples(const Column& column, i64 start, i64 rows, Text marks,
+                                     size_t most) {
   std::vector<Example> out;
   std::unordered_set<i64> seen;
   bool is_mark[256] = {};
   for (u8 c : marks) is_mark[c] = true;
   const bool is_text = column.type == Column::kText;
   if (!is_text && !marks.empty()) return out;
-  for (i64 row = 0; row < rows && out.size() < most; ++row) {
+  for (i64 row = start; row < rows && out.size() < most; ++row) {
     for (i64 item = column.begin(row); item < column.end(row) && out.size() < most; ++item) {
       if (!column.has_value(item)) continue;
       if (!is_text) {

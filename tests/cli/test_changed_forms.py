@@ -41,7 +41,7 @@ CHANGES = {
     "dates respelled": (ISO, each("{1}/{2}/{0}", DAYS), "dates like YYYY-NN-NN", TOMORROW),
     "new dates respelled": (ISO, ["1 Apr 2024"], "dates like", ["2024-04-01T00:00:00Z"]),
     "dates as serial numbers": (ISO, [45355, 45356], "dates like", ["unknown"]),
-    "dates with a time": (ISO, ["2024-03-04 10:00"], "with time of day", TOMORROW),
+    "dates with a time": (ISO, ["2024-03-04 10:00"], "a time of day", TOMORROW),
     "day and month swapped": (
         each("{1}/{2}/{0}", DAYS),
         each("{2}/{1}/{0}", DAYS),
@@ -49,7 +49,16 @@ CHANGES = {
         ["4/1/2024", "12/25/2024"],
     ),
     "dates padded": (each("{1}/{2}/{0}", DAYS), ["03/04/2024"], "leading zeros", ["4/1/2024"]),
-    "dates for numbers": ([20240304, 20240305], ISO, "a date, and training had none", [20240401]),
+    "dates for numbers": ([20240304, 20240305], ISO, "dates like YYYYNNNN", [20240401]),
+    "dates for names": (NAMES, ISO, "a date, and training had none", [20240401]),
+    "midnight dropped": (
+        ["03/01/2024 00:00"],
+        ["03/01/2024"],
+        "no time of day",
+        ["03/02/2024 00:00"],
+    ),
+    "months in short": (["01 March 2024"], ["01 Mar 2024"], "month in short", ["02 May 2024"]),
+    "months of a spreadsheet": (["2024-03"], ["Mar-24"], "dates like YYYY-NN", ["2024-04"]),
     "ids as floats": (LONG, each("{:.1f}", LONG[:1]), "rounded like a float", [LONG[0] + 1]),
     "ids through a float64": (LONG[:40], each("{:.0f}", LONG[:40]), "rounded", LONG[40:]),
     "ids through a spreadsheet": (
@@ -67,6 +76,14 @@ CHANGES = {
     "upper case": (NAMES[:40], ["USER1"], "letter case than training's 'user1'", NAMES[40:]),
     "lower case": (["iPhone", "web"], ["web", "iphone"], "training's 'iPhone'", ["iPad", "tv"]),
     "new ids in upper case": (UUIDS[:40], [*map(str.upper, UUIDS[40:])], "upper", UUIDS[40:]),
+    "long names": (
+        ["Rio de Janeiro", "iPhone 14 Pro Max"],
+        ["iphone 14 pro max"],
+        "case",
+        ["oslo"],
+    ),
+    "second half": (range(80), [*range(300), *each("{0} {0}", range(300))], "list", range(600)),
+    "accents lost": (["München", "José"], ["M?nchen", "Jose"], "characters", ["José", "Jose"]),
     "base 64": (["aB", "ab", "Ab", "Cd"], ["AB", "CD"], "letter case", ["AB", "cD", "aB"]),
     "accents apart": (
         [*NAMES, "Zoë"],
@@ -80,6 +97,13 @@ CHANGES = {
     "fractions for names": (NAMES, [0.5, 1.25], "a fraction", [5, 6]),
     "lists by spaces": (LISTS, ["900 901 9"], "parted by ' '", ["[900, 901]", "900^901"]),
     "lists by slashes": (WORDS, ["War/Drama"], "parted by '/'", ["Film Noir", "Western|War"]),
+    "lists by a control": (LISTS, [*range(80), "1\x022"], "parted by", ["900", "A+"]),
+    "lists for ids": (
+        ["a", "b"],
+        ["a b", "b a", "a a"],
+        "parted by",
+        ["a-b", "b-a", "a-a", "7 Q1"],
+    ),
     "lists by bars": (["1 2 3", "2 5"], ["1|2|3"], r"parted by '\|'", ["7 8", "9"]),
     "a row of units": (range(80), ["-", 1, 2], "row of units", [1, "-", 2]),
 }
@@ -105,6 +129,7 @@ def test_ids_of_another_column_are_refused_but_small_integers_are_anyones(tmp_pa
         "size": range(100, 140),
         "shop": range(500_000, 500_040),
         "city": range(500_040, 500_080),
+        "ad": [n >> 32 for n in LONG[:40]],
     }
     model = quickly(log_of(tmp_path, **{name: [*ids] * 2 for name, ids in columns.items()}))
 
@@ -116,6 +141,9 @@ def test_ids_of_another_column_are_refused_but_small_integers_are_anyones(tmp_pa
         predict(user="item")
     with pytest.raises(ValueError, match=r"column 'city' .* those of column 'shop'"):
         predict(shop="city", city="shop")
+    for column, owner in ("age", "shop"), ("shop", "ad"):
+        with pytest.raises(ValueError, match=f"column '{column}' .* those of column '{owner}'"):
+            predict(**{column: owner})
     assert "'age' 100.0%" in predict(age="size", size="age")
     assert "'shop' 100.0%" in predict(shop="city")  # New shops may be counted up this far.
     columns["other"] = UUIDS[5:40] + UUIDS[5:10]
@@ -137,6 +165,12 @@ def test_each_later_file_of_training_is_compared_and_the_change_can_be_accepted(
     assert "'x' 100.0%" in command("predict", model, later, "--accept-changed=x")[1]
     with pytest.raises(ValueError, match="reads no column 'y'; give --accept-changed one of 'x'"):
         command("predict", model, later, "--accept-changed=y")
+
+
+def test_each_value_of_a_partition_is_no_change(tmp_path):
+    for grade, price in ("A", 1), ("A+", 2.5), ("B", 3):
+        log_of(tmp_path, f"grade={grade}/price={price}/log", x=range(7, 207))
+    assert report(tmp_path, *QUICK)["features"] == {"grade": "id", "price": "number"} | {"x": "id"}
 
 
 def test_an_accepted_form_is_the_models_from_then_on(tmp_path):

@@ -69,6 +69,10 @@ def test_erase_and_inspect_find_each_sure_spelling_of_an_id(tmp_path, logged, ty
     [
         ("McDonald", "mcdonald", "has other spellings, and rows remain for 'McDonald'"),
         ("Zoe", "ZOË", "rows remain for 'Zoe'"),
+        ("José", "Jose", "rows remain for 'José'"),
+        ("John.McDonald@Example.com", "john.mcdonald@example.com", "remain for 'John.McD"),
+        ("aQzXbYcWdVeUfTgS", "aqzxbycwdveuftgs", "too long to try in all cases"),
+        ("1234567890123450000", "1234567890123456789", "rows remain for '12345678901234500"),
         ("a|b", "a|b", "is read as a list, and rows remain for 'a', 'b'"),
         ("9007199254740992", "9007199254740993", "rows remain for '9007199254740992"),
         ("1230000000000000001", "1.23E+18", "a spreadsheet has rounded"),
@@ -102,8 +106,9 @@ def vectors(folder, **columns):
     "columns",
     [
         {"id": ["a", "b"], "year": [2005, 2006]},
-        {"word": ["a", "b"], "count": [7, 5]},
-        {"sku": ["a", "b"], "brand_id": [1, 2]},
+        {"title": ["a", "b"], "count": [7, 5]},
+        {"word": ["a", "b"], "cluster_id": [1, 2]},
+        {"asin": ["a", "b"], "id": [0, 1]},
         {"user": pa.array([ID.bytes, OTHER.bytes], pa.binary(16)), "age": [30, 40]},
     ],
     ids=lambda columns: next(iter(columns)),
@@ -160,6 +165,13 @@ def test_a_model_of_the_release_keeps_its_keys_and_its_predictions(released, log
     anew = released / "anew"
     assert report(log, "--schema", model / "schema.toml", "--out", anew)["keys"] == keys
     assert read_record(anew).schema.version == read_record(model).schema.version == 1
+
+
+def test_hexadecimal_text_is_not_taken_for_another_id_of_the_releases_rules(tmp_path):
+    schema = write(tmp_path, 'version = 1\nlabel.column = "label"\ncolumns.user = "list"', "schema")
+    model = quickly(log_of(tmp_path, user=["ABCD", 41424344, 5, "355e8899"]), "--schema", schema)
+    command("erase", model, "user=41424344", "user=355e8899")
+    assert (status(model, "ABCD"), status(model, 5), rows_in(model)) == ("present", "present", 2)
 
 
 def test_the_releases_keys_of_bytes_and_bars_are_found_from_the_ids_text(released):

@@ -86,6 +86,9 @@ LEAKS = {
     "rating on some rows": (np.where(CHANCE < 0.6, STARS, ""), "always tells"),
     "order of each click": (np.where(CLICKS, np.arange(ROWS), ""), "that were clicked"),
     "purchase after some clicks": (CLICKS & (CHANCE < 0.3), "that were clicked"),
+    "order, or a dash": (np.where(CLICKS, np.arange(ROWS), "-"), "always tells"),
+    "price of some clicks": (np.where(CLICKS & (CHANCE < 0.5), STARS, "-"), "that were clicked"),
+    "rating with a stray bar": (np.where(CHANCE < 0.002, "a|b", STARS), "always tells"),
     "list on clicks": (np.where(CLICKS, "a|b", ""), "that were clicked"),
     "reason for no click": (np.where(CLICKS, "", np.arange(1, ROWS + 1)), "were not clicked"),
 }
@@ -114,6 +117,15 @@ NEAR_LEAKS = {
 @pytest.mark.parametrize("name", NEAR_LEAKS)
 def test_a_strong_or_rare_feature_is_no_leak(tmp_path, name):
     assert "x" in kinds(beside_the_label(tmp_path, NEAR_LEAKS[name]))
+
+
+def test_a_leak_is_found_in_a_log_that_is_sorted_by_label(tmp_path, monkeypatch):
+    monkeypatch.setattr("heterps_trainers.columns.sample.SAMPLE_ROWS", 1000)
+    monkeypatch.setattr("heterps_trainers.reading.text.BLOCK_BYTES", 2000)
+    stars = np.sort(np.tile(STARS, 2))
+    with pytest.raises(DataError, match="column 'x' gives the label"):
+        prescan(log_of(tmp_path, label=stars // 4, user=np.arange(2 * ROWS) % 50, x=stars))
+    prescan(log_of(tmp_path, label=stars // 4, x=np.arange(2 * ROWS) % 50))
 
 
 def test_rows_that_stand_twice_do_not_make_their_id_a_leak(tmp_path):

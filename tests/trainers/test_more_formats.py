@@ -67,9 +67,11 @@ FORMS = {
     ),
     "arrow file": (arrow(), "arrow"),
     "arrow stream": (arrow(new=pa.ipc.new_stream), "arrow"),
-    "arrow views": (arrow(pa.string_view()), "arrow"),
     "feather": (feather(), "arrow"),
 }
+HAS_VIEWS = hasattr(pa, "uuid")  # Both came with pyarrow 18.
+if HAS_VIEWS:
+    FORMS["arrow views"] = arrow(pa.string_view()), "arrow"
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -91,7 +93,10 @@ GOOD = '{"label": 1, "a": 5}\n\n'
         (GOOD + '{"label": 0, "a": \n', "line 3: .* is not one JSON object"),
         (GOOD + GOOD[:-2] + GOOD, "line 3: .* is not one JSON object"),
         ("// May\n" + GOOD, "line 1: '// May' is not one JSON object"),
-        (GOOD + '{"label": 0, "a": [1, "x"]}\n', "line 3: .*changed from number to .*one type"),
+        (
+            GOOD + '{"label": 0, "a": [1, [2]]}\n',
+            "line 3: .*changed from string to array.*one type",
+        ),
         (GOOD + '{"a": 6}\n', "line 3: column 'label' has no value"),
         (GOOD + '{"label": 0, "a": 1e300}\n', "line 3: column 'a' .* rounded"),
         (arrow()[:-30], "damaged, cut short or not Arrow"),
@@ -102,6 +107,12 @@ GOOD = '{"label": 1, "a": 5}\n\n'
 def test_a_bad_file_of_these_formats_is_refused_with_its_place(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
         read(tmp_path, content)
+
+
+def test_a_key_may_have_numbers_and_text_and_an_ignored_one_anything(tmp_path):
+    rows = [{"label": 1, "a": 2**64 - 1, "b": 1}, {"label": 0, "a": "x", "b": [{}]}]
+    dataset = read(tmp_path, json_lines(rows), Hints(ignored=["b"]))
+    assert contents(dataset) == {"label": [1, 0], "a": [[-1], [hashed("x")]]}
 
 
 def test_a_nested_object_can_be_ignored(tmp_path):
@@ -117,9 +128,10 @@ def test_binary_ids_have_the_keys_of_their_text(tmp_path):
         "label": [1, 0],
         "fixed": pa.array([id.bytes, None], pa.binary(16)),
         "loose": pa.array([id.bytes, "é".encode()], pa.large_binary()),
-        "digest": pa.array([b"\xff|\x00\x20", None], pa.binary_view()),
+        "digest": pa.array([b"\xff|\x00\x20", None]),
     }
-    if hasattr(pa, "uuid"):
+    if HAS_VIEWS:
+        table["digest"] = table["digest"].cast(pa.binary_view())
         table["fixed"] = table["fixed"].cast(pa.uuid())
     pyarrow.feather.write_feather(pa.table(table), tmp_path / "log")
     assert contents(prescan(tmp_path / "log")) == {
@@ -128,6 +140,17 @@ def test_binary_ids_have_the_keys_of_their_text(tmp_path):
         "fixed": [[hashed(str(id))], []],
         "loose": [[key_of(id)], [hashed("é")]],
     }
+
+
+def test_bytes_that_look_like_text_by_chance_are_bytes_and_a_column_of_text_is_text(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("heterps_trainers.reading.arrow_cells.MOST_BLOCK_ROWS", 3)
+    words = pa.array([b"sixteen letters!"] * 3, pa.binary(16))
+    found = contents(
+        read(tmp_path, {"label": [1] * 3, "a": [b"\xff\0", b"jk", b"\xfe\0"], "b": words})
+    )
+    assert (found["a"][1], found["b"][1]) == ([hashed("6a6b")], [hashed("sixteen letters!")])
 
 
 def test_folders_that_name_a_value_are_columns(tmp_path):
@@ -143,6 +166,7 @@ def test_folders_that_name_a_value_are_columns(tmp_path):
     assert contents(later, later.valid)["country"] == [[hashed("de")]]
     assert kinds(prescan(root / "Country=de")) == {"user": "id"}
     assert prescan(root, hints=Hints(ignored=["country"])).unused == ("country",)
+    assert prescan([root, write(tmp_path, "label,user\n1,2\n")]).unused == ("country", "seed")
     with pytest.raises(DataError, match="the file lacks 'country'"):
         prescan(write(tmp_path, "label,user\n1,2\n"), schema=later.schema)
 
@@ -260,7 +284,8 @@ def test_a_format_that_is_not_read_is_refused_by_its_name(tmp_path, name):
         ("[user],label\nx,1\n", None),
         ("1 | New York\n", "label,city"),
         ("1|New York|a:b\n", "label,city,page"),
-        ("{a}\t1\n", "tags,label"),
+        ("1|2024-03-01 10:00|a\n", "label,time,page"),
+        ('{"a": 1}\t1\n', "context,label"),
     ],
 )
 def test_a_table_that_starts_as_another_format_might_is_read(tmp_path, content, columns):

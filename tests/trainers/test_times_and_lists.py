@@ -29,6 +29,9 @@ def written(form):
         ("x", written("%m/%d/%Y %I:%M %p")),
         ("x", written("%d/%b/%Y:%H:%M:%S +0000")),
         ("x", written("%H:%M:%S")),
+        ("x", np.where(USERS, SECONDS, 0)[::-1]),
+        ("x", 1_700_000_000 + np.arange(ROWS) // 8),
+        ("timestamp_user", SECONDS),
         ("ts", [1_700_000_000, 0] * (ROWS // 2)),
         ("created_at", SECONDS * 10**9),
         ("event time", written("%Y%m%d%H%M%S")),
@@ -56,15 +59,21 @@ def test_times_are_left_out_of_parquet_too_and_are_not_enough_to_learn_from(tmp_
         ("user_id", SECONDS),
         ("x", 1_500_000_000 + USERS),
         ("x", SECONDS * 10**9),
+        ("x", np.random.default_rng(0).integers(10**9, 2 * 10**9, ROWS // 2).repeat(2)),
+        ("candidate", 1_500_000_000 + USERS),
+        ("hour", written("%H:00:00")),
         ("time_zone", USERS),
         ("day", written("%Y-%m-%d")),
         ("day", written("%d.%m.%Y 00:00")),
         ("slot", written("%H:00")),
         ("x", [f"10.0.0.{n}:80" for n in USERS]),
-        ("x", ["New York", "York", "North York", "Paris"] * (ROWS // 4)),
+        ("x", ["New York", "York", "New York City", "Jersey City", "New Jersey", "Jersey"]),
+        ("x", ["1.2.0 (102)", "1.2.1 (103)", "1.3.0", "8GB 128GB"]),
+        ("phone", ["30 1234 567", "89 7654", "40 2222 333"]),
+        ("x", [f"auth0|{n}" for n in USERS]),
         ("x", ["iOS 14", "iOS 15", "Android 14", "Windows"] * (ROWS // 4)),
         ("x", ["Portland, OR", "Salem, OR", "Smith, John", "Austin, TX"] * (ROWS // 4)),
-        ("x", [f"SW{n} {n % 9}AA" for n in USERS]),
+        ("x", [f"SW{n}{' ' * (n % 2)}{n % 9}AA" for n in USERS]),
         ("x", [f"Mar {n + 1}, 2024" for n in USERS]),
         ("user", [f"{'auth0' if n % 2 else 'github'}|{n}" for n in USERS]),
     ],
@@ -82,6 +91,7 @@ GENRES = ["Action", "Comedy", "Drama", "Horror", "War"]
 LISTS = {
     "numbers": [RANDOM.integers(0, 2000, n % 5).astype(str) for n in range(ROWS)],
     "pairs": [[f"i{n % 7}", f"i{n % 11}"] for n in range(ROWS)],
+    "codes": [[RANDOM.bytes(5).hex() for _ in range(3)] for _ in range(ROWS)],
     "words": [RANDOM.choice(GENRES, 1 + n % 3, replace=False) for n in range(ROWS)],
 }
 
@@ -89,7 +99,7 @@ LISTS = {
 @pytest.mark.usefixtures("any_block_size")
 @pytest.mark.parametrize(
     ("kind", "mark"),
-    [("numbers", " "), ("numbers", ","), ("pairs", ", "), ("words", ";"), ("words", " ")],
+    [("numbers", " "), ("numbers", ","), ("pairs", ", "), ("codes", " "), ("words", ";")],
 )
 def test_a_list_has_the_same_ids_whatever_parts_it(tmp_path, kind, mark):
     found, expected = (
@@ -97,6 +107,14 @@ def test_a_list_has_the_same_ids_whatever_parts_it(tmp_path, kind, mark):
     )
     assert kinds(found) == {"x": "list"}
     assert contents(found) == contents(expected)
+
+
+def test_a_columns_name_settles_whether_two_numbers_are_a_decimal_or_a_list(tmp_path):
+    cells = ["74,51", "68", "9,69"]
+    assert kinds(prescan(log_of(tmp_path, history=cells, x=cells))) == {
+        "history": "list",
+        "x": "number",
+    }
 
 
 def test_the_words_of_one_item_stay_together(tmp_path):
@@ -107,8 +125,9 @@ def test_the_words_of_one_item_stay_together(tmp_path):
     ]
 
 
-def test_lists_that_are_parted_in_two_ways_are_refused(tmp_path):
-    files = [log_of(tmp_path, name, x=[*map(name.join, LISTS["numbers"])]) for name in " |"]
+@pytest.mark.parametrize(("kind", "marks"), [("numbers", " |"), ("words", ",|")])
+def test_lists_that_are_parted_in_two_ways_are_refused(tmp_path, kind, marks):
+    files = [log_of(tmp_path, mark, x=[*map(mark.join, LISTS[kind])]) for mark in marks]
     with pytest.raises(DataError, match=r"column 'x' has lists that are parted by \| or \^, and"):
         prescan(files)
 

@@ -4,6 +4,7 @@
 `times` and `names`, and refuses `leaks`. A `schema_file` takes the place of all that.
 
 `forms` records how the first file writes each column's ids, from an `excerpt` of it. `later_files`
-looks for `changes` in the others, and `unknown` counts their ids that a model has no row for.
-`id_rows` finds the keys of an id that somebody has typed. Both know an id's other `spellings`.
+has each column of the others `compared` with that, for `changes` and for `misplaced` ids, and
+`unknown` counts the ids that a model has no row for. `id_rows` finds the keys of an id that
+somebody has typed. `dates` and `spellings` know the ways in which one value is written.
 """

@@ -1,8 +1,9 @@
 """Some distinct ids of each column, from the first rows of one file."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -34,12 +35,12 @@ class ColumnExcerpt:
     counts: Counter[str] = field(default_factory=Counter)
     keys: list[NDArray[np.int64]] = field(default_factory=list)
 
-    def add_ids(self, cells: Cells, name: str) -> None:
+    def add_ids(self, cells: Cells, name: str, start: int) -> None:
         """Takes in those of more rows, while it has room."""
         accented = sum(not text.isascii() for text in self.ids)
         for marks, count in (b"", len(self.ids) - accented), (_PAST_ASCII, accented):
             if count < _MOST_IDS:
-                for text, row in cells.examples(name, _MOST_IDS, marks).items():
+                for text, row in cells.examples(name, _MOST_IDS, marks, start).items():
                     self.ids.setdefault(text, int(cells.lines[row]))
 
 
@@ -59,27 +60,48 @@ class Excerpt:
     columns: dict[str, ColumnExcerpt] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, file: FileSequence, schema: Schema, rows: int, *, in_full: bool = False) -> Self:
-        """Reads the first `rows` of a sequence of one file. Only `in_full` has counts and keys."""
-        excerpt = cls(file.first()[0].path, file.first()[1].format)
-        with closing(file.first_rows(rows, schema.inputs, schema.inputs)) as blocks:
-            for cells in blocks:
-                excerpt.add(cells, schema, in_full=in_full)
+    def in_full(cls, blocks: Iterable[Cells], schema: Schema) -> Self | None:
+        """Returns that of all these rows of one file, with counts and keys; None without rows."""
+        excerpt = None
+        for cells in blocks:
+            excerpt = excerpt or cls(cells.path, schema.format)
+            for name, column, items in excerpt.add(cells, schema):
+                column.counts.update(items.profile(name))
+                if column.ids:
+                    column.keys.append(keys_as_written(items, name))
         return excerpt
 
-    def add(self, cells: Cells, schema: Schema, *, in_full: bool) -> None:
-        """Takes in the next rows."""
-        self.first_line = self.first_line or int(cells.lines[0])
-        self.rows, self.unit = self.rows + len(cells), cells.unit
+    @classmethod
+    def of_both_ends(cls, file: FileSequence, schema: Schema, rows: int) -> list[Self]:
+        """Returns that of a file's first `rows`, and one of the last of those if they are many.
+
+        The second shows a file that was joined from two exports.
+        """
+        found, reader = file.first()
+        first, last, cells = cls(found.path, reader.format), cls(found.path, reader.format), None
+        with closing(file.first_rows(rows, schema.inputs, schema.inputs)) as blocks:
+            for cells in blocks:
+                first.add(cells, schema)
+        if cells is None or first.rows < 2 * _MOST_IDS:
+            return [first]
+        last.add(cells, schema, start=max(len(cells) - _MOST_IDS, 0))
+        return [first, last]
+
+    def add(
+        self, cells: Cells, schema: Schema, start: int = 0
+    ) -> list[tuple[str, ColumnExcerpt, Cells]]:
+        """Takes in the rows from `start` on, and returns each column with its items."""
+        self.first_line = self.first_line or int(cells.lines[start])
+        self.rows, self.unit, added = self.rows + len(cells) - start, cells.unit, []
         for name, feature in {each.column: each for each in schema.features}.items():
             if name in cells.columns:
                 column = self.columns.setdefault(name, ColumnExcerpt())
-                items = cells.parted(name, feature.separators)
-                if in_full:
-                    column.counts.update(items.profile(name))
+                items = replace(cells, columns={name: cells.columns[name]})
+                items = items.parted(name, feature.separators)
                 if feature.has_ids:
-                    column.add_ids(items, name)
-                    column.keys += [keys_as_written(items, name)] if in_full else []
+                    column.add_ids(items, name, start)
+                added.append((name, column, items))
+        return added
 
     def error(self, name: str, id: str, problem: str) -> DataError:
         """Returns the error for the first row that has this id."""

@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing
 from dataclasses import replace
-from itertools import permutations
+from itertools import chain, permutations
 
 import numpy as np
 
@@ -13,15 +14,22 @@ from ..reading.blocks import FileSequence
 from ..reading.cells import Cells
 from ..reading.errors import quote
 from ..reading.schema import ONLY_WHOLE, Form, Schema
+from .dates import COMPACT, ISO, date_traits
 from .excerpt import Excerpt
-from .times import date_traits
 
 _ROWS = 4096
-# Numbers below the first are ids of any column. Those below the second may have been counted up.
-SMALL, COUNTED = 10_000, 2**32
-DECOMPOSED = "accents as separate characters"
-LIST_MARKS = ",; |^\t/:#+&_-"
-_LIST_MARK = re.compile(f"[{re.escape(LIST_MARKS)}]")
+# Numbers below this are ids of any column.
+SMALL = 10_000
+ACCENTS, DECOMPOSED = "accents", "accents as separate characters"
+MIXED_CASE = "mixed case"
+CASES: dict[str, Callable[[str], bool]] = {
+    "lower case": str.islower,
+    "upper case": str.isupper,
+    "title case": str.istitle,
+    MIXED_CASE: lambda text: text.lower() != text,
+}
+# Any ASCII but letters and digits.
+MARK = re.compile(r"[^0-9a-zA-Z\x80-\U0010ffff]")
 _WHOLE = re.compile(r"-?([0-9]{1,20})(?:\.0*)?")
 FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*(?:[eE]-[0-9]+)?")
 # Each way to round an id: the least that it changes, and whether an id may have come of it.
@@ -40,29 +48,36 @@ def whole_number(text: str) -> int | None:
 
 def letter_case(text: str) -> str | None:
     """Returns None for text without letters."""
-    if text.islower() or text.isupper():
-        return "lower case" if text.islower() else "upper case"
-    return "mixed case" if text.lower() != text else None
+    return next((case for case, has_it in CASES.items() if has_it(text)), None)
 
 
-def count_traits(ids: Iterable[str]) -> Counter[str]:
-    """Returns how many of the ids have each trait."""
-    counts: Counter[str] = Counter()
-    for text in ids:
-        counts["ids"] += 1
-        if (number := whole_number(text)) is not None:
-            for name, (least, is_rounded) in ROUNDINGS.items():
-                if number >= least:
-                    counts[f"{'' if is_rounded(number) else 'not '}rounded {name}"] += 1
-            continue
-        if case := letter_case(text):
-            counts[case] += 1
-        if not (text.isascii() and text.isalnum()):
-            counts.update({f"holds {mark}" for mark in _LIST_MARK.findall(text)})
-            counts.update(date_traits(text))
-            counts["fractions"] += bool(FRACTION.fullmatch(text))
-            counts[DECOMPOSED] += not unicodedata.is_normalized("NFC", text)
-    return +counts
+def digits_trait(digits: int) -> str:
+    """Returns the trait of a whole number of that length."""
+    return f"{digits} digits"
+
+
+def shares_trait(other: str) -> str:
+    """Returns the trait of a column that has some of the other one's ids."""
+    return f"shares ids with {other}"
+
+
+def _traits(text: str) -> Iterator[str]:
+    yield from ("ids", *date_traits(text))
+    if (number := whole_number(text)) is not None:
+        yield digits_trait(len(str(number)))
+        for name, (least, is_rounded) in ROUNDINGS.items():
+            if number >= least:
+                yield f"{'' if is_rounded(number) else 'not '}rounded {name}"
+        return
+    if case := letter_case(text):
+        yield case
+    yield from {f"holds {mark}" for mark in MARK.findall(text)}
+    if FRACTION.fullmatch(text):
+        yield "fractions"
+    if not text.isascii():
+        yield ACCENTS
+    if not unicodedata.is_normalized("NFC", text):
+        yield DECOMPOSED
 
 
 def with_forms(
@@ -78,15 +93,12 @@ def with_forms(
     missing = [name for name in schema.inputs if name not in schema.forms or name in accepted]
     if not missing:
         return schema
-    if head is not None and len(head) >= _ROWS:
-        excerpt = Excerpt(head.path, schema.format)
-        excerpt.add(head.first(_ROWS), schema, in_full=True)
-    else:
-        excerpt = first_excerpt(series, schema, _ROWS)
+    at_hand = [head.first(_ROWS)] if head is not None and len(head) >= _ROWS else []
+    excerpt = Excerpt.in_full(at_hand, schema) or first_excerpt(series, schema, _ROWS)
     forms: dict[str, Form] = {name: {"rows": excerpt.rows} for name in schema.inputs}
     for name, column in excerpt.columns.items():
         counts = column.counts
-        forms[name] |= count_traits(column.ids) | Counter(values=counts["values"])
+        forms[name] |= Counter(chain(*map(_traits, column.ids))) | Counter(values=counts["values"])
         if (
             counts["numbers"] == counts["values"] > 0 == counts["fractions"]
             and name not in accepted
@@ -95,7 +107,7 @@ def with_forms(
         if DECOMPOSED in forms[name] and name not in accepted and schema.version > 1:
             _refuse_two_spellings(excerpt, name)
     for name, other in _sharing_ids(excerpt):
-        forms[name][f"shares ids with {other}"] = 1
+        forms[name][shares_trait(other)] = 1
     return replace(schema, forms=schema.forms | {name: forms[name] for name in missing})
 
 
@@ -112,7 +124,7 @@ def form_notes(schema: Schema) -> list[str]:
     notes = []
     for name, form in schema.forms.items():
         found = [f"{DECOMPOSED} (Unicode's NFD)"] * (DECOMPOSED in form)
-        if (pattern := date_pattern(form)) not in (None, "YYYY-NN-NN"):
+        if (pattern := date_pattern(form)) not in (None, ISO, COMPACT):
             found.append(f"dates like {pattern}")
         notes += [
             f"Column {quote(name)} has {what}. Ids are taken as they are written, so later files "
@@ -125,8 +137,9 @@ def form_notes(schema: Schema) -> list[str]:
 def first_excerpt(series: FileSequence, schema: Schema, rows: int) -> Excerpt:
     """Returns that of the first file that has rows, in full."""
     for file in series.one_by_one():
-        if (excerpt := Excerpt.read(file, schema, rows, in_full=True)).rows:
-            return excerpt
+        with closing(file.first_rows(rows, schema.inputs, schema.inputs)) as blocks:
+            if excerpt := Excerpt.in_full(blocks, schema):
+                return excerpt
     raise series.no_rows()
 
 
@@ -148,7 +161,7 @@ def _sharing_ids(excerpt: Excerpt) -> set[tuple[str, str]]:
         name: np.unique(np.concatenate(c.keys)) for name, c in excerpt.columns.items() if c.keys
     }
     keys = np.sort(np.concatenate([np.empty(0, np.int64), *columns.values()]))
-    shared = keys[1:][(keys[1:] == keys[:-1]) & (np.abs(keys[1:]) >= COUNTED)]
+    shared = keys[1:][(keys[1:] == keys[:-1]) & (np.abs(keys[1:]) >= SMALL)]
     own = {
         name: {*np.intersect1d(of, shared).tolist()} for name, of in columns.items() if len(shared)
     }

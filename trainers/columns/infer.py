@@ -42,9 +42,9 @@ def infer_schema(series: FileSequence, hints: Hints, given_columns: tuple[str, .
     if declared := hints.schema:
         # Version 1 takes the meaning of binary cells from the format that it names.
         format = reader.format if declared.version > 1 else declared.format
-        names = given_columns or declared.given_columns
+        given_columns = given_columns or declared.given_columns
         return with_forms(
-            replace(declared, format=format, given_columns=names), series, hints.accepted
+            replace(declared, format=format, given_columns=given_columns), series, hints.accepted
         )
     for name, flag in hints.flags.items():
         if reader.names is not None and name not in reader.names:
@@ -170,6 +170,8 @@ class _Guess:
         numbers = counts["numbers"] + counts["formatted"]
         if not (counts["fractions"] or counts["formatted"]) or 2 * numbers <= counts["values"]:
             return False
+        if name in partition_values(self.sample.head.path):
+            return True
         is_whole_at_first = first and first["values"] >= _FEWEST_IDS and not first["fractions"]
         if first and is_whole_at_first and 2 * counts["fractions"] > numbers - first["numbers"] > 0:
             problem = (

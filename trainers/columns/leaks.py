@@ -15,15 +15,20 @@ from ..reading.blocks import FileSequence
 from ..reading.cells import Cells
 from ..reading.encode import encode
 from ..reading.errors import DataError, quote
+from ..reading.samples import Samples
 from ..reading.schema import Feature, Kind, Schema
 from .sample import Sample
 
 # Fewer rows than these could fit by chance, or because a feature is right 99 times in 100.
 FEWEST_ROWS = 1000
-_FEWEST_WITH_VALUE, _FEWEST_OF_A_LABEL, _FEWEST_SET = 500, 30, 100
+_FEWEST_WITH_VALUE, _FEWEST_OF_A_LABEL, _FEWEST_SET = 500, 10, 100
 _MOST_CHANCE = 1e-12
+# A log with few clicks, or sorted by label, is searched this far for rows of its rarer label.
+_MOST_ROWS = 2_000_000
 # Of each label's rows, this share must repeat a value, since values that stand alone always fit.
 _REPEATING = 0.75
+# A column that is read as lists has single values if this share of its cells has one.
+_SINGLE = 0.9
 _OPTIONS = {Kind.NUMBER: "--number", Kind.COUNT: "--number", Kind.LIST: "--list"}
 
 
@@ -31,7 +36,7 @@ class _Rows(NamedTuple):
     """A column beside the label.
 
     Attributes:
-        is_set: Whether each row has a value other than 0.
+        is_set: Whether each row has a value, other than 0 and one that all non-clicks have.
         values: Those of the rows that have exactly one.
         clicks_of_values: The labels of those rows.
     """
@@ -53,38 +58,53 @@ def refuse_leaks(
     with suppress(DataError):  # The prescan reports a bad cell.
         # Most columns are cleared by the first rows, which are at hand.
         start = sample.head.first(FEWEST_ROWS)
-        suspects = [each for each, rows in _read([start], schema, suspects) if _may_leak(rows)]
+        suspects = [
+            each for each, rows in _read([start], schema, suspects, FEWEST_ROWS) if _may_leak(rows)
+        ]
         if suspects:
             wanted = {schema.label, *(feature.column for feature in suspects)}
-            with closing(series.first_rows(sample.rows, (), wanted)) as blocks:
-                found = _read(blocks, schema, suspects)
+            with closing(series.first_rows(_MOST_ROWS, (), wanted)) as blocks:
+                found = _read(blocks, schema, suspects, sample.rows)
     for feature, rows in found:
         if how := _how_it_leaks(rows):
             problem = (
                 f"column {quote(feature.column)} gives the label {quote(schema.label)} away: in "
-                f"the first {sample.rows:,} rows, {how}. Pass it to --ignore; or, if it is known "
+                f"{len(rows.clicks):,} rows, {how}. Pass it to --ignore; or, if it is known "
                 f"before the label is, to {_OPTIONS.get(feature.kind, '--id')}"
             )
             raise DataError(sample.head.path, None, problem)
 
 
 def _read(
-    blocks: Iterable[Cells], schema: Schema, features: list[Feature]
+    blocks: Iterable[Cells], schema: Schema, features: list[Feature], rows: int
 ) -> list[tuple[Feature, _Rows]]:
-    pieces: list[list[_Rows]] = [[] for _ in features]
+    """Takes the first `rows`, and then only those of a label that is still too rare."""
+    parts, counts = [], np.zeros(2, np.int64)
     for cells in blocks:
         samples = encode(cells, replace(schema, features=tuple(features))).samples
-        clicks, numbers = samples.labels > 0, iter(samples.numbers.T)
-        ends = samples.lengths.cumsum().reshape(samples.lengths.shape)
-        for place, feature in enumerate(features):
-            is_set = samples.lengths[:, place] > 0
-            is_single = is_set & (feature.kind not in (Kind.LIST, Kind.WEIGHTED))
-            values: NDArray[Any] = samples.keys[ends[is_single, place] - 1]
-            values = next(numbers)[is_single] if feature.is_number else values
-            is_set[is_single] = values != 0
-            pieces[place].append(_Rows(clicks, is_set, values, clicks[is_single]))
-    joined = (_Rows(*map(np.concatenate, zip(*own, strict=True))) for own in pieces)
-    return [*zip(features, joined, strict=True)]
+        labels = samples.labels.astype(np.int64)
+        places = counts[labels] + np.where(labels, labels.cumsum(), (1 - labels).cumsum())
+        is_kept = (np.arange(len(labels)) < rows - counts.sum()) | (places <= FEWEST_ROWS)
+        parts.append(Samples.select([samples], np.flatnonzero(is_kept)))
+        counts += np.bincount(labels, minlength=2)
+        if counts.sum() >= rows and counts.min() >= _FEWEST_SET:
+            break
+    kept = Samples.select(parts, np.arange(sum(map(len, parts))))
+    clicks, numbers = kept.labels > 0, iter(kept.numbers.T)
+    ends, found = kept.lengths.cumsum().reshape(kept.lengths.shape), []
+    for place, feature in enumerate(features):
+        lengths = kept.lengths[:, place]
+        is_set, is_single = lengths > 0, lengths == 1
+        is_single &= feature.kind is not Kind.WEIGHTED and is_single.sum() >= _SINGLE * is_set.sum()
+        values: NDArray[Any] = kept.keys[ends[is_single, place] - 1]
+        values = next(numbers)[is_single] if feature.is_number else values
+        # A mark such as "-" or "none" may stand on all the rows that were not clicked.
+        unclicked = (
+            np.unique(values[~clicks[is_single]]) if is_single[~clicks].all() else values[:0]
+        )
+        is_set[is_single] = values != (unclicked[0] if len(unclicked) == 1 else 0)
+        found.append((feature, _Rows(clicks, is_set, values, clicks[is_single])))
+    return found
 
 
 def _may_leak(rows: _Rows) -> bool:

@@ -4,17 +4,29 @@ import re
 
 _WORD = re.compile(r"[^\W\d_]+")
 _ID = re.compile(
-    r".*id|key|no|nr|num|number|code|hash|user|item|account|customer|client|member|visitor|author"
-    r"|seller|device|session|product|sku|isbn|phone|ip|sub|subject|login"
+    r"(?!paid|valid).*id|key|no|nr|num|number|code|hash|user|username|account|customer|client"
+    r"|member|visitor|viewer|owner|author|seller|device|session|item|product|sku|ean|isbn|ad"
+    r"|adgroup|campaign|query|phone|ip|sub"
 )
-_TIME = re.compile(r".*(?:time|stamp|epoch|unix).*|.*date|ts|at|t|dt|utc|when|created.*|updated.*")
+_TIME = re.compile(r"(?!life|run|play|watch).*time|.*stamp|unix.*|epoch|date|ts")
+_TIME_AT_THE_END = re.compile(r"at|on|t|dt|utc|when|seen|login|ms|us|ns|created.*|updated.*")
+_LIST = re.compile(r"hist|history|seq|sequence|list|ids|items|tags|genres")
+
+
+def _last_word_is(pattern: re.Pattern[str], name: str) -> bool:
+    return any(map(pattern.fullmatch, _WORD.findall(name)[-1:]))
 
 
 def names_an_id(name: str) -> bool:
-    """Tells it by the last word, as in `user_id` or `device`."""
-    return any(map(_ID.fullmatch, _WORD.findall(name)[-1:]))
+    """As `user_id` and `device` do."""
+    return _last_word_is(_ID, name) and not names_a_list(name)
 
 
 def names_a_time(name: str) -> bool:
-    """Tells it by any word, as in `created_at` or `ts`, unless the name is that of an id."""
-    return any(map(_TIME.fullmatch, _WORD.findall(name))) and not names_an_id(name)
+    """As `timestamp` and `created_at` do."""
+    return any(map(_TIME.fullmatch, _WORD.findall(name))) or _last_word_is(_TIME_AT_THE_END, name)
+
+
+def names_a_list(name: str) -> bool:
+    """As `tags` and `hist_item_id` do."""
+    return _last_word_is(_LIST, name) or (name.startswith("hist") and _last_word_is(_ID, name))

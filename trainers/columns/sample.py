@@ -56,7 +56,9 @@ class ColumnSample:
             self.marked = dict(islice(found.items(), _MOST_MARKED))
         if self.keys is not None and width <= 1:
             self.keys.append(keys := keys_as_written(cells, name))
-            if profile["epochs"] == profile["values"] or _count_distinct(keys) == len(cells):
+            unset = profile["zeros"] + profile["minus ones"]
+            may_be_times = 2 * profile["epochs"] >= profile["values"] - unset
+            if may_be_times or _count_distinct(keys) == len(cells):
                 return
         self.keys = None
 

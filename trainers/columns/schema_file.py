@@ -1,8 +1,8 @@
 """A schema as TOML, which a run writes beside its model and `--schema` reads."""
 
 import json
-import math
 import re
+import sys
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -53,7 +53,7 @@ _ENTRIES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "positive": ('a list of texts, as in ["buy"]', _are_texts),
     "positive_from": (
         "a finite number",
-        lambda value: type(value) in (int, float) and abs(value) < math.inf,
+        lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max,
     ),
     "kind": (
         f"one of {quote_names([*map(str, _SETTINGS), _IGNORE])}",

@@ -104,7 +104,8 @@ def read_dataset(
     ]
     files, *others = (open_files(given, stack) for given in paths)
     options = (schema or inputs.hints.schema or inputs.hints).reader_options(inputs.options)
-    series = FileSequence(files, replace(options, partitions=varying_partitions(paths[0])))
+    partitions, left_out = varying_partitions(paths[0])
+    series = FileSequence(files, replace(options, partitions=partitions))
     if schema is None:
         schema = infer_schema(series, inputs.hints, inputs.options.columns)
     else:
@@ -145,6 +146,6 @@ def read_dataset(
         files,
         all_series,
         format=series.first()[1].format.value,
-        unused=tuple(sorted((train.columns | named) - {schema.label, *schema.inputs})),
+        unused=tuple(sorted((train.columns | named | left_out) - {schema.label, *schema.inputs})),
         notes=tuple(dict.fromkeys(notes)),
     )

@@ -19,7 +19,6 @@ from .formats import Options, column_name
 _BLOCK_VALUES = 1 << 20
 MOST_BLOCK_ROWS = 1 << 15
 _PANDAS_INDEX = "__index_level_"
-_UUID_BYTES = 16
 # The types that are read as they are, by their ids, which are far quicker to look up.
 _FLAT = {
     pa.int64().id: np.int64,
@@ -123,12 +122,11 @@ def column_of(
     if types.is_float16(kind):
         return _flat(take(array.cast(pa.float32())))
     if kind.id in _BINARY:
-        column = _flat(take(array.cast(pa.binary())))
         if keeps_bytes:
-            return column
-        is_uuid = kind == pa.binary(_UUID_BYTES)
-        spans, text = _reader.spell_binary(column, len(column.items), is_uuid)
-        return column._replace(items=spans, text=text)
+            return _flat(take(array.cast(pa.binary())))
+        column = _flat(array.cast(pa.binary()))
+        spans, text = _reader.spell_binary(column, len(array))
+        return Column(spans if chosen is None else spans[chosen], text)
     texts = take(array.cast(pa.string()))
     if types.is_time(kind):  # A whole second is written without its fraction.
         texts = pc.replace_substring_regex(texts, r"\.0+$", "")

@@ -83,12 +83,12 @@ class Cells:
         """Returns the counts of `csrc/reader/profile.h`, and of the cells that hold each mark."""
         return Counter(_reader.profile(self.columns[name], len(self), marks))
 
-    def examples(self, name: str, most: int, marks: bytes = b"") -> dict[str, int]:
-        """Returns a column's first distinct values, each with its row.
+    def examples(self, name: str, most: int, marks: bytes = b"", start: int = 0) -> dict[str, int]:
+        """Returns a column's first distinct values from row `start` on, each with its row.
 
         With `marks`, they are only those that hold one of these bytes.
         """
-        found = _reader.examples(self.columns[name], len(self), marks, most)
+        found = _reader.examples(self.columns[name], start, len(self), marks, most)
         return {text.decode(errors="surrogateescape"): row for text, row in found}
 
     def parted(self, name: str, separators: str) -> Self:

@@ -78,7 +78,7 @@ class _Block(TextBlock):
             if name:
                 cells.columns[name] = column
             # A first column without a name is the row number that pandas and R write.
-            elif place and (found := _reader.examples(column, len(cells), b"", 1)):
+            elif place and (found := _reader.examples(column, 0, len(cells), b"", 1)):
                 ((value, row),) = found
                 problem = (
                     f"field {place + 1} holds {quote(value)}, but {layout} is blank there; "

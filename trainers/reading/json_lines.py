@@ -15,15 +15,15 @@ from .arrow_cells import add_columns, stored_names
 from .cells import Block, Cells
 from .errors import DataError, quote
 from .files import File
-from .formats import Format, Options
+from .formats import Format, Options, column_name
 from .text import RecordFormat, TextBlock, read_rows
 
-_OBJECT = re.compile(r'\s*\{\s*("(?:[^"\\]|\\.)*+"\s*:|\}\s*$)')
+_OBJECT = re.compile(r'\s*\{\s*(?:"(?:[^"\\]|\\.)*+"\s*:.*)?\},?\s*')
 
 
 def is_json_lines(head: dict[int, str]) -> bool:
-    """Tells whether at least half of the lines start an object, so that a bad one is reported."""
-    return 2 * sum(bool(_OBJECT.match(line)) for line in head.values()) >= len(head)
+    """Tells whether at least half of the lines are objects, so that a bad one is reported."""
+    return 2 * sum(bool(_OBJECT.fullmatch(line)) for line in head.values()) >= len(head)
 
 
 class JsonLinesReader:
@@ -47,60 +47,65 @@ class _Block(TextBlock):
     options: Options
 
     def parse(self, rows: slice) -> Cells:
-        table = self._read(None)
+        spans, lines = self.records.spans, self.records.lines
+        text = pa.py_buffer(self.records.data[spans[0, 0] : spans[-1, 1]])
+        try:
+            table = _read(text, len(self))
+        except pa.ArrowException:  # A line is broken, or a key has both numbers and text.
+            text = pa.py_buffer("\n".join(map(self._with_texts, range(len(self)))).encode())
+            try:
+                table = _read(text, len(self))
+            except pa.ArrowException as error:
+                said, _, row = str(error).partition(" in row ")
+                line = int(lines[min(int(row), len(lines) - 1) if row.isdigit() else 0])
+                raise DataError(self.path, line, f"{said}; give a key one type") from None
         stored = stored_names(self.path, table.schema)
-        read = [key for name, key in stored.items() if self.wanted is None or name in self.wanted]
-        arrays = ((key, self._as_written(key, table[key].combine_chunks())) for key in read)
+        arrays = (
+            (key, _as_written(text, table, key)) for key in stored.values() if self._wants(key)
+        )
         chosen = np.arange(len(self))[rows]
-        cells = Cells(self.path, self.records.lines[chosen], {})
+        cells = Cells(self.path, lines[chosen], {})
         add_columns(cells, arrays, chosen, self.options)
         return replace(cells, skipped=frozenset(stored.keys() - cells.columns.keys()))
 
-    def _as_written(self, key: str, array: pa.Array) -> pa.Array:
-        """pyarrow takes some text for times, and rounds the whole numbers from 2^63 on."""
-        is_list = pa.types.is_list(array.type)
-        items = array.flatten() if is_list else array
-        if pa.types.is_timestamp(items.type):
-            kind = pa.string()
-        elif pa.types.is_floating(items.type) and (pc.max(items).as_py() or 0) >= 2**63:
-            kind = pa.uint64()
-        else:
-            return array
+    def _wants(self, key: str) -> bool:
+        return self.wanted is None or column_name(key) in self.wanted
+
+    def _with_texts(self, row: int) -> str:
+        """Returns a line without its unwanted values. Its numbers are text, of the same keys."""
+        line = self.records.data[slice(*self.records.spans[row])].tobytes()
         try:
-            table = self._read(pa.schema({key: pa.list_(kind) if is_list else kind}))
-        except DataError:  # These are floats after all.
-            return array
-        return table[key].combine_chunks()
-
-    def _read(self, schema: pa.Schema | None) -> pa.Table:
-        spans = self.records.spans
-        text = pa.py_buffer(self.records.data[spans[0, 0] : spans[-1, 1]])
-        whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
-        only = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
-        try:
-            table = pyarrow.json.read_json(pa.BufferReader(text), whole, schema and only)
-            if len(table) != len(self):
-                raise pa.ArrowInvalid(
-                    f"{len(self):,} lines from here on hold {len(table):,} objects"
-                )
-        except pa.ArrowException as error:
-            raise self._fault(str(error)) from None
-        return table
-
-    def _fault(self, said: str) -> DataError:
-        """pyarrow counts objects, so its place is right only if no line before is broken."""
-        data, lines = self.records.data, self.records.lines
-        for line, (begin, end) in zip(lines.tolist(), self.records.spans, strict=True):
-            if not _is_object(text := data[begin:end].tobytes()):
-                problem = f"{quote(text)} is not one JSON object; write one on each line"
-                return DataError(self.path, line, problem)
-        said, _, row = said.partition(" in row ")
-        line = lines[min(int(row), len(lines) - 1) if row.isdigit() else 0]
-        return DataError(self.path, int(line), f"{said}; give each key values of one type")
+            found = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+            return json.dumps(
+                {key: value if self._wants(key) else None for key, value in found.items()}
+            )
+        except (ValueError, AttributeError, RecursionError):
+            problem = f"{quote(line)} is not one JSON object; write one on each line"
+            raise DataError(self.path, int(self.records.lines[row]), problem) from None
 
 
-def _is_object(text: bytes) -> bool:
+def _read(text: pa.Buffer, rows: int, only: pa.Schema | None = None) -> pa.Table:
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    parsing = only and pyarrow.json.ParseOptions(only, unexpected_field_behavior="ignore")
+    table = pyarrow.json.read_json(pa.BufferReader(text), whole, parsing)
+    if len(table) != rows:
+        raise pa.ArrowInvalid(f"{rows:,} lines hold {len(table):,} objects")
+    return table
+
+
+def _as_written(text: pa.Buffer, table: pa.Table, key: str) -> pa.Array:
+    """pyarrow takes some text for times, and rounds the whole numbers from 2^63 on."""
+    array = table[key].combine_chunks()
+    is_list = pa.types.is_list(array.type)
+    items = array.flatten() if is_list else array
+    if pa.types.is_timestamp(items.type):
+        kind = pa.string()
+    elif pa.types.is_floating(items.type) and (pc.max(items).as_py() or 0) >= 2**63:
+        kind = pa.uint64()
+    else:
+        return array
     try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
+        only = pa.schema({key: pa.list_(kind) if is_list else kind})
+        return _read(text, len(table), only)[key].combine_chunks()
+    except pa.ArrowException:  # These are floats after all.
+        return array

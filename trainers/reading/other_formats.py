@@ -50,7 +50,7 @@ _SIGNED_BYTES = 1024
 # A label and perhaps a weight and a tag, and then a namespace, or a bare bar and weighted features.
 _VOWPAL_WABBIT = re.compile(
     r"(?:[-+0-9.:,]++\s++)*+(?:'[^\s|]*+\s*+)?\|[^\s|,;]++\s++[^\s|]"
-    r"|[-+0-9.\s]*+\w*+\|\S*+(?:\s++[^\s:|]++)*?\s++[^\s:|]++:[-+.]?[0-9]"
+    r"|[-+0-9.\s]*+\w*+\|(?:[a-zA-Z_][^\s|]*+)?(?:\s++[^\s:|]++)*?\s++[^\s:|]++:[-+.]?[0-9]"
 )
 # Each keeps, beside its Parquet files, the list of those that still count.
 _TABLE_LOGS = {

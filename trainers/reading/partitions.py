@@ -25,17 +25,15 @@ def partition_values(path: Path) -> dict[str, bytes]:
     return values
 
 
-def varying_partitions(paths: Iterable[Path]) -> frozenset[str]:
-    """Returns the columns that all files have, with two values or more.
+def varying_partitions(paths: Iterable[Path]) -> tuple[frozenset[str], set[str]]:
+    """Returns the columns that all files have with two values or more, and those that some lack.
 
     A folder above the whole log, such as `runs/seed=1`, tells nothing of a row.
     """
-    first, *others = map(partition_values, paths)
-    return frozenset(
-        name
-        for name, value in first.items()
-        if all(name in other for other in others) and any(other[name] != value for other in others)
-    )
+    files = [*map(partition_values, paths)]
+    values = {name: {file.get(name) for file in files} for name in set[str]().union(*files)}
+    partial = {name for name, own in values.items() if None in own}
+    return frozenset(name for name, own in values.items() if len(own) > 1) - partial, partial
 
 
 class PartitionReader:

@@ -20,9 +20,9 @@ from heterps.checkpoint.tools import parquet
 from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
 from heterps.checkpoint.tools.importing import Block, Note, RowLocations
 
-_ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(id|key|uid|uuid|guid|sku))|.*[a-z](Id|ID|Key)|(?i:(user|item)id)"
-)
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|key|uid)|(user|item)id)|.*[a-z](Id|ID|Key)")
+# Text that describes a row. Any other might be its id.
+_DESCRIPTION = re.compile(r"(?i:(.*[\W_])?(title|name|description|caption|category|genres?|brand))")
 
 
 class IdColumn(NamedTuple):
@@ -53,9 +53,12 @@ def _could_be_ids(kind: pa.DataType) -> bool:
 def _find_key(schema: pa.Schema) -> str | None:
     """A column of integers is not taken for the keys while another could be the ids."""
     others = [field.name for field in schema if not _is_vector(field.type)]
-    named = [name for name in others if _ID_NAME.fullmatch(name)]
     integers = [field.name for field in schema if pa.types.is_integer(field.type)]
-    return integers[0] if len(integers) == 1 and integers in (others, named) else None
+    texts = [field.name for field in schema if _is_text(field.type)]
+    if len(integers) != 1:
+        return None
+    is_named = _ID_NAME.fullmatch(integers[0]) and all(map(_DESCRIPTION.fullmatch, texts))
+    return str(integers[0]) if is_named or integers == others else None
 
 
 def _find_vector(schema: pa.Schema) -> str | None:
