@@ -3,6 +3,7 @@
 import json
 import unicodedata
 import uuid
+from decimal import Decimal
 
 import jobs
 import numpy as np
@@ -61,9 +62,15 @@ CHANGES = {
     "months of a spreadsheet": (["2024-03"], ["Mar-24"], "dates like YYYY-NN", ["2024-04"]),
     "ids as floats": (LONG, each("{:.1f}", LONG[:1]), "rounded like a float", [LONG[0] + 1]),
     "ids through a float64": (LONG[:40], each("{:.0f}", LONG[:40]), "rounded", LONG[40:]),
+    "ids through javascript": (
+        LONG[:40],
+        [int(Decimal(repr(float(n)))) for n in LONG[:9]],
+        "17 digits",
+        [LONG[50] // 100 * 100],
+    ),
     "ids through a spreadsheet": (
         LONG[:40],
-        [n - n % 10**4 for n in LONG[:9]],
+        [n - n % 10**4 for n in LONG[:2]],
         "rounded",
         LONG[40:],
     ),

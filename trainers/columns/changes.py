@@ -5,6 +5,7 @@ of that, so each rule asks for more: a known id behind the new spelling, or a tr
 never showed.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -74,13 +75,16 @@ def _fractions(column: Compared) -> Iterator[Change]:
 
 
 def _rounded(column: Compared) -> Iterator[Change]:
-    for name, (least, is_rounded) in ROUNDINGS.items():
+    numbers = {text: number for text in column.ids if (number := whole_number(text))}
+    for name, step_of in ROUNDINGS.items():
         rounded, exact = column.form[f"rounded {name}"], column.form[f"not rounded {name}"]
-        long = {text: n for text in column.ids if exact and (n := whole_number(text) or 0) >= least}
-        new = [text for text in column.new if text in long]
-        chance = ((rounded + 1) / (rounded + exact + 2)) ** len(new)
-        if chance < MOST_CHANCE and all(map(is_rounded, long.values())):
-            yield Change(new[0], f"and all of its long ids look rounded {name}")
+        if not exact or any(number % step_of(number) for number in numbers.values()):
+            continue
+        steps = {text: step_of(numbers[text]) for text in column.new if text in numbers}
+        share = rounded / (rounded + exact)
+        if math.prod(max(1 / step, share) for step in steps.values()) < MOST_CHANCE:
+            text = max(steps, key=steps.__getitem__)
+            yield Change(text, f"and all of its long ids look rounded {name}")
 
 
 def _recased(column: Compared) -> Iterator[Change]:
@@ -107,17 +111,18 @@ def _other_characters(column: Compared) -> Iterator[Change]:
     def same(text: str) -> set[str]:
         return same_id(text, as_bytes=column.schema.version == 1)
 
-    def similar(text: str) -> set[str]:
-        return set() if text.isascii() and text.isalnum() and not had_accents else garbled(text)
-
     had_accents = column.form[ACCENTS] > 0
-    found = column.behind(column.new, same)
-    doubtful = column.behind(column.new[:_MOST_SPELLINGS], similar)
+    plain = [text for text in column.new if text.isascii()][:_MOST_TRIED]
+    others = [text for text in column.new if not text.isascii()]
+    found = column.behind(plain + others, same)
+    marked = [text for text in plain if had_accents or not text.isalnum()]
+    doubtful = column.behind(marked + others, garbled)
     if had_accents and all(text.replace("\ufffd", "").isascii() for text in column.ids):
         tried = column.new[:_MOST_TRIED]
         doubtful |= column.behind(tried, lambda text: accented(text, _MOST_SPELLINGS))
     # A file that has both Jose and José has two people.
     found |= {text: known for text, known in doubtful.items() if known not in column.ids}
+    # A few strays among ids that could have changed likewise, and have not, are no sign.
     if found and 4 * len(found) > sum(bool(same(text)) for text in column.old):
         text, known = next(iter(found.items()))
         spelled = f"{text!a:.100} here, and {known!a:.100} in training"

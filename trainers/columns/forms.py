@@ -32,12 +32,13 @@ CASES: dict[str, Callable[[str], bool]] = {
 MARK = re.compile(r"[^0-9a-zA-Z\x80-\U0010ffff]")
 _WHOLE = re.compile(r"-?([0-9]{1,20})(?:\.0*)?")
 FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*(?:[eE]-[0-9]+)?")
-# Each way to round an id: the least that it changes, and whether an id may have come of it.
-ROUNDINGS: dict[str, tuple[int, Callable[[int], bool]]] = {
-    "as a float64": (2**53, lambda id: float(id) == id or id % 10 == 0),
-    "as a float32": (2**24, lambda id: int(np.float32(id)) == id),
-    "to 15 digits": (10**15, lambda id: id % 10 == 0),
-    "to a few digits": (10**6, lambda id: id % 10 == 0),
+# Each way to round an id, and the step between the numbers of that size which it leaves.
+ROUNDINGS: dict[str, Callable[[int], int]] = {
+    "as a float32": lambda id: 1 << max(id.bit_length() - 24, 0),
+    "as a float64": lambda id: 1 << max(id.bit_length() - 53, 0),
+    "to 15 digits": lambda id: int(10 ** max(len(str(id)) - 15, 0)),
+    "to 17 digits": lambda id: int(10 ** max(len(str(id)) - 17, 0)),
+    "to a few digits": lambda id: 10 if id >= 10**6 else 1,
 }
 
 
@@ -65,9 +66,9 @@ def _traits(text: str) -> Iterator[str]:
     yield from ("ids", *date_traits(text))
     if (number := whole_number(text)) is not None:
         yield digits_trait(len(str(number)))
-        for name, (least, is_rounded) in ROUNDINGS.items():
-            if number >= least:
-                yield f"{'' if is_rounded(number) else 'not '}rounded {name}"
+        for name, step_of in ROUNDINGS.items():
+            if (step := step_of(number)) > 1:
+                yield f"{'not ' if number % step else ''}rounded {name}"
         return
     if case := letter_case(text):
         yield case
