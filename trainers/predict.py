@@ -1,6 +1,6 @@
 """Applies a saved model to new files."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ import heterps
 from .budgets import NO_BUDGETS, Budgets
 from .columns.later_files import check_accepted, check_files
 from .columns.unknown import UnknownIds, has_rows
-from .feeding.parts import Source
+from .feeding.parts import Part, Source
 from .folder import Folder
 from .loop import apply
 from .metrics import probabilities
@@ -53,8 +53,30 @@ def predict(
             stack.enter_context(closing(model.embeddings.comm))
             heterps.load(checkpoint, model)
             check_files([*series.one_by_one()], schema, partial(has_rows, model), accepted)
-            source, unknown = Source(series, schema, labelled=False), UnknownIds(model)
-            for _, logits in stack.enter_context(closing(apply(model, source.parts, unknown))):
+            empty, unknown = _EmptyRows(Source(series, schema, labelled=False)), UnknownIds(model)
+            for _, logits in stack.enter_context(closing(apply(model, empty.parts, unknown))):
                 write(probabilities(logits).astype(np.float32))
             shares = unknown.shares()
-        return series.notes + [f"unknown ids: {describe_unknown(shares)}"] * bool(shares)
+        return (
+            series.notes + empty.notes + [f"unknown ids: {describe_unknown(shares)}"] * bool(shares)
+        )
+
+
+class _EmptyRows:
+    """Notes the first row with no value, which may be one that a spreadsheet has added."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.notes: list[str] = []
+
+    def parts(self, start: int) -> Generator[Part]:
+        """As the source's."""
+        with closing(self._source.parts(start)) as parts:
+            for part in parts:
+                empty = part.numbers[np.diff(part.samples.starts) == 0]
+                if len(empty) and not self.notes:
+                    self.notes.append(
+                        "Empty rows, with no value that the model reads, get a prediction like any "
+                        f"other. The first is row {empty[0] + 1:,} of the output."
+                    )
+                yield part

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from click_logs import criteo_row, write
 from sklearn.metrics import log_loss, roc_auc_score
-from train_runs import OPTIONS, report, run
+from train_runs import OPTIONS, command, report, run
 from typer.testing import CliRunner
 
 from heterps.cli import app
@@ -164,6 +164,12 @@ def test_a_blank_line_is_reported_and_a_second_header_refused(model, tmp_path):
         invoke(model, write(tmp_path, f"{rows}\ufeff{rows}"))
 
 
+def test_an_empty_row_that_gets_a_prediction_is_reported(model, tmp_path):
+    for rows, is_noted in ("1,2,a\n,,\n", True), ("1,2,a\n,2,\n", False):
+        _, notes = command("predict", model, write(tmp_path, "user,item,tags\n" + rows))
+        assert ("The first is row 2 of the output" in notes) == is_noted
+
+
 def test_a_missing_column_is_named(model, tmp_path):
     with pytest.raises(ValueError, match="the file lacks 'item', which the model reads"):
         invoke(model, write(tmp_path, "user,tags\n1,a\n"))
@@ -175,7 +181,7 @@ def test_budgets_change_no_prediction(model, log, tmp_path):
 
 
 def test_a_reader_that_leaves_early_causes_no_error(model, log):
-    command = [
+    line = [
         jobs.forked.executable(),
         "-m",
         "heterps",
@@ -184,7 +190,7 @@ def test_a_reader_that_leaves_early_causes_no_error(model, log):
         *[log] * 100,
         "--device=cpu",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert json.loads(process.stdout.readlines(20)[1]) > 0
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
