@@ -17,7 +17,7 @@ from heterps_trainers.feeding.dataset import Inputs, read_dataset
 from heterps_trainers.feeding.parts import ALONE
 from heterps_trainers.feeding.windows import Order, cut
 from heterps_trainers.reading.formats import Options
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 
 def real_data() -> Path:

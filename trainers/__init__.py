@@ -5,8 +5,8 @@ Files become samples (`reading`) by what their `columns` mean, samples become ba
 these, and shows its progress (`display`). `predict` applies a saved model to new files, and
 `predictions` writes them.
 
-Each rank holds a part of the samples, and the ranks read the files together (`lockstep`). One
-process is a job of one rank.
+Each rank holds a part of the samples, and the ranks read the files together (`lockstep`), and
+make the `input_checks`. One process is a job of one rank.
 
 A run starts anew or from a checkpoint, as `resume_policy` decides after a `row_check`. Its
 `checkpoint_manager` saves the `learner` with a `record` of the run into a `folder`, beside the

@@ -8,7 +8,7 @@ from .config import FIXED_IN_MODEL, FIXED_IN_RUN, Request, TrainConfig, describe
 from .feeding.dataset import Dataset
 from .folder import Folder
 from .progress import Progress
-from .reading.schema import Hints, conform_schema
+from .reading.hints import Hints, conform_schema
 from .record import Record
 from .row_check import Match, RowCheck
 

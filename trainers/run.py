@@ -16,9 +16,7 @@ from .checkpoint_manager import (
     MemoryCheckpointManager,
     TemporaryCheckpointManager,
 )
-from .columns.compared import Known
-from .columns.later_files import check_files, known_in_first_file
-from .columns.unknown import UnknownIds, has_rows
+from .columns.unknown import UnknownIds
 from .config import Request
 from .demo import generate_demo
 from .disk_reservation import reserve, temporary_folder
@@ -26,6 +24,7 @@ from .display import Display
 from .feeding.dataset import Dataset, Inputs, read_dataset
 from .feeding.parts import Place
 from .folder import Folder, check_publishable, check_writable, claim, claim_run
+from .input_checks import check_forms, check_labels
 from .lockstep import InputError, fitting_together, opening_together, reading_together
 from .loop import evaluate, fit
 from .metrics_file import check_metrics, write_metrics
@@ -33,8 +32,7 @@ from .models import build_model
 from .models.base import ClickModel
 from .plot import draw
 from .publishing import Publisher
-from .reading.errors import DataError, quote, quote_names
-from .reading.schema import Hints
+from .reading.hints import Hints
 from .report import Report, describe_hardware
 from .resume_policy import ResumePolicy, Start
 from .row_check import RowCheck
@@ -85,7 +83,7 @@ def run_files(inputs: Inputs, request: Request, communicator: heterps.Communicat
                 on_block=on_block,
                 sums_tail=request.out is not None,
             )
-        _check_labels(dataset, communicator)
+        check_labels(dataset, communicator)
         return _run(dataset, job)
 
 
@@ -145,42 +143,6 @@ def _describe_saves(folder: Folder | None) -> str:
     return f"{saves} To go on, run the same command with --resume."
 
 
-def _check_labels(dataset: Dataset, communicator: heterps.Communicator) -> None:
-    """Each rank has checked that its own rows do not have both 0 and -1."""
-    schema, positives = dataset.schema, torch.tensor([dataset.train.positives])
-    if schema.positives and not communicator.all_reduce(positives):
-        raise InputError(
-            f"column {quote(schema.label)} is {quote_names(schema.positives)} on no training row; "
-            "name the label's positive values as the log writes them"
-        )
-    for log in dataset.given.values():
-        own = torch.tensor([0 in log.negatives, -1 in log.negatives], dtype=torch.int64)
-        if communicator.all_reduce(own).all():
-            with reading_together(communicator):
-                if -1 in log.negatives:
-                    raise log.negatives[-1]
-
-
-def _check_forms(model: ClickModel, dataset: Dataset, start: Start, job: _Job) -> None:
-    """Compares the files with the model that the run starts from, or else with the first file."""
-    if not dataset.series:
-        return
-    train, valid, test = ([*series.one_by_one()] for series in dataset.series)
-    known: Known = partial(has_rows, model)
-    if start.run.progress.steps:  # The checksums show that its other files are as they were.
-        files = test
-    elif start.source is not None:
-        files = train + valid + test
-    elif files := train[1:] + valid + test:
-        with reading_together(job.communicator):
-            known = known_in_first_file(dataset.series[0], dataset.schema)
-    schema = job.resume_policy.schema or dataset.schema
-    try:
-        check_files(files, schema, known, job.hints.accepted, job.signals.reading)
-    except DataError as error:  # All ranks have found the same.
-        raise InputError(str(error)) from None
-
-
 def _start(dataset: Dataset, job: _Job) -> tuple[Start, CheckpointManager]:
     folder, rows, match = job.resume_policy.folder, None, None
     if folder is not None:
@@ -237,6 +199,7 @@ def _train(
     hardware = describe_hardware(str(model.device), communicator.world_size)
     display.note(f"Training {config.model} on {hardware}, in batches of {config.batch_size:,}.")
 
+    saved = job.resume_policy.schema
     with display.bar("training", total=dataset.samples):
         history = fit(
             model,
@@ -244,7 +207,9 @@ def _train(
             config,
             checkpoints=checkpoints,
             signals=job.signals,
-            on_start=partial(_check_forms, model, dataset, start, job),
+            on_start=partial(
+                check_forms, model, dataset, start, saved, job.hints.accepted, job.signals
+            ),
             on_step=display.show_progress,
             on_epoch=display.end_epoch,
         )

@@ -138,7 +138,7 @@ def train(
     from heterps_trainers.learner import DivergedError
     from heterps_trainers.lockstep import InputError
     from heterps_trainers.reading.formats import Options, column_name
-    from heterps_trainers.reading.schema import Hints
+    from heterps_trainers.reading.hints import Hints
     from heterps_trainers.run import run_demo, run_files
     from heterps_trainers.signal_handler import StoppedError
 

@@ -174,6 +174,12 @@ def test_each_later_file_of_training_is_compared_and_the_change_can_be_accepted(
         command("predict", model, later, "--accept-changed=y")
 
 
+def test_very_long_cells_are_compared_like_any_others(tmp_path):
+    model = quickly(log_of(tmp_path, x=["É " * 200_000 + "x", "0." + "1" * 500_000 + "x"]))
+    with pytest.raises(ValueError, match="letter case"):
+        command("predict", model, log_of(tmp_path, "later", x=["0." + "1" * 500_000 + "X"]))
+
+
 def test_each_value_of_a_partition_is_no_change(tmp_path):
     for grade, price in ("A", 1), ("A+", 2.5), ("B", 3):
         log_of(tmp_path, f"grade={grade}/price={price}/log", x=range(7, 207))

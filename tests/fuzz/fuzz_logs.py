@@ -29,7 +29,7 @@ from heterps_trainers.reading.blocks import FileSequence
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.files import File
 from heterps_trainers.reading.formats import AVAZU_COLUMNS, Format, Options
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 OPTIONS = [
     Options(),

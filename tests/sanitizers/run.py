@@ -46,9 +46,12 @@ TESTS = [
     "tests/threads/test_threads.py",
     "tests/trainers/test_feeding.py",
     "tests/trainers/test_id_keys.py",
+    "tests/trainers/test_labels.py",
+    "tests/trainers/test_more_formats.py",
     "tests/trainers/test_parquet_logs.py",
     "tests/trainers/test_schema_guesses.py",
     "tests/trainers/test_tables_in_text.py",
+    "tests/trainers/test_times_and_lists.py",
     "tests/trainers/test_token_formats.py",
 ]
 

@@ -17,7 +17,7 @@ from heterps_trainers.feeding.parts import Place
 from heterps_trainers.feeding.windows import Order, cut
 from heterps_trainers.reading import text
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 from heterps_trainers.threads import in_order
 
 

@@ -6,7 +6,7 @@ from click_logs import contents, kinds, log_of, prescan, read, write
 
 from heterps_trainers.columns import leaks
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from click_logs import bucket, contents, hashed, kinds, numbers, prescan, read, 
 from heterps_trainers import key_of
 from heterps_trainers.feeding.parts import Place
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 pytestmark = pytest.mark.usefixtures("any_block_size")
 

@@ -8,7 +8,7 @@ import pytest
 from click_logs import contents, kinds, numbers, prescan, read, write
 
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 pytestmark = pytest.mark.usefixtures("any_block_size")
 

@@ -4,7 +4,7 @@ from click_logs import contents, hashed, kinds, prescan, read, write
 from heterps_trainers.columns import sample
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.formats import Options
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 
 def wide_log(rows):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from heterps_trainers.reading import text
 from heterps_trainers.reading.errors import DataError
 from heterps_trainers.reading.formats import AVAZU_COLUMNS
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 CSV = "label,user,tags,price\n1,007,a|b,3.5\n0,,b,\n1,é,,0\n"
 CSV_CONTENTS = {

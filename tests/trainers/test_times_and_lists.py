@@ -7,7 +7,7 @@ import pytest
 from click_logs import as_csv, contents, hashed, kinds, log_of, numbers, prescan, read, write
 
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.schema import Hints
+from heterps_trainers.reading.hints import Hints
 
 ROWS = 200
 USERS = np.arange(ROWS) % 20

@@ -31,7 +31,7 @@ CASES: dict[str, Callable[[str], bool]] = {
 # Any ASCII but letters and digits.
 MARK = re.compile(r"[^0-9a-zA-Z\x80-\U0010ffff]")
 _WHOLE = re.compile(r"-?([0-9]{1,20})(?:\.0*)?")
-FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*(?:[eE]-[0-9]+)?")
+FRACTION = re.compile(r"-?[0-9]*+\.0*+[1-9][0-9]*+(?:[eE]-[0-9]+)?")
 # Each way to round an id, and the step between the numbers of that size which it leaves.
 ROUNDINGS: dict[str, Callable[[int], int]] = {
     "as a float32": lambda id: 1 << max(id.bit_length() - 24, 0),
@@ -100,16 +100,16 @@ def with_forms(
     for name, column in excerpt.columns.items():
         counts = column.counts
         forms[name] |= Counter(chain(*map(_traits, column.ids))) | Counter(values=counts["values"])
-        if (
-            counts["numbers"] == counts["values"] > 0 == counts["fractions"]
-            and name not in accepted
-        ):
+        if name in accepted:
+            continue
+        if counts["numbers"] == counts["values"] > 0 and not counts["fractions"]:
             forms[name][ONLY_WHOLE] = 1
-        if DECOMPOSED in forms[name] and name not in accepted and schema.version > 1:
+        if DECOMPOSED in forms[name] and schema.version > 1:
             _refuse_two_spellings(excerpt, name)
     for name, other in _sharing_ids(excerpt):
         forms[name][shares_trait(other)] = 1
-    return replace(schema, forms=schema.forms | {name: forms[name] for name in missing})
+    found = {name: dict(sorted(forms[name].items())) for name in missing}
+    return replace(schema, forms=schema.forms | found)
 
 
 def date_pattern(form: Form) -> str | None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from ..reading.blocks import FileSequence
 from ..reading.errors import DataError, quote, quote_names
 from ..reading.formats import CRITEO_COUNTS, CRITEO_IDS, Format, column_name, is_criteo
+from ..reading.hints import Hints
 from ..reading.partitions import partition_values
-from ..reading.schema import USUAL_SEPARATORS, Feature, Hints, Kind, LeftOut, Schema, features_of
+from ..reading.schema import USUAL_SEPARATORS, Feature, Kind, LeftOut, Schema, features_of
 from .forms import with_forms
 from .label import check_positives, find_label, label_threshold
 from .leaks import refuse_leaks

@@ -6,7 +6,7 @@ from ..reading.blocks import FileSequence
 from ..reading.encode import keys_of, positive_keys
 from ..reading.errors import DataError, quote, quote_names
 from ..reading.formats import LABEL_NAMES, POSSIBLE_LABEL_NAMES, RATING_NAMES, Format
-from ..reading.schema import Hints
+from ..reading.hints import Hints
 from .sample import Sample
 
 _PADDLES_LABEL_SLOT = "1"

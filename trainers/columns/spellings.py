@@ -11,6 +11,8 @@ _UUID = re.compile(r"\{?([0-9a-f]{8})-?" + r"([0-9a-f]{4})-?" * 3 + r"([0-9a-f]{
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
 _LONG_NUMBER = re.compile(r"-?[0-9]{16,20}")
 _CLOCK = re.compile(r"([0-9]{2}:[0-9]{2})(:00)?")
+# Longer text is prose, whose single letters are not varied.
+_LONGEST_VARIED = 256
 _PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 _FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 _ACCENTED = [chr(code) for code in range(0xC0, 0x180) if unicodedata.decomposition(chr(code))]
@@ -69,6 +71,8 @@ def rounded(text: str) -> set[str]:
 
 def accented(text: str, most: int) -> set[str]:
     """Returns up to `most` spellings with an accent on one of its letters, or on two."""
+    if len(text) > _LONGEST_VARIED:
+        return set()
     places = [place for place, letter in enumerate(text) if _WITH_ACCENT.get(letter)]
 
     def spell() -> Iterator[str]:
@@ -87,11 +91,13 @@ def count_cases(text: str) -> int:
 
 def recased(text: str, most: int) -> set[str]:
     """Returns it in all letter cases if there are at most `most`, and else in the likeliest."""
+    usual = [text.lower(), text.title(), text.capitalize(), text.upper()]
+    if len(text) > _LONGEST_VARIED:
+        return {*usual} - {text}
     if count_cases(text) <= most:
         return {*map("".join, product(*({c.lower(), c.upper()} for c in text)))} - {text}
     words = re.findall(r"[^\W\d_]+|[\W\d_]+", text)
     by_word = product(*(dict.fromkeys((w.lower(), w.capitalize(), w.upper())) for w in words))
-    usual = [text.lower(), text.title(), text.capitalize(), text.upper()]
     usual += map("".join, islice(by_word, most // 2))
     # Names such as McDonald and iPhone have one capital more.
     more = (each[:n] + each[n].upper() + each[n + 1 :] for each in usual for n in range(len(each)))

@@ -14,8 +14,9 @@ from ..columns.later_files import check_accepted
 from ..reading.blocks import FileSequence
 from ..reading.files import File, find_paths, open_files
 from ..reading.formats import Options
+from ..reading.hints import Hints
 from ..reading.partitions import varying_partitions
-from ..reading.schema import Hints, Schema
+from ..reading.schema import Schema
 from .checksum import RunningChecksum
 from .holdout import MIN_ROWS_TO_HOLD_OUT, Holdout
 from .log import Log, prescan
