@@ -19,9 +19,6 @@ _MOST_LABELS = 1000
 def find_label(format: Format, names: list[str], sample: Sample, hints: Hints) -> str:
     """Returns one of `names`, or raises and lists those that could be it."""
     is_described = hints.positive_from is not None or bool(hints.positives)
-    by_format = {Format.KEY_SLOT: [_PADDLES_LABEL_SLOT], Format.MULTISLOT: names[:1]}.get(
-        format, []
-    )
     doubtful = [name for name in (*RATING_NAMES, *POSSIBLE_LABEL_NAMES) if name in names]
     two_valued = [name for name in names if sample.is_two_valued(name, 0.5)]
     choices = [
@@ -31,11 +28,8 @@ def find_label(format: Format, names: list[str], sample: Sample, hints: Hints) -
             for name in (*POSSIBLE_LABEL_NAMES, *RATING_NAMES)
             if name in names and not is_described and sample.is_two_valued(name, 0.9)
         ),
-        *(
-            name
-            for name in by_format
-            if name in names and (format is Format.KEY_SLOT or sample.is_two_valued(name))
-        ),
+        *(name for name in names if format is Format.KEY_SLOT and name == _PADDLES_LABEL_SLOT),
+        *(name for name in names[:1] if format is Format.MULTISLOT and sample.is_two_valued(name)),
     ]
     # Unless an option says how to read it, its first row that is not 0 or 1 is then refused.
     if len(doubtful) == 1 and (is_described or {*two_valued} <= {*doubtful}):

@@ -77,7 +77,7 @@ class Utf8Stream:
         """Returns None if the bytes are UTF-8 already."""
         if data.max(initial=0) < 0x80:
             return None
-        if self._encoding is None:
+        if self._encoding is None:  # If neither fits, the error below names the byte.
             self._encoding = _detect(_NARROW_SAMPLE.search(data.data), _NARROW) or "utf-8"
         if self._encoding != "cp1252":
             return None if _is_utf8(data) else data.tobytes().decode()
