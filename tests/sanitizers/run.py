@@ -47,13 +47,15 @@ TESTS = [
     "tests/trainers/test_feeding.py",
     "tests/trainers/test_id_keys.py",
     "tests/trainers/test_labels.py",
-    "tests/trainers/test_more_formats.py",
     "tests/trainers/test_parquet_logs.py",
     "tests/trainers/test_schema_guesses.py",
     "tests/trainers/test_tables_in_text.py",
     "tests/trainers/test_times_and_lists.py",
     "tests/trainers/test_token_formats.py",
 ]
+# pyarrow's own threads read JSON and write partitions. They hand work over with atomics that
+# ThreadSanitizer cannot see, and to silence all of Arrow would also hide races with our reader.
+MORE_TESTS = {"address": ["tests/trainers/test_more_formats.py"], "thread": []}
 
 
 def compile_if_changed(sources, flags, target):
@@ -139,10 +141,10 @@ def passes(kind, arguments):
 
 def main(arguments):
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    kinds, tests = arguments[:split] or list(CHECKS), arguments[split + 1 :] or TESTS
+    kinds, tests = arguments[:split] or list(CHECKS), arguments[split + 1 :]
     if not set(kinds) <= CHECKS.keys():
         return __doc__
-    failed = [kind for kind in kinds if not passes(kind, tests)]
+    failed = [kind for kind in kinds if not passes(kind, tests or TESTS + MORE_TESTS[kind])]
     return f"Failed: {', '.join(failed)}" if failed else 0
 
 
