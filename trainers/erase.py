@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import compress
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import heterps
 
 from .budgets import NO_BUDGETS, Budgets
+from .columns.compared import known_among
 from .columns.id_rows import id_keys, misspelling, similar_keys
 from .columns.unknown import has_rows
 from .folder import Folder, check_publishable, claim, claim_run
@@ -62,8 +62,7 @@ def erase(
                 model = build_model(record.schema, record.config, communicator, budgets)
             with closing(model.embeddings.comm), budgets.explaining():
                 (learner := Learner(model, record.config)).load(checkpoint)
-                _erase_rows(model, asked)
-                doubts += [] if exact else _doubts(model, asked)
+                doubts += _erase_rows(model, asked, exact)
                 # With another serial, it does not pass for the model that was last published.
                 saved = replace(
                     record, serial=record.serial + 1, server_save=folder.server_save(checkpoint)
@@ -109,37 +108,31 @@ def _check_columns(schema: Schema, asked: list[Erased]) -> None:
             )
 
 
-def _with_rows(model: ClickModel, column: str, keys: dict[str, int]) -> dict[str, int]:
-    found = has_rows(model, column, np.array([*keys.values()], np.int64))
-    return dict(compress(keys.items(), found))
-
-
 def _feature(schema: Schema, entry: Erased) -> Feature:
     return schema.features[schema.names.index(entry.column)]
 
 
-def _erase_rows(model: ClickModel, asked: list[Erased]) -> None:
+def _erase_rows(model: ClickModel, asked: list[Erased], exact: bool) -> list[str]:
+    """Unless the ids are `exact`, it tells of each remaining row that may be one of theirs."""
+    with_rows = partial(known_among, partial(has_rows, model))
+    keys = [id_keys(model.schema, _feature(model.schema, entry), entry.id) for entry in asked]
     doomed: defaultdict[str, list[int]] = defaultdict(list)
-    for entry in asked:
-        own, pieces, _ = id_keys(model.schema, _feature(model.schema, entry), entry.id)
-        if _with_rows(model, entry.column, pieces) == pieces:
+    for entry, (own, pieces, _) in zip(asked, keys, strict=True):
+        if with_rows(entry.column, pieces) == pieces:
             own |= pieces
-        entry.had_row |= bool(_with_rows(model, entry.column, own))
+        entry.had_row |= bool(with_rows(entry.column, own))
         doomed[entry.column] += own.values()
-    for column, keys in doomed.items():
-        model.embeddings.comm.erase(column, torch.tensor(keys))
-
-
-def _doubts(model: ClickModel, asked: list[Erased]) -> Iterator[str]:
-    """Tells of each remaining row that may be that of an id which was asked for."""
-    for entry in asked:
-        parts = id_keys(model.schema, _feature(model.schema, entry), entry.id).parts
-        for keys, how in (
-            (parts, "is read as a list"),
-            (similar_keys(entry.id), "has other spellings"),
-        ):
-            if left := _with_rows(model, entry.column, keys):
-                yield f"{_describe(entry)} {how}, and rows remain for {quote_names(left)}"
+    for column, own_keys in doomed.items():
+        model.embeddings.comm.erase(column, torch.tensor(own_keys))
+    if exact:
+        return []
+    doubts = []
+    for entry, (_, _, parts) in zip(asked, keys, strict=True):
+        similar = similar_keys(entry.id)
+        for others, how in (parts, "is read as a list"), (similar, "has other spellings"):
+            if left := with_rows(entry.column, others):
+                doubts.append(f"{_describe(entry)} {how}, and rows remain for {quote_names(left)}")
+    return doubts
 
 
 def _misspellings(schema: Schema, asked: list[Erased]) -> Iterator[str]:

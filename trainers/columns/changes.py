@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from ..reading.errors import quote
-from ..reading.schema import Kind
+from ..reading.schema import USUAL_SEPARATORS, Kind
 from .compared import Change, Compared
 from .dates import COMPACT, OPPOSITES, date_traits
 from .forms import (
@@ -26,6 +26,7 @@ from .forms import (
     whole_number,
 )
 from .lists import are_ids, split
+from .sample import OTHER_SEPARATORS
 from .spellings import accented, garbled, recased, same_id
 
 MOST_CHANCE = 1e-5
@@ -33,7 +34,7 @@ MOST_CHANCE = 1e-5
 _FEWEST_CASED, _FEWEST_LISTS = 20, 3
 # For this many unknown ids, that many other spellings are tried.
 _MOST_TRIED, _MOST_SPELLINGS = 32, 256
-_SEPARATORS = ",; |^"
+_SEPARATORS = OTHER_SEPARATORS + USUAL_SEPARATORS
 # The encoder refuses such a number, and says that it may be a formatted id.
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[, ][0-9]{3})+")
 # Whatever a date has become, it is not a word or a small integer.

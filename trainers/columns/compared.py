@@ -15,6 +15,12 @@ Known = Callable[[str, NDArray[np.int64]], NDArray[np.bool_]]
 """Tells which of a column's keys training has seen."""
 
 
+def known_among(known: Known, column: str, keys: dict[str, int]) -> dict[str, int]:
+    """Returns those of the ids, with their keys, that the column has. For none it does not ask."""
+    found = known(column, np.array([*keys.values()], np.int64)) if keys else ()
+    return dict(compress(keys.items(), found))
+
+
 class Change(NamedTuple):
     """An id that shows a change, and words that continue "it holds 'id', "."""
 
@@ -32,22 +38,17 @@ class Compared:
     """
 
     def __init__(self, feature: Feature, ids: Iterable[str], schema: Schema, known: Known) -> None:
-        self.feature, self.schema, self.ids, self._known = feature, schema, [*ids], known
+        self.feature, self.schema, self.ids, self.known = feature, schema, [*ids], known
         self.form = Counter(schema.forms.get(feature.column, {}))
         seen = self.seen(self.ids)
         self.old = [text for text in self.ids if text in seen]
         self.new = [text for text in self.ids if text not in seen]
 
-    def has(self, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Tells which of these keys training had in this column."""
-        return self._known(self.feature.column, keys) if len(keys) else np.empty(0, np.bool_)
-
     def seen(self, ids: Iterable[str]) -> set[str]:
         """Returns those of the ids that training had in this column."""
         if not (texts := sorted(ids)):
             return set()
-        keys = keys_of(texts)
-        return {*compress(keys, self.has(np.array([*keys.values()], np.int64)))}
+        return {*known_among(self.known, self.feature.column, keys_of(texts))}
 
     def behind(self, ids: Iterable[str], spell: Callable[[str], set[str]]) -> dict[str, str]:
         """Returns a spelling that training had, for those of the ids that have one."""

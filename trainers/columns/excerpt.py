@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -60,13 +60,16 @@ class Excerpt:
     columns: dict[str, ColumnExcerpt] = field(default_factory=dict)
 
     @classmethod
-    def in_full(cls, blocks: Iterable[Cells], schema: Schema) -> Self | None:
-        """Returns that of all these rows of one file, with counts and keys; None without rows."""
+    def in_full(
+        cls, blocks: Iterable[Cells], schema: Schema, *, counted: bool = True
+    ) -> Self | None:
+        """Returns that of all these rows of one file, with its keys; None without rows."""
         excerpt = None
         for cells in blocks:
             excerpt = excerpt or cls(cells.path, schema.format)
             for name, column, items in excerpt.add(cells, schema):
-                column.counts.update(items.profile(name))
+                if counted:
+                    column.counts.update(items.profile(name))
                 if column.ids:
                     column.keys.append(keys_as_written(items, name))
         return excerpt
@@ -96,8 +99,7 @@ class Excerpt:
         for name, feature in {each.column: each for each in schema.features}.items():
             if name in cells.columns:
                 column = self.columns.setdefault(name, ColumnExcerpt())
-                items = replace(cells, columns={name: cells.columns[name]})
-                items = items.parted(name, feature.separators)
+                items = cells.parted(name, feature.separators)
                 if feature.has_ids:
                     column.add_ids(items, name, start)
                 added.append((name, column, items))

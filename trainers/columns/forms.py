@@ -135,11 +135,13 @@ def form_notes(schema: Schema) -> list[str]:
     return notes
 
 
-def first_excerpt(series: FileSequence, schema: Schema, rows: int) -> Excerpt:
+def first_excerpt(
+    series: FileSequence, schema: Schema, rows: int, *, counted: bool = True
+) -> Excerpt:
     """Returns that of the first file that has rows, in full."""
     for file in series.one_by_one():
         with closing(file.first_rows(rows, schema.inputs, schema.inputs)) as blocks:
-            if excerpt := Excerpt.in_full(blocks, schema):
+            if excerpt := Excerpt.in_full(blocks, schema, counted=counted):
                 return excerpt
     raise series.no_rows()
 

@@ -104,9 +104,8 @@ class _Guess:
         times = [name for name in columns if self._is_time(name)]
         features = [each for name in columns if name not in times for each in self._of(name)]
         unique = [feature.column for feature in features if self._is_row_id(feature)]
-        if len(unique) == len(
-            features
-        ):  # With nothing else to learn from, it is the user's choice.
+        # With nothing else to learn from, it is the user's choice.
+        if len(unique) == len(features):
             unique = []
         left_out = dict.fromkeys(times, LeftOut.TIME) | dict.fromkeys(unique, LeftOut.UNIQUE)
         return [feature for feature in features if feature.column not in unique], left_out

@@ -35,7 +35,7 @@ def check_accepted(schema: Schema, accepted: Collection[str]) -> None:
 
 def known_in_first_file(series: FileSequence, schema: Schema) -> Known:
     """Stands in for the tables of a model that has yet to be trained."""
-    columns = first_excerpt(series, schema, _MOST_ROWS).columns
+    columns = first_excerpt(series, schema, _MOST_ROWS, counted=False).columns
     seen = {name: np.unique(np.concatenate(of.keys)) for name, of in columns.items() if of.keys}
 
     def known(name: str, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -57,10 +57,10 @@ def check_files(
     Each file is read within `reading`, and `known` is asked outside it.
     """
     rows = int(np.clip(_ROWS_OF_ALL // max(len(files), 1), _FEWEST_ROWS, _MOST_ROWS))
+    checked = [name for name in schema.inputs if name not in accepted]
     for file in files:
         with reading():
             first, *last = Excerpt.of_both_ends(file, schema, rows)
-        checked = [name for name in schema.inputs if name not in accepted]
         if first.format is Format.JSONL:
             for name in filter(lambda name: name not in first.columns, checked):
                 _check_absence(first, name, schema.forms.get(name))

@@ -23,7 +23,7 @@ def misplaced(columns: dict[str, Compared]) -> Iterator[tuple[str, Change]]:
     owners: dict[str, tuple[str, str, bool]] = {}
     for owner, column in columns.items():
         # A column that counts its ids up has any number's neighbour too.
-        found, beside = column.has(np.concatenate([keys, keys ^ 1])).reshape(2, -1)
+        found, beside = column.known(owner, np.concatenate([keys, keys ^ 1])).reshape(2, -1)
         counts = np.add.reduceat(np.stack([found, found & beside]), starts[:-1], 1, np.int64)
         for place in np.flatnonzero(2 * counts[0] > np.diff(starts)):
             name = [*strays][place]

@@ -1,6 +1,7 @@
 """Turns Arrow's arrays into cells, so that their values give the keys that they would as text."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from . import _reader
 from .cells import Cells, Column
 from .errors import DataError, quote, require_distinct
+from .files import File
 from .formats import Options, column_name
 
 # Python does some work for each column of a block.
@@ -35,6 +37,23 @@ def stored_names(path: Path, schema: pa.Schema) -> dict[str, str]:
     stored = [name for name in schema.names if not name.startswith(_PANDAS_INDEX)]
     require_distinct(path, None, map(column_name, stored))
     return {column_name(name): name for name in stored if column_name(name)}
+
+
+def wanted_names(stored: dict[str, str], wanted: Container[str] | None) -> list[str]:
+    """Returns those of the `stored_names` that are to be read."""
+    return [own for name, own in stored.items() if wanted is None or name in wanted]
+
+
+@contextmanager
+def reading(file: File, format_name: str) -> Iterator[None]:
+    """For a block in which pyarrow reads a file, which must be whole and must not change."""
+    file.check_unchanged()
+    try:
+        yield
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        problem = f"the file is damaged, cut short or not {format_name} ({error})"
+        raise DataError(file.path, None, problem) from error
+    file.check_unchanged()
 
 
 def block_rows(columns: int, rows: int, size: int) -> int:

@@ -5,9 +5,8 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from .arrow_cells import ArrowBlock, block_rows, stored_names
+from .arrow_cells import ArrowBlock, block_rows, reading, stored_names, wanted_names
 from .cells import Block
-from .errors import DataError
 from .files import File
 from .formats import Format, Options
 
@@ -26,9 +25,7 @@ class ArrowReader:
         self.names: tuple[str, ...] | None = tuple(self._stored)
 
     def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
-        columns = [
-            stored for name, stored in self._stored.items() if wanted is None or name in wanted
-        ]
+        columns = wanted_names(self._stored, wanted)
         path, size, first = self._file.path, self._file.location.stat().st_size, 1
         with self._opened() as (_, batches):
             for whole in batches:
@@ -42,16 +39,10 @@ class ArrowReader:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-        self._file.check_unchanged()
-        try:
-            with pa.OSFile(str(self._file.location)) as source:
-                if self._file.head().startswith(FILE_MARK):
-                    file = pa.ipc.open_file(source)
-                    yield file.schema, map(file.get_batch, range(file.num_record_batches))
-                else:
-                    stream = pa.ipc.open_stream(source)
-                    yield stream.schema, iter(stream)
-        except (OSError, UnicodeError, pa.ArrowException) as error:
-            problem = f"the file is damaged, cut short or not Arrow ({error})"
-            raise DataError(self._file.path, None, problem) from error
-        self._file.check_unchanged()
+        with reading(self._file, "Arrow"), pa.OSFile(str(self._file.location)) as source:
+            if self._file.head().startswith(FILE_MARK):
+                file = pa.ipc.open_file(source)
+                yield file.schema, map(file.get_batch, range(file.num_record_batches))
+            else:
+                stream = pa.ipc.open_stream(source)
+                yield stream.schema, iter(stream)

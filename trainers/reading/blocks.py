@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import islice
 
 from . import arrow_files, parquet
-from .cells import Block, Cells, Reader
+from .cells import Block, Cells, Reader, parse_first
 from .delimited import DelimitedReader
 from .errors import DataError, quote_names
 from .files import File
@@ -64,10 +64,7 @@ class FileSequence:
         self, rows: int, needed: Collection[str], wanted: Container[str] | None
     ) -> Generator[Cells]:
         """As `blocks`, but parsed, and only up to that many rows."""
-        with closing(self.blocks(needed, wanted)) as blocks:
-            while rows and (block := next(blocks, None)) is not None:
-                yield (cells := block.parse(slice(rows)))
-                rows -= len(cells)
+        return parse_first(self.blocks(needed, wanted), rows)
 
     def one_by_one(self) -> Generator["FileSequence"]:
         """Yields each file that is not empty, as a sequence of its own."""

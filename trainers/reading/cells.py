@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -92,17 +93,17 @@ class Cells:
         return {text.decode(errors="surrogateescape"): row for text, row in found}
 
     def parted(self, name: str, separators: str) -> Self:
-        """Returns these rows, with the items of a column's lists in the place of its cells."""
+        """Returns these rows with one column, whose lists are parted into their items."""
         column = self.columns[name]
         if not separators or column.text is None or column.bounds is not None:
-            return self
+            return replace(self, columns={name: column})
         try:
             spans, bounds = _reader.part(column, len(self), separators)
         except _reader.Fault as fault:
             problem = f"column {quote(name)} holds '...', {CUT_LIST}"
             raise self.error(fault.args[2], problem) from None
         items = Column(spans, column.text, bounds, decimal=column.decimal)
-        return replace(self, columns=self.columns | {name: items})
+        return replace(self, columns={name: items})
 
 
 class Block(Protocol):
@@ -119,6 +120,14 @@ class Block(Protocol):
 
     def parse(self, rows: slice) -> Cells:
         """Returns the cells of these rows, or raises `DataError`. Any thread may call it."""
+
+
+def parse_first(blocks: Generator[Block], rows: int) -> Generator[Cells]:
+    """Yields the cells of at most that many rows, and then closes `blocks`."""
+    with closing(blocks):
+        while rows and (block := next(blocks, None)) is not None:
+            yield (cells := block.parse(slice(rows)))
+            rows -= len(cells)
 
 
 class Reader(Protocol):

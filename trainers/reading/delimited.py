@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import _reader
-from .cells import Block, Cells, Column
+from .cells import Block, Cells, Column, parse_first
 from .errors import DataError, quote
 from .files import File
 from .formats import AVAZU_COLUMNS, Format, Options, is_criteo
@@ -38,7 +38,7 @@ class DelimitedReader:
         self._cutting = RecordFormat(quoting, keeps_empty=is_unlabelled)
         self._decimals = dict.fromkeys(layout.names, options.decimal)
         if not options.decimal:
-            with closing(self.blocks(None)) as blocks:
+            with closing(parse_first(self.blocks(None), DECIMAL_ROWS)) as blocks:
                 self._decimals = _find_decimals(_profile(blocks), layout.delimiter)
 
     def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
@@ -98,12 +98,9 @@ def _format_of(layout: Layout) -> Format:
     return Format.TSV if layout.delimiter == "\t" else Format.CSV
 
 
-def _profile(blocks: Iterator[Block]) -> dict[str, Counter[str]]:
+def _profile(blocks: Iterator[Cells]) -> dict[str, Counter[str]]:
     profiles: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    left = DECIMAL_ROWS
-    while left and (block := next(blocks, None)) is not None:
-        cells = block.parse(slice(left))
-        left -= len(cells)
+    for cells in blocks:
         for name in cells.columns:
             profiles[name].update(cells.profile(name))
     return profiles

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import compress
 from numbers import Integral
-from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
@@ -70,9 +69,10 @@ class Encoded(NamedTuple):
 
 def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
     """Returns one sample for each row. Unless `labelled`, all labels are 0."""
+    columns, ids = dict(cells.columns), _reader.Reading.IDS
     for name, separators in schema.lists_of_numbers.items():
-        cells = cells.parted(name, separators) if name in cells.columns else cells
-    columns, ids = cells.columns, _reader.Reading.IDS
+        if name in columns:
+            columns |= cells.parted(name, separators).columns
     if labelled and len(cells) and schema.label not in columns:
         raise _error(cells, 0, schema.label, b"", "no label")
     features = [
@@ -142,12 +142,12 @@ def _mixed_labels(schema: Schema, value: int) -> str:
 
 def keys_as_written(cells: Cells, name: str) -> NDArray[np.int64]:
     """Returns the keys of a column in which each value is one id."""
-    return _single_ids(cells, name).keys
+    return _single_ids(cells.columns[name], len(cells)).keys
 
 
 def keys_of_column(column: Column) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Returns the keys of a column of single ids, and which of its rows have one."""
-    samples = _single_ids(Cells(Path(), np.arange(len(column.items)), {"": column}), "")
+    samples = _single_ids(column, len(column.items))
     return samples.keys, samples.lengths[:, 0] > 0
 
 
@@ -181,17 +181,17 @@ def key_of(id: str | int | UUID) -> int:
 def is_damaged(id: str) -> bool:
     """Tells whether training would refuse this id, as rounded or formatted."""
     try:
-        _single_ids(Cells.of_texts([id]), "", (True, True, False))
+        _single_ids(Cells.of_texts([id]).columns[""], 1, (True, True, False))
     except _reader.Fault:
         return True
     return False
 
 
 def _single_ids(
-    cells: Cells, name: str, refused: tuple[bool, bool, bool] = (False, False, False)
+    column: Column, rows: int, refused: tuple[bool, bool, bool] = (False, False, False)
 ) -> Samples:
-    feature = (_reader.Reading.IDS, cells.columns[name], "", refused, 0, 1)
-    arrays, _, _ = _reader.encode(len(cells), None, None, [], [feature], False)
+    feature = (_reader.Reading.IDS, column, "", refused, 0, 1)
+    arrays, _, _ = _reader.encode(rows, None, None, [], [feature], False)
     return Samples.shaped(arrays, 1, 0, weighted=False)
 
 

@@ -9,9 +9,8 @@ import pyarrow.parquet as pq
 
 from ..threads import ahead_of, count_threads
 from . import arrow_cells
-from .arrow_cells import ArrowBlock, block_rows, stored_names
+from .arrow_cells import ArrowBlock, block_rows, reading, stored_names, wanted_names
 from .cells import Block
-from .errors import DataError
 from .files import File
 from .formats import Format, Options
 
@@ -33,9 +32,7 @@ class ParquetReader:
         self.names: tuple[str, ...] | None = tuple(self._stored)
 
     def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
-        columns = [
-            stored for name, stored in self._stored.items() if wanted is None or name in wanted
-        ]
+        columns = wanted_names(self._stored, wanted)
         with self._opened() as parquet, ExitStack() as stack:
             about, size = parquet.metadata, self._file.location.stat().st_size
             # pyarrow's own threads would wait for the slowest column at the end of each block.
@@ -62,20 +59,17 @@ class ParquetReader:
 
     @contextmanager
     def _opened(self, about: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-        self._file.check_unchanged()
-        try:
-            with pq.ParquetFile(
+        with (
+            reading(self._file, "Parquet"),
+            pq.ParquetFile(
                 pa.OSFile(str(self._file.location)),
                 metadata=about,
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
-            ) as parquet:
-                yield parquet
-        except (OSError, UnicodeError, pa.ArrowException) as error:
-            problem = f"the file is damaged, cut short or not Parquet ({error})"
-            raise DataError(self._file.path, None, problem) from error
-        self._file.check_unchanged()
+            ) as parquet,
+        ):
+            yield parquet
 
 
 def _balanced_groups(columns: list[str], schema: pa.Schema, most: int) -> list[list[str]]:
