@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,16 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class TensorSpec(NamedTuple):
+    """An input or an output of a model."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    """With -1 for a size that varies."""
+    optional: bool = False
 
 
 def checked_token(where: str, token: str) -> str:
