@@ -1,7 +1,6 @@
 """A checkpoint's tables as the server holds them, and as the protocol describes them."""
 
 import dataclasses
-from typing import Any
 
 import torch
 import xxhash
@@ -12,6 +11,7 @@ from heterps.checkpoint.options import described
 from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools.columns import rule_of, width_of
 from heterps.errors import CheckpointError, ServerError
+from heterps.serving.protocol import TensorSpec
 from heterps.table import rules
 from heterps.table.config import CVM_COLUMNS, TableConfig, counts_clicks, vector_width
 
@@ -97,22 +97,16 @@ class Catalog:
                 "the server with it as CKPT"
             )
 
-    def signature(self, model: str) -> dict[str, Any]:
-        """The protocol has no way to say that an input is optional, or may have any shape."""
+    def signature(self, model: str) -> tuple[list[TensorSpec], list[TensorSpec]]:
+        """Its inputs and outputs. The protocol has no way to say that one may have any shape."""
         if model == self.all_tables_model:
-            inputs = [("KEYS", "INT64", [1, -1]), ("NUMKEYS", "INT32", [1, len(self.tables)])]
-            outputs = [("OUTPUT0", "FP32", [-1])]
-        else:
-            width = self.width(model)
-            inputs = [
-                ("KEYS", "INT64", [-1]),
-                ("LENGTHS", "INT64", [-1]),
-                ("WEIGHTS", "FP32", [-1]),
-            ]
-            outputs = [("VALUES", "FP32", [-1, width]), ("FOUND", "BOOL", [-1])]
-        return {
-            side: [
-                dict(zip(("name", "datatype", "shape"), tensor, strict=True)) for tensor in tensors
-            ]
-            for side, tensors in (("inputs", inputs), ("outputs", outputs))
-        }
+            counts = TensorSpec("NUMKEYS", "INT32", (1, len(self.tables)))
+            inputs = [TensorSpec("KEYS", "INT64", (1, -1)), counts]
+            return inputs, [TensorSpec("OUTPUT0", "FP32", (-1,))]
+        inputs = [
+            TensorSpec("KEYS", "INT64", (-1,)),
+            TensorSpec("LENGTHS", "INT64", (-1,), optional=True),
+            TensorSpec("WEIGHTS", "FP32", (-1,), optional=True),
+        ]
+        values = TensorSpec("VALUES", "FP32", (-1, self.width(model)))
+        return inputs, [values, TensorSpec("FOUND", "BOOL", (-1,))]

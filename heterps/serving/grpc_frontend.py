@@ -2,27 +2,29 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from heterps.errors import ServerError
-from heterps.serving.messages import HEALTH, INFERENCE, message_classes
-from heterps.serving.protocol import DATATYPES
-from heterps.serving.requests import (
-    Reply,
-    Request,
-    bad,
-    from_numbers,
+from heterps.serving.decoding import (
+    MOST_AXES,
+    MOST_TENSORS,
+    from_binary,
+    from_elements,
+    given_twice,
     input_dtype,
-    require_distinct,
-    require_few,
+    require_few_elements,
 )
+from heterps.serving.description import configuration, metadata
+from heterps.serving.messages import HEALTH, INFERENCE, message_classes
+from heterps.serving.protocol import DATATYPES, Array
+from heterps.serving.requests import Reply, Request, bad, require_few
 from heterps.serving.service import Service
 from heterps.serving.settings import Access, Limits, Settings
 
@@ -40,13 +42,14 @@ _CODES = {
 }
 _CONTENTS = {
     "BOOL": "bool_contents",
-    "INT32": "int_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     "INT64": "int64_contents",
-    "UINT32": "uint_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
     "UINT64": "uint64_contents",
     "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
 }
-_MOST_TENSORS = 16
 
 
 @dataclass
@@ -57,6 +60,7 @@ class _Call:
     seconds: float
     reads: asyncio.Semaphore
     model: str = ""
+    message_bytes: int = 0
 
     async def read(self) -> Any:
         try:
@@ -64,6 +68,7 @@ class _Call:
                 data = await self.context.read()
             if data is grpc.aio.EOF:
                 raise bad("the call has no message, or one over --max-body; send one that fits")
+            self.message_bytes = len(data)
             return self.request_class.FromString(data)
         except TimeoutError:
             raise ServerError(408, f"no message came within {self.seconds:g} s; send it") from None
@@ -83,27 +88,31 @@ def _milliseconds(seconds: float) -> int:
 
 def _request(message: Any, limits: Limits) -> Request:
     raw, tensors = message.raw_input_contents, message.inputs
-    if max(len(tensors), len(message.outputs)) > _MOST_TENSORS:
-        raise bad(f"the request has more than {_MOST_TENSORS} tensors; send only the model's")
+    if max(len(tensors), len(message.outputs)) > MOST_TENSORS:
+        raise bad(f"the request has more than {MOST_TENSORS:,} tensors; send only the model's")
     if raw and len(raw) != len(tensors):
         raise bad(f"there are {len(tensors)} inputs and {len(raw)} raw contents; give one each")
-    if raw and any(tensor.contents.ListFields() for tensor in tensors):
-        raise bad("the request has both contents and raw contents; give one kind for all inputs")
-    require_distinct([tensor.name for tensor in tensors])
-    request = Request(message.model_name, message.model_version, message.id)
-    request.outputs = {output.name: True for output in message.outputs}
-    for at, tensor in enumerate(tensors):
-        described = tensor.name, tensor.datatype, tensor.shape
-        if raw:
-            data = raw[at]
-            dtype = input_dtype(*described, len(data))
-            request.inputs[tensor.name] = np.ndarray(tensor.shape, dtype, data)
+    inputs: dict[str, Array] = {}
+    elements = 0
+    for tensor, data in zip(tensors, raw or [None] * len(tensors), strict=True):
+        name, datatype, shape = tensor.name, tensor.datatype, tensor.shape[: MOST_AXES + 1]
+        dtype = input_dtype(name, datatype, shape, None if data is None else len(data))
+        if name in inputs:
+            raise given_twice(name)
+        if data is None or datatype == "BYTES":
+            require_few(name, count := math.prod(shape), limits)
+            require_few_elements(elements := elements + count, limits)
+        if data is not None:
+            if tensor.HasField("contents") and tensor.contents.ListFields():
+                raise bad("the request has both contents and raw contents; give one kind for all")
+            inputs[name] = from_binary(name, dtype, shape, data, 0, len(data))
+        elif datatype in _CONTENTS:
+            contents = getattr(tensor.contents, _CONTENTS[datatype])
+            inputs[name] = from_elements(name, datatype, shape, contents)
         else:
-            input_dtype(*described)
-            numbers = getattr(tensor.contents, _CONTENTS[tensor.datatype])
-            require_few(tensor.name, len(numbers), limits)
-            request.inputs[tensor.name] = from_numbers(*described, numbers)
-    return request
+            raise bad(f"`contents` has no field for {datatype}; send raw_input_contents")
+    outputs = {output.name: True for output in message.outputs}
+    return Request(message.model_name, message.model_version, message.id, inputs, outputs)
 
 
 class GrpcFrontend:
@@ -119,6 +128,7 @@ class GrpcFrontend:
             "ModelReady": ("ready", self._model_ready),
             "ServerMetadata": ("server", self._server_metadata),
             "ModelMetadata": ("model", self._model_metadata),
+            "ModelConfig": ("config", self._model_config),
             "ModelInfer": ("infer", self._infer),
             "Check": ("ready", self._check),
         }
@@ -205,7 +215,7 @@ class GrpcFrontend:
     async def _model_ready(self, call: _Call) -> None:
         asked, ready = await call.read(), True
         try:
-            self._service.describe_model(asked.name, asked.version)
+            self._service.signature(asked.name, asked.version)
         except ServerError:
             ready = False
         await call.write(ready=ready)
@@ -213,19 +223,24 @@ class GrpcFrontend:
     async def _server_metadata(self, call: _Call) -> None:
         await call.write(**self._service.describe_server())
 
-    async def _model_metadata(self, call: _Call) -> None:
+    async def _describe(self, call: _Call, form: Callable[..., dict[str, Any]]) -> dict[str, Any]:
         asked = await call.read()
         call.model = asked.name
-        await call.write(**self._service.describe_model(asked.name, asked.version))
+        return form(asked.name, *self._service.signature(asked.name, asked.version))
+
+    async def _model_metadata(self, call: _Call) -> None:
+        await call.write(**await self._describe(call, metadata))
+
+    async def _model_config(self, call: _Call) -> None:
+        await call.write(config=await self._describe(call, configuration))
 
     async def _infer(self, call: _Call) -> None:
         with self._service.admit() as reservation:
             message = await call.read()
             call.model, request = message.model_name, _request(message, self._service.limits)
             del message
-            reservation.add_bytes(
-                sum(array.nbytes for array in request.inputs.values()) + len(request.id)
-            )
+            unpacked = sum(array.nbytes for array in request.inputs.values()) + len(request.id)
+            reservation.add_bytes(max(unpacked, call.message_bytes))
             answered = asyncio.ensure_future(self._service.infer(request, reservation))
             try:
                 await asyncio.wait([answered])

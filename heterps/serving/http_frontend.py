@@ -12,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from heterps.errors import ServerError
 from heterps.serving import listener, rest
+from heterps.serving.description import configuration, metadata
 from heterps.serving.protocol import JSON_LENGTH
 from heterps.serving.requests import WRITES, bad
 from heterps.serving.service import Reservation, Service
@@ -69,7 +70,8 @@ class HttpFrontend:
             ("live", ["*"], "/v2/health/live", self._live),  # Some load balancers send OPTIONS.
             ("ready", ["*"], "/v2/health/ready", self._ready),
             ("model_ready", ["*"], f"{model}/ready", self._model_ready),
-            ("model", get, f"/v2/models/{_NO_OPERATION}{_MODEL}", self._model_metadata),
+            ("config", get, f"{model}/config", self._describe_model),
+            ("model", get, f"/v2/models/{_NO_OPERATION}{_MODEL}", self._describe_model),
             ("server", get, "/v2", self._server_metadata),
             ("metrics", get, "/metrics", self._metrics),
         ]
@@ -130,15 +132,16 @@ class HttpFrontend:
         self, _: web.BaseRequest, __: str, model: str, version: str
     ) -> web.Response:
         try:
-            self._service.describe_model(model, version)
+            self._service.signature(model, version)
         except ServerError as error:
             return _json({"name": model, "ready": False}, error.status or 500)
         return _json({"name": model, "ready": True})
 
-    async def _model_metadata(
-        self, _: web.BaseRequest, __: str, model: str, version: str
+    async def _describe_model(
+        self, _: web.BaseRequest, operation: str, model: str, version: str
     ) -> web.Response:
-        return _json(self._service.describe_model(model, version))
+        form = configuration if operation == "config" else metadata
+        return _json(form(model, *self._service.signature(model, version)))
 
     async def _server_metadata(self, *_: object) -> web.Response:
         return _json(self._service.describe_server() | self._service.describe_tables())

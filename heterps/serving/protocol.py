@@ -16,11 +16,18 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
+    "INT8": np.dtype("i1"),
+    "UINT8": np.dtype("u1"),
+    "INT16": np.dtype("<i2"),
+    "UINT16": np.dtype("<u2"),
     "INT32": np.dtype("<i4"),
     "UINT32": np.dtype("<u4"),
     "INT64": np.dtype("<i8"),
     "UINT64": np.dtype("<u8"),
+    "FP16": np.dtype("<f2"),
     "FP32": np.dtype("<f4"),
+    "FP64": np.dtype("<f8"),
+    "BYTES": np.dtype(object),  # Each element is `bytes`.
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 

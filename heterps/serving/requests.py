@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,13 +16,14 @@ from heterps.serving.protocol import DATATYPES, DTYPES, Array
 from heterps.serving.settings import Limits
 from heterps.table.config import counts_clicks
 
-_MOST_AXES = 8
 _MOST_NAME = 128
+_MOST_LISTED = 2000  # An error of gRPC must fit in its headers.
 
 # The most that a number takes as JSON text. Before that, it is a Python float for a moment.
 _JSON_BYTES = 24
 
 _INTEGERS = ("INT64", "UINT64", "INT32", "UINT32")
+_OUTPUTS = {"VALUES": "FP32", "FOUND": "BOOL", "OUTPUT0": "FP32"}
 _WRITES = {
     "pull": ("KEYS",),
     "push": ("KEYS", "GRADS", "SHOW", "CLICK"),
@@ -63,6 +65,7 @@ class Request:
     """The only one that will do, if any."""
     id: str = ""
     inputs: dict[str, Array] = field(default_factory=dict)
+    """They must not be written to, since requests may share them. They may be unaligned."""
     outputs: dict[str, bool] = field(default_factory=dict)
     """Whether each is wanted in binary. With none, all are wanted."""
     binary: bool = True
@@ -76,55 +79,6 @@ class Reply:
     version: str
     outputs: dict[str, Array]
     shapes: Shapes
-
-
-def require_distinct(names: Sequence[str]) -> None:
-    for at, name in enumerate(names):
-        if name in names[:at]:
-            raise bad(f"the input {name!r:.40} is given twice; give it once")
-
-
-def input_dtype(
-    name: str, datatype: str, shape: Sequence[int], binary_bytes: int | None = None
-) -> np.dtype[Any]:
-    """Checks what a request says of an input, before its data are read."""
-    if datatype not in DTYPES:
-        raise bad(
-            f"the input {name!r:.40} has datatype {datatype!r:.20}; give keys as INT64 or "
-            "UINT64, and numbers as FP32"
-        )
-    if len(shape) > _MOST_AXES or not all(0 <= size < 2**31 for size in shape):
-        raise bad(
-            f"the input {name!r:.40} has shape {list(shape[: _MOST_AXES + 1])}; give at most "
-            f"{_MOST_AXES} sizes, each from 0 to 2^31 - 1"
-        )
-    if 0 in shape and math.prod(filter(None, shape)) >= 2**31:
-        raise bad(f"the input {name!r:.40} has shape {list(shape)}; give smaller sizes")
-    dtype = DTYPES[datatype]
-    if binary_bytes not in (None, size := math.prod(shape) * dtype.itemsize):
-        raise bad(
-            f"the input {name!r:.40} has {binary_bytes:,} bytes, and {datatype} {list(shape)} "
-            f"takes {size:,}; send all of it, little-endian"
-        )
-    return dtype
-
-
-def from_numbers(name: str, datatype: str, shape: Sequence[int], numbers: Any) -> Array:
-    """An input that came as a flat list of numbers."""
-    dtype = input_dtype(name, datatype, shape)
-    if len(numbers) != math.prod(shape):
-        raise bad(
-            f"the input {name!r:.40} has {len(numbers):,} numbers, and its shape is "
-            f"{list(shape)}; make them agree"
-        )
-    try:
-        with np.errstate(over="ignore"):  # What is then infinite is refused by name.
-            return np.fromiter(numbers, dtype, len(numbers)).reshape(shape)
-    except OverflowError:
-        raise bad(
-            f"the input {name!r:.40} has a number that is no {datatype}; give keys from 2^63 "
-            "up as UINT64, and negative ones as INT64"
-        ) from None
 
 
 class Bags(NamedTuple):
@@ -181,10 +135,14 @@ class Write:
     """Once it has been done."""
 
 
-def _only(request: Request, what: str, given: Collection[str], known: Collection[str]) -> None:
+def require_known(
+    request: Request, what: str, given: Collection[str], known: Collection[str]
+) -> None:
+    """`what` is "input" or "output". Where names are many, `known` should be a set or a mapping."""
     for name in given:
         if name not in known:
-            raise bad(f"{request.model!r} has no {what} {name!r:.40} here; use {list(known)}")
+            names = textwrap.shorten(str(list(known)), _MOST_LISTED)
+            raise bad(f"{request.model!r} has no {what} {name!r:.40} here; use {names}")
 
 
 def _input(request: Request, name: str, datatypes: Sequence[str]) -> Array:
@@ -235,16 +193,24 @@ def _counts(request: Request, name: str, keys: int, limits: Limits) -> Array:
     return counts
 
 
-def _wanted(request: Request, shapes: Shapes) -> Shapes:
-    _only(request, "output", request.outputs, shapes)
+def wanted_shapes(request: Request, shapes: Shapes) -> Shapes:
+    """Of the outputs that the request names, in its order; or else of all."""
+    require_known(request, "output", request.outputs, shapes)
     return {name: shapes[name] for name in request.outputs} if request.outputs else shapes
 
 
-def _reply_bytes(request: Request, shapes: Shapes, rows_bytes: int, limits: Limits) -> int:
+def reply_bytes(
+    request: Request,
+    shapes: Shapes,
+    rows_bytes: int,
+    limits: Limits,
+    datatypes: Mapping[str, str] = _OUTPUTS,
+) -> int:
+    """The size of a reply of these outputs, or `rows_bytes` if that is more, within the limit."""
     size = 0
     for name, shape in shapes.items():
         binary = request.outputs.get(name, request.binary)
-        size += math.prod(shape) * (_JSON_BYTES if not binary else 1 if name == "FOUND" else 4)
+        size += math.prod(shape) * (DTYPES[datatypes[name]].itemsize if binary else _JSON_BYTES)
     if (size := max(size, rows_bytes)) > limits.reply_bytes:
         raise ServerError(
             413,
@@ -274,7 +240,7 @@ def check_lookup(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
 def _check_shapes(request: Request, catalog: Catalog, limits: Limits) -> tuple[Shapes, int]:
     """The checks of one table's lookup that read no data. Gives the reply's shapes and size."""
     width = catalog.width(request.model)
-    _only(request, "input", request.inputs, ("KEYS", "LENGTHS", "WEIGHTS"))
+    require_known(request, "input", request.inputs, ("KEYS", "LENGTHS", "WEIGHTS"))
     keys = _integers(request, "KEYS", limits)
     shapes = {"VALUES": (*keys.shape, width), "FOUND": keys.shape}
     if "LENGTHS" in request.inputs:
@@ -282,12 +248,12 @@ def _check_shapes(request: Request, catalog: Catalog, limits: Limits) -> tuple[S
         shapes["VALUES"] = (*lengths.shape, catalog.pooled_width(request.model))
     elif "WEIGHTS" in request.inputs:
         raise bad("WEIGHTS is for pooling; give LENGTHS too")
-    shapes = _wanted(request, shapes)
-    return shapes, _reply_bytes(request, shapes, 4 * width * keys.size, limits)
+    shapes = wanted_shapes(request, shapes)
+    return shapes, reply_bytes(request, shapes, 4 * width * keys.size, limits)
 
 
 def _check_all_tables(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
-    _only(request, "input", request.inputs, ("KEYS", "NUMKEYS"))
+    require_known(request, "input", request.inputs, ("KEYS", "NUMKEYS"))
     if request.parameters.get("layout", catalog.layout) != catalog.layout:
         raise ServerError(409, "the tables are no longer of that layout; see GET /v2 again")
     keys = _integers(request, "KEYS", limits).ravel()
@@ -300,10 +266,8 @@ def _check_all_tables(request: Request, catalog: Catalog, limits: Limits) -> Loo
     spans = itertools.pairwise(itertools.accumulate(counts.ravel().tolist(), initial=0))
     pieces = [(name, keys[a:b]) for name, (a, b) in zip(catalog.tables, spans, strict=True)]
     floats = sum(len(piece) * catalog.widths[name] for name, piece in pieces)
-    shapes = _wanted(request, {"OUTPUT0": (floats,)})
-    return Lookup(
-        pieces, catalog, request.version, shapes, _reply_bytes(request, shapes, 0, limits)
-    )
+    shapes = wanted_shapes(request, {"OUTPUT0": (floats,)})
+    return Lookup(pieces, catalog, request.version, shapes, reply_bytes(request, shapes, 0, limits))
 
 
 def check_write(operation: str, request: Request, catalog: Catalog, limits: Limits) -> Write:
@@ -313,7 +277,7 @@ def check_write(operation: str, request: Request, catalog: Catalog, limits: Limi
     known = [
         name for name in _WRITES[operation] if counts_clicks(config) or name not in _SHOW_AND_CLICK
     ]
-    _only(request, "input", request.inputs, known)
+    require_known(request, "input", request.inputs, known)
     keys = _integers(request, "KEYS", limits)
     write = Write(operation, config.name, {"KEYS": keys.ravel()}, (*keys.shape, width))
     for name in known[1:]:
@@ -323,8 +287,8 @@ def check_write(operation: str, request: Request, catalog: Catalog, limits: Limi
             write.tensors[name] = _floats(request, name, shape, most)
             if name in _SHOW_AND_CLICK and (write.tensors[name] < 0).any():
                 raise bad(f"{name} holds a negative number; give counts")
-    shapes = _wanted(request, {"VALUES": write.shape} if operation == "pull" else {})
-    write.bytes = _reply_bytes(request, shapes, 0, limits)
+    shapes = wanted_shapes(request, {"VALUES": write.shape} if operation == "pull" else {})
+    write.bytes = reply_bytes(request, shapes, 0, limits)
     writer, sequence = map(request.parameters.get, ("writer", "sequence"))
     if operation != "pull" and (writer, sequence) != (None, None):
         named = isinstance(writer, str) and 0 < len(writer) <= _MOST_NAME

@@ -5,12 +5,14 @@ import functools
 import hmac
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 from heterps import __version__
 from heterps.errors import ServerError
 from heterps.serving.checkpoint_manager import CheckpointManager
 from heterps.serving.metrics import Metrics
+from heterps.serving.protocol import TensorSpec
 from heterps.serving.requests import (
     Reply,
     Request,
@@ -138,7 +140,8 @@ class Service:
     # What is served.
 
     def describe_server(self) -> dict[str, Any]:
-        return {"name": "heterps", "version": __version__, "extensions": ["binary_tensor_data"]}
+        extensions = ["binary_tensor_data", "model_configuration"]
+        return {"name": "heterps", "version": __version__, "extensions": extensions}
 
     def describe_tables(self) -> dict[str, Any]:
         catalog = self._tables.catalog if self._tables.is_loaded else None
@@ -150,12 +153,15 @@ class Service:
             "writable": self._settings.writable,
         }
 
-    def describe_model(self, model: str, version: str) -> dict[str, Any]:
+    def signature(
+        self, model: str, version: str
+    ) -> tuple[str, Sequence[TensorSpec], Sequence[TensorSpec]]:
+        """The version that is served, and the model's inputs and outputs."""
         self._require_ready()
-        served, signature = self._tables.version, self._tables.catalog.signature(model)
+        served, (inputs, outputs) = self._tables.version, self._tables.catalog.signature(model)
         if version not in ("", served):
             raise other_version(version, served)
-        return {"name": model, "versions": [served], "platform": "heterps", **signature}
+        return served, inputs, outputs
 
     async def infer(self, request: Request, reservation: Reservation) -> Reply:
         """The outputs share their memory with a whole batch, so drop them before any long wait.

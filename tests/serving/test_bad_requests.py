@@ -85,7 +85,10 @@ BAD_BODIES = {
     "given twice": [[KEYS, KEYS]],
     "has no input 'KYES'": [[KEYS, tensor("KYES", [1])]],
     "is FP32; give it as INT64": [[tensor("KEYS", [1.0], "FP32")]],
-    "has datatype 'BYTES'": [[tensor("KEYS", ["a"], "BYTES")]],
+    "is BYTES; give it as INT64": [[tensor("KEYS", ["a"], "BYTES")]],
+    "is INT16; give it as INT64": [[tensor("KEYS", [1], "INT16")]],
+    "has datatype 'BF16'": [[tensor("KEYS", [1], "BF16")]],
+    "WEIGHTS holds nan": [[KEYS, tensor("LENGTHS", [3]), tensor("WEIGHTS", [1, None, 1], "FP32")]],
     "as whole numbers": [[tensor("KEYS", [key])] for key in (1.0, 1e18, "1", None, True)],
     "no INT64": [[tensor("KEYS", [2**63])], [tensor("KEYS", [10**30])]],
     "no UINT64": [[tensor("KEYS", [-1], "UINT64")]],
@@ -103,7 +106,10 @@ BAD_BODIES = {
     "give [3]": [[KEYS, tensor("LENGTHS", [3]), tensor("WEIGHTS", [1], "FP32")]],
     "WEIGHTS holds inf": [[KEYS, tensor("LENGTHS", [3]), tensor("WEIGHTS", [1, 1e99, 1], "FP32")]],
     "has no output 'X'": [{"inputs": [KEYS], "outputs": [{"name": "X"}]}],
-    "members": [{"inputs": [KEYS], "parameters": dict.fromkeys(map(str, range(2000)), 1)}],
+    "members": [
+        {"inputs": [KEYS], "parameters": dict.fromkeys(map(str, range(count)), 1)}
+        for count in (2000, 20_000)
+    ],
 }
 
 

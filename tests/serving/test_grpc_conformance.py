@@ -50,11 +50,13 @@ def test_our_messages_have_the_names_numbers_and_types_of_tritons():
             other = theirs.fields_by_name[field.name]
             assert (field.number, field.type) == (other.number, other.type)
             assert field.default_value == other.default_value  # A list if the field repeats.
+            for value in field.enum_type.values if field.enum_type else ():
+                assert value.number == other.enum_type.values_by_name[value.name].number
             if field.message_type:
                 compare(field.message_type, other.message_type)
 
     their_methods = THEIRS.DESCRIPTOR.services_by_name[messages.INFERENCE.name].methods_by_name
-    assert len(messages.INFERENCE.methods) == 6
+    assert len(messages.INFERENCE.methods) == 7
     for method in messages.INFERENCE.methods:
         compare(method.input_type, their_methods[method.name].input_type)
         compare(method.output_type, their_methods[method.name].output_type)

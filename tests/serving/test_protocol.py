@@ -130,7 +130,7 @@ def test_health_and_metadata(trained, triton):
     assert [client.is_model_ready(*asked) for asked in ready] == [True, True, True, False, False]
     about = client.get_server_metadata(**triton.as_json)
     assert (about["name"], about["version"]) == ("heterps", heterps.__version__)
-    assert about["extensions"] == ["binary_tensor_data"]
+    assert about["extensions"] == ["binary_tensor_data", "model_configuration"]
 
     def signature(model):
         about = client.get_model_metadata(model, **triton.as_json)
@@ -147,6 +147,30 @@ def test_health_and_metadata(trained, triton):
         "NUMKEYS": ("INT32", [1, 4]),
         "OUTPUT0": ("FP32", [-1]),
     }
+
+
+def test_the_configuration_marks_optional_inputs(trained, triton):
+    def tensors(model, version=""):
+        config = triton.client.get_model_config(model, version, **triton.as_json)
+        config = config.get("config", config)
+        assert (config["name"], config.get("max_batch_size", 0)) == (model, 0)
+        return [
+            (each["name"], each["data_type"], *map(int, each["dims"]), each.get("optional", False))
+            for each in config["input"] + config["output"]
+        ]
+
+    assert tensors("tag/€", version_of(trained.path)) == [
+        ("KEYS", "TYPE_INT64", -1, False),
+        ("LENGTHS", "TYPE_INT64", -1, True),
+        ("WEIGHTS", "TYPE_FP32", -1, True),
+        ("VALUES", "TYPE_FP32", -1, 5, False),
+        ("FOUND", "TYPE_BOOL", -1, False),
+    ]
+    assert tensors("all_tables")[1] == ("NUMKEYS", "TYPE_INT32", 1, 4, False)
+    with pytest.raises(InferenceServerException, match="no table 'nobody'"):
+        tensors("nobody")
+    with pytest.raises(InferenceServerException, match="not being served"):
+        tensors("user", "1")
 
 
 def test_grpc_takes_typed_contents_and_answers_kubernetes_probe(trained, served):
