@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from heterps.backend.launcher import ConstantCache
 from heterps.backend.structs import MAX_KEYS, pack_words
 from heterps.engine.pipeline import Packed
 from heterps.engine.step_plan import missing_feature
+from heterps.nn.pytrees import register_pytree
 from heterps.table.checks import as_int64, flat, float_tensor, integer_tensor
 from heterps.table.config import distinct_names
 
@@ -57,7 +58,7 @@ class SparseBatch:
         )
         self._values = flat("values", integer_tensor("values", values))
         self._lengths = flat("lengths", integer_tensor("lengths", lengths))
-        if len(lengths) % len(self._features):
+        if lengths.numel() % len(self._features):
             raise ValueError(
                 f"lengths has {len(lengths)} entries for {len(self._features)} features; "
                 "give one for each feature and sample"
@@ -79,7 +80,7 @@ class SparseBatch:
 
     def stride(self) -> int:
         """The number of samples."""
-        return len(self._lengths) // len(self._features)
+        return self._lengths.numel() // len(self._features)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "SparseBatch":
         return map_tensors(
@@ -95,6 +96,25 @@ class SparseBatch:
 
 
 _contents = operator.attrgetter("_features", "_values", "_lengths", "_weights")
+
+
+def _batch_parts(batch: SparseBatch) -> tuple[dict[str, Tensor], list[str]]:
+    tensors = {"_values": batch.values(), "_lengths": batch.lengths()}
+    if (weights := batch.weights_or_none()) is not None:
+        tensors["_weights"] = weights
+    return tensors, batch.keys()
+
+
+def _unchecked_batch(parts: Iterable[Any], features: list[str]) -> SparseBatch:
+    batch = object.__new__(SparseBatch)
+    batch._features = tuple(features)
+    batch._values, batch._lengths, batch._weights = (*parts, None)[:3]
+    return batch
+
+
+register_pytree(SparseBatch, _batch_parts, _unchecked_batch)
+# `join` and `torch.export.load` read batches with weights_only.
+torch.serialization.add_safe_globals([SparseBatch])
 
 
 def map_tensors(batch: SparseBatch, change: Callable[[Tensor], Tensor]) -> SparseBatch:
@@ -136,7 +156,7 @@ def _plain_column(feature: str, given: Any, device: torch.device) -> tuple[int, 
             raise ValueError(
                 f"{name} has shape {list(keys.shape)}; pass [samples] or [samples, length]"
             )
-        return len(keys), as_int64(keys, device)
+        return keys.shape[0], as_int64(keys, device)
     if len(given) not in (2, 3):
         raise ValueError(
             f"{name} has {len(given)} parts; pass (keys, lengths) or (keys, lengths, weights)"
@@ -146,7 +166,7 @@ def _plain_column(feature: str, given: Any, device: torch.device) -> tuple[int, 
     weights = given[2] if len(given) == 3 else None
     if weights is not None:
         weights = float_tensor(f"{name} weights", weights, keys.shape).to(device, torch.float32)
-    return len(lengths), (as_int64(keys, device), _plain_lengths(lengths, device), weights)
+    return lengths.shape[0], (as_int64(keys, device), _plain_lengths(lengths, device), weights)
 
 
 class Packer:

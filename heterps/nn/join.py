@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from heterps.comm.job.communicator import Communicator, communicator_for, job_of
-from heterps.nn.inputs import SparseBatch, as_sparse_batch, map_tensors
+from heterps.nn.inputs import as_sparse_batch, map_tensors
 from heterps.table.context import in_turn
 
 T = TypeVar("T")
@@ -98,8 +98,7 @@ def _borrow(communicator: Communicator, lender: int, batch: Any) -> Any:
         return storage if location == "cpu" else storage.to(device=gpu)
 
     try:
-        with torch.serialization.safe_globals([SparseBatch]):
-            return torch.load(io.BytesIO(data), map_location=placed, weights_only=True)
+        return torch.load(io.BytesIO(data), map_location=placed, weights_only=True)
     except Exception as error:
         raise TypeError(
             f"a rank has no batch, and cannot be sent an empty one; {_ADVICE}"

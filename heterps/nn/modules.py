@@ -297,8 +297,10 @@ class EmbeddingCollection(TableModule):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> UnpooledOutput:
         rows, packed, done = self._look_up(batch, None, show, click)
-        lookup = self._lookup
-        return UnpooledOutput(rows, lookup.dims, packed, done.lazy_bags(), lookup.check_fault)
+        lookup, bags = self._lookup, done.lazy_bags()
+        return UnpooledOutput(
+            rows, lookup.dims, packed.features, packed.counts, bags, lookup.check_fault
+        )
 
 
 class Embedding(TableModule):

@@ -1,15 +1,15 @@
 """What the modules return."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from heterps.backend.operands import Bags
-from heterps.engine.pipeline import Packed
 from heterps.errors import BatchError
+from heterps.nn.pytrees import register_pytree
 from heterps.table.checks import whole_number
 
 
@@ -71,17 +71,26 @@ class UnpooledOutput(_ByFeature):
         self,
         rows: Tensor,
         dims: dict[str, int],
-        packed: Packed,
-        bags: Callable[[], Bags],
-        check_fault: Callable[[], None],
+        features: Sequence[str],
+        counts: list[int] | None,
+        bags: Tensor | Callable[[], Bags] | None,
+        check_fault: Callable[[], None] | None = None,
     ) -> None:
-        self._rows, self._dims, self._get_bags, self._check_fault = rows, dims, bags, check_fault
-        self._features, self._counts = packed.features, packed.counts
-        self._parts: tuple[Tensor, ...] | None = None
+        """All of it can be traced, unless `bags` is a function.
 
-    @functools.cached_property
-    def _bags(self) -> Bags:
-        return self._get_bags()
+        Args:
+            rows: `[keys, largest dim]`, for all of the batch's keys.
+            dims: Those of the module's features.
+            features: The batch's, in its order, with any that the module passes over.
+            counts: Each of those features' number of keys, if the host knows it.
+            bags: Their lengths, `[features * samples]`, which the caller checks; None if each has
+                one key; or a function that gives an engine's offsets.
+            check_fault: With such a function, it raises what the engine's device has reported.
+        """
+        self._rows, self._dims, self._features, self._counts = rows, dims, features, counts
+        self._bags, self._check_fault = bags, check_fault
+        self._offsets: Tensor | None = None
+        self._parts: tuple[Tensor, ...] | None = None
 
     def values(self) -> Tensor:
         """[keys, dim], in input order. The dims must all be equal."""
@@ -98,24 +107,45 @@ class UnpooledOutput(_ByFeature):
     def __getitem__(self, feature: str) -> "FeatureRows":
         self._require(feature)
         source = self._features.index(feature)
-        own, offsets = lambda: self._split()[source], lambda: self._offsets(source)
+        own, offsets = lambda: self._split()[source], lambda: self._offsets_of(source)
         return FeatureRows(self._rows, self._dims[feature], own, offsets)
 
-    def _offsets(self, source: int) -> Tensor:
-        start, end = source * self._bags.batch, (source + 1) * self._bags.batch + 1
-        if self._bags.offsets is None:
-            return torch.arange(start, end, device=self._rows.device)
-        return self._bags.offsets[start:end].long()
+    def _all_offsets(self) -> Tensor:
+        """[features * samples + 1]"""
+        if self._offsets is None:
+            bags = self._bags
+            if isinstance(bags, Tensor):
+                self._offsets = torch.nn.functional.pad(bags.long().cumsum(0), (1, 0))
+            elif bags is not None and (found := bags()).offsets is not None:
+                self._offsets = found.offsets[: found.count + 1]
+            else:
+                self._offsets = torch.arange(self._rows.shape[0] + 1, device=self._rows.device)
+        return self._offsets
+
+    def _offsets_of(self, source: int) -> Tensor:
+        offsets = self._all_offsets()
+        samples = (offsets.shape[0] - 1) // len(self._features)
+        return offsets.narrow(0, source * samples, samples + 1).long()
+
+    def _read_counts(self) -> list[int]:
+        bags, features = self._bags, len(self._features)
+        if features == 1 or bags is None:
+            return [self._rows.shape[0] // features] * features
+        if isinstance(bags, Tensor):
+            return bags.reshape(features, bags.shape[0] // features).sum(1).tolist()
+        counts: list[int] = self._read_checked_counts(bags)
+        return counts
 
     @torch.compiler.disable
-    def _read_counts(self) -> list[int]:
-        if len(self._features) == 1 or not len(self._rows):
-            return [len(self._rows)] * len(self._features)
-        offsets, samples = self._bags.offsets, self._bags.batch
-        assert offsets is not None
-        edges = offsets[: self._bags.count + 1 : samples].tolist()
+    def _read_checked_counts(self, get_bags: Callable[[], Bags]) -> list[int]:
+        if not len(self._rows):
+            return [0] * len(self._features)
+        bags = get_bags()
+        assert bags.offsets is not None
+        assert self._check_fault is not None
+        edges = bags.offsets[: bags.count + 1 : bags.batch].tolist()
         self._check_fault()
-        if offsets[self._bags.count + 1]:
+        if bags.offsets[bags.count + 1]:
             raise BatchError("the batch's lengths were negative, or did not add up to its keys")
         return [end - start for start, end in itertools.pairwise(edges)]
 
@@ -149,11 +179,37 @@ class FeatureRows:
     def to_padded(self, length: int) -> Tensor:
         """[samples, length, dim]: each bag's first `length` vectors, then zeros."""
         rows, offsets = self._rows[:, : self._dim], self._offsets()
-        steps = torch.arange(whole_number("length", length, 0), device=rows.device)
-        positions = offsets[:-1, None] + steps
-        if not len(rows):
-            return rows.sum(0).expand(*positions.shape, -1).contiguous()
+        if not isinstance(length, torch.SymInt):
+            length = whole_number("length", length, 0)
+        positions = offsets[:-1, None] + torch.arange(length, device=rows.device)
+        if torch.compiler.is_compiling() or not rows.shape[0]:  # A graph may get no keys later.
+            rows = torch.nn.functional.pad(rows, (0, 0, 0, 1))
         # Wrapping round spreads the unused reads, which keeps backward from piling on one row.
-        vectors = rows.index_select(0, positions.view(-1) % len(rows))
+        vectors = rows.index_select(0, positions.view(-1) % rows.shape[0])
         present = positions < offsets[1:, None]
         return torch.where(present[..., None], vectors.view(*positions.shape, self._dim), 0.0)
+
+
+def _pooled_parts(output: Any) -> tuple[dict[str, Tensor], list[Any]]:
+    return {"_values": output.values()}, [output.keys(), output.length_per_key()]
+
+
+def _build_pooled(parts: Iterable[Any], rest: list[Any]) -> PooledOutput:
+    (values,), (names, dims) = parts, rest
+    return PooledOutput(values, dict(zip(names, dims, strict=True)))
+
+
+def _unpooled_parts(output: Any) -> tuple[dict[str, Tensor], list[Any]]:
+    bags, dims, features = output._bags, output._dims, output._features  # noqa: SLF001
+    lengths = output._all_offsets().diff() if bags is None or callable(bags) else bags  # noqa: SLF001
+    tensors = {"_rows": output._rows, "_bags": lengths}  # noqa: SLF001
+    return tensors, [list(dims), list(dims.values()), list(features)]
+
+
+def _build_unpooled(parts: Iterable[Any], rest: list[Any]) -> UnpooledOutput:
+    (rows, lengths), (names, dims, features) = parts, rest
+    return UnpooledOutput(rows, dict(zip(names, dims, strict=True)), features, None, lengths)
+
+
+register_pytree(PooledOutput, _pooled_parts, _build_pooled)
+register_pytree(UnpooledOutput, _unpooled_parts, _build_unpooled)

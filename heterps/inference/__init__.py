@@ -1,0 +1,1 @@
+"""Copies of a model in which plain torch modules stand in for the tables."""

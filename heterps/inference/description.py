@@ -1,0 +1,35 @@
+"""What a stand-in must know of the table module that it replaces."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from heterps.engine.front import engine_of
+from heterps.nn.modules import EmbeddingBagCollection, TableModule
+from heterps.table.config import CVM_COLUMNS, TableConfig, vector_width
+
+
+class Description(NamedTuple):
+    configs: list[TableConfig]
+    """With the module's own features and pooling. The rest of a shared table's is its owner's."""
+    pooled: bool
+    output_dtype: torch.dtype
+    dims: dict[str, int]
+    """Each feature's columns in the output, in configuration order."""
+
+
+def describe(module: TableModule) -> Description:
+    shards, pooled = engine_of(module.comm).shards, isinstance(module, EmbeddingBagCollection)
+    configs = [
+        dataclasses.replace(
+            shards[own.name].table.config, features=own.features, pooling=own.pooling
+        )
+        for own in module._configs  # noqa: SLF001  A member with no underscore would be public.
+    ]
+    dims = {
+        feature: vector_width(config) + CVM_COLUMNS * (pooled and config.pooling == "cvm")
+        for config in configs
+        for feature in config.features or ()
+    }
+    return Description(configs, pooled, module.output_dtype, dims)
