@@ -16,7 +16,6 @@ from heterps.comm.heter_comm import HeterComm
 from heterps.nn.guarded import Guarded
 from heterps.nn.modules import TableModule
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
-from heterps.nn.state import TableState
 
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -79,8 +78,8 @@ def _leads_to_model(value: object) -> bool:
     return isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.requires_grad)
 
 
-def _is_ours(kind: type) -> bool:
-    return issubclass(kind, TableState) and kind.__module__.startswith("heterps.")
+def _is_ours(definition: object) -> bool:
+    return definition.__module__.startswith("heterps.nn.")
 
 
 @functools.cache
@@ -166,9 +165,7 @@ class _Copier:
         """None if it is some other object that can be called."""
         if isinstance(value, types.MethodType):
             owner, function = self.copy(value.__self__), value.__func__
-            if isinstance(value.__self__, TableModule) and function.__module__.startswith(
-                "heterps."
-            ):
+            if isinstance(value.__self__, TableModule) and _is_ours(function):
                 function = getattr(type(owner), function.__name__, function)
             return value if owner is None else types.MethodType(self.copy(function), owner)
         if isinstance(value, functools.partial):
@@ -188,7 +185,8 @@ class _Copier:
             value.__code__, value.__globals__, None, value.__defaults__, cells
         )
         copied.__kwdefaults__ = value.__kwdefaults__
-        return functools.update_wrapper(copied, value)
+        vars(copied).update(self.copy(vars(value)))
+        return copied
 
     def _cell(self, cell: types.CellType) -> types.CellType:
         """A closure keeps its other variables, such as a list to which a hook appends."""

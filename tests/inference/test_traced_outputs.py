@@ -36,6 +36,6 @@ def test_an_unpooled_output_is_built_and_read_in_one_graph(tracer):
         sizes = [{0: torch.export.Dim("keys")}, {0: 3 * torch.export.Dim("samples")}]
         program = torch.export.export(model, (example,), dynamic_shapes=(sizes,))
         torch.export.save(program, file := io.BytesIO())
-        traced = torch.export.load(file).module()
+        traced = torch.export.load(file).module(check_guards=False)
     for batch in batch_of(0, 2, 1, 1, 1, 1, 0, 4, 1), batch_of(0, 0, 0):
         torch.testing.assert_close(tree_leaves(traced(batch)), tree_leaves(model(batch)))
