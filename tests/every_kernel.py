@@ -9,10 +9,12 @@ from unittest import mock
 
 import torch
 from helpers import LocalTable
+from small_rows import fill
 
 import heterps
 from heterps import TableConfig, rules
 from heterps.backend.pull_ops import look_up_from_host
+from heterps.table.config import ReadOnlyConfig
 
 
 @contextlib.contextmanager
@@ -73,7 +75,24 @@ def run(device):
     table.erase(skewed_keys(50))
     results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
     results.append(torch.tensor(table.stats()["mean_probe"] >= 1))
-    return [result.cpu() for result in results + run_lifecycle(device=device) + run_tiers(device)]
+    results += run_lifecycle(device=device) + run_tiers(device) + run_quantized(device=device)
+    return [result.cpu() for result in results]
+
+
+def run_quantized(**place):
+    """int8 rows in whole chunks, and int4 rows that end within a byte."""
+    generator = torch.Generator().manual_seed(0)
+    tables = [
+        ReadOnlyConfig("a", 16, row_dtype=torch.int8),
+        ReadOnlyConfig("b", 3, row_dtype="int4"),
+    ]
+    module, results = heterps.EmbeddingBagCollection(tables, **place).eval(), []
+    keys = torch.randint(120, (40, 5), generator=generator)
+    for table in tables:
+        values = torch.randn(100, table.dim, generator=generator)
+        fill(module.comm, table.name, torch.arange(100), values)
+        results += module.comm.find(table.name, keys.flatten())
+    return [*results, module({"a": keys, "b": keys[:, 0]}).values()]
 
 
 def run_tiers(device):
@@ -159,6 +178,7 @@ def run_exchange(communicator):
             results += [optimizer.clip_grad_norm_(1.0)] if clips else []
             optimizer.step()
         results += LocalTable(module.comm, "a").export()
+    results += run_quantized(group=communicator)
     return results + run_lifecycle(group=communicator, compression="int16")
 
 

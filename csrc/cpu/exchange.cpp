@@ -4,8 +4,7 @@
 
 #include "../common/exchange_ops.h"
 #include "../common/row.h"
-#include "parallel.h"
-#include "registry.h"
+#include "stored_row.h"
 #include "wait.h"
 
 namespace heterps::cpu {
@@ -54,21 +53,24 @@ template <class Element>
 void read_row(const SendRowsOp& op, int dim, i32 item, float* __restrict out) {
   using Stored = typename Element::Stored;
   const Stored* vectors = op.vectors<Stored>();
+  const i64 width = stored_width<Element>(dim);
   if (item + kAhead < op.to.parts.size()) {
     const i64 next = op.row_of(op.entry(item + kAhead));
-    if (next >= 0) prefetch(vectors + next * dim, dim * sizeof(Stored));
+    if (next >= 0) prefetch(vectors + next * width, width * sizeof(Stored));
   }
   const i32 entry = op.entry(item), row = op.row_of(entry);
   if (row >= 0) {
-    for (int c = 0; c < dim; ++c) out[c] = Element::load(vectors[(i64)row * dim + c]);
+    for_values<Element>(vectors + row * width, dim, [&](i64 c, float value) { out[c] = value; });
     return;
   }
   std::fill_n(out, dim, row == kMissing && op.absent == kMarked ? not_a_number() : 0.0f);
-  if (row != kMissing || op.absent != kInitial) return;
-  const Table& table = op.located.group->tables[op.located.list.tables[entry]];
-  if (!table.creates_on_pull()) return;
-  const u64 stream = key_stream(table.seed, op.located.list.keys[entry]);
-  for (int c = 0; c < dim; ++c) out[c] = rounded_initial_value<Element>(table, stream, c);
+  if constexpr (kCodeBits<Element> == 0) {
+    if (row != kMissing || op.absent != kInitial) return;
+    const Table& table = op.located.group->tables[op.located.list.tables[entry]];
+    if (!table.creates_on_pull()) return;
+    const u64 stream = key_stream(table.seed, op.located.list.keys[entry]);
+    for (int c = 0; c < dim; ++c) out[c] = rounded_initial_value<Element>(table, stream, c);
+  }
 }
 
 template <class Element>
@@ -120,7 +122,7 @@ std::optional<Operation> find_exchange_operation(const Request& request) {
   if (request.name == "send_rows" && request.element == "Float64") {
     return operation_of<send_rows<Float64>>();
   }
-  HPS_OFFER_BY_ELEMENT(send_rows)
+  HPS_OFFER_BY_READ_ELEMENT(send_rows)
   HPS_OFFER(receive_rows)
   HPS_OFFER(barrier)
   HPS_OFFER(tick)

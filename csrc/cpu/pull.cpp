@@ -2,8 +2,7 @@
 #include "../common/pull_ops.h"
 #include "../common/row.h"
 #include "claims.h"
-#include "columns.h"
-#include "registry.h"
+#include "stored_row.h"
 
 namespace heterps::cpu {
 namespace {
@@ -13,11 +12,11 @@ namespace {
 constexpr i64 kTile = 256;
 
 // Prefetches the rows of some samples, in the order in which their tiles pool them.
-template <class Stored, class Dim>
+template <class Stored, class Width>
 class RowsAhead {
  public:
-  RowsAhead(const PoolOp& op, Dim dim, i64 begin, i64 end)
-      : op_(op), vectors_(op.vectors<Stored>()), dim_(dim), tile_(begin), end_(end) {
+  RowsAhead(const PoolOp& op, Width width, i64 begin, i64 end)
+      : op_(op), vectors_(op.vectors<Stored>()), width_(width), tile_(begin), end_(end) {
     for (i64 i = 0; i < kAhead; ++i) advance();
   }
 
@@ -30,13 +29,13 @@ class RowsAhead {
       stop_ = op_.bags.begin(first_bag + least(tile_ + kTile, end_));
     }
     const i32 row = op_.row(op_.entry(at_++));
-    if (row >= 0) prefetch_row(vectors_ + row * dim_, dim_);
+    if (row >= 0) prefetch_row(vectors_ + row * width_, width_);
   }
 
  private:
   const PoolOp& op_;
   const Stored* vectors_;
-  Dim dim_;
+  Width width_;
   i64 tile_, end_, feature_ = 0;
   i32 at_ = 0, stop_ = 0;
 };
@@ -60,15 +59,16 @@ void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
     const PoolOp op = given;
     const Dim dim = given_dim;
     const Stored* vectors = op.vectors<Stored>();
-    RowsAhead<Stored, Dim> ahead(op, dim, first_sample, end_sample);
+    auto width = stored_width<Element>(dim);
+    RowsAhead<Stored, decltype(width)> ahead(op, width, first_sample, end_sample);
     auto pool_bag = [&](i32 begin, i32 end, bool mean, float* out) {
       const i32 first = begin < end ? op.row(op.entry(begin)) : kPadding;
       if (first == kForeign) return ahead.advance();  // Only in unpooled output: one key a bag.
       i32 at = begin, keys = end - begin;
       auto add = [&](i32 row, auto so_far) {
         const float weight = op.weights ? op.weights[at] : 1.0f;
-        const Stored* vector = vectors + row * dim;
-        for_columns(dim, [&](i64 c) { out[c] = so_far(c) + weight * Element::load(vector[c]); });
+        for_values<Element>(vectors + row * width, dim,
+                            [&](i64 c, float value) { out[c] = so_far(c) + weight * value; });
       };
       if (first >= 0) {  // It saves clearing the output. Adding to 0 still turns -0 into 0.
         ahead.advance();
@@ -84,7 +84,8 @@ void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
           add(row, [&](i64 c) { return out[c]; });
         } else if (row == kPadding) {
           --keys;
-        } else if (row == kMissing && op.absent == kInitial) {
+        } else if constexpr (kCodeBits<Element> == 0) {
+          if (row != kMissing || op.absent != kInitial) continue;
           add_initial<Element>(given.located, entry, op.weights ? op.weights[at] : 1.0f, dim, out);
         }
       }
@@ -120,7 +121,7 @@ void look_up(const Context& context, const LookUpOp& given) {
   const LookUpOp op = given;
   const TableGroup group = *op.group;
   const auto* vectors = (const Stored*)group.columns[kVector];
-  const i64 dim = context.dim;
+  const i64 dim = context.dim, width = stored_width<Element>(dim);
   for_ranges(context, op.list.size(), op.list.size(), [&](i64 begin, i64 end) {
     constexpr i64 kRing = 32;
     static_assert(kRing > kAhead);
@@ -129,15 +130,14 @@ void look_up(const Context& context, const LookUpOp& given) {
       if (i + kAhead < end) prefetch_slot<true>(group, op.list, i + kAhead);
       if (i >= begin && i < end) {
         const i32 row = rows[i % kRing] = find_key(group, op.list.keys[i], op.list.tables[i]).row;
-        if (row >= 0) prefetch<true>(vectors + row * dim, dim * sizeof(Stored));
+        if (row >= 0) prefetch<true>(vectors + row * width, width * sizeof(Stored));
       }
       const i64 at = i - kAhead;
       if (at < begin) continue;
       const i32 row = rows[at % kRing];
       float* __restrict out = op.values + at * dim;
       if ((op.found[at] = row >= 0)) {
-        const Stored* __restrict vector = vectors + row * dim;
-        for (i64 c = 0; c < dim; ++c) out[c] = Element::load(vector[c]);
+        for_values<Element>(vectors + row * width, dim, [&](i64 c, float value) { out[c] = value; });
       } else {
         for (i64 c = 0; c < dim; ++c) out[c] = 0.0f;
       }
@@ -159,8 +159,8 @@ void weight_grad(const Context& context, const WeightGradOp& op) {
 }  // namespace
 
 std::optional<Operation> find_pull_operation(const Request& request) {
-  HPS_OFFER_BY_ELEMENT(pool)
-  HPS_OFFER_BY_ELEMENT(look_up)
+  HPS_OFFER_BY_READ_ELEMENT(pool)
+  HPS_OFFER_BY_READ_ELEMENT(look_up)
   HPS_OFFER(weight_grad)
   return std::nullopt;
 }

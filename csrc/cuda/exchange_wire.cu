@@ -15,13 +15,12 @@ HPS_FN void for_rows(const Wire& wire, Body body) {
 }
 
 // A key with no row reads zeros, or its initial value.
-HPS_FN void load_row(const Source& from, const Stored* vectors, i32 entry, i32 row,
-                     Share<Stored>& values) {
+HPS_FN void load_row(const Source& from, const Stored* vectors, i32 entry, i32 row, RowShare& values) {
   values.clear();
-  if (row >= 0) values.load(vectors + (i64)row * kDim);
+  if (row >= 0) values.load(vectors, row);
   if (from.absent != kInitial || row != kMissing) return;
   const Table& table = from.located.group->tables[from.located.list.tables[entry]];
-  if (table.creates_on_pull()) draw_row(table, from.located.list.keys[entry], values);
+  if (table.creates_on_pull()) values.draw(table, from.located.list.keys[entry]);
 }
 
 HPS_FN u32 subwarp_peak(const Vector& row) {
@@ -39,11 +38,11 @@ HPS_KERNEL send_rows(SendRowsOp op) {
   const Stored* vectors = op.vectors<Stored>();
   for_rows(op.to, [&](i32 item, Codec codec, char* to) {
     const i32 entry = op.entry(item), number = op.row_of(entry);
-    Share<Stored> stored;
+    RowShare stored;
     load_row(op, vectors, entry, number, stored);
     const bool marked = number == kMissing && op.absent == kMarked;
     Vector row;
-    for_elements([&](int i, int) { row[i] = marked ? not_a_number() : Element::load(stored[i]); });
+    for_elements([&](int i, int) { row[i] = marked ? not_a_number() : stored[i]; });
     if (codec == kExact) return row.store((float*)to);
 
     const u32 peak = codec == kInt16 ? subwarp_peak(row) : 0;

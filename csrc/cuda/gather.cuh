@@ -29,9 +29,9 @@ HPS_FN void write_output(float* to, bool aligned, const Vector& values) {
 }
 
 // It is rarely called, and long.
-__device__ __noinline__ Share<Stored> initial_share(const Table* table, i64 key) {
-  Share<Stored> values;
-  draw_row(*table, key, values);
+__device__ __noinline__ RowShare initial_share(const Table* table, i64 key) {
+  RowShare values;
+  values.draw(*table, key);
   return values;
 }
 
@@ -50,15 +50,16 @@ HPS_FN void for_rows(const TableGroup* group, const Stored* vectors, const Place
                      Body body) {
   constexpr int kBatch = kDepth < kLanes ? kDepth : kLanes;
   const u32 presents = __ballot_sync(kWholeWarp, present);
-  const u32 new_lanes = kMayBeNew ? __ballot_sync(kWholeWarp, own.is_new) : 0;
+  constexpr bool kDraws = kMayBeNew && kCodeBits<Element> == 0;
+  const u32 new_lanes = kDraws ? __ballot_sync(kWholeWarp, own.is_new) : 0;
 #pragma unroll 1
   for (int done = 0; done < kLanes && (presents & from_each_subwarp(done)); done += kBatch) {
     i32 rows[kBatch];
-    Share<Stored> values[kBatch];
+    RowShare values[kBatch];
     for_each<kBatch>([&](int k) {
       rows[k] = from_subwarp_lane(own.row, done + k);
       values[k].clear();
-      if (rows[k] >= 0) values[k].load(vectors + (i64)rows[k] * kDim);
+      if (rows[k] >= 0) values[k].load(vectors, rows[k]);
     });
     for_each<kBatch>([&](int k) {
       if (const u32 lanes = new_lanes & in_each_subwarp(done + k)) {

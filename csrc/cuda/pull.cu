@@ -61,7 +61,7 @@ HPS_FN void pool_range(const PoolOp& op, const PoolWork& work, const Feature& fe
       const float factor = from_subwarp_lane(weight, lane);
       if (row != kPadding) {
         ++keys;
-        for_elements([&](int i, int) { sum[i] += factor * Element::load(values[i]); });
+        for_elements([&](int i, int) { sum[i] += factor * values[i]; });
       }
       const u32 closers = closing & in_each_subwarp(lane);
       if (!closers) return;
@@ -88,7 +88,7 @@ HPS_FN void copy_bags(const PoolOp& op, const PoolWork& work, Cell first, Range 
   auto copy = [&](int lane, i32, auto& values) {
     const float factor = from_subwarp_lane(weight, lane);
     Vector sum;
-    for_elements([&](int i, int) { sum[i] = 0.0f + factor * Element::load(values[i]); });
+    for_elements([&](int i, int) { sum[i] = 0.0f + factor * values[i]; });
     if (!(writing & in_each_subwarp(lane))) return;
     write_output(op.out.at({first.row + lane, first.column}), op.out.aligned, sum);
   };

@@ -32,7 +32,7 @@ HPS_KERNEL_FITTING(kLeanGatherBlocks) look_up(LookUpOp op, LookUpWork work) {
   const Stored* vectors = (const Stored*)op.group->columns[kVector];
   for_rows<kCopyDepth, true>(op.group, vectors, place, i < end, [&](int lane, i32, auto& stored) {
     Vector values;
-    for_elements([&](int e, int) { values[e] = Element::load(stored[e]); });
+    for_elements([&](int e, int) { values[e] = stored[e]; });
     if (first + lane < end) write_output(op.values + (first + lane) * kDim, true, values);
   });
 }

@@ -1,6 +1,7 @@
 // A subwarp is the lanes of a warp that hold one vector of HPS_DIM floats between them.
 #pragma once
 
+#include "../common/quantized.h"
 #include "../common/row.h"
 #include "block.cuh"
 
@@ -142,12 +143,46 @@ struct Share {
 
 using Vector = Share<float>;
 
-// What a key with no row would read if it were given one.
-HPS_FN void draw_row(const Table& table, i64 key, Share<Stored>& values) {
-  const u64 stream = key_stream(table.seed, key);
-  for_elements([&](int i, int column) {
-    values[i] = Element::nearest(initial_value(table, stream, column));
-  });
-}
+// One lane's share of a row that is being read. It stays as it was stored until it is used.
+template <class Format>
+struct StoredShare {
+  Share<Stored> stored;
+
+  HPS_FN float operator[](int i) const { return Format::load(stored[i]); }
+  HPS_FN void clear() { stored.clear(); }
+  HPS_FN void load(const Stored* vectors, i32 row) { stored.load(vectors + (i64)row * kDim); }
+
+  // What a key with no row would read if it were given one.
+  HPS_FN void draw(const Table& table, i64 key) {
+    const u64 stream = key_stream(table.seed, key);
+    for_elements([&](int i, int column) {
+      stored[i] = Format::nearest(initial_value(table, stream, column));
+    });
+  }
+};
+
+template <int kBits>
+struct StoredShare<Quantized<kBits>> {
+  using Format = Quantized<kBits>;
+  u32 codes[kLaneChunks];  // A chunk's, from the lowest bits on.
+  Scaling scaling;
+
+  HPS_FN float operator[](int i) const {
+    return scaling.value((float)(codes[i / kWidth] >> i % kWidth * kBits & Format::kTopCode));
+  }
+  HPS_FN void clear() { *this = {}; }
+  HPS_FN void load(const Stored* vectors, i32 row) {
+    const u8* from = (const u8*)vectors + row * stored_width<Format>(kDim);
+    for_chunks([&](int i, int column) {
+      if (kWidth == 1) codes[i] = Format::code(from, column);
+      else if (kBits == 8) codes[i / kWidth] = ((const u32*)from)[column / kWidth];
+      else codes[i / kWidth] = ((const u16*)from)[column / kWidth];
+    });
+    scaling = Scaling::of<Format>(from, kDim);
+  }
+  HPS_FN void draw(const Table&, i64) {}  // No key is given such a row.
+};
+
+using RowShare = StoredShare<Element>;
 
 }  // namespace heterps

@@ -36,6 +36,7 @@ class RowFormat(NamedTuple):
     dim: int = 1
     element: str = "Float32"
     rule: str = "SGD"
+    """Empty if only a load writes the rows. Only then may the element be "Int8" or "Int4"."""
     ranks: int = 1
 
 

@@ -57,7 +57,8 @@ class TierMover:
         self._buckets = backend.ints(constant("kBuckets")).zero_()
         # A failure to compile must not come halfway through a move.
         backend.runtime.kernel("swap", ANY_FORMAT)
-        backend.runtime.kernel("init_rows", row)
+        if row.rule:
+            backend.runtime.kernel("init_rows", row)
 
     def assign_slots(
         self, rows: Tensor, to: Located, use: Use, reach: Reach, protection: Protection
@@ -81,7 +82,7 @@ class TierMover:
 
         def move() -> None:
             self._swap(op["moves"], counts + _MOVE_COUNTS["misses"], keys.bound)
-            if reach is Reach.UNINITIALIZED_TOO:
+            if reach is Reach.UNINITIALIZED_TOO and to.format.rule:
                 self.init_rows(to, lines, counts + _MOVE_COUNTS["uninitialized"])
 
         return move

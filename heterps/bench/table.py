@@ -1,7 +1,8 @@
 """Times a table's own operations, beside a gather that needs no index."""
 
+import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,16 +12,21 @@ import heterps
 from heterps.backend import pull_ops
 from heterps.backend.operands import Bags, Source
 from heterps.bench.targets import below
-from heterps.bench.timing import BATCHES, median_us, require_close, times_us
+from heterps.bench.timing import BATCHES, median_us, medians_us, require_close, times_us
 from heterps.bench.workloads import REFERENCE_GB_S, scramble
 from heterps.engine.front import engine_of
 from heterps.engine.shard import TableShard
+from heterps.table import snapshot
+from heterps.table.config import ReadOnlyConfig
+from heterps.table.quantize import ROW_DTYPES, stored_cells
 
 _TARGETS = {8: (13, 9, 5), 16: (11.5, 8, 5), 64: (6, 5, 3.5), 128: (3.3, 3, 2.4)}
 DIMS = tuple(_TARGETS)
 ROWS = {"cuda": 2**25, "cpu": 2**21}
 _CALL_SHARE = 32  # A call has one key for this many rows.
-_CALLS = 24
+_CALLS, _SERVED_CALLS = 24, 100
+# A little over half a step, for values from 0 to 1.
+_TOLERANCES = {"float32": 0, "float16": 1e-3, "bfloat16": 4e-3, "int8": 2e-3, "int4": 4e-2}
 
 # An index is built for a load of 0.4, so one reserved for this share of the rows ends at 0.5.
 _RESERVED_SHARE = 0.8
@@ -40,6 +46,8 @@ class TableResult:
     find: float
     pull: float
     assign_new: float
+    find_served: dict[str, float]
+    """By dtype, from rows as a server holds them."""
     targets: dict[str, float]
     missed: list[str]
 
@@ -58,13 +66,43 @@ def _gatherer(shard: TableShard, batches: list[Tensor]) -> Callable[[int], Tenso
     return gather
 
 
+def _served(dtype: str, weights: Tensor, keys_a_call: int) -> heterps.HeterComm:
+    (rows, dim), device = weights.shape, weights.device
+    config = ReadOnlyConfig("table", dim, row_dtype=ROW_DTYPES[dtype])
+    comm = heterps.HeterComm([config], device=device)
+    comm.reserve("table", int(rows * _RESERVED_SHARE))
+    group = engine_of(comm).shard("table").group
+    for chunk in torch.arange(rows, device=device).split(keys_a_call):
+        cells = stored_cells(weights[chunk], config.row_dtype)
+        snapshot.put_rows(group, 0, scramble(chunk), {group.layout.columns[0]: cells})
+    return comm
+
+
+def _served_rates(
+    dtypes: Sequence[str], weights: Tensor, batches: list[Tensor], first_values: Tensor
+) -> dict[str, float]:
+    def find(comm: heterps.HeterComm, batch: int) -> Tensor:
+        return comm.find("table", batches[batch])[0]
+
+    comms = {dtype: _served(dtype, weights, len(batches[0])) for dtype in dict.fromkeys(dtypes)}
+    for dtype, comm in comms.items():
+        require_close(f"find in {dtype}", find(comm, 0), first_values, _TOLERANCES[dtype])
+    runs = [functools.partial(find, comm) for comm in comms.values()]
+    times = medians_us(runs, _SERVED_CALLS, weights.device)
+    for comm in comms.values():
+        comm.close()
+    return {dtype: len(batches[0]) / us / 1e3 for dtype, us in zip(comms, times, strict=True)}
+
+
 def _targets(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) -> dict[str, float]:
     rates = _TARGETS.get(dim, ()) if (device.type, rows) == ("cuda", ROWS["cuda"]) else ()
     scaled = (rate * bandwidth_gb_s / REFERENCE_GB_S for rate in rates)
     return dict(zip(("find", "pull", "assign_new"), scaled, strict=False))
 
 
-def measure(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) -> TableResult:
+def measure(
+    dim: int, rows: int, device: torch.device, bandwidth_gb_s: float, dtypes: Sequence[str] = ()
+) -> TableResult:
     keys_a_call = max(rows // _CALL_SHARE, 1)
     generator = torch.Generator(device).manual_seed(0)
     weights = torch.rand(rows, dim, device=device, generator=generator)
@@ -92,6 +130,7 @@ def measure(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) ->
     assign_us = times_us(lambda i: comm.build_ps("table", absent[i], values), BATCHES, device)
     require_close("assign", comm.find("table", absent[-1])[0], values, 0)
     comm.close()
+    served = _served_rates(["float32", *dtypes], weights, present, values) if dtypes else {}
     result = TableResult(
         dim=dim,
         rows=rows,
@@ -103,8 +142,11 @@ def measure(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) ->
         find=keys_a_call / find_us / 1e3,
         pull=keys_a_call / pull_us / 1e3,
         assign_new=keys_a_call / statistics.median(assign_us) / 1e3,
+        find_served=served,
         targets=_targets(dim, rows, device, bandwidth_gb_s),
         missed=[],
     )
     result.missed = below(result.targets, vars(result))
+    if "int8" in served and served["int8"] < served["float32"]:
+        result.missed.append("find in int8")
     return result

@@ -264,7 +264,7 @@ class _Tables:
         for loader, part, columns in self._read(once):
             for at in range(0, part.count, rows):
                 some = {name: column[at : at + rows] for name, column in columns.items()}
-                yield functools.partial(loader.take, part, some)
+                yield functools.partial(loader.take, part, loader.prepared(part, some))
 
     def _finish(self) -> None:
         for loader in self._loaders:

@@ -5,6 +5,7 @@ its waiting keys if it admits keys. Their records follow in that order. A record
 its columns.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -57,9 +58,17 @@ def cut(groups: Sequence[TableGroup], tables: list[Snapshot], place: Place) -> d
     return pieces
 
 
-def join(groups: Sequence[TableGroup], pieces: Sequence[Tensor]) -> list[Snapshot]:
-    """Each table's rows, in ascending order of key. Raises ValueError for a damaged piece."""
+def join(
+    groups: Sequence[TableGroup], dtypes: Sequence[torch.dtype], pieces: Sequence[Tensor]
+) -> list[Snapshot]:
+    """Each table's rows, in ascending order of key. Raises ValueError for a damaged piece.
+
+    `dtypes` are those of the tables' vectors in the pieces.
+    """
     sides = _sides(groups)
+    for at, prefix, columns in sides:
+        if not prefix:
+            columns[1] = dataclasses.replace(columns[1], dtype=dtypes[at])
     widths = np.array([sum(column.bytes for column in columns) for *_, columns in sides])
     parts = []
     for data in (piece.cpu().numpy() for piece in pieces):

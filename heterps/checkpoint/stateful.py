@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from heterps.backend.operands import ELEMENTS
 from heterps.checkpoint import ranges, tree
 from heterps.checkpoint.dense import (
     DenseModel,
@@ -142,13 +143,14 @@ def _require_same(what: str, saved: Iterable[str], live: Iterable[str]) -> None:
         )
 
 
-def _kind(shard: TableShard) -> dict[str, object]:
-    """All that the meaning of a table's records depends on."""
+def _kind(shard: TableShard, dtype: torch.dtype | None = None) -> dict[str, object]:
+    """All that the meaning of a table's records depends on, perhaps with vectors of `dtype`."""
     columns = [
         [prefix + column.name, str(column.dtype), column.width]
         for prefix, side in snapshot.sides(shard.group)
         for column in side.layout.columns
     ]
+    columns[0][1] = str(dtype or shard.table.config.dtype)
     return {"rule": shard.group.format.rule, "columns": columns}
 
 
@@ -191,14 +193,16 @@ def _checked_tables(
     saved, place = index["tables"], (target.rank, target.world_size)
     _require_same("table", saved, target.tables)
     shards = [target.tables[name] for name in saved]
-    for name, shard in zip(saved, shards, strict=True):
-        if saved[name]["kind"] != _kind(shard):
+    by_name = {str(dtype): dtype for dtype in ELEMENTS}
+    dtypes = [by_name[saved[name]["kind"]["columns"][0][1]] for name in saved]
+    for name, shard, dtype in zip(saved, shards, dtypes, strict=True):
+        if saved[name]["kind"] != _kind(shard, dtype):
             raise CheckpointError(
                 f"{_SOURCE} has table {name!r} as {saved[name]['kind']}, and the model has "
                 f"{_kind(shard)}; configure the table as it was when saved"
             )
     pieces = [piece for number in ranges.of_rank(place) for piece in items[str(number)]]
-    tables = ranges.join([shard.group for shard in shards], pieces)
+    tables = ranges.join([shard.group for shard in shards], dtypes, pieces)
     for at, (name, shard) in enumerate(zip(saved, shards, strict=True)):
         tables[at]["stamp"] = torch.tensor(saved[name]["stamp"], device="cpu")
         snapshot.check(shard.group, shard.number, tables[at], place)

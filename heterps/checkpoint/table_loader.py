@@ -17,10 +17,11 @@ from heterps.checkpoint.tensors import Shape
 from heterps.engine.shard import TableShard
 from heterps.errors import CheckpointError
 from heterps.table import rules
-from heterps.table.config import vector_width
+from heterps.table.config import stored_dtype, vector_width
 from heterps.table.group import TableGroup
 from heterps.table.index import DROPPED, EVICTED, STEPS
-from heterps.table.layout import CHANGED, MARKS, SAVED, USAGE, WAITING, Column
+from heterps.table.layout import CHANGED, CLICKS, MARKS, SAVED, USAGE, WAITING, Column
+from heterps.table.quantize import require_in_range, stored_cells
 from heterps.table.table import Link, Place, ample_share
 
 REMOVALS = ("removed", "waiting_removed")
@@ -34,6 +35,9 @@ class TableLoader:
         self._checkpoint, self.saved, self._place = checkpoint, saved, place
         self.group, self.number, self.table = shard.group, shard.number, shard.table
         self.lr = self._checked_rule()
+        self._saved_dtype = getattr(torch, saved.dtype)
+        self._dtype = stored_dtype(self.table.config)
+        self._starts_state = saved.rule is None and bool(self.group.format.rule)
         (rank, ranks), sources = place, len(saved.shards)
         # Ranks own ranges of a hash, so each needs only the shards whose ranges overlap its own.
         first, end = rank * sources // ranks, ceil_div((rank + 1) * sources, ranks)
@@ -61,8 +65,7 @@ class TableLoader:
             raise unknown(self._checkpoint.path / manifest.NAME, problem) from None
         for what, in_file, in_model in (
             ("dim", saved.dim, config.dim),
-            ("dtype", f"torch.{saved.dtype}", str(config.dtype)),
-            ("the rule", rules.kernel_of(rule).name, self.group.format.rule),
+            ("the rule", rules.kernel_of(rule).name, rules.kernel_of(config.rule).name),
         ):
             if in_file != in_model:
                 raise self._mismatch(what, in_file, in_model)
@@ -108,11 +111,12 @@ class TableLoader:
         if side is None or part.content in REMOVALS:
             return
         expected = {c.name: Shape(c.dtype, (part.count, c.width)) for c in side.layout.columns}
-        if is_bare := self.saved.rule is None and side is self.group:
-            dtype = getattr(torch, self.saved.dtype)
-            expected = {"vector": expected["vector"]._replace(dtype=dtype)}
-        elif side is self.group and USAGE.name not in columns:  # It was saved with no policy.
-            expected.pop(USAGE.name, None)
+        is_bare = self.saved.rule is None
+        if side is self.group:
+            vector = Shape(self._saved_dtype, (part.count, vector_width(config)))
+            expected = ({} if is_bare else expected) | {"vector": vector}
+            if USAGE.name not in columns:  # It was saved with no policy.
+                expected.pop(USAGE.name, None)
         if self.saved.tracked:
             expected["changed"] = Shape(torch.bool, (part.count,))
         for name, shape in expected.items():
@@ -123,21 +127,26 @@ class TableLoader:
                 f"{path} has a row for padding_key={config.padding_key} of table {config.name!r}; "
                 "configure the table as it was when saved"
             )
-        if is_bare and not columns["vector"].to(config.dtype).isfinite().all():
-            raise CheckpointError(f"{path} has values that overflow {config.dtype}; use float32")
+        if side is self.group and (is_bare or self._dtype != self._saved_dtype):
+            try:
+                require_in_range(columns["vector"], self._dtype, config.name)
+            except ValueError as error:
+                raise CheckpointError(f"{path}: {error}") from None
 
-    def _own(self, columns: Columns) -> Columns:
+    def prepared(self, part: Part, columns: Columns) -> Columns:
+        """This rank's rows of a checked part, in the table's dtype. It touches no table."""
         rank, ranks = self._place
-        if len(self.saved.shards) % ranks == 0:
-            return columns
-        chosen = (owners(columns["keys"], ranks) == rank).nonzero()[:, 0]
-        return {name: column.index_select(0, chosen) for name, column in columns.items()}
+        if len(self.saved.shards) % ranks:
+            chosen = (owners(columns["keys"], ranks) == rank).nonzero()[:, 0]
+            columns = {name: column.index_select(0, chosen) for name, column in columns.items()}
+        if part.content == "rows" and not self._starts_state:
+            return columns | {"vector": stored_cells(columns["vector"], self._dtype)}
+        return columns
 
     def take(self, part: Part, columns: Columns) -> None:
-        """The part has been checked."""
+        """The columns have been `prepared`."""
         if (side := self._side(part)) is None:
             return
-        columns = self._own(columns)
         if part.content in REMOVALS and self.saved.whole:
             self._removed.append((side.layout is WAITING, columns["keys"].clone()))
             return
@@ -150,7 +159,7 @@ class TableLoader:
     def _put(self, side: TableGroup, keys: KeyList, columns: Columns) -> None:
         with self.group.thawed(self.number):
             rows = side.locate_now(keys)
-        if self.saved.rule is None and side is self.group:
+        if self._starts_state and side is self.group:
             values = columns["vector"].to(side.backend.device, torch.float32)
             sources = torch.arange(len(values), dtype=torch.int32, device=values.device)
             side.tiers.assign(rows, sources, values)
@@ -169,6 +178,9 @@ class TableLoader:
             elif column is USAGE:  # As if the rows had just been made.
                 fresh = torch.tensor([self.saved.steps, 0], device="cpu").int()
                 yield column, fresh.repeat(len(marks), 1)
+            elif not self._starts_state:  # Vectors alone, with no show or click yet.
+                zeros = torch.zeros(len(marks), CLICKS.width, dtype=CLICKS.dtype, device="cpu")
+                yield column, zeros if column is CLICKS else columns[column.name]
 
     def finish(self) -> None:
         """Sets all that is not in the rows, but for the rate."""
@@ -189,7 +201,8 @@ class TableLoader:
         history.restart()
         earlier = loaded.parents if loaded.kind == "full" else []
         forgotten = not self.group.waiting and any(shard.waiting for shard in self.saved.shards)
-        if forgotten or (earlier and not self.saved.tracked):
+        is_rounded = self._dtype not in (self._saved_dtype, torch.float32)  # Any row may differ.
+        if forgotten or is_rounded or (earlier and not self.saved.tracked):
             history.lose_track()
         else:
             for waiting, keys in self._removed:

@@ -15,7 +15,7 @@ from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
 from heterps.checkpoint.tools.formatting import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
-from heterps.cli.options import AsJson, Checkpoints
+from heterps.cli.options import AsJson, Checkpoints, RowDtypeName, row_dtype_of
 
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
@@ -117,6 +117,7 @@ def export(
     delta: Annotated[
         bool, Option("--delta", help="With --serving, apply Ctr's delta threshold too.")
     ] = False,
+    dtype: RowDtypeName = None,
     force: Force = False,
 ) -> None:
     """Write a checkpoint's tables as Parquet, a file for each."""
@@ -125,7 +126,15 @@ def export(
 
     with open_all(paths) as checkpoints:
         chain = Chain(checkpoints)
-        done = export(chain, out, tables or (), serving=serving, delta=delta, force=force)
+        done = export(
+            chain,
+            out,
+            tables or (),
+            serving=serving,
+            delta=delta,
+            force=force,
+            dtype=row_dtype_of(dtype),
+        )
     _print(grid([[name.replace("_", " ") for name in Exported._fields], *done]))
 
 

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
 from heterps.errors import BackendError
+from heterps.table.quantize import ROW_DTYPES, RowDtype
 from heterps_trainers.budgets import Budgets
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -32,6 +33,16 @@ HostMemory = Annotated[
 Disk = Annotated[
     Path | None, Option(metavar="DIR", help="Keep the rows that fit in neither under DIR.")
 ]
+RowDtypeName = Annotated[
+    str | None,
+    Option(metavar="TYPE", help=f"Convert the vectors to one of {', '.join(ROW_DTYPES)}."),
+]
+
+
+def row_dtype_of(name: str | None) -> RowDtype | None:
+    if name is not None and name not in ROW_DTYPES:
+        raise ValueError(f"--dtype {name!r} must be one of {', '.join(ROW_DTYPES)}")
+    return None if name is None else ROW_DTYPES[name]
 
 
 def budgets_of(device_memory: str | None, host_memory: str | None, disk: Path | None) -> Budgets:

@@ -15,9 +15,11 @@ from heterps.cli.options import (
     Disk,
     HostMemory,
     RankDevice,
+    RowDtypeName,
     allow_many_files,
     budgets_of,
     require_serve_extra,
+    row_dtype_of,
 )
 from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
@@ -89,6 +91,7 @@ def serve(
         float,
         Option(min=0.001, max=1e8, metavar="SECONDS", help="For a slow client, or a silent rank."),
     ] = Limits.seconds,
+    dtype: RowDtypeName = None,
     device: RankDevice = None,
     device_memory: DeviceMemory = None,
     host_memory: HostMemory = None,
@@ -122,6 +125,7 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
         storage=budgets_of(device_memory, host_memory, disk).storage(),
+        dtype=row_dtype_of(dtype),
         limits=limits,
     )
     require_serve_extra()

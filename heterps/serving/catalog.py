@@ -13,35 +13,51 @@ from heterps.checkpoint.tools.columns import rule_of, width_of
 from heterps.errors import CheckpointError, ServerError
 from heterps.serving.protocol import TensorSpec
 from heterps.table import rules
-from heterps.table.config import CVM_COLUMNS, TableConfig, counts_clicks, vector_width
+from heterps.table.config import (
+    CVM_COLUMNS,
+    ReadOnlyConfig,
+    TableConfig,
+    counts_clicks,
+    vector_width,
+)
+from heterps.table.quantize import RowDtype
 
 
 def version_of(manifest: Manifest) -> str:
     return f"{manifest.number}-{manifest.id[:8]}"
 
 
-def _config(saved: SavedTable, writable: bool) -> TableConfig:
+def _config(saved: SavedTable, writable: bool, dtype: RowDtype | None) -> TableConfig:
     """A server that only reads keeps vectors alone, unless pooling needs show and click."""
-    options = described(saved.options)
-    if not writable:
-        options = {name: options[name] for name in ("pooling", "padding_key") if name in options}
-    options["dtype"] = getattr(torch, saved.dtype)
-    if not writable and options.get("pooling") != "cvm":
-        return TableConfig(saved.name, width_of(saved), rule=rules.SGD(), **options)
-    if (rule := rule_of(saved)) is not None:
-        options["rule"] = rule if writable else rules.Ctr(optimizer=vars(rule)["optimizer"])
-    return TableConfig(saved.name, saved.dim, **options)
+    options, rule = described(saved.options), rule_of(saved)
+    if writable:
+        options |= {} if rule is None else {"rule": rule}
+        return TableConfig(saved.name, saved.dim, dtype=getattr(torch, saved.dtype), **options)
+    options = {name: options[name] for name in ("pooling", "padding_key") if name in options}
+    options["row_dtype"] = dtype or getattr(torch, saved.dtype)
+    if options.get("pooling") == "cvm" and isinstance(rule, rules.Ctr):
+        return ReadOnlyConfig(
+            saved.name, saved.dim, rule=rules.Ctr(optimizer=rule.optimizer), **options
+        )
+    return ReadOnlyConfig(saved.name, width_of(saved), rule=rules.SGD(), **options)
 
 
 class Catalog:
     """Each table is a model of its name, and one more model is over all of them."""
 
-    def __init__(self, checkpoint: Checkpoint, all_tables_model: str, writable: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        all_tables_model: str,
+        writable: bool,
+        dtype: RowDtype | None = None,
+    ) -> None:
+        """With no `dtype`, each table has the one that it was saved with."""
         self.all_tables_model, self._writable = all_tables_model, writable
         self.tables: dict[str, TableConfig] = {}
         for saved in checkpoint.manifest.tables:
             try:
-                self.tables[saved.name] = _config(saved, writable)
+                self.tables[saved.name] = _config(saved, writable, dtype)
             except (ValueError, TypeError, LookupError, OverflowError) as error:
                 problem = f"has a bad table {saved.name!r}: {error}"
                 raise unknown(checkpoint.path / NAME, problem) from None

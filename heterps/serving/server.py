@@ -15,6 +15,7 @@ from heterps.serving.service import Service
 from heterps.serving.settings import Access, Settings
 from heterps.serving.tables import Tables
 from heterps.serving.watcher import Watcher
+from heterps.table.quantize import dtype_name
 
 _log = logging.getLogger(__name__)
 
@@ -114,6 +115,8 @@ class _Server:
                     else:
                         tables.replace(list(map(str, settings.checkpoints)))
             device = tables.ranks.communicator.device
+            if settings.dtype is not None:
+                _log.info("holding the rows as %s", dtype_name(settings.dtype))
             self._say(
                 f"Serving version {tables.version} on {device}: {sum(tables.rows.values()):,} rows"
             )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from heterps.serving.protocol import TOKEN_VARIABLE, checked_token, token_from_environment
 from heterps.table.checks import real_number
+from heterps.table.quantize import RowDtype
 from heterps.table.storage import Storage
 
 
@@ -45,12 +46,19 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     storage: Storage | None = None
+    dtype: RowDtype | None = None
+    """How rows are held, if not as they were saved."""
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.writable and self.watch:
             raise ValueError(
                 "--watch would overwrite what --writable takes; give one, or run two servers"
+            )
+        if self.writable and self.dtype is not None:
+            raise ValueError(
+                "--writable would save the rows of --dtype over the exact ones; give one, or run "
+                "a second server with --dtype and --watch"
             )
         if not self.writable and (self.out or self.save_seconds):
             raise ValueError("--out and --save-seconds are for a server with --writable; add that")

@@ -185,7 +185,9 @@ class Tables:
         with contextlib.ExitStack() as stack:
             with self.ranks.raising_on_all():
                 checkpoint = stack.enter_context(open_checkpoint(path, despite_log))
-                catalog = Catalog(checkpoint, settings.all_tables_model, settings.writable)
+                catalog = Catalog(
+                    checkpoint, settings.all_tables_model, settings.writable, settings.dtype
+                )
             yield checkpoint, catalog
 
     def _require_memory(self, manifest: Manifest, catalog: Catalog, held: dict[str, int]) -> None:

@@ -10,6 +10,7 @@ from heterps.backend.operands import ELEMENTS
 from heterps.backend.structs import MAX_DIM, constant
 from heterps.table import rules
 from heterps.table.checks import FLOAT32_MAX, real_number, whole_number
+from heterps.table.quantize import RowDtype
 
 # The most standard deviations that a draw from 24 random bits can reach.
 _NORMAL_REACH = 5.8
@@ -117,7 +118,11 @@ class TableConfig:
         if type(self.init) not in INITIALIZERS.values():
             raise TypeError(f"init={self.init!r} must be heterps.Uniform, Normal or Constant")
         if self.dtype not in ELEMENTS:
-            raise ValueError(f"dtype={self.dtype!r} must be torch.float32, float16 or bfloat16")
+            raise ValueError(
+                f"dtype={self.dtype!r} must be torch.float32, float16 or bfloat16. Rows of int8 "
+                "or int4 cannot be trained; make those afterwards, with `heterps serve --dtype` "
+                "or heterps.for_inference"
+            )
         if _largest_magnitude(self.init) > torch.finfo(self.dtype).max:
             raise ValueError(f"init={self.init!r} overflows {self.dtype}; use smaller values")
         if self.padding_key is not None:
@@ -151,6 +156,19 @@ class TableConfig:
         if self.features is None:
             return [self.name]
         return list(distinct_names("features", self.features))
+
+
+@dataclass(frozen=True)
+class ReadOnlyConfig(TableConfig):
+    """A table that only a load writes. Its rows have no rule state, but keep show and click."""
+
+    _: KW_ONLY
+    row_dtype: RowDtype = torch.float32
+    """How its vectors are stored, in place of `dtype`."""
+
+
+def stored_dtype(config: TableConfig) -> RowDtype:
+    return config.row_dtype if isinstance(config, ReadOnlyConfig) else config.dtype
 
 
 def counts_clicks(config: TableConfig) -> bool:

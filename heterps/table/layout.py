@@ -7,7 +7,8 @@ import torch
 
 from heterps.backend.operands import ELEMENTS, RowFormat
 from heterps.backend.structs import MOVING_COLUMNS
-from heterps.table.config import TableConfig, counts_clicks, vector_width
+from heterps.table.config import ReadOnlyConfig, TableConfig, counts_clicks, vector_width
+from heterps.table.quantize import CODE_BITS, RowDtype, packed_bytes
 from heterps.table.rules import kernel_of
 
 
@@ -32,6 +33,14 @@ PLACES = Column("places", torch.int32, 1)
 _FOR_EVICTION = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
 
 
+def _vector_column(dtype: RowDtype, dim: int) -> tuple[Column, str]:
+    """With the kernels' name for its element."""
+    if isinstance(dtype, torch.dtype) and dtype in ELEMENTS:
+        return Column("vector", dtype, dim), ELEMENTS[dtype]
+    bits = CODE_BITS[dtype]
+    return Column("vector", torch.uint8, packed_bytes(dim, bits)), f"Int{bits}"
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """Tables with equal layouts can share a table group."""
@@ -45,6 +54,10 @@ class RowLayout:
     @staticmethod
     def of(config: TableConfig) -> "RowLayout":
         kernel, width = kernel_of(config.rule), vector_width(config)
+        if isinstance(config, ReadOnlyConfig):
+            vector, element = _vector_column(config.row_dtype, width)
+            clicks = [CLICKS] * counts_clicks(config)
+            return RowLayout(RowFormat(width, element, rule=""), (vector, *clicks))
         columns = [
             Column("vector", config.dtype, width),
             Column("element_state", torch.float32, len(kernel.element_state) * width),

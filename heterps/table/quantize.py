@@ -1,14 +1,15 @@
 """The small formats of a row's vector, in torch's own operators.
 
 An int8 or int4 row holds unsigned codes, a float32 scale and a float32 offset, and a value is
-`offset + scale * code`. csrc/common/element.h reads such rows, and gives the same bits.
+`offset + scale * code`. csrc/common/quantized.h reads such rows, and gives the same bits.
 """
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
+from heterps.backend.operands import ceil_div
 from heterps.table.checks import FLOAT32_MAX
 
 RowDtype: TypeAlias = torch.dtype | Literal["int4"]
@@ -53,16 +54,23 @@ def dtype_name(dtype: RowDtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def require_in_range(values: Tensor, dtype: RowDtype, table: str) -> None:
+    """Raises ValueError unless every value is finite once it is stored in that dtype."""
+    for extreme in values.aminmax() if values.numel() else ():
+        if not extreme.isfinite():
+            raise ValueError(f"table {table!r} holds {extreme:g}; use rows that are finite")
+        if not stored_cells(extreme.view(1, 1), dtype).isfinite().all():
+            others = "bfloat16 or float32" if dtype == torch.float16 else "float32"
+            raise ValueError(
+                f"table {table!r} holds {extreme:g}, which would overflow {dtype_name(dtype)}; "
+                f"use the dtype {others}"
+            )
+
+
 def rounded(values: Tensor, dtype: torch.dtype, table: str) -> Tensor:
     """The nearest values of a float type. One that overflows it is refused."""
-    nearest = values.to(dtype)
-    if dtype != values.dtype and nearest.isinf().any():
-        others = "bfloat16 or float32" if dtype == torch.float16 else "float32"
-        raise ValueError(
-            f"table {table!r} holds a value of magnitude {values.abs().max():g}, which overflows "
-            f"{dtype_name(dtype)}; use the dtype {others}"
-        )
-    return nearest
+    require_in_range(values, dtype, table)
+    return values.to(dtype)
 
 
 def quantize(values: Tensor, bits: int) -> Quantized:
@@ -90,6 +98,22 @@ def _quantize(values: Tensor, bits: int) -> Quantized:
         codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
         codes = codes[:, 0::2] + 16 * codes[:, 1::2]
     return Quantized(codes, scale, offset)
+
+
+def packed_bytes(dim: int, bits: int) -> int:
+    """Of a row as kernels read it: codes that fill whole words, and then its scale and offset."""
+    return 4 * (ceil_div(dim * bits, 32) + 2)
+
+
+def stored_cells(values: Tensor, dtype: RowDtype) -> Tensor:
+    """Vectors as a table of that dtype holds them. None may overflow it."""
+    if dtype not in CODE_BITS:
+        return values.to(cast(torch.dtype, dtype))
+    codes, scale, offset = quantize(values, bits := CODE_BITS[dtype])
+    cells = codes.new_zeros(len(values), packed_bytes(values.shape[1], bits))
+    cells[:, : codes.shape[1]] = codes
+    cells.view(torch.float32)[:, -2:] = torch.stack((scale, offset), 1)
+    return cells
 
 
 def dequantize(codes: Tensor, scale: Tensor, offset: Tensor, dim: int, bits: int) -> Tensor:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from heterps.backend.host import owners
+from heterps.backend.operands import ELEMENTS
 from heterps.backend.structs import SAVED_COLUMNS
 from heterps.errors import CapacityError, StateError
 from heterps.table.config import signed
 from heterps.table.group import TableGroup
 from heterps.table.index import STEPS, Listed
 from heterps.table.layout import Column
+from heterps.table.quantize import require_in_range
 from heterps.table.table import Place
 
 Snapshot = dict[str, Tensor]
@@ -139,8 +141,15 @@ def check(group: TableGroup, table: int, snapshot: Mapping[str, Tensor], place: 
                 "configure the table as it was when saved"
             )
         for column in side.layout.columns:
-            if not expect(prefix + column.name, column.dtype, count, column.width).isfinite().all():
+            dtype = getattr(snapshot[prefix + column.name], "dtype", None)
+            converts = column.name == "vector" and dtype in ELEMENTS and dtype != column.dtype
+            cells = expect(
+                prefix + column.name, dtype if converts else column.dtype, count, column.width
+            )
+            if not cells.isfinite().all():
                 raise ValueError(f"table {config.name!r}: the saved {column.name} is not finite")
+            if converts:
+                require_in_range(cells, column.dtype, config.name)
 
 
 def owned(group: TableGroup, snapshot: Snapshot, place: Place) -> Snapshot:
@@ -181,7 +190,7 @@ def _fill(group: TableGroup, table: int, snapshot: Snapshot) -> None:
     for prefix, side in sides(group):
         side.index.table_counts[table, STEPS] = int(snapshot["stamp"][4])
         for chunk in chunks(side, len(snapshot[f"{prefix}keys"])):
-            cells = {c: snapshot[prefix + c.name][chunk] for c in side.layout.columns}
+            cells = {c: snapshot[prefix + c.name][chunk].to(c.dtype) for c in side.layout.columns}
             put_rows(side, table, snapshot[f"{prefix}keys"][chunk], cells)
 
 

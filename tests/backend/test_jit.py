@@ -20,6 +20,7 @@ FORMATS = [
     RowFormat(128, "Float32", "SGD"),
     RowFormat(4096, "Float16", "Adam"),
 ]
+QUANTIZED = [RowFormat(64, "Int8"), RowFormat(17, "Int4")]
 
 
 @pytest.fixture
@@ -35,7 +36,8 @@ def cache(tmp_path, monkeypatch):
 def test_every_source_compiles(source, architecture, cache):
     kernels = [name for name, file in jit.kernel_sources().items() if file == source]
     assert kernels
-    for definitions in {jit.macros(source, row) for row in FORMATS}:
+    formats = FORMATS + QUANTIZED * source.startswith(("pull", "exchange_wire"))
+    for definitions in {jit.macros(source, row) for row in formats}:
         binary = jit.compile_source(source, definitions, architecture)
         assert all(f".text.{kernel}\0".encode() in binary for kernel in kernels)
 

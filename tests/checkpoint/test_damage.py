@@ -160,12 +160,11 @@ def test_a_file_that_cannot_be_read_is_refused(device, tmp_path, monkeypatch):
     ("options", "problem"),
     [
         ({"dim": 5}, "manifest.json has table 'user' with dim 4, and the model has 5"),
-        ({"dtype": torch.float16}, "manifest.json .* dtype torch.float32, .* torch.float16"),
         ({"rule": rules.Ftrl()}, "manifest.json .* the rule Adam, and the model has Ftrl"),
         ({"hidden": 6}, r"dense.safetensors has 'top.0.weight' with the shape \[5, 15\]"),
         ({"padding_key": -3}, "rows.safetensors has a row for padding_key=-3"),
     ],
-    ids=["dim", "dtype", "rule", "dense shape", "padding key"],
+    ids=["dim", "rule", "dense shape", "padding key"],
 )
 def test_a_refused_load_leaves_a_model_with_other_tables_as_it_was(
     device, options, problem, steps, tmp_path

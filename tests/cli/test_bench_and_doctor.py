@@ -56,7 +56,8 @@ def test_bench_table_runs_at_half_load(device):
         "results"
     ]
     assert (result["dim"], result["keys_a_call"], result["load_factor"]) == (16, 125, 0.5)
-    assert "assign new" in invoke(f"bench table --dim 16 --rows 4000 --device {device}")
+    text = invoke(f"bench table --dim 16 --rows 4000 --device {device} --dtype int8 --dtype int4")
+    assert all(word in text for word in ("assign new", "float32", "int8", "int4"))
 
 
 def test_bench_checkpoint_reports_shares_and_leaves_nothing(device, tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_state_moves_between_backends(gpu):
         ("stamp", lambda t: t + torch.tensor([0, 1, 1, 0, 0]), "rank 1 of 2"),
         ("stamp", lambda t: t + torch.tensor([1, 0, 0, 0, 0]), "format 2"),
         ("vector", lambda t: t[:, :4], "saved vector is"),
-        ("vector", lambda t: t.half(), "saved vector is"),
+        ("vector", lambda t: t.double(), "saved vector is"),
         ("element_state", lambda t: t * torch.inf, "not finite"),
         ("keys", lambda t: t * 0, "not distinct"),
     ],

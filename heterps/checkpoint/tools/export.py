@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import torch
 import xxhash
 
+from heterps.backend.operands import ceil_div
 from heterps.checkpoint.files import opened, sync_folder
 from heterps.checkpoint.manifest import Content
 from heterps.checkpoint.reader import Columns
@@ -22,10 +23,11 @@ from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
 from heterps.checkpoint.tools.columns import Layout, rows_in_a_piece, rule_of, width_of
 from heterps.scratch import scratch_folder
 from heterps.table import ctr, rules
+from heterps.table.quantize import CODE_BITS, RowDtype, dtype_name, quantize, rounded
 
 _SUFFIX = ".parquet"
 _NEW, _OLD = "new", "old"
-# Few readers know float16, and Parquet has no bfloat16. float32 holds both exactly.
+# Few readers know float16, so it must be asked for. Parquet has no bfloat16. float32 holds both.
 _TYPES = {torch.float64: pa.float64(), torch.int32: pa.int32()}
 
 
@@ -52,13 +54,26 @@ def _file_names(names: Sequence[str]) -> list[str]:
     return [distinct(*pair) + _SUFFIX for pair in zip(names, stems, strict=True)]
 
 
-def _schema(layout: Layout, with_status: bool) -> pa.Schema:
+def _schema(layout: Layout, with_status: bool, dtype: RowDtype | None) -> pa.Schema:
     fields = [(parquet.KEY, pa.int64())]
     for name, shape in layout.items():
-        if name != "keys":  # Older readers fail on a null among lists of a fixed size.
-            size = -1 if with_status else shape.sizes[0]
-            fields.append((name, pa.list_(_TYPES.get(shape.dtype, pa.float32()), size)))
+        if name == "vector" and dtype in CODE_BITS:
+            codes = pa.binary(ceil_div(shape.sizes[0] * CODE_BITS[dtype], 8))
+            fields += [(parquet.CODES, codes), ("scale", pa.float32()), ("offset", pa.float32())]
+        elif name != "keys":  # Older readers fail on a null among lists of a fixed size.
+            is_half = name == "vector" and dtype == torch.float16
+            kind = pa.float16() if is_half else _TYPES.get(shape.dtype, pa.float32())
+            fields.append((name, pa.list_(kind, -1 if with_status else shape.sizes[0])))
     return pa.schema(fields + [(parquet.STATUS, pa.string())] * with_status)
+
+
+def _converted(columns: Columns, dtype: RowDtype | None, table: str) -> Columns:
+    if dtype is None or "vector" not in columns:
+        return columns
+    if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
+        return columns | {"vector": rounded(columns["vector"], dtype, table)}
+    values = rounded(columns["vector"], torch.float32, table)
+    return columns | quantize(values, CODE_BITS[dtype])._asdict()
 
 
 def _batch(schema: pa.Schema, content: Content, columns: Columns) -> pa.RecordBatch:
@@ -71,7 +86,12 @@ def _batch(schema: pa.Schema, content: Content, columns: Columns) -> pa.RecordBa
             return pa.repeat(parquet.STATUSES[content], count)
         if (cells := columns.get(field.name)) is None:
             return pa.nulls(count, field.type)
-        flat = pa.array((cells if cells.dtype in _TYPES else cells.float()).numpy().ravel())
+        if field.name == parquet.CODES:
+            return pa.Array.from_buffers(field.type, count, [None, pa.py_buffer(cells.numpy())])
+        if cells.dim() == 1:
+            return pa.array(cells.numpy())
+        numbers = (cells if cells.dtype in _TYPES else cells.float()).numpy().ravel()
+        flat = pa.array(numbers.astype(field.type.value_type.to_pandas_dtype(), copy=False))
         if pa.types.is_fixed_size_list(field.type):
             return pa.FixedSizeListArray.from_arrays(flat, cells.shape[1])
         return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * cells.shape[1], flat)
@@ -97,7 +117,9 @@ def _removed(entries: Entries) -> Iterator[Columns]:
     return ({"keys": keys} for keys in torch.from_numpy(entries.removed).split(2**20))
 
 
-def _write(chain: Chain, name: str, path: Path, serving: bool, delta: bool) -> Exported:
+def _write(
+    chain: Chain, name: str, path: Path, serving: bool, delta: bool, dtype: RowDtype | None
+) -> Exported:
     table, rows, whole = chain.tables[name], chain.entries(name), chain.is_whole(name)
     sections: dict[Content, Iterator[Columns]] = {"rows": _pieces(rows), "removed": _removed(rows)}
     layout, with_status = rows.layout, not whole
@@ -108,19 +130,26 @@ def _write(chain: Chain, name: str, path: Path, serving: bool, delta: bool) -> E
         table = dataclasses.replace(
             table, dim=width_of(table), rule=None, seed=None, steps=0, shards=[]
         )
+    elif dtype in (torch.float16, torch.bfloat16) and isinstance(rule_of(table), rules.Ctr):
+        raise ValueError(
+            f"table {name!r} has rules.Ctr, which trains only in float32; to export it as "
+            f"{dtype_name(dtype)}, add --serving"
+        )
     else:
         waiting = chain.entries(name, "waiting")
         sections |= {"waiting": _pieces(waiting), "waiting_removed": _removed(waiting)}
         if len(waiting.keys):
             layout, with_status = layout | waiting.layout, True
-    notes = parquet.metadata(dataclasses.replace(table, whole=whole), chain.last.manifest)
-    schema, counts = _schema(layout, with_status).with_metadata(notes), Counter[Content]()
+    notes = parquet.metadata(dataclasses.replace(table, whole=whole), chain.last.manifest, dtype)
+    schema, counts = _schema(layout, with_status, dtype).with_metadata(notes), Counter[Content]()
     options = {"use_dictionary": [parquet.STATUS], "write_page_checksum": True}
+    if dtype == torch.bfloat16:  # Two of each float's four bytes are zero, and then compress away.
+        options["use_byte_stream_split"] = ["vector.list.element"]
     with pq.ParquetWriter(path, schema, **options) as writer:
         for content, pieces in sections.items():
             for columns in pieces:
                 if count := len(columns["keys"]):
-                    writer.write_batch(_batch(schema, content, columns))
+                    writer.write_batch(_batch(schema, content, _converted(columns, dtype, name)))
                     counts[content] += count
     with opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
@@ -157,7 +186,14 @@ def _put_back(scratch: Path) -> None:
 
 
 def export(
-    chain: Chain, out: Path, tables: Sequence[str], *, serving: bool, delta: bool, force: bool
+    chain: Chain,
+    out: Path,
+    tables: Sequence[str],
+    *,
+    serving: bool,
+    delta: bool,
+    force: bool,
+    dtype: RowDtype | None = None,
 ) -> list[Exported]:
     """`out` is one file if it ends in .parquet, and else a folder. It appears whole."""
     names, one_file = choose_tables([chain.last], tables), out.suffix.lower() == _SUFFIX
@@ -173,7 +209,7 @@ def export(
         _check_free(out, one_file, force)
         (new := scratch / _NEW).mkdir()
         done = [
-            _write(chain, name, new / file, serving, delta)
+            _write(chain, name, new / file, serving, delta, dtype)
             for name, file in zip(names, files, strict=True)
         ]
         sync_folder(new)

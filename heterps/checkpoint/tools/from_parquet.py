@@ -165,6 +165,11 @@ def _read_file(
     options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
     with pq.ParquetFile(path, **options) as file:
         schema = file.schema_arrow
+        if parquet.CODES in schema.names and not vector_column and parquet.is_export(path):
+            raise ValueError(
+                f"{path} was exported as int8 or int4, which no checkpoint holds; export it with "
+                "a --dtype of floats, or with none"
+            )
         if isinstance(key_column, IdColumn):
             sources = {"keys": _column(path, schema, "id", key_column.name)}
         else:

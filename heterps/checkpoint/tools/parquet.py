@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 from heterps.checkpoint.manifest import Manifest, SavedTable, Shard
 from heterps.checkpoint.tools.columns import check_table
 from heterps.records import from_json
+from heterps.table.quantize import RowDtype, dtype_name
 
-KEY, STATUS = "key", "status"
+KEY, STATUS, CODES = "key", "status", "codes"
 STATUSES = {
     "rows": "row",
     "waiting": "waiting",
@@ -24,8 +25,9 @@ _FIELDS = ("name", "dim", "dtype", "rule", "seed", "steps", "options", "whole")
 _COUNTERS = ("dropped", "evicted")
 
 
-def metadata(table: SavedTable, source: Manifest) -> dict[bytes, str]:
+def metadata(table: SavedTable, source: Manifest, dtype: RowDtype | None) -> dict[bytes, str]:
     fields = {name: getattr(table, name) for name in _FIELDS}
+    fields |= {"dtype": dtype_name(dtype)} if dtype else {}
     fields |= {name: sum(getattr(shard, name) for shard in table.shards) for name in _COUNTERS}
     return {_NOTE: json.dumps({"version": _VERSION, "checkpoint": source.id, **fields})}
 

@@ -18,7 +18,7 @@ from heterps.bench.timing import copy_bandwidth_gb_s, device_name
 from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from heterps.cli.bench.options import AllThreads, ScratchDisk, Threads, using
 from heterps.cli.bench.printing import print_results
-from heterps.cli.options import AsJson, RankDevice
+from heterps.cli.options import AsJson, RankDevice, row_dtype_of
 from heterps.cli.sizes import parse_size
 from heterps.scratch import scratch_folder
 
@@ -59,16 +59,23 @@ def table(
     rows: Annotated[
         int | None, Option(min=1, help="The default is 2^25 on a GPU, and 2^21 on a CPU.")
     ] = None,
+    dtypes: Annotated[
+        list[str] | None,
+        Option("--dtype", help="Also time find as `serve --dtype` holds rows; may be repeated."),
+    ] = None,
     device: RankDevice = None,
     threads: Threads = 1,
     as_json: AsJson = False,
 ) -> None:
     """Time find, pull and assign, beside a gather that needs no index."""
+    for name in dtypes or ():
+        row_dtype_of(name)
     with using(device, threads) as chosen:
         rows = rows or table_bench.ROWS[chosen.type]
         bandwidth = copy_bandwidth_gb_s(chosen)
         results = [
-            table_bench.measure(dim, rows, chosen, bandwidth) for dim in dims or table_bench.DIMS
+            table_bench.measure(dim, rows, chosen, bandwidth, dtypes or ())
+            for dim in dims or table_bench.DIMS
         ]
     units = "Rates are billions of keys a second."
     print_results({"device": device_name(chosen), "copy_gb_s": bandwidth}, results, units, as_json)

@@ -142,7 +142,7 @@ class Tiered(DeviceTier):
         """If the missing rows cannot be brought, they are not made."""
         keys = found.list
         before = None if self._surely_fit(self._count(keys)) else found.rows[: keys.size()].clone()
-        index_ops.insert(self._backend, found)
+        index_ops.insert(self._backend, found, blank=True)  # Rows start in their device slots.
         try:
             return self._fetch(found, use)
         except CapacityError:

@@ -7,9 +7,11 @@ import pytest
 import torch
 from commands import KEYS, loaded, refusal, report, succeed, tables, train, trained, vectors
 from helpers import assert_same_bits
+from small_rows import as_read
 
 import heterps
 from heterps import TableConfig, rules
+from heterps.table.quantize import row_dtype
 
 CTR = TableConfig("t", 2, rule=rules.Ctr())
 
@@ -154,3 +156,46 @@ def test_output_is_replaced_only_on_request_and_only_whole():
     next(Path("a").glob("parts-*/table1*")).unlink()
     assert "is missing" in refusal("export", "a", "out", "--force")
     assert (sorted(os.listdir()), os.listdir("out")) == (["a", "out"], ["u.parquet"])
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("int8", 8), ("int4", 4)])
+def test_codes_are_read_as_the_manual_says_and_refused_by_import(dtype, bits, small_pieces):
+    comm = trained("a", config := TableConfig("t", 5))
+    train(comm, config, KEYS[:3])
+    comm.erase("t", KEYS[3:4])
+    heterps.save_delta("d", comm)
+    for sources, count in ((["a", "d", "--serving"], 7), (["d"], 3)):
+        succeed("export", *sources, "t.parquet", "--dtype", dtype, "--force")
+        found = read("t.parquet")
+        assert found["codes"][count:] == [None] * (count == 3)
+        codes = torch.tensor(list(map(list, found["codes"][:count])))
+        codes = codes if bits == 8 else torch.stack((codes % 16, codes // 16), 2).flatten(1)[:, :5]
+        scale, offset = (torch.tensor(found[name][:count])[:, None] for name in ("scale", "offset"))
+        exact = vectors(comm, found["key"][:count])
+        assert_same_bits(offset + scale * codes, as_read(exact, row_dtype(dtype)))
+        assert ("vector" in found, notes("t.parquet")["dtype"]) == (False, dtype)
+        assert "a --dtype of floats" in refusal("import", "t.parquet", "copy")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bits_halve_the_file_and_come_back_with_their_state(dtype):
+    comm, keys = tables(config := TableConfig("t", 64)), torch.arange(2000)
+    train(comm, config, keys)
+    heterps.save("a", comm)
+    succeed("export", "a", "exact.parquet")
+    succeed("export", "a", "t.parquet", "--dtype", dtype)
+    assert os.path.getsize("t.parquet") < 0.6 * os.path.getsize("exact.parquet")
+    succeed("import", "t.parquet", "copy")
+    heterps.save("rounded", loaded("a", TableConfig("t", 64, dtype=row_dtype(dtype))))
+    assert report("diff", "rounded", "copy")["equal"]
+
+
+def test_a_dtype_that_cannot_hold_a_table_is_refused():
+    trained("a", CTR)
+    assert "add --serving" in refusal("export", "a", "out", "--dtype", "float16")
+    succeed("export", "a", "served", "--dtype", "float16", "--serving")
+    assert "one of float32, float16" in refusal("export", "a", "out", "--dtype", "int2")
+    (comm := tables(TableConfig("t", 1))).build_ps("t", KEYS[:1], torch.tensor([[1e5]]))
+    heterps.save("large", comm)
+    assert "use the dtype bfloat16" in refusal("export", "large", "out", "--dtype", "float16")
+    assert not Path("out").exists()
