@@ -5,8 +5,8 @@ import json
 import os
 import secrets
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import numpy as np
@@ -14,12 +14,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from heterps.errors import ServerError
+from heterps.errors import RequestError, ServerError
+from heterps.nn.flatten import flatten_inputs
 from heterps.serving.connection_pool import ConnectionPool
+from heterps.serving.encoding import as_array, binary, columns_of
 from heterps.serving.protocol import DATATYPES, DTYPES, Array, checked_token, token_from_environment
 from heterps.table.checks import real_number, whole_number
 
 Given = Tensor | ArrayLike
+_Result = TypeVar("_Result")
 
 _MOST_SECONDS = 10**8
 
@@ -41,9 +44,7 @@ def _integers(name: str, value: Given) -> Array:
         if all(type(item) is int or isinstance(item, np.integer) for item in items.flat):
             if any(not -(2**63) <= item < 2**64 for item in items.flat):
                 raise ValueError(f"{name} holds a number of more than 64 bits; hash it first")
-            value = np.array([int(item) % 2**64 for item in items.flat], np.uint64).reshape(
-                items.shape
-            )
+            value = as_array(name, value)
     return np.asarray(_array(name, value, "iu", "int64, uint64 or int32"), np.int64, order="C")
 
 
@@ -137,28 +138,38 @@ class Client:
         """Returns the outputs that are wanted."""
         if not isinstance(model, str) or not model:
             raise TypeError(f"table={model!r} must be the name of a table")
+        # A call with outputs is a lookup or a pull, which may safely be done twice.
+        with contextlib.nullcontext(parameters) if wanted else self._writers.next_write() as sent:
+            return list(self._exchange(model, operation, inputs, wanted, sent).values())
+
+    def _exchange(
+        self,
+        model: str,
+        operation: str,
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        parameters: dict[str, object],
+    ) -> dict[str, Array]:
+        tensors = list(map(binary, inputs.values()))
         described = [
             {
                 "name": name,
                 "shape": array.shape,
                 "datatype": DATATYPES[array.dtype],
-                "parameters": {"binary_data_size": array.nbytes},
+                "parameters": {"binary_data_size": tensor.nbytes},
             }
-            for name, array in inputs.items()
+            for (name, array), tensor in zip(inputs.items(), tensors, strict=True)
         ]
         fields = {"inputs": described, "outputs": [{"name": name} for name in wanted]}
+        text = json.dumps(fields | {"parameters": parameters | {"binary_data_output": True}})
         path = f"/v2/models/{quote(model, safe='')}/{operation}"
-        # A call with outputs is a lookup or a pull, which may safely be done twice.
-        with contextlib.nullcontext(parameters) if wanted else self._writers.next_write() as sent:
-            text = json.dumps(fields | {"parameters": sent | {"binary_data_output": True}})
-            parts = [text.encode(), *(array.data for array in inputs.values())]
-            reply, data = self._pool.exchange(
-                path, parts, "model_version", self._timeout, self._retries
-            )
-        self._local.version, outputs = reply["model_version"], []
+        reply, data = self._pool.exchange(
+            path, [text.encode(), *tensors], "model_version", self._timeout, self._retries
+        )
+        self._local.version, outputs = reply["model_version"], {}
         for output in reply["outputs"]:
-            outputs.append(np.ndarray(output["shape"], DTYPES[output["datatype"]], data).copy())
-            data = data[outputs[-1].nbytes :]
+            array = np.ndarray(output["shape"], DTYPES[output["datatype"]], data)
+            outputs[output["name"]], data = array.copy(), data[array.nbytes :]
         return outputs
 
     # Reading.
@@ -184,6 +195,46 @@ class Client:
         self._about = about
         return about
 
+    def _with_description(self, call: Callable[[dict[str, Any]], _Result]) -> _Result:
+        """The last description is tried first. After a restart or a reload, it may be wrong."""
+        if (about := self._about) is not None:
+            try:
+                return call(about)
+            except (ValueError, ServerError) as error:
+                if isinstance(error, ServerError) and error.status not in (400, 404, 409):
+                    raise
+        return call(self._describe())
+
+    def predict(self, inputs: Any) -> dict[str, Any]:
+        """Scores with the served model. An input of one row is repeated against the others.
+
+        Args:
+            inputs: A mapping from the names of `forward`'s arguments, nested as they are, or from a
+                log's columns; or a DataFrame or an Arrow table. A value is a tensor, an array, a
+                column, a list or a scalar. In a log's column, None and NaN are missing values.
+
+        Returns:
+            The outputs by name, such as `probability` `[rows]` for a model of `heterps train`. If
+            any input is a tensor, they are tensors on the first one's device, and else arrays.
+
+        Example:
+            >>> client.predict({"user": ["u7"], "item": [11, 13, 40]})["probability"]
+        """
+        leaves = flatten_inputs(columns_of(inputs))
+        arrays = {name: as_array(name, leaf) for name, leaf in leaves.items()}
+
+        def score(about: dict[str, Any]) -> dict[str, Array]:
+            if (model := about.get("predict_model")) is None:
+                raise RequestError(
+                    404,
+                    f"{self._url} serves rows and scores nothing; serve a checkpoint of "
+                    "`heterps train` or one saved with example=, or else see the server's log",
+                )
+            return self._exchange(model, "infer", arrays, (), {})
+
+        first = next((leaf for leaf in leaves.values() if isinstance(leaf, Tensor)), None)
+        return {name: _like(first, array) for name, array in self._with_description(score).items()}
+
     def find(self, table: str, keys: Given) -> tuple[Any, Any]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
         inputs = {"KEYS": _integers("keys", keys)}
@@ -203,13 +254,7 @@ class Client:
         given = {
             name: _integers(f"keys[{name!r}]", table_keys) for name, table_keys in keys.items()
         }
-        if (about := self._about) is not None:
-            try:
-                return self._find_all(about, keys, given)
-            except (ValueError, ServerError) as error:  # The server may have other tables by now.
-                if isinstance(error, ServerError) and error.status not in (400, 404, 409):
-                    raise
-        return self._find_all(self._describe(), keys, given)
+        return self._with_description(lambda about: self._find_all(about, keys, given))
 
     def _find_all(
         self, about: dict[str, Any], keys: Mapping[str, Given], given: dict[str, Array]

@@ -27,10 +27,13 @@ from json_mutation import mutate_second_line
 
 import heterps
 from heterps import TableConfig, rules
+from heterps.serving.encoding import as_array
+from heterps.serving.encoding import binary as encoded
 from heterps.serving.grpc_frontend import _CONTENTS, GrpcFrontend
 from heterps.serving.http_frontend import HttpFrontend
 from heterps.serving.messages import INFERENCE, message_classes
 from heterps.serving.protocol import DTYPES, JSON_LENGTH
+from heterps.serving.requests import Reply
 from heterps.serving.service import Service
 from heterps.serving.settings import Limits, Settings
 from heterps.serving.tables import Tables
@@ -44,7 +47,7 @@ LIMITS = Limits(body_bytes=1000, keys=4, reply_bytes=300, seconds=5)
 ENCODINGS = {"gzip": functools.partial(gzip.compress, mtime=0), "deflate": zlib.compress}
 WORDS = [
     *DTYPES,
-    *("BYTES", "KEYS", "LENGTHS", "WEIGHTS", "NUMKEYS", "GRADS", "SHOW", "CLICK", "VALUES"),
+    *("BF16", "KEYS", "LENGTHS", "WEIGHTS", "NUMKEYS", "GRADS", "SHOW", "CLICK", "VALUES"),
     *("FOUND", "OUTPUT0", "id", "data", "shape", "layout", "binary_data", "binary_data_size"),
 ]
 INFER_REQUEST, INFER_RESPONSE = message_classes(INFERENCE.methods_by_name["ModelInfer"])
@@ -58,12 +61,15 @@ REQUESTS = [
     ("c/push", {"KEYS": KEYS, "GRADS": ROWS, "CLICK": ("FP32", [0, 1, 0])}),
     ("a/assign", {"KEYS": KEYS, "VALUES": ROWS}),
     ("c/erase", {"KEYS": ("INT64", [1])}),
+    ("echo/infer", {"a": ("BYTES", [["a,", ""], ["[1]", "é"]]), "b": ("BOOL", [True, False])}),
+    ("echo/infer", {"a": ("INT8", [-128]), "b": ("UINT16", [[], []]), "c": ("FP64", [1e300])}),
+    ("echo/infer", {"a": ("FP16", [0.5, 65504]), "b": ("UINT8", [255]), "c": ("INT16", [-1])}),
 ]
 
 
 def forms(path, given):
     """The request as each kind of client would send it."""
-    arrays = [np.array(data, DTYPES[datatype]) for datatype, data in given.values()]
+    arrays = [as_array(path, np.array(data, DTYPES[datatype])) for datatype, data in given.values()]
     heads = [
         {"name": name, "datatype": given[name][0], "shape": array.shape}
         for name, array in zip(given, arrays, strict=True)
@@ -73,23 +79,28 @@ def forms(path, given):
         return [head | more(head, array) for head, array in zip(heads, arrays, strict=True)]
 
     model, operation = path.split("/")
-    plain = {"id": "7", "inputs": inputs(lambda _, array: {"data": array.tolist()})}
+    plain = {"id": "7", "inputs": inputs(lambda head, _: {"data": given[head["name"]][1]})}
     binary = {
-        "inputs": inputs(lambda _, array: {"parameters": {"binary_data_size": array.nbytes}}),
+        "inputs": inputs(
+            lambda _, array: {"parameters": {"binary_data_size": encoded(array).nbytes}}
+        ),
         "parameters": {"binary_data_output": True, "writer": path, "sequence": 1},
     }
-    if model != "all_tables" and operation in ("infer", "pull"):
+    if model in ("a", "c") and operation in ("infer", "pull"):
         binary["outputs"] = [{"name": "VALUES", "parameters": {"binary_data": True}}]
-    raw = [array.tobytes() for array in arrays]
+    raw = [bytes(encoded(array)) for array in arrays]
     yield f"{path}\n{json.dumps(plain)}".encode()
     yield f"{path}\n{json.dumps(binary)}\n".encode() + b"".join(raw)
     if operation == "infer":
         message = functools.partial(INFER_REQUEST, model_name=model, id="7")
-        typed = inputs(
-            lambda head, array: {"contents": {_CONTENTS[head["datatype"]]: array.ravel().tolist()}}
-        )
-        for request in (message(inputs=typed), message(inputs=heads, raw_input_contents=raw)):
-            yield b"grpc\n" + request.SerializeToString()
+        yield b"grpc\n" + message(inputs=heads, raw_input_contents=raw).SerializeToString()
+        if all(head["datatype"] in _CONTENTS for head in heads):
+            typed = inputs(
+                lambda head, array: {
+                    "contents": {_CONTENTS[head["datatype"]]: array.ravel().tolist()}
+                }
+            )
+            yield b"grpc\n" + message(inputs=typed).SerializeToString()
     if list(given) == ["KEYS"] and model == "a":
         for name, compress in ENCODINGS.items():
             yield f"{path} {name}\n".encode() + compress(json.dumps(plain).encode())
@@ -97,6 +108,20 @@ def forms(path, given):
 
 SEEDS = [form for request in REQUESTS for form in forms(*request)]
 mutate = functools.partial(mutate_second_line, words=WORDS)
+
+
+class Echoing(Service):
+    """Its model `echo` takes any datatype, and returns its inputs; of text, the lengths."""
+
+    async def infer(self, request, reservation):
+        if request.model != "echo":
+            return await super().infer(request, reservation)
+        lengths = np.vectorize(bytes.__len__, [np.int64])
+        outputs = {
+            name: lengths(array) if array.dtype == object else array
+            for name, array in request.inputs.items()
+        }
+        return Reply("1", outputs, {name: array.shape for name, array in outputs.items()})
 
 
 class Target:
@@ -118,7 +143,7 @@ class Target:
     async def _start(self):
         job = self._stack.enter_context(heterps.Communicator(device="cpu", rings=0))
         self._tables = Tables(self._settings, job)
-        self._service = service = Service(self._settings, None, self._tables)
+        self._service = service = Echoing(self._settings, None, self._tables)
         self._stack.callback(service.scheduler.close)
         with self._tables.ranks.lock:
             service.manager.load()
