@@ -41,8 +41,7 @@ def predict(
     """
     record = Folder(checkpoint).model("heterps predict")
     check_accepted(record.schema, accepted)
-    forms = {name: form for name, form in record.schema.forms.items() if name not in accepted}
-    schema = replace(record.schema, forms=forms)
+    schema = record.schema.accepting(accepted)
     options = replace(schema.reader_options(options), for_prediction=True)
     with ExitStack() as stack:
         series = FileSequence(open_files(find_paths(paths), stack), options)

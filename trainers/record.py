@@ -91,9 +91,14 @@ def read_record(path: Path) -> Record:
             f"{path} holds a checkpoint that `heterps train` did not write; give the --out of an "
             "earlier run, or load this one with heterps.load"
         )
+    return record_of(extra, str(path))
+
+
+def record_of(extra: dict[str, Any], holder: str) -> Record:
+    """Returns the record that `Record.to_extra` has written. An error names its `holder`."""
     if not _OLDEST_VERSION <= extra["trainer"] <= _VERSION:
         remedy = "upgrade heterps" if extra["trainer"] > _VERSION else "train the model again"
-        raise ValueError(f"{path} was written by another version of `heterps train`; {remedy}")
+        raise ValueError(f"{holder} was written by another version of `heterps train`; {remedy}")
     progress = extra["progress"]
     epochs = [
         Epoch(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading.blocks import FileSequence
+from ..reading.cells import Cells
 from ..reading.errors import DataError, quote, quote_names
 from ..reading.formats import Format
 from ..reading.schema import ONLY_WHOLE, Form, Schema
@@ -23,12 +24,14 @@ _FEWEST_ROWS, _MOST_ROWS = 2048, 100_000
 _UNIT = re.compile(r"\W+|[(\[].*[)\]]")
 
 
-def check_accepted(schema: Schema, accepted: Collection[str]) -> None:
-    """Raises unless `--accept-changed` names columns that the model reads."""
+def check_accepted(
+    schema: Schema, accepted: Collection[str], option: str = "--accept-changed"
+) -> None:
+    """Raises unless that option names columns that the model reads."""
     for name in accepted:
         if name not in schema.inputs:
             raise ValueError(
-                f"the model reads no column {quote(name)}; give --accept-changed one of "
+                f"the model reads no column {quote(name)}; give {option} one of "
                 f"{quote_names(schema.inputs)}"
             )
 
@@ -67,6 +70,16 @@ def check_files(
         _check_units(first, schema, checked)
         for excerpt in first, *last:
             _check_forms(excerpt, schema, known, checked)
+
+
+def check_cells(
+    parts: Sequence[Cells], schema: Schema, known: Known, checked: list[str], start: int = 0
+) -> None:
+    """Does the same for columns in memory, from row `start` on. Each is in one of the `parts`."""
+    excerpt = Excerpt(parts[0].path, schema.format)
+    for cells in parts:
+        excerpt.add(cells, schema, start)
+    _check_forms(excerpt, schema, known, checked)
 
 
 def _check_forms(excerpt: Excerpt, schema: Schema, known: Known, checked: list[str]) -> None:

@@ -1,8 +1,8 @@
 """Gathers a rank's part of each batch into pinned memory, and copies it to the device ahead."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import heterps
 
+from ..reading.samples import FeatureMajor
 from ..reading.schema import Schema
 from ..threads import count_threads, in_order
 from .windows import SampleSelection
@@ -97,17 +98,41 @@ def _gather(selection: SampleSelection, schema: Schema, pinned: bool) -> _Packed
     positions, made = selection.positions[is_own], []
 
     def allocate(keys: int) -> tuple[NDArray[Any] | None, ...]:
-        sizes = [len(positions) * each for each in (len(schema.features), 1, schema.numbers)]
-        sizes = [2 * keys, *sizes, keys * schema.is_weighted]
-        words = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=pinned)
+        words, sizes, arrays = _allocate(len(positions), keys, schema, pinned)
         made.append(_Packed(words, sizes, is_own))
-        array, ends = words.numpy(), [*accumulate(sizes)]
-        ids, lengths, *floats = (array[end - n : end] for n, end in zip(sizes, ends, strict=True))
-        labels, numbers, weights = (array.view(np.float32) for array in floats)
-        return labels, numbers, weights if schema.is_weighted else None, lengths, ids.view(np.int64)
+        return arrays
 
     selection.samples.gather(positions, allocate)
     return made[0]
+
+
+def _allocate(
+    samples: int, keys: int, schema: Schema, pinned: bool
+) -> tuple[torch.Tensor, list[int], tuple[Any, ...]]:
+    """Returns `_Packed`'s words and sizes, and in them the arrays that `gather` fills."""
+    sizes = [samples * each for each in (len(schema.features), 1, schema.numbers)]
+    sizes = [2 * keys, *sizes, keys * schema.is_weighted]
+    words = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=pinned)
+    array, ends = words.numpy(), [*accumulate(sizes)]
+    ids, lengths, *floats = (array[end - n : end] for n, end in zip(sizes, ends, strict=True))
+    labels, numbers, weights = (array.view(np.float32) for array in floats)
+    arrays = labels, numbers, weights if schema.is_weighted else None, lengths, ids.view(np.int64)
+    return words, sizes, arrays
+
+
+def join(parts: Sequence[FeatureMajor], schema: Schema, device: torch.device) -> Batch:
+    """Returns one batch of all these samples, whose labels mean nothing. One copy moves it."""
+    samples = sum(len(part.numbers) for part in parts)
+    pieces = [*chain(*zip(*(part.keys for part in parts), strict=True))]
+    words, sizes, arrays = _allocate(samples, sum(map(len, pieces)), schema, device.type == "cuda")
+    _, numbers, weights, lengths, keys = arrays
+    np.concatenate(pieces, out=keys)
+    np.concatenate([part.numbers for part in parts], out=numbers.reshape(samples, schema.numbers))
+    np.concatenate([part.lengths for part in parts], 1, lengths.reshape(len(schema.names), samples))
+    if schema.is_weighted:
+        np.concatenate([*chain(*zip(*(part.weights for part in parts), strict=True))], out=weights)
+    words = words.to(device, non_blocking=True)
+    return _unpack(_Packed(words, sizes, np.ones(samples, np.bool_)), schema)
 
 
 def _unpack(packed: _Packed, schema: Schema) -> Batch:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import heterps
 
-from ..budgets import Budgets
+from ..budgets import NO_BUDGETS, Budgets
 from ..config import TrainConfig
 from ..reading.schema import Feature, Kind, Schema
 
@@ -25,12 +26,13 @@ _LINEAR_GAIN = 80
 
 @dataclass(frozen=True)
 class Plan:
-    """What a model is built from."""
+    """What a model is built from. Without a communicator it gets its layers, and no tables."""
 
     schema: Schema
     config: TrainConfig
-    communicator: heterps.Communicator
-    budgets: Budgets
+    communicator: heterps.Communicator | None = None
+    budgets: Budgets = NO_BUDGETS
+    storage: heterps.Storage | None = None
 
     @property
     def linear_gain(self) -> float:
@@ -51,7 +53,8 @@ class ClickModel(torch.nn.Module):
 
     Attributes:
         schema: What it reads.
-        embeddings: The tables. A list of ids is pooled by its mean, and weighted ids by their sum.
+        tables: Their configs. A list of ids is pooled by its mean, and weighted ids by their sum.
+        embeddings: The tables.
         communicator: The ranks over which the tables are spread.
         budgets: What this rank's part of them may take.
     """
@@ -61,18 +64,28 @@ class ClickModel(torch.nn.Module):
 
     def __init__(self, plan: Plan, row_dim: int | None = None) -> None:
         super().__init__()
-        self.schema, self.communicator, self.budgets = plan.schema, plan.communicator, plan.budgets
-        config = plan.config
-        self.embeddings = heterps.EmbeddingBagCollection(
-            [
-                self._table(feature, row_dim or config.dim, config)
-                for feature in plan.schema.features
-            ],
-            device=plan.communicator.device,
-            seed=config.seed,
-            storage=plan.budgets.storage(),
-            group=plan.communicator,
-        )
+        self.schema, self.budgets, config = plan.schema, plan.budgets, plan.config
+        self.tables = [
+            self._table(feature, row_dim or config.dim, config) for feature in plan.schema.features
+        ]
+        if plan.communicator is not None:
+            self.communicator = plan.communicator
+            self.embeddings = heterps.EmbeddingBagCollection(
+                self.tables,
+                device=plan.communicator.device,
+                seed=config.seed,
+                storage=plan.storage,
+                group=plan.communicator,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as `heterps.for_inference` makes, belongs to no job."""
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("communicator", None)
+        return state
+
+    def make_constants(self, device: torch.device) -> None:
+        """Ends the building. They are not buffers, since DDP would broadcast those in each step."""
 
     @property
     def device(self) -> torch.device:
@@ -87,8 +100,11 @@ class ClickModel(torch.nn.Module):
         self, features: heterps.SparseBatch, numbers: Tensor, labels: Tensor | None = None
     ) -> Tensor:
         """Returns float32 logits, `[samples]`. Only rows that count clicks are told the labels."""
-        rows = self._look_up(features, labels).unflatten(1, (len(self.schema.features), -1))
-        return self.logits(rows, numbers).float()
+        return self.dense_forward(self._look_up(features, labels), numbers)
+
+    def dense_forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
+        """Returns the same from the tables' output, `[samples, features * row]`."""
+        return self.logits(pooled.unflatten(1, (len(self.tables), -1)), numbers).float()
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
         """From `[samples, features, row]`, and `[samples, numbers]` with NaN for missing ones."""
@@ -125,5 +141,7 @@ class Logit(torch.nn.Linear):
         super().__init__(width, 1)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(input.device.type):  # An exported graph gets no region.
+            return super().forward(input).squeeze(1)
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input.float()).squeeze(1)

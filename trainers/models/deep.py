@@ -1,5 +1,7 @@
 """The models that are networks over all embeddings, and take numbers as values too."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -54,14 +56,17 @@ class DLRM(ClickModel):
         super().__init__(plan)
         dim, vectors = plan.config.dim, len(plan.schema.features) + 1
         self.bottom = layers(max(plan.schema.numbers, 1), _BOTTOM_WIDTH, dim)
-        above, below = torch.triu_indices(vectors, vectors, 1)
-        self.pairs = (above * vectors + below).to(self.device)
-        widths = dim + len(self.pairs), *plan.hidden(256, 128)
+        widths = dim + math.comb(vectors, 2), *plan.hidden(256, 128)
         self.top = layers(*widths).append(Logit(widths[-1]))
+
+    def make_constants(self, device: torch.device) -> None:
+        vectors = len(self.tables) + 1
+        above, below = torch.triu_indices(vectors, vectors, 1)
+        self.pairs = (above * vectors + below).to(device)
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
         dense = self.bottom(
-            signed_log(numbers) if self.schema.numbers else rows.new_ones(len(rows), 1)
+            signed_log(numbers) if self.schema.numbers else rows.new_ones(rows.shape[0], 1)
         )
         vectors = torch.cat([dense[:, None], (_DLRM_SCALE * rows).to(dense.dtype)], 1)
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
@@ -79,13 +84,14 @@ class SlotDNN(ClickModel):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.scales = torch.tensor(
-            [*_CVM_SCALES, *[_EMBEDX_SCALE] * plan.config.dim], device=self.device
-        )
+        self._scales = [*_CVM_SCALES, *[_EMBEDX_SCALE] * plan.config.dim]
         self._gain = min(plan.linear_gain, _MOST_SLOT_GAIN)
-        width = len(plan.schema.features) * len(self.scales) + plan.schema.numbers
+        width = len(plan.schema.features) * len(self._scales) + plan.schema.numbers
         widths = width, *plan.hidden(256, 128)
         self.mlp = layers(*widths).append(Logit(widths[-1]))
+
+    def make_constants(self, device: torch.device) -> None:
+        self.scales = torch.tensor(self._scales, device=device)
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
         deep: Tensor = self.mlp(

@@ -34,8 +34,10 @@ class FM(Logistic):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, plan.config.dim)
-        is_single = [float(feature.kind is not Kind.WEIGHTED) for feature in plan.schema.features]
-        self.is_single = torch.tensor(is_single, device=self.device)
+
+    def make_constants(self, device: torch.device) -> None:
+        is_single = [float(feature.kind is not Kind.WEIGHTED) for feature in self.schema.features]
+        self.is_single = torch.tensor(is_single, device=device)
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
         vectors = rows[:, :, 1:]

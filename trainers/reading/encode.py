@@ -46,11 +46,12 @@ _PROBLEMS = {
     "cut list": CUT_LIST,
     "error cell": "a spreadsheet's error; correct it, or leave the cell blank",
     "bad number": (
-        "which is not a finite number; write it like -1234.5, leave it blank, or pass the "
+        "which is not a finite number; write it like -1234.5 or leave it blank, or pass the "
         "column to --id or --list"
     ),
     "ambiguous number": (
-        "whose mark may be a decimal one or part thousands; give --decimal point or --decimal comma"
+        "whose mark may be a decimal one or part thousands; write it like 1234 or 1.2340, or "
+        "give --decimal point or --decimal comma"
     ),
     "many numbers": (
         "past the count of numbers that its first rows had; shorten it, or pass the column to "
@@ -67,8 +68,14 @@ class Encoded(NamedTuple):
     negatives: dict[int, DataError]
 
 
-def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
-    """Returns one sample for each row. Unless `labelled`, all labels are 0."""
+def encode(
+    cells: Cells, schema: Schema, *, labelled: bool = True, weighted: bool = False
+) -> Encoded:
+    """Returns one sample for each row. Unless `labelled`, all labels are 0.
+
+    With `weighted`, the keys have weights even if the schema has no weighted ids.
+    """
+    weighted |= schema.is_weighted
     columns, ids = dict(cells.columns), _reader.Reading.IDS
     for name, separators in schema.lists_of_numbers.items():
         if name in columns:
@@ -90,7 +97,7 @@ def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
     positives = positive_keys(schema.positives)
     try:
         found = _reader.encode(
-            len(cells), label, schema.positive_from, positives, features, schema.is_weighted
+            len(cells), label, schema.positive_from, positives, features, weighted
         )
     except _reader.Fault as fault:
         name, text, row, place = fault.args
@@ -98,7 +105,7 @@ def encode(cells: Cells, schema: Schema, *, labelled: bool = True) -> Encoded:
         raise _error(cells, row, column, text, name) from None
 
     arrays, first_zero, first_minus_one = found
-    samples = Samples.shaped(arrays, len(features), schema.numbers, schema.is_weighted)
+    samples = Samples.shaped(arrays, len(features), schema.numbers, weighted)
     firsts = sorted((row, value) for value, row in ((0, first_zero), (-1, first_minus_one)))
     return Encoded(
         samples,

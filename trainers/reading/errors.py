@@ -15,6 +15,7 @@ class DataError(ValueError):
         super().__init__(
             f"{path}: {problem}" if line is None else f"{path}, {unit} {line}: {problem}"
         )
+        self.line, self.problem = line, problem
 
 
 def require_distinct(path: Path, line: int | None, names: Iterable[str]) -> None:

@@ -2,12 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _reader
+
+
+class FeatureMajor(NamedTuple):
+    """Samples without labels, in which each feature's keys lie together, as they do in a batch.
+
+    Attributes:
+        keys: For each feature, its bags end to end.
+        weights: Likewise, if the schema has any.
+        lengths: `[features, samples]`.
+        numbers: `[samples, numbers]`.
+    """
+
+    keys: list[NDArray[np.int64]]
+    weights: list[NDArray[np.float32]]
+    lengths: NDArray[np.int32]
+    numbers: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,16 @@ class Samples:
         arrays, like = _reader.ChunkedSamples(tuple(parts)).select(rows), parts[0]
         shape = like.lengths.shape[1], like.numbers.shape[1]
         return cls.shaped(arrays, *shape, weighted=like.weights is not None)
+
+    def by_feature(self) -> FeatureMajor:
+        """Returns the same samples."""
+        keys, lengths = np.empty_like(self.keys), np.empty(self.lengths.shape[::-1], np.int32)
+        weights = None if self.weights is None else np.empty_like(self.weights)
+        out = np.empty_like(self.labels), np.empty_like(self.numbers), weights, lengths, keys
+        _reader.ChunkedSamples((self,)).gather(np.arange(len(self)), lambda _: out)
+        spans = [*starmap(slice, pairwise([0, *lengths.sum(1).cumsum().tolist()]))]
+        parted = [] if weights is None else [weights[span] for span in spans]
+        return FeatureMajor([keys[span] for span in spans], parted, lengths, self.numbers)
 
     def checksum(self, numbers: NDArray[np.int64]) -> int:
         """Returns a part of a log's sum, for the first samples, given their `numbers` in it."""

@@ -1,7 +1,7 @@
 """What each column of a click log is to the model."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -59,6 +59,12 @@ class Feature:
     as_written: bool = False
     item: int = 0
     width: int = 1
+
+    def __post_init__(self) -> None:
+        # The encoder, which is C++, takes these on trust.
+        are_whole = type(self.item) is type(self.width) is int
+        if not (are_whole and 0 <= self.item < self.width < 2**31):
+            raise ValueError(f"feature {quote(self.name)} has an impossible width or item")
 
     @property
     def is_number(self) -> bool:
@@ -162,6 +168,11 @@ class Schema:
         if len(labels) > 1:
             return self.label
         return min((each.column for each in {*self.features} ^ {*other.features}), default=None)
+
+    def accepting(self, changed: Container[str]) -> Self:
+        """Returns one that has no form for these columns, so that no cell is refused by it."""
+        forms = {name: form for name, form in self.forms.items() if name not in changed}
+        return replace(self, forms=forms)
 
     def reader_options(self, options: Options) -> Options:
         """Returns the options for opening more files of this kind."""

@@ -6,6 +6,8 @@ from collections.abc import Container, Generator
 from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
+
 from . import _reader
 from .cells import Block, Cells, Column
 from .errors import DataError, quote
@@ -84,6 +86,33 @@ def _count_slots(tokens: list[str]) -> int:
     while place < len(tokens) and re.fullmatch(r"[0-9]{1,7}", tokens[place]):
         place, slots = place + 1 + int(tokens[place]), slots + 1
     return slots if place == len(tokens) and all(map(_NUMBER.fullmatch, tokens)) else 0
+
+
+def weighted_ids(cells: Cells, name: str) -> Column:
+    """Returns the ids and weights of a column whose text is like a line of libsvm with no label."""
+    column = cells.columns[name]
+    assert column.text is not None
+    starts = np.arange(len(cells) + 1) if column.bounds is None else column.bounds
+
+    def error(token: bytes, item: int) -> DataError:
+        problem = (
+            f"column {quote(name)} holds {quote(token)}, and its ids have weights; write each as "
+            "id:number, with spaces between them"
+        )
+        return cells.error(int(starts.searchsorted(item, "right")) - 1, problem)
+
+    try:
+        found = _reader.tokenize(column.text, column.items, _reader.Tokens.LIBSVM, ())
+    except _reader.Fault as fault:
+        raise error(*fault.args[1:3]) from None
+    slots, spans, weights = dict(zip(*found[:2], strict=True)), *found[2:]
+    # A first token without a colon has passed for a label. That of a blank cell is empty.
+    if (labels := slots.get("label")) is not None:
+        for place in labels[0] + np.diff(spans[labels[0] : labels[-1]]).nonzero()[0][:1]:
+            token = column.text[slice(*spans[place])].tobytes()
+            raise error(token, labels.searchsorted(place, "right") - 1)
+    bounds = slots["features"][starts] if "features" in slots else np.zeros_like(starts, np.int32)
+    return Column(spans, column.text, bounds, weights, decimal=".")
 
 
 class TokenReader:
