@@ -44,11 +44,11 @@ struct Scaling {
   }
 
   // With a large scale, the product may overflow although the value does not. So both terms are
-  // halved.
+  // halved, and their sum doubled. A branch would stay in the CPU's loop over a row.
   HPS_FN float value(float code) const {
-    const bool large = scale > 0x1p119f;
-    const float part = large ? 0.5f : 1.0f;
-    return (offset * part + scale * part * code) * (large ? 2.0f : 1.0f);
+    const u32 exponent = (u32)(scale > 0x1p119f) << 23;
+    const float part = float_of(bits_of(1.0f) - exponent);
+    return (offset * part + scale * part * code) * float_of(bits_of(1.0f) + exponent);
   }
 };
 

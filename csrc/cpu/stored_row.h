@@ -16,17 +16,12 @@ HPS_FN void for_values(const typename Element::Stored* row, Dim dim, Body body) 
   } else {
     const Scaling scaling = Scaling::of<Element>(row, dim);
     i64 c = 0;
-    for (; c + kLanes <= dim; c += kLanes) {
-      // Each lane takes the word that has its code, and shifts it. GCC finds no such loop itself.
-      using Words = u32 __attribute__((vector_size(4 * kLanes)));
-      u32 low, high;
-      memcpy(&low, row + c * kBits / 8, 4);
-      memcpy(&high, row + (c + kLanes) * kBits / 8 - 4, 4);
-      const Words shifts = Words{0, 1, 2, 3, 4, 5, 6, 7} * kBits % 32;
-      const Words codes = Words{low, low, low, low, high, high, high, high} >> shifts;
-      for_lanes<kLanes>(0, [&](i64 lane) {
-        body(c + lane, scaling.value((float)(i32)(codes[lane] & Element::kTopCode)));
-      });
+    for (const u8* at = row; c + kLanes <= dim; c += kLanes, at += kBits) {
+      // From a plain loop over the codes, GCC makes slower code.
+      using Codes = i32 __attribute__((vector_size(4 * kLanes)));
+      const Codes codes = kBits == 8 ? Codes{at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]}
+                                     : *(const i32*)at >> Codes{0, 4, 8, 12, 16, 20, 24, 28} & 15;
+      for_lanes<kLanes>(0, [&](i64 lane) { body(c + lane, scaling.value((float)codes[lane])); });
     }
     for (; c < dim; ++c) body(c, scaling.value((float)Element::code(row, c)));
   }
