@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from .feeding.batches import join
 from .metrics import probabilities
 from .models import build_dense
 from .reading.cells import Cells
-from .reading.errors import DataError, quote
+from .reading.errors import DataError
 from .reading.in_memory import MemoryReader, for_a_program
 from .reading.samples import FeatureMajor
 from .reading.schema import ONLY_WHOLE, Feature, Kind
@@ -44,23 +45,13 @@ class Request(NamedTuple):
     doubted: list[Cells]
 
 
-def _require_few(count: int, what: str, most: int) -> None:
+def _require_few(most: int, what: str, count: int) -> None:
     if count > most:
         raise heterps.ServerError(
             413,
             f"the request has {count:,} {what}, and the limit is {most:,}; split the request, or "
             "raise --max-keys",
         )
-
-
-def _count_marks(feature: Feature, text: bytes) -> int:
-    """Returns how many of its bytes may part ids. No more keys than that come of parting them."""
-    marks = feature.separators.encode()
-    if feature.kind is Kind.WEIGHTED:
-        marks = b":"
-    elif marks and any(bracket in text for bracket in (b"[", b"{", b"(")):
-        marks += b", \n"
-    return len(text) - len(text.translate(None, marks))
 
 
 class RequestScorer:
@@ -101,30 +92,23 @@ class RequestScorer:
 
     def read(self, inputs: Mapping[str, NDArray[Any]], most_keys: int) -> Request:
         """Reads no table. Raises ServerError, with status 413 before it has made many more keys."""
+        reader, features = self._reader, len(self._schema.features)
+        require_few = partial(_require_few, most_keys)
         try:
-            given, features = self._reader.choose(inputs.items()), len(self._schema.features)
-            _require_few(given.rows * features, "bags, one for each row and feature", most_keys)
-            _require_few(
-                sum(each.size for each in (given.whole | given.repeated).values()),
-                "elements",
-                most_keys,
+            given = reader.choose(inputs.items())
+            require_few("bags, one for each row and feature", given.rows * features)
+            arrays = (given.whole | given.repeated).values()
+            require_few("elements", sum(array.size for array in arrays))
+            parts = (
+                reader.cells(given.whole, range(given.rows)),
+                reader.cells(given.repeated, range(1)),
             )
-            marks = 0
-
-            def on_text(name: str, text: NDArray[np.uint8]) -> None:
-                nonlocal marks
-                # A short text cannot do harm, and is not worth the look.
-                if len(text) * features > most_keys:
-                    marks += _count_marks(self._reader.features[name], text.tobytes())
-                    if marks > _MARKS_PER_KEY * most_keys:
-                        _require_few(marks, f"separators of ids, as in {quote(name)}", most_keys)
-
-            whole = self._reader.cells(given.whole, range(given.rows), on_text)
-            repeated = self._reader.cells(given.repeated, range(1), on_text)
+            marks = sum(reader.count_marks(cells, most_keys // features) for cells in parts)
+            if marks > _MARKS_PER_KEY * most_keys:
+                require_few("separators in its lists", marks)
+            whole, repeated = map(reader.with_slots, parts)
             what = "keys, once its lists are parted and its single rows repeated"
-            samples = self._reader.encode(
-                whole, repeated, lambda keys: _require_few(keys, what, most_keys)
-            )
+            samples = reader.encode(whole, repeated, partial(require_few, what))
         except ValueError as error:
             raise heterps.ServerError(400, for_a_program(error)) from None
         return Request(samples, [*self._doubted((whole, repeated), samples)] if given.rows else [])

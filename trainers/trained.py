@@ -1,7 +1,7 @@
 """A model of `heterps train` that scores columns in memory."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -142,22 +142,14 @@ class TrainedModel:
         ), batch.numbers.clone()
 
     def _parts(self, columns: Any) -> Iterator[FeatureMajor]:
-        if not hasattr(columns, "items"):
-            if not hasattr(columns, "__arrow_c_stream__"):
-                raise TypeError(
-                    f"columns is a {type(columns).__name__}; pass a DataFrame, an Arrow table, or "
-                    "a mapping from each column's name to its values"
-                )
-            table = pa.table(columns)
-            given = self._reader.choose(zip(table.column_names, table.columns, strict=True))
-        else:
-            given = self._reader.choose(columns.items())
+        reader = self._reader
+        given = reader.choose(_named_columns(columns))
         try:
-            repeated = self._reader.cells(given.repeated, range(1))
+            repeated = reader.with_slots(reader.cells(given.repeated, range(1)))
             for start in range(0, given.rows, _BATCH_ROWS):
                 stop = min(start + _BATCH_ROWS, given.rows)
-                whole = self._reader.cells(given.whole, range(start, stop))
-                samples = self._reader.encode(whole, repeated)
+                whole = reader.with_slots(reader.cells(given.whole, range(start, stop)))
+                samples = reader.encode(whole, repeated)
                 if start == 0:
                     self._check([whole, repeated])
                 if stop == given.rows >= 2 * _LAST_ROWS:
@@ -180,3 +172,15 @@ class TrainedModel:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _named_columns(columns: Any) -> Iterable[tuple[Any, Any]]:
+    if hasattr(columns, "items"):  # A DataFrame has it too.
+        return [*columns.items()]
+    if not hasattr(columns, "__arrow_c_stream__"):
+        raise TypeError(
+            f"columns is a {type(columns).__name__}; pass a DataFrame, an Arrow table, or a "
+            "mapping from each column's name to its values"
+        )
+    table = pa.table(columns)
+    return zip(table.column_names, table.columns, strict=True)

@@ -281,7 +281,7 @@ def test_a_request_past_the_limit_is_refused_before_its_keys_are_made(scorer, mo
     monkeypatch.setattr("heterps_trainers.reading.in_memory.encode", None)
     assert "elements" in refusal(1400, tags=np.ones((1, 1400)))
     for cell in "a|" * 6000, f"[{'a,' * 6000}]":
-        assert "separators of ids, as in 'tags'" in refusal(1400, tags=as_bytes(cell))
+        assert "separators in its lists" in refusal(1400, tags=as_bytes(cell))
 
 
 def test_a_record_that_does_not_fit_the_dense_state_is_refused(trained, model):
@@ -313,7 +313,14 @@ def test_weighted_ids_come_as_text_or_as_mappings(tmp_path):
     expected = predicted(path := train(log, "fm"), log)
     pairs = [[*bag.items()] for bag in bags]
     with heterps_trainers.load(path, device="cpu") as loaded:
-        for values in texts, bags, pairs, pa.array(pairs, pa.map_(pa.int64(), pa.float64())):
+        listed = [str(text.split()) for text in texts]  # As `Client.predict` sends lists.
+        for values in (
+            texts,
+            listed,
+            bags,
+            pairs,
+            pa.array(pairs, pa.map_(pa.int64(), pa.float64())),
+        ):
             assert_close(loaded.predict({"features": values})["probability"], expected)
         tokens = as_bytes(padded(map(str.split, texts), ""))
         assert_close(score(scorer_of(path, loaded), {"features": tokens})[0], expected)
@@ -328,7 +335,7 @@ def test_the_id_0_is_none_for_a_model_of_multislot(tmp_path):
     log.write_text("".join(f"1 {row % 2} 2 {a} {b}\n" for row, (a, b) in enumerate(slots)))
     expected = predicted(path := train(log, "fm"), log)
     with heterps_trainers.load(path, device="cpu") as loaded:
-        for values in slots, slots.astype(str), pa.array([[*bag, None] for bag in slots]):
+        for values in slots, [*map(str, slots.tolist())], pa.array([[*bag, None] for bag in slots]):
             assert_close(loaded.predict({"slot2": values})["probability"], expected)
 
 

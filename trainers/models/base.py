@@ -79,7 +79,7 @@ class ClickModel(torch.nn.Module):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as `heterps.for_inference` makes, belongs to no job."""
+        """A copy belongs to no job."""
         state: dict[str, Any] = super().__getstate__()
         state.pop("communicator", None)
         return state

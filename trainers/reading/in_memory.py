@@ -1,6 +1,7 @@
 """Reads columns that a program or a request holds, as the readers of files do a log's."""
 
 import re
+import string
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
@@ -9,14 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from .cells import Cells, Column
 from .encode import encode
 from .errors import DataError, quote, quote_names
 from .formats import Format, column_name
 from .samples import FeatureMajor
-from .schema import Kind, Schema
+from .schema import USUAL_SEPARATORS, Kind, Schema
 from .tokens import weighted_ids
 from .values import Values, as_values, column_of_values, weighted_texts
 
@@ -74,6 +74,12 @@ class MemoryReader:
             for name, feature in self.features.items()
             if feature.kind is Kind.WEIGHTED and schema.format in _WITH_WEIGHTS
         }
+        self._slots = dict.fromkeys(self._weighted, string.whitespace)
+        for name, feature in self.features.items():
+            if feature.has_ids and schema.format is Format.MULTISLOT:
+                self._slots[name] = feature.separators
+            elif feature.is_number and feature.width > 1 and not feature.separators:
+                self._slots[name] = USUAL_SEPARATORS
         self._places = lru_cache(64)(self._find_places)
 
     def choose(self, columns: Iterable[tuple[Any, Any]]) -> Given:
@@ -117,30 +123,44 @@ class MemoryReader:
                 shapes = "[rows] or [rows, items]" if has_items else "[rows], with one value a row"
                 raise ValueError(f"column {quote(name)} has shape {list(shape)}; give {shapes}")
 
-    def cells(
-        self,
-        columns: dict[str, Values],
-        rows: range,
-        on_text: Callable[[str, NDArray[np.uint8]], None] | None = None,
-    ) -> Cells:
-        """Returns these rows of the columns. `on_text` sees each one's text before it is parted."""
+    def cells(self, columns: dict[str, Values], rows: range) -> Cells:
+        """Returns these rows of the columns, with no list parted yet."""
         cells = Cells(_NO_FILE, np.arange(rows.start, rows.stop), {}, "row")
         for name, values in columns.items():
             some = values if len(values) == len(rows) else values[rows.start : rows.stop]
             try:
                 some = weighted_texts(some) if name in self._weighted else some
-                column = cells.columns[name] = column_of_values(some, self._keeps_bytes[name])
+                cells.columns[name] = column_of_values(some, self._keeps_bytes[name])
             except (TypeError, ValueError, pa.ArrowException) as error:
                 raise ValueError(
                     f"column {quote(name)} cannot be read ({error}); give it ids or numbers, or "
                     "lists of those"
                 ) from error
-            if on_text and column.text is not None:
-                on_text(name, column.text)
-            if name in self._weighted and column.text is not None:
-                cells.columns[name] = weighted_ids(cells, name)
-            elif self.schema.format is Format.MULTISLOT and self.features[name].has_ids:
-                cells.columns[name] = _without_zeros(column)
+        return cells
+
+    def count_marks(self, cells: Cells, least_bytes: int) -> int:
+        """Returns how many bytes may part lists, in the columns that have that much text."""
+        count = 0
+        for name, column in cells.columns.items():
+            if column.text is not None and len(column.text) >= least_bytes:
+                text = column.text.tobytes()
+                marks = self._slots.get(name, self.features[name].separators).encode()
+                if marks and any(bracket in text for bracket in b"[{("):
+                    marks += b", \n"
+                count += len(text) - len(text.translate(None, marks))
+        return count
+
+    def with_slots(self, cells: Cells) -> Cells:
+        """Does what the format did for training: it parts slots, and finds weights and padding."""
+        for name, separators in self._slots.items():
+            if name in cells.columns:
+                parted = cells.parted(name, separators)
+                column = parted.columns[name]
+                if name in self._weighted and column.text is not None:
+                    column = weighted_ids(parted, name)
+                elif self.schema.format is Format.MULTISLOT and self.features[name].has_ids:
+                    column = _without_zeros(column)
+                cells.columns[name] = column
         return cells
 
     def encode(
