@@ -97,7 +97,7 @@ class RequestScorer:
         try:
             given = reader.choose(inputs.items())
             require_few("bags, one for each row and feature", given.rows * features)
-            arrays = (given.whole | given.repeated).values()
+            arrays: Any = (given.whole | given.repeated).values()
             require_few("elements", sum(array.size for array in arrays))
             parts = (
                 reader.cells(given.whole, range(given.rows)),

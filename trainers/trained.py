@@ -87,7 +87,7 @@ class TrainedModel:
         self.columns, self._reader = schema.inputs, MemoryReader(schema)
         self._checked = [name for name in schema.inputs if name not in accepted]
         # torch's `new_group` would need the other ranks. A group of one needs no backend.
-        alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
+        alone = dist.ProcessGroup(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
         with ExitStack() as stack:
             communicator = stack.enter_context(heterps.Communicator(alone, device=device, rings=0))
             self.module = build_model(schema, record.config, communicator, storage=storage)

@@ -6,10 +6,10 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import torch
@@ -21,7 +21,7 @@ from heterps.cli.trained_scorer import trained_scorer
 from heterps.serving.settings import Limits
 from heterps_trainers.config import MODEL_NAMES
 
-pytestmark = [pytest.mark.xdist_group("scoring columns"), pytest.mark.usefixtures("one_thread")]
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 STORED = Path(__file__).with_name("stored") / "record2"
 ROWS = 120
@@ -305,6 +305,14 @@ def test_threads_share_a_model(trained, model):
             assert_close(found["probability"], trained()[1][row::4])
 
 
+@jobs.on_ranks(devices=["cpu"], layouts=["1x3"], routes=["direct"], launchers=["torchrun"])
+def test_one_rank_of_a_job_loads_a_model_alone(job):
+    if torch.distributed.get_rank() == 1:
+        with heterps_trainers.load(STORED / "bytes", device="cpu") as loaded:
+            found = loaded.predict(pyarrow.parquet.read_table(STORED / "bytes.parquet"))
+        assert_close(found["probability"], np.loadtxt(STORED / "bytes.csv", "f4", skiprows=1))
+
+
 def test_weighted_ids_come_as_text_or_as_mappings(tmp_path):
     bags = [{row % 7: 0.5, 10 + row % 5: 3.0} if row % 9 else {} for row in range(60)]
     texts = [" ".join(f"{id}:{weight}" for id, weight in bag.items()) for bag in bags]
@@ -324,9 +332,9 @@ def test_weighted_ids_come_as_text_or_as_mappings(tmp_path):
             assert_close(loaded.predict({"features": values})["probability"], expected)
         tokens = as_bytes(padded(map(str.split, texts), ""))
         assert_close(score(scorer_of(path, loaded), {"features": tokens})[0], expected)
-        for bad in "1 3:0.5", "3:0.5 1":
+        for bad in ["", "3:1", "1 3:0.5"], ["", "3:1", "3:0.5 1"], [[], [], [1, 0, 1]]:
             with pytest.raises(ValueError, match="row 2: column 'features' holds '1', and its ids"):
-                loaded.predict({"features": ["", "3:1", bad]})
+                loaded.predict({"features": bad})
 
 
 def test_the_id_0_is_none_for_a_model_of_multislot(tmp_path):

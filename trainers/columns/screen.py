@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reading.cells import Cells
-from ..reading.schema import Feature, Form
+from ..reading.schema import Feature, Form, Kind
 from .changes import respelled_dates
 from .forms import ACCENTS, CASES, date_pattern
 
@@ -31,6 +31,7 @@ class Screen:
         usual = "".join(
             [
                 *(string.digits, "\n", feature.separators, *marks),
+                " :.+-e" * (feature.kind is Kind.WEIGHTED),
                 string.ascii_lowercase * bool(cases - {"upper case"}),
                 string.ascii_uppercase * bool(cases - {"lower case"}),
             ]

@@ -80,9 +80,8 @@ class ClickModel(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no job."""
-        state: dict[str, Any] = super().__getstate__()
-        state.pop("communicator", None)
-        return state
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "communicator"}
 
     def make_constants(self, device: torch.device) -> None:
         """Ends the building. They are not buffers, since DDP would broadcast those in each step."""

@@ -156,7 +156,7 @@ class MemoryReader:
             if name in cells.columns:
                 parted = cells.parted(name, separators)
                 column = parted.columns[name]
-                if name in self._weighted and column.text is not None:
+                if name in self._weighted:
                     column = weighted_ids(parted, name)
                 elif self.schema.format is Format.MULTISLOT and self.features[name].has_ids:
                     column = _without_zeros(column)

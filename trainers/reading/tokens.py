@@ -91,16 +91,19 @@ def _count_slots(tokens: list[str]) -> int:
 def weighted_ids(cells: Cells, name: str) -> Column:
     """Returns the ids and weights of a column whose text is like a line of libsvm with no label."""
     column = cells.columns[name]
-    assert column.text is not None
     starts = np.arange(len(cells) + 1) if column.bounds is None else column.bounds
 
-    def error(token: bytes, item: int) -> DataError:
+    def error(token: bytes | str, item: int) -> DataError:
         problem = (
             f"column {quote(name)} holds {quote(token)}, and its ids have weights; write each as "
             "id:number, with spaces between them"
         )
         return cells.error(int(starts.searchsorted(item, "right")) - 1, problem)
 
+    if column.text is None:  # Numbers alone may be the ids, or a dense row of the weights.
+        for number, row in cells.examples(name, 1).items():
+            raise error(number, starts[row])
+        return column
     try:
         found = _reader.tokenize(column.text, column.items, _reader.Tokens.LIBSVM, ())
     except _reader.Fault as fault:

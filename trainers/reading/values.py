@@ -23,7 +23,7 @@ Values: TypeAlias = "NDArray[Any] | list[Any] | pa.ChunkedArray"
 _READ_AS_THEY_ARE = {*map(np.dtype, (np.int64, np.uint64, np.float64, np.float32))}
 _WITH_TEXT = (str, Real, Decimal, UUID, datetime.date, datetime.time, np.bool_, np.datetime64)
 _LISTS = (list, tuple, set, frozenset, range, np.ndarray)
-_ALREADY_PLAIN = (set(), {str}, {bytes}, {int}, {float})
+_ALREADY_PLAIN: tuple[set[type], ...] = (set(), {str}, {bytes}, {int}, {float})
 _NONE = type(None)
 
 
@@ -42,7 +42,7 @@ def as_values(given: Any) -> Values:
         return [given]
     # A Series of pandas. As NumPy's, its integers with blanks would be rounded through floats.
     if isinstance(getattr(given, "dtype", None), np.dtype):
-        return np.asarray(given)
+        return as_values(np.asarray(given))
     if hasattr(given, "dtype"):
         with suppress(pa.ArrowException, TypeError, OverflowError):
             return as_values(pa.array(given))
