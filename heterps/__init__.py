@@ -24,6 +24,7 @@ from heterps.errors import (
     ServerError,
     StateError,
 )
+from heterps.inference.conversion import for_inference
 from heterps.nn.inputs import SparseBatch
 from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
@@ -68,6 +69,7 @@ __all__ = [
     "allreduce_hook",
     "dedup",
     "dense_parameters",
+    "for_inference",
     "init",
     "join",
     "load",

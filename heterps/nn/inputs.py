@@ -141,6 +141,16 @@ def as_sparse_batch(batch: Any) -> SparseBatch | None:
     return None
 
 
+def require_sparse_batch(batch: Any) -> SparseBatch:
+    """For a batch that is no mapping."""
+    if (sparse := as_sparse_batch(batch)) is None:
+        raise TypeError(
+            f"batch is a {type(batch).__name__}; pass a mapping from features to keys, "
+            "a SparseBatch or a KeyedJaggedTensor"
+        )
+    return sparse
+
+
 def _plain_lengths(lengths: Tensor, device: torch.device) -> Tensor:
     if lengths.dtype == torch.int32:
         return lengths.to(device).contiguous()
@@ -169,6 +179,24 @@ def _plain_column(feature: str, given: Any, device: torch.device) -> tuple[int, 
     return lengths.shape[0], (as_int64(keys, device), _plain_lengths(lengths, device), weights)
 
 
+def plain_columns(
+    batch: Mapping[str, Any], features: Collection[str], device: torch.device
+) -> dict[str, Any]:
+    """The inputs of these features, checked and converted, in the batch's order."""
+    for feature in features:
+        if feature not in batch:
+            raise missing_feature(feature, batch)
+    plain = {name: _plain_column(name, batch[name], device) for name in batch if name in features}
+    first = next(iter(plain))
+    for feature, (count, _) in plain.items():
+        if count != plain[first][0]:
+            raise ValueError(
+                f"batch[{feature!r}] has {count} samples and batch[{first!r}] "
+                f"has {plain[first][0]}; give every feature the same number"
+            )
+    return {feature: column for feature, (_, column) in plain.items()}
+
+
 class Packer:
     """Packs batches for a module that reads `features`. Other features are passed over."""
 
@@ -183,13 +211,8 @@ class Packer:
             packed = Packed(features, lengths.numel() // len(features), keys, lengths, weights)
         elif isinstance(batch, Mapping):
             packed = self._join(batch)
-        elif (sparse := as_sparse_batch(batch)) is not None:
-            return self.pack(sparse)
         else:
-            raise TypeError(
-                f"batch is a {type(batch).__name__}; pass a mapping from features to keys, "
-                "a SparseBatch or a KeyedJaggedTensor"
-            )
+            return self.pack(require_sparse_batch(batch))
         device, keys, lengths, weights = self._device, packed.keys, packed.lengths, packed.weights
         if keys.dtype is not torch.int64 or keys.device != device or not keys.is_contiguous():
             packed.keys = as_int64(keys, device)
@@ -205,10 +228,10 @@ class Packer:
     def _join(self, batch: Mapping[str, Any]) -> Packed:
         """Python does no work for each feature, unless one must be converted or refused."""
         features = tuple(filter(self._features.__contains__, batch))
-        if len(features) < len(self._features):
-            raise missing_feature(next(f for f in self._features if f not in batch), batch)
-        columns = list(map(batch.__getitem__, features))
-        found = _sort_columns(columns) or _sort_columns(self._plain_columns(features, columns))
+        is_complete = len(features) == len(self._features)
+        found = _sort_columns(list(map(batch.__getitem__, features))) if is_complete else None
+        if found is None:
+            found = _sort_columns(list(plain_columns(batch, self._features, self._device).values()))
         assert found is not None
         samples, keys, counts, widths, lengths, weights = found
         if max(sum(counts), samples * len(features)) > MAX_KEYS:
@@ -225,17 +248,6 @@ class Packer:
             each = zip(weights, counts, strict=True)
             packed.weights = torch.cat([ones[:n] if given is None else given for given, n in each])
         return packed
-
-    def _plain_columns(self, features: Sequence[str], columns: list[Any]) -> list[object]:
-        device = itertools.repeat(self._device)
-        samples, plain = zip(*map(_plain_column, features, columns, device), strict=True)
-        for feature, count in zip(features, samples, strict=True):
-            if count != samples[0]:
-                raise ValueError(
-                    f"batch[{feature!r}] has {count} samples and batch[{features[0]!r}] "
-                    f"has {samples[0]}; give every feature the same number"
-                )
-        return list(plain)
 
     def _lengths(
         self, widths: tuple[int | None, ...], ragged: list[Tensor], samples: int

@@ -182,10 +182,12 @@ class FeatureRows:
         if not isinstance(length, torch.SymInt):
             length = whole_number("length", length, 0)
         positions = offsets[:-1, None] + torch.arange(length, device=rows.device)
-        if torch.compiler.is_compiling() or not rows.shape[0]:  # A graph may get no keys later.
+        count: int | Tensor = rows.shape[0]
+        if torch.compiler.is_compiling() or not count:  # A graph may get no keys later.
             rows = torch.nn.functional.pad(rows, (0, 0, 0, 1))
+            count = positions.new_full((), rows.shape[0])  # ONNX's export cannot divide by a size.
         # Wrapping round spreads the unused reads, which keeps backward from piling on one row.
-        vectors = rows.index_select(0, positions.view(-1) % rows.shape[0])
+        vectors = rows.index_select(0, positions.view(-1) % count)
         present = positions < offsets[1:, None]
         return torch.where(present[..., None], vectors.view(*positions.shape, self._dim), 0.0)
 

@@ -69,7 +69,8 @@ def flat(name: str, tensor: Tensor) -> Tensor:
 
 def as_int64(tensor: Tensor, device: torch.device) -> Tensor:
     """Contiguous on the device. uint64 goes by its bits; narrower types are widened."""
-    if tensor.dtype == torch.uint64:
+    # A cast gives the same bits as the view, which ONNX lacks.
+    if tensor.dtype == torch.uint64 and not torch.compiler.is_exporting():
         tensor = tensor.view(torch.int64)
     return tensor.to(device, torch.int64).contiguous()
 

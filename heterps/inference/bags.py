@@ -1,0 +1,107 @@
+"""Packs and pools a batch in operators that torch.export, AOTInductor and ONNX all have."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from heterps.engine.pipeline import Packed
+from heterps.engine.step_plan import missing_feature
+from heterps.errors import BatchError
+from heterps.nn.inputs import plain_columns, require_sparse_batch
+from heterps.table.checks import as_int64
+
+_BAD_LENGTHS = (
+    "a batch's lengths were negative, or did not add up to its number of keys; "
+    "give each bag's count of keys"
+)
+
+
+def pack(batch: Any, parts: Sequence[Collection[str]], device: torch.device) -> list[Packed]:
+    """For each part of a module's features, a checked batch that has them, with int64 lengths.
+
+    A mapping's features are dealt out among the parts. A SparseBatch is given whole to each.
+    """
+    features = [feature for part in parts for feature in part]
+    if isinstance(batch, Mapping):
+        columns = plain_columns(batch, features, device)
+        return [_joined({f: c for f, c in columns.items() if f in part}) for part in parts]
+    batch = require_sparse_batch(batch)
+    for feature in features:
+        if feature not in batch.keys():  # noqa: SIM118  It is no mapping.
+            raise missing_feature(feature, batch.keys())
+    keys, lengths = as_int64(batch.values(), device), as_int64(batch.lengths(), device)
+    packed = Packed(tuple(batch.keys()), batch.stride(), keys)
+    packed.lengths = _checked(lengths, keys, [lengths.sum() != keys.shape[0]])
+    if (weights := batch.weights_or_none()) is not None:
+        packed.weights = weights.to(device, torch.float32)
+    return [packed] * len(parts)
+
+
+def _joined(columns: dict[str, Any]) -> Packed:
+    given = list(columns.values())
+    keys = [column.flatten() if isinstance(column, Tensor) else column[0] for column in given]
+    samples = (given[0] if isinstance(given[0], Tensor) else given[0][1]).shape[0]
+    packed = Packed(tuple(columns), samples, torch.cat(keys), counts=[k.shape[0] for k in keys])
+    if all(isinstance(column, Tensor) and column.dim() == 1 for column in given):
+        return packed
+    lengths, mistakes, weights = [], [], {}
+    for at, column in enumerate(given):
+        if isinstance(column, Tensor):
+            lengths.append(column.new_full((samples,), column.shape[1] if column.dim() > 1 else 1))
+            continue
+        lengths.append(column[1].long())
+        mistakes.append(lengths[-1].sum() != keys[at].shape[0])
+        if column[2] is not None:
+            weights[at] = column[2]
+    packed.lengths = torch.cat(lengths)
+    if mistakes:
+        packed.lengths = _checked(packed.lengths, packed.keys, mistakes)
+    if weights:
+        packed.weights = torch.cat([
+            weights[at] if at in weights else torch.ones_like(own, dtype=torch.float32)
+            for at, own in enumerate(keys)
+        ])  # fmt: skip
+    return packed
+
+
+def _checked(lengths: Tensor, keys: Tensor, wrong_totals: list[Tensor]) -> Tensor:
+    out_of_range = (lengths < 0) | (lengths > keys.shape[0])  # Huge ones could wrap round in a sum.
+    mistakes = torch.cat((torch.stack(wrong_totals), out_of_range)).long().sum()
+    if not (is_compiling() or (keys.is_cuda and torch.cuda.is_current_stream_capturing())):
+        if mistakes:
+            raise BatchError(_BAD_LENGTHS)
+        return lengths
+    torch._assert_async(mistakes == 0, _BAD_LENGTHS)  # noqa: SLF001
+    # ONNX has no assertions, but its runtimes refuse an index that is out of range.
+    return lengths[None].index_select(0, mistakes[None])[0]
+
+
+class Positions:
+    """Which bag and which feature each of a packed batch's keys belongs to."""
+
+    def __init__(self, packed: Packed) -> None:
+        self._shape = len(packed.features), packed.samples
+        self._bags: Tensor | None = None
+        if (lengths := packed.lengths) is not None:
+            # A key's bag is the number of bags that end at or before it.
+            count = packed.keys.shape[0]
+            ends = lengths.cumsum(0).clamp(0, count)
+            endings = ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends))
+            self._bags = endings.cumsum(0)[:count].clamp(max=lengths.shape[0] - 1)
+
+    def spread(self, by_feature: Tensor) -> Tensor:
+        """`[keys]`, from `[features]`."""
+        by_bag = by_feature[:, None].expand(self._shape).flatten()
+        return by_bag if self._bags is None else by_bag.index_select(0, self._bags)
+
+    def sums(self, values: Tensor) -> Tensor:
+        """`[features, samples, width]`, from `[keys, width]`."""
+        (features, samples), width = self._shape, values.shape[1]
+        if self._bags is not None:
+            # index_add would become ONNX's ScatterND, which is not safe with repeated indices.
+            bags = self._bags[:, None].expand(-1, width)
+            values = values.new_zeros(features * samples, width).scatter_add(0, bags, values)
+        return values.view(features, samples, width)
