@@ -34,29 +34,33 @@ def pack(batch: Any, parts: Sequence[Collection[str]], device: torch.device) -> 
             raise missing_feature(feature, batch.keys())
     keys, lengths = as_int64(batch.values(), device), as_int64(batch.lengths(), device)
     packed = Packed(tuple(batch.keys()), batch.stride(), keys)
-    packed.lengths = _checked(lengths, keys, [lengths.sum() != keys.shape[0]])
+    total = lengths.view(len(packed.features), packed.samples).sum()  # ONNX checks the view too.
+    packed.lengths = _checked(lengths, keys, [total != keys.shape[0]])
     if (weights := batch.weights_or_none()) is not None:
         packed.weights = weights.to(device, torch.float32)
     return [packed] * len(parts)
 
 
 def _joined(columns: dict[str, Any]) -> Packed:
-    given = list(columns.values())
+    """It stacks what it can, since that makes an ONNX graph compare the features' sizes."""
+    features, given = tuple(columns), list(columns.values())
     keys = [column.flatten() if isinstance(column, Tensor) else column[0] for column in given]
-    samples = (given[0] if isinstance(given[0], Tensor) else given[0][1]).shape[0]
-    packed = Packed(tuple(columns), samples, torch.cat(keys), counts=[k.shape[0] for k in keys])
+    counts = [own.shape[0] for own in keys]
     if all(isinstance(column, Tensor) and column.dim() == 1 for column in given):
-        return packed
+        return Packed(features, counts[0], torch.stack(keys).flatten(), counts=counts)
     lengths, mistakes, weights = [], [], {}
     for at, column in enumerate(given):
-        if isinstance(column, Tensor):
-            lengths.append(column.new_full((samples,), column.shape[1] if column.dim() > 1 else 1))
-            continue
-        lengths.append(column[1].long())
-        mistakes.append(lengths[-1].sum() != keys[at].shape[0])
-        if column[2] is not None:
-            weights[at] = column[2]
-    packed.lengths = torch.cat(lengths)
+        if not isinstance(column, Tensor):
+            lengths.append(column[1].long())
+            mistakes.append(lengths[-1].sum() != counts[at])
+            if column[2] is not None:
+                weights[at] = column[2]
+        elif column.dim() == 1:
+            lengths.append(torch.ones_like(column))
+        else:
+            lengths.append(column.new_full(column.shape[:1], column.shape[1]))
+    packed = Packed(features, lengths[0].shape[0], torch.cat(keys), counts=counts)
+    packed.lengths = torch.stack(lengths).flatten()
     if mistakes:
         packed.lengths = _checked(packed.lengths, packed.keys, mistakes)
     if weights:
