@@ -123,7 +123,7 @@ class RequestScorer:
 
     def score(self, requests: Sequence[Request]) -> list[dict[str, NDArray[np.float32]]]:
         """Scores them as one batch. Raises ServerError if a column has changed its form."""
-        with torch.inference_mode():
+        with torch.no_grad():
             for request in requests:
                 if request.doubted:
                     try:

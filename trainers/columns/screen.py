@@ -15,6 +15,8 @@ from .changes import respelled_dates
 from .forms import ACCENTS, CASES, date_pattern
 
 _DATES = 4
+# Longer cells would hold up all other requests while they are compared.
+_MOST_CELL_BYTES = 1024
 # Every rounding leaves even numbers. So many distinct ones in a row are seldom chance.
 _EVEN_IDS = 12
 
@@ -40,10 +42,11 @@ class Screen:
 
     def doubts(self, cells: Cells, keys: NDArray[np.int64]) -> bool:
         """Tells whether it has new characters, other dates, or only ids that could be rounded."""
-        if (text := cells.columns[self._name].text) is not None:
-            others = text.tobytes().translate(None, self._usual)
+        column = cells.columns[self._name]
+        if column.text is not None:
+            others = column.text.tobytes().translate(None, self._usual)
             if others and b"[" not in others:  # Lists in brackets have marks of their own.
-                return True
+                return bool(np.diff(column.items).max(initial=0) <= _MOST_CELL_BYTES)
         if self._has_dates:
             dates = cells.examples(self._name, _DATES)
             return any(respelled_dates(self._form, dates, len(dates)))
