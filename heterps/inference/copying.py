@@ -33,7 +33,7 @@ _ATTACHED = ("_compiled_call_impl", "_trainer", "_fabric")
 _FSDP_PACKAGES = ("torch.distributed.fsdp", "torch.distributed._composable")
 _FSDP_ATTRIBUTES = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-_TABLE_ATTRIBUTES = ("_configs", "_lookup", "_output_dtype", "_tables")
+_TABLE_ATTRIBUTES = ("_configs", "_graph_handle", "_lookup", "_output_dtype", "_tables")
 
 
 def with_stand_ins(

@@ -127,7 +127,8 @@ def _refuse_variable_strides(batch: Any) -> None:
     remedy = "give every feature one bag for each sample"
     if hasattr(batch, "inverse_indices_or_none") and batch.inverse_indices_or_none() is not None:
         raise ValueError(f"the batch has inverse_indices, which are not supported; {remedy}")
-    if hasattr(batch, "stride_per_key") and len(set(strides := batch.stride_per_key())) > 1:
+    strides = batch.stride_per_key() if hasattr(batch, "stride_per_key") else ()
+    if any(stride != strides[0] for stride in strides):  # A set would fix a compiled graph's size.
         raise ValueError(f"the batch's features have the unequal strides {strides}; {remedy}")
 
 

@@ -22,7 +22,7 @@ from heterps.nn.guarded import without_derivative
 from heterps.nn.inputs import Packer
 from heterps.nn.prefetch import NO_BATCH, Prefetcher
 from heterps.nn.proxy import ProxyParameter
-from heterps.table.checks import refuse_clicks, show_and_click
+from heterps.table.checks import refuse_clicks, refuse_tracing, show_and_click
 from heterps.table.config import TableConfig
 from heterps.table.context import Fault, in_turn
 
@@ -35,7 +35,6 @@ _is_frozen, _zeros_of = operator.attrgetter("is_frozen"), operator.attrgetter("z
 
 _dispatch_mode, _PROXY_MODE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
 
-_TRACED = "a table's lookup cannot be traced or exported; use torch.compile"
 _BY_HAND = "look the keys up with EmbeddingCollection, and weight and add the vectors with torch"
 
 _READ, _PREVIEW, _TRAIN = Mode.READ, Mode.PREVIEW, Mode.TRAIN
@@ -101,6 +100,22 @@ class _Record(torch.autograd.Function):
 _record: Callable[..., Tensor] = super(torch.autograd.Function, _Record).apply
 
 
+class Pending:
+    """What backward needs of an output's autograd node, for a compiled graph, which has its own."""
+
+    def __init__(self, node: Any) -> None:
+        if node is not None:
+            self._recorded, self._edges = node.recorded, node.next_functions
+            self._learns_weights = node.needs_input_grad[0]
+
+    def backward(self, grad: Tensor) -> Tensor | None:
+        """Records `grad`, to which nothing else may write, and returns the weights' gradient."""
+        (module, lookup, mode), proxies = self._recorded
+        if proxies and (_wants_all_gradients() or _are_wanted(self._edges[-len(proxies) :])):
+            module.record(lookup, mode, grad)
+        return _weight_grad(module.engine.backend, lookup, grad) if self._learns_weights else None
+
+
 class ModuleLookup:
     def __init__(
         self, accumulator: GradientAccumulator, configs: Sequence[TableConfig], pooled: bool
@@ -113,6 +128,7 @@ class ModuleLookup:
         self._runtime, self._is_gpu = engine.backend.runtime, engine.backend.is_gpu
         self._planner = planner = StepPlanner(engine, configs, pooled)
         self.dims, self._tables = planner.dims, repr(self._names)
+        self.width = planner.width
         self._clicked = [group for group in planner.groups if group.layout.counts_clicks]
         self._counts_keys = any(group.layout.counts_width for group in planner.groups)
         self.pack: Pack = Packer(engine.backend, self.dims, weighted=pooled).pack
@@ -169,6 +185,26 @@ class ModuleLookup:
             self._context.check()
         self._prefetcher.add(contents, packed, inputs, training)
 
+    def trainable_parameters(self) -> list[ProxyParameter]:
+        """Dynamo guards on what this reads. In torch 2.11, it overlooks a new `requires_grad`."""
+        named = zip(self._parameters, self._sets, strict=True)
+        return [proxy for (_, proxy), tables in named if not tables.is_frozen]
+
+    def refuse_torch_func(self, parameters: Mapping[str, Tensor | None]) -> None:
+        for name, proxy in self._parameters:
+            if parameters.get(name) is not proxy:
+                if torch.compiler.is_exporting():
+                    refuse_tracing()
+                raise StateError(
+                    f"the parameter that stands for the tables {self._tables} has been replaced, "
+                    "as by torch.func.functional_call; replace only heterps.dense_parameters(model)"
+                )
+        if torch._C._are_functorch_transforms_active():
+            raise StateError(
+                "torch.func cannot transform a table's lookup; make it outside the transform, and "
+                "pass its output in"
+            )
+
     def __call__(
         self,
         given: Any,
@@ -178,21 +214,9 @@ class ModuleLookup:
         show: Tensor | None = None,
         click: Tensor | None = None,
     ) -> Looked:
-        for name, proxy in self._parameters:
-            if parameters.get(name) is not proxy:
-                if torch.compiler.is_exporting():
-                    raise StateError(_TRACED)
-                raise StateError(
-                    f"the parameter that stands for the tables {self._tables} has been replaced, "
-                    "as by torch.func.functional_call; replace only heterps.dense_parameters(model)"
-                )
         if torch._C._is_tracing() or isinstance(given, Proxy) or _dispatch_mode(_PROXY_MODE):
-            raise StateError(_TRACED)
-        if torch._C._are_functorch_transforms_active():
-            raise StateError(
-                "torch.func cannot transform a table's lookup; make it outside the transform, and "
-                "pass its output in"
-            )
+            refuse_tracing()
+        self.refuse_torch_func(parameters)
         if not training or (self._only_set.is_frozen if self._only_set else self._are_frozen(True)):
             mode = _READ
         else:

@@ -1,10 +1,12 @@
 """The embedding modules, and how torch's module machinery treats their tables."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import is_initialized
 
 from heterps.backend import Device, resolve_device
@@ -13,13 +15,22 @@ from heterps.comm.job.communicator import communicator_for
 from heterps.engine.front import engine_of, joined_engine, move
 from heterps.engine.pipeline import Packed
 from heterps.errors import StateError
-from heterps.nn.lookup import Looked, ModuleLookup
+from heterps.nn.flat_batch import FlatBatch
+from heterps.nn.guarded import unguarded
+from heterps.nn.lookup import Looked, ModuleLookup, Pack
+from heterps.nn.operators import CompiledLookup, count_keys, handle_for
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.nn.prefetch import one_ahead
 from heterps.nn.proxy import ProxyParameter
 from heterps.nn.shared_tables import SharedTables
 from heterps.nn.state import TableState
-from heterps.table.checks import as_int64, integer_tensor, whole_number
+from heterps.table.checks import (
+    as_int64,
+    dense_tensor,
+    integer_tensor,
+    refuse_tracing,
+    whole_number,
+)
 from heterps.table.config import POLICIES, TableConfig, counts_clicks, table_list
 from heterps.table.storage import Storage
 
@@ -127,8 +138,31 @@ class TableModule(TableState):
             self._lookup = ModuleLookup(self._tables.accumulator, self._configs, self._pooled)
         self._lookup.take_parameters(by_name)
         if is_new:
+            self._graph_handle = handle_for(self)
             self._engine_changed()
 
+    def _joined(self) -> tuple[ModuleLookup, Pack, dict[str, Any]]:
+        """What a compiled graph needs for a lookup, each time that it runs."""
+        self._tables.join()
+        return self._lookup, self._pack, self._parameters
+
+    def _trace(self, flat: FlatBatch, show: Any = None, click: Any = None) -> Tensor:
+        """What Dynamo traces in place of `_look_up`."""
+        lookup, grad_enabled = self._lookup, torch.is_grad_enabled()
+        lookup.refuse_torch_func(self._parameters)
+        weights = flat.learned_weights(lookup.device) if self._pooled and grad_enabled else None
+        shape = [flat.samples() if self._pooled else sum(flat.counts()), lookup.width]
+        for name, given in (("show", show), ("click", click)):
+            if given is not None:
+                dense_tensor(name, given)
+        modes = self.training, grad_enabled, weights is not None
+        arguments = self._graph_handle, *flat, show, click, *modes, shape, lookup.device, None
+        proxies = lookup.trainable_parameters()
+        with unguarded():
+            out: Tensor = CompiledLookup.apply(arguments, weights, *proxies)  # type: ignore[no-untyped-call]
+        return out.to(self._output_dtype)
+
+    @torch.compiler.disable
     def _look_up(self, batch: Any, pack: Any = None, *clicks: Tensor | None) -> Looked:
         engine = self._lookup.engine
         if engine.awaits_ranks and (engine.communicator or is_initialized()):
@@ -206,6 +240,9 @@ class TableModule(TableState):
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise StateError("DataParallel cannot copy tables to each GPU; use DistributedDataParallel")
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_tracing()
+
     def reset_parameters(self) -> None:
         """Removes all rows of the module's tables, so that each key starts from its initial value.
 
@@ -235,7 +272,9 @@ class TableModule(TableState):
 
     def __getstate__(self) -> dict[str, Any]:
         state = torch.nn.Module.__getstate__(self)
-        return {name: value for name, value in state.items() if name != "_lookup"}
+        return {
+            name: value for name, value in state.items() if name not in ("_lookup", "_graph_handle")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__setstate__(self, state)
@@ -279,11 +318,13 @@ class EmbeddingBagCollection(TableModule):
 
     _pooled = True
 
-    @torch.compiler.disable
     def forward(
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> PooledOutput:
-        values, _, _ = self._look_up(batch, None, show, click)
+        if is_dynamo_compiling():
+            values = self._trace(FlatBatch.of(batch, self._lookup.dims), show, click)
+        else:
+            values, _, _ = self._look_up(batch, None, show, click)
         return PooledOutput(values, self._lookup.dims)
 
 
@@ -292,10 +333,16 @@ class EmbeddingCollection(TableModule):
 
     _pooled = False
 
-    @torch.compiler.disable
     def forward(
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> UnpooledOutput:
+        if is_dynamo_compiling():
+            dims = self._lookup.dims
+            flat = FlatBatch.of(batch, dims)
+            rows, lengths = self._trace(flat, show, click), flat.lengths(self._lookup.device)
+            features, counts = flat.packed_features(dims), flat.counts() if flat.parts else None
+            count = functools.partial(count_keys, self._graph_handle)
+            return UnpooledOutput(rows, dims, features, counts, lengths, count_keys=count)
         rows, packed, done = self._look_up(batch, None, show, click)
         lookup, bags = self._lookup, done.lazy_bags()
         return UnpooledOutput(
@@ -345,7 +392,9 @@ class Embedding(TableModule):
         flat = as_int64(integer_tensor("keys", batch), self._lookup.device).view(-1)
         return Packed((self.name,), flat.numel(), flat)
 
-    @torch.compiler.disable
     def forward(self, keys: Tensor) -> Tensor:
-        rows, _, _ = self._look_up(keys, self._pack)
+        if is_dynamo_compiling():
+            rows = self._trace(FlatBatch([], [], [dense_tensor("keys", keys)]))
+        else:
+            rows, _, _ = self._look_up(keys, self._pack)
         return rows.view(*keys.shape, self.dim)

@@ -75,6 +75,7 @@ class UnpooledOutput(_ByFeature):
         counts: list[int] | None,
         bags: Tensor | Callable[[], Bags] | None,
         check_fault: Callable[[], None] | None = None,
+        count_keys: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         """All of it can be traced, unless `bags` is a function.
 
@@ -86,9 +87,11 @@ class UnpooledOutput(_ByFeature):
             bags: Their lengths, `[features * samples]`, which the caller checks; None if each has
                 one key; or a function that gives an engine's offsets.
             check_fault: With such a function, it raises what the engine's device has reported.
+            count_keys: With lengths, it checks them and adds them up for each feature, given the
+                rows and the lengths as `[features, samples]`.
         """
         self._rows, self._dims, self._features, self._counts = rows, dims, features, counts
-        self._bags, self._check_fault = bags, check_fault
+        self._bags, self._check_fault, self._count_keys = bags, check_fault, count_keys
         self._offsets: Tensor | None = None
         self._parts: tuple[Tensor, ...] | None = None
 
@@ -132,7 +135,8 @@ class UnpooledOutput(_ByFeature):
         if features == 1 or bags is None:
             return [self._rows.shape[0] // features] * features
         if isinstance(bags, Tensor):
-            return bags.reshape(features, bags.shape[0] // features).sum(1).tolist()
+            lengths, count = bags.reshape(features, bags.shape[0] // features), self._count_keys
+            return (lengths.sum(1) if count is None else count(self._rows, lengths)).tolist()
         counts: list[int] = self._read_checked_counts(bags)
         return counts
 

@@ -62,6 +62,14 @@ class Contents:
                 for t in self.tensors
             ],
         )
+        self._versions = self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        return [tensor._version for tensor in self.tensors if not tensor.is_inference()]
+
+    def matches(self, later: "Contents") -> bool:
+        """A compiled graph's view of a tensor does not share its count of writes."""
+        return self.identity == later.identity and self._versions == self._read_versions()
 
     def _note(self, tensor: Tensor) -> Tensor:
         self.tensors.append(tensor)
@@ -115,7 +123,7 @@ class Prefetcher:
         if self.queue and not self._backend.runtime.capturing():
             contents = Contents(given, self._features)
             for ahead in self.queue:
-                if ahead.contents.identity == contents.identity:
+                if ahead.contents.matches(contents):
                     learns = any(tensor.requires_grad for tensor in contents.tensors)
                     return pack(given) if learns else ahead.packed, ahead.number
         return pack(given), NO_BATCH

@@ -89,7 +89,13 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
         data = torch.zeros_like(zeros, dtype=table_set.dtype)
         proxy = ProxyParameter(data, requires_grad=not table_set.is_frozen)
         proxy.tables, proxy.table_set, proxy.zeros = tables, table_set, zeros
+        proxy.reset_plain_grad()
         return proxy
+
+    def reset_plain_grad(self) -> None:
+        """Autograd adds zeros to this. Without it, it would keep memory that CUDA graphs reuse."""
+        with unguarded():
+            Tensor.grad.__set__(self, torch.zeros_like(self))  # type: ignore[union-attr]
 
     @torch.inference_mode(False)
     def follow_tables(self) -> None:
@@ -100,6 +106,7 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
                 self.zeros, self._gradient = self.zeros.to(device), None
                 Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
                 self.data = torch.zeros_like(self.zeros, dtype=dtype)
+                self.reset_plain_grad()
 
     def follow_capture(self, stream: int) -> None:
         """An output that is still alive ties the parameter's autograd node to an earlier stream,

@@ -2,11 +2,13 @@
 
 import math
 import numbers
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from heterps.backend.structs import MAX_KEYS
+from heterps.errors import StateError
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -33,8 +35,17 @@ def real_number(
     return float(value)
 
 
+def refuse_tracing() -> NoReturn:
+    raise StateError(
+        "a live table's lookup cannot be traced, scripted or exported; pass "
+        "heterps.for_inference(model) in the model's place. To train, use torch.compile"
+    )
+
+
 def dense_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.layout != torch.strided:
+        if isinstance(value, torch.fx.Proxy):
+            refuse_tracing()
         raise TypeError(f"{name} is a {type(value).__name__}; pass a dense torch.Tensor")
     return value
 

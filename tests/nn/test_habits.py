@@ -596,7 +596,7 @@ REFUSED = {
     ),
     "maximize in every group": (setting_every_group(maximize=True), "negate the loss"),
     "a mask on gradients": (with_gradients(lambda p: p.grad.mul_(torch.ones_like(p))), DENSE),
-    "make_fx": (lambda net: make_fx(net)(net.keys()), r"torch\.compile"),
+    "make_fx": (lambda net: make_fx(net)(net.keys()), "for_inference"),
     "an average of the model": (averaged, "dense submodules"),
     "a backup of the parameters": (backed_up, DENSE),
     "parameters_to_vector": (lambda net: utils.parameters_to_vector(net.parameters()), DENSE),
@@ -637,10 +637,10 @@ REFUSED = {
     "vmap": (lambda net: torch.vmap(net.apart)(net.keys()), "outside the transform"),
     "shared memory": (lambda net: net.cpu().share_memory(), "torchrun"),
     "the meta device": (lambda net: net.to("meta"), "use 'cpu' or 'cuda'"),
-    "symbolic tracing": (lambda net: torch.fx.symbolic_trace(net.apart), r"torch\.compile"),
+    "symbolic tracing": (lambda net: torch.fx.symbolic_trace(net.apart), "for_inference"),
 }
 if hasattr(torch.jit, "trace"):  # The newest torch has none.
-    REFUSED["jit.trace"] = (lambda net: torch.jit.trace(net, net.keys()), r"torch\.compile")
+    REFUSED["jit.trace"] = (lambda net: torch.jit.trace(net, net.keys()), "for_inference")
 
 
 @pytest.mark.filterwarnings("ignore:.*(backward hook|create_graph|jit|[Tt]race)")

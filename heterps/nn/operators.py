@@ -1,0 +1,146 @@
+"""The operators through which a compiled graph runs a module's eager lookup and its backward.
+
+A graph holds no table. It takes a module's *handle* as an input, so it serves every module of that
+form, and may be cached. A lookup leaves a *ticket* for its backward. Both are host tensors that
+hold a number.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+from heterps.engine.pipeline import Packed
+from heterps.errors import StateError
+from heterps.nn.flat_batch import FlatBatch
+from heterps.nn.lookup import Pending
+from heterps.table.checks import refuse_tracing
+
+_library = torch.library.Library("heterps", "DEF")
+_numbers, _by_number = itertools.count(), weakref.WeakValueDictionary[int, Any]()
+_last_ticket = weakref.WeakKeyDictionary[ProxyTorchDispatchMode, Tensor]()
+
+
+@torch.inference_mode(False)
+def handle_for(owner: object) -> Tensor:
+    """A tensor by which the operators find `owner`. It does not keep that alive."""
+    _by_number[number := next(_numbers)] = owner
+    return torch.tensor([number], device="cpu")
+
+
+def _operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Defines an operator that no compiler may drop, or replay from a CUDA graph of its own.
+
+    torch's effect tokens would also order it. But they hide its tag from Inductor, fail under
+    activation checkpointing, and keep a graph out of the caches.
+    """
+
+    def define(run: Callable[..., Any]) -> Any:
+        name, tags = run.__name__, [torch.Tag.cudagraph_unsafe]
+        _library.define(name + _SCHEMAS[name], tags=tags)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"heterps::{name}", fake, lib=_library)
+        return torch.fx.node.has_side_effect(getattr(torch.ops.heterps, name).default)
+
+    return define
+
+
+_SCHEMAS = {
+    "look_up": "(Tensor handle, str[] features, int[] parts, Tensor?[] tensors, Tensor? show, "
+    "Tensor? click, bool training, bool grad_enabled, bool learns_weights, SymInt[] shape, "
+    "Device device, Tensor? after) -> (Tensor, Tensor)",
+    "record": "(Tensor ticket, Tensor grad, SymInt weights) -> Tensor",
+    "count_keys": "(Tensor handle, Tensor rows, Tensor lengths) -> Tensor",
+}
+
+
+def _fake_look_up(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_exporting():
+        refuse_tracing()
+    shape, device, _ = arguments[-3:]
+    return handle.new_empty(shape, dtype=torch.float32, device=device), handle.new_empty(1)
+
+
+@_operator(_fake_look_up)
+def look_up(
+    handle: Tensor,
+    features: list[str],
+    parts: list[int],
+    tensors: list[Any],
+    show: Tensor | None,
+    click: Tensor | None,
+    training: bool,
+    grad_enabled: bool,
+    learns_weights: bool,
+    *_: object,
+) -> tuple[Tensor, Tensor]:
+    """The output, and a ticket whose memory keeps the workspace and the pinned rows."""
+    lookup, pack, parameters = _by_number[int(handle)]._joined()  # noqa: SLF001
+
+    def pack_to_learn(batch: Any) -> Packed:
+        packed: Packed = pack(batch)
+        packed.weights = cast(Tensor, packed.weights).detach().requires_grad_()
+        return packed
+
+    batch = FlatBatch(features, parts, tensors).whole()
+    with torch.set_grad_enabled(grad_enabled):
+        packer = pack_to_learn if learns_weights else pack
+        out, _, _ = lookup(batch, packer, training, parameters, show, click)
+    ticket = handle_for(pending := Pending(out.grad_fn))
+    vars(ticket.untyped_storage())["pending"] = pending
+    return out.detach(), ticket
+
+
+@torch.library.register_torch_dispatch(look_up, ProxyTorchDispatchMode, lib=_library)
+def _trace_in_order(
+    mode: ProxyTorchDispatchMode, call: Any, types: Any, arguments: Any, named: Any
+) -> Any:
+    """Each lookup of a graph comes `after` the one before, so none is moved or merged with another.
+
+    Ranks compile on their own, and must make their lookups in the same order.
+    """
+    results = mode.__torch_dispatch__(call, types, (*arguments[:-1], _last_ticket.get(mode)), named)
+    _last_ticket[mode] = results[1]
+    return results
+
+
+@_operator(lambda ticket, grad, weights: grad.new_empty(weights))
+def record(ticket: Tensor, grad: Tensor, weights: int) -> Tensor:
+    """Keeps a copy of the output's gradient, whose memory the graph reuses. Gives the weights'."""
+    if (pending := _by_number.get(int(ticket))) is None:
+        raise StateError(
+            "a hook on saved tensors has dropped what a compiled lookup left for backward(); make "
+            "the lookup outside the hook"
+        )
+    weight_grad = pending.backward(grad.clone(memory_format=torch.contiguous_format))
+    return grad.new_empty(0) if weight_grad is None else cast(Tensor, weight_grad)
+
+
+@_operator(lambda handle, rows, lengths: handle.new_empty(lengths.shape[0]))
+def count_keys(handle: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
+    """Each feature's total of `lengths`, on the host, unless the lookup of `rows` refused them."""
+    counts = lengths.sum(1).cpu()
+    _by_number[int(handle)]._lookup.check_fault()  # noqa: SLF001
+    return counts
+
+
+class CompiledLookup(torch.autograd.Function):
+    """Takes the arguments of `look_up`, the batch's weights if they learn, and the parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, arguments: Any, weights: Tensor | None, *proxies: Tensor) -> Tensor:
+        out: Tensor
+        out, ctx.ticket = look_up(*arguments)
+        ctx.weights, ctx.proxies = None if weights is None else weights.shape[0], len(proxies)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight_grad = record(ctx.ticket, grad, 0 if ctx.weights is None else ctx.weights)
+        for_ddp = [grad.new_zeros(1, 1) for _ in range(ctx.proxies)]
+        return None, None if ctx.weights is None else weight_grad, *for_ddp
