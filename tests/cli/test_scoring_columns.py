@@ -1,5 +1,6 @@
 """Columns that `heterps_trainers.load` or the server's scorer gets are scored as in files."""
 
+import copy
 import datetime
 import io
 import uuid
@@ -358,3 +359,17 @@ def test_models_of_the_first_release_score_as_they_did():
             if name == "bytes":
                 inputs["user"] = np.array([user.bytes for user in columns["user"]], object)
             assert_close(score(scorer_of(STORED / name, loaded), inputs)[0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODEL_NAMES)
+def test_each_model_exports_for_any_number_of_rows(trained, name):
+    path, expected = trained(name)
+    with heterps_trainers.load(path, device="cpu") as loaded:
+        frozen = copy.deepcopy(heterps.for_inference(loaded.module))
+        example, inputs = loaded.encode(request(slice(7))), loaded.encode(COLUMNS)
+    sizes = torch.export.AdditionalInputs()
+    sizes.add(example)
+    sizes.add(inputs)
+    program = torch.export.export(frozen, example, dynamic_shapes=sizes).module()
+    assert_close(program(*inputs).sigmoid().numpy(force=True), expected)
