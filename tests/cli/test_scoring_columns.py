@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from train_runs import command, run
 
 import heterps
@@ -371,5 +372,10 @@ def test_each_model_exports_for_any_number_of_rows(trained, name):
     sizes = torch.export.AdditionalInputs()
     sizes.add(example)
     sizes.add(inputs)
-    program = torch.export.export(frozen, example, dynamic_shapes=sizes).module()
-    assert_close(program(*inputs).sigmoid().numpy(force=True), expected)
+    program = torch.export.export(frozen, example, dynamic_shapes=sizes)
+    assert_close(program.module()(*inputs).sigmoid().numpy(force=True), expected)
+    if name == "dlrm":
+        pytest.importorskip("onnxscript")
+        pytest.importorskip("onnxruntime")
+        (logits,) = torch.onnx.export(program, verbose=False)(*tree_leaves(inputs))
+        assert_close(logits.sigmoid().numpy(), expected)

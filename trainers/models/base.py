@@ -124,7 +124,9 @@ class ClickModel(torch.nn.Module):
 def signed_log(numbers: Tensor) -> Tensor:
     """Returns signed logarithms, and 0 for a missing number. Its bucket tells that from a 0."""
     numbers = numbers.nan_to_num()
-    return _NUMBER_SCALE * numbers.abs().log1p().copysign(numbers)
+    logs = _NUMBER_SCALE * numbers.abs().log1p()
+    # ONNX lacks copysign, which saves a step one kernel.
+    return logs * numbers.sign() if torch.compiler.is_exporting() else logs.copysign(numbers)
 
 
 def layers(*widths: int) -> torch.nn.Sequential:
