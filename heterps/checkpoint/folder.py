@@ -28,7 +28,7 @@ WRITER_LOCK = "writer.lock"
 _PARTS = re.compile(parts_folder("[0-9a-f]{32}"))
 _DATA = re.compile(
     r"(table\d+-rank\d+-\d+-(rows|removed|waiting|waiting_removed)"
-    r"|dense|optimizer|receipts|extra-rank\d+)\.safetensors"
+    r"|dense|optimizer|program|receipts|extra-rank\d+)\.safetensors"
 )
 # What else heterps writes in a parts folder: a draft's manifest, and a server's write-ahead log.
 _OTHERS = (NAME, "writes.log")

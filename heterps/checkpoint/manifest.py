@@ -18,7 +18,7 @@ from heterps.records import from_json
 NAME = "manifest.json"
 FORMAT, VERSION = "heterps checkpoint", 1
 
-_OPTIONAL = ("receipts", "saved_ns")
+_OPTIONAL = ("program", "receipts", "saved_ns")
 
 Content = Literal["rows", "removed", "waiting", "waiting_removed"]
 REMOVAL_OF: dict[Content, Content] = {"rows": "removed", "waiting": "waiting_removed"}
@@ -86,6 +86,8 @@ class Manifest:
     """One for each rank, or none."""
     receipts: File | None = None
     """Of the last writes that a server took."""
+    program: File | None = None
+    """The model's forward, for a server to score with."""
     saved_ns: int | None = field(default_factory=time.time_ns)
     """Since 1970. A file's own time does not outlast a copy."""
 
@@ -106,11 +108,14 @@ class Manifest:
     def values(self) -> dict[str, File]:
         """The files that are not of tables, by the names that a save gives them."""
         files = {"dense": self.dense, "optimizer": self.optimizer, "receipts": self.receipts}
+        files["program"] = self.program
         files |= {extra_name(rank): file for rank, file in enumerate(self.extras)}
         return {name: file for name, file in files.items() if file}
 
     def to_bytes(self) -> bytes:
         fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        if self.program is None:  # Then a heterps that knows no programs can read it too.
+            del fields["program"]
         return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode()
 
 

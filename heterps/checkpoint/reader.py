@@ -79,6 +79,14 @@ class Checkpoint:
         extras = self.manifest.extras
         return self.value(extras[rank if len(extras) == world_size else 0]) if extras else None
 
+    def is_trainers(self) -> bool:
+        """Whether `heterps train` has saved it."""
+        extras, mapped = self.manifest.extras, lambda tensor: tensor
+        with contextlib.suppress(ValueError):  # Of an extra that only a later heterps can read.
+            extra = tree.unpack(map_file(self.folder, extras[0]), mapped) if extras else None
+            return isinstance(extra, dict) and "trainer" in extra
+        return False
+
 
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, despite_log: bool = False) -> Iterator[Checkpoint]:

@@ -39,6 +39,7 @@ def save(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     extra: Any = None,
+    example: tuple[Any, ...] | None = None,
 ) -> None:
     """Writes the tables, the dense model and the optimizer to the folder `path`.
 
@@ -46,10 +47,16 @@ def save(
     until it holds the whole of the new. `extra` is for `load` to return: numbers, strings, bytes,
     tensors and arrays, in lists, tuples, sets and dictionaries.
 
+    With `example`, a tuple of arguments for the model's forward, the checkpoint also holds that
+    forward as a program, and `heterps serve` scores with it. None of the example's data is stored.
+
     Any thread may call it, and so may a signal handler. It holds one whole step, and other threads'
     calls on the tables wait until it has ended.
+
+    Example:
+        >>> heterps.save("model", model, optimizer, extra={"epoch": 3}, example=(batch,))
     """
-    _Save(model, delta=False).run(path, optimizer, extra)
+    _Save(model, delta=False, example=example).run(path, optimizer, extra)
 
 
 def save_delta(
@@ -58,13 +65,15 @@ def save_delta(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     extra: Any = None,
+    example: tuple[Any, ...] | None = None,
 ) -> None:
     """As `save`, but of the tables only the rows that have changed and the keys that have gone.
 
     It applies to the last delta, or else to the first checkpoint that the model saved or loaded,
-    and to each full checkpoint since. Each delta needs a folder of its own.
+    and to each full checkpoint since. Each delta needs a folder of its own. Without `example`, a
+    server goes on with the program that it has, and gives it the delta's dense state.
     """
-    _Save(model, delta=True).run(path, optimizer, extra)
+    _Save(model, delta=True, example=example).run(path, optimizer, extra)
 
 
 def save_with(path: Path, comm: HeterComm, values: Values) -> Manifest:
@@ -85,8 +94,8 @@ def _shared_link(tables: list[Table]) -> Link | None:
 
 
 class _Save:
-    def __init__(self, model: Model, delta: bool) -> None:
-        self._delta = delta
+    def __init__(self, model: Model, delta: bool, example: Any = None) -> None:
+        self._delta, self._example = delta, example
         self._target = CheckpointTarget(model, "save_delta()" if delta else "save()")
         self._tables = [shard.table for shard in self._target.tables.values()]
         self._poolings = None if isinstance(model, HeterComm) else poolings_of(model)
@@ -156,8 +165,19 @@ class _Save:
     def _packed(self, states: dict[str, Any], extra: Any) -> Values:
         rank = self._target.rank
         packed = {name: Packed(name, state) for name, state in states.items()}
+        if self._example is not None and rank == 0:
+            packed["program"] = Packed("program", self._program(states))
         packed = (packed if rank == 0 else {}) | {extra_name(rank): Packed("extra", extra)}
         return {name: value.pieces() for name, value in packed.items()}
+
+    def _program(self, states: dict[str, Any]) -> dict[str, Any]:
+        from heterps.program.tracing import trace  # Few saves need what it imports.
+
+        if (module := self._target.module) is None:
+            raise TypeError("a HeterComm has no forward to store for example=; save the model")
+        return trace(
+            module, self._example, states["dense"], self._target.engines[0].device
+        ).stored()
 
     def _agree_on_history(self) -> None:
         link = _shared_link(self._tables)
@@ -242,6 +262,7 @@ class _Save:
             optimizer=files.get("optimizer"),
             extras=[files[name] for name in map(extra_name, range(len(files))) if name in files],
             receipts=files.get("receipts"),
+            program=files.get("program"),
             saved_ns=max(time.time_ns(), link.saved_ns + 1 if link else 0),
         )
 

@@ -22,6 +22,7 @@ from heterps.cli.options import (
     row_dtype_of,
 )
 from heterps.cli.sizes import parse_size
+from heterps.cli.trained_scorer import trained_scorer
 from heterps.comm.job.launch import launched
 from heterps.serving.settings import Limits, Settings
 
@@ -50,6 +51,9 @@ def serve(
     all_tables_model: Annotated[
         str, Option(metavar="NAME", help="The model over all tables, with HugeCTR's signature.")
     ] = Settings.all_tables_model,
+    predict_model: Annotated[
+        str, Option(metavar="NAME", help="The model that scores, if the checkpoint has one.")
+    ] = Settings.predict_model,
     watch: Annotated[
         Path | None,
         Option(
@@ -97,7 +101,7 @@ def serve(
     host_memory: HostMemory = None,
     disk: Disk = None,
 ) -> None:
-    """Serve a checkpoint's tables by the Open Inference Protocol, as Triton and KServe do.
+    """Serve a checkpoint's tables and model by the Open Inference Protocol, as Triton does.
 
     Under torchrun, mpirun or srun the ranks share the tables, and rank 0 takes requests. SIGTERM,
     SIGHUP and Ctrl-C finish the requests in progress, and with --writable save.
@@ -116,6 +120,8 @@ def serve(
         port=port,
         grpc_port=grpc_port,
         all_tables_model=all_tables_model,
+        predict_model=predict_model,
+        trained_scorer=trained_scorer,
         watch=watch and watch.absolute(),
         writable=writable,
         out=out and out.absolute(),

@@ -1,5 +1,6 @@
 """The dotted names by which a stored program and its clients know a model's nested inputs."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,9 +12,9 @@ from heterps.nn.inputs import SparseBatch, as_sparse_batch
 def flatten_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Each leaf of a model's arguments, in order, under its dotted name.
 
-    A mapping's entries are `batch.user`, and the items of a tuple or of a list of tensors are
-    `batch.history.0` and so on. A None is left out. A SparseBatch or a KeyedJaggedTensor counts as
-    a mapping from each feature to its `(keys, lengths, weights)`.
+    A mapping's or a dataclass's entries are `batch.user`, and the items of a tuple or of a list of
+    tensors are `batch.history.0` and so on. A None is left out. A SparseBatch or a
+    KeyedJaggedTensor counts as a mapping from each feature to its `(keys, lengths, weights)`.
     """
     leaves: dict[str, Any] = {}
     for argument, value in inputs.items():
@@ -33,9 +34,15 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple) or (isinstance(value, list) and _holds_tensors(value)):
         yield from _leaves(name, dict(enumerate(value)))
     elif (batch := as_sparse_batch(value)) is not None:
-        yield from _leaves(name, _by_feature(name, batch))
+        yield from _leaves(name, by_feature(name, batch))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from _leaves(name, fields_of(value))
     elif value is not None:
         yield name, value
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -47,7 +54,7 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, Tensor) or as_sparse_batch(value) is not None
 
 
-def _by_feature(name: str, batch: SparseBatch) -> dict[str, tuple[Tensor, ...]]:
+def by_feature(name: str, batch: SparseBatch) -> dict[str, tuple[Tensor, ...]]:
     features, keys, weights = batch.keys(), batch.values(), batch.weights_or_none()
     lengths = batch.lengths().reshape(len(features), batch.stride())
     counts = lengths.sum(1).tolist()

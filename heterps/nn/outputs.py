@@ -187,7 +187,8 @@ class FeatureRows:
             length = whole_number("length", length, 0)
         positions = offsets[:-1, None] + torch.arange(length, device=rows.device)
         count: int | Tensor = rows.shape[0]
-        if torch.compiler.is_compiling() or not count:  # A graph may get no keys later.
+        is_traced = torch.compiler.is_compiling() or isinstance(count, torch.SymInt)
+        if is_traced or not count:  # A graph may get no keys later.
             rows = torch.nn.functional.pad(rows, (0, 0, 0, 1))
             count = positions.new_full((), rows.shape[0])  # ONNX's export cannot divide by a size.
         # Wrapping round spreads the unused reads, which keeps backward from piling on one row.

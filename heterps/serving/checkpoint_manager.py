@@ -101,12 +101,14 @@ class CheckpointManager:
             self._other_files = {
                 name: map_file(checkpoint.folder, file) for name, file in files.items()
             }
-            if (self._folder / "latest").is_dir() and _is_trainers(checkpoint):
+            if (self._folder / "latest").is_dir() and checkpoint.is_trainers():
                 self._locks.enter_context(lock_folder(self._folder / "latest"))
                 self._erased = defaultdict(list)
         self._tables.replace(list(map(str, self._paths)))
         if self._tables.manifest.id != checkpoint.manifest.id:
             raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
+        if (program := self._tables.model.program) is not None:  # It may be an earlier one's.
+            self._other_files["program"] = program
         self._save_seconds = time.monotonic() - began  # An estimate, until there has been one.
         if is_own:
             self._replay(self._begin_log())
@@ -292,7 +294,3 @@ class CheckpointManager:
                 if not self._tables.ranks.is_alone:
                     self._tables.heartbeat()
             done.result()
-
-
-def _is_trainers(checkpoint: Checkpoint) -> bool:
-    return isinstance(extra := checkpoint.extra(), dict) and "trainer" in extra

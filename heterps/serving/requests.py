@@ -135,14 +135,17 @@ class Write:
     """Once it has been done."""
 
 
+def listed(names: Collection[str]) -> str:
+    return textwrap.shorten(str(list(names)), _MOST_LISTED)
+
+
 def require_known(
     request: Request, what: str, given: Collection[str], known: Collection[str]
 ) -> None:
     """`what` is "input" or "output". Where names are many, `known` should be a set or a mapping."""
     for name in given:
         if name not in known:
-            names = textwrap.shorten(str(list(known)), _MOST_LISTED)
-            raise bad(f"{request.model!r} has no {what} {name!r:.40} here; use {names}")
+            raise bad(f"{request.model!r} has no {what} {name!r:.40} here; use {listed(known)}")
 
 
 def _input(request: Request, name: str, datatypes: Sequence[str]) -> Array:

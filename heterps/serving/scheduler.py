@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import queue
 import threading
 import time
@@ -17,11 +18,12 @@ import torch
 
 from heterps.backend.host import TaskQueue
 from heterps.backend.operands import ceil_div
-from heterps.errors import CapacityError, CheckpointError, ServerError
+from heterps.errors import BatchError, CapacityError, CheckpointError, ServerError
 from heterps.serving.batch import answer
 from heterps.serving.metrics import Metrics
 from heterps.serving.protocol import Array
 from heterps.serving.requests import Lookup, other_version
+from heterps.serving.scoring import Scoring, score
 from heterps.serving.tables import Tables
 
 _log = logging.getLogger(__name__)
@@ -37,9 +39,12 @@ _SHORT_BYTES = 2**23
 # while the loop sends the round before. Less than a round is not worth waking a thread for.
 _ROUND_BYTES, _MOST_ROUNDS = 2**18, 4
 
+# It scores too, if that should take less than this, by the time that the last batch took.
+_SHORT_SECONDS = 0.01
+
 _TICK_SECONDS = 0.25
 
-Work = Lookup | Callable[[], None]
+Work = Lookup | Scoring | Callable[[], None]
 _Job = tuple[Work, "asyncio.Future[str | None]"]
 
 
@@ -50,7 +55,7 @@ class _Batch(NamedTuple):
 
 
 class Scheduler:
-    """Does jobs in their order. A batch is the lookups that have come, and waits for none."""
+    """Does jobs in their order. A batch is the reads that have come, and waits for none."""
 
     def __init__(
         self,
@@ -73,6 +78,8 @@ class Scheduler:
         self._outstanding = 0
         """Jobs that wait for the thread or for a sync. With none, all writes have been synced."""
         self._is_closed = False
+        self._scored_bytes, self._seconds_a_byte = 0, math.inf
+        """Of the scorings that have been submitted, and of those that were last done."""
         # A GPU is so quick that the loop may as well wait for it.
         self._tasks = TaskQueue() if tables.ranks.communicator.device.type == "cpu" else None
         self._rounds: deque[_Batch] = deque()
@@ -89,11 +96,13 @@ class Scheduler:
         return None if self._tables.is_loaded else "the tables are not loaded; try again"
 
     def submit(self, work: Work) -> "asyncio.Future[str | None]":
-        """The future gives the version that the work left, or None for a lookup that was checked
-        against tables that have been replaced since.
+        """The future gives the version that the work left, or None for a read that was checked
+        against tables or a model that have been replaced since.
         """
         if not self._submitted:  # After all the requests that this round of the loop has read.
             self._loop.call_soon(self._dispatch)
+        if type(work) is Scoring:
+            self._scored_bytes += work.bytes + 1
         self._submitted.append((work, future := self._loop.create_future()))
         return future
 
@@ -111,15 +120,18 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         jobs, self._submitted = self._submitted, []
-        size = sum([work.bytes if isinstance(work, Lookup) else _BATCH_BYTES for work, _ in jobs])
+        scored, self._scored_bytes = self._scored_bytes, 0
+        size = sum([_BATCH_BYTES if callable(work) else work.bytes for work, _ in jobs]) - scored
         is_short = size <= _SHORT_BYTES and not self._outstanding and self._tables.reader.is_direct
+        if scored and (self._rounds or scored * self._seconds_a_byte > _SHORT_SECONDS):
+            is_short = False
         if not is_short or (
             self._lock.has_waiters if self._rounds else not self._lock.try_acquire()
         ):
             self._outstanding += len(jobs)
             self._waiting.extend(jobs)
             self._wakeups.put(None)
-        elif self._tasks is not None and (self._rounds or size >= _ROUND_BYTES):
+        elif self._tasks is not None and not scored and (self._rounds or size >= _ROUND_BYTES):
             each = ceil_div(len(jobs), min(size // _ROUND_BYTES, _MOST_ROUNDS) or 1)
             for at in range(0, len(jobs), each):
                 self._rounds.append(self._do(jobs[at : at + each], self._tasks))
@@ -147,7 +159,7 @@ class Scheduler:
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
-        self._metrics.batches += isinstance(batch.jobs[0][0], Lookup)
+        self._metrics.batches += not callable(batch.jobs[0][0])
         for found in batch.found:
             self._metrics.keys += len(found)
             self._metrics.missing_keys += len(found) - int(np.count_nonzero(found))
@@ -174,17 +186,15 @@ class Scheduler:
                 self._status_of(error)
 
     def _do_next(self) -> None:
-        """Some lookups, or one job of another kind."""
+        """Some reads, or one job of another kind."""
         with self._lock:
             jobs, waiting = [self._waiting.popleft()], self._waiting
-            bytes_left = _BATCH_BYTES - work.bytes if isinstance(work := jobs[0][0], Lookup) else -1
-            while (
-                waiting and isinstance(work := waiting[0][0], Lookup) and work.bytes <= bytes_left
-            ):
+            bytes_left = -1 if callable(work := jobs[0][0]) else _BATCH_BYTES - work.bytes
+            while waiting and not callable(work := waiting[0][0]) and work.bytes <= bytes_left:
                 bytes_left -= work.bytes
                 jobs.append(waiting.popleft())
             batch = self._do(jobs)
-            synced = self._synced(bool(waiting) and not isinstance(waiting[0][0], Lookup))
+            synced = self._synced(bool(waiting) and callable(waiting[0][0]))
         if synced is None:
             self._loop.call_soon_threadsafe(self._finish_from_thread, batch)
         else:
@@ -192,7 +202,7 @@ class Scheduler:
 
     def _after_sync(self, batch: _Batch, synced: Future[None]) -> None:
         """If the log has failed, lookups go on. 504 tells a client that a write's fate is open."""
-        is_write = not isinstance(batch.jobs[0][0], Lookup) and isinstance(batch.outcomes[0], str)
+        is_write = callable(batch.jobs[0][0]) and isinstance(batch.outcomes[0], str)
         if is_write and (error := synced.exception()):
             problem = (
                 f"the write is not on the disk, and lasts only if the server can save ({error}); "
@@ -204,35 +214,56 @@ class Scheduler:
     # On either, under the lock.
 
     def _do(self, jobs: Sequence[_Job], tasks: TaskQueue | None = None) -> _Batch:
-        tables, lookups = self._tables, []
+        tables, lookups, scorings = self._tables, [], {}
         outcomes: list[str | ServerError | None] = []
         tables.ranks.has_requests = True
         try:
             if problem := self.problem():
                 raise ServerError(503, problem)
             for work, _ in jobs:
-                if not isinstance(work, Lookup):
+                if callable(work):
                     work()
-                elif work.catalog is not tables.catalog:
+                elif (
+                    work.catalog is not tables.catalog
+                    if isinstance(work, Lookup)
+                    else work.model is not tables.model
+                ):
                     outcomes.append(None)
                     continue
                 elif work.version and work.version != tables.version:
                     outcomes.append(other_version(work.version, tables.version))
                     continue
-                else:
+                elif isinstance(work, Lookup):
                     lookups.append(work)
+                else:
+                    scorings[len(outcomes)] = work
                 outcomes.append(tables.version)
+            if scorings:
+                self._score(list(scorings.values()))
+                for at, scoring in scorings.items():
+                    if scoring.error is not None:
+                        outcomes[at] = ServerError(*self._status_of(scoring.error))
             return _Batch(jobs, outcomes, answer(tables, lookups, tasks))
         except Exception as error:
             refusal = self._status_of(error)
             return _Batch(jobs, [ServerError(*refusal) for _ in jobs])
+
+    def _score(self, scorings: list[Scoring]) -> None:
+        began = time.perf_counter()
+        score(scorings, self._tables.lookups.finish)
+        size = sum(scoring.bytes + 1 for scoring in scorings)
+        self._seconds_a_byte = (time.perf_counter() - began) / size
 
     def _status_of(self, error: Exception) -> tuple[int | None, str]:
         if isinstance(error, ServerError):
             return error.status, str(error)
         if problem := self.problem():
             return 503, problem
+        if isinstance(error, BatchError):
+            return 400, str(error)
         is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
         is_full |= CapacityError.__name__ in str(error)  # As another rank tells of it.
-        _log.error("%s", error, exc_info=not is_full and not isinstance(error, CheckpointError))
+        _log.error(
+            "%s", error, exc_info=None if is_full or isinstance(error, CheckpointError) else error
+        )
         return 507 if is_full else 500, str(error)

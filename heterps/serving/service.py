@@ -21,6 +21,7 @@ from heterps.serving.requests import (
     other_version,
 )
 from heterps.serving.scheduler import Scheduler
+from heterps.serving.scoring import check_scoring, outputs_of
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
@@ -71,6 +72,7 @@ class Service:
             CheckpointManager(settings, tables, self.metrics) if settings.writable else None
         )
         self.pending = self.pending_bytes = 0
+        self._other_models = settings.all_tables_model, settings.predict_model
         self._counted_version, self._has_logged_failure, self._is_drained = "", False, False
         self.metrics.show("ready", "Whether requests are taken", lambda: self.is_ready)
         self.metrics.show("pending_requests", "In progress", lambda: self.pending)
@@ -133,7 +135,7 @@ class Service:
 
     def record(self, protocol: str, operation: str, model: str, status: int, began: float) -> None:
         """Only known names become labels, so that clients cannot add series without end."""
-        if model not in self._tables.rows and model != self._settings.all_tables_model:
+        if model not in self._tables.rows and model not in self._other_models:
             model = ""
         self.metrics.add_request((protocol, operation, model, status), time.perf_counter() - began)
 
@@ -146,10 +148,12 @@ class Service:
     def describe_tables(self) -> dict[str, Any]:
         catalog = self._tables.catalog if self._tables.is_loaded else None
         widths = catalog.widths if catalog else {}
+        scores = catalog and self._tables.model.scorer
         return {
             "tables": [{"name": name, "dim": width} for name, width in widths.items()],
             "layout": catalog and catalog.layout,
             "all_tables_model": self._settings.all_tables_model,
+            "predict_model": self._settings.predict_model if scores else None,
             "writable": self._settings.writable,
         }
 
@@ -158,16 +162,27 @@ class Service:
     ) -> tuple[str, Sequence[TensorSpec], Sequence[TensorSpec]]:
         """The version that is served, and the model's inputs and outputs."""
         self._require_ready()
-        served, (inputs, outputs) = self._tables.version, self._tables.catalog.signature(model)
-        if version not in ("", served):
+        if version not in ("", served := self._tables.version):
             raise other_version(version, served)
-        return served, inputs, outputs
+        if self._is_scored(model):
+            scorer = self._tables.model.required_scorer()
+            return served, scorer.inputs, scorer.outputs
+        return served, *self._tables.catalog.signature(model)
+
+    def _is_scored(self, model: str) -> bool:
+        return model == self._settings.predict_model and model not in self._tables.catalog.tables
 
     async def infer(self, request: Request, reservation: Reservation) -> Reply:
         """The outputs share their memory with a whole batch, so drop them before any long wait.
 
         The job stays queued if the caller is cancelled.
         """
+        while self._is_scored(request.model):
+            scoring = check_scoring(request, self._tables.model, self.limits)
+            reservation.add_bytes(scoring.bytes)
+            if version := await self.scheduler.submit(scoring):
+                return Reply(version, *outputs_of(scoring, request, self.limits))
+            reservation.add_bytes(-scoring.bytes)
         while True:
             lookup = check_lookup(request, self._tables.catalog, self.limits)
             reservation.add_bytes(lookup.bytes)

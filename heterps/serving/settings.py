@@ -5,12 +5,15 @@ import socket
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from heterps.serving.protocol import TOKEN_VARIABLE, checked_token, token_from_environment
 from heterps.table.checks import real_number
 from heterps.table.quantize import RowDtype
 from heterps.table.storage import Storage
+
+if TYPE_CHECKING:
+    from heterps.serving.scorer import ScorerFactory
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Settings:
     grpc_port: int | None = None
     all_tables_model: str = "all_tables"
     """The name of the model over all tables."""
+    predict_model: str = "predict"
+    """The name of the model that scores."""
+    trained_scorer: "ScorerFactory | None" = None
+    """It makes the scorer of a checkpoint that `heterps train` has saved."""
     watch: Path | None = None
     writable: bool = False
     out: Path | None = None
@@ -72,6 +79,8 @@ class Settings:
             real_number("--save-seconds", self.save_seconds, 0.001)
         if not self.all_tables_model:
             raise ValueError("--all-tables-model is empty; give a name")
+        if self.predict_model in ("", self.all_tables_model):
+            raise ValueError("--predict-model is empty, or is --all-tables-model; give a name")
 
     @property
     def folder(self) -> Path:

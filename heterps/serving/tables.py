@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from heterps.backend.host import TaskQueue
+from heterps.checkpoint.files import map_file
 from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
@@ -22,11 +24,15 @@ from heterps.engine.front import engine_of
 from heterps.errors import CapacityError, CheckpointError, Error, PeerError
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of
+from heterps.serving.model_lookups import ModelLookups, check_lengths
 from heterps.serving.protocol import Array
 from heterps.serving.rank_group import RankGroup
 from heterps.serving.reading import NO_KEYS, Reader, on_device
+from heterps.serving.served_model import ServedModel
 from heterps.serving.settings import Settings
 from heterps.table.config import counts_clicks, vector_width
+
+_log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,6 +64,9 @@ class Tables:
     catalog: Catalog
     manifest: Manifest
     reader: Reader
+    lookups: ModelLookups
+    model: ServedModel
+    """On rank 0 alone."""
     _comm: HeterComm
 
     def __init__(self, settings: Settings, communicator: Communicator) -> None:
@@ -125,6 +134,15 @@ class Tables:
         weights: Sequence[Array] = (),
     ) -> Array:
         return self.reader.pool(table, keys, lengths, weights)
+
+    def _read_for_model(self, read: str, batch: Any) -> torch.Tensor:
+        if not self.ranks.is_alone:
+            check_lengths(batch)
+        return self.look_up(read, batch=batch)
+
+    @_on_all_ranks
+    def look_up(self, read: str, *, batch: Any = None) -> torch.Tensor:
+        return self.lookups.look_up(read, batch)
 
     @_on_all_ranks
     def write(
@@ -204,6 +222,39 @@ class Tables:
         if self.stopping.is_set() and self.ranks.is_leader:  # It hears of the others' signals.
             raise StoppingError("the server is stopping")
 
+    def _next_model(
+        self, checkpoint: Checkpoint, catalog: Catalog, program: memoryview | None
+    ) -> ServedModel | None:
+        """Rank 0 builds it before any row changes, and requests are served meanwhile."""
+        device, model = self.ranks.communicator.device, None
+        with self.ranks.raising_on_all(), self._yielding():
+            if self.ranks.is_leader:
+                model = ServedModel(
+                    checkpoint, program, catalog, self._settings, device, self._read_for_model
+                )
+                if self.version:
+                    model.require_signature_of(self.model)
+        return model
+
+    def _earlier_program(self, paths: list[str]) -> memoryview | None:
+        """That of the last of these checkpoints that has one."""
+        for path in reversed(paths):
+            with self._opened(path) as (checkpoint, _), self.ranks.raising_on_all():
+                file = checkpoint.manifest.program
+                program = map_file(checkpoint.folder, file) if file else None
+            if any(self.ranks.gather(program is not None)):
+                return program
+        return None
+
+    def _switch(self, manifest: Manifest, model: ServedModel | None) -> None:
+        if model is not None:
+            self.model = model
+            if model.is_expected and model.scorer is None:
+                name = self._settings.predict_model
+                _log.error("%r is not served, though the rows are: %s", name, model.problem)
+        self._set_version(manifest)
+        self._count_rows()
+
     def require_tables_of(self, path: Path) -> None:
         """For rank 0 alone, before the first load."""
         checkpoint, settings = Checkpoint(path, read_manifest(path)), self._settings
@@ -220,6 +271,9 @@ class Tables:
             with self.ranks.raising_on_all():
                 if self.required is not None:
                     catalog.require_tables_of(self.required)
+            program = self._earlier_program([] if last.manifest.program else paths[:-1])
+            self.last_opened = last.path
+            model = self._next_model(last, catalog, program)
             self.last_opened = Path(paths[0])
             self._require_memory(last.manifest, catalog, {})
             comm = HeterComm(catalog.tables.values(), device=job.device, storage=storage, group=job)
@@ -237,8 +291,8 @@ class Tables:
                 raise
         old = self._comm if self.is_loaded else None
         self._comm, self.reader, self.catalog, self.required = comm, reader, catalog, catalog
-        self._set_version(last.manifest)
-        self._count_rows()
+        self.lookups = ModelLookups(engine_of(comm))
+        self._switch(last.manifest, model)
         self.is_loaded = not self._settings.writable
         if old is not None:
             self._close(old)
@@ -250,6 +304,8 @@ class Tables:
             if delta.manifest.kind != "delta" or catalog.tables != self.catalog.tables:
                 raise OtherTablesError(f"{path} must be loaded with its base")
             self._require_memory(delta.manifest, catalog, self.rows)
+            program = self.model.program if self.ranks.is_leader else None
+            model = self._next_model(delta, catalog, program)
             shards = engine_of(self._comm).shards.values()
             links = [shard.table.history.link for shard in shards]
             try:
@@ -260,8 +316,7 @@ class Tables:
                     self.is_loaded = False
                     self._close(self._comm)
                 raise
-        self._set_version(delta.manifest)
-        self._count_rows()
+        self._switch(delta.manifest, model)
 
     def _close(self, comm: HeterComm) -> None:
         context = engine_of(comm).context

@@ -52,6 +52,7 @@ def summarize(manifest: Manifest, names: list[str] | None = None) -> Report:
         "bytes": _bytes(*manifest.files()),
         "dense_bytes": _bytes(manifest.dense),
         "optimizer_bytes": _bytes(manifest.optimizer),
+        "program_bytes": _bytes(manifest.program),
         "extra_bytes": _bytes(*manifest.extras),
         "tables": [_table(table) for table in manifest.tables if not names or table.name in names],
     }

@@ -1,0 +1,102 @@
+"""What a stored program holds. docs/format.md describes it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from heterps.program.sizes import Formula
+from heterps.records import from_json
+
+VERSION = 1
+
+TORCH_NAMES = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format)
+}
+
+
+def torch_name(value: torch.dtype | torch.layout | torch.memory_format) -> str:
+    return str(value).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Named:
+    """An input, an output, or a tensor of the dense state."""
+
+    name: str
+    value: int
+    """The number by which steps refer to it."""
+    dtype: str
+    shape: list[Formula]
+    """An input's sizes are numbers or symbols, and a weight's are numbers."""
+
+
+@dataclass(frozen=True)
+class Step:
+    operator: str
+    """One of ATen's with its overload, such as `add.Tensor`; or `look_up`."""
+    arguments: list[Any]
+    options: dict[str, Any]
+    results: list[int]
+    """The values that it makes, one for each tensor or number that it returns."""
+    symbols: dict[str, list[int]]
+    """The sizes that depend on data, and that it finds: a result, and for a tensor an axis."""
+
+
+@dataclass(frozen=True)
+class ReadFeature:
+    name: str
+    table: str
+    pooling: Literal["sum", "mean", "cvm"]
+    dim: int
+    """Its columns in the lookup's output."""
+
+
+@dataclass(frozen=True)
+class TableRead:
+    """What one heterps module reads."""
+
+    features: list[ReadFeature]
+    pooled: bool
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """The input `lengths` divides into bags the inputs whose first size is the symbol `keys`."""
+
+    keys: str
+    lengths: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: list[Named]
+    outputs: list[Named]
+    weights: list[Named]
+    constants: dict[str, torch.Tensor]
+    """By value, in decimal: the tensors that the model holds outside its `state_dict()`."""
+    reads: list[TableRead]
+    steps: list[Step]
+    conditions: list[Formula]
+    """The steps are the model's forward wherever these hold."""
+    allocations: list[Formula]
+    """The bytes of the tensors that the steps make."""
+    ragged: list[Ragged]
+    rows: str | None
+    """The symbol that counts rows, if each row's outputs depend on that row's inputs alone."""
+
+    def stored(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(dataclasses.replace(self, constants={}))
+        return {"version": VERSION, **fields, "constants": self.constants}
+
+    @staticmethod
+    def from_stored(stored: Any) -> "Graph":
+        """Raises ValueError."""
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if version != VERSION:
+            raise ValueError(f"it has version {version!r:.20}, and this heterps reads {VERSION}")
+        graph: Graph = from_json(Graph, {k: v for k, v in stored.items() if k != "version"})
+        return graph

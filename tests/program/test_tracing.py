@@ -1,0 +1,356 @@
+"""A traced forward gives the model's results on inputs of other sizes, or is refused."""
+
+import dataclasses
+import functools
+import math
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import heterps
+from heterps import TableConfig, rules
+from heterps.checkpoint import tree
+from heterps.checkpoint.reader import open_checkpoint
+from heterps.engine.front import engine_of
+from heterps.errors import ServerError
+from heterps.nn.flatten import flatten_inputs
+from heterps.program.graph import Graph
+from heterps.serving.catalog import Catalog
+from heterps.serving.model_lookups import ModelLookups, described
+from heterps.serving.program_scorer import ProgramScorer
+from heterps.serving.settings import Limits
+
+NORMAL = heterps.Normal(0, 1)
+KEYS = torch.arange(40) * 2**56 - 7
+
+
+class Zoo(nn.Module):
+    """Its forward is any function of it and of one batch."""
+
+    def __init__(self, function, device="cpu"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function = function
+        tables = [
+            TableConfig("user", 8, init=NORMAL),
+            TableConfig("item", 8, features=["item", "tags"], pooling="mean", init=NORMAL),
+        ]
+        self.bags = heterps.EmbeddingBagCollection(tables, device=device)
+        self.items = heterps.Embedding(8, name="item", share=self.bags)
+        each = [TableConfig("item", 8, features=["tags", "history"])]
+        self.each = heterps.EmbeddingCollection(each, share=self.bags)
+        clicked = [TableConfig("shop", 2, rule=rules.Ctr(), pooling="cvm")]
+        self.shops = heterps.EmbeddingBagCollection(clicked, share=self.bags)
+        for name in ("user", "item"):
+            self.bags.comm.pull_sparse(name, KEYS[:30])
+        ones = torch.ones(30)
+        self.bags.comm.push_sparse("shop", KEYS[:30], torch.randn(30, 3), click=ones)
+        self.mlp = nn.Sequential(
+            nn.Linear(27, 6),
+            nn.BatchNorm1d(6),
+            nn.ReLU(inplace=True),
+            nn.Dropout(),
+            nn.Linear(6, 1),
+        )
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1
+        )
+        self.gru, self.conv = nn.GRU(8, 3, batch_first=True), nn.Conv1d(8, 2, 1)
+        self.positions, self.small_bags = nn.Embedding(12, 8), nn.EmbeddingBag(12, 2)
+        self.gate = nn.Parameter(torch.zeros(8))
+        self.register_buffer("scale", torch.rand(8), persistent=False)
+        self.to(device)
+        self.pairs = torch.triu_indices(3, 3, 1, device=device)
+
+    def forward(self, batch):
+        return self.function(self, batch)
+
+
+def batch_of(rows, length, seed=0, tags=3):
+    generator = torch.Generator().manual_seed(seed)
+
+    def keys(*shape):
+        return KEYS[torch.randint(len(KEYS), shape, generator=generator)]
+
+    lengths = torch.randint(tags + 1, (rows,), generator=generator)
+    count = int(lengths.sum())
+    return {
+        "user": keys(rows),
+        "item": keys(rows),
+        "history": keys(rows, length),
+        "tags": (keys(count), lengths, torch.rand(count, generator=generator)),
+        "numbers": torch.randn(rows, 3, generator=generator),
+        "slot": torch.randint(12, (rows, 2), generator=generator),
+    }
+
+
+def only(names, batch, device="cpu"):
+    chosen = {name: batch[name] for name in names.split()}
+    return torch.utils._pytree.tree_map(lambda tensor: tensor.to(device), chosen)
+
+
+def scorer_of(path, model, limits=Limits()):  # noqa: B008
+    with open_checkpoint(path) as checkpoint:
+        graph = Graph.from_stored(checkpoint.value(checkpoint.manifest.program))
+        dense, catalog = (
+            checkpoint.value(checkpoint.manifest.dense),
+            Catalog(checkpoint, "all", False),
+        )
+    lookups = ModelLookups(engine_of(model.bags.comm))
+
+    def lookup(read):
+        return functools.partial(lookups.look_up, described(read, catalog))
+
+    return ProgramScorer(graph, dense, model.bags.device, lookup, limits)
+
+
+def prepared(scorer, batch):
+    inputs = {name: t.cpu().numpy() for name, t in flatten_inputs({"batch": batch}).items()}
+    return scorer.prepare(inputs, Limits())
+
+
+def dlrm(m, b):
+    rows = m.bags(b).values()
+    vectors = rows.view(len(rows), 3, 8)
+    dots = (vectors @ vectors.mT)[:, m.pairs[0], m.pairs[1]]
+    return (m.mlp(torch.cat([rows, b["numbers"].nan_to_num()], 1)) + dots.sum(1, True)).squeeze()
+
+
+def transformer(m, b):
+    history = b["history"][:, -5:]
+    rows = m.items(history) + m.positions(torch.arange(history.shape[1], device=history.device))
+    mask = torch.zeros_like(history, dtype=torch.bool)
+    mask[:, 1:] = history[:, 1:] < 0
+    last = m.encoder(rows, src_key_padding_mask=mask)[:, 0]
+    return {"score": (last * m.items(b["item"])).sum(1) / math.sqrt(8), "state": last}
+
+
+def recurrent(m, b):
+    rows = m.items(b["history"])
+    return m.gru(rows)[0][:, -1], m.conv(rows.mT).amax(2) / rows.shape[1] ** 0.5
+
+
+def padded(m, b):
+    rows = m.each(b)
+    tags = rows["tags"]
+    return (tags.to_padded(2).sum(1) + rows["history"].to_padded(3)[:, 0]) * tags.lengths()[:, None]
+
+
+def in_place(m, b):
+    rows = m.items(b["item"])
+    out = torch.empty(rows.shape[0], 9, device=rows.device)
+    out[:, :8] = rows * m.scale
+    out[:, 8] = torch.tensor(2.0)
+    offsets = torch.tensor([1.0] * 9, device=rows.device)
+    offsets *= 2
+    out[b["item"] > 0] = 1
+    return out.add_(offsets).double()
+
+
+def packed(m, b):
+    keys, ones = (
+        torch.stack([b["item"], b["user"], b["item"]]).flatten(),
+        torch.ones_like(b["user"]),
+    )
+    batch = heterps.SparseBatch(["tags", "user", "item"], keys, ones.repeat(3))
+    return m.bags(batch)["tags"] + m.shops({"shop": b["user"]}, click=None).values().sum(1, True)
+
+
+def by_value(m, b):
+    keys, lengths, _ = b["tags"]
+    rows = m.items(keys) * m.items(b["item"]).repeat_interleave(lengths, 0)
+    return rows[keys > 0].sum(0) + m.items(b["history"])[:, : lengths.max().item()].sum((0, 1))
+
+
+def among_candidates(m, b):
+    rows = m.items(b["item"])
+    return rows + m.gate * F.scaled_dot_product_attention(*[rows[None]] * 3)[0]
+
+
+def in_bfloat16(m, b):
+    with torch.autocast(m.gate.device.type, torch.bfloat16), torch.no_grad():
+        return m.encoder.layers[0].linear1(m.items(b["item"]))
+
+
+FORWARDS = [
+    (dlrm, "user item tags numbers", True),
+    (transformer, "history item", True),
+    (recurrent, "history", True),
+    (padded, "tags history", True),
+    (in_place, "item", True),
+    (packed, "user item", True),
+    (in_bfloat16, "item", True),
+    (lambda m, b: m.small_bags(b["slot"]) + F.one_hot(b["slot"], 12).sum(2), "slot", None),
+    (by_value, "tags item history", False),
+    (among_candidates, "item", False),
+    (lambda m, b: m.items(b["item"]).softmax(0), "item", False),
+    (lambda m, b: m.items(b["item"]) * (b["slot"][:, :1] / b["slot"].max()), "item slot", False),
+    (lambda m, b: m.items(b["item"]) / len(b["item"]), "item", False),
+    (
+        lambda m, b: m.gate * torch.arange(len(b["item"]), device=m.gate.device)[:, None],
+        "item",
+        False,
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "names", "together"), FORWARDS, ids=[f"{f.__name__}-{n}" for f, n, _ in FORWARDS]
+)
+def test_a_program_gives_the_models_results(function, names, together, device, tmp_path):
+    model = Zoo(function, device)
+    heterps.save(tmp_path, model, example=(only(names, batch_of(4, 3), device),))
+    assert model.training
+    scorer = scorer_of(tmp_path, model)
+    shapes = [(1, 1, 1, 3), (3, 9, 2, 0), (20, 2, 3, 3), (1, 2, 5, 3), (2, 2, 6, 0)]
+    batches = [only(names, batch_of(*shape), device) for shape in shapes]
+    requests = [prepared(scorer, batch) for batch in batches]
+    results = [scorer.score([request])[0] for request in requests]
+    assert together is None or (requests[2].group is not None) == together
+    if requests[2].group is not None:
+        assert len({request.group for request in requests[2:]}) == 1
+        results[2:] = scorer.score(requests[2:])
+    for batch, found in zip(batches, results, strict=True):
+        expected = model.eval()(batch)
+        expected = flatten_inputs(expected if isinstance(expected, dict) else {"output": expected})
+        assert list(found) == list(expected)
+        for name, tensor in expected.items():
+            own = torch.from_numpy(found[name]).to(tensor.dtype)
+            torch.testing.assert_close(own, torch.atleast_1d(tensor.detach().cpu()))
+
+
+@dataclasses.dataclass
+class Inputs:
+    features: heterps.SparseBatch
+    numbers: torch.Tensor
+    scale: float = 2.0
+
+
+def as_inputs(batch):
+    ones = torch.ones_like(batch["user"])
+    keys, lengths, weights = batch["tags"]
+    parts = (batch["user"], keys, batch["item"]), (ones, lengths, ones), (ones, weights, ones)
+    features = heterps.SparseBatch(["user", "tags", "item"], *map(torch.cat, parts))
+    return Inputs(features, batch["numbers"])
+
+
+def test_one_row_is_repeated_in_a_sparse_batch_from_an_example_of_one_row(tmp_path):
+    model = Zoo(
+        lambda m, b: b.scale * m.mlp(torch.cat([m.bags(b.features).values(), b.numbers], 1))
+    )
+    heterps.save(tmp_path, model, example=(as_inputs(batch_of(1, 1, seed=1)),))
+    scorer, user, batch = scorer_of(tmp_path, model), batch_of(1, 1, seed=1), batch_of(5, 1)
+    assert len(user["tags"][0])
+    inputs = flatten_inputs({"batch": as_inputs(batch)})
+    inputs |= {
+        k: v for k, v in flatten_inputs({"batch": as_inputs(user)}).items() if "item" not in k
+    }
+    del inputs["batch.scale"]
+    request = scorer.prepare({name: t.numpy() for name, t in inputs.items()}, Limits())
+    repeated = torch.utils._pytree.tree_map(lambda tensor: torch.cat([tensor] * 5), user)
+    expected = model.eval()(as_inputs(repeated | {"item": batch["item"]})).detach()
+    for found in scorer.score([request, request]):
+        torch.testing.assert_close(torch.from_numpy(found["output"]), expected)
+
+
+def test_sizes_for_which_python_took_another_branch_are_refused(tmp_path):
+    model = Zoo(
+        lambda m, b: m.items(b["history"]).sum(1) * (1 if 6 - b["history"].shape[1] > 0 else 2)
+    )
+    heterps.save(tmp_path, model, example=(only("history", batch_of(4, 3)),))
+    scorer = scorer_of(tmp_path, model)
+    assert prepared(scorer, only("history", batch_of(2, 5))).shapes == {"output": (2, 8)}
+    with pytest.raises(ServerError, match=r"holds only where .*batch\.history\.shape\[1\] is 6"):
+        prepared(scorer, only("history", batch_of(2, 6)))
+
+
+def counting(m, b):
+    m.scale[0] += 1
+    return m.items(b["item"])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, b: m.items(b["item"]) if b["item"].sum() > 0 else None, "torch.where"),
+        (lambda m, b: torch.stack([m.items(key) for key in b["item"]]), "a loop over rows"),
+        (lambda m, b: F.dropout(m.items(b["item"])), "not among a program's operators"),
+        (counting, "changes one of the model's tensors"),
+        (lambda m, b: [m.items(b["item"]), "text"], "must return a tensor"),
+        (lambda m, b: m.bags(b), "lacks the feature 'user'"),
+    ],
+)
+def test_a_forward_that_cannot_be_stored_leaves_the_old_checkpoint(function, message, tmp_path):
+    model = Zoo(function)
+    heterps.save(tmp_path, model)
+    before, scale = (tmp_path / "manifest.json").read_bytes(), model.scale.clone()
+    with pytest.raises(ValueError, match=message):
+        heterps.save(tmp_path, model, example=(only("item", batch_of(3, 1)),))
+    assert (tmp_path / "manifest.json").read_bytes() == before
+    assert b"program" not in before
+    assert torch.equal(model.scale, scale)
+    assert "len" not in globals()
+
+
+def test_an_example_is_a_tuple_and_none_of_it_is_stored(tmp_path):
+    model, batch = Zoo(dlrm), only("user item tags numbers", batch_of(3, 1))
+    with pytest.raises(TypeError, match=r"example=\(batch,\)"):
+        heterps.save(tmp_path, model, example=batch)
+    with pytest.raises(TypeError, match="save the model"):
+        heterps.save(tmp_path, model.bags.comm, example=(batch,))
+    state = torch.get_rng_state()
+    heterps.save(tmp_path, model, example=(batch,))
+    assert torch.equal(torch.get_rng_state(), state)
+    (file,) = tmp_path.glob("parts-*/program.safetensors")
+    stored = tree.unpack(memoryview(bytearray(file.read_bytes())), torch.clone)
+    assert [tensor.tolist() for tensor in stored["constants"].values()] == [model.pairs.tolist()]
+
+
+def test_another_thread_runs_its_modules_during_a_trace(tmp_path):
+    seen = []
+
+    def beside(m, b):
+        thread = threading.Thread(target=lambda: seen.append(model.mlp[4](torch.ones(2, 6))))
+        thread.start()
+        thread.join()
+        return m.items(b["item"])
+
+    model = Zoo(Beside(beside))
+    heterps.save(tmp_path, model, example=(only("item", batch_of(3, 1)),))
+    assert torch.equal(seen[0], model.mlp[4](torch.ones(2, 6)))
+    assert seen[0].requires_grad
+
+
+class Beside:
+    """A copy of the model shares it, and so the real module that its function holds."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *arguments):
+        return self.function(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, b: m.positions(b["slot"]), "index 12 is out of range"),
+        (lambda m, b: m.small_bags(b["slot"]), "index 12 is out of range"),
+        (lambda m, b: m.scale[None][:, b["slot"]], "index 12 is out of range for a size of 8"),
+        (lambda m, b: b["slot"].gather(1, b["slot"]), "index 12 is out of range for a size of 2"),
+        (lambda m, b: b["slot"].repeat_interleave(b["slot"][:, 0] * 10**6, 0), "--max-reply"),
+        (lambda m, b: torch.zeros(b["slot"].max().item() * 10**9), "--max-reply"),
+    ],
+)
+def test_a_request_cannot_reach_a_kernels_assertion_or_all_memory(
+    function, message, device, tmp_path
+):
+    model = Zoo(function, device)
+    heterps.save(tmp_path, model, example=({"slot": torch.zeros(3, 2, dtype=torch.long)},))
+    scorer = scorer_of(tmp_path, model)
+    with pytest.raises(ServerError, match=message):
+        scorer.score([prepared(scorer, {"slot": torch.full((2, 2), 12)})])
+    assert scorer.score([prepared(scorer, {"slot": torch.zeros(2, 2, dtype=torch.long)})])
