@@ -225,7 +225,8 @@ class Recorder(TorchDispatchMode):
             scores = given[0].numel() // given[0].shape[-1] * given[1].shape[-2]
             self.allocations.add(expression_of(scores * given[0].element_size()))
         self.steps.append(step)
-        self.flows.append((set().union(*map(symbols_in, given)), made))
+        if not operator.startswith("new_"):  # Those take only their argument's dtype.
+            self.flows.append((set().union(*map(symbols_in, given)), made))
 
     def _encoded(self, argument: Any) -> Any:
         match argument:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import SymInt, Tensor
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.utils._sympy.functions import Max
 
 from heterps.program.operators import family
 
@@ -63,8 +65,11 @@ def _slice(
 
 
 def is_about_layout(condition: Any) -> bool:
-    """Whether it is what torch asks only to choose strides: sizes differ, or one is above 1."""
+    """Whether it is what torch asks only to choose strides: sizes differ, or one is above 0 or 1."""
     kind = type(condition).__name__
+    at_least_one = {each: each.args[1] for each in condition.atoms(Max) if each.args[:-1] == (1,)}
+    if at_least_one and condition.xreplace(at_least_one) is sympy.true:
+        return True
     is_strict = kind in ("StrictGreaterThan", "StrictLessThan")
     return kind == "Unequality" or (is_strict and condition.lts == 1)
 
