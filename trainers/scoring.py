@@ -22,7 +22,7 @@ from .reading.cells import Cells
 from .reading.errors import DataError
 from .reading.in_memory import MemoryReader, for_a_program
 from .reading.samples import FeatureMajor
-from .reading.schema import ONLY_WHOLE, Feature, Kind
+from .reading.schema import Feature
 from .record import Record
 
 OUTPUT = "probability"
@@ -54,11 +54,18 @@ def _require_few(most: int, what: str, count: int) -> None:
         )
 
 
+def _input(feature: Feature) -> tuple[str, str, tuple[int, ...]]:
+    """It does not depend on the column's form, which a later version of the model may change."""
+    if feature.is_number:
+        return feature.column, "FP32", (-1, feature.width) if feature.width > 1 else (-1,)
+    return feature.column, "BYTES" if feature.has_ids else "INT64", (-1,)
+
+
 class RequestScorer:
     """One version of a model. `bags` gives the lookup of some tables, as one tensor.
 
     Attributes:
-        inputs: Each column's name, with the datatype and the shape that suit it best.
+        inputs: Each column's name, with a datatype and a shape that hold any of its values.
         row_bytes: The most that a row takes in any tensor.
     """
 
@@ -78,17 +85,10 @@ class RequestScorer:
             for place, feature in enumerate(schema.features)
             if feature.has_ids and feature.column in schema.forms
         }
-        self.inputs = [self._input(feature) for feature in self._reader.features.values()]
+        self.inputs = [_input(feature) for feature in self._reader.features.values()]
         # A row with CVM has three more numbers, and DLRM multiplies each pair in both orders.
         widths = (2 * size for weights in dense.values() for size in weights.shape)
         self.row_bytes = 4 * max(sum(table.dim + 3 for table in self._model.tables), *widths)
-
-    def _input(self, feature: Feature) -> tuple[str, str, tuple[int, ...]]:
-        if feature.is_number:
-            return feature.column, "FP32", (-1, feature.width) if feature.width > 1 else (-1,)
-        form = self._schema.forms.get(feature.column, {})
-        is_whole = feature.kind is Kind.ID and ONLY_WHOLE in form
-        return feature.column, "INT64" if is_whole or not feature.has_ids else "BYTES", (-1,)
 
     def read(self, inputs: Mapping[str, NDArray[Any]], most_keys: int) -> Request:
         """Reads no table. Raises ServerError, with status 413 before it has made many more keys."""
