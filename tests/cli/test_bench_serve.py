@@ -10,12 +10,13 @@ import psutil
 import pytest
 from test_bench_and_doctor import invoke
 
-from heterps.bench.serve import comparison, load, servers
+from heterps.bench.serve import comparison, load, scoring, servers
 from heterps.bench.timing import WrongAnswerError
 
 pytestmark = pytest.mark.usefixtures("threads")
 
-LINE = "bench serve --rows 2000 --keys 64 --connections 1 --connections 3 --seconds 0.1"
+WHOLE = "bench serve --rows 2000 --keys 64 --connections 1 --connections 3 --seconds 0.1"
+LINE = f"{WHOLE} --only rows"
 
 
 @pytest.fixture
@@ -48,6 +49,18 @@ def test_with_no_redis_the_benchmark_says_what_to_install(monkeypatch):
     assert "install redis-server" in " ".join(invoke(f"{LINE} --device cpu").split())
 
 
+@pytest.mark.usefixtures("forked_servers")
+def test_scoring_is_set_beside_the_same_model_in_process(device):
+    report = json.loads(invoke(f"{WHOLE} --device {device} --json"))
+    results = {(result["server"], result["connections"]): result for result in report["scoring"]}
+    best = max(results[scoring.SERVED, count]["requests_a_second"] for count in (1, 3))
+    share = best / results[scoring.IN_PROCESS, 1]["requests_a_second"]
+    assert report["share_of_in_process"] == pytest.approx(share)
+    assert report["scoring_p99_us"] == results[scoring.SERVED, 1]["p99_us"]
+    assert ("share_of_in_process" in report["missed"]) == (share < 0.5)
+    assert report["targets"].keys() >= {"share_of_constant", "share_of_in_process"}
+
+
 @pytest.mark.slow
 def test_sigterm_leaves_no_server_and_no_file(tmp_path):
     line = [sys.executable, "-m", "heterps", *LINE.split(), "--device", "cpu", "--seconds", "120"]
@@ -68,3 +81,13 @@ def test_a_wrong_reply_is_not_timed(monkeypatch):
     monkeypatch.setattr(load, "ask", lambda connection, keys: ask(connection, keys[::-1]))
     with pytest.raises(WrongAnswerError, match="reply of heterps"):
         invoke(f"{LINE} --device cpu")
+
+
+@pytest.mark.usefixtures("forked_servers")
+def test_scores_of_another_user_are_not_timed(monkeypatch):
+    whole = scoring._whole
+    monkeypatch.setattr(
+        scoring, "_whole", lambda given: whole((given[0] | {"user0": given[0]["user1"]}, given[1]))
+    )
+    with pytest.raises(WrongAnswerError, match="reply of heterps predict"):
+        invoke(f"{WHOLE} --only scoring --device cpu")

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +17,6 @@ from heterps.bench.timing import device_name, require_same
 from heterps.scratch import scratch_folder
 from heterps.serving.protocol import Array
 
-_REPEATS = 5
 _TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0, "share_of_no_wal": 0.5}
 
 # Requests rotate through this many keys, whose rows are far more than a CPU's caches hold.
@@ -36,15 +32,6 @@ class Workload(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
-    server: str
-    connections: int
-    requests_a_second: float
-    p50_us: float
-    p99_us: float
-
-
-@dataclass(frozen=True)
 class Report:
     device: str
     rows: int
@@ -57,14 +44,14 @@ class Report:
     """Of the pushes a second, with the write-ahead log."""
     targets: dict[str, float]
     missed: list[str]
-    results: list[Result]
-    pushes: list[Result]
+    results: list[load.Result]
+    pushes: list[load.Result]
     note: str | None
 
 
 def _save_rows(workload: Workload, path: Path) -> tuple[Array, Array]:
     comm = heterps.HeterComm([heterps.TableConfig(load.TABLE, workload.dim)], device="cpu")
-    keys = torch.from_numpy(np.arange(workload.rows) * np.int64(0x2545F4914F6CDD1D))
+    keys = load.scattered_keys(workload.rows)
     comm.reserve(load.TABLE, workload.rows)
     values = comm.pull_sparse(load.TABLE, keys)
     heterps.save(path, comm)
@@ -103,31 +90,15 @@ def _checked_servers(
         yield connects, keys[drawn]
 
 
-def _time(
-    connects: dict[str, load.Connect], counts: Sequence[int], drawn: Array, seconds: float
-) -> dict[tuple[int, str], Result]:
-    """The servers take turns, so that a change in the machine's load meets all."""
-    rounds: dict[tuple[int, str], list[load.Round]] = defaultdict(list)
-    batches, results = itertools.cycle(drawn), {}
-    for repeat, count in itertools.product(range(1 + _REPEATS), sorted(set(counts))):
-        for name, connect in connects.items():
-            done = load.run(connect, count, batches, seconds / _REPEATS)
-            rounds[count, name] += [done] * (repeat > 0)  # The first warms up.
-    for (count, name), timed in rounds.items():
-        p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in timed]), (50, 99))
-        rate = statistics.median(done.requests_a_second for done in timed)
-        results[count, name] = Result(name, count, rate, float(p50), float(p99))
-    return results
-
-
 def measure(
     workload: Workload, connections: Sequence[int], seconds: float, device: torch.device
 ) -> Report:
     with scratch_folder() as folder:
         with _checked_servers(workload, folder, device) as (connects, drawn):
-            results = _time(connects, connections, drawn, seconds)
+            results = load.take_turns(load.runs(connects, connections, drawn), seconds)
         with pushes.checked_servers(folder / "model", workload.dim, drawn[0], device) as writable:
-            logged, unlogged = _time(writable, [pushes.WRITERS], drawn, seconds).values()
+            runs = load.runs(writable, [pushes.WRITERS], drawn)
+            logged, unlogged = load.take_turns(runs, seconds).values()
     kept = logged.requests_a_second / unlogged.requests_a_second
     rates = {
         name: max(results[count, name].requests_a_second for count in connections)

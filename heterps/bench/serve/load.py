@@ -5,26 +5,36 @@ the figures are the servers' own.
 """
 
 import contextlib
+import functools
+import itertools
 import json
 import re
 import select
 import socket
+import statistics
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from heterps.bench.timing import WrongAnswerError
 from heterps.serving.protocol import JSON_LENGTH, Array
 
 TABLE = "table"
 _PATIENCE_SECONDS = 60
+_REPEATS = 5
 
 _LENGTH, _JSON_LENGTH = (
     re.compile(rb"\n%b: (\d+)" % name.encode()) for name in ("Content-Length", JSON_LENGTH)
 )
+
+
+def scattered_keys(count: int) -> torch.Tensor:
+    return torch.from_numpy(np.arange(count) * np.int64(0x2545F4914F6CDD1D))
 
 
 class Connection(ABC):
@@ -55,10 +65,10 @@ def described(name: str, datatype: str, shape: tuple[int, ...], size: int) -> di
     return {"name": name, "shape": shape, "datatype": datatype, "parameters": sizes}
 
 
-def request_head(operation: str, text: str, size: int) -> bytes:
+def request_head(operation: str, text: str, size: int, model: str = TABLE) -> bytes:
     """All that comes before the `size` bytes of the tensors."""
     return (
-        f"POST /v2/models/{TABLE}/{operation} HTTP/1.1\r\nHost: localhost\r\n"
+        f"POST /v2/models/{model}/{operation} HTTP/1.1\r\nHost: localhost\r\n"
         f"Content-Length: {len(text) + size}\r\n{JSON_LENGTH}: {len(text)}\r\n\r\n{text}"
     ).encode()
 
@@ -166,3 +176,36 @@ def run(connect: Connect, count: int, batches: Iterator[Array], seconds: float) 
                     sent[number] = now
                     connections[number].send(next(batches))
     return Round(len(times) / (now - began), times)
+
+
+@dataclass(frozen=True)
+class Result:
+    server: str
+    connections: int
+    requests_a_second: float
+    p50_us: float
+    p99_us: float
+
+
+Runs = dict[tuple[int, str], Callable[[float], Round]]
+"""By the connections and the server, a load that lasts the given seconds."""
+
+
+def runs(connects: Mapping[str, Connect], counts: Iterable[int], drawn: Iterable[Array]) -> Runs:
+    batches = itertools.cycle(drawn)
+    return {
+        (count, name): functools.partial(run, connect, count, batches)
+        for count in sorted(set(counts))
+        for name, connect in connects.items()
+    }
+
+
+def take_turns(loads: Runs, seconds: float) -> dict[tuple[int, str], Result]:
+    """Each has `seconds` in several turns, so that a change in the machine's load meets all."""
+    turns = [[each(seconds / _REPEATS) for each in loads.values()] for _ in range(1 + _REPEATS)]
+    results = {}
+    for (count, name), *timed in zip(loads, *turns[1:], strict=True):  # The first warms up.
+        p50, p99 = 1e6 * np.percentile(np.concatenate([done.seconds for done in timed]), (50, 99))
+        rate = statistics.median(done.requests_a_second for done in timed)
+        results[count, name] = Result(name, count, rate, float(p50), float(p99))
+    return results

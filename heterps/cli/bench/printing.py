@@ -21,13 +21,21 @@ def print_results(about: dict[str, Any], results: Sequence[Any], units: str, as_
     _print(about, table, units)
 
 
-def print_report(report: Any, listed: Sequence[str], units: str, as_json: bool) -> None:
-    """Each of the `listed` fields is a table, with a row for each of its results."""
-    about = dataclasses.asdict(report)
+def print_report(reports: Sequence[Any], listed: Sequence[str], units: str, as_json: bool) -> None:
+    """Prints them as one. Each `listed` field is a table, with a row for each of its results."""
+    about, *others = map(dataclasses.asdict, reports)
+    for other in others:
+        about |= other | {
+            "targets": about["targets"] | other["targets"],
+            "missed": about["missed"] + other["missed"],
+        }
     if as_json:
         print(json.dumps(about))
         return
-    tables, note = [_listing(about.pop(name)) for name in listed], about.pop("note")
+    tables, note = (
+        [_listing(about.pop(name)) for name in listed if name in about],
+        about.pop("note", None),
+    )
     _print(about, *tables, f"{units} {note or ''}")
 
 

@@ -31,20 +31,30 @@ def serve(
         Option(help="Each has one request in progress. May be repeated: 1, 16 and 64."),
     ] = None,
     seconds: Annotated[float, Option(min=0.05, help="For each server, and each load.")] = 5,
+    only: Annotated[str | None, Option(help="rows or scoring. The default is both.")] = None,
     device: RankDevice = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the server from another process, beside a constant reply and Redis's MGET.
 
     It also times pushes from 16 writers, with and without the write-ahead log, on $TMPDIR's disk.
+    Then it times a served DLRM on one user's 512 candidates, beside the same model in process.
     """
+    if only not in (None, "rows", "scoring"):
+        raise ValueError(f"--only is {only!r}; it must be rows or scoring")
     loads = [whole_number("--connections", count, 1, 512) for count in connections or (1, 16, 64)]
     require_serve_extra()
-    from heterps.bench.serve import comparison
+    from heterps.bench.serve import comparison, scoring
 
+    reports: list[object] = []
     with using(device) as chosen:
-        report = comparison.measure(comparison.Workload(rows, dim, keys), loads, seconds, chosen)
-    print_report(report, ["results", "pushes"], "Times are microseconds a request.", as_json)
+        if only != "scoring":
+            workload = comparison.Workload(rows, dim, keys)
+            reports.append(comparison.measure(workload, loads, seconds, chosen))
+        if only != "rows":
+            reports.append(scoring.measure(rows, dim, loads, seconds, chosen))
+    listed = "results", "pushes", "scoring"
+    print_report(reports, listed, "Times are microseconds a request.", as_json)
 
 
 def train(
@@ -113,4 +123,4 @@ def allreduce(
         ask_for_queues()
         with using(device, threads) as chosen:
             report = on_local_ranks(ranks or 4, chosen, functools.partial(measure, local=True))[0]
-    print_report(report, ["sums", "norms"], "Times are microseconds a call.", as_json)
+    print_report([report], ["sums", "norms"], "Times are microseconds a call.", as_json)
