@@ -110,7 +110,7 @@ void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
 
 template <class Element>
 void pool(const Context& context, const PoolOp& op) {
-  with_dim<std::is_same_v<Element, Float32>>(
+  with_dim<std::is_same_v<Element, Float32> || std::is_same_v<Element, Int8>>(
       context.dim, [&](auto dim) { pool_rows<Element>(context, op, dim); });
 }
 
@@ -130,7 +130,8 @@ void look_up(const Context& context, const LookUpOp& given) {
       if (i + kAhead < end) prefetch_slot<true>(group, op.list, i + kAhead);
       if (i >= begin && i < end) {
         const i32 row = rows[i % kRing] = find_key(group, op.list.keys[i], op.list.tables[i]).row;
-        if (row >= 0) prefetch<true>(vectors + row * width, width * sizeof(Stored));
+        if (row >= 0 && kCodeBits<Element>) prefetch_row(vectors + row * width, width);
+        else if (row >= 0) prefetch<true>(vectors + row * width, width * sizeof(Stored));
       }
       const i64 at = i - kAhead;
       if (at < begin) continue;

@@ -7,6 +7,13 @@
 
 namespace heterps::cpu {
 
+// Rows of codes lie across lines in no order, so a loop that ends with the row's last line would be
+// mispredicted.
+HPS_FN void prefetch_row(const u8* row, i64 bytes) {
+  for (i64 at = 0; at < std::min<i64>(bytes, 512); at += kLineBytes) prefetch(row + at);
+  prefetch(row + bytes - 1);
+}
+
 // Calls body(column, value) on each column. The calls must not depend on one another.
 template <class Element, class Dim, class Body>
 HPS_FN void for_values(const typename Element::Stored* row, Dim dim, Body body) {
@@ -23,7 +30,9 @@ HPS_FN void for_values(const typename Element::Stored* row, Dim dim, Body body) 
                                      : *(const i32*)at >> Codes{0, 4, 8, 12, 16, 20, 24, 28} & 15;
       for_lanes<kLanes>(0, [&](i64 lane) { body(c + lane, scaling.value((float)codes[lane])); });
     }
-    for (; c < dim; ++c) body(c, scaling.value((float)Element::code(row, c)));
+    if constexpr (std::is_integral_v<Dim>) {  // A constant dim is of whole registers.
+      for (; c < dim; ++c) body(c, scaling.value((float)Element::code(row, c)));
+    }
   }
 }
 

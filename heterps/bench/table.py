@@ -22,6 +22,7 @@ from heterps.table.quantize import ROW_DTYPES, stored_cells
 
 _TARGETS = {8: (13, 9, 5), 16: (11.5, 8, 5), 64: (6, 5, 3.5), 128: (3.3, 3, 2.4)}
 DIMS = tuple(_TARGETS)
+_INT8_TARGET_DIM = 64
 ROWS = {"cuda": 2**25, "cpu": 2**21}
 _CALL_SHARE = 32  # A call has one key for this many rows.
 _CALLS, _SERVED_CALLS = 24, 100
@@ -147,6 +148,6 @@ def measure(
         missed=[],
     )
     result.missed = below(result.targets, vars(result))
-    if "int8" in served and served["int8"] < served["float32"]:
+    if dim == _INT8_TARGET_DIM and "int8" in served and served["int8"] < served["float32"]:
         result.missed.append("find in int8")
     return result

@@ -59,7 +59,7 @@ def require_in_range(values: Tensor, dtype: RowDtype, table: str) -> None:
     for extreme in values.aminmax() if values.numel() else ():
         if not extreme.isfinite():
             raise ValueError(f"table {table!r} holds {extreme:g}; use rows that are finite")
-        if not stored_cells(extreme.view(1, 1), dtype).isfinite().all():
+        if dtype not in CODE_BITS and extreme.to(cast(torch.dtype, dtype)).isinf():
             others = "bfloat16 or float32" if dtype == torch.float16 else "float32"
             raise ValueError(
                 f"table {table!r} holds {extreme:g}, which would overflow {dtype_name(dtype)}; "
@@ -92,7 +92,8 @@ def _quantize(values: Tensor, bits: int) -> Quantized:
     scale = (span / top).float()
     # Rounding the scale up lets the codes reach the greatest value, however few bits it has.
     scale = scale.where(scale.double() * top >= span, scale.nextafter(scale + torch.inf))
-    steps = (values.double() - offset[:, None]).div_(scale.where(scale > 0, torch.inf)[:, None])
+    steps = values.to(torch.float64, copy=True).sub_(offset.double()[:, None])
+    steps /= scale.double().where(scale > 0, torch.inf)[:, None]
     codes = steps.round_().clamp_(max=top).to(torch.uint8)
     if bits == 4:
         codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))

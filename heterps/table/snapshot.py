@@ -141,7 +141,7 @@ def check(group: TableGroup, table: int, snapshot: Mapping[str, Tensor], place: 
                 "configure the table as it was when saved"
             )
         for column in side.layout.columns:
-            dtype = getattr(snapshot[prefix + column.name], "dtype", None)
+            dtype = getattr(snapshot[prefix + column.name], "dtype", column.dtype)
             converts = column.name == "vector" and dtype in ELEMENTS and dtype != column.dtype
             cells = expect(
                 prefix + column.name, dtype if converts else column.dtype, count, column.width

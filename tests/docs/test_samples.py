@@ -77,6 +77,7 @@ FILES = {
     "docs/commands.md": write_checkpoints_and_weights,
     "docs/erasing.md": lambda: write_logs("monday.gz"),
     "docs/serving.md": lambda: saved_items("model", [11, 12]),
+    "docs/small-rows.md": lambda: saved_items("model", [11, 12]),
     "docs/trainer.md": lambda: write_logs(
         *(f"{name}.csv.gz" for name in ("train", "valid", "test", "tomorrow")),
         *("monday.gz", "tuesday.gz", "logs/day_0.parquet", "logs/day_1.parquet"),

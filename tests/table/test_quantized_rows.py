@@ -12,7 +12,7 @@ from heterps.table.config import ReadOnlyConfig
 from heterps.table.layout import RowLayout
 from heterps.table.quantize import dequantize, quantize, row_dtype
 
-DIMS = [1, 3, 12, 17, 64, 132]
+DIMS = [1, 3, 16, 17, 64, 132]
 
 
 @pytest.mark.parametrize("bits", [8, 4])
