@@ -11,7 +11,7 @@ from heterps.records import from_json
 
 VERSION = 1
 
-TORCH_NAMES = {
+TORCH_NAMES: dict[str, Any] = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format)

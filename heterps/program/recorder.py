@@ -55,9 +55,12 @@ def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SymInt | SymFloat | SymBool) else number
 
 
-def symbols_in(tensor: Tensor) -> set[Any]:
-    sizes = (size.node.expr for size in tensor.shape if isinstance(size, SymInt))
-    return set().union(*(size.free_symbols for size in sizes))
+def _free_symbols(number: Any) -> set[Any]:
+    return getattr(expression_of(number), "free_symbols", set())
+
+
+def _symbols_in(tensor: Tensor) -> set[Any]:
+    return set().union(*(_free_symbols(size) for size in tensor.shape))
 
 
 def _storage_of(tensor: Tensor) -> int:
@@ -95,7 +98,7 @@ class Recorder(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.shapes = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.shapes, allow_non_fake_inputs=True)
         self.steps: list[Step] = []
@@ -107,7 +110,7 @@ class Recorder(TorchDispatchMode):
         self._values: dict[int, tuple[Tensor, int]] = {}  # It holds each tensor, and so its id.
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._numbers, self._is_paused = itertools.count(), False
-        self._torchs_guards: set[int] = set()
+        self._torchs_guards, self._piecewise_guards = set[int](), set[int]()
 
     def fake_of(self, tensor: Tensor) -> Tensor:
         """What the model's copy has in place of one of its tensors."""
@@ -146,11 +149,12 @@ class Recorder(TorchDispatchMode):
         return self._values[id(tensor)][1]
 
     def conditions(self) -> list[Any]:
-        """All that the forward has assumed of sizes, but for torch's choice of strides."""
+        """All that the forward has assumed of sizes, and that the steps need."""
+        doubtful = self._torchs_guards - self._piecewise_guards
         guards = [
             guard.expr
             for at, guard in enumerate(self.shapes.guards)
-            if not (at in self._torchs_guards and shape_rules.is_about_layout(guard.expr))
+            if not (at in doubtful and shape_rules.is_needless(guard.expr))
         ]
         asserted = itertools.chain.from_iterable(self.shapes.deferred_runtime_asserts.values())
         return [*guards, *(each.expr for each in asserted)]
@@ -188,8 +192,11 @@ class Recorder(TorchDispatchMode):
             if parameter.is_write and family(name) != "detach":
                 self._require_own(given)
         self._require_own(options.get("out"))
+        before = len(self.shapes.guards)
         with enable_python_dispatcher():  # Some of torch's own kernels take no symbols.
             result = shape_rules.call(func, args, options, self.shapes)
+        if family(name) in shape_rules.PIECEWISE:
+            self._piecewise_guards.update(range(before, len(self.shapes.guards)))
         self.record(name, args, options, result)
         return result
 
@@ -208,14 +215,14 @@ class Recorder(TorchDispatchMode):
         storages, made = set(map(_storage_of, given)), set()
         for each in results_of(result):
             step.results.append(value := self._new_value(each))
-            found = {(value,): each}
+            found: dict[tuple[int, ...], Any] = {(value,): each}
             if isinstance(each, Tensor):
                 found = {(value, axis): size for axis, size in enumerate(each.shape)}
-                made |= symbols_in(each)
+                made |= _symbols_in(each)
                 if _storage_of(each) not in storages:
                     self.allocations.add(expression_of(each.numel() * each.element_size()))
             for place, number in found.items():
-                for symbol in getattr(expression_of(number), "free_symbols", ()):
+                for symbol in _free_symbols(number):
                     if symbol not in self.symbols and shape_rules.is_just(symbol, number):
                         self.symbols[symbol] = str(symbol)
                         step.symbols[str(symbol)] = list(place)
@@ -226,7 +233,7 @@ class Recorder(TorchDispatchMode):
             self.allocations.add(expression_of(scores * given[0].element_size()))
         self.steps.append(step)
         if not operator.startswith("new_"):  # Those take only their argument's dtype.
-            self.flows.append((set().union(*map(symbols_in, given)), made))
+            self.flows.append((set().union(*map(_symbols_in, given)), made))
 
     def _encoded(self, argument: Any) -> Any:
         match argument:

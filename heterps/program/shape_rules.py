@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import SymInt, Tensor
 from torch._ops import OpOverload
@@ -15,6 +14,8 @@ from heterps.program.operators import family
 
 # These compare sizes only to choose a kernel, which the real call does again.
 _CHOOSING = ("conv1d", "conv2d", "scaled_dot_product_attention")
+PIECEWISE = ("chunk", "slice", "split")
+"""The shapes of their results depend on how they find that sizes compare."""
 _RECURRENT = ("gru.input", "lstm.input", "rnn_relu.input", "rnn_tanh.input")
 
 
@@ -64,14 +65,14 @@ def _slice(
         return source.as_strided(sizes, make_contiguous_strides_for(sizes))
 
 
-def is_about_layout(condition: Any) -> bool:
-    """Whether it is what torch asks only to choose strides: sizes differ, or one is above 0 or 1."""
-    kind = type(condition).__name__
-    at_least_one = {each: each.args[1] for each in condition.atoms(Max) if each.args[:-1] == (1,)}
-    if at_least_one and condition.xreplace(at_least_one) is sympy.true:
-        return True
-    is_strict = kind in ("StrictGreaterThan", "StrictLessThan")
-    return kind == "Unequality" or (is_strict and condition.lts == 1)
+def is_needless(guard: Any) -> bool:
+    """Whether a program holds without a guard that torch has added in a call.
+
+    An equality tells which sizes go together. Anything else only chooses strides, or is checked
+    again by the real call, unless the operator is PIECEWISE.
+    """
+    at_least_one = {each: each.args[1] for each in guard.atoms(Max) if each.args[:-1] == (1,)}
+    return not guard.xreplace(at_least_one).is_Equality
 
 
 def is_just(symbol: Any, number: Any) -> bool:

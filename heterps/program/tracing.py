@@ -153,7 +153,7 @@ class _Trace:
         self._recorder = recorder = Recorder()
         self._lookups, self._copies = RecordedLookups(recorder), copies
         copy = with_stand_ins(model, self._lookups.stand_in, recorder.fake_of)
-        self._fakes = dict(copy.named_parameters(remove_duplicate=False))
+        self._fakes = dict[str, Tensor](copy.named_parameters(remove_duplicate=False))
         self._fakes |= dict(copy.named_buffers(remove_duplicate=False))
         for module in copy.modules():
             if isinstance(module, nn.TransformerEncoder):

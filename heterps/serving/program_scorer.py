@@ -70,8 +70,8 @@ class ProgramScorer:
     ) -> None:
         self._graph, self._limits = graph, limits
         self._runner = Runner(graph, dense, device, lookups, limits.reply_bytes)
-        self.inputs = list(map(_spec, graph.inputs))
-        self.outputs = list(map(_spec, graph.outputs))
+        self.inputs: Sequence[TensorSpec] = list(map(_spec, graph.inputs))
+        self.outputs: Sequence[TensorSpec] = list(map(_spec, graph.outputs))
         self._places = {given.name: at for at, given in enumerate(graph.inputs)}
         self._dtypes = list(map(_numpy_dtype, graph.inputs))
         self._by_dtype: dict[torch.dtype, list[int]] = defaultdict(list)
@@ -253,8 +253,8 @@ class ProgramScorer:
                 for at in places:
                     for arrays, plan in (request.data for request in requests):
                         array, repeats = arrays[at], plan.repeats[at]
-                        part = flat[end : (end := end + repeats * array.size)]
-                        part.reshape(repeats, array.size)[:] = array.reshape(-1)
+                        own = flat[end : (end := end + repeats * array.size)]
+                        own.reshape(repeats, array.size)[:] = array.reshape(-1)
             parts = staged.to(device, non_blocking=True).split_with_sizes(counts)
             for at, part, shape in zip(places, parts, shapes, strict=True):
                 tensors[at] = part if len(shape) == 1 else part.view(shape)
