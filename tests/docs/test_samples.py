@@ -70,7 +70,7 @@ def write_checkpoints_and_weights():
 
 # What makes the files that a page's samples name.
 FILES = {
-    "README.md": lambda: write_logs("clicks.csv.gz", "tomorrow.csv.gz"),
+    "README.md": lambda: write_logs("clicks.csv.gz"),
     "docs/columns.md": lambda: Path("shop.csv").write_text(
         "action,user,price,tags,history,time\nbuy,7,3,a|b,1 2,0\ncart,8,4,b,2,1\nview,9,5,,,2\n"
     ),
@@ -177,7 +177,7 @@ def test_the_refusal_of_a_changed_column_is_the_one_shown(shell):
 def test_a_checkpoint_has_the_files_that_its_page_lists(tmp_path):
     model = heterps.Embedding(2, name="item", device="cpu")
     model(torch.arange(3))
-    heterps.save(tmp_path, model, heterps.Optimizer(model))
+    heterps.save(tmp_path, model, heterps.Optimizer(model), example=(torch.arange(3),))
     names = {re.sub("[0-9a-f]{32}", "<id>/", path.name) for path in tmp_path.rglob("*")}
     of_a_server = {"receipts.safetensors", "writer.lock", "writes.log"}
     assert names | of_a_server == set(BLOCKS["docs/format.md"][0].text.split()) - {"..."}
