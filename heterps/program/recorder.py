@@ -197,7 +197,8 @@ class Recorder(TorchDispatchMode):
             result = shape_rules.call(func, args, options, self.shapes)
         if family(name) in shape_rules.PIECEWISE:
             self._piecewise_guards.update(range(before, len(self.shapes.guards)))
-        self.record(name, args, options, result)
+        if family(name) != "to" or result is not args[0]:
+            self.record(name, args, options, result)
         return result
 
     def _require_own(self, written: Any) -> None:

@@ -25,7 +25,7 @@ class RecordedLookups:
     """
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self.recorder = recorder
         self.reads: list[TableRead] = []
         self.bags: list[tuple[Tensor, Tensor]] = []
 
@@ -38,9 +38,9 @@ class RecordedLookups:
         """`batch` is a mapping, or a list of a SparseBatch's arguments."""
         if read not in self.reads:
             self.reads.append(read)
-        with self._recorder.paused():
+        with self.recorder.paused():
             rows = torch.empty(shape, dtype=torch.float32, device=device)
-            self._recorder.record(LOOK_UP, [self.reads.index(read), batch], {}, rows)
+            self.recorder.record(LOOK_UP, [self.reads.index(read), batch], {}, rows)
         return rows
 
 
@@ -58,13 +58,18 @@ class _StandIn(torch.nn.Module):
 
     def forward(self, batch: Any, *, show: Any = None, click: Any = None) -> Any:
         if isinstance(batch, Mapping):
-            batch = plain_columns(batch, self._dims, self.device)
+            batch = self._checked(batch)
         flat = FlatBatch.of(batch, self._dims)
         features, rows = flat.packed_features(self._dims), self._look_up(flat)
         if self._read.pooled:
             return PooledOutput(rows, self._dims)
         counts = flat.counts() if flat.parts else None
         return UnpooledOutput(rows, self._dims, features, counts, flat.lengths(self.device))
+
+    def _checked(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The module's own features. The real lookup converts them, so no step does."""
+        with self._lookups.recorder.paused():
+            return {name: batch[name] for name in plain_columns(batch, self._dims, self.device)}
 
     def _look_up(self, flat: FlatBatch) -> Tensor:
         dims, batch = self._dims.values(), flat.whole()
@@ -84,5 +89,5 @@ class _StandIn(torch.nn.Module):
 class _EmbeddingStandIn(_StandIn):
     def forward(self, keys: Tensor) -> Tensor:  # type: ignore[override]
         ((name, dim),) = self._dims.items()
-        batch = plain_columns({name: keys.reshape(keys.numel())}, self._dims, self.device)
+        batch = self._checked({name: keys.reshape(keys.numel())})
         return self._look_up(FlatBatch.of(batch, self._dims)).view(*keys.shape, dim)

@@ -8,12 +8,15 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from jobs import on_ranks
 from torch import nn
 
 import heterps
 from heterps import TableConfig, rules
 from heterps.checkpoint import tree
 from heterps.checkpoint.reader import open_checkpoint
+from heterps.checkpoint.tools.chain import open_all
+from heterps.checkpoint.tools.diff import compare
 from heterps.engine.front import engine_of
 from heterps.errors import ServerError
 from heterps.nn.flatten import flatten_inputs
@@ -307,6 +310,43 @@ def test_an_example_is_a_tuple_and_none_of_it_is_stored(tmp_path):
     (file,) = tmp_path.glob("parts-*/program.safetensors")
     stored = tree.unpack(memoryview(bytearray(file.read_bytes())), torch.clone)
     assert [tensor.tolist() for tensor in stored["constants"].values()] == [model.pairs.tolist()]
+
+
+def test_diff_tells_programs_apart(tmp_path):
+    model, example = Zoo(in_place), (only("item", batch_of(3, 1)),)
+    for name, function in (("a", in_place), ("b", in_place), ("c", among_candidates)):
+        model.function = function
+        heterps.save(tmp_path / name, model, example=example)
+    with open_all([tmp_path / name for name in "abc"]) as (a, b, c):
+        assert ["another forward" in str(compare([a], [each], [])) for each in (b, c)] == [
+            False,
+            True,
+        ]
+
+
+@on_ranks(layouts=["2x1"], launchers=["torchrun"])
+def test_ranks_save_a_program_under_ddp_and_fsdp2_and_all_hear_of_a_refusal(job, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, batch = Zoo(dlrm, job.device), only("user item tags numbers", batch_of(3, 1), job.device)
+    with torch.no_grad():
+        expected = model.eval()(batch)
+    compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+    heterps.save(tmp_path / "ddp", compiled, example=(batch,))
+    with pytest.raises((ValueError, heterps.PeerError), match="lacks the feature"):
+        heterps.save(tmp_path / "refused", model, example=(only("item", batch),))
+    fully_shard(model.mlp, mesh=init_device_mesh(job.device, (job.size,)))
+    heterps.save(tmp_path / "fsdp", model, example=(batch,))
+    for name in ("ddp", "fsdp"):
+        scorer = scorer_of(tmp_path / name, model)
+        assert [weight.name for weight in scorer._graph.weights][:2] == [
+            "mlp.0.weight",
+            "mlp.0.bias",
+        ]
+        with scorer._runner.reading(lambda _: lambda batch: model.bags(batch).values()):
+            (found,) = scorer.score([prepared(scorer, batch)])
+        torch.testing.assert_close(torch.from_numpy(found["output"]), expected.cpu())
 
 
 def test_another_thread_runs_its_modules_during_a_trace(tmp_path):
