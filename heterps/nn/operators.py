@@ -32,7 +32,7 @@ def handle_for(owner: object) -> Tensor:
     return torch.tensor([number], device="cpu")
 
 
-def _operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Defines an operator that no compiler may drop, or replay from a CUDA graph of its own.
 
     torch's effect tokens would also order it. But they hide its tag from Inductor, fail under
@@ -40,23 +40,14 @@ def _operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """
 
     def define(run: Callable[..., Any]) -> Any:
-        name, tags = run.__name__, [torch.Tag.cudagraph_unsafe]
-        _library.define(name + _SCHEMAS[name], tags=tags)
-        _library.impl(name, run, "CompositeExplicitAutograd")
+        name = run.__name__
+        _library.define(name + schema, tags=[torch.Tag.cudagraph_unsafe])
+        _library.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"heterps::{name}", fake, lib=_library)
         return torch.fx.node.has_side_effect(getattr(torch.ops.heterps, name).default)
 
     return define
-
-
-_SCHEMAS = {
-    "look_up": "(Tensor handle, str[] features, int[] parts, Tensor?[] tensors, Tensor? show, "
-    "Tensor? click, bool training, bool grad_enabled, bool learns_weights, SymInt[] shape, "
-    "Device device, Tensor? after) -> (Tensor, Tensor)",
-    "record": "(Tensor ticket, Tensor grad, SymInt weights) -> Tensor",
-    "count_keys": "(Tensor handle, Tensor rows, Tensor lengths) -> Tensor",
-}
 
 
 def _fake_look_up(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -66,7 +57,12 @@ def _fake_look_up(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return handle.new_empty(shape, dtype=torch.float32, device=device), handle.new_empty(1)
 
 
-@_operator(_fake_look_up)
+@_operator(
+    "(Tensor handle, str[] features, int[] parts, Tensor?[] tensors, Tensor? show, Tensor? click, "
+    "bool training, bool grad_enabled, bool learns_weights, SymInt[] shape, Device device, "
+    "Tensor? after) -> (Tensor, Tensor)",
+    _fake_look_up,
+)
 def look_up(
     handle: Tensor,
     features: list[str],
@@ -109,7 +105,10 @@ def _trace_in_order(
     return results
 
 
-@_operator(lambda ticket, grad, weights: grad.new_empty(weights))
+@_operator(
+    "(Tensor ticket, Tensor grad, SymInt weights) -> Tensor",
+    lambda ticket, grad, weights: grad.new_empty(weights),
+)
 def record(ticket: Tensor, grad: Tensor, weights: int) -> Tensor:
     """Keeps a copy of the output's gradient, whose memory the graph reuses. Gives the weights'."""
     if (pending := _by_number.get(int(ticket))) is None:
@@ -121,11 +120,15 @@ def record(ticket: Tensor, grad: Tensor, weights: int) -> Tensor:
     return grad.new_empty(0) if weight_grad is None else cast(Tensor, weight_grad)
 
 
-@_operator(lambda handle, rows, lengths: handle.new_empty(lengths.shape[0]))
+@_operator(
+    "(Tensor handle, Tensor rows, Tensor lengths) -> Tensor",
+    lambda handle, rows, lengths: handle.new_empty(lengths.shape[0]),
+)
 def count_keys(handle: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
     """Each feature's total of `lengths`, on the host, unless the lookup of `rows` refused them."""
     counts = lengths.sum(1).cpu()
-    _by_number[int(handle)]._lookup.check_fault()  # noqa: SLF001
+    if (module := _by_number.get(int(handle))) is not None:  # An output may outlive it.
+        module._lookup.check_fault()  # noqa: SLF001
     return counts
 
 

@@ -6,10 +6,10 @@ import gc
 import pytest
 import torch
 from helpers import ClickModel, assert_same_bits, click_batch, copied_state, jagged, train
-from jobs import on_ranks
+from jobs import Job, Shape, on_ranks
 from test_bad_input import BAD
 from test_graphs import captured, fresh_batch, refill, stepper
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -240,40 +240,36 @@ class Towers(torch.nn.Module):
 
     def forward(self, keys):
         a, b, c, unused = self.tables
-        unused(keys)
         hidden = a(keys)
         for table in (b, b, c):
             hidden = torch.addmm(table(keys), hidden, self.mix)
+        unused(keys)
         return hidden @ self.mix
 
 
-def train_towers(model, call, device, steps=3, rank=0):
+def train_towers(model, call, device):
     optimizer = heterps.Optimizer(model)
-    for step in range(steps):
-        (call(torch.arange(6, device=device) + step + rank) - 1).square().mean().backward()
+    for step in range(3):
+        (call(torch.arange(6, device=device) + step) - 1).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def test_inductor_keeps_every_lookup_and_gradient_and_its_cached_graph_holds_no_table(
-    device, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    for seed, is_cached in enumerate((False, False, True)):
-        if is_cached:
+def test_inductor_keeps_every_lookup_and_gradient_and_its_cached_graph_holds_no_table(device):
+    for seed in range(3):
+        if seed == 2:
             torch.compiler.reset()
+            counters.clear()
         model, twin = Towers(device, seed), Towers(device, seed)
         train_towers(model, compiled(model, "inductor"), device)
         train_towers(twin, twin, device)
         assert model.tables[3].comm.size("unused") == 8
         assert_same_state(model, twin)
-        assert counters["stats"]["unique_graphs"] == 1 + is_cached
-        assert bool(counters["inductor"]["fxgraph_cache_hit"]) == is_cached
+        assert counters["stats"]["unique_graphs"] == 1
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
 
 
 def test_each_lookup_of_a_graph_depends_on_the_one_before():
-    from torch._dynamo.testing import AotEagerAndRecordGraphs
-
     backend = AotEagerAndRecordGraphs()
     compiled(Towers("cpu"), backend)(torch.arange(6))
     look_up = torch.ops.heterps.look_up.default
@@ -305,6 +301,37 @@ def test_ddp_around_a_compiled_model_trains_as_in_eager_mode(job):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_state(model, twin)
+
+
+def compile_before_the_group(job):
+    model, twin = ClickModel(job.device), ClickModel(job.device)
+    model.loss = compiled(copy.copy(model).loss)
+    pairs = [(each, each.optimizer()) for each in (model, twin)]
+    for each, optimizer in pairs:
+        train(each, optimizer, [0])
+    torch.distributed.init_process_group("gloo")
+    for each, optimizer in pairs:
+        train(each, optimizer, [1 + job.rank])
+    assert model.emb.comm.stats()["exchange"] is not None
+    assert_same_state(model, twin)
+    torch.distributed.destroy_process_group()
+
+
+def test_a_model_may_join_the_ranks_after_it_is_compiled():
+    with Job(Shape("cpu", "forked", "1x2"), init=False) as job:
+        job.run(compile_before_the_group)
+        assert job.stop() == [0, 0]
+
+
+def test_a_batch_may_be_built_from_a_mask(device):
+    model = ClickModel(device)
+
+    def forward(grid):
+        present = grid % 4 > 0
+        return model(SparseBatch(["user", "item", "history"], grid[present], present.sum(1)))
+
+    grid = torch.arange(30, device=device).view(6, 5)
+    assert_same_bits(compiled(forward, "eager", dynamic=True)(grid), forward(grid))
 
 
 def test_a_model_may_be_cast_and_moved_after_it_is_compiled(device):
