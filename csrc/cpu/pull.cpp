@@ -138,7 +138,7 @@ void look_up(const Context& context, const LookUpOp& given) {
       const i32 row = rows[at % kRing];
       float* __restrict out = op.values + at * dim;
       if ((op.found[at] = row >= 0)) {
-        for_values<Element>(vectors + row * width, dim, [&](i64 c, float value) { out[c] = value; });
+        for_values<Element>(vectors + row * width, dim, [&](i64 c, float x) { out[c] = x; });
       } else {
         for (i64 c = 0; c < dim; ++c) out[c] = 0.0f;
       }

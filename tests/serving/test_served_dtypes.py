@@ -36,14 +36,14 @@ def test_every_way_of_reading_gives_the_converted_rows_and_exact_clicks(trained,
 
 def test_rows_in_all_tiers_take_deltas_and_reloads(tmp_path, device):
     (watched := tmp_path / "watched").mkdir()
-    comm = heterps.HeterComm([TableConfig("t", 35)], device="cpu")
-    keys, values = torch.arange(30_000) * 7, torch.randn(30_000, 35)
+    comm = heterps.HeterComm([TableConfig("t", 195)], device="cpu")
+    keys, values = torch.arange(30_000) * 7, torch.randn(30_000, 195)
     comm.build_ps("t", keys, values)
     heterps.save(watched / "base", comm)
-    budgets = "--device-memory", "400kB", "--host-memory", "2MB", "--disk", tmp_path / "disk"
+    budgets = "--device-memory", "1MB", "--host-memory", "5MB", "--disk", tmp_path / "disk"
     with Server(watched, "--watch", watched, "--dtype", "int8", *budgets, device=device) as server:
         for name, save in (("delta", heterps.save_delta), ("full", heterps.save)):
-            values[::3] = torch.randn(10_000, 35)
+            values[::3] = torch.randn(10_000, 195)
             comm.build_ps("t", keys[::3], values[::3])
             save(watched / name, comm)
             server.wait_to_serve(watched / name)

@@ -90,8 +90,8 @@ def _batch(schema: pa.Schema, content: Content, columns: Columns) -> pa.RecordBa
             return pa.Array.from_buffers(field.type, count, [None, pa.py_buffer(cells.numpy())])
         if cells.dim() == 1:
             return pa.array(cells.numpy())
-        numbers = (cells if cells.dtype in _TYPES else cells.float()).numpy().ravel()
-        flat = pa.array(numbers.astype(field.type.value_type.to_pandas_dtype(), copy=False))
+        is_kept = cells.dtype in _TYPES or field.type.value_type == pa.float16()
+        flat = pa.array((cells if is_kept else cells.float()).numpy().ravel())
         if pa.types.is_fixed_size_list(field.type):
             return pa.FixedSizeListArray.from_arrays(flat, cells.shape[1])
         return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * cells.shape[1], flat)
