@@ -17,7 +17,7 @@ from torch import Tensor
 from heterps.errors import RequestError, ServerError
 from heterps.nn.flatten import flatten_inputs
 from heterps.serving.connection_pool import ConnectionPool
-from heterps.serving.encoding import as_array, binary, columns_of
+from heterps.serving.encoding import as_array, binary, columns_of, low_bits
 from heterps.serving.protocol import DATATYPES, DTYPES, Array, checked_token, token_from_environment
 from heterps.table.checks import real_number, whole_number
 
@@ -39,12 +39,12 @@ def _array(name: str, value: Given, kinds: str, advice: str) -> Array:
 
 def _integers(name: str, value: Given) -> Array:
     """As int64, by their bits."""
-    if isinstance(value, list | tuple | int):  # NumPy would make floats of -1 and 2^63 together.
+    if isinstance(value, list | tuple | int):
         items = np.array(value, object)
         if all(type(item) is int or isinstance(item, np.integer) for item in items.flat):
             if any(not -(2**63) <= item < 2**64 for item in items.flat):
                 raise ValueError(f"{name} holds a number of more than 64 bits; hash it first")
-            value = as_array(name, value)
+            value = low_bits(items.flat).reshape(items.shape)
     return np.asarray(_array(name, value, "iu", "int64, uint64 or int32"), np.int64, order="C")
 
 

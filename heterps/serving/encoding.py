@@ -1,7 +1,7 @@
 """What a caller gives `Client.predict`, as the protocol's tensors. No id is rounded on the way."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -21,6 +21,11 @@ def binary(array: Array) -> memoryview:
     if array.dtype.kind != "O":
         return array.data
     return memoryview(b"".join([_pack_length(len(text)) + text for text in array.ravel()]))
+
+
+def low_bits(integers: Iterable[Any]) -> Array:
+    """As uint64. NumPy would make floats of -1 and 2^63 together."""
+    return np.array([int(number) % 2**64 for number in integers], np.uint64)
 
 
 def columns_of(inputs: Any) -> Mapping[str, Any]:
@@ -95,7 +100,7 @@ def _from_cells(name: str, value: Any) -> Array:
     integers = [int(cell) for cell in flat if type(cell) in whole]
     least, most = min(integers, default=0), max(integers, default=0)
     if kinds == whole and least >= -(2**63) and most < 2**64:
-        bits = np.array([number % 2**64 for number in integers], np.uint64).reshape(cells.shape)
+        bits = low_bits(integers).reshape(cells.shape)
         return bits if least >= 0 and most >= 2**63 else bits.view(np.int64)
     if floats and kinds <= whole | floats | {type(None)} and max(-least, most) < 2**53:
         return cells.astype(np.float64)
