@@ -15,7 +15,8 @@ HPS_FN void for_rows(const Wire& wire, Body body) {
 }
 
 // A key with no row reads zeros, or its initial value.
-HPS_FN void load_row(const Source& from, const Stored* vectors, i32 entry, i32 row, RowShare& values) {
+HPS_FN void load_row(const Source& from, const Stored* vectors, i32 entry, i32 row,
+                     RowShare& values) {
   values.clear();
   if (row >= 0) values.load(vectors, row);
   if (from.absent != kInitial || row != kMissing) return;
