@@ -105,7 +105,7 @@ class InferenceEmbeddingBagCollection(InferenceModule):
     ) -> PooledOutput:
         if not self._takes_clicks:
             refuse_clicks(show, click)
-        packed, parts = pack(batch, self._group_features, self.device), dict[str, Tensor]()
+        packed, parts = pack(batch, self._group_features, self.device), {}
         for at, group in enumerate(self.tables):
             parts.update(_pooled(group, self._group_features[at], packed[at]))
         values = torch.cat([parts[feature] for feature in self._feature_dims], 1)

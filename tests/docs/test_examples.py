@@ -1,4 +1,4 @@
-"""Runs each week of examples/, and checks what it prints and what it leaves."""
+"""Runs each of examples/, and checks what it prints and what it leaves."""
 
 import ast
 import re
@@ -67,3 +67,14 @@ def test_a_week_with_the_command(week):
 
     clicks = pyarrow.csv.read_csv("friday.csv")["click"]
     assert roc_auc_score(clicks, pyarrow.csv.read_csv("predictions.csv")["probability"]) > 0.75
+
+
+@pytest.mark.slow
+def test_a_model_is_exported_and_then_scores_in_onnxruntime(shell):
+    folder = ROOT / "examples/onnx"
+    printed = shell(f"python {folder}/export.py && python {folder}/score.py")
+    found = re.findall(r"item 10 (.*), item 11 (.*)", printed)
+    known, stranger, with_history = ([float(chance) for chance in pair] for pair in found)
+    assert known[0] > 0.9 > 0.1 > known[1]
+    assert stranger == [0.5, 0.5]
+    assert with_history[0] < 0.1 < 0.9 < with_history[1]
