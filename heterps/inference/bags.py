@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from heterps.engine.pipeline import Packed
 from heterps.engine.step_plan import missing_feature
@@ -74,7 +73,8 @@ def _joined(columns: dict[str, Any]) -> Packed:
 def _checked(lengths: Tensor, keys: Tensor, wrong_totals: list[Tensor]) -> Tensor:
     out_of_range = (lengths < 0) | (lengths > keys.shape[0])  # Huge ones could wrap round in a sum.
     mistakes = torch.cat((torch.stack(wrong_totals), out_of_range)).long().sum()
-    if not (is_compiling() or (keys.is_cuda and torch.cuda.is_current_stream_capturing())):
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not (is_traced or _is_captured(keys)):
         if mistakes:
             raise BatchError(_BAD_LENGTHS)
         return lengths
@@ -83,11 +83,17 @@ def _checked(lengths: Tensor, keys: Tensor, wrong_totals: list[Tensor]) -> Tenso
     return lengths[None].index_select(0, mistakes[None])[0]
 
 
+def _is_captured(keys: Tensor) -> bool:
+    """Whether work on them goes into a CUDA graph."""
+    is_eager = keys.is_cuda and not torch.compiler.is_compiling()
+    return is_eager and torch.cuda.is_current_stream_capturing()
+
+
 class Positions:
     """Which bag and which feature each of a packed batch's keys belongs to."""
 
     def __init__(self, packed: Packed) -> None:
-        self._shape = len(packed.features), packed.samples
+        self._keys, self._shape = packed.keys, (len(packed.features), packed.samples)
         self._bags: Tensor | None = None
         if (lengths := packed.lengths) is not None:
             # A key's bag is the number of bags that end at or before it.
@@ -96,8 +102,12 @@ class Positions:
             endings = ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends))
             self._bags = endings.cumsum(0)[:count].clamp(max=lengths.shape[0] - 1)
 
-    def spread(self, by_feature: Tensor) -> Tensor:
-        """`[keys]`, from `[features]`."""
+    def spread(self, numbers: Sequence[int]) -> Tensor:
+        """int64 `[keys]`, from a number for each feature."""
+        if _is_captured(self._keys):  # Nothing can be copied from the host there.
+            by_feature = torch.stack([self._keys.new_full((), number) for number in numbers])
+        else:
+            by_feature = self._keys.new_tensor(numbers)
         by_bag = by_feature[:, None].expand(self._shape).flatten()
         return by_bag if self._bags is None else by_bag.index_select(0, self._bags)
 

@@ -103,12 +103,16 @@ class _Tables:
             return InferenceEmbeddingBagCollection(description, groups)
         return InferenceEmbeddingCollection(description, groups)
 
-    def take(self) -> list[list[Snapshot]]:
-        """Each group's rows, from all ranks and tiers."""
-        return [_take(kind.engine, group.names) for kind, group in self._groups.items()]
+    def take(self) -> dict[Engine, dict[str, Snapshot]]:
+        """Each table's rows, from all ranks and tiers."""
+        wanted: dict[Engine, list[str]] = {}
+        for kind, group in self._groups.items():
+            wanted.setdefault(kind.engine, []).extend(group.names)
+        return {engine: _take(engine, names) for engine, names in wanted.items()}
 
-    def fill(self, taken: list[list[Snapshot]]) -> None:
-        for (kind, group), snapshots in zip(self._groups.items(), taken, strict=True):
+    def fill(self, taken: dict[Engine, dict[str, Snapshot]]) -> None:
+        for kind, group in self._groups.items():
+            snapshots = [taken[kind.engine][name] for name in group.names]
             group.fill(snapshots, group in self._with_cvm)
             try:
                 group.to(kind.engine.device)
@@ -119,12 +123,11 @@ class _Tables:
                 ) from error
 
 
-def _take(engine: Engine, names: list[str]) -> list[Snapshot]:
+def _take(engine: Engine, names: list[str]) -> dict[str, Snapshot]:
     if engine.router.is_alone:
         with engine.context.lock.exclusive:
             taken = snapshot.take([engine.shard(name) for name in names])
     else:
         with job_guard([engine]):
             taken = take_whole(engine, names)
-    wanted = ("keys", "vector", "clicks")  # Not the rule's state.
-    return [{name: table[name] for name in wanted if name in table} for table in taken]
+    return dict(zip(names, taken, strict=True))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from heterps.comm.heter_comm import HeterComm
+from heterps.errors import StateError
 from heterps.nn.guarded import Guarded
 from heterps.nn.modules import TableModule
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
@@ -33,7 +34,7 @@ _ATTACHED = ("_compiled_call_impl", "_trainer", "_fabric")
 _FSDP_PACKAGES = ("torch.distributed.fsdp", "torch.distributed._composable")
 _FSDP_ATTRIBUTES = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-_TABLE_ATTRIBUTES = ("_configs", "_graph_handle", "_lookup", "_output_dtype", "_tables")
+_TABLE_ATTRIBUTES = {"_configs", "_graph_handle", "_lookup", "_output_dtype", "_tables"}
 
 
 def with_stand_ins(
@@ -50,7 +51,7 @@ def with_stand_ins(
     Args:
         model: Any module, which may itself be a table module.
         stand_in: Called once for each table module, and returns a new module. That then gets the
-            table module's hooks and public attributes, and whatever a user's subclass adds: its
+            table module's hooks and attributes, and whatever a user's subclass adds: its
             `super().forward` is the stand-in's.
         copy_tensor: Called once for each dense tensor, which under FSDP2 may be a DTensor. It may
             return what it is given.
@@ -71,6 +72,10 @@ def _is_from_fsdp(value: object) -> bool:
 
 
 def _leads_to_model(value: object) -> bool:
+    return any(map(_is_of_model, tree_leaves(value)))
+
+
+def _is_of_model(value: object) -> bool:
     if isinstance(value, types.MethodType):
         value = value.__self__
     elif type(value) is weakref.ref:
@@ -142,7 +147,7 @@ class _Copier:
         members = (
             {} if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {})
         )
-        if not any(map(_leads_to_model, tree_leaves(dict(members)))):
+        if not _leads_to_model(dict(members)):
             return value
         copied = self._note(value, copy.copy(value))
         vars(copied).update(self.copy(dict(members)))
@@ -189,7 +194,7 @@ class _Copier:
         return copied
 
     def _cell(self, cell: types.CellType) -> types.CellType:
-        """A closure keeps its other variables, such as a list to which a hook appends."""
+        """A closure keeps its other variables, such as a counter."""
         held = None if cell == types.CellType() else cell.cell_contents
         if not (_leads_to_model(held) or isinstance(held, types.FunctionType | functools.partial)):
             return cell
@@ -220,14 +225,20 @@ class _Copier:
 
     def _table_module(self, module: TableModule, kind: type, state: dict[str, Any]) -> nn.Module:
         copied: nn.Module = self._note(module, self._stand_in(module))
-        if is_subclass := not _is_ours(kind):
-            copied.__class__ = _rebased(kind, type(copied))
         parameters = state["_parameters"].items()
         state["_parameters"] = {name: p for name, p in parameters if not isinstance(p, Guarded)}
+        added = state.keys() - _MODULE_ATTRIBUTES - _TABLE_ATTRIBUTES - set(_ATTACHED)
+        for name in (*added, *state["_parameters"], *state["_buffers"], *state["_modules"]):
+            if name in vars(copied) or name in dict(copied.named_children()):
+                raise StateError(
+                    f"the module that stands in for {kind.__name__} needs the name {name!r}; "
+                    "rename that attribute"
+                )
+        if not _is_ours(kind):
+            copied.__class__ = _rebased(kind, type(copied))
         for name, value in state.items():
-            if name in _MODULE_ATTRIBUTES:
-                if isinstance(value, dict | set):
-                    vars(copied)[name].update(self.copy(value))
-            elif name not in _TABLE_ATTRIBUTES and (is_subclass or not name.startswith("_")):
+            if name in added:
                 vars(copied)[name] = self.copy(value)
+            elif name in _MODULE_ATTRIBUTES and isinstance(value, dict | set):
+                vars(copied)[name].update(self.copy(value))
         return copied

@@ -25,7 +25,7 @@ _PASSED_OVER = _Feature(NO_TABLE, "sum", None)
 
 
 class InferenceModule(torch.nn.Module):
-    """`tables` has its groups of tables, which other modules may hold too."""
+    """`sorted_tables` has its groups of tables, which other modules may hold too."""
 
     def __init__(self, description: Description, groups: Mapping[str, SortedTables]) -> None:
         """`groups` has the one that holds each table."""
@@ -37,12 +37,12 @@ class InferenceModule(torch.nn.Module):
             group = groups[config.name]
             feature = _Feature(group.names.index(config.name), config.pooling, config.padding_key)
             by_group.setdefault(group, {}).update(dict.fromkeys(config.features or (), feature))
-        self.tables: Any = torch.nn.ModuleList(by_group)
+        self.sorted_tables: Any = torch.nn.ModuleList(by_group)
         self._group_features = list(by_group.values())
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = self.tables[0].keys.device
+        device: torch.device = self.sorted_tables[0].keys.device
         return device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -61,17 +61,16 @@ def _locate(
     tables = [features.get(name, _PASSED_OVER).table for name in packed.features]
     if len(set(tables)) == 1:
         return group.locate(packed.keys, packed.keys.new_full((1,), tables[0]))
-    return group.locate(packed.keys, positions.spread(packed.keys.new_tensor(tables)))
+    return group.locate(packed.keys, positions.spread(tables))
 
 
 def _divisors(features: list[_Feature], packed: Packed, positions: Positions) -> Tensor:
     """`[features, samples, 1]`: for a mean, each bag's keys apart from padding, and else 1."""
-    keys = packed.keys
-    counted = positions.spread(keys.new_tensor([f.pooling == "mean" for f in features]))
+    counted = positions.spread([f.pooling == "mean" for f in features])
     if any(f.padding_key is not None for f in features):
-        is_padded = positions.spread(keys.new_tensor([f.padding_key is not None for f in features]))
-        padding = positions.spread(keys.new_tensor([f.padding_key or 0 for f in features]))
-        counted = torch.where(keys == padding, counted * (1 - is_padded), counted)
+        is_padded = positions.spread([f.padding_key is not None for f in features])
+        padding = positions.spread([f.padding_key or 0 for f in features])
+        counted = torch.where(packed.keys == padding, counted * (1 - is_padded), counted)
     return positions.sums(counted[:, None]).float().clamp(min=1)
 
 
@@ -106,7 +105,7 @@ class InferenceEmbeddingBagCollection(InferenceModule):
         if not self._takes_clicks:
             refuse_clicks(show, click)
         packed, parts = pack(batch, self._group_features, self.device), {}
-        for at, group in enumerate(self.tables):
+        for at, group in enumerate(self.sorted_tables):
             parts.update(_pooled(group, self._group_features[at], packed[at]))
         values = torch.cat([parts[feature] for feature in self._feature_dims], 1)
         return PooledOutput(values.to(self.output_dtype), self._feature_dims)
@@ -121,7 +120,7 @@ class InferenceEmbeddingCollection(InferenceModule):
         dims = self._feature_dims
         (packed,) = pack(batch, [dims], self.device)
         positions, width, parts = Positions(packed), max(dims.values()), []
-        for at, group in enumerate(self.tables):  # Each reads zeros for the others' keys.
+        for at, group in enumerate(self.sorted_tables):  # Each reads zeros for the others' keys.
             vectors = group.read(_locate(group, self._group_features[at], packed, positions))
             if group.width < width:
                 vectors = torch.nn.functional.pad(vectors, (0, width - group.width))
@@ -133,6 +132,6 @@ class InferenceEmbeddingCollection(InferenceModule):
 class InferenceEmbedding(InferenceModule):
     def forward(self, keys: Tensor) -> Tensor:
         flat = as_int64(integer_tensor("keys", keys), self.device).flatten()
-        group, (feature,) = self.tables[0], self._group_features[0].values()
+        group, (feature,) = self.sorted_tables[0], self._group_features[0].values()
         vectors: Tensor = group.read(group.locate(flat, flat.new_full((1,), feature.table)))
         return vectors.view(*keys.shape, group.width).to(self.output_dtype)

@@ -5,6 +5,7 @@ import io
 import types
 import weakref
 
+import pytest
 import torch
 from torch import nn
 
@@ -76,8 +77,12 @@ def test_a_subclass_of_a_table_module_keeps_its_forward_and_can_be_pickled():
     model = Scaled()
     copied = with_stand_ins(model, Ones, lambda tensor: tensor)
     assert copied.scale is model.scale
+    assert vars(copied).keys() - vars(nn.Module()) == {"width", "name", "dim", "_shift"}
     torch.save(copied, file := io.BytesIO())
     for each in copied, torch.load(io.BytesIO(file.getvalue()), weights_only=False):
         assert not isinstance(each, TableModule)
         assert each(KEYS).tolist() == [[6, 6]] * 2
         assert list(each.state_dict()) == ["scale"]
+    model.width = 5
+    with pytest.raises(heterps.StateError, match="needs the name 'width'; rename"):
+        with_stand_ins(model, Ones, lambda tensor: tensor)

@@ -1,5 +1,7 @@
 """A copy from `for_inference` is exported, and runs where heterps cannot be imported."""
 
+import re
+
 import pytest
 import torch
 from every_form import EveryForm, dynamic_sizes, inputs, other_sizes
@@ -19,13 +21,15 @@ WITHOUT_HETERPS = """
 sys.modules["heterps"] = None
 import torch
 program = {}
-*good, (bad, _) = torch.load("cases.pt")
+good, bad = torch.load("cases.pt")
 for given, expected in good:
     torch.testing.assert_close(program(*given), expected)
-try:
-    program(*bad)
-except RuntimeError as error:
-    print(len(good), error)
+for given in bad:
+    try:
+        program(*given)
+    except RuntimeError as error:
+        print(error)
+print(len(good), "agree")
 """
 
 
@@ -45,9 +49,9 @@ def test_every_form_runs_at_other_sizes_as_a_saved_program_and_in_onnxruntime(
     cases = [(given, copied(*given)) for given in other_sizes()]
 
     torch.export.save(program, "model.pt2")
-    torch.save([*cases, (with_a_key_too_few(), None)], "cases.pt")
+    torch.save((cases, [with_a_key_too_few()]), "cases.pt")
     printed = run_python(WITHOUT_HETERPS.format("torch.export.load('model.pt2').module()"))
-    assert printed.startswith("4 a batch's lengths were negative, or did not add up")
+    assert re.search("did not add up.*4 agree", printed, re.S)
 
     exported = torch.onnx.export(program, f="model.onnx", verbose=False)
     codes = [name for name in exported.model.graph.initializers if name.endswith(".codes")]
@@ -95,6 +99,8 @@ def test_aotinductor_compiles_a_package_that_runs_by_itself(device, tmp_path, mo
         program, package_path="model.pt2", inductor_configs=dict(QUICK_BUILD)
     )
     cases = [(given, copied(*given)) for given in (batch(2, 0, 6), batch(1))]
-    torch.save([*cases, ((batch(2)[0], batch(3)[1]), None)], "cases.pt")
+    bad = [(batch(2)[0], batch(3)[1])] if device == "cpu" else []  # A GPU's assertion is fatal.
+    torch.save((cases, bad), "cases.pt")
     printed = run_python(WITHOUT_HETERPS.format("torch._inductor.aoti_load_package('model.pt2')"))
-    assert printed.startswith("2 ")
+    assert printed.endswith("2 agree\n")
+    assert len(printed.splitlines()) > len(bad)

@@ -36,7 +36,7 @@ def test_every_module_pooling_and_form_of_input_gives_the_live_result(device):
         assert_close(copied(*given), model(*given))
     assert_close(copied(*inputs(5)), model(*inputs(5)))  # From the host.
     assert_close(copied.user(KNOWN[4]), model.user(KNOWN[4]))
-    assert copied.user.tables[0] is copied.bags.tables[0]
+    assert copied.user.sorted_tables[0] is copied.bags.sorted_tables[0]
 
 
 def test_a_keyed_jagged_tensor_and_the_weight_of_an_unknown_key(device):
@@ -130,6 +130,19 @@ def test_a_copy_is_pickled_and_its_state_loads_into_one_with_other_rows(device):
         assert_close(each(batch), expected)
     with pytest.raises(ValueError, match="with the same dtype"):
         empty.load_state_dict(heterps.for_inference(model, dtype="int4").state_dict())
+
+
+def test_a_cuda_graph_holds_a_copy(gpu):
+    model, batch = ClickModel(gpu), click_batch(0, gpu)
+    train(model, model.optimizer(), range(2))
+    copied, graph = heterps.for_inference(model), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        copied(batch)
+        with torch.cuda.graph(graph):
+            found = copied(batch)
+    batch["item"].copy_(batch["user"])
+    graph.replay()
+    assert_close(found, model.eval()(batch))
 
 
 def test_rows_come_from_every_tier(device, tmp_path):
