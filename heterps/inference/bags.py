@@ -73,7 +73,7 @@ def _joined(columns: dict[str, Any]) -> Packed:
 def _checked(lengths: Tensor, keys: Tensor, wrong_totals: list[Tensor]) -> Tensor:
     out_of_range = (lengths < 0) | (lengths > keys.shape[0])  # Huge ones could wrap round in a sum.
     mistakes = torch.cat((torch.stack(wrong_totals), out_of_range)).long().sum()
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
     if not (is_traced or _is_captured(keys)):
         if mistakes:
             raise BatchError(_BAD_LENGTHS)

@@ -235,7 +235,7 @@ class _Copier:
                     "rename that attribute"
                 )
         if not _is_ours(kind):
-            copied.__class__ = _rebased(kind, type(copied))
+            copied.__class__ = _rebased(kind, type(copied))  # type: ignore[arg-type]
         for name, value in state.items():
             if name in added:
                 vars(copied)[name] = self.copy(value)

@@ -90,7 +90,7 @@ class SortedTables(torch.nn.Module):
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        super()._apply(uncast, recurse)
+        torch.nn.Module._apply(self, uncast, recurse)  # noqa: SLF001
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:

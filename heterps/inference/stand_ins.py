@@ -51,7 +51,7 @@ class InferenceModule(torch.nn.Module):
         if not dtype.is_floating_point:
             raise ValueError(f"tables cannot give {dtype}; cast the dense submodules alone")
         self.output_dtype = dtype
-        super()._apply(fn, recurse)
+        torch.nn.Module._apply(self, fn, recurse)  # noqa: SLF001
         return self
 
 

@@ -108,7 +108,8 @@ def _batch_parts(batch: SparseBatch) -> tuple[dict[str, Tensor], list[str]]:
 def _unchecked_batch(parts: Iterable[Any], features: list[str]) -> SparseBatch:
     batch = object.__new__(SparseBatch)
     batch._features = tuple(features)
-    batch._values, batch._lengths, batch._weights = (*parts, None)[:3]
+    batch._values, batch._lengths, *weights = parts
+    batch._weights = weights[0] if weights else None
     return batch
 
 
@@ -127,7 +128,7 @@ def _refuse_variable_strides(batch: Any) -> None:
     remedy = "give every feature one bag for each sample"
     if hasattr(batch, "inverse_indices_or_none") and batch.inverse_indices_or_none() is not None:
         raise ValueError(f"the batch has inverse_indices, which are not supported; {remedy}")
-    strides = batch.stride_per_key() if hasattr(batch, "stride_per_key") else ()
+    strides = batch.stride_per_key() if hasattr(batch, "stride_per_key") else []
     if any(stride != strides[0] for stride in strides):  # A set would fix a compiled graph's size.
         raise ValueError(f"the batch's features have the unequal strides {strides}; {remedy}")
 
