@@ -17,6 +17,8 @@ CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))
 
 # Those of torchrun, mpirun and sbatch.
 OTHER_PROGRAMS_FLAGS = {
+    "--shape",
+    "--input-data",
     *("--nnodes", "--nproc-per-node", "--rdzv-backend", "--rdzv-endpoint"),
     *("--shutdown-timeout", "--mca"),
     *("--job-name", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--cpus-per-task"),
