@@ -15,10 +15,9 @@ MANUAL = "\n".join(text_of(page) for page in PAGES if page != "docs/architecture
 CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))
 """All that is set as code, in a block or in a line."""
 
-# Those of torchrun, mpirun and sbatch.
+# Those of perf_analyzer, torchrun, mpirun and sbatch.
 OTHER_PROGRAMS_FLAGS = {
-    "--shape",
-    "--input-data",
+    *("--shape", "--input-data"),
     *("--nnodes", "--nproc-per-node", "--rdzv-backend", "--rdzv-endpoint"),
     *("--shutdown-timeout", "--mca"),
     *("--job-name", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--cpus-per-task"),
