@@ -1,9 +1,11 @@
 """Runs a stored graph, one operator after another. It compiles and evaluates no text."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +94,11 @@ class Runner:
         return ready
 
     def _call(self, step: Step) -> _Call:
-        function = self._look_up if step.operator == LOOK_UP else _operator_of(step)
+        function = (
+            functools.partial(_look_up, self._lookups)
+            if step.operator == LOOK_UP
+            else _operator_of(step)
+        )
         check = getattr(self._checks, family(step.operator).lstrip("_"), None)
         arguments, options = self._getter(step.arguments), self._getter({"mapping": step.options})
         self._known.update(step.results, step.symbols)
@@ -104,7 +110,7 @@ class Runner:
         match argument:
             case {"value": int(value)} if value in self._known:
                 self._last_use[value] = len(self._calls)
-                return lambda values: values[value]
+                return itemgetter(value)
             case {"size": formula} if symbols_of(formula) <= self._known:
                 return lambda values: evaluate(formula, values)
             case {"mapping": dict(items)} if items:
@@ -124,9 +130,6 @@ class Runner:
         return lambda _: argument
 
     # Running.
-
-    def _look_up(self, read: int, batch: Any) -> Tensor:
-        return self._lookups[read](batch if type(batch) is dict else SparseBatch(*batch))
 
     def _check(self, limits: _Limits, sizes: Sizes) -> int:
         for condition in limits.conditions:
@@ -167,11 +170,11 @@ class Runner:
     @contextlib.contextmanager
     def reading(self, lookups: Lookups) -> Iterator[None]:
         """For a trial with other rows, before any other thread has this runner."""
-        own, self._lookups = self._lookups, list(map(lookups, self.graph.reads))
+        own, self._lookups[:] = self._lookups.copy(), map(lookups, self.graph.reads)
         try:
             yield
         finally:
-            self._lookups = own
+            self._lookups[:] = own
 
 
 def results_of(result: Any) -> list[Any]:
@@ -179,6 +182,10 @@ def results_of(result: Any) -> list[Any]:
     if isinstance(result, list | tuple):
         return list(itertools.chain.from_iterable(map(results_of, result)))
     return [] if result is None else [result]
+
+
+def _look_up(lookups: Sequence[Callable[[Any], Tensor]], read: int, batch: Any) -> Tensor:
+    return lookups[read](batch if type(batch) is dict else SparseBatch(*batch))
 
 
 def _operator_of(step: Step) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """Scores requests with the program that a checkpoint holds."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -26,6 +25,7 @@ from heterps.serving.settings import Limits
 _Form = tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]
 """The dtype and the shape of each of a request's inputs."""
 
+_MOST_PLANS = 256
 _KINDS_TAKEN = {"f": "fiub", "i": "iu", "u": "iu", "b": "b"}
 
 
@@ -34,7 +34,8 @@ class _Plan(NamedTuple):
 
     sizes: dict[str, int]
     """Once the inputs of one row have been repeated."""
-    repeats: list[int]
+    counts: list[int]
+    """Each input's elements, likewise."""
     narrowed: list[int]
     """The inputs whose integers may not fit the model's."""
     prepared: Prepared
@@ -82,7 +83,7 @@ class ProgramScorer:
             self._by_rows[given.shape[0] if given.shape else None].append(at)
         self._ragged = [(self._by_rows[r.keys], self._places[r.lengths]) for r in graph.ragged]
         self._growing = {graph.rows, *(bags.keys for bags in graph.ragged)}
-        self._plan = functools.lru_cache(256)(self._new_plan)
+        self._plans: dict[_Form, _Plan] = {}
         self._try()
 
     def _try(self) -> None:
@@ -104,7 +105,11 @@ class ProgramScorer:
             unknown = next(name for name in inputs if name not in self._places)
             raise bad(f"the model has no input {unknown!r:.40}; give {listed(self._places)}")
         arrays = list(map(inputs.__getitem__, self._places))
-        plan = self._plan(tuple([(array.dtype, array.shape) for array in arrays]))
+        form = tuple([(array.dtype, array.shape) for array in arrays])
+        if (plan := self._plans.get(form)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[form] = self._new_plan(form)
         for at in plan.narrowed:
             bounds = np.iinfo(self._dtypes[at])
             if not bounds.min <= int(arrays[at].min()) <= int(arrays[at].max()) <= bounds.max:
@@ -157,7 +162,7 @@ class ProgramScorer:
             if counts[at] and self._dtypes[at].itemsize < 8 and form[at][0] != self._dtypes[at]
         ]
         prepared = Prepared(None, outputs, largest, None if graph.rows is None else group)
-        return _Plan(sizes, repeats, narrowed, prepared)
+        return _Plan(sizes, counts, narrowed, prepared)
 
     def _checked_shape(
         self, at: int, dtype: np.dtype[Any], shape: tuple[int, ...]
@@ -239,23 +244,24 @@ class ProgramScorer:
         spans = itertools.pairwise(itertools.accumulate((p.sizes[rows] for p in plans), initial=0))
         return [{name: array[a:b] for name, array in outputs.items()} for a, b in spans]
 
+    @np.errstate(over="ignore")
     def _on_device(self, requests: Sequence[Prepared], sizes: Mapping[str, int]) -> list[Tensor]:
         """The requests' inputs end to end, repeated and converted, by one copy for each dtype."""
-        device, tensors = self._runner.device, dict[int, Tensor]()
+        device, given = self._runner.device, [(r.data[0], r.data[1].counts) for r in requests]
+        totals: list[Any] = list(map(sum, zip(*(counts for _, counts in given), strict=True)))
+        tensors = totals.copy()
         for dtype, places in self._by_dtype.items():
-            shapes = [[sizes.get(s, s) for s in self._graph.inputs[at].shape] for at in places]
-            counts = list(map(math.prod, shapes))
-            staged = torch.empty(
-                sum(counts), dtype=dtype, device="cpu", pin_memory=device.type == "cuda"
-            )
+            parts, is_gpu = [totals[at] for at in places], device.type == "cuda"
+            staged = torch.empty(sum(parts), dtype=dtype, device="cpu", pin_memory=is_gpu)
             flat, end = staged.numpy(), 0
-            with np.errstate(over="ignore"):
-                for at in places:
-                    for arrays, plan in (request.data for request in requests):
-                        array, repeats = arrays[at], plan.repeats[at]
-                        own = flat[end : (end := end + repeats * array.size)]
-                        own.reshape(repeats, array.size)[:] = array.reshape(-1)
-            parts = staged.to(device, non_blocking=True).split_with_sizes(counts)
-            for at, part, shape in zip(places, parts, shapes, strict=True):
-                tensors[at] = part if len(shape) == 1 else part.view(shape)
-        return [tensors[at] for at in range(len(tensors))]
+            for at in places:
+                for arrays, counts in given:
+                    array, own = arrays[at].ravel(), flat[end : (end := end + counts[at])]
+                    (own if array.size in (1, own.size) else own.reshape(-1, array.size))[:] = array
+            on_device = staged.to(device, non_blocking=True).split_with_sizes(parts)
+            for at, tensor in zip(places, on_device, strict=True):
+                shape = self._graph.inputs[at].shape
+                tensors[at] = (
+                    tensor if len(shape) == 1 else tensor.view([sizes.get(s, s) for s in shape])
+                )
+        return tensors

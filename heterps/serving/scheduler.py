@@ -61,10 +61,10 @@ class Scheduler:
         self,
         tables: Tables,
         metrics: Metrics,
-        tick: Callable[[], None],
+        tick: Callable[[], None] | None,
         synced: Callable[[bool], Future[None] | None],
     ) -> None:
-        """`tick` is called a few times a second, under the ranks' lock.
+        """Any `tick` is called a few times a second, under the ranks' lock.
 
         No job is answered before what `synced` gives after it is done, so no reply tells of a write
         that a crash could undo. The next jobs do not wait for that. `synced` is told whether
@@ -170,18 +170,18 @@ class Scheduler:
         self._tables.ranks.use_device()
         next_tick = 0.0
         while not self._is_closed:
-            if time.monotonic() >= next_tick:
-                self._do_tick()
+            if self._tick and time.monotonic() >= next_tick:
+                self._do_tick(self._tick)
                 next_tick = time.monotonic() + _TICK_SECONDS
             with contextlib.suppress(queue.Empty):
                 self._wakeups.get(not self._waiting, _TICK_SECONDS)
             if self._waiting:
                 self._do_next()
 
-    def _do_tick(self) -> None:
+    def _do_tick(self, tick: Callable[[], None]) -> None:
         with self._lock:
             try:
-                self._tick()
+                tick()
             except Exception as error:
                 self._status_of(error)
 

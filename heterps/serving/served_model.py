@@ -25,6 +25,22 @@ LookUp = Callable[[str, Any], Tensor]
 _NO_PROGRAM = "it holds no program; save it with example="
 
 
+def _lookup(catalog: Catalog, look_up: LookUp, read: TableRead) -> Callable[[Any], Tensor]:
+    return functools.partial(look_up, described(read, catalog))
+
+
+def _bags(
+    catalog: Catalog, look_up: LookUp, configs: Sequence[TableConfig]
+) -> Callable[[Any], Tensor]:
+    features = [
+        ReadFeature(feature, config.name, config.pooling, width)  # type: ignore[arg-type]
+        for config in configs
+        for width in [catalog.width(config.name) + CVM_COLUMNS * (config.pooling == "cvm")]
+        for feature in config.features or ()
+    ]
+    return _lookup(catalog, look_up, TableRead(features, pooled=True))
+
+
 class ServedModel:
     """A version's scorer, or why it has none. Its rows can be served either way.
 
@@ -48,8 +64,7 @@ class ServedModel:
         look_up: LookUp,
     ) -> None:
         """Raises CheckpointError only for a damaged file."""
-        self._catalog, self._look_up, self._name = catalog, look_up, settings.predict_model
-        manifest = checkpoint.manifest
+        self._name, manifest = settings.predict_model, checkpoint.manifest
         mapped = functools.partial(map_file, checkpoint.folder)
         self.program = mapped(manifest.program) if manifest.program else earlier_program
         self.is_relied_on = self.program is not None
@@ -64,29 +79,17 @@ class ServedModel:
             dense = {} if dense_file is None else tree.unpack(dense_file, lambda tensor: tensor)
             if self.program is not None:
                 graph = Graph.from_stored(tree.unpack(self.program, torch.clone))
-                self.scorer = ProgramScorer(graph, dense, device, self._lookup, settings.limits)
+                lookups = functools.partial(_lookup, catalog, look_up)
+                self.scorer = ProgramScorer(graph, dense, device, lookups, settings.limits)
             elif settings.trained_scorer is not None:
-                self.scorer = settings.trained_scorer(checkpoint.extra(), dense, device, self._bags)
+                bags = functools.partial(_bags, catalog, look_up)
+                self.scorer = settings.trained_scorer(checkpoint.extra(), dense, device, bags)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # It may be from a later heterps, or from an earlier torch.
             self.problem = f"its program cannot run: {str(error) or repr(error):.400}"
         if self.scorer is not None:
             self.datatypes = {output.name: output.datatype for output in self.scorer.outputs}
-
-    def _lookup(self, read: TableRead) -> Callable[[Any], Tensor]:
-        return functools.partial(self._look_up, described(read, self._catalog))
-
-    def _bags(self, configs: Sequence[TableConfig]) -> Callable[[Any], Tensor]:
-        features = [
-            ReadFeature(feature, config.name, config.pooling, width)  # type: ignore[arg-type]
-            for config in configs
-            for width in [
-                self._catalog.width(config.name) + CVM_COLUMNS * (config.pooling == "cvm")
-            ]
-            for feature in config.features or ()
-        ]
-        return self._lookup(TableRead(features, pooled=True))
 
     def required_scorer(self) -> Scorer:
         if self.scorer is None:

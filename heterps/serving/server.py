@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import threading
@@ -36,6 +37,7 @@ def serve(settings: Settings, communicator: Communicator, say: Callable[[str], N
         for number in _stop_signals():
             signal.signal(number, lambda *_: tables.stopping.set())
         return tables.ranks.run_commands()
+    gc.freeze()  # No request waits while the collector goes through torch's modules.
     try:
         with tables.ranks.watching_peers():
             listener.run(_Server(settings, tables, say).run())

@@ -80,7 +80,7 @@ class Service:
         self.scheduler = Scheduler(
             tables,
             self.metrics,
-            self._tick,
+            self._tick if self.manager or not tables.ranks.is_alone else None,
             self.manager.synced if self.manager else lambda _: None,
         )
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import gc
 import math
 import threading
+import weakref
 
 import pytest
 import torch
@@ -310,6 +312,20 @@ def test_an_example_is_a_tuple_and_none_of_it_is_stored(tmp_path):
     (file,) = tmp_path.glob("parts-*/program.safetensors")
     stored = tree.unpack(memoryview(bytearray(file.read_bytes())), torch.clone)
     assert [tensor.tolist() for tensor in stored["constants"].values()] == [model.pairs.tolist()]
+
+
+def test_a_replaced_scorer_frees_its_weights_without_the_collector(tmp_path):
+    model, batch = Zoo(dlrm), only("user item tags numbers", batch_of(3, 1))
+    heterps.save(tmp_path, model, example=(batch,))
+    gc.disable()
+    try:
+        scorer = scorer_of(tmp_path, model)
+        scorer.score([prepared(scorer, batch)])
+        weights = list(map(weakref.ref, scorer._runner._stored.values()))
+        del scorer
+        assert {weight() for weight in weights} == {None}
+    finally:
+        gc.enable()
 
 
 def test_diff_tells_programs_apart(tmp_path):
