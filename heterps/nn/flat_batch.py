@@ -73,7 +73,7 @@ class FlatBatch(NamedTuple):
     def samples(self) -> int:
         keys, lengths, _ = self._columns()[0]
         if lengths is None:
-            return keys.shape[0] if keys.dim() else 1  # type: ignore[no-any-return]
+            return keys.shape[0] if keys.dim() else 1
         return lengths.numel() // (1 if self.parts else len(self.features))  # type: ignore[no-any-return]
 
     def counts(self) -> list[int]:

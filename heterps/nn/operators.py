@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from heterps.engine.pipeline import Packed
-from heterps.errors import StateError
 from heterps.nn.flat_batch import FlatBatch
 from heterps.nn.lookup import Pending
 from heterps.table.checks import refuse_tracing
@@ -100,7 +99,8 @@ def _trace_in_order(
 
     Ranks compile on their own, and must make their lookups in the same order.
     """
-    results = mode.__torch_dispatch__(call, types, (*arguments[:-1], _last_ticket.get(mode)), named)
+    arguments = *arguments[:-1], _last_ticket.get(mode)
+    results: Any = mode.__torch_dispatch__(call, types, arguments, named)
     _last_ticket[mode] = results[1]
     return results
 
@@ -111,13 +111,9 @@ def _trace_in_order(
 )
 def record(ticket: Tensor, grad: Tensor, weights: int) -> Tensor:
     """Keeps a copy of the output's gradient, whose memory the graph reuses. Gives the weights'."""
-    if (pending := _by_number.get(int(ticket))) is None:
-        raise StateError(
-            "a hook on saved tensors has dropped what a compiled lookup left for backward(); make "
-            "the lookup outside the hook"
-        )
+    pending: Pending = _by_number[int(ticket)]
     weight_grad = pending.backward(grad.clone(memory_format=torch.contiguous_format))
-    return grad.new_empty(0) if weight_grad is None else cast(Tensor, weight_grad)
+    return grad.new_empty(0) if weight_grad is None else weight_grad
 
 
 @_operator(
@@ -137,10 +133,9 @@ class CompiledLookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, arguments: Any, weights: Tensor | None, *proxies: Tensor) -> Tensor:
-        out: Tensor
-        out, ctx.ticket = look_up(*arguments)
+        out, ctx.ticket = look_up(*arguments)  # Hooks would replace a saved tensor with a copy.
         ctx.weights, ctx.proxies = None if weights is None else weights.shape[0], len(proxies)
-        return out
+        return cast(Tensor, out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -93,7 +93,8 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
         return proxy
 
     def reset_plain_grad(self) -> None:
-        """Autograd adds zeros to this. Without it, it would keep memory that CUDA graphs reuse."""
+        """A compiled backward adds zeros to the gradient that `grad` hides. If there were none,
+        autograd would keep those zeros, whose memory Inductor's CUDA graphs reuse."""
         with unguarded():
             Tensor.grad.__set__(self, torch.zeros_like(self))  # type: ignore[union-attr]
 

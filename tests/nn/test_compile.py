@@ -305,13 +305,14 @@ def test_ddp_around_a_compiled_model_trains_as_in_eager_mode(job):
 
 def compile_before_the_group(job):
     model, twin = ClickModel(job.device), ClickModel(job.device)
-    model.loss = compiled(copy.copy(model).loss)
+    model.loss = compiled(copy.copy(model).loss, counter := CompileCounterWithBackend("aot_eager"))
     pairs = [(each, each.optimizer()) for each in (model, twin)]
     for each, optimizer in pairs:
         train(each, optimizer, [0])
     torch.distributed.init_process_group("gloo")
     for each, optimizer in pairs:
-        train(each, optimizer, [1 + job.rank])
+        train(each, optimizer, [0])
+    assert counter.frame_count == 1
     assert model.emb.comm.stats()["exchange"] is not None
     assert_same_state(model, twin)
     torch.distributed.destroy_process_group()
