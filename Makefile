@@ -30,7 +30,7 @@ test-quick: $(VENV)/installed
 	$(BATCH) $(BIN)/python -m pytest -n 3 -m "not slow" $(addprefix tests/,$(QUICK))
 
 # Every kernel, and every transport: peer memory, NCCL, relays and the fallback.
-ON_GPU := backend engine frameworks nn table comm/test_sharded_tables.py comm/dense/test_allreduce.py \
+ON_GPU := backend engine frameworks inference nn program table comm/test_sharded_tables.py comm/dense/test_allreduce.py \
   comm/dense/test_rms_norm.py serving/test_served_life.py test_seeded_runs.py
 
 test-gpu: $(VENV)/installed

@@ -40,12 +40,14 @@ def _take_along_dim(source: Tensor, index: Tensor, dim: int | None = None) -> Te
 
 
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
-    _aten.empty.memory_format: lambda size, memory_format=None, **rest: _aten.zeros(size, **rest),
-    _aten.empty_like.default: _aten.zeros_like,
-    _aten.new_empty.default: _aten.new_zeros,
+    _aten.empty.memory_format: lambda size, memory_format=None, **rest: _aten.zeros.default(
+        size, **rest
+    ),
+    _aten.empty_like.default: _aten.zeros_like.default,
+    _aten.new_empty.default: _aten.new_zeros.default,
     _aten.take_along_dim.default: _take_along_dim,
-    _aten.lift_fresh.default: _aten.clone,  # Each run gets its own copy of a literal.
-    _aten._unsafe_view.default: _aten.reshape,  # noqa: SLF001
+    _aten.lift_fresh.default: _aten.clone.default,  # Each run gets its own copy of a literal.
+    _aten._unsafe_view.default: _aten.reshape.default,  # noqa: SLF001
 }
 _CONVERSIONS = ("_to_copy", "clone", "contiguous", "detach", "flatten", "reshape", "to", "view")
 

@@ -47,7 +47,7 @@ def _slice(
     """`history[:, :50]` holds for histories that are shorter, and for those that are longer."""
     size = source.shape[dim]
     if any(isinstance(each, SymInt) and has_free_unbacked_symbols(each) for each in (start, end)):
-        return torch.ops.aten.slice(source, dim, start, end, step)
+        return torch.ops.aten.slice.Tensor(source, dim, start, end, step)
 
     def place(bound: Any, open_end: int, default: Any) -> Any:
         if bound is None or (isinstance(bound, int) and bound == open_end):

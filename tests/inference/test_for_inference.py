@@ -9,7 +9,7 @@ import torch
 from every_form import FEATURES, KEYS, KNOWN, UNKNOWN, EveryForm, inputs, other_sizes
 from helpers import ClickModel, click_batch, train
 from jobs import on_ranks
-from tier_helpers import storage_over
+from tier_helpers import storage_over, tiers
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -46,8 +46,9 @@ def test_a_keyed_jagged_tensor_and_the_weight_of_an_unknown_key(device):
         lengths = torch.full((len(FEATURES),), 2).clone
         weights_or_none = torch.tensor([torch.inf, 0.5] * len(FEATURES)).clone
 
-    bags = EveryForm(device).bags
-    assert_close(heterps.for_inference(bags)(Jagged()).to_dict(), bags(Jagged()).to_dict())
+    bags = EveryForm("cpu").bags  # A GPU's kernels multiply the unknown key's zeros by its weight.
+    found = heterps.for_inference(bags).to(device)(Jagged()).to_dict()
+    assert_close(found, bags(Jagged()).to_dict(), check_device=False)
 
 
 def test_the_search_finds_every_key_in_tables_of_each_size(device):
@@ -146,8 +147,9 @@ def test_a_cuda_graph_holds_a_copy(gpu):
 
 
 def test_rows_come_from_every_tier(device, tmp_path):
-    keys, vectors = torch.arange(20_000) * 2**45, torch.randn(20_000, 16, device=device)
+    keys, vectors = torch.arange(4000) * 2**45, torch.randn(4000, 128, device=device)
     table = table_of(keys, vectors, storage=storage_over("host+disk", tmp_path))
+    assert all(tiers(table, "rows").values())
     assert torch.equal(heterps.for_inference(table)(keys), vectors)
 
 

@@ -205,7 +205,10 @@ FORWARDS = [
 @pytest.mark.parametrize(
     ("function", "names", "together"), FORWARDS, ids=[f"{f.__name__}-{n}" for f, n, _ in FORWARDS]
 )
-def test_a_program_gives_the_models_results(function, names, together, device, tmp_path):
+def test_a_program_gives_the_models_results(
+    function, names, together, device, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # It depends on a batch's size.
     model = Zoo(function, device)
     heterps.save(tmp_path, model, example=(only(names, batch_of(4, 3), device),))
     assert model.training
