@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ from heterps.table.table import Link, Table
 
 Values = Mapping[str, Iterable[memoryview]]
 """The bytes of the files that are not of tables, named as by `Manifest.values`."""
+
+_examples = weakref.WeakKeyDictionary[Model, Any]()
+"""The last that each model was saved with."""
 
 
 def save(
@@ -70,8 +74,8 @@ def save_delta(
     """As `save`, but of the tables only the rows that have changed and the keys that have gone.
 
     It applies to the last delta, or else to the first checkpoint that the model saved or loaded,
-    and to each full checkpoint since. Each delta needs a folder of its own. Without `example`, a
-    server goes on with the program that it has, and gives it the delta's dense state.
+    and to each full checkpoint since. Each delta needs a folder of its own. `example` is by
+    default the last that this model was saved with.
     """
     _Save(model, delta=True, example=example).run(path, optimizer, extra)
 
@@ -95,8 +99,9 @@ def _shared_link(tables: list[Table]) -> Link | None:
 
 class _Save:
     def __init__(self, model: Model, delta: bool, example: Any = None) -> None:
-        self._delta, self._example = delta, example
+        self._delta = delta
         self._target = CheckpointTarget(model, "save_delta()" if delta else "save()")
+        self._example = _examples.get(model) if delta and example is None else example
         self._tables = [shard.table for shard in self._target.tables.values()]
         self._poolings = None if isinstance(model, HeterComm) else poolings_of(model)
         self._link: Link | None = None
@@ -127,9 +132,11 @@ class _Save:
             for side in (side for group in target.groups for side in group.sides):
                 side.index.collect_removals()
         self._agree_on_history()
-        states = gathered(states, keep=target.rank == 0)
+        live, states = states, gathered(states, keep=target.rank == 0)
         with contextlib.ExitStack() as stack:
             with target.together():
+                if self._example is not None and target.rank == 0:
+                    states["program"] = self._program(live)
                 values = self._packed(states, extra) if values is None else values
                 draft = self._begin(stack, folder) if target.rank == 0 else None
             checkpoint: str = target.gather(draft and draft.id)[0]
@@ -143,6 +150,8 @@ class _Save:
                 if draft:
                     draft.commit(manifest)
         self._remember(checkpoint, manifest.saved_ns or 0)
+        if self._example is not None and target.module is not None:
+            _examples[target.module] = self._example
         return manifest
 
     def _require_unchanged(self) -> None:
@@ -165,8 +174,6 @@ class _Save:
     def _packed(self, states: dict[str, Any], extra: Any) -> Values:
         rank = self._target.rank
         packed = {name: Packed(name, state) for name, state in states.items()}
-        if self._example is not None and rank == 0:
-            packed["program"] = Packed("program", self._program(states))
         packed = (packed if rank == 0 else {}) | {extra_name(rank): Packed("extra", extra)}
         return {name: value.pieces() for name, value in packed.items()}
 

@@ -55,6 +55,7 @@ def for_inference(model: torch.nn.Module, *, dtype: RowDtype | None = None) -> t
         copied = with_stand_ins(model, tables.stand_in, _own_copy)
         taken = tables.take()
     tables.fill(taken)
+    copied.eval()
     return copied
 
 

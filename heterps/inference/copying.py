@@ -42,7 +42,7 @@ def with_stand_ins(
     stand_in: Callable[[TableModule], nn.Module],
     copy_tensor: Callable[[Tensor], Tensor],
 ) -> nn.Module:
-    """A copy of the model in `eval()`, without DDP, FSDP2 and `torch.compile`. It only reads the
+    """A copy of the model without DDP, FSDP2 and `torch.compile`. It only reads the
     model, and calls no other rank.
 
     Modules are copied, and so are the containers, methods, closures and objects that lead to one.
@@ -59,7 +59,6 @@ def with_stand_ins(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch module")
     copied: nn.Module = _Copier(stand_in, copy_tensor).copy(model)
-    copied.eval()
     return copied
 
 

@@ -80,6 +80,10 @@ class FlatBatch(NamedTuple):
         """Of keys, for each feature of a mapping, or else for the whole batch."""
         return [keys.numel() for keys, _, _ in self._columns()]
 
+    def output_shape(self, dims: Collection[int], pooled: bool) -> list[int]:
+        """Of its lookup by a module whose features have these dims."""
+        return [self.samples(), sum(dims)] if pooled else [sum(self.counts()), max(dims)]
+
     def lengths(self, device: torch.device) -> Tensor:
         """[features * samples], in new memory."""
         samples, each = self.samples(), []

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from heterps.nn.inputs import SparseBatch, as_sparse_batch
@@ -31,7 +32,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _leaves(f"{name}.{key}", item)
-    elif isinstance(value, tuple) or (isinstance(value, list) and _holds_tensors(value)):
+    elif _is_nested(value):
         yield from _leaves(name, dict(enumerate(value)))
     elif (batch := as_sparse_batch(value)) is not None:
         yield from _leaves(name, by_feature(name, batch))
@@ -43,6 +44,13 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def fields_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether it is a tuple or a list of inputs, and no column of numbers or text."""
+    if isinstance(value, tuple):
+        return not all(item is None or np.isscalar(item) for item in value)
+    return isinstance(value, list) and _holds_tensors(value)
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -128,7 +128,6 @@ class ModuleLookup:
         self._runtime, self._is_gpu = engine.backend.runtime, engine.backend.is_gpu
         self._planner = planner = StepPlanner(engine, configs, pooled)
         self.dims, self._tables = planner.dims, repr(self._names)
-        self.width = planner.width
         self._clicked = [group for group in planner.groups if group.layout.counts_clicks]
         self._counts_keys = any(group.layout.counts_width for group in planner.groups)
         self.pack: Pack = Packer(engine.backend, self.dims, weighted=pooled).pack

@@ -151,7 +151,7 @@ class TableModule(TableState):
         lookup, grad_enabled = self._lookup, torch.is_grad_enabled()
         lookup.refuse_torch_func(self._parameters)
         weights = flat.learned_weights(lookup.device) if self._pooled and grad_enabled else None
-        shape = [flat.samples() if self._pooled else sum(flat.counts()), lookup.width]
+        shape = flat.output_shape(list(lookup.dims.values()), self._pooled)
         for name, given in (("show", show), ("click", click)):
             if given is not None:
                 dense_tensor(name, given)

@@ -1,6 +1,7 @@
 """What a stored program holds. docs/format.md describes it."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +21,16 @@ TORCH_NAMES: dict[str, Any] = {
 
 def torch_name(value: torch.dtype | torch.layout | torch.memory_format) -> str:
     return str(value).removeprefix("torch.")
+
+
+def references(argument: Any, kind: str) -> Iterator[Any]:
+    """The values or the sizes in a step's argument, as `kind` is "value" or "size"."""
+    if isinstance(argument, dict) and kind in argument:
+        yield argument[kind]
+    elif isinstance(argument, dict | list):
+        items = argument.get("mapping", {}).values() if isinstance(argument, dict) else argument
+        for item in items:
+            yield from references(item, kind)
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class Ragged:
 @dataclass(frozen=True)
 class Graph:
     inputs: list[Named]
+    ignored: list[str]
+    """The example's other tensors, which the forward does not read."""
     outputs: list[Named]
     weights: list[Named]
     constants: dict[str, torch.Tensor]
@@ -87,6 +100,8 @@ class Graph:
     ragged: list[Ragged]
     rows: str | None
     """The symbol that counts rows, if each row's outputs depend on that row's inputs alone."""
+    takes_other_weights: bool
+    """Whether a later dense state brings all that training changes, as far as can be seen."""
 
     def stored(self) -> dict[str, Any]:
         fields = dataclasses.asdict(dataclasses.replace(self, constants={}))

@@ -1,7 +1,7 @@
-"""Checks of the indices that a program gives to ATen.
+"""Checks of the indices, and some other integers, that a program gives to ATen.
 
 On a GPU, an index out of range is an assertion in a kernel, after which the process can never use
-that GPU again. A request must not be able to cause one.
+that GPU again. On a CPU, one division ends the process. A request must not be able to cause either.
 """
 
 from collections.abc import Iterable, Sequence
@@ -76,6 +76,17 @@ class IndexChecks:
             raise TooLargeError(8 * total)
         if output_size not in (None, total):
             raise IndexError(f"some counts add up to {total:,}, and not to {output_size:,}")
+
+    def div(self, dividend: Any, divisor: Any, /, *, rounding_mode: str | None = None) -> None:
+        if rounding_mode == "trunc":
+            self.fmod(dividend, divisor)
+
+    def fmod(self, dividend: Any, divisor: Any, /) -> None:
+        dtype = torch.result_type(dividend, divisor)
+        if dtype in (torch.int32, torch.int64):
+            overflows = (dividend == torch.iinfo(dtype).min) & (divisor == -1)
+            if torch.as_tensor(overflows).any():
+                raise OverflowError("the least integer cannot be divided by -1")
 
     def assert_async(self, holds: Tensor, message: str = "an assertion has failed", /) -> None:
         if not holds:

@@ -21,7 +21,8 @@ _POINTWISE = """
     square sub tan tanh threshold trunc where xlogy zero
 """
 _SHAPES = """
-    _to_copy alias cat chunk clone constant_pad_nd contiguous detach diag_embed diagonal expand
+    _to_copy alias cat chunk clone constant_pad_nd contiguous detach diag_embed diagonal
+    diagonal_copy expand
     flatten flip movedim narrow pad permute repeat reshape roll select slice split split_with_sizes
     squeeze stack t to transpose tril triu unbind unflatten unfold unsqueeze view
 """
@@ -36,6 +37,7 @@ _REDUCTIONS = """
     softmax sort std std_mean sum topk var var_mean
 """
 _LAYERS = """
+    _weight_norm fft_fft fft_ifft fft_irfft fft_rfft imag polar real view_as_complex view_as_real
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d addmm addmv
     avg_pool1d avg_pool2d baddbmm batch_norm bilinear bmm cdist conv1d conv2d cosine_similarity dot
     einsum group_norm gru gru_cell layer_norm linear lstm lstm_cell matmul max_pool1d max_pool2d mm
@@ -46,6 +48,7 @@ _INDEXING = """
     _assert_async embedding embedding_bag gather index index_add index_copy index_fill index_put
     index_select one_hot repeat_interleave scatter scatter_add scatter_reduce
 """
+POINTWISE, FACTORIES = frozenset(_POINTWISE.split()), frozenset(_FACTORIES.split())
 _ALLOWED = frozenset(
     " ".join((_POINTWISE, _SHAPES, _FACTORIES, _REDUCTIONS, _LAYERS, _INDEXING)).split()
 )
@@ -57,6 +60,10 @@ def family(name: str) -> str:
     """`add` for `add.Tensor`, and for `add_.Tensor`, which works in place."""
     packet = name.partition(".")[0]
     return packet if packet.endswith("__") else packet.removesuffix("_")
+
+
+def is_in_place(name: str) -> bool:
+    return name.partition(".")[0] != family(name) != "detach"
 
 
 @functools.lru_cache(maxsize=1024)

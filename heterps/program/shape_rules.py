@@ -1,5 +1,6 @@
 """The shapes of results, where torch's fake operators would tie them to the example's sizes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,28 +8,34 @@ import torch
 from torch import SymInt, Tensor
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
-from torch.utils._sympy.functions import Max
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from heterps.program.conditions import Asker, NotingShapeEnv
 from heterps.program.operators import family
 
 # These compare sizes only to choose a kernel, which the real call does again.
 _CHOOSING = ("conv1d", "conv2d", "scaled_dot_product_attention")
-PIECEWISE = ("chunk", "slice", "split")
-"""The shapes of their results depend on how they find that sizes compare."""
+# The shapes of their results depend on how they find that sizes compare.
+_PIECEWISE = ("chunk", "slice", "split")
 _RECURRENT = ("gru.input", "lstm.input", "rnn_relu.input", "rnn_tanh.input")
 
 
 def call(
-    operator: OpOverload, arguments: Sequence[Any], options: Mapping[str, Any], shapes: ShapeEnv
+    operator: OpOverload,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+    shapes: NotingShapeEnv,
 ) -> Any:
     """An operator's result, on fake tensors."""
     name = str(operator).removeprefix("aten.")
     if family(name) in _CHOOSING:
         with shapes.suppress_guards():
             return operator(*arguments, **options)
-    if name == "slice.Tensor" and not has_free_unbacked_symbols(arguments[0].shape):
-        return _slice(shapes, *arguments, **options)
+    if family(name) in _PIECEWISE:
+        with shapes.asked_by(Asker.SHAPE):
+            if name == "slice.Tensor" and not has_free_unbacked_symbols(arguments[0].shape):
+                return _slice(shapes, *arguments, **options)
+            return operator(*arguments, **options)
     if name in _RECURRENT:  # torch would take each step of time by itself.
         sequence, axis = arguments[0], int(arguments[-1])
         outputs, *states = operator(sequence.narrow(axis, 0, 1), *arguments[1:])
@@ -37,7 +44,7 @@ def call(
 
 
 def _slice(
-    shapes: ShapeEnv,
+    shapes: NotingShapeEnv,
     source: Tensor,
     dim: int = 0,
     start: Any = None,
@@ -65,17 +72,20 @@ def _slice(
         return source.as_strided(sizes, make_contiguous_strides_for(sizes))
 
 
-def is_needless(guard: Any) -> bool:
-    """Whether a program holds without a guard that torch has added in a call.
+def hidden_elements(operator: str, operands: Sequence[Tensor], result: Tensor) -> list[Any]:
+    """Those of the tensors that an operator may make on the way, if they can be its largest."""
+    name = family(operator)
+    if name == "scaled_dot_product_attention":
+        return [math.prod(result.shape[:-1]) * operands[1].shape[-2]]
+    if name in ("matmul", "cdist") and min(each.dim() for each in operands) > 2:
+        return [math.prod((*result.shape[:-2], *each.shape[-2:])) for each in operands]
+    if name == "cosine_similarity":
+        return [math.prod(torch.broadcast_shapes(*(each.shape for each in operands)))]
+    return []
 
-    An equality tells which sizes go together. Anything else only chooses strides, or is checked
-    again by the real call, unless the operator is PIECEWISE.
-    """
-    at_least_one = {each: each.args[1] for each in guard.atoms(Max) if each.args[:-1] == (1,)}
-    return not guard.xreplace(at_least_one).is_Equality
 
-
-def is_just(symbol: Any, number: Any) -> bool:
-    """Whether a symbolic number is a symbol itself. A bool is one that is compared with 1."""
-    expression = number.node.expr
-    return bool(expression == symbol or (expression.is_Equality and expression.args == (symbol, 1)))
+def symbol_of(size: Any) -> Any:
+    """The symbol that an expression is, or else None. A bool is one that is compared with 1."""
+    if getattr(size, "is_Equality", False) and size.rhs == 1:
+        size = size.lhs
+    return size if getattr(size, "is_Symbol", False) else None

@@ -1,6 +1,6 @@
 """What takes the place of a table module while a forward is recorded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heterps.inference.description import describe
 from heterps.nn.flat_batch import FlatBatch
-from heterps.nn.inputs import plain_columns
+from heterps.nn.inputs import SparseBatch, plain_columns
 from heterps.nn.modules import Embedding, TableModule
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.program.graph import ReadFeature, TableRead
@@ -21,16 +21,40 @@ class RecordedLookups:
 
     Attributes:
         reads: One for each module that has been called.
-        bags: The keys and the lengths of each ragged feature.
+        bags: The values of each ragged feature's keys and lengths.
+        of_columns: By each value that an output has made bag by bag, that feature's input.
     """
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.reads: list[TableRead] = []
-        self.bags: list[tuple[Tensor, Tensor]] = []
+        self.bags: list[tuple[int, int]] = []
+        self.of_columns: dict[int, Any] = {}
+        self._joined: list[tuple[SparseBatch, Mapping[str, Any]]] = []
 
     def stand_in(self, module: TableModule) -> torch.nn.Module:
         return (_EmbeddingStandIn if isinstance(module, Embedding) else _StandIn)(module, self)
+
+    def note_bags(self, keys: Tensor, lengths: Tensor, *_: object) -> None:
+        self.bags.append((self.recorder.value_of(keys), self.recorder.value_of(lengths)))
+
+    def joined(self, columns: Mapping[str, tuple[Tensor, ...]]) -> SparseBatch:
+        """The forward's own argument, from each feature's keys, lengths and any weights."""
+        with self.recorder.paused():
+            plain_columns(columns, columns, next(iter(columns.values()))[0].device)
+        for column in columns.values():
+            self.note_bags(*column)
+        parts = map(torch.cat, zip(*columns.values(), strict=True))
+        self._joined.append((batch := SparseBatch(list(columns), *parts), columns))
+        return batch
+
+    def by_feature(self, batch: Any) -> Any:
+        """What it was joined from, if it is such an argument and is as it was."""
+        for joined, columns in self._joined:
+            tensors = joined.values(), joined.lengths(), joined.weights_or_none()
+            if batch is joined and not self.recorder.has_written(tensors):
+                return columns
+        return batch
 
     def look_up(
         self, read: TableRead, shape: list[Any], device: torch.device, batch: Any
@@ -42,6 +66,37 @@ class RecordedLookups:
             rows = torch.empty(shape, dtype=torch.float32, device=device)
             self.recorder.record(LOOK_UP, [self.reads.index(read), batch], {}, rows)
         return rows
+
+
+class _FeatureRows:
+    """As a FeatureRows. Its steps go through all bags at once, and yet keep them apart."""
+
+    def __init__(self, rows: Any, note: Callable[[Tensor], Tensor]) -> None:
+        self._rows, self._note = rows, note
+
+    def values(self) -> Tensor:
+        return self._note(self._rows.values())
+
+    def lengths(self) -> Tensor:
+        return self._note(self._rows.lengths())
+
+    def to_padded(self, length: int) -> Tensor:
+        return self._note(self._rows.to_padded(length))
+
+
+class _UnpooledOutput(UnpooledOutput):
+    lookups: RecordedLookups
+    columns: Mapping[str, Any]
+    """Each feature's input, as a step's argument."""
+
+    def __getitem__(self, feature: str) -> Any:
+        def note(result: Tensor) -> Tensor:
+            recorder = self.lookups.recorder
+            if not recorder.has_written([self._rows]):
+                self.lookups.of_columns[recorder.value_of(result)] = self.columns[feature]
+            return result
+
+        return _FeatureRows(super().__getitem__(feature), note)
 
 
 class _StandIn(torch.nn.Module):
@@ -57,14 +112,20 @@ class _StandIn(torch.nn.Module):
         self._read = TableRead(features, pooled)
 
     def forward(self, batch: Any, *, show: Any = None, click: Any = None) -> Any:
-        if isinstance(batch, Mapping):
+        if isinstance(batch := self._lookups.by_feature(batch), Mapping):
             batch = self._checked(batch)
         flat = FlatBatch.of(batch, self._dims)
         features, rows = flat.packed_features(self._dims), self._look_up(flat)
         if self._read.pooled:
             return PooledOutput(rows, self._dims)
-        counts = flat.counts() if flat.parts else None
-        return UnpooledOutput(rows, self._dims, features, counts, flat.lengths(self.device))
+        if not flat.parts:
+            return UnpooledOutput(rows, self._dims, features, None, flat.lengths(self.device))
+        columns = self._lookups.recorder.encoded(batch)["mapping"]
+        output = _UnpooledOutput(
+            rows, self._dims, features, flat.counts(), flat.lengths(self.device)
+        )
+        output.lookups, output.columns = self._lookups, columns
+        return output
 
     def _checked(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The module's own features. The real lookup converts them, so no step does."""
@@ -72,18 +133,14 @@ class _StandIn(torch.nn.Module):
             return {name: batch[name] for name in plain_columns(batch, self._dims, self.device)}
 
     def _look_up(self, flat: FlatBatch) -> Tensor:
-        dims, batch = self._dims.values(), flat.whole()
-        shape = (
-            [flat.samples(), sum(dims)] if self._read.pooled else [sum(flat.counts()), max(dims)]
-        )
+        batch, shape = flat.whole(), flat.output_shape(self._dims.values(), self._read.pooled)
         if flat.parts:
-            self._lookups.bags += [given[:2] for given in batch.values() if type(given) is tuple]
+            ragged: list[Any] = [given for given in batch.values() if type(given) is tuple]
         else:
-            batch = [flat.features, *flat.tensors]
-            if len(flat.features) == 1:
-                self._lookups.bags.append((flat.tensors[0], flat.tensors[1]))
-        rows = self._lookups.look_up(self._read, shape, self.device, batch)
-        return rows if self.output_dtype is torch.float32 else rows.to(self.output_dtype)
+            batch, ragged = [flat.features, *flat.tensors], [flat.tensors] * (not flat.features[1:])
+        for column in ragged:
+            self._lookups.note_bags(*column)
+        return self._lookups.look_up(self._read, shape, self.device, batch).to(self.output_dtype)
 
 
 class _EmbeddingStandIn(_StandIn):

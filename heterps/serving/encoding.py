@@ -1,7 +1,7 @@
 """What a caller gives `Client.predict`, as the protocol's tensors. No id is rounded on the way."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -67,7 +67,8 @@ def as_array(name: str, value: Any) -> Array:
 def _is_nullable_column(value: Any) -> bool:
     """Of Arrow, pandas or Polars. As an array, its integers could become floats."""
     has_numpy_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
-    return hasattr(value, "to_numpy") and not has_numpy_dtype and getattr(value, "ndim", 1) == 1
+    is_column = isinstance(value, Sized) and getattr(value, "ndim", 1) == 1
+    return is_column and hasattr(value, "to_numpy") and not has_numpy_dtype
 
 
 def _from_arrow(column: Any) -> Array | list[Any]:
@@ -102,6 +103,8 @@ def _from_cells(name: str, value: Any) -> Array:
     if kinds == whole and least >= -(2**63) and most < 2**64:
         bits = low_bits(integers).reshape(cells.shape)
         return bits if least >= 0 and most >= 2**63 else bits.view(np.int64)
+    if floats == {np.float32} and kinds <= {np.float32, type(None)}:  # As an id, 0.1 stays 0.1.
+        return cells.astype(np.float32)
     if floats and kinds <= whole | floats | {type(None)} and max(-least, most) < 2**53:
         return cells.astype(np.float64)
     return _texts(name, cells)

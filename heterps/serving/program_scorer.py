@@ -1,10 +1,11 @@
 """Scores requests with the program that a checkpoint holds."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from heterps.errors import ServerError
-from heterps.program.graph import TORCH_NAMES, Graph, Named
-from heterps.program.independence import made_up_rows
+from heterps.nn.flat_batch import FlatBatch
+from heterps.program.graph import TORCH_NAMES, Graph, Named, TableRead
 from heterps.program.index_checks import TooLargeError
 from heterps.program.runner import Lookups, Runner, SizeError
 from heterps.program.sizes import evaluate, symbols_of
@@ -48,6 +49,17 @@ def _numpy_dtype(named: Named) -> np.dtype[Any]:
 def _spec(named: Named) -> TensorSpec:
     shape = tuple(size if type(size) is int else -1 for size in named.shape)
     return TensorSpec(named.name, DATATYPES[_numpy_dtype(named)], shape)
+
+
+def _zero_rows(device: torch.device, read: TableRead) -> Callable[[Any], Tensor]:
+    """A lookup that needs no table."""
+    dims = {feature.name: feature.dim for feature in read.features}
+
+    def look_up(batch: Any) -> Tensor:
+        flat = FlatBatch.of(batch, dims)
+        return torch.zeros(flat.output_shape(dims.values(), read.pooled), device=device)
+
+    return look_up
 
 
 def _too_large(size: int, limits: Limits) -> ServerError:
@@ -93,7 +105,10 @@ class ProgramScorer:
             for spec, dtype in zip(self.inputs, self._dtypes, strict=True)
         }
         # Whatever is refused may only be the fault of these inputs.
-        with self._runner.reading(made_up_rows), contextlib.suppress(ServerError):
+        with (
+            self._runner.reading(functools.partial(_zero_rows, self._runner.device)),
+            contextlib.suppress(ServerError),
+        ):
             self.score([self.prepare(ones, self._limits)])
 
     # Checking a request.
@@ -102,8 +117,10 @@ class ProgramScorer:
         if inputs.keys() != self._places.keys():
             if missing := [name for name in self._places if name not in inputs]:
                 raise bad(f"the input {missing[0]!r} is missing; give {listed(self._places)}")
-            unknown = next(name for name in inputs if name not in self._places)
-            raise bad(f"the model has no input {unknown!r:.40}; give {listed(self._places)}")
+            if unknown := inputs.keys() - {*self._places, *self._graph.ignored}:
+                raise bad(
+                    f"the model has no input {min(unknown)!r:.40}; give {listed(self._places)}"
+                )
         arrays = list(map(inputs.__getitem__, self._places))
         form = tuple([(array.dtype, array.shape) for array in arrays])
         if (plan := self._plans.get(form)) is None:
@@ -235,9 +252,6 @@ class ProgramScorer:
         except (ValueError, IndexError, ArithmeticError, RuntimeError) as error:
             raise bad(f"the model refuses these inputs: {error!s:.300}; correct them") from error
         outputs = {s.name: t.cpu().numpy() for s, t in zip(self.outputs, results, strict=True)}
-        for name, shape in requests[0].shapes.items():
-            if outputs[name].ndim < len(shape):  # A squeeze() has met a size of 1.
-                outputs[name] = outputs[name].reshape(shape)
         if len(plans) == 1:
             return [outputs]
         assert rows is not None

@@ -23,6 +23,10 @@ LookUp = Callable[[str, Any], Tensor]
 """From a described read and a batch to the rows that are being served."""
 
 _NO_PROGRAM = "it holds no program; save it with example="
+_STALE = (
+    "it is an earlier checkpoint's, and holds state that this delta cannot bring up to date; save "
+    "the delta with example="
+)
 
 
 def _lookup(catalog: Catalog, look_up: LookUp, read: TableRead) -> Callable[[Any], Tensor]:
@@ -52,7 +56,7 @@ class ServedModel:
     """
 
     scorer: Scorer | None = None
-    problem = _NO_PROGRAM
+    problem, joins_requests = _NO_PROGRAM, True
 
     def __init__(
         self,
@@ -79,6 +83,9 @@ class ServedModel:
             dense = {} if dense_file is None else tree.unpack(dense_file, lambda tensor: tensor)
             if self.program is not None:
                 graph = Graph.from_stored(tree.unpack(self.program, torch.clone))
+                if manifest.program is None and not graph.takes_other_weights:
+                    raise ValueError(_STALE)
+                self.joins_requests = graph.rows is not None
                 lookups = functools.partial(_lookup, catalog, look_up)
                 self.scorer = ProgramScorer(graph, dense, device, lookups, settings.limits)
             elif settings.trained_scorer is not None:

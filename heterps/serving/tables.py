@@ -248,10 +248,12 @@ class Tables:
 
     def _switch(self, manifest: Manifest, model: ServedModel | None) -> None:
         if model is not None:
-            self.model = model
+            name = self._settings.predict_model
             if model.is_expected and model.scorer is None:
-                name = self._settings.predict_model
                 _log.error("%r is not served, though the rows are: %s", name, model.problem)
+            elif not model.joins_requests and (not self.version or self.model.joins_requests):
+                _log.info("%r scores one request at a time, since it may mix its rows", name)
+            self.model = model
         self._set_version(manifest)
         self._count_rows()
 

@@ -56,10 +56,9 @@ def integer_tensor(name: str, value: object) -> Tensor:
         raise TypeError(f"{name} has dtype {tensor.dtype}; pass int64, uint64 or int32")
     # The comparison would put a bound on a graph's dynamic sizes. A compiled lookup makes it later.
     is_traced = torch.compiler.is_exporting() or torch.compiler.is_dynamo_compiling()
-    if not is_traced and tensor.numel() > MAX_KEYS:
+    if not is_traced and type(count := tensor.numel()) is int and count > MAX_KEYS:
         raise ValueError(
-            f"{name} has {tensor.numel():,} elements, and a call takes at most {MAX_KEYS:,}; "
-            "split it"
+            f"{name} has {count:,} elements, and a call takes at most {MAX_KEYS:,}; split it"
         )
     return tensor
 

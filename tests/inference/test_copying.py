@@ -59,7 +59,7 @@ class Cluttered(nn.Module):
 
 def test_every_way_to_a_table_leads_to_its_stand_in_and_none_to_the_model():
     model = Cluttered()
-    copied = with_stand_ins(model, Ones, lambda tensor: tensor.detach().clone())
+    copied = with_stand_ins(model, Ones, lambda tensor: tensor.detach().clone()).eval()
     assert copied(KEYS).tolist() == [[9, 9]] * 2
     assert all(module.training for module in model.modules())
     assert not any(module.training for module in copied.modules())

@@ -5,6 +5,7 @@ what the live model then gave for them in its `extra`.
 """
 
 import copy
+import functools
 import random
 import sys
 from pathlib import Path
@@ -19,12 +20,11 @@ from heterps.errors import ServerError
 from heterps.nn.flatten import flatten_inputs
 from heterps.program import operators
 from heterps.program.graph import VERSION, Graph
-from heterps.program.independence import made_up_rows
 from heterps.program.index_checks import IndexChecks
-from heterps.serving.program_scorer import ProgramScorer
+from heterps.serving.program_scorer import ProgramScorer, _zero_rows
 from heterps.serving.settings import Limits
 
-STORED = Path(__file__).parent / "stored"
+CPU, STORED = torch.device("cpu"), Path(__file__).parent / "stored"
 
 
 def everything(m, b):
@@ -46,7 +46,7 @@ def test_a_stored_program_gives_what_its_model_gave(folder, device):
 
 def test_each_allowed_operator_exists_and_each_that_takes_indices_is_checked():
     assert [name for name in operators._ALLOWED if not hasattr(torch.ops.aten, name)] == []
-    checked = {name for name in vars(IndexChecks) if name[0] != "_"}
+    checked = {name for name in vars(IndexChecks) if name[0] != "_"} - {"div", "fmod"}
     assert checked == {name.lstrip("_") for name in operators._INDEXING.split()}
     for name in ("from_file.default", "add.str", "add.__class__", "empty.memory_format", "set_"):
         assert operators.allowed_operator(name) is None
@@ -74,7 +74,7 @@ def test_a_changed_program_is_refused_or_runs_and_evaluates_no_text(tmp_path):
         node[key] = draw.choice(strange)
         try:
             graph = Graph.from_stored(changed)
-            scorer = ProgramScorer(graph, dense, torch.device("cpu"), made_up_rows, Limits())
+            scorer = ProgramScorer(graph, dense, CPU, functools.partial(_zero_rows, CPU), Limits())
             scorer.score([scorer.prepare(inputs, Limits())])
             outcomes.add("runs")
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, ServerError):

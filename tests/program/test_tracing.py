@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from jobs import on_ranks
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import heterps
 from heterps import TableConfig, rules
@@ -23,6 +24,7 @@ from heterps.engine.front import engine_of
 from heterps.errors import ServerError
 from heterps.nn.flatten import flatten_inputs
 from heterps.program.graph import Graph
+from heterps.program.tracing import trace
 from heterps.serving.catalog import Catalog
 from heterps.serving.model_lookups import ModelLookups, described
 from heterps.serving.program_scorer import ProgramScorer
@@ -133,6 +135,14 @@ def transformer(m, b):
     return {"score": (last * m.items(b["item"])).sum(1) / math.sqrt(8), "state": last}
 
 
+def last_of_causal(m, b):
+    rows, slots = m.items(b["history"]), b["slot"][:, 0]
+    mask = nn.Transformer.generate_square_subsequent_mask(rows.shape[1], rows.device)
+    own = torch.arange(len(rows), device=rows.device)
+    last = m.encoder(rows, mask)[own, (slots + 0 * b["history"][:, 0]) % rows.shape[1]]
+    return torch.einsum("bd,d,bd->b", last, m.scale, m.items(b["item"]))
+
+
 def recurrent(m, b):
     rows = m.items(b["history"])
     return m.gru(rows)[0][:, -1], m.conv(rows.mT).amax(2) / rows.shape[1] ** 0.5
@@ -186,11 +196,13 @@ FORWARDS = [
     (recurrent, "history", True),
     (padded, "tags history", True),
     (in_place, "item", True),
-    (packed, "user item", True),
+    (packed, "user item", False),
     (in_bfloat16, "item", True),
     (lambda m, b: m.small_bags(b["slot"]) + F.one_hot(b["slot"], 12).sum(2), "slot", None),
     (by_value, "tags item history", False),
     (among_candidates, "item", False),
+    (last_of_causal, "history item slot", True),
+    (lambda m, b: m.items(b["item"][b["item"] > 0]).sum(0), "item", False),
     (lambda m, b: m.items(b["item"]).softmax(0), "item", False),
     (lambda m, b: m.items(b["item"]) * (b["slot"][:, :1] / b["slot"].max()), "item slot", False),
     (lambda m, b: m.items(b["item"]) / len(b["item"]), "item", False),
@@ -230,6 +242,32 @@ def test_a_program_gives_the_models_results(
             torch.testing.assert_close(own, torch.atleast_1d(tensor.detach().cpu()))
 
 
+MIXING = {
+    "seen": lambda m, x, k: torch.isin(k[:, 0], k[:, 1:]),
+    "neighbour": lambda m, x, k: k == k.roll(1, 0),
+    "flat neighbour": lambda m, x, k: k == k.roll(1),
+    "pairs": lambda m, x, k: (k[:, None, 0] == k[None, :, 0]).float().mean(1),
+    "rank": lambda m, x, k: x[:, 0, 0].argsort().argsort() < 50,
+    "scrambled": lambda m, x, k: x.transpose(0, 1).reshape(x.shape),
+    "shifted": lambda m, x, k: F.pad(x, (0, 0, 0, 0, 1, -1)),
+    "triangle": lambda m, x, k: x[:, 0].tril(),
+    "time first": lambda m, x, k: m.gru(x.transpose(0, 1))[0].transpose(0, 1),
+    "row by data": lambda m, x, k: x[k[:, 0] % 2],
+    "gathered": lambda m, x, k: k.gather(0, k % 2),
+    "summed": lambda m, x, k: torch.einsum("bld,cld->cl", x, x),
+    "statistics": lambda m, x, k: F.batch_norm(x[:, 0], None, None, training=True),
+    "written": lambda m, x, k: (x[0].zero_(), x)[1],
+    "bags across rows": lambda m, x, k: m.shops({"shop": k.T}).values().sum() + x,
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_requests_are_not_joined_where_a_row_meets_others(name):
+    model = Zoo(lambda m, k: MIXING[name](m, m.items(k), k))
+    example = (batch_of(4, 3)["history"],)
+    assert trace(model, example, model.state_dict(), torch.device("cpu")).rows is None
+
+
 @dataclasses.dataclass
 class Inputs:
     features: heterps.SparseBatch
@@ -264,15 +302,53 @@ def test_one_row_is_repeated_in_a_sparse_batch_from_an_example_of_one_row(tmp_pa
         torch.testing.assert_close(torch.from_numpy(found["output"]), expected)
 
 
-def test_sizes_for_which_python_took_another_branch_are_refused(tmp_path):
-    model = Zoo(
-        lambda m, b: m.items(b["history"]).sum(1) * (1 if 6 - b["history"].shape[1] > 0 else 2)
-    )
-    heterps.save(tmp_path, model, example=(only("history", batch_of(4, 3)),))
+@pytest.mark.parametrize(
+    ("function", "example", "taken", "refused"),
+    [
+        (lambda x: x.sum(1) * (1 if 6 - x.shape[1] > 0 else 2), (4, 3), (1, 5), (2, 6)),
+        (lambda x: x.sum(1) if x.shape[1] else x.new_ones(len(x), 8), (4, 3), (1, 1), (2, 0)),
+        (lambda x: x.sum(1).topk(min(10, len(x)), 0)[0], (8, 3), (9, 1), (11, 3)),
+        (lambda x: x.sum(1) * (2 if len(x) == 1 else 1), (1, 3), (1, 5), (2, 3)),
+        (lambda x: x.squeeze(0).sum(0) / x.squeeze(0).shape[0], (1, 3), (1, 5), (2, 3)),
+        (lambda x: x.squeeze(1).sum(1), (4, 3), (1, 2), (2, 1)),
+        (lambda x: x.tensor_split(2, 1)[0], (4, 4), (3, 6), (2, 3)),
+        (lambda x: torch.einsum("bld,bmd,bme->ble", x, x, x), (4, 3), (1, 5), (1, 25_000)),
+    ],
+)
+def test_sizes_for_which_the_program_does_not_hold_are_refused(
+    function, example, taken, refused, tmp_path
+):
+    model = Zoo(lambda m, b: function(m.items(b["history"])))
+    heterps.save(tmp_path, model, example=(only("history user", batch_of(*example)),))
     scorer = scorer_of(tmp_path, model)
-    assert prepared(scorer, only("history", batch_of(2, 5))).shapes == {"output": (2, 8)}
-    with pytest.raises(ServerError, match=r"holds only where .*batch\.history\.shape\[1\] is 6"):
-        prepared(scorer, only("history", batch_of(2, 6)))
+    assert [given.name for given in scorer.inputs] == ["batch.history"]
+    for batch in (only("history user", batch_of(*example)), only("history", batch_of(*taken))):
+        (found,) = scorer.score([prepared(scorer, batch)])
+        torch.testing.assert_close(torch.from_numpy(found["output"]), model.eval()(batch).detach())
+    with pytest.raises(ServerError, match=r"holds only where|give \[1, -1\]|--max-reply"):
+        prepared(scorer, only("history", batch_of(*refused)))
+
+
+class Prepared(Zoo):
+    """It computes something in `eval()`, and its weights have other names in its state."""
+
+    def __init__(self):
+        super().__init__(lambda m, b: m.layer(m.items(b["item"]) @ m.transposed))
+        self.square = nn.Parameter(torch.rand(8, 8))
+        self.layer = checkpoint_wrapper(nn.utils.parametrizations.weight_norm(nn.Linear(8, 2)))
+
+    def train(self, mode=True):
+        self.transposed = None if mode else self.square.T
+        return super().train(mode)
+
+
+def test_a_program_has_the_work_of_eval_and_reads_all_weights_from_the_dense_state(tmp_path):
+    model, batch = Prepared(), only("item", batch_of(3, 1))
+    heterps.save(tmp_path, model, example=(batch,))
+    scorer = scorer_of(tmp_path, model)
+    assert (scorer._graph.constants, scorer._graph.takes_other_weights) == ({}, True)
+    (found,) = scorer.score([prepared(scorer, batch)])
+    torch.testing.assert_close(torch.from_numpy(found["output"]), model.eval()(batch).detach())
 
 
 def counting(m, b):
@@ -283,7 +359,10 @@ def counting(m, b):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda m, b: m.items(b["item"]) if b["item"].sum() > 0 else None, "torch.where"),
+        (
+            lambda m, b: m.items(b["item"]) if b["item"].sum() > 0 else None,
+            r"test_tracing.py:\d+, .*torch.where",
+        ),
         (lambda m, b: torch.stack([m.items(key) for key in b["item"]]), "a loop over rows"),
         (lambda m, b: F.dropout(m.items(b["item"])), "not among a program's operators"),
         (counting, "changes one of the model's tensors"),
@@ -401,6 +480,7 @@ class Beside:
         (lambda m, b: m.scale[None][:, b["slot"]], "index 12 is out of range for a size of 8"),
         (lambda m, b: b["slot"].gather(1, b["slot"]), "index 12 is out of range for a size of 2"),
         (lambda m, b: b["slot"].repeat_interleave(b["slot"][:, 0] * 10**6, 0), "--max-reply"),
+        (lambda m, b: ((b["slot"] // 12) << 63).fmod(1 - b["slot"] // 6), "least integer"),
         (lambda m, b: torch.zeros(b["slot"].max().item() * 10**9), "--max-reply"),
     ],
 )

@@ -1,5 +1,6 @@
 """A checkpoint that was saved with `example=` scores, and its rows and program are one version."""
 
+import copy
 import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -152,6 +153,11 @@ def test_bad_requests_and_those_past_a_limit_are_refused(tmp_path):
         )
 
 
+def as_after_a_restart(model):
+    """The same tables and weights, in a module that has never been saved."""
+    return copy.copy(model)
+
+
 class Stamped(torch.nn.Module):
     """Its rows, its weight and its code each give the number of the version that set them."""
 
@@ -163,10 +169,11 @@ class Stamped(torch.nn.Module):
     def save(self, path, number):
         self.items.comm.build_ps("item", KEYS, torch.full((len(KEYS), 4), float(number)))
         torch.nn.init.constant_(self.weight, number)
-        example = None
         if number % 10 == 0:
-            self.code, example = number, (KEYS[:2],)
-        (heterps.save_delta if number else heterps.save)(path, self, example=example)
+            self.code = number
+            (heterps.save_delta if number else heterps.save)(path, self, example=(KEYS[:2],))
+        else:
+            heterps.save_delta(path, as_after_a_restart(self))
         return version_of(path)
 
     def forward(self, item):
@@ -235,11 +242,24 @@ def test_a_version_that_would_fail_the_clients_is_refused(tmp_path):
         check(server.client(), model, 3)
 
 
+def test_a_delta_brings_what_its_dense_state_lacks_or_is_refused(tmp_path):
+    model = Stamped("cpu")
+    model.code = torch.tensor(1.0)
+    heterps.save(tmp_path / "0", model, example=(KEYS[:2],))
+    with Server(tmp_path / "0", "--watch", tmp_path) as server:
+        model.code += 1
+        heterps.save_delta(tmp_path / "1", model)
+        server.wait_to_serve(tmp_path / "1")
+        assert server.client().predict({"item": 7})["output"][0, -1] == 2
+        heterps.save_delta(tmp_path / "2", as_after_a_restart(model))
+        server.wait_for("refused .*/2.*save the delta with example=")
+
+
 def test_a_writable_server_scores_with_its_writes_and_saves_its_bases_program(tmp_path):
     model = Ranker()
     save(tmp_path / "base", model)
     torch.nn.init.ones_(model.top.weight)
-    heterps.save_delta(tmp_path / "delta", model)
+    heterps.save_delta(tmp_path / "delta", as_after_a_restart(model))
     with Server(
         tmp_path / "base", tmp_path / "delta", "--writable", "--out", tmp_path / "out"
     ) as server:

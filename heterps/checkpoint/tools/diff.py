@@ -135,9 +135,11 @@ def _compare_values(a: Checkpoint, b: Checkpoint) -> Iterator[Report]:
         alone = "only in B" if path not in old else "only in A" if path not in new else None
         if change := alone or _change(old[path], new[path]):
             yield {"name": ".".join(map(str, path)), "change": change}
-    programs = a.manifest.program, b.manifest.program
-    if all(programs) and programs[0] != programs[1]:  # A delta may go on with an earlier one.
-        yield {"name": "program", "change": "another forward"}
+    # A delta that has none goes on with an earlier one.
+    programs = [m.program for m in (a.manifest, b.manifest) if m.program or m.kind == "full"]
+    if len(set(programs)) > 1:
+        alone = "only in A" if programs[0] else "only in B"
+        yield {"name": "program", "change": "another forward" if all(programs) else alone}
 
 
 def compare(first: list[Checkpoint], second: list[Checkpoint], tables: Sequence[str]) -> Report:
