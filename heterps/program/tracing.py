@@ -1,12 +1,9 @@
 """From a live model and an example of its inputs to a graph."""
 
-import builtins
-import contextlib
 import logging
-import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,10 +19,10 @@ from heterps.program.recorder import Recorder
 from heterps.program.signature import named_arguments, named_outputs, rebuilt, wire_dtype
 from heterps.program.sizes import evaluate, symbols_of
 from heterps.program.stand_ins import RecordedLookups
+from heterps.program.symbolic_len import is_users, with_symbolic_len
 
 _TRACING = threading.Lock()
 _FAKE_LOG = logging.getLogger(FakeTensor.__module__)
-_LIBRARIES = ("builtins", "contextlib", "heterps", "sympy", "torch")
 
 
 def trace(model: nn.Module, example: Any, dense: Mapping[str, Any], device: torch.device) -> Graph:
@@ -40,10 +37,10 @@ def trace(model: nn.Module, example: Any, dense: Mapping[str, Any], device: torc
     with _TRACING:
         was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # It logs what it then raises.
         try:
-            return _with_free_rows(model, example, dense, device)
+            return with_symbolic_len(lambda: _with_free_rows(model, example, dense, device))
         except Exception as error:
             raise ValueError(
-                f"the model's forward cannot be stored for example=: {_problem(error)}. Nothing "
+                f"forward cannot be stored for example=: {_problem(error)}. Nothing "
                 "was saved; change that, or save with no example"
             ) from error
         finally:
@@ -55,15 +52,11 @@ def _problem(error: Exception) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
         problem = "some Python code depends on a tensor's values, which torch.where may replace"
     places = [
-        f"at {frame.f_code.co_filename}:{line}, "
+        f" ({frame.f_code.co_filename}:{line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if _is_users(frame.f_globals.get("__name__", ""))
+        if is_users(frame.f_globals)
     ]
-    return "".join(places[-1:]) + problem
-
-
-def _is_users(module: str) -> bool:
-    return module.partition(".")[0] not in _LIBRARIES
+    return problem + "".join(places[-1:])
 
 
 def _fixed_rows(graph: Graph) -> dict[str, int]:
@@ -109,7 +102,7 @@ def _trace(
             sizes |= shape
             shape |= {first: copies * shape[first] for first in list(shape)[:1]}
             inputs[name] = recorder.new_input(name, shape, wire_dtype(name, tensor), device)
-        with _with_symbolic_len(copy), recorder.recording():
+        with recorder.recording():
             copy.eval()  # A model may compute or change something there.
             leaves = {name: inputs[name].to(tensor.dtype) for name, tensor in given.items()}
             result = copy(*(rebuilt(*pair, leaves, lookups) for pair in arguments.items()))
@@ -133,21 +126,3 @@ def _take_plain_paths(model: nn.Module) -> None:
             module.register_forward_pre_hook(with_default("is_causal", 3), with_kwargs=True)
         elif type(module) is nn.TransformerDecoder:
             module.register_forward_pre_hook(with_default("tgt_is_causal", 6), with_kwargs=True)
-
-
-def _symbolic_len(sized: Any) -> Any:
-    return sized.shape[0] if isinstance(sized, FakeTensor) and sized.dim() else builtins.len(sized)
-
-
-@contextlib.contextmanager
-def _with_symbolic_len(model: nn.Module) -> Iterator[None]:
-    """Python makes `len(tensor)` a plain number, which would fix the number of rows. So the files
-    that define the model get a `len` of their own meanwhile. For real objects it is Python's.
-    """
-    homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
-    with contextlib.ExitStack() as stack:
-        for name in filter(_is_users, homes & sys.modules.keys()):
-            if "len" not in (scope := vars(sys.modules[name])):
-                scope["len"] = _symbolic_len
-                stack.callback(scope.pop, "len")
-        yield

@@ -361,7 +361,7 @@ def counting(m, b):
     [
         (
             lambda m, b: m.items(b["item"]) if b["item"].sum() > 0 else None,
-            r"test_tracing.py:\d+, .*torch.where",
+            r"torch.where.*test_tracing.py:\d+",
         ),
         (lambda m, b: torch.stack([m.items(key) for key in b["item"]]), "a loop over rows"),
         (lambda m, b: F.dropout(m.items(b["item"])), "not among a program's operators"),
