@@ -1,8 +1,9 @@
 """A public object stands for an engine, and gets another when its device or its ranks change."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -11,11 +12,30 @@ from torch.distributed import is_initialized
 
 from heterps.comm.job.communicator import communicator_for
 from heterps.engine.engine import Engine, collective_guard, local_guard
-from heterps.errors import PeerError
+from heterps.errors import PeerError, StateError
 from heterps.table.context import in_turn
 
 # Two threads that first use early tables at once must not make two Communicators.
 _joining = threading.RLock()
+_recording_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def recording_forward() -> Iterator[None]:
+    """Meanwhile this thread runs a model's copy, and may use no live table."""
+    _recording_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _recording_threads.remove(threading.get_ident())
+
+
+def refuse_if_recording() -> None:
+    if _recording_threads and threading.get_ident() in _recording_threads:
+        raise StateError(
+            "it reaches a live table, which cannot be recorded; make the table module an attribute "
+            "of the model, and call it through self"
+        )
 
 
 class Followers:
@@ -90,6 +110,7 @@ def move(front: Front, device: torch.device) -> None:
 
 def joined_engine(front: Front) -> Engine:
     """The engine for a call that all ranks make, once it has met them. No lock may be held."""
+    refuse_if_recording()
     engine: Engine = front._engine  # noqa: SLF001
     if not engine.awaits_ranks or not (engine.communicator or is_initialized()):
         return engine

@@ -2,26 +2,29 @@
 
 import copy
 import functools
+import itertools
 import types
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import StateError
+from heterps.inference.references import is_from_heterps, leads_to, way_to, weakly_held
 from heterps.nn.guarded import Guarded
 from heterps.nn.modules import TableModule
-from heterps.nn.outputs import PooledOutput, UnpooledOutput
+from heterps.nn.outputs import FeatureRows, PooledOutput, UnpooledOutput
 
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
+_WEAK: dict[type, Any] = {weakref.ref: weakref.ref, weakref.CallableProxyType: weakref.proxy}
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 # These lead to the live tables, so the copy has None in their place.
 _LEFT_OUT = (
+    FeatureRows,
     Guarded,
     HeterComm,
     PooledOutput,
@@ -46,7 +49,8 @@ def with_stand_ins(
     model, and calls no other rank.
 
     Modules are copied, and so are the containers, methods, closures and objects that lead to one.
-    Other objects, such as a process group, are shared.
+    Other objects, such as a process group, are shared. It raises StateError if the copy's forward
+    could still reach the model, as through a global.
 
     Args:
         model: Any module, which may itself be a table module.
@@ -58,8 +62,29 @@ def with_stand_ins(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch module")
-    copied: nn.Module = _Copier(stand_in, copy_tensor).copy(model)
+    copier = _Copier(model, stand_in, copy_tensor)
+    copied: nn.Module = copier.copy(model)
+    if (way := way_to(copied, copier.is_live)) is not None:
+        raise StateError(
+            f"a copy of the model would still use the live one, through {way}; make each module "
+            "or parameter that forward uses an attribute of the model, and reach it through self"
+        )
     return copied
+
+
+class _LeftOut:
+    """In place of what leads to the live model, and cannot be copied."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise StateError(
+            f"a copy of the model has no {self._what}, since that leads to the live model; call "
+            "the model's modules through its attributes"
+        )
+
+    __getitem__ = __next__ = __call__
 
 
 def _is_from_fsdp(value: object) -> bool:
@@ -68,18 +93,6 @@ def _is_from_fsdp(value: object) -> bool:
         return False
     homes = getattr(value, "__module__", ""), getattr(value, "__globals__", {}).get("__name__")
     return any(str(home).startswith(_FSDP_PACKAGES) for home in homes)
-
-
-def _leads_to_model(value: object) -> bool:
-    return any(map(_is_of_model, tree_leaves(value)))
-
-
-def _is_of_model(value: object) -> bool:
-    if isinstance(value, types.MethodType):
-        value = value.__self__
-    elif type(value) is weakref.ref:
-        value = value()
-    return isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.requires_grad)
 
 
 def _is_ours(definition: object) -> bool:
@@ -112,10 +125,29 @@ def _new_rebased(subclass: type, stand_in: type) -> object:
 
 class _Copier:
     def __init__(
-        self, stand_in: Callable[[TableModule], nn.Module], copy_tensor: Callable[[Tensor], Tensor]
+        self,
+        model: nn.Module,
+        stand_in: Callable[[TableModule], nn.Module],
+        copy_tensor: Callable[[Tensor], Tensor],
     ) -> None:
         self._stand_in, self._copy_tensor = stand_in, copy_tensor
+        self._tensors = set(map(id, (*model.parameters(), *model.buffers())))
         self._done: dict[int, tuple[object, Any]] = {}  # It holds each original, and so its id.
+        self._shared: dict[int, object] = {}
+
+    def is_live(self, value: object) -> bool:
+        """Whether it is a table, or a part of the model for which the copy has another."""
+        is_part = id(value) in self._tensors or issubclass(type(value), nn.Module)
+        is_replaced = is_part and self._done.get(id(value), (value, value))[1] is not value
+        return is_replaced or issubclass(type(value), TableModule | HeterComm)
+
+    def _is_of_model(self, value: Any) -> bool:
+        if issubclass(type(value), Tensor) and not isinstance(value, Guarded):
+            return id(value) in self._tensors or value.requires_grad
+        return issubclass(type(value), (nn.Module, *_LEFT_OUT))
+
+    def _leads_to_model(self, value: object) -> bool:
+        return leads_to(value, self._is_of_model, self._shared)
 
     def copy(self, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -130,6 +162,8 @@ class _Copier:
         return copied
 
     def _new(self, value: Any) -> Any:
+        if type(value) in _WEAK and (module := weakly_held(value)) is not None:
+            return _WEAK[type(value)](self.copy(module))
         if isinstance(value, _LEFT_OUT):
             return None
         if isinstance(value, Tensor):
@@ -139,30 +173,46 @@ class _Copier:
             return tensor
         if isinstance(value, nn.Module):
             return self._module(value)
-        if isinstance(value, dict | list | tuple | set | deque):
+        if isinstance(value, dict | list | tuple | set | frozenset | deque):
             return self._container(value)
         if callable(value) and (function := self._function(value)) is not None:
             return function
-        members = (
-            {} if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {})
-        )
-        if not _leads_to_model(dict(members)):
-            return value
-        copied = self._note(value, copy.copy(value))
-        vars(copied).update(self.copy(dict(members)))
+        return self._object(value) if self._leads_to_model(value) else value
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if is_from_heterps(value) or hasattr(kind, "__del__"):
+            return _LeftOut(kind.__name__)
+        try:
+            base: Any = (
+                types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
+            )
+            copied = self._note(value, base.__new__(kind))
+        except TypeError:  # Its state is not in Python.
+            return _LeftOut(kind.__name__)
+        state: Any = object.__getstate__(value)
+        members, slots = state if isinstance(state, tuple) else (state, {})
+        if members:
+            vars(copied).update(self.copy(dict(members)))
+        for name, held in slots.items():
+            object.__setattr__(copied, name, self.copy(held))
         return copied
 
     def _container(self, value: Any) -> Any:
         is_mapping = isinstance(value, dict)
-        if _PLAIN.issuperset(map(type, value.values() if is_mapping else value)):
+        held = itertools.chain(value, value.values()) if is_mapping else value
+        if _PLAIN.issuperset(map(type, held)):
             return copy.copy(value)
-        if isinstance(value, tuple | set):
+        if isinstance(value, tuple | set | frozenset):
             items = list(map(self.copy, list(value)))
             return getattr(value, "_make", type(value))(items)
         copied = self._note(value, copy.copy(value))
         for key, item in list(copied.items() if is_mapping else enumerate(copied)):
             if (changed := self.copy(item)) is not item:
                 copied[key] = changed
+        if is_mapping and self._leads_to_model(keys := list(copied)):
+            for key in keys:
+                copied[self.copy(key)] = copied.pop(key)
         return copied
 
     def _function(self, value: Any) -> Any:
@@ -171,33 +221,34 @@ class _Copier:
             owner, function = self.copy(value.__self__), value.__func__
             if isinstance(value.__self__, TableModule) and _is_ours(function):
                 function = getattr(type(owner), function.__name__, function)
-            return value if owner is None else types.MethodType(self.copy(function), owner)
+            if owner is None or isinstance(owner, _LeftOut):
+                return _LeftOut(f"{type(value.__self__).__name__}.{function.__name__}")
+            return types.MethodType(self.copy(function), owner)
         if isinstance(value, functools.partial):
             function, args, named = self.copy((value.func, value.args, value.keywords))
             return functools.partial(function, *args, **named)
-        if type(value) is weakref.ref and isinstance(value(), nn.Module):
-            return weakref.ref(self.copy(value()))
         if not isinstance(value, types.FunctionType):
             return None
         if value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
             return self.copy(getattr(value, "_torchdynamo_orig_callable", None))
-        self._note(value, value)
-        cells = tuple(map(self._cell, value.__closure__ or ()))
-        if all(new is old for new, old in zip(cells, value.__closure__ or (), strict=True)):
+        if not self._leads_to_model(value):
             return value
-        copied = types.FunctionType(
-            value.__code__, value.__globals__, None, value.__defaults__, cells
-        )
-        copied.__kwdefaults__ = value.__kwdefaults__
+        # A closure keeps its other variables, such as a counter.
+        old = value.__closure__ or ()
+        new = [self._cell(cell) if self._leads_to_model(cell) else cell for cell in old]
+        copied = types.FunctionType(value.__code__, value.__globals__, closure=tuple(new))
+        self._note(value, copied)
+        for cell, original in zip(new, old, strict=True):
+            if cell is not original:
+                cell.cell_contents = self.copy(original.cell_contents)
+        copied.__defaults__ = self.copy(value.__defaults__)
+        copied.__kwdefaults__ = self.copy(value.__kwdefaults__)
         vars(copied).update(self.copy(vars(value)))
         return copied
 
-    def _cell(self, cell: types.CellType) -> types.CellType:
-        """A closure keeps its other variables, such as a counter."""
-        held = None if cell == types.CellType() else cell.cell_contents
-        if not (_leads_to_model(held) or isinstance(held, types.FunctionType | functools.partial)):
-            return cell
-        return cell if self.copy(held) is held else types.CellType(self.copy(held))
+    def _cell(self, cell: types.CellType) -> Any:
+        """Functions that share a variable share its copy."""
+        return self._done.setdefault(id(cell), (cell, types.CellType()))[1]
 
     def _module(self, module: nn.Module) -> Any:
         if isinstance(module, torch.jit.ScriptModule):  # Its state is not in Python.

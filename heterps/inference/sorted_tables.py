@@ -1,5 +1,6 @@
 """Whole tables as a module's buffers, in which a binary search finds each key."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -18,11 +19,13 @@ class SortedTables(torch.nn.Module):
 
     Row 0 is zeros, and belongs to no key. The buffers are `keys`; `vectors`, or else `codes`,
     `scale` and `offset`; `clicks` for CVM; and `bounds`, which has each table's first and last row.
-    The bounds of an empty table, and the last ones, are both 0.
+    The bounds of an empty table, and the last ones, are both 0. `name_hashes` tells which table
+    is which in a state dict.
     """
 
     keys: Tensor
     bounds: Tensor
+    name_hashes: Tensor
     vectors: Tensor
     codes: Tensor
     scale: Tensor
@@ -49,6 +52,8 @@ class SortedTables(torch.nn.Module):
             zeros = parts[0][name].new_zeros(1, *parts[0][name].shape[1:])
             self.register_buffer(name, torch.cat([zeros, *(part.pop(name) for part in parts)]))
         self.register_buffer("bounds", self.keys.new_tensor([*bounds, (0, 0)]))
+        hashes = [zlib.crc32(name.encode()) for name in self.names]
+        self.register_buffer("name_hashes", self.keys.new_tensor(hashes))
         self._count_levels()
 
     def _encoded(self, vectors: Tensor, table: str) -> dict[str, Tensor]:
@@ -94,19 +99,25 @@ class SortedTables(torch.nn.Module):
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        """The state may have any number of rows."""
+        """The state may have any number of rows, and its tables in any order."""
         own = dict(self.named_buffers())
         saved = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
         if saved:
             count = len(saved.get("keys", ()))
             shapes = {name: (count, *live.shape[1:]) for name, live in own.items()}
-            shapes["bounds"] = self.bounds.shape
+            shapes |= {name: own[name].shape for name in ("bounds", "name_hashes")}
             wanted = {name: (live.dtype, shapes[name]) for name, live in own.items()}
-            if {name: (given.dtype, given.shape) for name, given in saved.items()} != wanted:
+            fits = {name: (given.dtype, given.shape) for name, given in saved.items()} == wanted
+            ours, theirs = self.name_hashes.tolist(), saved["name_hashes"].tolist() if fits else []
+            if set(ours) != set(theirs):
                 raise ValueError(
                     f"the state does not fit the tables {self.names}; load all of their tensors, "
-                    "from a for_inference copy of a model like this one, with the same dtype"
+                    "from a for_inference copy of a model with the same tables, with the same dtype"
                 )
+            if ours != theirs:
+                order = [*map(theirs.index, ours), -1]
+                state_dict[prefix + "bounds"] = saved["bounds"][order]
+                state_dict[prefix + "name_hashes"] = saved["name_hashes"][order[:-1]]
             for name, live in own.items():
                 if live.shape != shapes[name]:
                     setattr(self, name, live.new_empty(shapes[name]))

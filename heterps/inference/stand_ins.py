@@ -10,6 +10,7 @@ from heterps.engine.pipeline import Packed
 from heterps.inference.bags import Positions, pack
 from heterps.inference.description import Description
 from heterps.inference.sorted_tables import NO_TABLE, SortedTables
+from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.table.checks import as_int64, integer_tensor, refuse_clicks
 from heterps.table.config import counts_clicks
@@ -98,6 +99,7 @@ def _pooled(
     }
 
 
+@EmbeddingBagCollection.register
 class InferenceEmbeddingBagCollection(InferenceModule):
     def forward(
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
@@ -111,6 +113,7 @@ class InferenceEmbeddingBagCollection(InferenceModule):
         return PooledOutput(values.to(self.output_dtype), self._feature_dims)
 
 
+@EmbeddingCollection.register
 class InferenceEmbeddingCollection(InferenceModule):
     def forward(
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
@@ -126,9 +129,11 @@ class InferenceEmbeddingCollection(InferenceModule):
                 vectors = torch.nn.functional.pad(vectors, (0, width - group.width))
             parts.append(vectors)
         rows = sum(parts[1:], parts[0]).to(self.output_dtype)
-        return UnpooledOutput(rows, dims, packed.features, packed.counts, packed.lengths)
+        lengths = None if packed.lengths is None else packed.lengths.clone()  # It may be refilled.
+        return UnpooledOutput(rows, dims, packed.features, packed.counts, lengths)
 
 
+@Embedding.register
 class InferenceEmbedding(InferenceModule):
     def forward(self, keys: Tensor) -> Tensor:
         flat = as_int64(integer_tensor("keys", keys), self.device).flatten()

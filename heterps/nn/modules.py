@@ -1,6 +1,7 @@
 """The embedding modules, and how torch's module machinery treats their tables."""
 
 import functools
+from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -12,7 +13,7 @@ from torch.distributed import is_initialized
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
-from heterps.engine.front import engine_of, joined_engine, move
+from heterps.engine.front import engine_of, joined_engine, move, refuse_if_recording
 from heterps.engine.pipeline import Packed
 from heterps.errors import StateError
 from heterps.nn.flat_batch import FlatBatch
@@ -164,6 +165,7 @@ class TableModule(TableState):
 
     @torch.compiler.disable
     def _look_up(self, batch: Any, pack: Any = None, *clicks: Tensor | None) -> Looked:
+        refuse_if_recording()
         engine = self._lookup.engine
         if engine.awaits_ranks and (engine.communicator or is_initialized()):
             self._tables.join()
@@ -199,6 +201,7 @@ class TableModule(TableState):
         Give forward the same tensors, unchanged. No result depends on it, and no row is created.
         On several ranks, all call it together.
         """
+        refuse_if_recording()
         self._tables.join()
         self._lookup.prefetch(batch, self._pack, self.training)
 
@@ -290,12 +293,14 @@ def poolings_of(model: torch.nn.Module) -> dict[str, list[str]]:
     """For each table that a module of `model` pools, the pooling in each such module."""
     poolings: dict[str, list[str]] = {}
     for module in model.modules():
-        for config in module._configs if isinstance(module, EmbeddingBagCollection) else ():  # noqa: SLF001
-            poolings.setdefault(config.name, []).append(config.pooling)
+        if isinstance(module, TableModule) and isinstance(module, EmbeddingBagCollection):
+            for config in module._configs:  # noqa: SLF001
+                poolings.setdefault(config.name, []).append(config.pooling)
     return poolings
 
 
-class EmbeddingBagCollection(TableModule):
+# The three are ABCs so that their stand-ins, which are no TableModules, can register with them.
+class EmbeddingBagCollection(TableModule, metaclass=ABCMeta):
     """Looks up each feature's bags of keys, and pools each bag into one vector.
 
     A batch is a SparseBatch, anything shaped like TorchRec's KeyedJaggedTensor, or a mapping from
@@ -328,7 +333,7 @@ class EmbeddingBagCollection(TableModule):
         return PooledOutput(values, self._lookup.dims)
 
 
-class EmbeddingCollection(TableModule):
+class EmbeddingCollection(TableModule, metaclass=ABCMeta):
     """As EmbeddingBagCollection, but with one vector for each key. Weights are not used."""
 
     _pooled = False
@@ -350,7 +355,7 @@ class EmbeddingCollection(TableModule):
         )
 
 
-class Embedding(TableModule):
+class Embedding(TableModule, metaclass=ABCMeta):
     """Replaces one torch.nn.Embedding: keys of any shape in, [..., dim] out.
 
     `table` takes TableConfig's other arguments, such as `rule`, `init` and `padding_key`.

@@ -171,6 +171,7 @@ class FeatureRows:
     ) -> None:
         """`rows` are those of all features, and `own` gives this one's."""
         self._rows, self._dim, self._own, self._offsets = rows, dim, own, offsets
+        self._lengths: Tensor | None = None  # Set in one that torch has put together again.
 
     def values(self) -> Tensor:
         """[keys, dim]. For a packed batch of several features, it waits for the device once."""
@@ -218,5 +219,21 @@ def _build_unpooled(parts: Iterable[Any], rest: list[Any]) -> UnpooledOutput:
     return UnpooledOutput(rows, dict(zip(names, dims, strict=True)), features, None, lengths)
 
 
+def _feature_parts(rows: Any) -> tuple[dict[str, Tensor], list[Any]]:
+    own, lengths, dim = rows._rows, rows._lengths, rows._dim  # noqa: SLF001
+    if lengths is None:
+        own, lengths = rows.values(), rows.lengths()
+    return {"_rows": own, "_lengths": lengths}, [dim]
+
+
+def _build_feature(parts: Iterable[Any], rest: list[Any]) -> FeatureRows:
+    (own, lengths), (dim,) = parts, rest
+    pad = torch.nn.functional.pad
+    rows = FeatureRows(own, dim, lambda: own, lambda: pad(lengths.cumsum(0), (1, 0)))
+    rows._lengths = lengths  # noqa: SLF001
+    return rows
+
+
+register_pytree(FeatureRows, _feature_parts, _build_feature)
 register_pytree(PooledOutput, _pooled_parts, _build_pooled)
 register_pytree(UnpooledOutput, _unpooled_parts, _build_unpooled)

@@ -9,7 +9,7 @@ from torch import Tensor
 from heterps.inference.description import describe
 from heterps.nn.flat_batch import FlatBatch
 from heterps.nn.inputs import SparseBatch, plain_columns
-from heterps.nn.modules import Embedding, TableModule
+from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection, TableModule
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.program.graph import ReadFeature, TableRead
 from heterps.program.recorder import Recorder
@@ -33,7 +33,10 @@ class RecordedLookups:
         self._joined: list[tuple[SparseBatch, Mapping[str, Any]]] = []
 
     def stand_in(self, module: TableModule) -> torch.nn.Module:
-        return (_EmbeddingStandIn if isinstance(module, Embedding) else _StandIn)(module, self)
+        if isinstance(module, Embedding):
+            return _EmbeddingStandIn(module, self)
+        is_pooled = isinstance(module, EmbeddingBagCollection)
+        return (_PooledStandIn if is_pooled else _UnpooledStandIn)(module, self)
 
     def note_bags(self, keys: Tensor, lengths: Tensor, *_: object) -> None:
         self.bags.append((self.recorder.value_of(keys), self.recorder.value_of(lengths)))
@@ -143,6 +146,17 @@ class _StandIn(torch.nn.Module):
         return self._lookups.look_up(self._read, shape, self.device, batch).to(self.output_dtype)
 
 
+@EmbeddingBagCollection.register
+class _PooledStandIn(_StandIn):
+    pass
+
+
+@EmbeddingCollection.register
+class _UnpooledStandIn(_StandIn):
+    pass
+
+
+@Embedding.register
 class _EmbeddingStandIn(_StandIn):
     def forward(self, keys: Tensor) -> Tensor:  # type: ignore[override]
         ((name, dim),) = self._dims.items()

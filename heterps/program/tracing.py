@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from heterps.engine.front import recording_forward
 from heterps.inference.copying import with_stand_ins
 from heterps.nn.flatten import flatten_inputs
 from heterps.program.assembly import assemble
@@ -102,7 +103,7 @@ def _trace(
             sizes |= shape
             shape |= {first: copies * shape[first] for first in list(shape)[:1]}
             inputs[name] = recorder.new_input(name, shape, wire_dtype(name, tensor), device)
-        with recorder.recording():
+        with recording_forward(), recorder.recording():
             copy.eval()  # A model may compute or change something there.
             leaves = {name: inputs[name].to(tensor.dtype) for name, tensor in given.items()}
             result = copy(*(rebuilt(*pair, leaves, lookups) for pair in arguments.items()))

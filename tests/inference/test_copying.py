@@ -1,5 +1,7 @@
 """`with_stand_ins` copies what real models hold, and leaves the model alone."""
 
+import dataclasses
+import functools
 import gc
 import io
 import types
@@ -35,6 +37,11 @@ class Scaled(heterps.Embedding):
         return super().forward(keys) * self.scale + self._shift + self.dim
 
 
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    table: object
+
+
 class Cluttered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -44,6 +51,13 @@ class Cluttered(nn.Module):
         self.norm = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
         self.listed, self.held = [self.item], types.SimpleNamespace(tables={"item": self.item})
         self.closure, self.method = lambda keys: self.item(keys), self.item.forward
+        self.defaults = lambda keys, first=self.item, *, second=self.item: (
+            first(keys) + second(keys)
+        )
+        self.deep = types.SimpleNamespace(all=[types.SimpleNamespace(one=Slotted(self.item))])
+        self.keyed, self.weak = {self.item: "item"}, [weakref.proxy(self.item)]
+        self.find, self.remembering = self.item.comm.find, functools.cache(self.item.forward)
+        self.plain = types.SimpleNamespace(sizes=[Slotted(2)])
         self.item.register_forward_hook(self.doubled)
         self.optimizer, self.comm = heterps.Optimizer(self), self.item.comm
         self.cached = self.first(self.item(KEYS))
@@ -54,13 +68,18 @@ class Cluttered(nn.Module):
 
     def forward(self, keys):
         ways = self.item, self.listed[0], self.held.tables["item"], self.closure, self.method
+        ways += self.defaults, self.deep.all[0].one.table, *self.keyed, *self.weak
         return sum(way(keys) for way in ways)
 
 
 def test_every_way_to_a_table_leads_to_its_stand_in_and_none_to_the_model():
     model = Cluttered()
     copied = with_stand_ins(model, Ones, lambda tensor: tensor.detach().clone()).eval()
-    assert copied(KEYS).tolist() == [[9, 9]] * 2
+    assert copied(KEYS).tolist() == [[19, 19]] * 2
+    assert copied.plain is model.plain
+    for left_out in copied.find, copied.remembering:
+        with pytest.raises(heterps.StateError, match="leads to the live model; call"):
+            left_out(KEYS)
     assert all(module.training for module in model.modules())
     assert not any(module.training for module in copied.modules())
     assert copied.first.weight is copied.second.weight
@@ -86,3 +105,81 @@ def test_a_subclass_of_a_table_module_keeps_its_forward_and_can_be_pickled():
     model.width = 5
     with pytest.raises(heterps.StateError, match="needs the name 'width'; rename"):
         with_stand_ins(model, Ones, lambda tensor: tensor)
+
+
+HELD = {}
+
+
+def look_up(keys):
+    return HELD["item"](keys)
+
+
+def test_a_forward_that_names_the_live_model_is_refused_and_other_methods_may(monkeypatch):
+    class Model(nn.Module):
+        activation = nn.ReLU()
+
+        def forward(self, keys):
+            return self.activation(self.HELD(keys))
+
+        def by_global(self, keys):
+            return look_up(keys)
+
+        def by_class(self, keys):
+            return self.dropout(keys)
+
+    model = Model()
+    model.HELD, model.drop = heterps.Embedding(2, name="item", device="cpu"), nn.Dropout()
+    monkeypatch.setitem(HELD, "item", model.HELD)
+    Model.dropout = model.drop
+    assert not heterps.for_inference(model)(KEYS).any()
+    Model.forward = lambda self, keys: self.by_global(keys)
+    with pytest.raises(heterps.StateError, match="through the global HELD in look_up; make"):
+        heterps.for_inference(model)
+    Model.forward = Model.by_class
+    with pytest.raises(heterps.StateError, match=r"through Model\.dropout; make"):
+        heterps.for_inference(model)
+
+
+@pytest.mark.parametrize("use", [lambda t: t(KEYS), lambda t: t.comm.pull_sparse("item", KEYS)])
+def test_a_save_that_reaches_a_live_table_is_refused_before_it_makes_a_row(use, tmp_path):
+    model = nn.Sequential(heterps.Embedding(2, name="item", device="cpu"))
+    hidden = torch.utils.data.Subset(model, [0])  # No dataset is searched.
+    model.forward = lambda keys: use(hidden[0])
+    with pytest.raises(ValueError, match="reaches a live table, which cannot be recorded; make"):
+        heterps.save(tmp_path / "saved", model, example=(KEYS,))
+    assert model[0].comm.size("item") == 0
+
+
+class ByType(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one = Scaled()
+        self.bags = heterps.EmbeddingBagCollection([heterps.TableConfig("item", 2)], share=self.one)
+        self.each = heterps.EmbeddingCollection([heterps.TableConfig("item", 2)], share=self.one)
+        self.plain = heterps.Embedding(2, name="item", share=self.one)
+
+    def forward(self, keys):
+        found = []
+        for module in self.children():
+            if isinstance(module, heterps.Embedding):
+                found.append(module(keys) * (2 if isinstance(module, Scaled) else 1))
+            if isinstance(module, heterps.EmbeddingBagCollection):
+                found.append(module({"item": keys})["item"])
+            if isinstance(module, (heterps.EmbeddingCollection, nn.Linear)):
+                found.append(module({"item": keys})["item"].values())
+        assert len(found) == 4
+        return torch.cat(found, 1)
+
+
+def test_a_forward_that_asks_for_its_modules_types_finds_its_tables(tmp_path):
+    model = ByType()
+    model(KEYS)
+    copied, expected = heterps.for_inference(model), model.eval()(KEYS)
+    for each in (
+        heterps.for_inference(copied),
+        torch.compile(copied, fullgraph=True, backend="eager"),
+        *(torch.export.export(copied, (KEYS,), strict=strict).module() for strict in (False, True)),
+    ):
+        torch.testing.assert_close(each(KEYS), expected)
+    model.copied = nn.Sequential(copied)  # Its modules are dense ones to a save.
+    heterps.save(tmp_path / "saved", model, example=(KEYS,))

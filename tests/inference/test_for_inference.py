@@ -133,6 +133,37 @@ def test_a_copy_is_pickled_and_its_state_loads_into_one_with_other_rows(device):
         empty.load_state_dict(heterps.for_inference(model, dtype="int4").state_dict())
 
 
+def test_a_state_is_matched_to_a_copys_tables_by_name():
+    def copy_of(names):
+        tables = [heterps.TableConfig(name, 2) for name in names]
+        bags = heterps.EmbeddingBagCollection(tables, device="cpu")
+        bags(dict.fromkeys(names, torch.arange(3)))
+        return heterps.for_inference(bags)
+
+    first, second, batch = copy_of("abc"), copy_of("bca"), dict.fromkeys("abc", torch.arange(3))
+    expected = first(batch).to_dict()
+    for source, target in (first, second), (second, first):
+        target.load_state_dict(source.state_dict())
+        assert_close(target(batch).to_dict(), expected)
+    with pytest.raises(ValueError, match="with the same tables"):
+        copy_of("abd").load_state_dict(first.state_dict())
+
+
+def test_an_unpooled_output_outlasts_its_batch_and_is_exported_by_feature():
+    each = heterps.EmbeddingCollection([heterps.TableConfig("a", 2)], device="cpu")
+    batch = heterps.SparseBatch(["a"], torch.arange(3), torch.tensor([1, 2]))
+    expected = each(batch)["a"].to_padded(2)
+    copied = heterps.for_inference(each)
+    outputs = [copied(batch)]
+    copied.register_forward_hook(lambda module, given, output: output.to_dict())
+    for strict in False, True:
+        outputs.append(torch.export.export(copied, (batch,), strict=strict).module()(batch))
+    batch.lengths().copy_(torch.tensor([3, 0]))
+    for output in outputs:
+        assert output["a"].lengths().tolist() == [1, 2]
+        assert torch.equal(output["a"].to_padded(2), expected)
+
+
 def test_a_cuda_graph_holds_a_copy(gpu):
     model, batch = ClickModel(gpu), click_batch(0, gpu)
     train(model, model.optimizer(), range(2))
