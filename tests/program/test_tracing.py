@@ -451,25 +451,19 @@ def test_another_thread_runs_its_modules_during_a_trace(tmp_path):
     seen = []
 
     def beside(m, b):
-        thread = threading.Thread(target=lambda: seen.append(model.mlp[4](torch.ones(2, 6))))
         thread.start()
         thread.join()
         return m.items(b["item"])
 
-    model = Zoo(Beside(beside))
+    def run():  # A copy of the model shares the thread, and so this uses the real modules.
+        seen.extend((model.mlp[4](torch.ones(2, 6)), other(KEYS)))
+
+    other = heterps.Embedding(2, name="other", init=NORMAL, device="cpu")
+    model, thread = Zoo(beside), threading.Thread(target=run)
     heterps.save(tmp_path, model, example=(only("item", batch_of(3, 1)),))
     assert torch.equal(seen[0], model.mlp[4](torch.ones(2, 6)))
     assert seen[0].requires_grad
-
-
-class Beside:
-    """A copy of the model shares it, and so the real module that its function holds."""
-
-    def __init__(self, function):
-        self.function = function
-
-    def __call__(self, *arguments):
-        return self.function(*arguments)
+    assert seen[1].any()
 
 
 @pytest.mark.parametrize(
