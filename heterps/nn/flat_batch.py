@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heterps.engine.step_plan import missing_feature
+from heterps.nn.flatten import key_text
 from heterps.nn.inputs import SparseBatch, require_sparse_batch
 from heterps.table.checks import dense_tensor
 
@@ -31,8 +32,8 @@ class FlatBatch(NamedTuple):
         if not isinstance(batch, Mapping):
             sparse = require_sparse_batch(batch)
             tensors = [sparse.values(), sparse.lengths(), sparse.weights_or_none()]
-            return FlatBatch(sparse.keys(), [], tensors)
-        features, parts, tensors = [str(feature) for feature in batch], [], []
+            return FlatBatch([*map(key_text, sparse.keys())], [], tensors)
+        features, parts, tensors = [key_text(feature) for feature in batch], [], []
         for feature in batch:
             given = batch[feature] if feature in read else ()
             is_tuple = isinstance(given, tuple | list)

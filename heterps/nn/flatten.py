@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,16 @@ def flatten_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """
     leaves: dict[str, Any] = {}
     for argument, value in inputs.items():
-        for name, leaf in _leaves(str(argument), value):
+        for name, leaf in _leaves(key_text(argument), value):
             if name in leaves:
                 raise ValueError(f"two inputs have the name {name!r}; rename one")
             leaves[name] = leaf
     return leaves
+
+
+def key_text(key: object) -> str:
+    """A member of a `(str, Enum)` equals its value, but `str` would give its class and name."""
+    return str(key.value if isinstance(key, Enum) and isinstance(key, str) else key)
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -31,7 +37,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _leaves(f"{name}.{key}", item)
+            yield from _leaves(f"{name}.{key_text(key)}", item)
     elif _is_nested(value):
         yield from _leaves(name, dict(enumerate(value)))
     elif (batch := as_sparse_batch(value)) is not None:

@@ -108,10 +108,11 @@ class Pending:
             self._recorded, self._edges = node.recorded, node.next_functions
             self._learns_weights = node.needs_input_grad[0]
 
-    def backward(self, grad: Tensor) -> Tensor | None:
+    def backward(self, grad: Tensor, sources: Sequence[Tensor]) -> Tensor | None:
         """Records `grad`, to which nothing else may write, and returns the weights' gradient."""
         (module, lookup, mode), proxies = self._recorded
-        if proxies and (_wants_all_gradients() or _are_wanted(self._edges[-len(proxies) :])):
+        wanted = proxies and (_wants_all_gradients() or _are_wanted(self._edges[-len(proxies) :]))
+        if wanted and not module.passes_over(mode, sources):
             module.record(lookup, mode, grad)
         return _weight_grad(module.engine.backend, lookup, grad) if self._learns_weights else None
 
@@ -168,6 +169,15 @@ class ModuleLookup:
                 "then had a backward(); call train() to train them, or requires_grad_(False) to "
                 "freeze them, and call zero_grad()",
             )
+
+    def passes_over(self, mode: Mode, sources: Sequence[Tensor]) -> bool:
+        """Whether a compiled backward came only with the zeros that torch gives to unused outputs.
+
+        Reading them waits for a GPU, so it is done only where zeros count clicks or stop a step.
+        """
+        if not sources or (mode is _TRAIN and not self._clicked):
+            return False
+        return not (self._is_gpu and self._runtime.capturing()) and not any(map(torch.any, sources))
 
     def check_fault(self) -> None:
         with self._context.lock.reading:

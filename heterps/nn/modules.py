@@ -19,7 +19,13 @@ from heterps.errors import StateError
 from heterps.nn.flat_batch import FlatBatch
 from heterps.nn.guarded import unguarded
 from heterps.nn.lookup import Looked, ModuleLookup, Pack
-from heterps.nn.operators import CompiledLookup, count_keys, handle_for
+from heterps.nn.operators import (
+    CompiledLookup,
+    count_keys,
+    handle_for,
+    may_break_graph,
+    outside_graph,
+)
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
 from heterps.nn.prefetch import one_ahead
 from heterps.nn.proxy import ProxyParameter
@@ -151,6 +157,10 @@ class TableModule(TableState):
         """What Dynamo traces in place of `_look_up`."""
         lookup, grad_enabled = self._lookup, torch.is_grad_enabled()
         lookup.refuse_torch_func(self._parameters)
+        if torch._dynamo.config.compiled_autograd and grad_enabled:  # noqa: SLF001
+            raise StateError(
+                "compiled_autograd cannot run a lookup under fullgraph=True; turn either off"
+            )
         weights = flat.learned_weights(lookup.device) if self._pooled and grad_enabled else None
         shape = flat.output_shape(list(lookup.dims.values()), self._pooled)
         for name, given in (("show", show), ("click", click)):
@@ -327,6 +337,10 @@ class EmbeddingBagCollection(TableModule, metaclass=ABCMeta):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> PooledOutput:
         if is_dynamo_compiling():
+            if may_break_graph():
+                return outside_graph(  # type: ignore[no-any-return]
+                    EmbeddingBagCollection.forward, self, batch, show=show, click=click
+                )
             values = self._trace(FlatBatch.of(batch, self._lookup.dims), show, click)
         else:
             values, _, _ = self._look_up(batch, None, show, click)
@@ -342,6 +356,10 @@ class EmbeddingCollection(TableModule, metaclass=ABCMeta):
         self, batch: Any, *, show: Tensor | None = None, click: Tensor | None = None
     ) -> UnpooledOutput:
         if is_dynamo_compiling():
+            if may_break_graph():
+                return outside_graph(  # type: ignore[no-any-return]
+                    EmbeddingCollection.forward, self, batch, show=show, click=click
+                )
             dims = self._lookup.dims
             flat = FlatBatch.of(batch, dims)
             rows, lengths = self._trace(flat, show, click), flat.lengths(self._lookup.device)
@@ -399,6 +417,8 @@ class Embedding(TableModule, metaclass=ABCMeta):
 
     def forward(self, keys: Tensor) -> Tensor:
         if is_dynamo_compiling():
+            if may_break_graph():
+                return outside_graph(Embedding.forward, self, keys)  # type: ignore[no-any-return]
             rows = self._trace(FlatBatch([], [], [dense_tensor("keys", keys)]))
         else:
             rows, _, _ = self._look_up(keys, self._pack)

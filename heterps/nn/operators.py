@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from heterps.engine.pipeline import Packed
@@ -22,6 +23,21 @@ from heterps.table.checks import refuse_tracing
 _library = torch.library.Library("heterps", "DEF")
 _numbers, _by_number = itertools.count(), weakref.WeakValueDictionary[int, Any]()
 _last_ticket = weakref.WeakKeyDictionary[ProxyTorchDispatchMode, Tensor]()
+
+
+@torch.compiler.assume_constant_result
+def may_break_graph() -> bool:
+    """Whether Dynamo, which runs this as it traces, may leave a lookup out of its graph.
+
+    That is better, since a graph's backward gives zeros to the outputs that the loss does not use.
+    """
+    tracer = InstructionTranslator.current_tx().output.current_tx
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+@torch.compiler.disable
+def outside_graph(forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    return forward(*arguments, **named)
 
 
 @torch.inference_mode(False)
@@ -106,14 +122,29 @@ def _trace_in_order(
 
 
 @_operator(
-    "(Tensor ticket, Tensor grad, SymInt weights) -> Tensor",
-    lambda ticket, grad, weights: grad.new_empty(weights),
+    "(Tensor ticket, Tensor grad, SymInt weights, Tensor[] sources) -> Tensor",
+    lambda ticket, grad, weights, sources: grad.new_empty(weights),
 )
-def record(ticket: Tensor, grad: Tensor, weights: int) -> Tensor:
+def record(ticket: Tensor, grad: Tensor, weights: int, sources: list[Tensor]) -> Tensor:
     """Keeps a copy of the output's gradient, whose memory the graph reuses. Gives the weights'."""
     pending: Pending = _by_number[int(ticket)]
-    weight_grad = pending.backward(grad.clone(memory_format=torch.contiguous_format))
+    weight_grad = pending.backward(grad.clone(memory_format=torch.contiguous_format), sources)
     return grad.new_empty(0) if weight_grad is None else weight_grad
+
+
+@torch.library.register_torch_dispatch(record, ProxyTorchDispatchMode, lib=_library)
+def _trace_sources(
+    mode: ProxyTorchDispatchMode, call: Any, types: Any, arguments: Any, named: Any
+) -> Any:
+    """If only some outputs of a graph depend on a lookup, their gradients are its `sources`."""
+    graph, tracked = mode.tracer.graph, mode.tracer.tensor_tracker
+    needed = {tracked[arguments[1]].proxy.node}
+    for node in reversed(graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    tangents = {node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name}
+    if (sources := tangents & needed) != tangents:
+        arguments = *arguments[:-1], [t for t, at in tracked.items() if at.proxy.node in sources]
+    return mode.__torch_dispatch__(call, types, arguments, named)
 
 
 @_operator(
@@ -139,6 +170,6 @@ class CompiledLookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight_grad = record(ctx.ticket, grad, 0 if ctx.weights is None else ctx.weights)
+        weight_grad = record(ctx.ticket, grad, 0 if ctx.weights is None else ctx.weights, [])
         for_ddp = [grad.new_zeros(1, 1) for _ in range(ctx.proxies)]
         return None, None if ctx.weights is None else weight_grad, *for_ddp

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
+from torch._dynamo import compiled_autograd
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed import is_initialized
 from torch.utils._pytree import tree_map_only
@@ -149,6 +150,8 @@ class ProxyParameter(ProxyValue, torch.nn.Parameter):
     @grad.setter
     @torch.compiler.disable
     def grad(self, value: Tensor | None) -> None:
+        if compiled_autograd.in_compiled_autograd_region:  # It assigns what autograd accumulates.
+            return
         if value is None:
             self.tables.accumulator.discard(self.table_set)
         else:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heterps.nn.flatten import fields_of, flatten_inputs
+from heterps.nn.flatten import fields_of, flatten_inputs, key_text
 from heterps.nn.inputs import as_sparse_batch
 from heterps.nn.outputs import PooledOutput
 from heterps.program.stand_ins import RecordedLookups
@@ -29,7 +29,7 @@ def rebuilt(name: str, value: Any, leaves: Mapping[str, Tensor], lookups: Record
     """An argument with other tensors, which `leaves` has under the names of `flatten_inputs`."""
 
     def part(key: object, item: Any) -> Any:
-        return rebuilt(f"{name}.{key}", item, leaves, lookups)
+        return rebuilt(f"{name}.{key_text(key)}", item, leaves, lookups)
 
     if isinstance(value, Tensor):
         return leaves[name]
@@ -42,7 +42,7 @@ def rebuilt(name: str, value: Any, leaves: Mapping[str, Tensor], lookups: Record
     if (batch := as_sparse_batch(value)) is not None:
         features, parts = batch.keys(), range(2 if batch.weights_or_none() is None else 3)
         return lookups.joined(
-            {f: tuple(leaves[f"{name}.{f}.{at}"] for at in parts) for f in features}
+            {f: tuple(leaves[f"{name}.{key_text(f)}.{at}"] for at in parts) for f in features}
         )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.replace(value, **{k: part(k, v) for k, v in fields_of(value).items()})

@@ -1,6 +1,7 @@
 """`torch.compile(fullgraph=True)` against eager mode."""
 
 import copy
+import enum
 import gc
 
 import pytest
@@ -267,6 +268,90 @@ def test_inductor_keeps_every_lookup_and_gradient_and_its_cached_graph_holds_no_
         assert_same_state(model, twin)
         assert counters["stats"]["unique_graphs"] == 1
     assert counters["inductor"]["fxgraph_cache_hit"] == 2
+
+
+class Heads(torch.nn.Module):
+    """No output depends on another's table. The gradient of `gated` is zeros even if it is used."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.adam = heterps.Embedding(4, name="adam", rule=rules.Adam(), device=device)
+        self.teacher = heterps.Embedding(4, name="teacher", device=device).eval()
+        self.clicks, self.gated = (
+            heterps.EmbeddingBagCollection(
+                [TableConfig(name, 4, features=["a"], rule=rules.Ctr())], device=device
+            )
+            for name in ("clicks", "gated")
+        )
+
+    def forward(self, keys):
+        clicks, gated = (m({"a": keys}, click=keys % 2)["a"] for m in (self.clicks, self.gated))
+        return self.adam(keys).sin(), clicks.sin(), gated * 0, self.teacher(keys)
+
+
+def train_heads(model, call, steps, **backward):
+    """Each step names the outputs that get a backward, one after another."""
+    optimizer = heterps.Optimizer(model)
+    for heads in steps:
+        outputs = call(torch.arange(7, device=model.adam.device))
+        for head in heads:
+            outputs[head].sum().backward(**backward)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def test_without_fullgraph_only_the_tables_that_a_loss_reaches_train(device):
+    model, twin, steps = Heads(device), Heads(device), [[0], [1, 2], [0, 1], [2]]
+    train_heads(model, torch.compile(model, backend="aot_eager"), steps)
+    assert_same_state(model, train_heads(twin, twin, steps))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_an_unused_output_of_one_graph_counts_no_clicks_and_stops_no_step(device, backend):
+    model, twin, steps = Heads(device), Heads(device), [[0], [0, 1], [0, 2]]
+    call = compiled(model, backend)
+    with torch._functorch.config.patch(donated_buffer=False):
+        train_heads(model, call, steps, retain_graph=True)
+    assert_same_state(model, train_heads(twin, twin, steps))
+    with pytest.raises(heterps.StateError, match=r"looked up in eval\(\)"):
+        train_heads(model, call, [[3]])
+
+
+def test_compiled_autograd_trains_unless_the_lookup_is_in_the_graph():
+    model, twin = (heterps.Embedding(4, name="a", device="cpu") for _ in range(2))
+    keys = torch.arange(6)
+    twin(keys).sum().backward()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: model(keys).sum().backward(), backend="eager")()
+        with pytest.raises(Exception, match="compiled_autograd cannot"):
+            compiled(model)(keys)
+    assert counters["compiled_autograd"]["captures"] == 1
+    for each in (model, twin):
+        heterps.Optimizer(each).step()
+    assert_same_state(model, twin)
+
+
+class Feature(str, enum.Enum):  # noqa: UP042  Unlike a StrEnum, it prints as "Feature.USER".
+    USER, ITEM, HISTORY = "user", "item", "history"
+
+
+def test_features_may_be_members_of_an_enum(device):
+    model, keys = ClickModel(device), torch.arange(6, device=device)
+    packed = SparseBatch(list(Feature), keys, torch.ones_like(keys))
+    for batch in (dict.fromkeys(Feature, keys), packed):
+        assert_same_bits(compiled(model, "eager")(batch), model(batch))
+
+
+def test_keys_that_are_marked_unbacked_need_one_graph_for_any_count(device):
+    model, counter = ClickModel(device), CompileCounterWithBackend("aot_eager")
+    for counts in ((3, 0, 1), (0, 1, 2), (1, 4, 0)):
+        batch = {}
+        for feature, count in zip(("user", "item", "history"), counts, strict=True):
+            batch[feature] = torch.arange(count).to(device), torch.tensor([0, count]).to(device)
+            torch._dynamo.decorators.mark_unbacked(batch[feature][0], 0)
+        assert_same_bits(compiled(model, counter)(batch), model(batch))
+    assert counter.frame_count == 1
 
 
 def test_each_lookup_of_a_graph_depends_on_the_one_before():

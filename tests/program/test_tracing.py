@@ -1,6 +1,7 @@
 """A traced forward gives the model's results on inputs of other sizes, or is refused."""
 
 import dataclasses
+import enum
 import functools
 import gc
 import math
@@ -281,6 +282,22 @@ def as_inputs(batch):
     parts = (batch["user"], keys, batch["item"]), (ones, lengths, ones), (ones, weights, ones)
     features = heterps.SparseBatch(["user", "tags", "item"], *map(torch.cat, parts))
     return Inputs(features, batch["numbers"])
+
+
+def test_keys_that_are_members_of_an_enum_name_inputs_by_their_values(tmp_path):
+    model = Zoo(lambda m, b: m.bags(b).values() + m.bags(b["packed"]).values())
+    plain = batch_of(5, 1)
+    plain["packed"] = packed = as_inputs(plain).features
+    key = enum.Enum("Key", {name.upper(): name for name in plain}, type=str)
+    given = {key(name): value for name, value in plain.items()}
+    tensors = packed.values(), packed.lengths(), packed.weights_or_none()
+    given[key.PACKED] = heterps.SparseBatch([*map(key, packed.keys())], *tensors)
+    assert list(flatten_inputs({"batch": given})) == list(flatten_inputs({"batch": plain}))
+    expected = model(given).detach().cpu()
+    heterps.save(tmp_path, model, example=(given,))
+    scorer = scorer_of(tmp_path, model)
+    (found,) = scorer.score([prepared(scorer, plain)])
+    torch.testing.assert_close(torch.from_numpy(found["output"]), expected)
 
 
 def test_one_row_is_repeated_in_a_sparse_batch_from_an_example_of_one_row(tmp_path):
