@@ -18,15 +18,18 @@ _BAD_LENGTHS = (
 )
 
 
-def pack(batch: Any, parts: Sequence[Collection[str]], device: torch.device) -> list[Packed]:
+def pack(
+    batch: Any, parts: Sequence[Collection[str]], device: torch.device, faults: list[Tensor]
+) -> list[Packed]:
     """For each part of a module's features, a checked batch that has them, with int64 lengths.
 
     A mapping's features are dealt out among the parts. A SparseBatch is given whole to each.
+    A GPU's graph cannot raise, so there `faults` gets numbers for the output, NaN for bad lengths.
     """
     features = [feature for part in parts for feature in part]
     if isinstance(batch, Mapping):
         columns = plain_columns(batch, features, device)
-        return [_joined({f: c for f, c in columns.items() if f in part}) for part in parts]
+        return [_joined({f: c for f, c in columns.items() if f in part}, faults) for part in parts]
     batch = require_sparse_batch(batch)
     for feature in features:
         if feature not in batch.keys():  # noqa: SIM118  It is no mapping.
@@ -34,13 +37,13 @@ def pack(batch: Any, parts: Sequence[Collection[str]], device: torch.device) -> 
     keys, lengths = as_int64(batch.values(), device), as_int64(batch.lengths(), device)
     packed = Packed(tuple(batch.keys()), batch.stride(), keys)
     total = lengths.view(len(packed.features), packed.samples).sum()  # ONNX checks the view too.
-    packed.lengths = _checked(lengths, keys, [total != keys.shape[0]])
+    packed.lengths = _checked(lengths, keys, [total != keys.shape[0]], faults)
     if (weights := batch.weights_or_none()) is not None:
         packed.weights = weights.to(device, torch.float32)
     return [packed] * len(parts)
 
 
-def _joined(columns: dict[str, Any]) -> Packed:
+def _joined(columns: dict[str, Any], faults: list[Tensor]) -> Packed:
     """It stacks what it can, since that makes an ONNX graph compare the features' sizes."""
     features, given = tuple(columns), list(columns.values())
     keys = [column.flatten() if isinstance(column, Tensor) else column[0] for column in given]
@@ -61,7 +64,7 @@ def _joined(columns: dict[str, Any]) -> Packed:
     packed = Packed(features, lengths[0].shape[0], torch.cat(keys), counts=counts)
     packed.lengths = torch.stack(lengths).flatten()
     if mistakes:
-        packed.lengths = _checked(packed.lengths, packed.keys, mistakes)
+        packed.lengths = _checked(packed.lengths, packed.keys, mistakes, faults)
     if weights:
         packed.weights = torch.cat([
             weights[at] if at in weights else torch.ones_like(own, dtype=torch.float32)
@@ -70,13 +73,18 @@ def _joined(columns: dict[str, Any]) -> Packed:
     return packed
 
 
-def _checked(lengths: Tensor, keys: Tensor, wrong_totals: list[Tensor]) -> Tensor:
+def _checked(
+    lengths: Tensor, keys: Tensor, wrong_totals: list[Tensor], faults: list[Tensor]
+) -> Tensor:
     out_of_range = (lengths < 0) | (lengths > keys.shape[0])  # Huge ones could wrap round in a sum.
     mistakes = torch.cat((torch.stack(wrong_totals), out_of_range)).long().sum()
     is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
     if not (is_traced or _is_captured(keys)):
         if mistakes:
             raise BatchError(_BAD_LENGTHS)
+        return lengths
+    if keys.is_cuda:  # An assertion there is fatal, and Inductor tunes its kernels on made-up data.
+        faults.append(torch.where(mistakes == 0, 0.0, torch.nan))
         return lengths
     torch._assert_async(mistakes == 0, _BAD_LENGTHS)  # noqa: SLF001
     # ONNX has no assertions, but its runtimes refuse an index that is out of range.

@@ -106,11 +106,12 @@ class InferenceEmbeddingBagCollection(InferenceModule):
     ) -> PooledOutput:
         if not self._takes_clicks:
             refuse_clicks(show, click)
-        packed, parts = pack(batch, self._group_features, self.device), {}
+        faults: list[Tensor] = []
+        packed, parts = pack(batch, self._group_features, self.device, faults), {}
         for at, group in enumerate(self.sorted_tables):
             parts.update(_pooled(group, self._group_features[at], packed[at]))
         values = torch.cat([parts[feature] for feature in self._feature_dims], 1)
-        return PooledOutput(values.to(self.output_dtype), self._feature_dims)
+        return PooledOutput(sum(faults, values).to(self.output_dtype), self._feature_dims)
 
 
 @EmbeddingCollection.register
@@ -121,14 +122,15 @@ class InferenceEmbeddingCollection(InferenceModule):
         if not self._takes_clicks:
             refuse_clicks(show, click)
         dims = self._feature_dims
-        (packed,) = pack(batch, [dims], self.device)
+        faults: list[Tensor] = []
+        (packed,) = pack(batch, [dims], self.device, faults)
         positions, width, parts = Positions(packed), max(dims.values()), []
         for at, group in enumerate(self.sorted_tables):  # Each reads zeros for the others' keys.
             vectors = group.read(_locate(group, self._group_features[at], packed, positions))
             if group.width < width:
                 vectors = torch.nn.functional.pad(vectors, (0, width - group.width))
             parts.append(vectors)
-        rows = sum(parts[1:], parts[0]).to(self.output_dtype)
+        rows = sum(parts[1:] + faults, parts[0]).to(self.output_dtype)
         lengths = None if packed.lengths is None else packed.lengths.clone()  # It may be refilled.
         return UnpooledOutput(rows, dims, packed.features, packed.counts, lengths)
 

@@ -99,7 +99,9 @@ def test_aotinductor_compiles_a_package_that_runs_by_itself(device, tmp_path, mo
         program, package_path="model.pt2", inductor_configs=dict(QUICK_BUILD)
     )
     cases = [(given, copied(*given)) for given in (batch(2, 0, 6), batch(1))]
-    bad = [(batch(2)[0], batch(3)[1])] if device == "cpu" else []  # A GPU's assertion is fatal.
+    bad = [(batch(2)[0], batch(3)[1])]
+    if device == "cuda":
+        assert torch._inductor.aoti_load_package("model.pt2")(*bad.pop()).isnan().all()
     torch.save((cases, bad), "cases.pt")
     printed = run_python(WITHOUT_HETERPS.format("torch._inductor.aoti_load_package('model.pt2')"))
     assert printed.endswith("2 agree\n")
