@@ -105,7 +105,7 @@ def test_a_model_that_compares_its_candidates_never_meets_another_requests(tmp_p
 
 @pytest.mark.parametrize(
     ("ranks", "options"),
-    [(2, []), (1, ["--host-memory", "1MiB", "--disk"])],
+    [(2, []), (1, ["--device-memory", "1MB", "--host-memory", "5MB", "--disk"])],
     ids=["ranks", "tiers"],
 )
 def test_ranks_and_tiers_score_as_one_device_does(ranks, options, device, tmp_path):
