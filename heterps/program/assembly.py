@@ -99,7 +99,9 @@ def assemble(
         return Named(name, value, torch_name(recorder.dtypes[value]), shape)
 
     shapes = {value: list(map(settle, shape)) for value, shape in recorder.shapes.items()}
-    steps, read = _needed([_step_with_sizes(s, settle) for s in recorder.steps], outputs.values())
+    steps, read = _needed(
+        [_step_with_sizes(s, settle) for s in recorder.finished_steps()], outputs.values()
+    )
     conditions = [*recorder.shape_env.conditions(), *_squeeze_conditions(steps, recorder.squeezed)]
     conditions = list(map(settle, conditions))
     made = (value for step in steps for value in step.results)

@@ -5,6 +5,7 @@ must leave other threads training. Modes belong to their thread.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -52,6 +53,8 @@ class _TorchCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.contiguous:  # The method would skip the call, by the example's strides.
             func = _aten.contiguous.default
+        elif func is torch.einsum and isinstance(args[0], str):  # opt_einsum would fix the sizes.
+            func, args = _aten.einsum.default, (args[0], results_of(args[1:]))
         with self._shape_env.asked_by(Asker.KERNEL):
             return func(*args, **(kwargs or {}))
 
@@ -73,7 +76,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.shape_env = NotingShapeEnv()
         self._fake_mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
-        self.steps: list[Step] = []
+        self._steps: list[Step] = []
         self.symbols: dict[Any, str] = {}
         self.inputs: dict[int, str] = {}
         self.shapes: dict[int, list[Any]] = {}
@@ -129,6 +132,16 @@ class Recorder(TorchDispatchMode):
             original = self._originals[_storage_of(tensor)][1] if is_fake else tensor
             self.stored[self._new_value(tensor)] = original
         return self._values[id(tensor)][1]
+
+    def finished_steps(self) -> list[Step]:
+        """Strides may be others on another device, and then only `reshape` can do a view's work."""
+        is_written = {value: self.has_written([each]) for each, value in self._values.values()}
+        return [
+            dataclasses.replace(step, operator="reshape.default")
+            if step.operator == "view.default" and not is_written.get(step.results[0], True)
+            else step
+            for step in self._steps
+        ]
 
     def has_written(self, tensors: Sequence[Tensor | None]) -> bool:
         return not self._written.isdisjoint(map(_storage_of, results_of(tensors)))
@@ -218,7 +231,7 @@ class Recorder(TorchDispatchMode):
                     step.symbols[str(symbol)] = list(place)
         if source is not None and family(operator) in _CONVERSIONS:
             self.sources[step.results[0]] = source
-        self.steps.append(step)
+        self._steps.append(step)
 
     def encoded(self, argument: Any) -> Any:
         match argument:

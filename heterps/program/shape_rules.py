@@ -9,7 +9,6 @@ from torch import SymInt, Tensor
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_map_only
 
 from heterps.program.conditions import Asker, NotingShapeEnv
 from heterps.program.operators import family
@@ -30,11 +29,8 @@ def call(
     """An operator's result, on fake tensors."""
     name = str(operator).removeprefix("aten.")
     if family(name) in _CHOOSING:
-        with shapes.suppress_guards():  # Some of a GPU's kernels would also fix the sizes.
-            on_host, named = tree_map_only(
-                Tensor, lambda each: each.cpu(), (arguments, dict(options))
-            )
-            return operator(*on_host, **named).to(arguments[0].device)
+        with shapes.suppress_guards():
+            return operator(*arguments, **options)
     if family(name) in _PIECEWISE:
         with shapes.asked_by(Asker.SHAPE):
             if name == "slice.Tensor" and not has_free_unbacked_symbols(arguments[0].shape):

@@ -25,6 +25,7 @@ from heterps.engine.front import engine_of
 from heterps.errors import ServerError
 from heterps.nn.flatten import flatten_inputs
 from heterps.program.graph import Graph
+from heterps.program.runner import Runner
 from heterps.program.tracing import trace
 from heterps.serving.catalog import Catalog
 from heterps.serving.model_lookups import ModelLookups, described
@@ -425,6 +426,14 @@ def test_a_replaced_scorer_frees_its_weights_without_the_collector(tmp_path):
         assert {weight() for weight in weights} == {None}
     finally:
         gc.enable()
+
+
+def test_a_view_holds_where_another_device_gives_other_strides():
+    model = Zoo(lambda m, x: (x + 1).view(-1))
+    graph = trace(model, (torch.ones(3, 2),), {}, cpu := torch.device("cpu"))
+    given, sizes = torch.rand(2, 3).T, dict(zip(graph.inputs[0].shape, (3, 2), strict=True))
+    (found,) = Runner(graph, {}, cpu, None, 2**20).run([given], sizes)
+    assert torch.equal(found, given.flatten() + 1)
 
 
 def test_diff_tells_programs_apart(tmp_path):
