@@ -72,6 +72,31 @@ def _place_of(tensor: Any) -> object:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _stored(
+    recorder: Recorder, read: set[int], dense: Mapping[str, Any]
+) -> tuple[dict[int, str], dict[int, Tensor]]:
+    """By value, the names of the tensors that the dense state holds, and copies of the others."""
+    names = {_place_of(each): name for name, each in dense.items() if isinstance(each, Tensor)}
+    weights, constants = {}, {}
+    for value in sorted(read & recorder.stored.keys()):
+        if (name := names.get(_place_of(tensor := recorder.stored[value]))) is not None:
+            weights[value] = name
+        elif hasattr(tensor, "to_local"):
+            raise ValueError("it reads a sharded tensor that its state_dict() lacks")
+        else:
+            constants[value] = tensor.detach().to("cpu", copy=True)
+    return weights, constants
+
+
+def _takes_other_weights(
+    recorder: Recorder, constants: Mapping[int, Tensor], dense: Mapping[str, Any]
+) -> bool:
+    """Training may change a model's extra state, and any floats that it keeps for itself."""
+    own = (tensor for value, tensor in constants.items() if value not in recorder.literals)
+    has_extra_state = any(name.endswith("_extra_state") for name in dense)
+    return not has_extra_state and not any(tensor.is_floating_point() for tensor in own)
+
+
 def assemble(
     recorder: Recorder, lookups: RecordedLookups, outputs: dict[str, int], dense: Mapping[str, Any]
 ) -> Graph:
@@ -131,33 +156,18 @@ def assemble(
         )
     )
 
-    names = {_place_of(each): name for name, each in dense.items() if isinstance(each, Tensor)}
-    weights, constants = [], {}
-    for value in sorted(read & recorder.stored.keys()):
-        if (name := names.get(_place_of(tensor := recorder.stored[value]))) is not None:
-            weights.append(named(name, value))
-        elif hasattr(tensor, "to_local"):
-            raise ValueError("it reads a sharded tensor that its state_dict() lacks")
-        else:
-            constants[str(value)] = tensor.detach().to("cpu", copy=True)
-    has_own_state = any(
-        name.endswith("_extra_state") or not isinstance(each, Tensor)
-        for name, each in dense.items()
-    ) or any(
-        recorder.stored[int(value)].is_floating_point() and int(value) not in recorder.literals
-        for value in constants
-    )
+    weights, constants = _stored(recorder, read, dense)
     return Graph(
         inputs=[named(name, value) for value, name in inputs.items()],
         ignored=[name for value, name in recorder.inputs.items() if value not in inputs],
         outputs=[named(name, value) for name, value in outputs.items()],
-        weights=weights,
-        constants=constants,
+        weights=[named(name, value) for value, name in weights.items()],
+        constants={str(value): tensor for value, tensor in constants.items()},
         reads=lookups.reads,
         steps=[_step_with_sizes(step, formula) for step in steps],
         conditions=formulas(conditions),
         allocations=formulas(allocations),
         ragged=list({Ragged(symbols[keys], inputs[given]): 0 for (keys, _), given in bags.items()}),
         rows=symbols[rows] if joins else None,
-        takes_other_weights=not has_own_state,
+        takes_other_weights=_takes_other_weights(recorder, constants, dense),
     )

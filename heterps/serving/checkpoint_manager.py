@@ -107,8 +107,8 @@ class CheckpointManager:
         self._tables.replace(list(map(str, self._paths)))
         if self._tables.manifest.id != checkpoint.manifest.id:
             raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
-        if (program := self._tables.model.program) is not None:  # It may be an earlier one's.
-            self._other_files["program"] = program
+        if (model := self._tables.model).scorer and model.program:  # It may be an earlier one's.
+            self._other_files["program"] = model.program
         self._save_seconds = time.monotonic() - began  # An estimate, until there has been one.
         if is_own:
             self._replay(self._begin_log())

@@ -253,6 +253,11 @@ def test_a_delta_brings_what_its_dense_state_lacks_or_is_refused(tmp_path):
         assert server.client().predict({"item": 7})["output"][0, -1] == 2
         heterps.save_delta(tmp_path / "2", as_after_a_restart(model))
         server.wait_for("refused .*/2.*save the delta with example=")
+    chain = [tmp_path / name for name in "012"]
+    with Server(*chain, "--writable", "--out", out := tmp_path / ".out") as server:
+        server.client().save()
+    with open_checkpoint(out) as checkpoint:
+        assert checkpoint.manifest.program is None
 
 
 def test_a_writable_server_scores_with_its_writes_and_saves_its_bases_program(tmp_path):
