@@ -76,6 +76,12 @@ def from_sympy(expression: Any, names: Mapping[Any, str]) -> Formula:
         return int(expression) if expression.is_Integer else float(expression)
     if kind in ("Pow", "PowByNatural") and arguments[1].is_Integer and arguments[1] > 0:
         kind, arguments = "Mul", arguments[:1] * int(arguments[1])
+    if kind == "Piecewise":
+        chosen: Formula = 0
+        for pair in reversed(arguments):
+            value, holds = (from_sympy(part, names) for part in pair.args)
+            chosen = ["+", ["*", holds, value], ["*", ["not", holds], chosen]]
+        return chosen
     if kind not in _NAMES:
         raise ValueError(f"it computes {expression} from sizes, which a program cannot hold")
     return [_NAMES[kind], *(from_sympy(argument, names) for argument in arguments)]
