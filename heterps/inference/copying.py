@@ -45,8 +45,8 @@ def with_stand_ins(
     stand_in: Callable[[TableModule], nn.Module],
     copy_tensor: Callable[[Tensor], Tensor],
 ) -> nn.Module:
-    """A copy of the model without DDP, FSDP2 and `torch.compile`. It only reads the
-    model, and calls no other rank.
+    """A copy of the model without DDP, FSDP2 and `torch.compile`. It only reads the model, and
+    calls no other rank.
 
     Modules are copied, and so are the containers, methods, closures and objects that lead to one.
     Other objects, such as a process group, are shared. It raises StateError if the copy's forward

@@ -21,7 +21,7 @@ _NOT_ENTERED = (
     *(Tensor, Dataset, DataLoader),
 )
 _MOST_ITEMS = 10_000  # A longer container is data, and is judged by these.
-_LIBRARIES = sys.stdlib_module_names | {"heterps", "numpy", "torch"}
+_LIBRARIES = sys.stdlib_module_names | {"heterps", "numpy", "sympy", "torch"}
 
 
 def weakly_held(value: Any) -> nn.Module | None:
@@ -65,7 +65,8 @@ def is_from_heterps(value: object) -> bool:
     return str(type(value).__module__).startswith("heterps.")
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
+    """Whether the module of this name may hold a model's own code."""
     return str(module).partition(".")[0] not in _LIBRARIES
 
 
@@ -81,7 +82,7 @@ def _globals_read(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple
         if step.opname == "LOAD_GLOBAL":
             value = scope.get(step.argval)
             yield value, step.argval
-            if type(value) is types.ModuleType and _is_users(value.__name__):
+            if type(value) is types.ModuleType and is_users(value.__name__):
                 yield from ((vars(value).get(n), f"{step.argval}.{n}") for n in code.co_names)
 
 
@@ -103,10 +104,10 @@ def way_to(model: nn.Module, is_wanted: Callable[[Any], bool]) -> str | None:
             if issubclass(kind, nn.Module) or not is_from_heterps(value):
                 queue += ((held, way) for held in _held_by(value))
             if issubclass(kind, type):
-                for base in (base for base in value.__mro__ if _is_users(base.__module__)):
+                for base in (base for base in value.__mro__ if is_users(base.__module__)):
                     for name, held in list(vars(base).items()):
                         of_classes[name].append((held, f"{base.__name__}.{name}"))
-            elif kind is types.FunctionType and _is_users(value.__globals__.get("__name__")):
+            elif kind is types.FunctionType and is_users(value.__globals__.get("__name__")):
                 for code in _codes(value.__code__):
                     names.update(code.co_names)
                     for held, name in _globals_read(code, value.__globals__):

@@ -10,14 +10,9 @@ from torch import SymInt, Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from heterps.inference.references import is_users
+
 T = TypeVar("T")
-
-_LIBRARIES = ("builtins", "contextlib", "heterps", "sympy", "torch")
-
-
-def is_users(scope: dict[str, Any]) -> bool:
-    """Whether these globals are of the model's own code."""
-    return str(scope.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 def _len(sized: Any) -> Any:
@@ -32,7 +27,8 @@ class _Watching(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__len__ and args[0].dim() and isinstance(args[0].shape[0], SymInt):
             scopes = (frame.f_globals for frame, _ in traceback.walk_stack(None))
-            if "len" not in (scope := next(filter(is_users, scopes), {"len": None})):
+            scope = next((each for each in scopes if is_users(each.get("__name__"))), None)
+            if scope is not None and "len" not in scope:
                 raise _TookLen(scope)
         return func(*args, **(kwargs or {}))
 

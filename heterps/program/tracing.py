@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from heterps.engine.front import recording_forward
 from heterps.inference.copying import with_stand_ins
+from heterps.inference.references import is_users
 from heterps.nn.flatten import flatten_inputs
 from heterps.program.assembly import assemble
 from heterps.program.graph import Graph
@@ -20,7 +21,7 @@ from heterps.program.recorder import Recorder
 from heterps.program.signature import named_arguments, named_outputs, rebuilt, wire_dtype
 from heterps.program.sizes import evaluate, symbols_of
 from heterps.program.stand_ins import RecordedLookups
-from heterps.program.symbolic_len import is_users, with_symbolic_len
+from heterps.program.symbolic_len import with_symbolic_len
 
 _TRACING = threading.Lock()
 _FAKE_LOG = logging.getLogger(FakeTensor.__module__)
@@ -41,8 +42,8 @@ def trace(model: nn.Module, example: Any, dense: Mapping[str, Any], device: torc
             return with_symbolic_len(lambda: _with_free_rows(model, example, dense, device))
         except Exception as error:
             raise ValueError(
-                f"forward cannot be stored for example=: {_problem(error)}. Nothing "
-                "was saved; change that, or save with no example"
+                f"forward cannot be stored for example=: {_problem(error)}. Nothing was saved; "
+                "change that, or save with no example"
             ) from error
         finally:
             _FAKE_LOG.disabled = was_disabled
@@ -55,7 +56,7 @@ def _problem(error: Exception) -> str:
     places = [
         f" ({frame.f_code.co_filename}:{line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if is_users(frame.f_globals)
+        if is_users(frame.f_globals.get("__name__"))
     ]
     return problem + "".join(places[-1:])
 

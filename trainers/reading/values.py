@@ -61,7 +61,7 @@ def column_of_values(values: Values, keeps_bytes: bool) -> Column:
             return column
         return _grouped(column, np.arange(rows + 1, dtype=np.int32) * width)
     if values.dtype in _READ_AS_THEY_ARE:
-        return Column(values)
+        return Column(values if values.flags.aligned else values.copy())  # A request's may not be.
     if (kind := values.dtype.kind) in "biuf":
         wide = np.float32 if values.itemsize <= 4 else np.float64
         return Column(values.astype(wide if kind == "f" else np.int64))
