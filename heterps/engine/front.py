@@ -17,21 +17,21 @@ from heterps.table.context import in_turn
 
 # Two threads that first use early tables at once must not make two Communicators.
 _joining = threading.RLock()
-_recording_threads: set[int] = set()
+recording_threads: set[int] = set()
 
 
 @contextlib.contextmanager
 def recording_forward() -> Iterator[None]:
     """Meanwhile this thread runs a model's copy, and may use no live table."""
-    _recording_threads.add(threading.get_ident())
+    recording_threads.add(threading.get_ident())
     try:
         yield
     finally:
-        _recording_threads.remove(threading.get_ident())
+        recording_threads.remove(threading.get_ident())
 
 
 def refuse_if_recording() -> None:
-    if _recording_threads and threading.get_ident() in _recording_threads:
+    if threading.get_ident() in recording_threads:
         raise StateError(
             "it reaches a live table, which cannot be recorded; make the table module an attribute "
             "of the model, and call it through self"

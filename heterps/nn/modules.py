@@ -13,7 +13,13 @@ from torch.distributed import is_initialized
 from heterps.backend import Device, resolve_device
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
-from heterps.engine.front import engine_of, joined_engine, move, refuse_if_recording
+from heterps.engine.front import (
+    engine_of,
+    joined_engine,
+    move,
+    recording_threads,
+    refuse_if_recording,
+)
 from heterps.engine.pipeline import Packed
 from heterps.errors import StateError
 from heterps.nn.flat_batch import FlatBatch
@@ -175,7 +181,8 @@ class TableModule(TableState):
 
     @torch.compiler.disable
     def _look_up(self, batch: Any, pack: Any = None, *clicks: Tensor | None) -> Looked:
-        refuse_if_recording()
+        if recording_threads:  # It saves a step one call.
+            refuse_if_recording()
         engine = self._lookup.engine
         if engine.awaits_ranks and (engine.communicator or is_initialized()):
             self._tables.join()
