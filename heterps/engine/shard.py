@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from heterps.backend import batch_ops, pull_ops
 from heterps.backend.launcher import ConstantCache
@@ -49,6 +50,8 @@ class TableShard:
 
     def _checked(self, keys: Tensor) -> Tensor:
         self.group.context.check()
+        if type(keys) is not Tensor and is_fake(keys):  # The table would keep fake workspaces.
+            checks.refuse_tracing()
         keys = checks.key_vector("keys", keys, self._backend.device)
         self._router.check_count(keys.numel())
         return keys

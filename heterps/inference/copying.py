@@ -18,6 +18,7 @@ from heterps.inference.references import is_from_heterps, leads_to, way_to, weak
 from heterps.nn.guarded import Guarded
 from heterps.nn.modules import TableModule
 from heterps.nn.outputs import FeatureRows, PooledOutput, UnpooledOutput
+from heterps.table.hash_table import HashTable
 
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _WEAK: dict[type, Any] = {weakref.ref: weakref.ref, weakref.CallableProxyType: weakref.proxy}
@@ -87,6 +88,18 @@ class _LeftOut:
     __getitem__ = __next__ = __call__
 
 
+class _NoHashTable:
+    """In place of a HashTable, which a forward may hold but not call."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise StateError(
+            "a copy of the model has no HashTable; keep the rows that forward reads in a "
+            "heterps.Embedding"
+        )
+
+    find = pull = push = assign = erase = export = _refuse
+
+
 def _is_from_fsdp(value: object) -> bool:
     """Of a class, a hook, or a method that it has wrapped."""
     if isinstance(value, nn.Module) or not callable(value):
@@ -139,12 +152,12 @@ class _Copier:
         """Whether it is a table, or a part of the model for which the copy has another."""
         is_part = id(value) in self._tensors or issubclass(type(value), nn.Module)
         is_replaced = is_part and self._done.get(id(value), (value, value))[1] is not value
-        return is_replaced or issubclass(type(value), TableModule | HeterComm)
+        return is_replaced or issubclass(type(value), TableModule | HeterComm | HashTable)
 
     def _is_of_model(self, value: Any) -> bool:
         if issubclass(type(value), Tensor) and not isinstance(value, Guarded):
             return id(value) in self._tensors or value.requires_grad
-        return issubclass(type(value), (nn.Module, *_LEFT_OUT))
+        return issubclass(type(value), (nn.Module, HashTable, *_LEFT_OUT))
 
     def _leads_to_model(self, value: object) -> bool:
         return leads_to(value, self._is_of_model, self._shared)
@@ -166,6 +179,8 @@ class _Copier:
             return _WEAK[type(value)](self.copy(module))
         if isinstance(value, _LEFT_OUT):
             return None
+        if isinstance(value, HashTable):
+            return _NoHashTable()
         if isinstance(value, Tensor):
             tensor = self._copy_tensor(value if value.is_leaf else value.detach())
             if isinstance(value, nn.Parameter) and not isinstance(tensor, nn.Parameter):
@@ -221,7 +236,7 @@ class _Copier:
             owner, function = self.copy(value.__self__), value.__func__
             if isinstance(value.__self__, TableModule) and _is_ours(function):
                 function = getattr(type(owner), function.__name__, function)
-            if owner is None or isinstance(owner, _LeftOut):
+            if owner is None or isinstance(owner, _LeftOut | _NoHashTable):
                 return _LeftOut(f"{type(value.__self__).__name__}.{function.__name__}")
             return types.MethodType(self.copy(function), owner)
         if isinstance(value, functools.partial):

@@ -15,7 +15,7 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, guard_or_false
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from heterps.program import shape_rules
 from heterps.program.conditions import Asker, NotingShapeEnv
+from heterps.program.fakes import Fakes, refuse_left_over
 from heterps.program.graph import Step, torch_name
 from heterps.program.operators import allowed_operator, family, is_in_place
 from heterps.program.rewrites import rewrite_of
@@ -75,7 +76,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.shape_env = NotingShapeEnv()
-        self._fake_mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self._fake_mode = Fakes(self.shape_env)
         self._steps: list[Step] = []
         self.symbols: dict[Any, str] = {}
         self.inputs: dict[int, str] = {}
@@ -128,7 +129,7 @@ class Recorder(TorchDispatchMode):
         if id(tensor) not in self._values:
             is_fake = isinstance(tensor, FakeTensor)
             if is_fake and _storage_of(tensor) not in self._originals:
-                raise ValueError("it reads a tensor that an earlier save has left in a cache")
+                refuse_left_over()
             original = self._originals[_storage_of(tensor)][1] if is_fake else tensor
             self.stored[self._new_value(tensor)] = original
         return self._values[id(tensor)][1]
@@ -148,8 +149,11 @@ class Recorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with self._fake_mode, self, _TorchCalls(self.shape_env):
-            yield
+        try:
+            with self._fake_mode, self, _TorchCalls(self.shape_env):
+                yield
+        finally:
+            self._fake_mode.is_over = True
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -167,6 +171,9 @@ class Recorder(TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         options, name = kwargs or {}, str(func).removeprefix("aten.")
+        for leaf in tree_leaves((args, options)):
+            if isinstance(leaf, FakeTensor) and leaf.fake_mode is not self._fake_mode:
+                refuse_left_over()
         if self._is_paused or str(func).startswith(_QUESTIONS) or name.startswith(_HINTS):
             return func(*args, **options)
         if func is _aten.lift_fresh.default:

@@ -16,6 +16,7 @@ from heterps.inference.copying import with_stand_ins
 from heterps.inference.references import is_users
 from heterps.nn.flatten import flatten_inputs
 from heterps.program.assembly import assemble
+from heterps.program.fakes import LeftOverError
 from heterps.program.graph import Graph
 from heterps.program.recorder import Recorder
 from heterps.program.signature import named_arguments, named_outputs, rebuilt, wire_dtype
@@ -75,6 +76,8 @@ def _with_free_rows(
         return graph
     try:
         doubled, sizes = _trace(model, example, dense, device, copies=2)
+    except LeftOverError:
+        raise
     except Exception:  # The model itself has fixed them.
         return graph
     for name, size in _fixed_rows(doubled).items():
@@ -113,7 +116,9 @@ def _trace(
 
 
 def _take_plain_paths(model: nn.Module) -> None:
-    """torch's stacks of attention layers would look at their masks' values, for a shorter way."""
+    """torch's stacks of attention layers would look at their masks' values, for a shorter way.
+    On a GPU, its recurrent layers would look at their weights' addresses.
+    """
 
     def with_default(name: str, place: int) -> Any:
         def hook(_: nn.Module, arguments: Any, named: dict[str, Any]) -> Any:
@@ -128,3 +133,5 @@ def _take_plain_paths(model: nn.Module) -> None:
             module.register_forward_pre_hook(with_default("is_causal", 3), with_kwargs=True)
         elif type(module) is nn.TransformerDecoder:
             module.register_forward_pre_hook(with_default("tgt_is_causal", 6), with_kwargs=True)
+        elif isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = lambda: None

@@ -150,6 +150,25 @@ def test_a_save_that_reaches_a_live_table_is_refused_before_it_makes_a_row(use, 
     assert model[0].comm.size("item") == 0
 
 
+def test_a_hash_table_is_neither_copied_nor_traced_and_goes_on_working(tmp_path):
+    model = nn.Sequential(heterps.Embedding(2, name="item", device="cpu"))
+    model.table = table = heterps.HashTable(heterps.TableConfig("seen", 2), device="cpu")
+    assert not heterps.for_inference(model)(KEYS).any()  # Its forward does not use it.
+    model.forward = lambda keys: model.table.pull(keys)
+    with pytest.raises(heterps.StateError, match="has no HashTable; keep the rows"):
+        heterps.for_inference(model)(KEYS)
+    with pytest.raises(ValueError, match="has no HashTable; keep the rows"):
+        heterps.save(tmp_path, model, example=(KEYS[:1],))
+    hidden = torch.utils.data.Subset(table, [])  # No dataset is searched.
+    model.forward = lambda keys: hidden.dataset.pull(keys)
+    with pytest.raises(ValueError, match="live table's lookup cannot be traced"):
+        heterps.save(tmp_path, model, example=(KEYS[:1],))
+    with pytest.raises(heterps.StateError, match="live table's lookup cannot be traced"):
+        torch.export.export(model, (KEYS,))
+    assert len(table) == 0
+    assert torch.equal(table.pull(KEYS), table.export()[1])
+
+
 class ByType(nn.Module):
     def __init__(self):
         super().__init__()

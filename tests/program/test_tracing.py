@@ -383,6 +383,7 @@ def counting(m, b):
         ),
         (lambda m, b: torch.stack([m.items(key) for key in b["item"]]), "a loop over rows"),
         (lambda m, b: F.dropout(m.items(b["item"])), "not among a program's operators"),
+        (lambda m, b: b["item"].clone().data_ptr(), "Cannot access data pointer"),
         (counting, "changes one of the model's tensors"),
         (lambda m, b: [m.items(b["item"]), "text"], "must return a tensor"),
         (lambda m, b: m.bags(b), "lacks the feature 'user'"),
@@ -398,6 +399,40 @@ def test_a_forward_that_cannot_be_stored_leaves_the_old_checkpoint(function, mes
     assert b"program" not in before
     assert torch.equal(model.scale, scale)
     assert "len" not in globals()
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_tensor_that_a_save_leaves_in_a_cache_is_refused_and_a_real_one_is_stored(rows, tmp_path):
+    ramp = functools.cache(lambda: torch.arange(8.0))
+    model, batch = Zoo(lambda m, b: m.items(b["item"]) + ramp()), only("item", batch_of(rows, 1))
+    remedy = "no data is left from a save.*clear that, and run the model once"
+    if rows > 1:  # One row is recorded twice, so its first save finds the tensor.
+        heterps.save(tmp_path, model, example=(batch,))
+    with pytest.raises(ValueError, match=remedy):
+        heterps.save(tmp_path, model, example=(batch,))
+    with pytest.raises(heterps.StateError, match=remedy):
+        model(batch)
+    ramp.cache_clear()
+    expected = model.eval()(batch).detach()
+    heterps.save(tmp_path, model, example=(batch,))
+    scorer = scorer_of(tmp_path, model)
+    (found,) = scorer.score([prepared(scorer, batch)])
+    torch.testing.assert_close(torch.from_numpy(found["output"]), expected)
+
+
+def test_a_recurrent_layer_is_recorded_without_the_addresses_that_cudnn_needs(
+    monkeypatch, tmp_path
+):
+    def recurrent(m, b):
+        m.gru.flatten_parameters()
+        return m.gru(m.items(b["history"]))[0]
+
+    model, batch = Zoo(recurrent), only("history", batch_of(3, 4))
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda m: m.weight_ih_l0.data_ptr())
+    heterps.save(tmp_path, model, example=(batch,))
+    scorer = scorer_of(tmp_path, model)
+    (found,) = scorer.score([prepared(scorer, batch)])
+    torch.testing.assert_close(torch.from_numpy(found["output"]), model.eval()(batch).detach())
 
 
 def test_an_example_is_a_tuple_and_none_of_it_is_stored(tmp_path):
