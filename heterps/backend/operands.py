@@ -19,6 +19,11 @@ Arguments = dict[str, Any]
 ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 
 
+def torch_name(value: torch.dtype | torch.layout | torch.memory_format | str) -> str:
+    """`float16` for `torch.float16`."""
+    return str(value).removeprefix("torch.")
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

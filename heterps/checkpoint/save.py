@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from heterps.backend import Interruptible
-from heterps.backend.operands import Listing
+from heterps.backend.operands import Listing, torch_name
 from heterps.checkpoint import options
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, gathered
 from heterps.checkpoint.files import File, write_file
@@ -280,7 +280,7 @@ class _Save:
         return SavedTable(
             name=config.name,
             dim=config.dim,
-            dtype=str(config.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            dtype=torch_name(config.dtype),  # type: ignore[arg-type]
             shards=[from_json(Shard, report["shards"][config.name]) for report in reports],
             rule=rules.describe(table.rule),
             seed=table.seed,

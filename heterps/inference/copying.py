@@ -61,8 +61,6 @@ def with_stand_ins(
         copy_tensor: Called once for each dense tensor, which under FSDP2 may be a DTensor. It may
             return what it is given.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass a torch module")
     copier = _Copier(model, stand_in, copy_tensor)
     copied: nn.Module = copier.copy(model)
     if (way := way_to(copied, copier.is_live)) is not None:

@@ -7,7 +7,7 @@ import torch
 
 from heterps.engine.front import engine_of
 from heterps.nn.modules import EmbeddingBagCollection, TableModule
-from heterps.table.config import CVM_COLUMNS, TableConfig, vector_width
+from heterps.table.config import TableConfig
 
 
 class Description(NamedTuple):
@@ -27,9 +27,5 @@ def describe(module: TableModule) -> Description:
         )
         for own in module._configs  # noqa: SLF001  A member with no underscore would be public.
     ]
-    dims = {
-        feature: vector_width(config) + CVM_COLUMNS * (pooled and config.pooling == "cvm")
-        for config in configs
-        for feature in config.features or ()
-    }
+    dims = dict(module._lookup.dims)  # noqa: SLF001
     return Description(configs, pooled, module.output_dtype, dims)

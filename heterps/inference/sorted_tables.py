@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from heterps.table.quantize import CODE_BITS, RowDtype, dequantize, dtype_name, quantize, rounded
+from heterps.backend.operands import torch_name
+from heterps.table.quantize import CODE_BITS, RowDtype, dequantize, quantize, rounded
 from heterps.table.snapshot import Snapshot
 
 NO_TABLE = -1
@@ -86,7 +87,7 @@ class SortedTables(torch.nn.Module):
 
     def extra_repr(self) -> str:
         rows = len(self.keys) - 1
-        return f"{self.names}, {rows=}, width={self.width}, dtype={dtype_name(self.row_dtype)}"
+        return f"{self.names}, {rows=}, width={self.width}, dtype={torch_name(self.row_dtype)}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """As with live tables, a move takes the rows along, and a cast leaves them alone."""

@@ -8,9 +8,10 @@ import sympy
 from torch import Tensor
 from torch.utils._sympy.functions import Max
 
-from heterps.program.graph import Graph, Named, Ragged, Step, references, torch_name
+from heterps.backend.operands import torch_name
+from heterps.program.graph import Graph, Named, Ragged, Step, references
 from heterps.program.independence import RowFlow
-from heterps.program.operators import POINTWISE, family, is_in_place
+from heterps.program.operators import POINTWISE, family
 from heterps.program.recorder import Recorder
 from heterps.program.sizes import Formula, from_sympy
 from heterps.program.stand_ins import RecordedLookups
@@ -40,8 +41,7 @@ def _needed(steps: list[Step], outputs: Iterable[int]) -> tuple[list[Step], set[
     """The steps that lead to an output or have an effect, and the values that they read."""
     kept, values = [], set(outputs)
     for step in reversed(steps):
-        has_effect = is_in_place(step.operator) or step.symbols or "out" in step.options
-        if has_effect or not step.results or values.intersection(step.results):
+        if step.writes or step.symbols or not step.results or values.intersection(step.results):
             kept.append(step)
             values |= _read_by(step, "value")
     return kept[::-1], values

@@ -7,20 +7,18 @@ from typing import Any, Literal
 
 import torch
 
+from heterps.backend.operands import torch_name
+from heterps.program.operators import is_in_place
 from heterps.program.sizes import Formula
 from heterps.records import from_json
 
 VERSION = 1
 
 TORCH_NAMES: dict[str, Any] = {
-    str(value).removeprefix("torch."): value
+    torch_name(value): value
     for value in vars(torch).values()
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format)
 }
-
-
-def torch_name(value: torch.dtype | torch.layout | torch.memory_format) -> str:
-    return str(value).removeprefix("torch.")
 
 
 def references(argument: Any, kind: str) -> Iterator[Any]:
@@ -55,6 +53,11 @@ class Step:
     """The values that it makes, one for each tensor or number that it returns."""
     symbols: dict[str, list[int]]
     """The sizes that depend on data, and that it finds: a result, and for a tensor an axis."""
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes a tensor that it is given."""
+        return is_in_place(self.operator) or "out" in self.options
 
 
 @dataclass(frozen=True)

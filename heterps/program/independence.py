@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from heterps.program.graph import Step, references
-from heterps.program.operators import FACTORIES, POINTWISE, allowed_operator, family, is_in_place
+from heterps.program.operators import FACTORIES, POINTWISE, allowed_operator, family
 from heterps.program.runner import LOOK_UP
 
 _RESHAPES = ("flatten", "reshape", "unflatten", "view")
@@ -96,8 +96,7 @@ class RowFlow:
                     state = 1 if self._of_column(self._of_columns[value]) == 1 else _State.MIXED
                 if state is not None:
                     self._states[value] = _State.MIXED if self._axis(value) is None else state
-            writes = is_in_place(step.operator) or "out" in step.options
-            if writes and _State.MIXED in map(self._states.get, step.results):
+            if step.writes and _State.MIXED in map(self._states.get, step.results):
                 return False  # Other values may be views of the same memory.
         return all(self._states.get(v) == 1 and self._shapes[v][0] == self._rows for v in outputs)
 

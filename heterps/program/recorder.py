@@ -21,10 +21,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from heterps.backend.operands import torch_name
 from heterps.program import shape_rules
 from heterps.program.conditions import Asker, NotingShapeEnv
 from heterps.program.fakes import Fakes, refuse_left_over
-from heterps.program.graph import Step, torch_name
+from heterps.program.graph import Step
 from heterps.program.operators import allowed_operator, family, is_in_place
 from heterps.program.rewrites import rewrite_of
 from heterps.program.runner import results_of

@@ -78,8 +78,8 @@ class Scheduler:
         self._outstanding = 0
         """Jobs that wait for the thread or for a sync. With none, all writes have been synced."""
         self._is_closed = False
-        self._scored_bytes, self._seconds_a_byte = 0, math.inf
-        """Of the scorings that have been submitted, and of those that were last done."""
+        self._seconds_a_byte = math.inf
+        """Of the scorings that were last done."""
         # A GPU is so quick that the loop may as well wait for it.
         self._tasks = TaskQueue() if tables.ranks.communicator.device.type == "cpu" else None
         self._rounds: deque[_Batch] = deque()
@@ -101,8 +101,6 @@ class Scheduler:
         """
         if not self._submitted:  # After all the requests that this round of the loop has read.
             self._loop.call_soon(self._dispatch)
-        if type(work) is Scoring:
-            self._scored_bytes += work.bytes + 1
         self._submitted.append((work, future := self._loop.create_future()))
         return future
 
@@ -120,7 +118,7 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         jobs, self._submitted = self._submitted, []
-        scored, self._scored_bytes = self._scored_bytes, 0
+        scored = sum([work.bytes + 1 for work, _ in jobs if type(work) is Scoring])
         size = sum([_BATCH_BYTES if callable(work) else work.bytes for work, _ in jobs]) - scored
         is_short = size <= _SHORT_BYTES and not self._outstanding and self._tables.reader.is_direct
         if scored and (self._rounds or scored * self._seconds_a_byte > _SHORT_SECONDS):

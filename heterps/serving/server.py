@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Callable
 
+from heterps.backend.operands import torch_name
 from heterps.comm.job.communicator import Communicator
 from heterps.errors import PeerError, ServerError, StateError
 from heterps.serving import listener
@@ -16,7 +17,6 @@ from heterps.serving.service import Service
 from heterps.serving.settings import Access, Settings
 from heterps.serving.tables import Tables
 from heterps.serving.watcher import Watcher
-from heterps.table.quantize import dtype_name
 
 _log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class _Server:
                         tables.replace(list(map(str, settings.checkpoints)))
             device = tables.ranks.communicator.device
             if settings.dtype is not None:
-                _log.info("holding the rows as %s", dtype_name(settings.dtype))
+                _log.info("holding the rows as %s", torch_name(settings.dtype))
             self._say(
                 f"Serving version {tables.version} on {device}: {sum(tables.rows.values()):,} rows"
             )

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 import torch
 from torch import Tensor
 
-from heterps.backend.operands import ceil_div
+from heterps.backend.operands import ceil_div, torch_name
 from heterps.table.checks import FLOAT32_MAX
 
 RowDtype: TypeAlias = torch.dtype | Literal["int4"]
@@ -50,10 +50,6 @@ def row_dtype(dtype: object) -> RowDtype:
     )
 
 
-def dtype_name(dtype: RowDtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def require_in_range(values: Tensor, dtype: RowDtype, table: str) -> None:
     """Raises ValueError unless every value is finite once it is stored in that dtype."""
     for extreme in values.aminmax() if values.numel() else ():
@@ -62,7 +58,7 @@ def require_in_range(values: Tensor, dtype: RowDtype, table: str) -> None:
         if dtype not in CODE_BITS and extreme.to(cast(torch.dtype, dtype)).isinf():
             others = "bfloat16 or float32" if dtype == torch.float16 else "float32"
             raise ValueError(
-                f"table {table!r} holds {extreme:g}, which would overflow {dtype_name(dtype)}; "
+                f"table {table!r} holds {extreme:g}, which would overflow {torch_name(dtype)}; "
                 f"use the dtype {others}"
             )
 

@@ -7,29 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from heterps.bench.dlrm import NUMBERS, Network
 from heterps.bench.timing import BATCHES, WrongAnswerError
 from heterps.bench.workloads import Workload
-from heterps_trainers.models.base import layers
 
-_NUMBERS, _BOTTOM_WIDTH, _LR = 13, 64, 0.01
-
-
-class _Network(torch.nn.Module):
-    pairs: Tensor
-
-    def __init__(self, features: int, dim: int, hidden: Sequence[int]) -> None:
-        super().__init__()
-        above, below = torch.triu_indices(features + 1, features + 1, 1)
-        self.register_buffer("pairs", above * (features + 1) + below)
-        self.bottom = layers(_NUMBERS, _BOTTOM_WIDTH, dim)
-        self.top = layers(dim + len(above), *hidden).append(torch.nn.Linear(hidden[-1], 1))
-
-    def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
-        dense = self.bottom(numbers)
-        vectors = torch.cat([dense, pooled], 1).unflatten(1, (-1, dense.shape[1]))
-        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
-        logits: Tensor = self.top(torch.cat([dense, products], 1))
-        return logits.squeeze(1)
+_BOTTOM, _LR = (64,), 0.01
 
 
 class Dlrm:
@@ -44,13 +26,13 @@ class Dlrm:
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            network = _Network(len(workload.features), workload.dim, hidden).to(device)
+            network = Network(len(workload.features), workload.dim, _BOTTOM, hidden).to(device)
         self._group, self._network = group, DistributedDataParallel(network, process_group=group)
         self._network.broadcast_buffers = False
         self.optimizer: torch.optim.Optimizer | None = torch.optim.SGD(network.parameters(), _LR)
         generator = torch.Generator(device).manual_seed(2**31 + group.rank())
         shape = BATCHES, workload.batch
-        self._numbers = torch.rand(*shape, _NUMBERS, generator=generator, device=device)
+        self._numbers = torch.rand(*shape, NUMBERS, generator=generator, device=device)
         self._labels = torch.rand(shape, generator=generator, device=device).round_()
         self._first_weights = self._weights()
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import heterps
+from heterps.bench.dlrm import NUMBERS, Network
 from heterps.bench.serve import load, servers
 from heterps.bench.targets import above, below
 from heterps.bench.timing import device_name, require_close
@@ -24,7 +25,6 @@ SERVED, IN_PROCESS = "heterps predict", "in process"
 
 _USER_FEATURES = [f"user{at}" for at in range(8)]
 _FEATURES = _USER_FEATURES + [f"item{at}" for at in range(18)]
-_NUMBERS = 13
 _BOTTOM, _TOP = (512, 256, 64), (512, 256)
 _REQUESTS = 256
 _MOST_P99_US, _LEAST_SHARE = 2000.0, 0.5
@@ -47,39 +47,26 @@ class Report:
     scoring: list[load.Result]
 
 
-def _layers(*widths: int) -> list[nn.Module]:
-    pairs = itertools.pairwise(widths)
-    return [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())]
-
-
 class Dlrm(nn.Module):
     """With the layers that DLRM's authors use on Criteo's Kaggle log."""
 
-    pairs: Tensor
-
     def __init__(self, dim: int, device: torch.device) -> None:
         super().__init__()
-        init, count = heterps.Normal(0.0, dim**-0.25), len(_FEATURES) + 1
+        init = heterps.Normal(0.0, dim**-0.25)
         tables = [heterps.TableConfig(name, dim, init=init) for name in _FEATURES]
         self.bags = heterps.EmbeddingBagCollection(tables, device=device)
-        first, second = torch.triu_indices(count, count, 1)
-        self.register_buffer("pairs", first * count + second)
-        self.bottom = nn.Sequential(*_layers(_NUMBERS, *_BOTTOM, dim))
-        self.top = nn.Sequential(*_layers(dim + len(first), *_TOP), nn.Linear(_TOP[-1], 1))
+        self.network = Network(len(_FEATURES), dim, _BOTTOM, _TOP)
         self.to(device)
 
     def forward(self, batch: dict[str, Tensor], numbers: Tensor) -> dict[str, Tensor]:
-        dense = self.bottom(numbers)
-        vectors = torch.cat([dense, self.bags(batch).values()], 1).unflatten(1, (-1, dense.size(1)))
-        dots = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
-        return {"probability": self.top(torch.cat([dense, dots], 1)).squeeze(1).sigmoid()}
+        return {"probability": self.network(self.bags(batch).values(), numbers).sigmoid()}
 
 
 def _draw(keys: Tensor) -> _Inputs:
     """One request. The user's features have one row."""
     counts = {name: 1 if name in _USER_FEATURES else CANDIDATES for name in _FEATURES}
     batch = {name: keys[torch.randint(len(keys), (count,))] for name, count in counts.items()}
-    return batch, torch.randn(CANDIDATES, _NUMBERS)
+    return batch, torch.randn(CANDIDATES, NUMBERS)
 
 
 def _whole(request: _Inputs) -> _Inputs:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import torch
 import xxhash
 
-from heterps.backend.operands import ceil_div
+from heterps.backend.operands import ceil_div, torch_name
 from heterps.checkpoint.files import opened, sync_folder
 from heterps.checkpoint.manifest import Content
 from heterps.checkpoint.reader import Columns
@@ -23,7 +23,7 @@ from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
 from heterps.checkpoint.tools.columns import Layout, rows_in_a_piece, rule_of, width_of
 from heterps.scratch import scratch_folder
 from heterps.table import ctr, rules
-from heterps.table.quantize import CODE_BITS, RowDtype, dtype_name, quantize, rounded
+from heterps.table.quantize import CODE_BITS, RowDtype, quantize, rounded
 
 _SUFFIX = ".parquet"
 _NEW, _OLD = "new", "old"
@@ -133,7 +133,7 @@ def _write(
     elif dtype in (torch.float16, torch.bfloat16) and isinstance(rule_of(table), rules.Ctr):
         raise ValueError(
             f"table {name!r} has rules.Ctr, which trains only in float32; to export it as "
-            f"{dtype_name(dtype)}, add --serving"
+            f"{torch_name(dtype)}, add --serving"
         )
     else:
         waiting = chain.entries(name, "waiting")

@@ -7,10 +7,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from heterps.backend.operands import torch_name
 from heterps.checkpoint.manifest import Manifest, SavedTable, Shard
 from heterps.checkpoint.tools.columns import check_table
 from heterps.records import from_json
-from heterps.table.quantize import RowDtype, dtype_name
+from heterps.table.quantize import RowDtype
 
 KEY, STATUS, CODES = "key", "status", "codes"
 STATUSES = {
@@ -27,7 +28,7 @@ _COUNTERS = ("dropped", "evicted")
 
 def metadata(table: SavedTable, source: Manifest, dtype: RowDtype | None) -> dict[bytes, str]:
     fields = {name: getattr(table, name) for name in _FIELDS}
-    fields |= {"dtype": dtype_name(dtype)} if dtype else {}
+    fields |= {"dtype": torch_name(dtype)} if dtype else {}
     fields |= {name: sum(getattr(shard, name) for shard in table.shards) for name in _COUNTERS}
     return {_NOTE: json.dumps({"version": _VERSION, "checkpoint": source.id, **fields})}
 

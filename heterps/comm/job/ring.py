@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from heterps.backend.operands import torch_name
 from heterps.comm.job.process_groups import ProcessGroups, coalesces, has_failed
 from heterps.comm.job.watchdog import Watchdog, within
 from heterps.errors import StateError
@@ -39,7 +40,7 @@ class _Message(NamedTuple):
 def _carried(value: object) -> Tensor:
     tensor = dense_tensor("tensor", value)
     if tensor.dtype not in _DTYPES:
-        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in _DTYPES)
+        names = ", ".join(torch_name(dtype) for dtype in _DTYPES)
         raise TypeError(f"tensor has dtype {tensor.dtype}; convert or view it as one of {names}")
     return tensor
 
