@@ -14,7 +14,8 @@ import torch.distributed as dist
 from heterps.backend import Device, resolve_device
 from heterps.backend.host import HostRuntime
 from heterps.backend.runtime import Shared
-from heterps.comm.job import discovery
+from heterps.comm.job import discovery, wire
+from heterps.comm.job.leader_links import connect_leaders
 from heterps.comm.job.process_groups import (
     ProcessGroupFactory,
     ProcessGroups,
@@ -116,7 +117,7 @@ class Job:
             self.rings, self._host_ring = [self.world] * rings, BoundRing(self.world, watchdog)
             self.topology = Topology([[0]])
             self.routes = Routes(self.topology)
-            self.rendezvous = Rendezvous([[0]], None, self.world, watchdog)
+            self.rendezvous = Rendezvous([[0]], None, None, watchdog)
         else:
             self._connect(parent, rings, topology)
         watchdog.operation = ""
@@ -125,9 +126,11 @@ class Job:
         watchdog, size = self.watchdog, parent.size()
         rank, device, everyone = watchdog.rank, watchdog.device, [range(size)]
         job_rank = dist.get_rank() if dist.is_initialized() else rank
-        info = [discovery.rank_location(job_rank, device), [f"{rings=}, {topology=}"]]
+        network = wire.network_name(discovery.machine())
+        info = [discovery.rank_location(job_rank, device), network, [f"{rings=}, {topology=}"]]
         infos, store = handshake(parent.get_group_store(), rank, size, info, watchdog.seconds)
-        locations, options = zip(*infos, strict=True)
+        locations, networks, options = zip(*infos, strict=True)
+        is_local = len(set(networks)) == 1
         require_same("the Communicator's options", options)
         factory = ProcessGroupFactory(parent, store, watchdog)
         self.releases, self.backends = factory.releases, factory.backends
@@ -152,10 +155,11 @@ class Job:
         self.routes = Routes(self.topology)
         self._open_mailbox()
         domains = [(peer,) for peer in range(size)] if self.mailbox_problem else self.topology.nodes
-        self.rendezvous = Rendezvous(domains, self.mailbox, self.world, watchdog)
+        links = connect_leaders([domain[0] for domain in domains], is_local, self.gather, watchdog)
+        self.rendezvous = Rendezvous(domains, self.mailbox, links, watchdog)
         self.inner, self.inter = split(self.topology.nodes), split(self.routes.rails)
         self.rings = [split(everyone) for _ in range(rings)]
-        self.shard_server = ShardServer(watchdog, parent, self.gather)
+        self.shard_server = ShardServer(watchdog, parent, is_local, self.gather)
         self.rendezvous.call("set-up")
 
     def _open_mailbox(self) -> None:

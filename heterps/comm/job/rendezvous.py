@@ -1,11 +1,10 @@
 """Before ranks move any data, their hosts check that all are there, and in the same call.
 
 The ranks of a node swap entries through a mailbox in shared memory. The first rank of each mailbox,
-its leader, swaps those with the other leaders over gloo, and posts all entries in the mailbox.
+its leader, swaps those with the other leaders over TCP, and posts all entries in the mailbox.
 """
 
 import contextlib
-import datetime
 import functools
 import hashlib
 import struct
@@ -13,16 +12,14 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
-
-import torch
+from typing import NamedTuple, cast
 
 from heterps.backend import Interruptible
 from heterps.backend.host import run_on_host
 from heterps.backend.runtime import Shared
-from heterps.comm.job.process_groups import ProcessGroups
+from heterps.comm.job.leader_links import LeaderLinks
 from heterps.comm.job.thread_order import Caller, ThreadOrder
-from heterps.comm.job.watchdog import Watchdog, name_ranks
+from heterps.comm.job.watchdog import SLICE_SECONDS, Watchdog, name_ranks
 from heterps.errors import PeerError
 from heterps.table.context import in_turn
 from heterps.table.lending import Lending
@@ -31,8 +28,7 @@ from heterps.table.lending import Lending
 _HEAD_BYTES, _GIVEN_UP, _CLOSED = 64, 8, 9
 _LENGTH = struct.Struct("=q")
 
-# A wait is cut into slices of this many nanoseconds, to look for signals and dead peers.
-_SLICE = 50_000_000
+_SLICE = int(1e9 * SLICE_SECONDS)
 
 
 def mailbox_bytes(ranks: int, message_bytes: int) -> int:
@@ -78,7 +74,7 @@ class Mailbox:
         self._bytes[at : at + _LENGTH.size + len(message)] = _LENGTH.pack(len(message)) + message
         reasons: dict[int, str] = {}
         if not self._meet(_SLICE):
-            reasons = self._wait(time.monotonic() + seconds - _SLICE / 1e9)
+            reasons = self._wait(time.monotonic() + seconds - SLICE_SECONDS)
         return [
             self._read(peer) if arrived else reasons.get(peer, "")
             for peer, arrived in enumerate(self._arrived)
@@ -132,16 +128,13 @@ class Mailbox:
 
 Values = tuple[int, ...]
 
-# An _Entry's fields, as they travel.
-_VALUES = 7
-_ENTRY = struct.Struct(f"=h8s{_VALUES}qI?I133s")
+# An _Entry's fields, as they travel. The first three are equal on ranks that agree.
+_VALUES, _TEXT_BYTES = 9, 133
+_ENTRY = struct.Struct(f"=h8sI?I{_VALUES}q{_TEXT_BYTES}s")
+_AGREED_BYTES, _VALUES_AT = struct.calcsize("=h8sI"), struct.calcsize("=h8sI?I")
 ENTRY_BYTES = _ENTRY.size
 _PRESENT, _REFUSING, _ABSENT, _UNKNOWN = range(4)
 _NO_CALLER = Caller(0, False)
-_UNREACHABLE = "has exited, or cannot be reached"
-
-# Apart from the tag of a Communicator's own sends.
-_TAG = 1
 
 
 class _Entry(NamedTuple):
@@ -150,7 +143,6 @@ class _Entry(NamedTuple):
     status: int
     digest: bytes
     """Of the call. It is zeros unless the rank is present."""
-    values: Values
     caller: Caller
     text: bytes
     """For errors: the call, or why the rank has refused or is absent."""
@@ -165,14 +157,25 @@ def _pack(
     status: int, text: str, digest: bytes = b"", values: Values = (), caller: Caller = _NO_CALLER
 ) -> bytes:
     padded = (*values, *(0,) * (_VALUES - len(values)))
-    return _ENTRY.pack(status, digest, *padded, *caller, text.encode(errors="replace"))
+    return _ENTRY.pack(status, digest, *caller, *padded, text.encode(errors="replace"))
 
 
 def _unpack(table: bytes) -> list[_Entry]:
     return [
-        _Entry(status, digest, tuple(values), Caller(thread, can_yield, topic), text)
-        for status, digest, *values, thread, can_yield, topic, text in _ENTRY.iter_unpack(table)
+        _Entry(status, digest, Caller(thread, can_yield, topic), text)
+        for status, digest, thread, can_yield, topic, *_, text in _ENTRY.iter_unpack(table)
     ]
+
+
+@functools.cache
+def _column(kind: str, start: int) -> struct.Struct:
+    """Reads only some fields of an entry."""
+    return struct.Struct(f"={start}x{kind}{ENTRY_BYTES - start - struct.calcsize('=' + kind)}x")
+
+
+def _all_agree(table: bytes) -> bool:
+    """Whether all ranks have the same status, call and thread."""
+    return len(set(_column(f"{_AGREED_BYTES}s", 0).iter_unpack(table))) == 1
 
 
 def _absence(reason: str) -> bytes:
@@ -188,14 +191,22 @@ class Rendezvous:
         self,
         domains: Sequence[Sequence[int]],
         mailbox: Mailbox | None,
-        process_groups: ProcessGroups,
+        links: LeaderLinks | None,
         watchdog: Watchdog,
     ) -> None:
         """A domain is the ranks that share a mailbox, or one rank that has none."""
         self._domains, self._mailbox = domains, mailbox
-        self._process_groups, self._watchdog = process_groups, watchdog
+        self._links, self._watchdog = links, watchdog
         self._domain = next(domain for domain in domains if watchdog.rank in domain)
-        self._ranks = [rank for domain in domains for rank in domain]
+        ranks = [rank for domain in domains for rank in domain]
+        places = {rank: ENTRY_BYTES * place for place, rank in enumerate(ranks)}
+        # Where each rank's entry starts in a table, unless the domains are in the order of ranks.
+        self._places = None if ranks == sorted(ranks) else [places[r] for r in sorted(ranks)]
+        self._received = memoryview(bytearray(ENTRY_BYTES * len(ranks)))
+        self._parts = {
+            domain[0]: self._received[places[domain[0]] : places[domain[-1]] + ENTRY_BYTES]
+            for domain in domains
+        }
         # Each step waits a little longer than the one before, to hear who was missing there.
         self._grace = min(1.0, watchdog.seconds / 8)
         self.threads = ThreadOrder(watchdog.seconds)
@@ -210,7 +221,12 @@ class Rendezvous:
         Calls of different threads are taken for the same only if their `topic` agrees as well.
         """
         pack = functools.partial(_pack, _PRESENT, operation, _digest(details + operation), values)
-        entries = in_turn(self.threads.guard, self._meet, operation, pack, topic)
+        table, entries = in_turn(self.threads.guard, self._meet, operation, pack, topic)
+        if entries:
+            self._require_same_call(operation, entries)
+        return list(_column(f"{len(values)}q", _VALUES_AT).iter_unpack(table))
+
+    def _require_same_call(self, operation: str, entries: list[_Entry]) -> None:
         own = entries[self._watchdog.rank]
         for rank, entry in enumerate(entries):
             if entry.status == _REFUSING:
@@ -225,7 +241,6 @@ class Rendezvous:
                     f"and rank {rank} called {theirs}. All must make the same calls in the same "
                     "order; for uneven numbers of batches, use heterps.join"
                 )
-        return [entry.values[: len(values)] for entry in entries]
 
     def refuse(self, operation: str, error: BaseException) -> bool:
         """Answers a rendezvous in place of `call`, so that the others raise and do not wait.
@@ -239,19 +254,26 @@ class Rendezvous:
             in_turn(self.threads.guard, self._meet, operation, pack, "")
         return True
 
-    def _meet(self, operation: str, pack: Callable[[Caller], bytes], topic: str) -> list[_Entry]:
-        """Every rank's entry, once all are in the same thread's call."""
+    def _meet(
+        self, operation: str, pack: Callable[[Caller], bytes], topic: str
+    ) -> tuple[bytes, list[_Entry]]:
+        """The table once all are in the same thread's call, and its entries if they differ."""
         own = self.threads.caller(topic)
-        while True:
-            entries = self._gather(operation, pack(own), own.can_yield)
+        while not _all_agree(table := self._gather(operation, pack(own), own.can_yield)):
+            entries = _unpack(table)
+            self._require_all(operation, entries)
             callers = [entry.caller for entry in entries]
             if all(caller.thread == own.thread for caller in callers) or not self.threads.resolve(
                 operation, own, callers, [entry.digest for entry in entries]
             ):
-                self.threads.end_conflict()
-                return entries
+                break
+        else:
+            entries = []
+        self.threads.end_conflict()
+        return table, entries
 
-    def _gather(self, operation: str, packed: bytes, is_first: bool) -> list[_Entry]:
+    def _gather(self, operation: str, packed: bytes, is_first: bool) -> bytes:
+        """Every rank's entry, in the order of ranks."""
         watchdog, started = self._watchdog, time.monotonic()
         watchdog.check()
         self.number += 1
@@ -267,14 +289,17 @@ class Rendezvous:
             raise
         self.finished = self.number
         self.seconds += time.monotonic() - started
-        by_rank = dict(zip(self._ranks, _unpack(table), strict=True))
-        entries = [by_rank[rank] for rank in range(len(by_rank))]
+        if self._places is None:
+            return table
+        return b"".join(table[at : at + ENTRY_BYTES] for at in self._places)
+
+    def _require_all(self, operation: str, entries: list[_Entry]) -> None:
+        watchdog = self._watchdog
         if absent := [rank for rank, entry in enumerate(entries) if entry.status == _ABSENT]:
             reason = entries[absent[0]].text
             alike = [rank for rank in absent if entries[rank].text == reason]
             uneven = " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
             raise watchdog.fail(f"{name_ranks(alike)} {_text(reason)}, during {operation}{uneven}")
-        return entries
 
     def _table(self, entry: bytes, deadline: float) -> bytes:
         """Every rank's entry, in the order of the domains."""
@@ -283,8 +308,8 @@ class Rendezvous:
         own = b"".join(_absence(reply) if isinstance(reply, str) else reply for reply in replies)
         if len(self._domains) == 1:
             return own
-        leading = self._watchdog.rank == self._domain[0]
-        table = self._between_leaders(own, deadline + self._grace) if leading else b""
+        links = self._links
+        table = self._between_leaders(links, own, deadline + self._grace) if links else b""
         if mailbox is None or any(isinstance(reply, str) for reply in replies):
             return table or self._only(own)
         # The leader may have come late, and has its own whole timeout.
@@ -300,30 +325,12 @@ class Rendezvous:
             for domain in self._domains
         )
 
-    def _between_leaders(self, own: bytes, deadline: float) -> bytes:
-        gloo, sent = self._process_groups.gloo, torch.frombuffer(bytearray(own), dtype=torch.uint8)
-        parts = {domain[0]: bytearray(ENTRY_BYTES * len(domain)) for domain in self._domains}
-        works: dict[int, list[Any]] = {}
-        reasons: dict[int, str] = {}
-        for leader in (leader for leader in parts if leader != self._watchdog.rank):
-            into = torch.frombuffer(parts[leader], dtype=torch.uint8)
-            try:
-                works[leader] = [gloo.recv([into], leader, _TAG), gloo.send([sent], leader, _TAG)]
-            except RuntimeError:
-                reasons[leader] = _UNREACHABLE
-        for leader, started in works.items():
-            try:
-                for work in started:
-                    work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
-            except RuntimeError:
-                late = time.monotonic() > deadline - 0.01
-                first = f"did not come {self._watchdog.overdue()}" if late else _UNREACHABLE
-                # One timeout closes all of gloo's connections, so later failures prove nothing.
-                reasons[leader] = "" if late and reasons else first
-        parts[self._watchdog.rank][:] = own
-        for leader, reason in reasons.items():
-            parts[leader] = bytearray(_absence(reason).ljust(len(parts[leader]), b"\0"))
-        return b"".join(parts.values())
+    def _between_leaders(self, links: LeaderLinks, own: bytes, deadline: float) -> bytes:
+        self._parts[self._watchdog.rank][:] = own
+        for leader, reason in links.swap(own, self._parts, deadline).items():
+            part = self._parts[leader]
+            part[:] = _absence(reason) + _absence("") * (len(part) // ENTRY_BYTES - 1)
+        return bytes(self._received)
 
 
 def _text(field: bytes) -> str:

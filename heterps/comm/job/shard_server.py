@@ -6,7 +6,6 @@ at a time cannot be part of a deadlock.
 
 import contextlib
 import hmac
-import os
 import secrets
 import socket
 import threading
@@ -61,12 +60,13 @@ class ShardServer:
         ranks_here: How many of the job's ranks are on this machine.
     """
 
-    def __init__(self, watchdog: Watchdog, parent: dist.ProcessGroup, gather: Gather) -> None:
+    def __init__(
+        self, watchdog: Watchdog, parent: dist.ProcessGroup, is_local: bool, gather: Gather
+    ) -> None:
         self._watchdog, self._parent = watchdog, weakref.ref(parent)
-        own = discovery.machine()
-        machines, networks = zip(*gather([own, wire.network_name(own)]), strict=True)
+        machines = gather(own := discovery.machine())
         self.ranks_here, self._size = machines.count(own), len(machines)
-        self._listener = wire.listen(len(set(networks)) == 1, self._size)
+        self._listener = wire.listen(is_local, self._size)
         self._token = secrets.token_hex(32)
         self._peers = gather([*self._listener.getsockname()[:2], self._token])
         self.offers: dict[int, Offer] = {}
@@ -75,7 +75,6 @@ class ShardServer:
         self._stop.atexit = False
         linger = weakref.WeakMethod(self._linger)
         watchdog.linger = lambda: (method := linger()) and method()
-        _servers.add(self)
 
     def offer(self, identity: int, offer: Offer) -> None:
         """It keeps the shard until all ranks have dropped it."""
@@ -183,13 +182,7 @@ class ShardServer:
     def report(self) -> list[tuple[str, int]]:
         return [(name, self._watchdog.rank) for name in self.dropped()]
 
-    def forget_parent_process(self) -> None:
-        """Only the descriptor is closed. A shutdown would stop the parent's socket too."""
-        self._stop.detach()
-        self._listener.close()
 
-
-_servers: "weakref.WeakSet[ShardServer]" = weakref.WeakSet()
 # These outlast the program's own references to their Communicator.
 _offering: set[ShardServer] = set()
 
@@ -211,7 +204,7 @@ def _accept(listener: socket.socket, serve: "weakref.WeakMethod[Any]") -> None:
     for _ in pauses():
         with contextlib.suppress(OSError):  # The peer has gone, or there is no descriptor left.
             while True:
-                with listener.accept()[0] as link:
+                with wire.not_inherited(listener.accept()[0]) as link:
                     if method := serve():
                         method(link)
                     del method
@@ -222,12 +215,3 @@ def _accept(listener: socket.socket, serve: "weakref.WeakMethod[Any]") -> None:
 def _stop_listening(listener: socket.socket) -> None:
     with listener, contextlib.suppress(OSError):
         listener.shutdown(socket.SHUT_RDWR)  # That ends the thread's accept().
-
-
-def _after_fork() -> None:
-    """With the child's copy of the socket open, peers would wait for a rank that has died."""
-    for server in _servers:
-        server.forget_parent_process()
-
-
-os.register_at_fork(after_in_child=_after_fork)

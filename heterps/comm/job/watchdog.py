@@ -24,6 +24,8 @@ T = TypeVar("T")
 Timeout = float | datetime.timedelta | None
 
 DEFAULT_SECONDS = 600.0
+SLICE_SECONDS = 0.05
+"""A host's wait is cut into slices this long, to look for signals and for a failure."""
 _MOST_SECONDS = 10**8  # Kernels count nanoseconds in 63 bits.
 _POLL_SECONDS = 0.1
 _ABORT_SECONDS = 5.0

@@ -7,17 +7,36 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from heterps.comm.job.watchdog import Watchdog
 
 Message = tuple[dict[str, Any], Sequence[Tensor]]
 
 _LENGTH = struct.Struct("<I")
 _SIOCGIFADDR = 0x8915
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+_own_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def not_inherited(link: socket.socket) -> socket.socket:
+    """A forked child closes its copy, with which a rank that has died would still look alive."""
+    _own_sockets.add(link)
+    return link
+
+
+def close_all(links: Iterable[socket.socket]) -> None:
+    for link in list(links):
+        link.close()
+
+
+os.register_at_fork(after_in_child=lambda: close_all(_own_sockets))
 
 
 def network_name(machine: str) -> str:
@@ -40,11 +59,27 @@ def _public_hosts() -> list[str]:
 
 
 def listen(loopback: bool, peers: int) -> socket.socket:
+    def on(host: str) -> socket.socket:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        backlog = 2 * peers + 128
+        return not_inherited(socket.create_server((host, 0), family=family, backlog=backlog))
+
     for host in () if loopback else _public_hosts():
         with contextlib.suppress(OSError):
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            return socket.create_server((host, 0), family=family, backlog=2 * peers + 128)
-    return socket.create_server(("127.0.0.1", 0), backlog=2 * peers + 128)
+            return on(host)
+    return on("127.0.0.1")
+
+
+def connect(rank: int, host: str, port: int, deadline: float, watchdog: Watchdog) -> socket.socket:
+    """A lasting connection to that rank, made during set-up. Without it the job cannot go on."""
+    try:
+        return not_inherited(socket.create_connection((host, port), seconds_until(deadline)))
+    except OSError as error:
+        raise watchdog.fail(
+            f"rank {rank} has exited, or cannot be reached at {host} during set-up "
+            f"{watchdog.reason(error)}; between machines, check that $GLOO_SOCKET_IFNAME names a "
+            "network that joins them"
+        ) from error
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
