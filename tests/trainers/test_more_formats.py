@@ -69,8 +69,7 @@ FORMS = {
     "arrow stream": (arrow(new=pa.ipc.new_stream), "arrow"),
     "feather": (feather(), "arrow"),
 }
-HAS_VIEWS = hasattr(pa, "uuid")  # Both came with pyarrow 18.
-if HAS_VIEWS:
+if hasattr(pa, "uuid"):  # From pyarrow 18, which can also cast to views.
     FORMS["arrow views"] = arrow(pa.string_view()), "arrow"
 
 
@@ -130,8 +129,7 @@ def test_binary_ids_have_the_keys_of_their_text(tmp_path):
         "loose": pa.array([id.bytes, "é".encode()], pa.large_binary()),
         "digest": pa.array([b"\xff|\x00\x20", None]),
     }
-    if HAS_VIEWS:
-        table["digest"] = table["digest"].cast(pa.binary_view())
+    if hasattr(pa, "uuid"):
         table["fixed"] = table["fixed"].cast(pa.uuid())
     pyarrow.feather.write_feather(pa.table(table), tmp_path / "log")
     assert contents(prescan(tmp_path / "log")) == {
@@ -140,6 +138,21 @@ def test_binary_ids_have_the_keys_of_their_text(tmp_path):
         "fixed": [[hashed(str(id))], []],
         "loose": [[key_of(id)], [hashed("é")]],
     }
+
+
+def test_views_of_bytes_that_are_no_text_are_read_as_plain_bytes_are(tmp_path):
+    views = pa.array([b"\xff\x00", None, b"\xfe" * 20], pa.binary_view())
+    table = {
+        "label": [1, 0, 1],
+        "flat": views,
+        "listed": pa.ListArray.from_arrays([0, 1, 1, 3], views),
+        "coded": pa.DictionaryArray.from_arrays([0, None, 2], views),
+    }
+    if hasattr(pa, "uuid"):  # An older pyarrow cannot measure such lists.
+        table["viewed"] = pa.ListViewArray.from_arrays([0, 0, 1], [1, 0, 2], views)
+    pyarrow.feather.write_feather(pa.table(table), tmp_path / "log")
+    keys = [[hashed("ff00")], [], [hashed("fe" * 20)]]
+    assert contents(prescan(tmp_path / "log")) == dict.fromkeys(table, keys) | {"label": [1, 0, 1]}
 
 
 def test_bytes_that_look_like_text_by_chance_are_bytes_and_a_column_of_text_is_text(

@@ -29,7 +29,15 @@ _FLAT = {
     pa.float32().id: np.float32,
     pa.string().id: None,
 }
-_BINARY = {kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary(1), pa.binary_view())}
+_BINARY = {kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary(1))}
+_VIEWS = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.binary()}
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 
 
 def stored_names(path: Path, schema: pa.Schema) -> dict[str, str]:
@@ -112,7 +120,8 @@ def add_columns(
 def column_of(
     array: pa.Array, chosen: NDArray[np.int64] | None = None, keeps_bytes: bool = False
 ) -> Column:
-    """Returns the `chosen` rows, or all. They are taken last, since pyarrow cannot take views."""
+    """Returns the `chosen` rows, or all."""
+    array = _without_views(array)
     kind, types = array.type, pa.types
 
     def take(plain: pa.Array) -> pa.Array:
@@ -120,7 +129,7 @@ def column_of(
 
     if kind.id in _FLAT:
         return _flat(take(array))
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if isinstance(kind, _LISTS):
         if types.is_nested(kind.value_type):
             raise pa.ArrowNotImplementedError("a list may hold only plain values")
         bounds = np.zeros(len(array) + 1, np.int32)
@@ -131,8 +140,7 @@ def column_of(
             bounds, items = places.offsets.to_numpy(), places.flatten().to_numpy()
         return column_of(array.flatten(), items, keeps_bytes)._replace(bounds=bounds)
     if types.is_dictionary(kind):
-        values = array.dictionary
-        values = values.cast(pa.string()) if types.is_string_view(values.type) else values
+        values = _without_views(array.dictionary)
         return column_of(values.take(take(array.indices)), None, keeps_bytes)
     if isinstance(array, pa.ExtensionArray):
         return column_of(array.storage, chosen, keeps_bytes)
@@ -150,6 +158,16 @@ def column_of(
     if types.is_time(kind):  # A whole second is written without its fraction.
         texts = pc.replace_substring_regex(texts, r"\.0+$", "")
     return _flat(texts)
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """pyarrow cannot take rows of views, and before version 18 it cannot cast them either."""
+    if (plain := _VIEWS.get(array.type.id)) is None:
+        return array
+    try:
+        return array.cast(plain)
+    except pa.ArrowNotImplementedError:
+        return pa.array(array.to_pylist(), plain)
 
 
 def _flat(array: pa.Array) -> Column:
