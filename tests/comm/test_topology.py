@@ -134,21 +134,45 @@ def test_discovery_prefers_nvlink_where_it_joins_the_node(monkeypatch):
     assert found(monkeypatch, [], bridged) == Topology([range(8)])
 
 
-def test_a_card_is_near_a_gpu_behind_its_root_port(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("variables", "near"),
+    [
+        ({}, [0, 1, 2]),
+        ({"NCCL_IB_HCA": "mlx5_1"}, [1, 2]),
+        ({"NCCL_IB_HCA": "=mlx5_1,mlx5_3"}, [1]),
+        ({"NCCL_IB_HCA": "^mlx5_1"}, [0]),
+        ({"NCCL_IB_HCA": "^=mlx5_1,"}, [0, 2]),
+        ({"NCCL_IB_HCA": "mlx5:2"}, [2]),
+        ({"NCCL_IB_HCA": "=mlx5_0::0:0,mlx5_1:1:0:1,mlx5_10:1"}, [0, 1]),
+        ({"NCCL_IB_HCA": "mlx5_3"}, [4]),
+        ({"NCCL_IB_DISABLE": "1"}, [4]),
+    ],
+    ids=str,
+)
+def test_a_gpu_is_near_a_card_behind_its_root_port_that_nccl_would_use(
+    tmp_path, monkeypatch, variables, near
+):
     monkeypatch.setattr(discovery, "SYSFS", tmp_path)
-
-    def add(link, place):
-        (target := tmp_path / "devices" / place).mkdir(parents=True)
-        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / link).symlink_to(target)
-
-    add("bus/pci/devices/0000:03:00.0", "pci0000:00/0000:00:01.0/0000:01:00.0/0000:03:00.0")
-    add("bus/pci/devices/0000:07:00.0", "pci0000:00/0000:00:02.0/0000:05:00.0/0000:07:00.0")
-    gpus = ("0000:03:00.0", "0000:07:00.0", "0000:99:00.0")
-    add("class/net/eth0/device", "pci0000:00/0000:00:02.0/0000:05:00.0/0000:08:00.0")
-    assert list(map(discovery.is_near_card, gpus)) == [False, True, False]
-    add("class/infiniband/mlx5_0/device", "pci0000:00/0000:00:01.0/0000:01:00.0/0000:04:00.0")
-    assert list(map(discovery.is_near_card, gpus)) == [True, False, False]
+    for name in ("NCCL_IB_HCA", "NCCL_IB_DISABLE"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    cards = {
+        "infiniband/mlx5_0": {"ports/1/state": "4: ACTIVE"},
+        "infiniband/mlx5_1": {"ports/1/state": "4: ACTIVE"},
+        "infiniband/mlx5_10": {"ports/1/state": "2: INIT", "ports/2/state": "4: ACTIVE"},
+        "infiniband/mlx5_3": {"ports/1/state": "1: DOWN"},
+        "net/eth0": {"operstate": "up"},
+        "net/eth1": {"operstate": "down"},
+    }
+    (tmp_path / "bus/pci/devices").mkdir(parents=True)
+    for gpu, (card, files) in enumerate(cards.items()):
+        for name, text in files.items():
+            (file := tmp_path / "class" / card / name).parent.mkdir(parents=True)
+            file.write_text(f"{text}\n")
+        switch = tmp_path / f"devices/pci0000:00/0000:00:0{gpu}.0/0000:{gpu}1:00.0"
+        for slot, link in enumerate((f"bus/pci/devices/{gpu}", f"class/{card}/device")):
+            (target := switch / f"0000:{gpu}2:0{slot}.0").mkdir(parents=True)
+            (tmp_path / link).symlink_to(target)
+    assert [gpu for gpu in range(len(cards) + 1) if discovery.is_near_card(str(gpu))] == near
 
 
 def test_a_real_gpu_can_be_looked_up(gpu):

@@ -35,10 +35,8 @@ class Connectivity(TypedDict):
 
 
 def machine() -> str:
-    boot = ""
-    with contextlib.suppress(OSError):  # Machines made from one image can have one name.
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()}/{boot}"
+    """Machines made from one image can have one name."""
+    return f"{socket.gethostname()}/{_reads(Path('/proc/sys/kernel/random/boot_id'))}"
 
 
 def rank_location(job_rank: int, device: torch.device) -> RankLocation:
@@ -102,17 +100,50 @@ def _bus_address(device: torch.device) -> str:
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
+def _is_selected(card: str, port: str) -> bool:
+    """NCCL_IB_HCA lists `prefix[:port]`, after `^` to exclude them and `=` for whole names."""
+    text = os.environ.get("NCCL_IB_HCA", "")
+    excludes, text = text.startswith("^"), text.removeprefix("^")
+    exact, text = text.startswith("="), text.removeprefix("=")
+    entries = [f"{entry}:".split(":")[:2] for entry in text.split(",")]
+    matches = [
+        (card == name if exact else card.startswith(name)) and number in ("", port)
+        for name, number in entries
+        if name
+    ]
+    return (any(matches) or not matches) != excludes
+
+
+def _reads(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text().strip()
+    return ""
+
+
+def _cards() -> list[Path]:
+    """Those that NCCL would use: the RDMA cards with an active port, or else any that are up."""
+    rdma = [
+        port.parents[1] / "device"
+        for port in SYSFS.glob("class/infiniband/*/ports/*")
+        if _reads(port / "state").endswith(": ACTIVE")
+        and _is_selected(port.parents[1].name, port.name)
+    ]
+    if rdma and os.environ.get("NCCL_IB_DISABLE", "0") in ("", "0"):
+        return rdma
+    plain = SYSFS.glob("class/net/*/device")
+    return [card for card in plain if _reads(card.parent / "operstate") != "down"]
+
+
 def is_near_card(bus_address: str) -> bool:
-    """Whether a network card is behind the same PCIe root port. RDMA cards count first."""
+    """Whether a network card is behind the same PCIe root port."""
 
     def root_port(link: Path) -> tuple[str, ...]:
         steps = link.resolve().parts
         bridges = [at for at, step in enumerate(steps) if step.startswith("pci")]
         return steps[: bridges[-1] + 2] if bridges else ()
 
-    cards = [*SYSFS.glob("class/infiniband/*/device")] or [*SYSFS.glob("class/net/*/device")]
     gpu = SYSFS / "bus/pci/devices" / bus_address
-    return gpu.exists() and root_port(gpu) in map(root_port, cards)
+    return gpu.exists() and root_port(gpu) in map(root_port, _cards())
 
 
 def assemble(nodes: Sequence[Sequence[int]], reports: Sequence[Connectivity]) -> Topology:
