@@ -28,6 +28,8 @@ _RESERVE_FACTOR = 8
 # Only whole blocks are given back, so those of a region that shrinks are at most this share of it.
 _BLOCK_SHARE = 128
 
+NOTHING_TO_PIN = "the host has no more memory to pin; lower host_bytes"
+
 _KINDS = driver.CUmemLocationType
 
 _Block = tuple[Any, int, int]  # Handle, offset and size.
@@ -145,7 +147,7 @@ class _Mapping:
         for home in self._homes[1:]:  # The system also lists nodes that this process cannot use.
             with contextlib.suppress(MemoryError, BackendError):
                 return checked(driver.cuMemCreate(size, home, 0))
-        raise MemoryError("the host has no more memory to pin; lower host_bytes")
+        raise MemoryError(NOTHING_TO_PIN)
 
     def _add(self, extra: int, end: int) -> None:
         handle = self._create(extra)
@@ -191,6 +193,21 @@ class _Mapping:
         if self._reserved:
             checked(driver.cuMemAddressFree(self.address, self._reserved))
         self.address, self._reserved = base, reserved
+
+
+@functools.cache
+def numa_refusal(index: int) -> str | None:
+    """Why the driver takes no host memory from a NUMA node, as in Docker without SYS_NICE."""
+    try:
+        with current(torch.device("cuda", index)):
+            mapping = _Mapping(index, on_host=True, shrinks=False)
+            try:
+                mapping.grow(1)
+            finally:
+                mapping.release()
+    except (BackendError, MemoryError) as error:
+        return str(error)
+    return None
 
 
 class DeviceRegion:

@@ -27,7 +27,8 @@ from heterps.backend.device_memory import (
 from heterps.backend.host import can_map
 from heterps.backend.launcher import BLOCK
 from heterps.backend.operands import RowFormat
-from heterps.backend.runtime import Event, Mirror, Runtime, Shared
+from heterps.backend.registered_memory import RegisteredRegion
+from heterps.backend.runtime import Event, Mirror, Region, Runtime, Shared
 
 # The share of the GPU's memory that one allocation may take beyond its need.
 _SPARE_SHARE = 16
@@ -183,7 +184,12 @@ class Driver(Runtime):
     def fork(self) -> _Side:
         return self._side
 
-    def region(self, on_host: bool = False, shrinks: bool = False) -> DeviceRegion:
+    def numa_refusal(self) -> str | None:
+        return device_memory.numa_refusal(self._index)
+
+    def region(self, on_host: bool = False, shrinks: bool = False) -> Region:
+        if on_host and self.numa_refusal():
+            return RegisteredRegion(self.device)
         return DeviceRegion(self.device, on_host, shrinks)
 
     @functools.cached_property

@@ -64,7 +64,8 @@ def view_bytes(owner: object, device: torch.device, address: int, size: int) -> 
 class Region(Protocol):
     """Memory that changes size without copying its contents. Its address may change."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
     @property
     def address(self) -> int: ...
@@ -162,6 +163,10 @@ class Runtime(ABC):
             with aside:
                 launch()
             yield
+
+    def numa_refusal(self) -> str | None:
+        """Why a GPU's regions `on_host` are registered pages, and not from its NUMA node."""
+        return None
 
     @abstractmethod
     def region(self, on_host: bool = False, shrinks: bool = False) -> Region:

@@ -10,7 +10,7 @@ import torch
 import typer
 
 import heterps
-from heterps.backend import jit
+from heterps.backend import backend_for, jit
 from heterps.backend.jit import require_cuda
 from heterps.cli.cluster import examine_cluster
 from heterps.cli.options import AsJson
@@ -36,6 +36,25 @@ def _try_update(device: str) -> None:
         raise heterps.BackendError(f"a trial update on {device} gave a wrong result")
 
 
+def _try_host_tier(device: str) -> None:
+    """Makes more rows than the device may hold, and reads them back."""
+    config = heterps.TableConfig("doctor", 64, rule=heterps.rules.SGD(lr=1.0))
+    storage = heterps.Storage(device_bytes=2**21, host_bytes=2**25)
+    batches = torch.arange(2**14).split(2**10)
+    try:
+        table = heterps.HashTable(config, device=device, storage=storage)
+        before = [table.pull(keys).cpu() for keys in batches]
+        for keys in batches:
+            table.push(keys, torch.ones(len(keys), 64))
+        after = [table.pull(keys).cpu() for keys in batches]
+    except heterps.Error as error:
+        raise heterps.BackendError(
+            f"a trial of the host tier on {device} failed: {error}"
+        ) from error
+    if not torch.equal(torch.cat(after), torch.cat(before) - 1):
+        raise heterps.BackendError(f"a trial of the host tier on {device} gave a wrong result")
+
+
 def _gpus() -> list[str]:
     names = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
@@ -54,6 +73,12 @@ def examine() -> dict[str, Any]:
             require_cuda()
             versions["nvrtc"] = jit.compiler_version()
             _try_update("cuda")
+        if refusal := backend_for(backend).runtime.numa_refusal():
+            note = (
+                f"the driver takes no memory from the GPU's NUMA node ({refusal}), so a host tier "
+                "pins ordinary pages, and grows more slowly; in Docker, add --cap-add SYS_NICE"
+            )
+        _try_host_tier(backend)
     except heterps.Error as error:
         problem = str(error)
     if backend == "cpu" and shutil.which("nvidia-smi"):
@@ -82,7 +107,7 @@ def _check_machine() -> tuple[dict[str, Any], dict[str, Any]]:
         **report["versions"],
         "kernel cache": report["kernel_cache"],
         "note": report["note"],
-        "result": report["problem"] or "a trial update gave the right result",
+        "result": report["problem"] or "a trial update and a host tier gave the right results",
     }
 
 

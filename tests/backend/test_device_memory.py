@@ -1,12 +1,16 @@
 """Growing a GPU's memory, against a driver that keeps the rules of the virtual memory calls."""
 
+import contextlib
+import gc
 import itertools
 
 import pytest
+import torch
 
 driver = pytest.importorskip("cuda.bindings.driver")
 
-from heterps.backend import device_memory  # noqa: E402
+import heterps  # noqa: E402
+from heterps.backend import device_memory, registered_memory  # noqa: E402
 
 PAGE = 2**21
 DONE = (driver.CUresult.CUDA_SUCCESS,)
@@ -20,6 +24,7 @@ class Driver:
     def __init__(self):
         self.handles, self.ranges, self.mapped = set(), {}, {}
         self.calls, self.failing, self.refusals = 0, None, {}
+        self.registered = {}
         self._numbers = itertools.count(1)
 
     def __getattr__(self, name):
@@ -68,14 +73,33 @@ class Driver:
         assert self.mapped.pop(address)[0] == size
         return DONE
 
+    def cuMemHostRegister(self, address, size, flags):
+        if self._is_short():
+            return SHORT
+        assert size
+        assert not self.registered
+        self.registered[address] = size
+        return DONE
+
+    def cuMemHostGetDevicePointer(self, address, flags):
+        assert address in self.registered
+        return *DONE, address + 2**50
+
+    def cuMemHostUnregister(self, address):
+        del self.registered[address]
+        return DONE
+
     def handles_from(self, base):
         return {address - base: handle for address, (_, handle) in self.mapped.items()}
 
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(device_memory, "driver", Driver())
-    return device_memory.driver
+    fake = Driver()
+    for module in (device_memory, registered_memory):
+        monkeypatch.setattr(module, "driver", fake)
+        monkeypatch.setattr(module, "current", contextlib.nullcontext)
+    return fake
 
 
 @pytest.mark.parametrize(
@@ -105,3 +129,53 @@ def test_host_memory_comes_from_any_node_that_has_some(fake, monkeypatch):
     fake.refusals[2] = SHORT
     with pytest.raises(MemoryError, match="lower host_bytes"):
         mapping.grow(2 * PAGE)
+
+
+def test_a_refusal_of_the_numa_node_is_found_by_a_trial_that_leaves_nothing(fake, monkeypatch):
+    monkeypatch.setattr(device_memory, "_nodes", lambda _: [0])
+    trial = device_memory.numa_refusal.__wrapped__
+    assert trial(0) is None
+    fake.refusals = {0: INVALID}
+    assert "CUDA_ERROR_INVALID_VALUE" in trial(0)
+    assert not fake.handles | fake.ranges.keys() | fake.mapped.keys()
+
+
+def test_registered_pages_keep_their_bytes_and_stay_pinned_when_a_growth_fails(fake, monkeypatch):
+    releases = []
+    monkeypatch.setattr(registered_memory, "release_with", lambda *given: releases.append(given[2]))
+    region = registered_memory.RegisteredRegion(torch.device("cuda", 0))
+    region.resize(100)
+    region.host_view().copy_(torch.arange(100))
+
+    def check(size):
+        host = region.host_view()
+        assert fake.registered == {host.data_ptr(): size}
+        assert (region.address, region.size) == (host.data_ptr() + 2**50, size)
+        assert host[:100].tolist() == list(range(100))
+
+    fake.failing = fake.calls + 1
+    for size in (50 * PAGE, 2**60):  # The driver refuses the first, and the system the second.
+        with pytest.raises(MemoryError, match="lower host_bytes"):
+            region.resize(size)
+        check(100)
+    for size in (50 * PAGE, 101):
+        region.resize(size)
+        check(size)
+    releases.pop()()
+    assert not fake.registered
+
+
+def test_a_host_tier_trains_to_the_same_bits_where_the_numa_node_is_refused(gpu, monkeypatch):
+    def trained(storage):
+        config = heterps.TableConfig("t", 16)
+        table = heterps.HashTable(config, device=gpu, storage=storage)
+        for keys in 2 * torch.arange(2**16).split(2**10):
+            table.push(keys, table.pull(keys))
+        return table, table.pull(torch.arange(0, 2**16, 61)).cpu()
+
+    monkeypatch.setattr(device_memory, "numa_refusal", lambda _: "a refusal")
+    table, rows = trained(heterps.Storage(2**20, 2**26))  # The index moves to the host too.
+    assert torch.equal(rows, trained(None)[1])
+    kinds = map(type, gc.get_objects())
+    assert sum(kind is registered_memory.RegisteredRegion for kind in kinds) > 3
+    table.close()

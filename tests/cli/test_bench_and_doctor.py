@@ -1,13 +1,16 @@
 import json
+import re
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import heterps
+from heterps.backend import backend_for
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import WORKLOADS
 from heterps.cli import app
+from heterps.table.tiers.host_slots import HostSlots
 
 pytestmark = pytest.mark.usefixtures("threads")
 
@@ -82,6 +85,18 @@ def test_doctor_names_the_backend_and_versions():
     assert report["backend"] == ("cuda" if torch.cuda.is_available() else "cpu")
     assert report["versions"]["heterps"] == heterps.__version__
     assert report["problem"] is None
+
+
+def test_doctor_tries_the_host_tier_and_tells_of_its_fallback(monkeypatch):
+    def refuse(*_):
+        raise heterps.BackendError("CUDA_ERROR_NOT_PERMITTED")
+
+    monkeypatch.setattr(type(backend_for(None).runtime), "numa_refusal", lambda _: "a refusal")
+    report = json.loads(invoke("doctor --json"))
+    assert report["problem"] is None
+    assert re.search(r"\(a refusal\).*--cap-add SYS_NICE", report["note"])
+    monkeypatch.setattr(HostSlots, "__init__", refuse)
+    assert re.search("host tier on .* failed: CUDA_ERROR_NOT_PERMITTED", invoke("doctor", status=1))
 
 
 def test_doctor_says_what_a_gpu_lacks(gpu_without_cupy):
