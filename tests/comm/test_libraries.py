@@ -1,19 +1,21 @@
 """What is asked of NCCL and gloo, and what is kept from them."""
 
 import os
+import sys
 import threading
 import types
 
+import jobs
 import pytest
 import torch
 import torch.distributed as dist
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.comm.job import process_groups
+from heterps.comm.job import launch, nccl, process_groups
 from heterps.comm.job.watchdog import Watchdog
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
 
 
 def test_a_dtype_that_the_libraries_lack_is_refused_and_the_job_goes_on():
@@ -39,43 +41,138 @@ def test_an_all_to_all_may_carry_nothing_from_some_ranks_or_from_all():
     assert on_local_ranks(2, CPU, body, 60) == [((0, 2), (0, 2)), ((3, 2), (0, 2))]
 
 
-@pytest.fixture
-def made_with(monkeypatch):
-    """Splits rank 0 of two as NCCL's ranks are. Gives the environment of each new group."""
-    seen = []
+class Nccl:
+    """Stands in for torch's NCCL, from version 2.15 if `new`, and records the groups asked for."""
 
-    def new_group(*_, **__):
-        seen.append({name: value for name, value in os.environ.items() if "NCCL" in name})
+    def __init__(self, monkeypatch, new):
+        self.made = []
+        options = type("Options", (), {"lazy_init": False} if new else {})
+        monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+        monkeypatch.setattr(dist, "get_backend_config", lambda _: "cpu:gloo,cuda:nccl")
+        monkeypatch.setattr(dist, "new_group", self._new_group)
+        old = types.SimpleNamespace(Options=options)
+        monkeypatch.setattr(dist, "ProcessGroupNCCL", old, raising=False)
+        for name in [name for name in os.environ if "NCCL" in name]:
+            monkeypatch.delenv(name)
+
+    def _new_group(self, ranks, timeout, backend, pg_options, device_id):
+        device = device_id or dist.group.WORLD.bound_device_id
+        connects = not getattr(pg_options, "lazy_init", device is None)
+        settings = {name: value for name, value in os.environ.items() if "NCCL" in name}
+        self.made.append(types.SimpleNamespace(device=device, connects=connects, settings=settings))
         return types.SimpleNamespace(abort=None)
 
-    def split(parts):
-        factory = process_groups.ProcessGroupFactory(
-            dist.ProcessGroup(0, 2), dist.HashStore(), Watchdog(0, 60, CPU)
-        )
-        factory.backends = {"cuda": "nccl"}
-        factory.split(parts)
-        return seen
 
-    for name in [name for name in os.environ if "NCCL" in name]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr(dist, "new_group", new_group)
+@pytest.fixture
+def split(monkeypatch):
+    """Splits rank 0 of two, whose GPU is the second."""
+
+    def split(parts):
+        watchdog = Watchdog(0, 60, GPU)
+        process_groups.ProcessGroupFactory(dist.group.WORLD, dist.HashStore(), watchdog).split(
+            parts
+        )
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setattr(dist, "get_process_group_ranks", lambda _: [0, 1])
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "ProcessGroupGloo", lambda *_: None)
-    return split
+    yield split
+    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
     "names", [[], ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG"]]
 )
-def test_no_setting_lets_torch_end_the_process_or_hold_the_host(made_with, monkeypatch, names):
+def test_no_setting_lets_torch_end_the_process_or_hold_the_host(split, monkeypatch, names):
+    library = Nccl(monkeypatch, new=False)
     for name in names:
         monkeypatch.setenv(name, "1")
     before = dict(os.environ)
-    assert made_with([[0, 1]]) == [dict.fromkeys(["TORCH_NCCL_ASYNC_ERROR_HANDLING", *names], "0")]
+    split([[0, 1]])
+    off = dict.fromkeys(["TORCH_NCCL_ASYNC_ERROR_HANDLING", *names], "0")
+    assert [group.settings for group in library.made] == [off]
     assert dict(os.environ) == before
 
 
-def test_no_group_is_made_where_every_rank_is_alone(made_with):
-    assert made_with([[0], [1]]) == []
+def test_no_group_is_made_where_every_rank_is_alone(split, monkeypatch):
+    library = Nccl(monkeypatch, new=False)
+    split([[0], [1]])
+    assert library.made == []
+
+
+@pytest.mark.parametrize("new", [False, True])
+def test_a_group_waits_for_its_first_call_whatever_gpu_the_programs_has(split, monkeypatch, new):
+    library = Nccl(monkeypatch, new)
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    split([[0, 1]])
+    assert [(made.connects, made.device) for made in library.made] == [
+        (False, GPU if new else None)
+    ]
+    assert dist.group.WORLD.bound_device_id == torch.device("cuda", 0)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Gives the list of those that were made current."""
+    chosen = []
+    monkeypatch.setattr(launch, "resolve_device", lambda given: torch.device(given or "cuda:0"))
+    monkeypatch.setattr(launch, "gpu_id", str)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("new", "device", "given"), [(True, None, GPU), (True, "cuda:0", "cuda:0"), (False, None, None)]
+)
+def test_init_names_its_gpu_to_a_torch_that_would_guess(two_gpus, monkeypatch, new, device, given):
+    def init_process_group(backend, *_, device_id=None, pg_options=None, **__):
+        raise LookupError(backend, str(device_id), pg_options)
+
+    Nccl(monkeypatch, new)
+    monkeypatch.setattr(dist, "init_process_group", init_process_group)
+    monkeypatch.setattr(launch, "handshake", lambda *_: ([["a", None], ["b", None]], None))
+    monkeypatch.setattr(launch, "_open_store", lambda *_: dist.HashStore())
+    for name, value in (jobs.slurm_task(0, 2, 20_000) | {"SLURM_LOCALID": "1"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(LookupError) as raised:
+        heterps.init(device=device)
+    assert raised.value.args == ("cpu:gloo,cuda:nccl", str(given), None)
+
+
+def test_init_takes_the_gpu_of_the_programs_own_group(two_gpus, split, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(launch, "Communicator", lambda *_, **__: sys.exit())
+    dist.group.WORLD.bound_device_id = GPU
+    with pytest.raises(SystemExit):
+        heterps.init()
+    assert two_gpus == [GPU]
+
+
+# With no GPU, a group that connected would raise, and one that is freed ends the process.
+MAKE_EVERY_GROUP = """
+import datetime, os, torch, torch.distributed as dist
+from heterps.comm.job import nccl, process_groups
+gpu, timeout = torch.device("cuda", 1), datetime.timedelta(seconds=7)
+torch.accelerator.device_count = lambda: 2
+own = {"device_id": gpu, "pg_options": nccl.lazy_options(timeout), "timeout": timeout}
+dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1, **own)
+groups = [dist.group.WORLD, nccl.registered_group([0], gpu, timeout)]
+groups.append(nccl.private_group(dist.HashStore(), "pair", [3, 5], 5, gpu, timeout))
+for group in groups:
+    backend = group._get_backend(gpu)
+    assert type(backend) is dist.ProcessGroupNCCL2 and not backend.supports_splitting
+    assert backend.get_error().name == "SUCCESS" and process_groups.coalesces(group, gpu)
+    print(group.bound_device_id, process_groups.group_timeout(group), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not nccl.needs_device(), reason="needs a CUDA build of torch 2.15 or later")
+def test_the_new_nccl_backend_takes_our_options_and_does_not_connect():
+    done = jobs.python("-c", MAKE_EVERY_GROUP)
+    assert done.stdout.splitlines() == ["cuda:1 7.0"] * 3, done.stderr
 
 
 def test_a_backend_that_cannot_tell_of_errors_has_none():

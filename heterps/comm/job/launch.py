@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from heterps.backend import Device, resolve_device
-from heterps.comm.job import slurm
+from heterps.comm.job import nccl, slurm
 from heterps.comm.job.communicator import Communicator, job_of, set_default_communicator
 from heterps.comm.job.discovery import gpu_id
 from heterps.comm.job.process_groups import destroy, handshake
@@ -213,16 +213,25 @@ def _init_process_group(
         apart = all(gpu for gpu, _ in infos) and len(set(map(tuple, infos))) == membership.size
         backend = "cpu:gloo,cuda:nccl" if apart and dist.is_nccl_available() else "gloo"
     timeout = datetime.timedelta(seconds=seconds)
-    try:
-        dist.init_process_group(
-            backend, store=store, rank=membership.rank, world_size=membership.size, timeout=timeout
-        )
+    options: dict[str, Any] = {"rank": membership.rank, "world_size": membership.size}
+    # On an older torch, a device_id would change how the program's own groups are made.
+    if device.type == "cuda" and "nccl" in backend.lower() and nccl.needs_device():
+        options["device_id"] = device
+        # Of several ranks, the program's first call may be a send, in which the rest take no part.
+        if membership.size == 1:
+            options["pg_options"] = nccl.lazy_options(timeout)
+    join = functools.partial(
+        dist.init_process_group, backend, None, timeout, store=store, **options
+    )
+    try:  # NCCL connects with no deadline.
+        within(seconds + 1, join, device) if "device_id" in options else join()
     except AssertionError as error:
         raise ValueError(f"backend={backend!r} is not registered with torch: {error}") from error
-    except RuntimeError as error:
+    except (TimeoutError, RuntimeError) as error:
         raise PeerError(
-            f"rank {membership.rank} could not connect during set-up ({error}); between machines, "
-            "check that $GLOO_SOCKET_IFNAME names a network that joins them"
+            f"rank {membership.rank} could not connect during set-up "
+            f"({str(error) or f'within {seconds:g} s'}); between machines, check that "
+            "$GLOO_SOCKET_IFNAME and $NCCL_SOCKET_IFNAME name a network that joins them"
         ) from error
 
 
@@ -242,7 +251,7 @@ def init(
 
     Args:
         device: By default, the GPU of this rank's place on its machine, or the CPU if there is
-            none. A GPU becomes the current device.
+            none; or the GPU that an existing process group has. A GPU becomes the current device.
         timeout: Seconds, or a timedelta, for any wait on a peer. By default it is $HETERPS_TIMEOUT,
             else that of an existing process group, else 600.
         backend: Any that torch.distributed knows. By default it is NCCL for ranks that have a GPU
@@ -270,7 +279,9 @@ def init(
         device = _pick_device(device, membership.local_rank if launched() else None)
         _init_process_group(membership, device, backend, seconds)
     else:
-        device = _pick_device(device, _local_rank_in_own_group())
+        bound = dist.distributed_c10d._get_default_group().bound_device_id
+        place = bound.index if bound and bound.type == "cuda" else _local_rank_in_own_group()
+        device = _pick_device(device, place)
     world = dist.distributed_c10d._get_default_group()
     try:
         communicator = Communicator(

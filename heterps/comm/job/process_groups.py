@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
+from heterps.comm.job import nccl
 from heterps.comm.job.watchdog import Watchdog, name_ranks, within
 from heterps.errors import PeerError
 
@@ -37,6 +38,9 @@ class ProcessGroups:
     gloo: Any = None
     """For the device types that the user's process group leaves to gloo, or does not serve."""
     others: dict[str, dist.ProcessGroup] | None = None
+    pair: Callable[[tuple[int, ...]], dist.ProcessGroup] | None = None
+    """NCCL's group of two of the ranks, in ascending order. That of all of them connects on its
+    first call, which would wait for the ranks that neither send nor receive."""
 
     def release_gloo(self) -> None:
         """Its threads are joined as it goes, so nothing else may keep it between calls.
@@ -104,11 +108,14 @@ class ProcessGroupFactory:
         # Our own deadline must come first.
         self._timeout = datetime.timedelta(seconds=2 * watchdog.seconds + 60)
         self._whole_job = registered and self.job_ranks == list(range(dist.get_world_size()))
-        # Ranks outside the group do not call new_group, and torch then needs every member to have
-        # made equally many groups, and the job to have no device_id.
-        self._own_nccl = not self._whole_job and self.backends == {"cuda": "nccl"}
-        if self.backends and not self._own_nccl and self.job_ranks != sorted(self.job_ranks):
+        self._on_nccl = self.backends == {"cuda": "nccl"}
+        if self.backends and not self._on_nccl and self.job_ranks != sorted(self.job_ranks):
             raise ValueError(f"group has the ranks {self.job_ranks}; give them in ascending order")
+        if self._on_nccl:
+            self._gpu = (
+                watchdog.device if watchdog.device.type == "cuda" else parent.bound_device_id
+            )
+            self._name = store.compare_set("name", "", secrets.token_hex(8)).decode()
 
     def split(self, parts: Sequence[Sequence[int]], only_gloo: bool = False) -> ProcessGroups:
         """Every rank calls it with the same parts, and gets the process groups of its own part."""
@@ -117,9 +124,10 @@ class ProcessGroupFactory:
         store = PrefixStore(f"{self._made}/{own[0]}", self._store)
         others = None
         if self.backends and not only_gloo and max(map(len, parts)) > 1:
-            with _without_teardown():
-                group = self._nccl(store, own) if self._own_nccl else self._new_group(parts)
-            self._watchdog.on_failure.append(group.abort)
+            # Ranks outside the parent do not call new_group, and torch then needs every member to
+            # have made equally many groups.
+            private = self._on_nccl and not self._whole_job
+            group = self._private_group(self._made, own) if private else self._new_group(parts)
             others = dict.fromkeys(self.backends, group)
         if len(own) == 1:
             return ProcessGroups(own)
@@ -128,33 +136,35 @@ class ProcessGroupFactory:
         place = own.index(self._watchdog.rank), len(own)
         gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), *place, timeout)
         groups = ProcessGroups(own, gloo, others)
+        if others and self._on_nccl and len(own) > 2:
+            groups.pair = functools.cache(functools.partial(self._private_group, self._made))
         self._watchdog.on_close.append(groups.release_gloo)
         return groups
 
+    @_without_teardown()
     def _new_group(self, parts: Sequence[Sequence[int]]) -> dist.ProcessGroup:
         # A rank that is alone makes one too: torch names groups by how many a rank has made.
         for part in parts:
-            group = dist.new_group(
-                [self.job_ranks[rank] for rank in part],
-                timeout=self._timeout,
-                backend=",".join(map(":".join, self.backends.items())),
-                use_local_synchronization=not self._whole_job,
-            )
+            ranks = [self.job_ranks[rank] for rank in part]
+            if self._on_nccl:
+                group = nccl.registered_group(ranks, self._gpu, self._timeout)
+            else:
+                backend = ",".join(map(":".join, self.backends.items()))
+                group = dist.new_group(
+                    ranks, self._timeout, backend, use_local_synchronization=not self._whole_job
+                )
             if self._watchdog.rank in part:
                 own: dist.ProcessGroup = group
+        self._watchdog.on_failure.append(own.abort)
         self.releases.append(functools.partial(destroy, own))
         return own
 
-    def _nccl(self, store: Store, ranks: Sequence[int]) -> dist.ProcessGroup:
-        place = ranks.index(self._watchdog.rank), len(ranks)
-        kind = dist.ProcessGroup.BackendType.NCCL
-        options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout = self._timeout
-        options.global_ranks_in_group = [self.job_ranks[rank] for rank in ranks]
-        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), *place, options)
-        group = dist.ProcessGroup(store, *place)
-        group._set_default_backend(kind)
-        group._register_backend(torch.device("cuda"), kind, nccl)
+    @_without_teardown()
+    def _private_group(self, split: int, members: tuple[int, ...]) -> dist.ProcessGroup:
+        name = f"heterps-{self._name}-{split}-{members[0]}-{members[-1]}-{len(members)}"
+        ranks, rank = [self.job_ranks[m] for m in members], self.job_ranks[self._watchdog.rank]
+        group = nccl.private_group(self._store, name, ranks, rank, self._gpu, self._timeout)
+        self._watchdog.on_failure.append(group.abort)
         self.releases.append(group.shutdown)
         return group
 
