@@ -1,26 +1,48 @@
 import dataclasses
 import importlib.util
 import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import types
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import run_python
-from jobs import Shape, free_port, launch
+from jobs import PATIENCE, Shape, free_port, launch
 from typer.testing import CliRunner
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
-from heterps.bench.scaling import cost_model, dlrm, plain, projection, rank_scheduler, reports, work
-from heterps.bench.scaling.reports import Kernels, Links, Routing, Variant
+from heterps.bench.scaling import (
+    cost_model,
+    dlrm,
+    job_probe,
+    kernel_probe,
+    plain,
+    projection,
+    rank_scheduler,
+    reports,
+    work,
+    worlds,
+)
+from heterps.bench.scaling.reports import Host, Kernels, Links, Routing, Variant
 from heterps.bench.scaling.traffic import Counters, Traffic, measured
 from heterps.bench.scaling.traffic_simulator import TrafficSimulator
 from heterps.bench.timing import BATCHES, WrongAnswerError
 from heterps.cli import app
 from heterps.comm.exchange import peer_link
+from heterps.comm.job.communicator import job_of
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 CPU = torch.device("cpu")
 SMALL = ["--rank-batch-size", 48, "--batch-size", 50, "--steps", 8, "--hidden", 8]
+STORED = Path(__file__).parent / "stored/reports"
+SLOW_LINKS = Path(__file__).parents[2] / "examples/slow_links/scaling.sh"
+COPY_US = {"none": 0.25, "bfloat16": 0.75, "int16": 1.0}
 SPEEDS = ["--inner-gb-s", 100, "--inter-gb-s", 10, "--latency-us", 20]
 
 
@@ -66,8 +88,9 @@ def job_of_one(monkeypatch):
 @pytest.fixture
 def routing_file(tmp_path):
     """Its figures are chosen so that a key costs a whole microsecond."""
+    kernels = Kernels(100, 1, False, COPY_US, Host(50, 300, 600, overlaps=True))
     report = Routing(
-        "a card", "onehot16", 0.001, 66, 8, True, 1716, 5, 300, 5, 100, 400, 4, None, ""
+        "a card", "onehot16", 0.001, 66, 8, True, 1716, 5, 300, 5, 100, 400, 4, None, "", kernels
     )
     (path := tmp_path / "routing.json").write_text(reports.to_json(report))
     return path
@@ -113,7 +136,9 @@ def test_phases_and_links_follow_the_routing(saved):
     ]:
         phases, links = runs[case].phases_us, runs[case].links
         assert (phases["inner_exchange"] > 0, phases["all_to_all"] > 0) == (within, between)
-        assert (links.inner_gb_s is None, links.inter_gb_s is not None) == (within, between)
+        assert links.inner_gb_s is None or not within
+        assert links.inter_gb_s is None or between
+        assert (links.latency_us > 0, links.rendezvous_us > 0) == (between, True)
     traffic, bytes_a_key = runs[4, "plain"].traffic, 8 + 2 * 4 * 16
     assert traffic.keys == traffic.distinct == traffic.hop_keys[0] == 48 * 26
     assert traffic.inner_bytes == pytest.approx(48 * 26 * bytes_a_key / 4, rel=0.1)
@@ -276,6 +301,9 @@ def test_routing_times_a_rank_whose_peers_send_real_keys(device, tmp_path):
     assert report.received / 3 < report.owned < report.received < report.keys
     assert report.received == pytest.approx(report.distinct, rel=0.2)
     assert report.ratio == pytest.approx(report.routed_us / report.alone_us)
+    kernels, on_gpu = report.kernels, device == "cuda"
+    assert (kernels.host.overlaps, kernels.has_inner_link) == (on_gpu, not on_gpu)
+    assert (kernels.alone_us == report.alone_us, list(kernels.copy_us)) == (on_gpu, list(COPY_US))
 
 
 def test_routing_notices_gradients_that_do_not_arrive(monkeypatch):
@@ -309,20 +337,97 @@ def test_ranks_that_take_turns_never_run_together():
     assert concurrent == [1] * 9
 
 
+def test_the_kernel_probe_tells_each_cost_from_the_others(monkeypatch):
+    """Real steps are taken, under a clock that only known costs move."""
+    clock, step, tables_of = threading.local(), work.Learner.step, work.Collection.__init__
+    each_key = {None: 5, "bfloat16": 8, "int16": 6}
+
+    def noting(self, workload, device, group, compression):
+        tables_of(self, workload, device, group, compression)
+        self.compression = compression
+
+    def received(tables):
+        return tables.comm.stats()["exchange"]["hops"][0]["keys_before_dedup"]
+
+    def charged(self, batch):
+        exchange, large = self.tables.comm.stats()["exchange"], len(self.keys[0]) > 26
+        before = exchange and received(self.tables)
+        step(self, batch)
+        us = 100_000 if large else 100
+        if exchange:
+            between = exchange["hops"][0]["between_nodes"]
+            key_us = each_key[self.tables.compression] if between else 2
+            us += (700 if between else 300) + large * key_us * (received(self.tables) - before)
+        clock.now = getattr(clock, "now", 0) + us / 1e6
+
+    monkeypatch.setattr(work.Collection, "__init__", noting)
+    monkeypatch.setattr(work.Learner, "step", charged)
+    time = types.SimpleNamespace(perf_counter=lambda: getattr(clock, "now", 0))
+    monkeypatch.setattr(rank_scheduler, "time", time)
+    found = kernel_probe.measure(work.shaped("onehot16", batch=64), CPU)
+    assert dataclasses.astuple(found.host) == pytest.approx((100, 300, 700, False))
+    assert (found.alone_us, found.key_us) == pytest.approx((100_000, 2), rel=0.05)
+    assert found.copy_us == pytest.approx({"none": 3, "bfloat16": 9, "int16": 5}, rel=0.05)
+
+
+def test_the_job_probe_takes_the_wait_for_the_slowest_rank_out_of_a_call(monkeypatch):
+    def times_us(run, count, device):
+        """Each rank is in turn the slower by 400 µs, and the other waits for it in the call."""
+        for part in range(count):
+            run(part)
+        call_us = next(own.calls_us)
+        halves = [500, call_us], [100, 400 + call_us]
+        return (halves[own.rank] + halves[1 - own.rank]) * (count // 4)
+
+    def probed(communicator):
+        own.rank, own.calls_us = communicator.rank, iter([30, 30 + 2**20 / 2e3, 70])
+        world = worlds.World(None, communicator, communicator)
+        numbers = work.draw(workload, own.rank, CPU)
+        probe = job_probe.JobProbe(world, workload, ["two-level"], numbers)
+        probe.take_turn()
+        return probe.finish()
+
+    own, workload = threading.local(), work.shaped("onehot16", batch=2)
+    monkeypatch.setattr(job_probe, "times_us", times_us)
+    monkeypatch.setattr(worlds.World, "gather", lambda self, own: job_of(self.real).gather(own))
+    for links, step_us in on_local_ranks(2, CPU, probed, topology=heterps.Topology([[0], [1]])):
+        assert dataclasses.astuple(links["two-level"]) == pytest.approx((None, 2, 30, 0, 70))
+        assert step_us == 1000
+
+
+# A key is 12 bytes beside 2 rows of 64, or of 32 if they are compressed.
 @pytest.mark.parametrize(
-    ("shape", "has_inner_link", "wire_us", "latency_us"),
+    ("size", "on_gpu", "expected"),
     [
-        (cost_model.Shape(8, 1, "two-level"), False, 1.5 * (40 + 100), 0),
-        (cost_model.Shape(32, 4, "two-level"), True, 1.5 * 100, 7 * (20 + 3 * 2)),
-        (cost_model.Shape(32, 4, "flat"), True, 1.5 * max(40, 100), 7 * (20 + 31 * 2)),
+        (
+            (8, 1, Variant("two-level", None), 16),
+            False,
+            (1200, 0, 0, 0, 1200 + 125 * 2, 2 * (50 + 3000) + 2 * 70),
+        ),
+        (
+            (32, 4, Variant("two-level", "bfloat16"), 16),
+            False,
+            (1200, 150 * 79 / 76, 3 * 26, 125, 1325 + 375, 2 * 9050 + 2 * 76),
+        ),
+        (
+            (32, 4, Variant("flat", None), 16),
+            True,
+            (1250, 150 * 143 / 140, 3 * 82, 50, 1600, 2 * 6050 + 2 * 132 - 3146 - 150 * 143 / 140),
+        ),
+        (
+            (32, 4, Variant("two-level", None), 16, True),
+            True,
+            (1250, 150 * (15 + 1.1 * 128) / 140 + 60, 3 * 26, 50, 1600, 0),
+        ),
     ],
 )
-def test_the_model_is_the_documented_sum(shape, has_inner_link, wire_us, latency_us):
-    traffic = Traffic(900, 300, [300, 200], inner_bytes=4e6, inter_bytes=1e6, balance=1.5)
-    found = cost_model.estimate(
-        Kernels(1000, 0.5, has_inner_link), Links(100, 10, 20, 2), shape, traffic
-    )
-    assert dataclasses.astuple(found) == pytest.approx((1250, wire_us, latency_us))
+def test_the_model_is_the_documented_sum(size, on_gpu, expected):
+    inter_bytes = 1e6 if size[1] > 1 else 0
+    traffic = Traffic(900, 300, [300, 200], 4e6, inter_bytes, balance=1.5)
+    kernels = Kernels(1000, 0.5, not on_gpu, COPY_US, Host(50, 3000, 6000, on_gpu))
+    shape = cost_model.Shape(*size)
+    found = cost_model.estimate(kernels, Links(100, 10, 20, 2, 70), 2, shape, traffic)
+    assert dataclasses.astuple(found) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("option", "name"), [("--out", "p.json"), ("--plot", "p.pdf")])
@@ -365,41 +470,72 @@ def test_a_projection_reaches_1024_ranks_and_says_what_it_is(routing_file, tmp_p
     assert exact.traffic.inter_bytes < flat.traffic.inter_bytes
     assert halved.traffic.inter_bytes == pytest.approx(exact.traffic.inter_bytes * 76 / 140)
     assert exact.projected.kernels_us == pytest.approx(100 + sum(exact.traffic.hop_keys))
+    assert exact.projected.host_us == 0  # So a replay gains nothing, and pads its rows.
+    padding_us = exact.traffic.balance * exact.traffic.inter_bytes * 12.8 / 140 / 10e3
+    assert exact.projected_replay_us == pytest.approx(exact.projected_step_us + padding_us)
+    assert report.given_links.rendezvous_us == report.given_links.latency_us == 20
     assert exact.projected_samples_a_second == pytest.approx(1024 * 66e6 / exact.projected.step_us)
 
 
-def with_time_alone(saved, path, step_us):
-    """Whatever this machine's load made of the run on one rank."""
-    report = json.loads((saved / "scaling.json").read_text())
-    report["runs"][0]["step_us"] = step_us
-    path.write_text(json.dumps(report))
-    return path
-
-
 @pytest.mark.slow
 @one_job
-def test_a_routed_step_that_beat_one_rank_is_taken_for_noise(saved, tmp_path):
-    with pytest.raises(ValueError, match="no slower than that of one rank"):
-        invoke("project", with_time_alone(saved, tmp_path / "noisy.json", 1e9), *SPEEDS)
+def test_the_check_predicts_each_run_without_any_of_its_times(saved, tmp_path):
+    def checked(path, *options):
+        sizes = ["--ranks-per-node", 2, "--ranks", 4]
+        return invoke("project", path, *SPEEDS, *sizes, "--check", path, *options)
 
-
-@pytest.mark.slow
-@one_job
-def test_the_model_is_checked_against_the_runs_that_did_not_set_it(saved, tmp_path):
-    path = with_time_alone(saved, tmp_path / "scaling.json", 10.0)
-    line = ["project", path, *SPEEDS, "--ranks-per-node", 2, "--ranks", 4, "--check", path]
-    report, runs = json.loads(invoke(*line, "--json")), reports.load(path).parts()[0]
-    assert report["kernels"]["alone_us"] == runs[0].step_us
-    (check,) = report["checks"]
+    path, fields = saved / "scaling.json", json.loads((saved / "scaling.json").read_text())
+    for run in fields["runs"]:
+        run.update(step_us=1, samples_a_second=1, stages_us={}, phases_us={})
+    (untimed := tmp_path / "untimed.json").write_text(json.dumps(fields))
+    report, blind = (json.loads(checked(each, "--json")) for each in (path, untimed))
+    assert report["jobs"] == blind["jobs"]
+    assert {job["projected_replay_us"] for job in report["jobs"]} == {None}
+    (check,), (blind_check,) = report["checks"], blind["checks"]
     assert "no real network" in check["notes"][0]
     assert report["kernel_notes"] == check["notes"]
-    others = [run.step_us for run in runs[3:] if run.variant.routing != "plain"]
-    assert [comparison["measured_us"] for comparison in check["comparisons"]] == others
-    for comparison in check["comparisons"]:
+    runs = reports.load(path).parts()[0]
+    routed = [run.step_us for run in runs if run.ranks > 1 and run.variant.routing != "plain"]
+    assert [comparison["measured_us"] for comparison in check["comparisons"]] == routed
+    for comparison, other in zip(check["comparisons"], blind_check["comparisons"], strict=True):
+        assert comparison["projected_us"] == other["projected_us"]
         assert comparison["error"] == pytest.approx(
             comparison["projected_us"] / comparison["measured_us"] - 1
         )
-    assert f"{comparison['error']:+.0%}" in invoke(*line, "--plot", saved / "checked.png")
+    printed = checked(path, "--check", path, "--plot", tmp_path / "checked.png")
+    assert f"{comparison['error']:+.0%}" in printed
+    assert "Over all checks" in printed
+    assert "…" not in printed
+
+
+@pytest.mark.parametrize(
+    ("kind", "figure"), [("scaling", "44.1"), ("routing", "3,744"), ("projection", "-48%")]
+)
+def test_a_report_without_probes_is_shown_but_not_projected(kind, figure):
+    assert figure in invoke("show", STORED / f"{kind}.json")
+    if kind != "projection":
+        with pytest.raises(ValueError, match=f"run `heterps bench {kind}` again"):
+            invoke("project", STORED / f"{kind}.json", *SPEEDS)
+
+
+@pytest.mark.slow
+def test_the_example_runs_on_slowed_links_and_removes_its_namespaces(tmp_path):
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
+        (pytest.fail if os.environ.get("HETERPS_TEST_ALL") else pytest.skip)("needs iproute2, root")
+    line = [SLOW_LINKS, 2, 1, "800mbit", *SMALL, "--ranks", 2, "--out", tmp_path / "slow.json"]
+    line += ["--mode", "weak", "--model", "sparse", "--routing", "two-level"]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with subprocess.Popen(list(map(str, line)), env=os.environ | {"PATH": path}) as script:
+        try:
+            assert script.wait(PATIENCE) == 0
+        finally:
+            script.terminate()
+    assert f"heterps-{script.pid}" not in subprocess.check_output(["ip", "netns"], text=True)
+    check = cost_model.check(reports.load(tmp_path / "slow.json"))
+    assert [(each.nodes, str(each.variant)) for each in check.comparisons] == [
+        (2, "two-level"),
+        (2, "two-level bfloat16"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -408,6 +544,7 @@ def test_the_model_is_checked_against_the_runs_that_did_not_set_it(saved, tmp_pa
         (["--ranks", 12], "whole nodes"),
         (["--inter-gb-s", 0], "--inter-gb-s is 0"),
         (["--latency-us", "nan"], "--latency-us is nan"),
+        (["--rendezvous-us", -1], "--rendezvous-us is -1"),
         (["--check", "routing.json"], "give the JSON of `heterps bench scaling`"),
     ],
 )

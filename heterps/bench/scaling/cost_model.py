@@ -1,103 +1,118 @@
-"""A model of the sparse step's time: kernels, then bytes on the wire, then latency.
-
-Nothing overlaps in it. docs/scaling.md gives its limits.
-"""
+"""A model of the sparse step's time, from probes and counted keys. docs/scaling.md explains it."""
 
 from typing import NamedTuple
 
+from heterps.backend.exchange_ops import PACKET_BYTES
 from heterps.bench.scaling.reports import (
-    SPARSE,
-    WEAK,
+    EXACT,
     Check,
     Comparison,
     Estimate,
     Kernels,
     Links,
     Routing,
-    Run,
     Scaling,
+    Variant,
 )
-from heterps.bench.scaling.traffic import FLAT, PLAIN, TWO_LEVEL, Traffic
+from heterps.bench.scaling.traffic import FLAT, Traffic
+from heterps.bench.scaling.work import shaped
+from heterps.engine.router import codec_for
 
-# Between nodes, a step has four all-to-all calls (counts, keys, values and gradients), and three
-# rendezvous.
-_COLLECTIVES = 7
+# Between nodes, a step has an all-to-all each for keys, rows and gradients.
+_ALL_TO_ALLS, _RENDEZVOUS, _REPLAYED_RENDEZVOUS = 3, 2, 1
+# A share's capacity over its contents: at most for keys, and for a replay's rows and gradients.
+_KEY_PADDING, _REPLAYED_PADDING = 1.25, 1.1
 
 
 class Shape(NamedTuple):
     ranks: int
     nodes: int
-    routing: str
+    variant: Variant
+    dim: int
+    replayed: bool = False
+
+    @property
+    def parties(self) -> int:
+        """The ranks that meet in an all-to-all."""
+        return self.ranks if self.variant.routing == FLAT else self.nodes
 
 
-def _wire_us(size: float, gb_s: float | None) -> float:
-    return 0.0 if gb_s is None else size / gb_s / 1e3
+def _wire_us(kernels: Kernels, links: Links, shape: Shape, traffic: Traffic) -> float:
+    def time_us(size: float, gb_s: float | None) -> float:
+        return 0.0 if gb_s is None else size / gb_s / 1e3
+
+    rows = 2 * codec_for(shape.variant.compression).row_bytes(shape.dim)
+    padded = _KEY_PADDING * PACKET_BYTES + rows * (_REPLAYED_PADDING if shape.replayed else 1)
+    padding = padded / (PACKET_BYTES + rows)
+    inner_us = time_us(traffic.inner_bytes, links.inner_gb_s)
+    inter_us = time_us(traffic.inter_bytes, links.inter_gb_s)
+    if shape.variant.routing == FLAT:  # One all-to-all uses both kinds of link at once.
+        return padding * max(inner_us, inter_us)
+    return padding * inter_us + (0 if kernels.has_inner_link else inner_us)
 
 
-def estimate(kernels: Kernels, links: Links, shape: Shape, traffic: Traffic) -> Estimate:
-    inner_us = _wire_us(traffic.inner_bytes, links.inner_gb_s)
-    inter_us = _wire_us(traffic.inter_bytes, links.inter_gb_s)
-    if shape.routing == FLAT:  # One all-to-all uses both kinds of link at once.
-        wire_us, peers = max(inner_us, inter_us), shape.ranks - 1
-    else:
-        wire_us, peers = inter_us + (0 if kernels.has_inner_link else inner_us), shape.nodes - 1
-    return Estimate(
-        kernels_us=kernels.alone_us + kernels.key_us * sum(traffic.hop_keys),
-        wire_us=wire_us * traffic.balance,
-        latency_us=_COLLECTIVES * (links.latency_us + links.message_us * peers) if peers else 0.0,
-    )
-
-
-def _modelled(report: Scaling) -> list[Run]:
-    return [
-        run
-        for run in report.runs
-        if (run.mode, run.model) == (WEAK, SPARSE) and run.variant.routing != PLAIN
-    ]
-
-
-def calibrating(report: Scaling) -> tuple[Run, Run]:
-    """The runs of one rank, and of the most ranks on one node."""
-    runs = [run for run in _modelled(report) if (run.nodes, run.variant.routing) == (1, TWO_LEVEL)]
-    if len(runs) < 2 or runs[0].ranks != 1:
-        raise ValueError(
-            "the scaling report lacks the weak, sparse, two-level runs of one rank and of several "
-            "on one node; measure those too"
+def estimate(
+    kernels: Kernels, links: Links, slowdown: float, shape: Shape, traffic: Traffic
+) -> Estimate:
+    """`slowdown` is the slowest rank's time for some work, over that of a rank that is alone."""
+    host, copy_us, peers = kernels.host, kernels.copy_us, shape.parties - 1
+    assert host is not None
+    assert copy_us is not None
+    keys_us = kernels.key_us * sum(traffic.hop_keys)
+    kernels_us = kernels.alone_us - (0 if host.overlaps else host.step_us) + keys_us
+    copies_us = latency_us = 0.0
+    host_us = host.step_us + (host.inner_hop_us if shape.parties < shape.ranks else 0)
+    if peers:
+        row_us = (copy_us[EXACT] + peers * copy_us[shape.variant.compression or EXACT]) / (
+            peers + 1
         )
-    return runs[0], runs[-1]
+        copies_us = row_us * traffic.hop_keys[-1]
+        latency_us = _ALL_TO_ALLS * (links.latency_us + links.message_us * peers)
+        host_us += host.inter_hop_us
+    work_us = kernels_us + copies_us
+    waits_us = slowdown * (work_us + (traffic.balance - 1) * (keys_us + copies_us)) - work_us
+    wire_us = traffic.balance * _wire_us(kernels, links, shape, traffic)
+    rendezvous_us = links.rendezvous_us + links.message_us * peers
+    if shape.replayed:
+        host_us = _REPLAYED_RENDEZVOUS * rendezvous_us
+    else:
+        host_us = slowdown * host_us + _RENDEZVOUS * rendezvous_us
+    if host.overlaps:
+        host_us = max(host_us - (work_us + waits_us + wire_us + latency_us), 0)
+    return Estimate(kernels_us, wire_us, latency_us, copies_us, waits_us, host_us)
 
 
 def kernels_of(report: Routing | Scaling) -> Kernels:
-    if isinstance(report, Routing):
-        alone_us, routed_us, keys = report.alone_us, report.routed_us, report.received
-    else:
-        one, node = calibrating(report)
-        alone_us, routed_us = one.step_us, node.step_us
-        keys = sum(node.traffic.hop_keys) if node.traffic else 0
-    if keys <= 0:
-        raise ValueError("the report's ranks received no keys; measure again with a larger batch")
-    if routed_us <= alone_us:
+    if report.kernels is None:
+        remedy = "" if isinstance(report, Routing) else ", with weak, sparse runs on several ranks"
         raise ValueError(
-            f"the report's routed step ({routed_us:,.0f} µs) is no slower than that of one rank "
-            f"({alone_us:,.0f} µs), so its times are noise; measure again on an idle machine"
+            "the report lacks the times of the host and of the copies, which the model needs; run "
+            f"`heterps bench {type(report).__name__.lower()}` again{remedy}"
         )
-    return Kernels(alone_us, (routed_us - alone_us) / keys, isinstance(report, Scaling))
+    return report.kernels
+
+
+def slowdown(kernels: Kernels, side_by_side_us: float) -> float:
+    """On a GPU, an eager step of a world of one takes the longer of its kernels and its host."""
+    assert kernels.host is not None
+    return side_by_side_us / max(kernels.alone_us, kernels.host.step_us)
 
 
 def check(report: Scaling) -> Check:
-    """The model beside each run that did not go into it, with that run's own links."""
-    kernels, used, comparisons = kernels_of(report), calibrating(report), []
-    for run in _modelled(report):
-        if run not in used and run.links and run.traffic:
-            shape = Shape(run.ranks, run.nodes, run.variant.routing)
-            step_us = estimate(kernels, run.links, shape, run.traffic).step_us
+    """The model beside each run whose ranks were probed. No run's time goes into it."""
+    kernels, dim, comparisons = kernels_of(report), shaped(report.workload).dim, []
+    for run in report.runs:
+        if run.links and run.traffic and run.side_by_side_us:
+            shape = Shape(run.ranks, run.nodes, run.variant, dim)
+            slower = slowdown(kernels, run.side_by_side_us)
+            step_us = estimate(kernels, run.links, slower, shape, run.traffic).step_us
             error = step_us / run.step_us - 1
             comparisons.append(
                 Comparison(run.ranks, run.nodes, run.variant, run.step_us, step_us, error)
             )
     if not comparisons:
         raise ValueError(
-            "the scaling report has no run beyond the two that set the model's kernel times; "
-            "measure on several nodes of one size, or with flat routing too"
+            "the scaling report has no run that the model fits; measure two-level or flat routing "
+            "on nodes of one size, with no relays"
         )
     return Check(report.device, report.workload, comparisons, report.notes)

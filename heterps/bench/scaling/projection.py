@@ -1,5 +1,6 @@
 """Projects weak scaling of the sparse step to jobs that were not run."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -21,7 +22,8 @@ from heterps.bench.scaling.work import draw, shaped
 
 NOTE = (
     "This is a projection, and not a measurement. It rests on bytes counted from one node's "
-    "batches, kernel times measured on fewer ranks, and the link speeds that were given."
+    "batches, times of kernels and of the host measured on fewer ranks, and the link speeds that "
+    "were given."
 )
 
 
@@ -55,9 +57,11 @@ def project(
     _check_sizes(ranks, ranks_per_node)
     kernels = cost_model.kernels_of(measured)
     if isinstance(measured, Routing):
-        workload = shaped(measured.workload, measured.scale, measured.batch)
+        workload, slowdown = shaped(measured.workload, measured.scale, measured.batch), 1.0
     else:
-        workload = shaped(measured.workload, batch=cost_model.calibrating(measured)[0].batch)
+        *_, largest = (run for run in measured.runs if run.side_by_side_us)
+        workload = shaped(measured.workload, batch=largest.batch)
+        slowdown = cost_model.slowdown(kernels, largest.side_by_side_us or 0)
     simulator = TrafficSimulator(
         draw(workload, rank, torch.device("cpu")) for rank in range(ranks_per_node)
     )
@@ -65,17 +69,25 @@ def project(
     for count in ranks:
         nodes = count // ranks_per_node
         variants = _variants(count, nodes, compressions)
+        # One node's ranks meet in shared memory.
+        given = links if nodes > 1 else dataclasses.replace(links, rendezvous_us=0.0)
         hops = {
             routing: simulator.hops(count, routing) for routing in {v.routing for v in variants}
         }
         for variant in variants:
             traffic = simulator.traffic(hops[variant.routing], workload.dim, variant.compression)
-            shape = cost_model.Shape(count, nodes, variant.routing)
-            estimate = cost_model.estimate(kernels, links, shape, traffic)
+            shape = cost_model.Shape(count, nodes, variant, workload.dim)
+            estimate, replay = (
+                cost_model.estimate(kernels, given, slowdown, each, traffic)
+                for each in (shape, shape._replace(replayed=True))
+            )
+            replay_us = replay.step_us if kernels.host and kernels.host.overlaps else None
             step_us = estimate.step_us
             rate, efficiency = 1e6 * count * workload.batch / step_us, kernels.alone_us / step_us
             jobs.append(
-                Projected(count, nodes, variant, traffic, estimate, step_us, rate, efficiency)
+                Projected(
+                    count, nodes, variant, traffic, estimate, step_us, rate, efficiency, replay_us
+                )
             )
     return Projection(
         note=NOTE,
@@ -88,4 +100,5 @@ def project(
         given_links=links,
         jobs=jobs,
         checks=list(checks),
+        slowdown=slowdown,
     )

@@ -1,13 +1,14 @@
 """Makes ranks that are threads of one process run one at a time, so that each is timed alone.
 
-It stands in for the two ways in which a node's ranks wait for each other: the devices' barrier, and
-the hosts' mailbox.
+It stands in for the ways in which ranks wait for each other: the devices' barrier, the hosts'
+mailbox and rendezvous, and an all-to-all.
 """
 
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -15,7 +16,11 @@ import torch
 import heterps
 from heterps.comm.exchange.peer_link import Barrier
 from heterps.comm.job.communicator import job_of
-from heterps.comm.job.rendezvous import Mailbox
+from heterps.comm.job.rendezvous import Mailbox, Rendezvous
+from heterps.comm.job.ring import Ring
+from heterps.table.capacity import Capacity
+
+_HEAD_START_CYCLES = 4_000_000  # About 2 ms, which is longer than a host needs for any turn.
 
 
 class RankScheduler:
@@ -26,36 +31,49 @@ class RankScheduler:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        try_swap, own = Mailbox.try_swap, self._own
-
-        def swap(mailbox: Mailbox, note: bytes, seconds: float) -> list[bytes | str]:
-            if getattr(own, "since", None) is None:
-                return try_swap(mailbox, note, seconds)
-            self._give()
-            try:
-                return try_swap(mailbox, note, seconds)
-            finally:
-                self._take()
+        own = self._own
 
         def barrier(*_: object, **__: object) -> None:
+            self._out_of_turn(meet)()
+
+        def meet() -> None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             own.mailbox.swap(b"")
 
         with (
-            mock.patch.object(Mailbox, "try_swap", swap),
+            mock.patch.object(Mailbox, "try_swap", self._out_of_turn(Mailbox.try_swap)),
+            mock.patch.object(Rendezvous, "call", self._out_of_turn(Rendezvous.call)),
+            mock.patch.object(Ring, "all_to_all", self._out_of_turn(Ring.all_to_all)),
+            # Each rank would take the headroom that is meant for a whole card.
+            mock.patch.object(Capacity, "_spare", return_value=0),
             mock.patch.object(Barrier, "__call__", barrier),
         ):
             yield
+
+    def _out_of_turn(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+        def waiting(*arguments: object, **options: object) -> Any:
+            if getattr(self._own, "since", None) is None:
+                return wait(*arguments, **options)
+            self._give()
+            try:
+                return wait(*arguments, **options)
+            finally:
+                self._take()
+
+        return waiting
 
     def join(self, communicator: heterps.Communicator) -> None:
         """Each rank's thread calls it first."""
         self._own.mailbox, self._own.seconds = job_of(communicator).mailbox, 0.0
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Within the block, ranks may wait for each other in those two ways only."""
-        self._own.seconds = 0.0
+    def taken(self, on_device: bool = False) -> Iterator[None]:
+        """Within the block, ranks may wait for each other in those ways only.
+
+        With `on_device`, a GPU's own time is taken. It idles first, so that the host is ahead.
+        """
+        self._own.seconds, self._own.by_events = 0.0, on_device and self._device.type == "cuda"
         self._take()
         try:
             yield
@@ -69,12 +87,30 @@ class RankScheduler:
 
     def _take(self) -> None:
         self._turn.acquire()
-        self._own.since = time.perf_counter()
+        if self._own.by_events:
+            torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]  # noqa: SLF001
+            self._own.since = _recorded()
+        else:
+            self._own.since = time.perf_counter()
 
     def _give(self) -> None:
-        self._own.seconds += time.perf_counter() - self._own.since
-        self._own.since = None
-        self._turn.release()
+        own = self._own
+        try:
+            if own.by_events:
+                end = _recorded()
+                torch.cuda.synchronize(self._device)
+                own.seconds += own.since.elapsed_time(end) / 1e3
+            else:
+                own.seconds += time.perf_counter() - own.since
+        finally:
+            own.since = None
+            self._turn.release()
+
+
+def _recorded() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 @contextlib.contextmanager

@@ -6,12 +6,16 @@ import json
 import typing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from heterps.bench.scaling.traffic import Traffic
 from heterps.records import from_json
 
 WEAK, STRONG = MODES = ("weak", "strong")
 SPARSE, DLRM = MODELS = ("sparse", "dlrm")
+EXACT = "none"
+CODECS = {EXACT: None, "bfloat16": "bfloat16", "int16": "int16"}
+"""Each value of --compression, and that of a module's `compression`."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,38 @@ class Links:
     """Of one all-to-all with next to no data."""
     message_us: float = 0.0
     """More latency, for each peer."""
+    rendezvous_us: float = 0.0
 
     def __str__(self) -> str:
+        rendezvous = f"{self.rendezvous_us:g} µs a rendezvous, " if self.rendezvous_us else ""
         return (
             f"{self.inner_gb_s} GB/s within a node, {self.inter_gb_s} GB/s between nodes, "
-            f"{self.latency_us:g} µs a call and {self.message_us:g} µs a peer"
+            f"{rendezvous}{self.latency_us:g} µs a call and {self.message_us:g} µs a peer"
         )
+
+
+@dataclass(frozen=True)
+class Host:
+    """The host's time for an eager step of a world of one, and what each kind of hop adds."""
+
+    step_us: float
+    inner_hop_us: float
+    inter_hop_us: float
+    overlaps: bool
+    """Whether the device works meanwhile."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Measured: a rank's step in a world of one, and what each key that it receives adds."""
+
+    alone_us: float
+    key_us: float
+    has_inner_link: bool
+    """Whether `key_us` already holds the time of a node's own links."""
+    copy_us: dict[str, float] | None = None
+    """What a key adds to that if it comes by an all-to-all, for each of CODECS."""
+    host: Host | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +92,9 @@ class Run:
     """The distinct keys that the mean owner looks up and updates."""
     row_balance: float
     links: Links | None
-    """As measured on the ranks that meet in its all-to-all calls, if the model fits its nodes."""
+    """As measured on the ranks that meet in its all-to-all calls, if the model fits the run."""
+    side_by_side_us: float | None = None
+    """The step of a world of one, if all of its ranks take one and wait for the slowest."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +106,7 @@ class Scaling:
     target_over_plain: float
     notes: list[str]
     runs: list[Run]
+    kernels: Kernels | None = None
 
     def parts(self) -> list[list[Run]]:
         """The runs of each mode and model, in order of size."""
@@ -97,16 +130,7 @@ class Routing:
     ratio: float
     target_ratio: float | None
     note: str
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """Measured: a rank's step in a world of one, and what each key that it receives adds."""
-
-    alone_us: float
-    key_us: float
-    has_inner_link: bool
-    """Whether `key_us` already holds the time of a node's own links."""
+    kernels: Kernels | None = None
 
 
 @dataclass(frozen=True)
@@ -114,10 +138,14 @@ class Estimate:
     kernels_us: float
     wire_us: float
     latency_us: float
+    copies_us: float = 0.0
+    waits_us: float = 0.0
+    host_us: float = 0.0
+    """With the rendezvous. On a GPU, only what the device's time does not hide."""
 
     @property
     def step_us(self) -> float:
-        return self.kernels_us + self.wire_us + self.latency_us
+        return float(sum(dataclasses.astuple(self)))
 
 
 @dataclass(frozen=True)
@@ -130,6 +158,8 @@ class Projected:
     projected_step_us: float
     projected_samples_a_second: float
     projected_efficiency: float
+    projected_replay_us: float | None = None
+    """Of the step in a CUDA graph. The other figures are of an eager one."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +193,7 @@ class Projection:
     given_links: Links
     jobs: list[Projected]
     checks: list[Check]
+    slowdown: float = 1.0
 
 
 Report = Scaling | Routing | Projection
@@ -173,9 +204,22 @@ def to_json(report: Report) -> str:
     return json.dumps({"kind": type(report).__name__.lower(), **dataclasses.asdict(report)})
 
 
+def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    """A record may lack the fields that have a default."""
+    for kind in (*_KINDS.values(), Run, Links, Kernels, Estimate, Projected):
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+        filled = defaults | fields
+        if (
+            fields.keys() - {"kind"} <= defaults.keys()
+            and dataclasses.MISSING not in filled.values()
+        ):
+            return filled
+    return fields
+
+
 def load(path: Path) -> Report:
     try:
-        fields = {**json.loads(path.read_bytes())}
+        fields = {**json.loads(path.read_bytes(), object_hook=_with_defaults)}
         report: Report = from_json(_KINDS[fields.pop("kind")], fields)
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(

@@ -4,17 +4,18 @@ The ranks are threads that share one device, and only one of them runs at a time
 holds all of a rank's kernels, and no link and no wait for a peer.
 """
 
+import dataclasses
 import gc
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
+from heterps.bench.scaling import kernel_probe
 from heterps.bench.scaling.oracle import Oracle
 from heterps.bench.scaling.rank_scheduler import RankScheduler, without_peers
 from heterps.bench.scaling.reports import Routing
@@ -23,7 +24,6 @@ from heterps.bench.scaling.traffic_simulator import TrafficSimulator
 from heterps.bench.scaling.work import Collection, FixedGradient, Learner, alone, draw, shaped
 from heterps.bench.timing import BATCHES, WrongAnswerError, device_name, times_us
 from heterps.bench.workloads import Workload, scramble
-from heterps.table.capacity import Capacity
 
 _TARGET_RATIO, _TARGET_CASE = 1.6, ("cuda", "onehot128", 1.0, 8)
 _FILL_KEYS = 2**19
@@ -144,6 +144,9 @@ def _time_eager(rank: _Rank, single: _Rank | None, scheduler: RankScheduler) -> 
 
 def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routing:
     workload, scheduler, on_gpu = shaped(name, scale), RankScheduler(device), device.type == "cuda"
+    kernels = kernel_probe.measure(workload, device)
+    gc.collect()
+    torch.cuda.empty_cache()
     head = FixedGradient(workload, 0, device)  # One for all, since it is as large as an output.
 
     def start(communicator: heterps.Communicator) -> tuple[_Rank, _Timed | None]:
@@ -156,8 +159,7 @@ def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routin
 
     if on_gpu:
         torch.cuda.synchronize(device)  # The ranks read the gradient on streams of their own.
-    # Each rank would take the headroom that is meant for a whole card, though no key is new.
-    with scheduler.installed(), mock.patch.object(Capacity, "_spare", return_value=0):
+    with scheduler.installed():
         started = on_local_ranks(ranks, device, start)
     everyone, timed = [rank for rank, _ in started], started[0][1]
     if timed is None:
@@ -169,6 +171,9 @@ def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routin
     if counted.hop_keys != [expected]:
         raise WrongAnswerError(f"rank 0 received {counted.hop_keys} keys, and not {expected}")
     alone_us, routed_us = map(statistics.median, (timed.alone_us, timed.routed_us))
+    if on_gpu:  # These replays have the full tables, and all of a node's ranks.
+        key_us = max(routed_us - alone_us, 0) * steps / expected
+        kernels = dataclasses.replace(kernels, alone_us=alone_us, key_us=key_us)
     return Routing(
         device=device_name(device),
         workload=name,
@@ -186,4 +191,5 @@ def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routin
         target_ratio=_TARGET_RATIO if (device.type, name, scale, ranks) == _TARGET_CASE else None,
         note="One rank runs at a time on one device, with no barriers, so this says nothing of "
         "NVLink, a network or waiting for peers.",
+        kernels=kernels,
     )

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 import heterps
-from heterps.bench.scaling.reports import STRONG, WEAK, Links, Run, Scaling, Variant
+from heterps.bench.scaling import kernel_probe
+from heterps.bench.scaling.reports import SPARSE, STRONG, WEAK, Run, Scaling, Variant
 from heterps.bench.scaling.traffic import FLAT, PLAIN, TWO_LEVEL
 from heterps.bench.scaling.variant_comparison import Task, compare_variants
 from heterps.bench.scaling.work import shaped
-from heterps.bench.scaling.worlds import World, doublings, gather, world_of
+from heterps.bench.scaling.worlds import doublings, gather, world_of
 from heterps.bench.timing import BATCHES, device_name
 from heterps.comm.job.discovery import rank_location
 
@@ -63,14 +64,6 @@ class Sweep:
         ]
 
 
-def _links(world: World | None, sweep: Sweep) -> dict[str, Links]:
-    if world is None or world.real.world_size == 1 or not world.regular:
-        return {}
-    workload = shaped(sweep.workload, batch=sweep.batch)
-    size = workload.batch * sum(workload.bag_lengths) * workload.dim  # A quarter of the keys' rows.
-    return {routing: world.links(routing, size) for routing in sweep.routings if routing != PLAIN}
-
-
 def _compared(runs: Sequence[Run]) -> list[Run]:
     """Of one mode and model."""
     plain = {run.ranks: run.step_us for run in runs if run.variant.routing == PLAIN}
@@ -106,18 +99,17 @@ def measure(job: heterps.Communicator, sweep: Sweep, tell: Callable[[str], None]
     importlib.import_module("torch._dynamo")
     for ranks in sweep.ranks:
         with world_of(job, ranks) as world:
-            links = _links(world, sweep)
             for (mode, model), found in runs.items():
                 tell(f"{mode} scaling, {model}, ranks: {ranks}")
                 if world is not None:
                     task, topology = sweep.task(mode, model, ranks), world.real.topology
-                    found += [
-                        dataclasses.replace(run, links=links.get(run.variant.routing))
-                        for run in compare_variants(
-                            world, task, sweep.variants(topology), sweep.turns
-                        )
-                    ]
+                    found += compare_variants(world, task, sweep.variants(topology), sweep.turns)
                 job.barrier()  # The other ranks sleep here.
+    kernels = None
+    if job.rank == 0 and any(run.links for run in runs.get((WEAK, SPARSE), ())):
+        tell("probing one rank's work")
+        kernels = kernel_probe.measure(shaped(sweep.workload, batch=sweep.batch), job.device)
+    job.barrier()
     on_gpus = job.device.type == "cuda" and "nccl" in dist.get_backend()
     return Scaling(
         device=device_name(job.device),
@@ -127,4 +119,5 @@ def measure(job: heterps.Communicator, sweep: Sweep, tell: Callable[[str], None]
         target_over_plain=TARGET_OVER_PLAIN,
         notes=_notes(job),
         runs=[run for found in runs.values() for run in _compared(found)],
+        kernels=kernels,
     )

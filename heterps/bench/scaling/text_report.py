@@ -125,6 +125,14 @@ def _routing(report: Routing) -> Iterator[Part]:
     yield report.note
 
 
+def _errors(checks: Sequence[Check]) -> str:
+    errors = [comparison.error for check in checks for comparison in check.comparisons]
+    return (
+        f"off by {min(errors):+.0%} to {max(errors):+.0%}, and by "
+        f"{statistics.median(map(abs, errors)):.0%} at the median"
+    )
+
+
 def _check(check: Check) -> Iterator[Part]:
     rows = [
         _job(comparison)
@@ -136,11 +144,7 @@ def _check(check: Check) -> Iterator[Part]:
         for comparison in check.comparisons
     ]
     yield _table(f"the model beside runs of {check.workload} on {check.device}", rows)
-    errors = [comparison.error for comparison in check.comparisons]
-    yield (
-        f"The projected times are off by {min(errors):+.0%} to {max(errors):+.0%}, and by "
-        f"{statistics.median(map(abs, errors)):.0%} at the median."
-    )
+    yield f"The projected times are {_errors([check])}."
     yield from check.notes
 
 
@@ -149,8 +153,16 @@ def _projected(job: Projected) -> Row:
     return _job(job) | {
         **{name.replace("_us", " ms"): _figure(time, 1e3) for name, time in parts},
         "step ms": _figure(job.projected_step_us, 1e3),
+    }
+
+
+def _projected_speed(job: Projected) -> Row:
+    replay_us = job.projected_replay_us
+    return _job(job) | {
+        "step ms": _figure(job.projected_step_us, 1e3),
         "million samples/s": _figure(job.projected_samples_a_second, 1e6),
         "efficiency": f"{job.projected_efficiency:.0%}",
+        **({"replayed ms": _figure(replay_us, 1e3)} if replay_us else {}),
     }
 
 
@@ -162,9 +174,20 @@ def _projection(report: Projection) -> Iterator[Part]:
         f"{report.batch:,} takes {kernels.alone_us:,.0f} µs alone, and {1e3 * kernels.key_us:.3g} "
         "ns more for each key received."
     )
+    if kernels.host and kernels.copy_us:
+        host = kernels.host
+        copies = ", ".join(f"{1e3 * us:.3g} ({name})" for name, us in kernels.copy_us.items())
+        yield (
+            f"An all-to-all's copies add, in ns a key and by compression: {copies}. The host takes "
+            f"{host.step_us:,.0f} µs a step, {host.inner_hop_us:,.0f} more for a hop within a "
+            f"node and {host.inter_hop_us:,.0f} for one between nodes. The slowest rank takes "
+            f"{report.slowdown:.2f} times as long as one alone."
+        )
     yield from report.kernel_notes
     yield f"Given: {links}.\n"
-    yield _table("PROJECTED weak scaling of the sparse step", [_projected(j) for j in report.jobs])
+    speeds = [_projected_speed(job) for job in report.jobs]
+    yield _table("PROJECTED weak scaling of the sparse step", speeds)
+    yield _table("PROJECTED parts of the step", [_projected(job) for job in report.jobs])
     moved = [
         _job(job) | _moved(job.traffic) | {"balance keys": _figure(job.traffic.balance)}
         for job in report.jobs
@@ -172,6 +195,8 @@ def _projection(report: Projection) -> Iterator[Part]:
     yield _table("counted for the projection: one rank's traffic in a step", moved)
     for check in report.checks:
         yield from _check(check)
+    if len(report.checks) > 1:
+        yield f"\nOver all checks, they are {_errors(report.checks)}."
     if not report.checks:
         yield "This projection was checked against no run; give --check a scaling report."
 

@@ -1,5 +1,6 @@
 """Times the variants of one step against each other, on one set of ranks."""
 
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -8,9 +9,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from heterps.bench.scaling.dlrm import Dlrm
+from heterps.bench.scaling.job_probe import JobProbe
 from heterps.bench.scaling.oracle import Oracle
 from heterps.bench.scaling.plain import PlainTables
-from heterps.bench.scaling.reports import DLRM, Run, Variant
+from heterps.bench.scaling.reports import DLRM, SPARSE, WEAK, Run, Variant
 from heterps.bench.scaling.traffic import PLAIN, Counters, imbalance, measured
 from heterps.bench.scaling.work import STAGES, Collection, FixedGradient, Learner, draw
 from heterps.bench.scaling.worlds import World
@@ -136,7 +138,21 @@ def compare_variants(
     """Times the variants in turn, so that a change in the machines' load affects all alike."""
     numbers = draw(task.workload, world.real.rank, world.real.device)
     timed_variants = [_TimedVariant(world, task, variant, numbers) for variant in variants]
+    routings = list(dict.fromkeys(v.routing for v in variants if v.routing != PLAIN))
+    modelled = (task.mode, task.model) == (WEAK, SPARSE) and routings and world.regular
+    probe = None
+    if modelled and world.real.world_size > 1:
+        probe = JobProbe(world, task.workload, routings, numbers)
     for _ in range(turns):
         for timed in timed_variants:
             timed.take_turn()
-    return [timed.finish() for timed in timed_variants]
+        if probe:
+            probe.take_turn()
+    runs = [timed.finish() for timed in timed_variants]
+    if probe is None:
+        return runs
+    links, step_us = probe.finish()
+    return [
+        dataclasses.replace(run, links=links.get(run.variant.routing), side_by_side_us=step_us)
+        for run in runs
+    ]

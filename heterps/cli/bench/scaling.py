@@ -1,6 +1,7 @@
 """`heterps bench scaling`, `routing`, `project` and `show`."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import sys
@@ -26,7 +27,6 @@ from heterps.cli.options import AsJson, RankDevice
 from heterps.comm.job.launch import launched
 from heterps.table.checks import whole_number
 
-_COMPRESSIONS = ("none", "bfloat16", "int16")
 _WORKLOADS = {"cpu": "onehot16", "cuda": "onehot128"}
 _CPU_BATCH, _CPU_SCALE = 4096, 1 / 32
 _TURNS = {"cpu": 2, "cuda": 5}
@@ -117,8 +117,8 @@ def _chosen(option: str, given: Sequence[str] | None, known: Sequence[str]) -> l
 
 
 def _compressions(given: Sequence[str] | None) -> list[str]:
-    chosen = _chosen("--compression", given or ["bfloat16"], _COMPRESSIONS)
-    return [name for name in chosen if name != "none"]
+    chosen = _chosen("--compression", given or ["bfloat16"], list(reports.CODECS))
+    return [name for name in chosen if name != reports.EXACT]
 
 
 def _sizes(given: Sequence[int] | None) -> list[int]:
@@ -224,14 +224,14 @@ def routing(
     outputs.give(routing_bench.measure(workload or _WORKLOADS[chosen.type], scale, ranks, chosen))
 
 
-def _checked_links(inner: float, inter: float, latency_us: float, message_us: float) -> Links:
-    for option, speed in (("--inner-gb-s", inner), ("--inter-gb-s", inter)):
-        if not 0 < speed < math.inf:
-            raise ValueError(f"{option} is {speed}; give gigabytes a second, above 0")
-    for option, time in (("--latency-us", latency_us), ("--message-us", message_us)):
-        if not 0 <= time < math.inf:
-            raise ValueError(f"{option} is {time}; give microseconds, 0 or more")
-    return Links(inner, inter, latency_us, message_us)
+def _checked(links: Links) -> Links:
+    for name, value in dataclasses.asdict(links).items():
+        given = f"--{name.replace('_', '-')} is {value}"
+        if name.endswith("gb_s") and not 0 < value < math.inf:
+            raise ValueError(f"{given}; give gigabytes a second, above 0")
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{given}; give microseconds, 0 or more")
+    return links
 
 
 def _scaling_report(path: Path) -> Scaling:
@@ -247,6 +247,9 @@ def project(
     inter_gb_s: Annotated[float, Option(help="What each rank can send to other nodes.")],
     latency_us: Annotated[float, Option(help="Of an all-to-all between nodes with no data.")],
     message_us: Annotated[float, Option(help="More latency, for each peer in it.")] = 0.0,
+    rendezvous_us: Annotated[
+        float | None, Option(help="Of a rendezvous between nodes. By default the latency.")
+    ] = None,
     ranks_per_node: Annotated[int, Option(min=1, max=256)] = 8,
     ranks: Annotated[
         list[int] | None, Option(help="A size of job. By default one node, doubled up to 1,024.")
@@ -266,7 +269,8 @@ def project(
     outputs = _Outputs(as_json, out, picture).checked()
     if out is not None and out.resolve() in [path.resolve() for path in (file, *(check or ()))]:
         raise ValueError(f"--out is {str(out)!r}, which holds measurements; use another name")
-    links = _checked_links(inner_gb_s, inter_gb_s, latency_us, message_us)
+    rendezvous_us = latency_us if rendezvous_us is None else rendezvous_us
+    links = _checked(Links(inner_gb_s, inter_gb_s, latency_us, message_us, rendezvous_us))
     if isinstance(measured := reports.load(file), Projection):
         raise ValueError(f"{file} is itself a projection; give the JSON of routing or scaling")
     checks = [cost_model.check(_scaling_report(path)) for path in check or ()]
