@@ -24,11 +24,14 @@ void copy_rows(const Context& context, const CopyRowsOp& op) {
 }
 
 void meet(const Context&, const MeetOp& op) {
-  __atomic_store_n(op.rounds + op.own * op.stride, op.round, __ATOMIC_RELEASE);
+  i64* own = op.rounds + op.own * op.stride;
+  __atomic_store_n(own, op.round, __ATOMIC_RELEASE);
+  wake_all(low_half(own));
   const i64 deadline = now() + op.patience;
   for (i64 peer = 0; peer < op.count; ++peer) {
-    op.arrived[peer] = wait_until(deadline, [&] {
-      return __atomic_load_n(op.rounds + peer * op.stride, __ATOMIC_ACQUIRE) >= op.round;
+    const i64* round = op.rounds + peer * op.stride;
+    op.arrived[peer] = wait_until(deadline, low_half(round), nullptr, [&] {
+      return __atomic_load_n(round, __ATOMIC_ACQUIRE) >= op.round;
     });
   }
 }
