@@ -44,10 +44,9 @@ struct Parts {
 
   HPS_FN i32 size() const { return starts[count]; }
   HPS_FN i32 part_of(i32 item) const {
-    i32 low = 0, high = (i32)count;
-    while (high - low > 1) {
-      const i32 middle = (low + high) / 2;
-      (starts[middle] <= item ? low : high) = middle;
+    i32 low = 0;  // All items take the same steps, so there is no branch to mispredict.
+    for (i32 left = (i32)count; left > 1; left -= left / 2) {
+      low += starts[low + left / 2] <= item ? left / 2 : 0;
     }
     return low;
   }
@@ -89,13 +88,7 @@ struct ReceiveKeysOp {
   i32* tables;
   i64 bound;
 
-  HPS_FN void operator()(i64 i) const {
-    if (i < from.count) from.count_bytes(i, sizeof(Packet));
-    if (i >= bound) return;
-    Packet packet = {0, 0, kPadding};
-    if (i < from.size() && !is_fatal(*fault.word)) {
-      packet = *(const Packet*)from.at(from.part_of((i32)i), (i32)i, sizeof(Packet));
-    }
+  HPS_FN void unpack(i64 i, Packet packet) const {
     keys[i] = (i64)((u64)packet.high << 32 | packet.low);
     tables[i] = packet.table;
   }
@@ -166,9 +159,8 @@ struct AimOp {
   const Cell* cells;
   Cell* aimed;
 
-  HPS_FN void operator()(i64 i) const {
-    if (i < from.count) from.count_bytes(i, 4 * dim);
-    if (i >= segment_starts[*segment_count]) return;
+  HPS_FN i32 cell_count() const { return segment_starts[*segment_count]; }
+  HPS_FN void aim(i64 i) const {
     const i32 item = cells[i].row;
     const i64 floats = ((i64)from.at(from.part_of(item), item, 4 * dim) - origin) / 4;
     aimed[i] = {(i32)(floats >> kFarBits), (i32)(floats & (kFarStride - 1))};

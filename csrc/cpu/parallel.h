@@ -140,4 +140,11 @@ HPS_FN void prefetch(const void* at, i64 bytes) {
   } while ((line += kLineBytes) < end);
 }
 
+HPS_FN void prefetch_to_write(const void* at, i64 bytes = 1) {
+  for (i64 done = 0; done < std::min<i64>(bytes, 512); done += kLineBytes) {
+    __builtin_prefetch((const char*)at + done, 1);
+    asm volatile("");
+  }
+}
+
 }  // namespace heterps::cpu

@@ -5,13 +5,21 @@
 namespace heterps::cpu {
 namespace {
 
-void reduce(const Context& context, const ReduceOp& op) {
-  const i32* starts = op.segments.starts;
-  const i64 unique = op.target.list.size();
-  for_ranges(context, unique, starts[unique], [&](i64 begin, i64 end) {
-    const Summer<i64> sum(op, context.dim);
-    for (i64 id = begin; id < end; ++id) sum(id, op.sum_of(id, context.dim));
+template <class Dim>
+void reduce_rows(const Context& context, const ReduceOp& given, Dim dim) {
+  const i64 unique = given.target.list.size();
+  for_ranges(context, unique, given.segments.starts[unique], [&](i64 begin, i64 end) {
+    const ReduceOp op = given;
+    const Summer<Dim> sum(op, dim);
+    for (i64 id = begin; id < end; ++id) {
+      if (id + kAhead < end) prefetch_to_write(op.sum_of(id + kAhead, dim), 4 * dim);
+      sum(id, op.sum_of(id, dim));
+    }
   });
+}
+
+void reduce(const Context& context, const ReduceOp& op) {
+  with_dim<true>(context.dim, [&](auto dim) { reduce_rows(context, op, dim); });
 }
 
 template <class Element, class Rule>

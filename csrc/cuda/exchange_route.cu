@@ -12,9 +12,19 @@ HPS_KERNEL survey(SurveyOp op) {
 }
 
 HPS_KERNEL receive_keys(ReceiveKeysOp op) {
-  for_items(max((i64)op.from.size(), op.from.count), op);
+  for_items(max((i64)op.from.size(), op.from.count), [&](i64 i) {
+    if (i < op.from.count) op.from.count_bytes(i, sizeof(Packet));
+    if (i >= least<i64>(op.from.size(), op.bound)) return;
+    if (is_fatal(*op.fault.word)) return op.unpack(i, {0, 0, kPadding});
+    op.unpack(i, *(const Packet*)op.from.at(op.from.part_of((i32)i), (i32)i, sizeof(Packet)));
+  });
 }
 
-HPS_KERNEL aim(AimOp op) { for_items(max((i64)op.from.size(), op.from.count), op); }
+HPS_KERNEL aim(AimOp op) {
+  for_items(max((i64)op.from.size(), op.from.count), [&](i64 i) {
+    if (i < op.from.count) op.from.count_bytes(i, 4 * op.dim);
+    if (i < op.cell_count()) op.aim(i);
+  });
+}
 
 HPS_KERNEL largest(LargestOp op) { for_items(op.size, op); }

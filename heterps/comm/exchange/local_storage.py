@@ -20,8 +20,8 @@ _REFUSAL = b"!"
 
 
 def aligned(size: int) -> int:
-    """Kernels move rows 16 bytes at a time."""
-    return (size + 15) // 16 * 16
+    """To whole cache lines, of a GPU too, so that a row lies in as few as it can."""
+    return size + -size % 128
 
 
 class Window:
