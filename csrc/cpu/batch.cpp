@@ -166,13 +166,12 @@ void find_firsts(i64 count, KeyAt key_at, u32* slots, Met met) {
       }
       const u32 mark = marks[i - begin];
       for (i64 s = homes[i - begin];; s = s + 1 == size ? 0 : s + 1) {
-        if (!slots[s]) {
-          slots[s] = mark | (u32)(i + 1);
-          met(i, i);
-          break;
-        }
-        const u32 occupant = (slots[s] ^ mark) - 1;
-        if (occupant < number_bits && key_at(occupant) == own) {
+        // Whether a key is new cannot be predicted, so it takes an empty slot with no branch, and
+        // then finds itself there.
+        const u32 seen = slots[s], slot = seen | ((mark | (u32)(i + 1)) & -(u32)!seen);
+        slots[s] = slot;
+        const u32 occupant = (slot ^ mark) - 1;
+        if (__builtin_expect(occupant < number_bits && key_at(occupant) == own, 1)) {
           met(i, occupant);
           break;
         }
@@ -225,8 +224,10 @@ void dedup_alone(const DedupOp op, u32* slots) {
   i32 unique = 0;
   auto key_at = [&](i64 at) { return TableKey{op.keys[at], op.table(at), (i32)at}; };
   find_firsts(op.count, key_at, slots, [&](i64 at, i64 first) {
-    if (first == at) op.keep(op.inverse[at] = unique++, at);
-    else op.inverse[at] = first < 0 ? first : op.inverse[first];
+    if (first < 0) return (void)(op.inverse[at] = first);
+    op.keep(op.inverse[at] = unique, at);  // Unless the key is new, the next one overwrites it.
+    op.inverse[at] = op.inverse[first];
+    unique += first == at;
   });
   *op.unique_count = unique;
 }
