@@ -153,7 +153,8 @@ void send_rows(const Context& context, const SendRowsOp& op) {
   if constexpr (std::is_same_v<Element, Float32>) {
     if (!op.located.rows && !op.inverse && to.compression == kExact) {
       return for_runs(context, to.parts, to.parts.size(), [&](i32 part, i32 begin, i32 end) {
-        memcpy(to.row(part, begin, dim), op.vectors<float>() + begin * dim, 4 * dim * (end - begin));
+        const float* rows = op.vectors<float>() + begin * dim;
+        memcpy(to.row(part, begin, dim), rows, 4 * dim * (end - begin));
       });
     }
   }
