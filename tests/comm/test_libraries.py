@@ -196,7 +196,7 @@ def test_a_watchdog_that_cannot_ask_the_device_aborts_the_groups():
     watchdog, aborted = Watchdog(0, 0.01, CPU), threading.Event()
     watchdog.on_failure.append(aborted.set)
     event = types.SimpleNamespace(query=query)
-    watchdog._start_thread()
+    watchdog.start_thread()
     watchdog.watch_stream(types.SimpleNamespace(record_event=lambda: event, device=CPU), bool, "")
     assert aborted.wait(60)
     with pytest.raises(heterps.PeerError, match=r"lost track of its calls \(CUDA error"):

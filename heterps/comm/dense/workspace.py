@@ -55,7 +55,7 @@ class LibraryAllreduce:
         if not self._watched:
             peers = self._watchdog.name_peers(self._ring.ranks)
             what = f"{peers} did not finish all_reduce() in a replayed graph"
-            self._watchdog.watch_replays(Heartbeat(self._heartbeat.words, what))
+            self._watchdog.watch_replays(Heartbeat(self._heartbeat.words, what, self._ring.ranks))
             self._watched = True
         self._backend.upload(self._heartbeat.address, _ENTERING)
         self._ring.all_reduce(tensor)

@@ -1,6 +1,7 @@
 """The public Communicator, and the Job behind it, which the rest of the package uses."""
 
 import contextlib
+import functools
 import json
 import os
 import warnings
@@ -16,6 +17,7 @@ from heterps.backend.host import HostRuntime
 from heterps.backend.runtime import Shared
 from heterps.comm.job import discovery, wire
 from heterps.comm.job.leader_links import connect_leaders
+from heterps.comm.job.monitor import Monitor
 from heterps.comm.job.process_groups import (
     ProcessGroupFactory,
     ProcessGroups,
@@ -135,15 +137,25 @@ class Job:
         factory = ProcessGroupFactory(parent, store, watchdog)
         self.releases, self.backends = factory.releases, factory.backends
 
+        Monitor(
+            watchdog,
+            size,
+            is_local,
+            lambda own: handshake(store, rank, size, own, watchdog.seconds)[0],
+        )
+
         def split(parts: Sequence[Sequence[int]], only_gloo: bool = False) -> ProcessGroups:
             try:
-                return within(watchdog.seconds + 1, lambda: factory.split(parts, only_gloo), device)
+                make = functools.partial(factory.split, parts, only_gloo)
+                with watchdog.waiting("set-up"):
+                    return within(watchdog.seconds + 1, make, device, watchdog.check)
             except (TimeoutError, RuntimeError) as error:
                 peers = watchdog.name_peers(range(size))
-                raise watchdog.fail(
+                what = (
                     f"{peers} did not connect during set-up {watchdog.reason(error)}; between "
                     "machines, check that $GLOO_SOCKET_IFNAME names a network that joins them"
-                ) from error
+                )
+                raise watchdog.fail(watchdog.cause(what, "set-up")) from error
 
         self.world = split(everyone)
         # What a save gathers must not cross the collectives that another thread calls meanwhile.
@@ -208,7 +220,7 @@ class Job:
         with contextlib.suppress(PeerError):
             watchdog.synchronize()
         watchdog.close()
-        watchdog.linger()
+        watchdog.leave()
         # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
         if watchdog.failure is not None or watchdog.captured:
             return
@@ -230,7 +242,9 @@ class Job:
     def ends_in_step(self) -> bool:
         """For a rank about to wait for the others at exit. Any that still need it will raise."""
         if self.watchdog.closed or self.watchdog.failure is not None:
-            return self.watchdog.failure is None
+            # A peer that has only tired of waiting at its exit is no reason to fail.
+            is_unharmed = self.watchdog.loss is not None and not self.watchdog.reported
+            return self.watchdog.failure is None or is_unharmed
         try:
             self.rendezvous.call("exit()")
         except PeerError:

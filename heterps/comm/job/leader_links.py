@@ -30,6 +30,8 @@ class LeaderLinks:
     def __init__(self, links: dict[int, socket.socket], watchdog: Watchdog) -> None:
         self._links, self._watchdog = links, watchdog
         self._leaders = {link.fileno(): leader for leader, link in links.items()}
+        self.awaited: set[int] = set()
+        """The leaders that a swap still needs."""
         for link in links.values():
             link.setblocking(False)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -66,7 +68,7 @@ class LeaderLinks:
                 return 0
             return select.POLLOUT * bool(unsent[leader]) | select.POLLIN * bool(unfilled[leader])
 
-        awaited = set()
+        awaited = self.awaited = set()
         for leader, link in self._links.items():
             if events := advance(leader, is_readable=False):
                 poller.register(link, events)

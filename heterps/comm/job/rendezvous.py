@@ -28,11 +28,21 @@ from heterps.table.lending import Lending
 _HEAD_BYTES, _GIVEN_UP, _CLOSED = 64, 8, 9
 _LENGTH = struct.Struct("=q")
 
+_HAS_CLOSED = "has exited or called close()"
+_LATE = "did not come"
+
 _SLICE = int(1e9 * SLICE_SECONDS)
 
 
 def mailbox_bytes(ranks: int, message_bytes: int) -> int:
     return ranks * (_HEAD_BYTES + 2 * (_LENGTH.size + message_bytes))
+
+
+def _why_absent(ranks: Sequence[int], reason: str, operation: str, watchdog: Watchdog) -> str:
+    """A rank that has given up or gone may have done so because of another."""
+    what = f"{name_ranks(ranks)} {reason}, during {operation}"
+    is_the_cause = reason == _HAS_CLOSED or reason.startswith(_LATE)
+    return what if is_the_cause else watchdog.cause(what, operation)
 
 
 class Mailbox:
@@ -57,12 +67,12 @@ class Mailbox:
 
     def swap(self, message: bytes) -> list[bytes]:
         """Every rank's message. It is fatal if one does not come."""
-        messages = self.try_swap(message, self._watchdog.seconds)
-        for rank, reason in zip(self.ranks, messages, strict=True):
-            if isinstance(reason, str):
-                raise self._watchdog.fail(
-                    f"rank {rank} {reason}, during {self._watchdog.operation}"
-                )
+        watchdog = self._watchdog
+        with watchdog.waiting(watchdog.operation, self.missing):
+            messages = self.try_swap(message, watchdog.seconds)
+            for rank, reason in zip(self.ranks, messages, strict=True):
+                if isinstance(reason, str) and reason:
+                    raise watchdog.fail(_why_absent([rank], reason, watchdog.operation, watchdog))
         return cast(list[bytes], messages)
 
     def try_swap(self, message: bytes, seconds: float) -> list[bytes | str]:
@@ -80,6 +90,10 @@ class Mailbox:
             for peer, arrived in enumerate(self._arrived)
         ]
 
+    def missing(self) -> list[int]:
+        """The ranks that the last swap still needs."""
+        return [rank for rank, came in zip(self.ranks, self._arrived, strict=True) if not came]
+
     def exited(self) -> list[int]:
         return [rank for peer, rank in enumerate(self.ranks) if self._has_exited(peer)]
 
@@ -92,7 +106,7 @@ class Mailbox:
                 return {}
             missing = [peer for peer, arrived in enumerate(self._arrived) if not arrived]
             if late:
-                return dict.fromkeys(missing, f"did not come {self._watchdog.overdue()}") | gone
+                return dict.fromkeys(missing, f"{_LATE} {self._watchdog.overdue()}") | gone
             if gone.keys() & missing:
                 return gone
             self._watchdog.check()
@@ -101,7 +115,7 @@ class Mailbox:
         if self._bytes[peer * self._slot + _GIVEN_UP]:
             return "has given up after an error"
         if self._bytes[peer * self._slot + _CLOSED]:
-            return "has exited or called close()"
+            return _HAS_CLOSED
         return "has exited" if self._has_exited(peer) else None
 
     def _has_exited(self, peer: int) -> bool:
@@ -182,6 +196,31 @@ def _absence(reason: str) -> bytes:
     return _pack(_ABSENT if reason else _UNKNOWN, reason)
 
 
+# The calls that programs make on one rank by mistake, and what to do instead.
+_LONE_CALLS = (
+    (
+        ("forward in eval()", "forward under no_grad()"),
+        "evaluating, which needs the rows of all ranks: evaluate on all of them, with an empty "
+        "batch where there is no data, or evaluate a copy from heterps.for_inference(model)",
+    ),
+    (
+        ("save()", "save_delta()", "Stateful.state_dict()"),
+        "saving, in which each rank writes its own rows: make that call on all ranks, or save "
+        "model.state_dict(), which one rank may take alone",
+    ),
+)
+
+
+def _lone_call(entries: Sequence[_Entry], most: int) -> str:
+    """A sentence for an error, if up to that many ranks are evaluating, or saving."""
+    calls = [_text(entry.text) if entry.status == _PRESENT else "" for entry in entries]
+    for operations, advice in _LONE_CALLS:
+        if 0 < len(ranks := [r for r, call in enumerate(calls) if call in operations]) <= most:
+            subject = name_ranks(ranks).capitalize()
+            return f". {subject} {'was' if len(ranks) == 1 else 'were'} alone in {advice}"
+    return ""
+
+
 class Rendezvous:
     """`number` counts the rounds that have begun, alike on all ranks, and `finished` those that
     have ended. `seconds` is their time.
@@ -240,6 +279,7 @@ class Rendezvous:
                     f"the ranks are out of step: rank {self._watchdog.rank} called {operation}, "
                     f"and rank {rank} called {theirs}. All must make the same calls in the same "
                     "order; for uneven numbers of batches, use heterps.join"
+                    + _lone_call(entries, max(1, len(entries) // 2))
                 )
 
     def refuse(self, operation: str, error: BaseException) -> bool:
@@ -278,12 +318,13 @@ class Rendezvous:
         watchdog.check()
         self.number += 1
         try:
-            # A peer may take minutes to begin a call, and until then nothing has changed.
-            if is_first:
-                with Lending(), Interruptible():
+            with watchdog.waiting(operation, self._awaited):
+                # A peer may take minutes to begin a call, and until then nothing has changed.
+                if is_first:
+                    with Lending(), Interruptible():
+                        table = self._table(packed, started + watchdog.seconds)
+                else:
                     table = self._table(packed, started + watchdog.seconds)
-            else:
-                table = self._table(packed, started + watchdog.seconds)
         except BaseException:
             watchdog.fail(f"rank {watchdog.rank} was interrupted during {operation}")
             raise
@@ -293,13 +334,22 @@ class Rendezvous:
             return table
         return b"".join(table[at : at + ENTRY_BYTES] for at in self._places)
 
+    def _awaited(self) -> list[int]:
+        near = self._mailbox.missing() if self._mailbox else []
+        return near or (sorted(self._links.awaited.copy()) if self._links else [])
+
     def _require_all(self, operation: str, entries: list[_Entry]) -> None:
-        watchdog = self._watchdog
-        if absent := [rank for rank, entry in enumerate(entries) if entry.status == _ABSENT]:
-            reason = entries[absent[0]].text
-            alike = [rank for rank in absent if entries[rank].text == reason]
-            uneven = " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
-            raise watchdog.fail(f"{name_ranks(alike)} {_text(reason)}, during {operation}{uneven}")
+        if not (absent := [rank for rank, entry in enumerate(entries) if entry.status == _ABSENT]):
+            return
+        watchdog, reason = self._watchdog, entries[absent[0]].text
+        alike = [rank for rank in absent if entries[rank].text == reason]
+        with watchdog.waiting(operation):
+            what = _why_absent(alike, _text(reason), operation, watchdog)
+            what += " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
+            lone = _lone_call(entries, 1)
+            if lone and any(entries[domain[0]].status == _UNKNOWN for domain in self._domains):
+                lone = lone.replace("alone", "alone on its node", 1)  # It has heard from no other.
+            raise watchdog.fail(what + lone)
 
     def _table(self, entry: bytes, deadline: float) -> bytes:
         """Every rank's entry, in the order of the domains."""

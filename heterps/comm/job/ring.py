@@ -1,6 +1,7 @@
 """Collectives over some ranks, each under a deadline."""
 
 import contextlib
+import datetime
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,18 @@ def _carried(value: object) -> Tensor:
         names = ", ".join(torch_name(dtype) for dtype in _DTYPES)
         raise TypeError(f"tensor has dtype {tensor.dtype}; convert or view it as one of {names}")
     return tensor
+
+
+def _abort_gloo(group: Any) -> None:
+    """gloo has no abort, but a receive that times out closes all of a group's connections.
+
+    A group may have several networks, and the receive's tag chooses one.
+    """
+    nothing, peers = torch.empty(1, device="cpu"), set(range(group.size())) - {group.rank()}
+    for tag in range(1, len(group.options._devices) + 1):  # noqa: SLF001
+        for peer in peers:  # A receive from a dead one fails at once, and closes nothing.
+            with contextlib.suppress(RuntimeError):
+                group.recv([nothing], peer, tag).wait(datetime.timedelta(milliseconds=1))
 
 
 class Ring:
@@ -281,7 +294,8 @@ class Ring:
     ) -> None:
         watchdog, use = self._watchdog, (name, device.type, *peers)
         during = f" during {watchdog.operation}" if watchdog.operation else ""
-        what = f"{watchdog.name_peers(peers or self.ranks)} did not finish {name}(){during}"
+        ranks, call = peers or self.ranks, f"{name}(){during}"
+        what = f"{watchdog.name_peers(ranks)} did not finish {call}"
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
         def finish() -> None:
@@ -289,21 +303,29 @@ class Ring:
                 for work in start():
                     work.wait()
 
-        try:
-            if group is self._process_groups.gloo:
-                finish()
-            else:
-                # NCCL connects on the host, with no deadline. At first, no abort can reach it.
-                with watchdog.blocking(what):
-                    finish() if use in self._connected else within(watchdog.seconds, finish, device)
-        except (TimeoutError, RuntimeError) as error:
-            raise watchdog.fail(f"{what} {watchdog.reason(error)}") from error
+        if is_gloo := group is self._process_groups.gloo:
+            waiting: Any = watchdog.waiting(call, lambda: ranks, lambda: _abort_gloo(group))
+        else:
+            waiting = watchdog.blocking(what, ranks)
+        with waiting:
+            watchdog.check()  # A failure from here on aborts the call.
+            try:
+                if is_gloo or use in self._connected:
+                    finish()
+                else:  # NCCL connects on the host, with no deadline. At first, no abort reaches it.
+                    within(watchdog.seconds, finish, device, watchdog.check)
+            except (TimeoutError, RuntimeError) as error:
+                symptom = f"{what} {(reason := watchdog.reason(error))}"
+                is_late = reason == watchdog.overdue()
+                raise watchdog.fail(
+                    symptom if is_late else watchdog.cause(symptom, call)
+                ) from error
         watchdog.check()
         self._connected.add(use)
         if stream is not None and torch.cuda.is_current_stream_capturing():
             watchdog.captured = True
         elif stream is not None:
-            watchdog.watch_stream(stream, functools.partial(has_failed, group, device), what)
+            watchdog.watch_stream(stream, functools.partial(has_failed, group, device), what, ranks)
 
 
 class BoundRing(Ring):

@@ -117,7 +117,8 @@ class ShardServer:
             is_done = watchdog.closed or watchdog.failure is not None
             return {"is_done": is_done, "collectives": self._collectives()}, ()
         if watchdog.failure is not None:
-            return {"refusal": "has given up after an error"}, ()
+            cause = watchdog.failure.partition(f". Rank {watchdog.rank} has stopped")[0]
+            return {"refusal": f"has given up after an error ({cause})"}, ()
         if (offer := self.offers.get(request["identity"])) is None:
             return {"later": "has no module for these tables"}, ()
         return offer.answer(request)
@@ -152,6 +153,10 @@ class ShardServer:
 
     def _outlast(self, peer: int, deadline: float) -> bool:
         """Waits until the peer is done or gone. Returns whether the others are worth a wait."""
+        with self._watchdog.waiting("close() or exit", lambda: [peer]):
+            return self._poll_until_done(peer, deadline)
+
+    def _poll_until_done(self, peer: int, deadline: float) -> bool:
         own = self._collectives()
         for _ in pauses():
             try:

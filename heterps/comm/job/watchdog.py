@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import ctypes
 import datetime
+import functools
 import os
 import re
 import threading
@@ -12,11 +14,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from heterps.backend.runtime import Event, Mirror, Runtime
+from heterps.comm.job import exit_status, waits
+from heterps.comm.job.waits import Wait, Waiting
 from heterps.errors import PeerError, StateError
 from heterps.table.checks import real_number
 
@@ -28,7 +32,14 @@ SLICE_SECONDS = 0.05
 """A host's wait is cut into slices this long, to look for signals and for a failure."""
 _MOST_SECONDS = 10**8  # Kernels count nanoseconds in 63 bits.
 _POLL_SECONDS = 0.1
+_CAPTURE_MODE_RELAXED = 2
 _ABORT_SECONDS = 5.0
+# After the news of a loss, calls that the lost rank had done its part in have this long to finish.
+_GRACE_SECONDS = 1.0
+# A broken connection or a peer that gives up may be the result of a loss, whose news is on its way.
+_NEWS_SECONDS = 1.0
+_MOST_ERROR_CHARACTERS = 600
+_DIED = "has died"
 
 
 def timeout_seconds(timeout: Timeout, default: float = DEFAULT_SECONDS) -> float:
@@ -48,7 +59,7 @@ def _use(device: torch.device | None) -> None:
         torch.cuda.set_device(device)
 
 
-def _started(thread: threading.Thread) -> bool:
+def started(thread: threading.Thread) -> bool:
     """Python 3.12 starts none in an atexit handler. The work there goes on with no deadline."""
     try:
         thread.start()
@@ -57,8 +68,9 @@ def _started(thread: threading.Thread) -> bool:
     return True
 
 
-def within(seconds: float, work: Callable[[], T], device: torch.device | None = None) -> T:
-    """Runs work that has no deadline of its own. On TimeoutError, its thread is left behind."""
+def _in_thread(
+    work: Callable[[], T], device: torch.device | None = None
+) -> tuple[threading.Thread, Future[T]]:
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -68,10 +80,25 @@ def within(seconds: float, work: Callable[[], T], device: torch.device | None = 
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
-    if not _started(thread):
-        return work()
-    thread.join(seconds)
+    if not started(thread := threading.Thread(target=run, daemon=True)):
+        run()
+    return thread, outcome
+
+
+def within(
+    seconds: float,
+    work: Callable[[], T],
+    device: torch.device | None = None,
+    check: Callable[[], object] = tuple,
+) -> T:
+    """Runs work that has no deadline of its own.
+
+    On TimeoutError, or if `check` raises meanwhile, the work's thread is left behind.
+    """
+    (thread, outcome), deadline = _in_thread(work, device), time.monotonic() + seconds
+    while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
+        check()
+        thread.join(min(left, SLICE_SECONDS))
     return outcome.result(0)
 
 
@@ -83,6 +110,24 @@ def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
     return named[0] if len(named) == 1 else f"{', '.join(named[:-1])} {joiner} {named[-1]}"
 
 
+class Loss(NamedTuple):
+    """The news of a rank that the job has lost."""
+
+    rank: int
+    fate: str = _DIED
+    error: str = ""
+    """Its own, if it has given up."""
+
+    def describe(self, call: str) -> str:
+        during = f", during {call}" if call else ""
+        return f"rank {self.rank} {self.fate}{during}" + f" ({self.error})" * bool(self.error)
+
+
+def _call_in(what: str) -> str:
+    """From a text such as "rank 1 did not finish all_reduce()"."""
+    return what.rpartition(" did not finish ")[2]
+
+
 @dataclass
 class _PendingWork:
     event: Event
@@ -90,6 +135,7 @@ class _PendingWork:
     deadline: float
     has_failed: Callable[[], bool]
     what: str
+    wait: Wait
     reached: bool = False
 
 
@@ -99,12 +145,14 @@ class Heartbeat:
 
     words: memoryview
     what: str
-    since: float = 0.0
+    ranks: Sequence[int] = ()
+    """The collective's members. By default it may wait for any rank."""
+    wait: Wait | None = None
 
-    def stuck_for(self) -> float:
-        if self.words[0] or not self.words[1]:
-            self.words[0], self.since = 0, time.monotonic()
-        return time.monotonic() - self.since
+    def current_wait(self) -> Wait | None:
+        if self.words[0] or self.wait is None:
+            self.words[0], self.wait = 0, Wait(_call_in(self.what), lambda: self.ranks)
+        return self.wait if self.words[1] else None
 
 
 class Watchdog:
@@ -124,21 +172,41 @@ class Watchdog:
         self.on_close: list[Callable[[], object]] = []
         self.linger: Callable[[], object] = tuple
         """What follows `close`: the wait for peers that may still read this rank's rows."""
-        self._abort_flags: weakref.WeakSet[Mirror] = weakref.WeakSet()
+        self.announce: Callable[[Loss], object] = lambda _: None
+        """Tells all other ranks."""
+        self.trace: Callable[[Sequence[int]], str] = lambda _: "the other ranks"
+        """Names the ranks that a wait for these comes down to."""
+        self.loss: Loss | None = None
+        """The first that this rank has heard of."""
+        self._heard, self._grace_end = threading.Event(), 0.0
+        # With each, the wait that a barrier shows in it.
+        self._abort_flags: weakref.WeakKeyDictionary[Mirror, Wait | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._host_waits: set[Wait] = set()
+        self._device_waits: list[Wait] = []
         self._pending: deque[_PendingWork] = deque()
         self._heartbeats: list[Heartbeat] = []
         self._blocked: tuple[float, str] | None = None
         self._exited: Callable[[], Sequence[int]] = tuple
         self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
+        self._thread: _WatchdogThread | None = None
         _open.add(self)
 
     def close(self) -> None:
-        self.closed = True
+        self.closed, self._device_waits = True, []
         if self in _open:
             _open.discard(self)
             for release in self.on_close:
                 release()
+
+    def leave(self) -> None:
+        """Follows `close`. The thread lasts until here, to log a long wait."""
+        try:
+            self.linger()
+        finally:
+            if self._thread is not None:
+                self._thread.stop()
 
     def check(self) -> None:
         if self.closed:
@@ -152,10 +220,18 @@ class Watchdog:
             raise self.fail(self.failure)
 
     def abort_flag(self, runtime: Runtime) -> Mirror:
-        """A word that a device can read, and that is set on failure."""
-        flag = runtime.mirror(1)
-        self._abort_flags.add(flag)
+        """Two words that a device can reach.
+
+        The first is set on failure. In the second, a barrier that has waited for a second shows
+        the rank that it waits for, plus one.
+        """
+        flag = runtime.mirror(2)
+        self._abort_flags[flag] = None
         return flag
+
+    def _live_flags(self) -> list[Mirror]:
+        """Another thread may add one meanwhile."""
+        return [flag for reference in self._abort_flags.keyrefs() if (flag := reference())]
 
     def fail(self, what: str) -> PeerError:
         """Gives up on the job. The error tells of the first failure."""
@@ -166,17 +242,40 @@ class Watchdog:
     def give_up(self, what: str) -> None:
         """Records the first failure and ends every wait. The next call reports it."""
         with self._lock:
-            if self.failure is None:
-                self.failure = (
-                    f"{what}. Rank {self.rank} has stopped working with the others; its own rows "
-                    "can still be read through heterps.local_state_dict. Restart the job"
-                )
-                # The flags come first, so that no kernel uses what an aborted collective leaves.
-                for flag in list(self._abort_flags):
-                    flag.words[0] = 1
-                for abort in self.on_failure:
-                    with contextlib.suppress(TimeoutError, RuntimeError):
-                        within(_ABORT_SECONDS, abort)
+            if self.failure is not None:
+                return
+            if self.loss is not None and self.loss.fate == _DIED:  # All else follows from a death.
+                what = self.loss.describe(self._current_call())
+            self.failure = (
+                f"{what}. Rank {self.rank} has stopped working with the others; its own rows "
+                "can still be read through heterps.local_state_dict. Restart the job"
+            )
+            # The flags come first, so that no kernel uses what an aborted collective leaves.
+            for flag in self._live_flags():
+                flag.words[0] = 1
+            error = what[:_MOST_ERROR_CHARACTERS]
+            self.announce(Loss(self.rank, "has given up after an error", error))
+            # Together, since the abort of one NCCL group may wait for the kernels of another.
+            aborts = self.on_failure + [wait.abort for wait in self._waits() if wait.abort]
+            deadline = time.monotonic() + _ABORT_SECONDS
+            for thread, _ in list(map(_in_thread, aborts)):
+                if thread.is_alive():
+                    thread.join(max(deadline - time.monotonic(), 0))
+
+    def hear(self, loss: Loss) -> None:
+        """Takes the news of a lost rank. The thread gives up soon afterwards."""
+        self._grace_end, self.loss = time.monotonic() + _GRACE_SECONDS, loss
+        self._heard.set()
+
+    def announce_exit(self) -> None:
+        """For a process that an error is ending."""
+        self.announce(Loss(self.rank, "has exited after an error"))
+
+    def cause(self, symptom: str, call: str) -> str:
+        """The loss that has broken a connection or made a peer give up, or else `symptom`."""
+        if self.failure is None:
+            self._heard.wait(_NEWS_SECONDS)
+        return symptom if self.loss is None else self.loss.describe(call)
 
     def overdue(self) -> str:
         return f"within the timeout of {self.seconds:g} s"
@@ -204,37 +303,52 @@ class Watchdog:
         finally:
             self.operation = outer
 
+    def waiting(
+        self,
+        call: str,
+        ranks: Callable[[], Sequence[int]] = tuple,
+        abort: Callable[[], object] | None = None,
+    ) -> Waiting:
+        """A block in which the host waits for those ranks. It is logged if it lasts."""
+        self.start_thread()
+        return Waiting(self._host_waits, Wait(call, ranks, abort))
+
     @contextlib.contextmanager
-    def blocking(self, what: str) -> Iterator[None]:
+    def blocking(self, what: str, ranks: Sequence[int] = ()) -> Iterator[None]:
         """Aborts the process groups from the thread, if the host is still here at the deadline."""
-        self._start_thread()
         self._blocked = time.monotonic() + self.seconds, what
         try:
-            yield
+            with self.waiting(_call_in(what), lambda: ranks):
+                yield
         finally:
             self._blocked = None
 
     @contextlib.contextmanager
     def watching_exits(self, exited: Callable[[], Sequence[int]]) -> Iterator[None]:
         """Gives up as soon as `exited` names a rank. A barrier would wait for its deadline."""
-        self._start_thread()
+        self.start_thread()
         self._exited = exited
         try:
             yield
         finally:
             self._exited = tuple
 
-    def _start_thread(self) -> None:
+    def start_thread(self) -> None:
         if self._thread is None:
             self._thread = _WatchdogThread(self)
 
     def watch_stream(
-        self, stream: torch.cuda.Stream, has_failed: Callable[[], bool], what: str
+        self,
+        stream: torch.cuda.Stream,
+        has_failed: Callable[[], bool],
+        what: str,
+        ranks: Sequence[int] = (),
     ) -> None:
         """Follows `blocking`, and does the same unless the stream's work is done in time."""
         self._forget_finished()
         event, deadline = stream.record_event(), time.monotonic() + self.seconds
-        self._pending.append(_PendingWork(event, stream.device, deadline, has_failed, what))
+        wait = Wait(_call_in(what), lambda: ranks)
+        self._pending.append(_PendingWork(event, stream.device, deadline, has_failed, what, wait))
 
     def watch_replays(self, heartbeat: Heartbeat) -> None:
         """Goes with `blocking`, and does the same if a replay stays in a collective too long."""
@@ -250,23 +364,73 @@ class Watchdog:
             time.sleep(1e-4)
         self.check()
 
+    def awaited(self) -> list[int] | None:
+        """Whom this rank's longest wait is for, if it is in one."""
+        return list(current[0].ranks()) if (current := self._waits()) else None
+
+    def _waits(self) -> list[Wait]:
+        """The longest first."""
+        return sorted([*self._host_waits.copy(), *self._device_waits], key=lambda wait: wait.since)
+
+    def _current_call(self) -> str:
+        return current[0].call if (current := self._waits()) else self.operation
+
     def inspect(self) -> None:
-        """It asks the device only when there is cause, since that would spoil a graph's capture."""
-        if exited := self._exited():
-            self.give_up(f"{name_ranks(exited)} exited")
-        if (blocked := self._blocked) and time.monotonic() > blocked[0]:
-            self.give_up(f"{blocked[1]} {self.overdue()}")
+        """What the thread does each time that it wakes."""
+        if not self.closed:
+            self._device_waits = [*self._inspect_barriers(), *self._inspect_collectives()]
+            if self.loss is not None and time.monotonic() > self._grace_end:
+                self.give_up(self.loss.describe(self._current_call()))
+            if exited := self._exited():
+                self.give_up(f"{name_ranks(exited)} exited")
+            if (blocked := self._blocked) and time.monotonic() > blocked[0]:
+                self.give_up(f"{blocked[1]} {self.overdue()}")
+        if self.failure is None and (current := self._waits()) and current[0].take_notice():
+            _in_thread(functools.partial(self._log, current[0]))  # Asking the peers takes time.
+
+    def _log(self, wait: Wait) -> None:
+        wait.log(self.rank, self.trace(wait.ranks()), self.seconds)
+
+    def _inspect_barriers(self) -> Iterator[Wait]:
+        for flag in self._live_flags():
+            wait = self._abort_flags[flag]
+            if not (shown := flag.words[1]):
+                wait = None
+            elif wait is None or wait.ranks() != [shown - 1]:
+                call = f"a barrier of {self.operation}" if self.operation else "a GPU's barrier"
+                wait = Wait(call, [shown - 1].copy)
+            self._abort_flags[flag] = wait
+            if wait is not None:
+                yield wait
+
+    def _inspect_collectives(self) -> Iterator[Wait]:
+        """It asks the device only when there is cause."""
         for heartbeat in self._heartbeats.copy():
-            if heartbeat.stuck_for() > self.seconds:
-                self.give_up(f"{heartbeat.what} {self.overdue()}")
+            if wait := heartbeat.current_wait():
+                yield wait
+                if wait.seconds > self.seconds:
+                    self.give_up(f"{heartbeat.what} {self.overdue()}")
         for work in self._pending.copy():
-            late = time.monotonic() > work.deadline
-            if not work.reached and (late or work.has_failed()):
-                _use(work.device)
-                work.reached = work.event.query()
-                if not work.reached:
-                    why = self.overdue() if late else "(a network error)"
-                    self.give_up(f"{work.what} {why}")
+            if work.reached:
+                continue
+            late, broken = time.monotonic() > work.deadline, work.has_failed()
+            if late or broken or work.wait.seconds > waits.NOTICE_SECONDS / 2:
+                work.reached = _is_reached(work)
+                if not work.reached and late:
+                    self.give_up(f"{work.what} {self.overdue()}")
+                elif not work.reached and broken:
+                    self.give_up(self.cause(f"{work.what} (a network error)", work.wait.call))
+                elif not work.reached:
+                    yield work.wait
+
+
+def _is_reached(work: _PendingWork) -> bool:
+    _use(work.device)
+    if work.device.type == "cuda":
+        # In the default mode, this thread's query would spoil another thread's capture of a graph.
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    return work.event.query()
 
 
 _open: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
@@ -285,9 +449,11 @@ os.register_at_fork(after_in_child=_mark_forked)
 @atexit.register  # On import, so that it runs after the handlers that may still need a peer.
 def _close_all() -> None:
     for watchdog in (closing := list(_open)):
+        if exit_status.has_failed():
+            watchdog.announce_exit()
         watchdog.close()
     for watchdog in closing:
-        watchdog.linger()
+        watchdog.leave()
 
 
 class _WatchdogThread(threading.Thread):
@@ -295,12 +461,12 @@ class _WatchdogThread(threading.Thread):
         super().__init__(name="heterps watchdog", daemon=True)
         self._watchdog, self._stop_requested = weakref.ref(watchdog), threading.Event()
         # That runs at exit too. A thread that is within torch when Python ends aborts the process.
-        if _started(self):
-            weakref.finalize(watchdog, self._join)
+        if started(self):
+            weakref.finalize(watchdog, self.stop)
 
     def run(self) -> None:
         while not self._stop_requested.wait(_POLL_SECONDS) and (watchdog := self._watchdog()):
-            if watchdog.failure is not None or watchdog.closed:
+            if watchdog.failure is not None:
                 return
             try:
                 watchdog.inspect()
@@ -310,7 +476,7 @@ class _WatchdogThread(threading.Thread):
                 )
             del watchdog
 
-    def _join(self) -> None:
+    def stop(self) -> None:
         self._stop_requested.set()
-        if threading.current_thread() is not self:
+        if self.is_alive() and threading.current_thread() is not self:
             self.join(_ABORT_SECONDS)
