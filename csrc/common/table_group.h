@@ -74,6 +74,7 @@ struct Fault {
 };
 constexpr i64 kBadLengths = 1;
 constexpr i64 kNoRoom = 2;
+constexpr i64 kOverflow = 3;  // Of an all-to-all call in a graph.
 constexpr i64 kLate = 4;  // From here on, the ranks can no longer work together.
 constexpr i64 kOutOfStep = 5;
 constexpr i64 kAborted = 6;

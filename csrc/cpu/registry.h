@@ -24,6 +24,7 @@ std::optional<Operation> find_push_operation(const Request& request);
 std::optional<Operation> find_policy_operation(const Request& request);
 std::optional<Operation> find_tier_operation(const Request& request);
 std::optional<Operation> find_exchange_operation(const Request& request);
+std::optional<Operation> find_share_operation(const Request& request);
 std::optional<Operation> find_allreduce_operation(const Request& request);
 std::optional<Operation> find_host_operation(const Request& request);
 std::optional<Operation> find_host_disk_operation(const Request& request);

@@ -110,7 +110,8 @@ def pack_words(words: Sequence[int]) -> bytes:
 
 
 PADDING, FOREIGN, MISSING = map(constant, ("kPadding", "kForeign", "kMissing"))
-BAD_LENGTHS, LATE, OUT_OF_STEP = map(constant, ("kBadLengths", "kLate", "kOutOfStep"))
+BAD_LENGTHS, NO_ROOM, OVERFLOW = map(constant, ("kBadLengths", "kNoRoom", "kOverflow"))
+LATE, OUT_OF_STEP = map(constant, ("kLate", "kOutOfStep"))
 SUM, MEAN, CVM = map(constant, ("kSum", "kMean", "kCvm"))
 POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
 MAX_DIM = constant("kMaxDim")

@@ -281,6 +281,7 @@ class GradientAccumulator:
         if self._refusal is not None:
             raise StateError(self._refusal)
         self._context.check(updating=True)
+        self._router.raise_postponed()
         routed = sorted(itertools.chain(*map(_routed, self.recorded)), key=lambda r: r[0].number)
         targets = [target for route, _ in routed for target in route.targets]
         if self._unsent or len({target.group for target in targets}) < len(targets):
@@ -289,13 +290,15 @@ class GradientAccumulator:
             prepare_updates(targets)
         return routed
 
-    def _collect(self, stepping: bool, plain: bool) -> None:
+    def _collect(self, stepping: bool, skip: Tensor | None = None) -> None:
         """Ranks that step serve those that only read the norm, and then wait for them to step."""
-        router = self._router
+        router, plain = self._router, stepping and skip is None
         while True:
             with router.together(_STEP) as call:
                 routed = self._check_recorded(not router.is_alone or (plain and not self._owned))
                 held = _SUMS if self.recorded or self._unsent else _NOTHING
+                if stepping and self._owned and held == _NOTHING:
+                    self._prepare_sums(skip)
                 if routed:
                     held = hash(tuple(route.number for route, _ in routed)) % 2**62 + 1
                 own = self._sends << 32 | self._edits, self._rates_digest(), self._own_samples()
@@ -327,8 +330,20 @@ class GradientAccumulator:
                 if self._owned and self._norms is None and not all(steppings):
                     self._norms = Norms(self._router, self._owned, self.sets)
             self._is_expecting &= not self._owned
+            if all(steppings) and self._owned and helds != {_NOTHING}:
+                with router.together("step()"):  # A table may fail to grow.
+                    self._prepare_sums(skip)
             if all(steppings) or not stepping:
                 return
+
+    def _prepare_sums(self, skip: Tensor | None) -> None:
+        factor = None if self._norms is None else self._norms.step_factor()
+        if skip is not None:
+            usual = 1.0 if factor is None else factor
+            factor = torch.where(skip.to(self.engine.device), torch.nan, usual).float()
+        self.targets = [sums.target for sums in self._owned.values()]
+        prepare_updates(self.targets)
+        self._step_factor = factor
 
     def _send(self, routed: _Routed) -> None:
         """Adds every rank's gradients to their owners' sums, by their own routes if all can."""
@@ -340,7 +355,8 @@ class GradientAccumulator:
             payloads = list(map(self._unsent_payload, self.engine.groups))
             with contextlib.ExitStack() as segmenting:
                 lists = [payload.keys for payload in payloads]
-                routed = [(self._router.route(self.engine.groups, lists, segmenting), payloads)]
+                route = self._router.route(self.engine.groups, lists, segmenting, None)
+            routed = [(route, payloads)]
         self.recorded, self._unsent = [], {}
         self._fold_factors()
 
@@ -374,7 +390,7 @@ class GradientAccumulator:
 
     def _gather_sums(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            self._collect(stepping=False, plain=False)
+            self._collect(stepping=False)
 
     def edit(self, table_set: TableSet, change: Callable[[Tensor], object]) -> None:
         """Changes each key's whole gradient, in place and element by element."""
@@ -420,18 +436,9 @@ class GradientAccumulator:
         is_plain = skip is None and not (self._owned or self._is_captured or self._refusal)
         if is_plain and self._router.is_alone and self._plan_updates():
             return
-        self._collect(stepping=True, plain=skip is None)
+        self._collect(stepping=True, skip=skip)
         if not self._owned:
             self.targets = [target for route, _ in self._direct for target in route.targets]
-            return
-        with self._router.together("step()"):  # A table may fail to grow.
-            factor = None if self._norms is None else self._norms.step_factor()
-            if skip is not None:
-                usual = 1.0 if factor is None else factor
-                factor = torch.where(skip.to(self.engine.device), torch.nan, usual).float()
-            self.targets = [sums.target for sums in self._owned.values()]
-            prepare_updates(self.targets)
-        self._step_factor = factor
 
     def apply(self) -> None:
         planned, direct, owned, factor = self._planned, self._direct, self._owned, self._step_factor

@@ -27,6 +27,7 @@ from heterps.backend.operands import (
     Source,
     Unique,
 )
+from heterps.backend.structs import MISSING
 from heterps.engine.route_handle import Payload, RouteHandle
 from heterps.engine.router import Router
 from heterps.table.group import OwnedKeys, TableGroup, epoch_of, locate_together
@@ -165,14 +166,15 @@ def route(
     inputs: Sequence[GroupInput],
     batch: Batch,
     segmenting: contextlib.ExitStack | None,
-    is_ahead: bool = False,
+    ahead: int | None = None,
 ) -> Pull:
     """The part of a lookup that depends on its keys alone.
 
     For training, pass `segmenting`. The segments are complete once that stack has been closed.
-    If it `is_ahead` of its forward, the weights may yet turn out to need a gradient.
+    A batch that is `ahead` of its forward has the router's `most_keys` of its own rendezvous there.
+    Its weights may yet turn out to need a gradient, and between nodes its route pauses.
     """
-    parts, lists, trains = [], [], segmenting is not None
+    parts, lists, trains, is_ahead = [], [], segmenting is not None, ahead is not None
     for given in inputs:
         part = GroupPull(placement := _place(backend, given, batch, trains or is_ahead))
         part.unique = unique = batch_ops.dedup(
@@ -184,7 +186,8 @@ def route(
             segmenting.enter_context(finishing)
         parts.append(part)
         lists.append(unique.list)
-    return Pull(parts, router.route([given.group for given in inputs], lists, segmenting))
+    groups, most_keys = [given.group for given in inputs], ahead if is_ahead else router.most_keys
+    return Pull(parts, router.route(groups, lists, segmenting, most_keys, pauses=is_ahead))
 
 
 def _pool(
@@ -227,20 +230,26 @@ def pull(
             return _read_each_position(backend, inputs[0], batch, absent, by_key, out)
         if by_key and mode is Mode.TRAIN and batch.keys.numel() <= _MOST_POOLED_BY_KEY:
             return _read_beside_dedup(backend, router, inputs[0], batch, out)
-    with contextlib.ExitStack() as segmenting:
+    with contextlib.ExitStack() as stack:
+        segmenting = stack if mode is Mode.TRAIN else None
         with router.moving(operation):
             if routed is None:
-                routed = route(
-                    backend, router, inputs, batch, segmenting if mode is Mode.TRAIN else None
-                )
+                routed = route(backend, router, inputs, batch, segmenting)
             elif routed.route:  # A peer may still be pooling from where the rows will be written.
                 routed.route.release()
+                router.resume(routed.route, segmenting)
         assert routed.route is not None
-        targets = routed.route.targets
-        if mode >= Mode.CREATE:
+        targets, postpones = routed.route.targets, router.may_postpone(mode is Mode.TRAIN)
+        if mode >= Mode.CREATE and not postpones:
             with router.together(operation):  # A table may fail to grow.
                 found = locate_together(targets, backend)
         with router.moving(operation):
+            if mode >= Mode.CREATE and postpones:
+                try:
+                    found = locate_together(targets, backend)
+                except Exception as error:
+                    router.postpone(error)
+                    found, absent = list(map(_without_new_rows, targets)), Absent.INITIAL
             if mode < Mode.CREATE:
                 found = [t.group.tiers.read(backend, t.keys, is_unique=True) for t in targets]
             sources = routed.route.return_rows(found, absent)
@@ -250,7 +259,16 @@ def pull(
                 _pool(backend, source, batch, given.features, part, out)
                 part.unique.inverse = None
                 part.segments = part.segments if mode is Mode.TRAIN else None
+    if postpones:
+        router.share_postponed(operation)
     return routed
+
+
+def _without_new_rows(target: OwnedKeys) -> Located:
+    located = target.group.index.find(target.keys)
+    if target.group.context.tiered:  # A row's number is then no place on the device.
+        located.rows.fill_(MISSING)
+    return located
 
 
 def _by_key(backend: Backend, group: TableGroup, keys: KeyList, absent: Absent) -> Source:
@@ -286,7 +304,7 @@ def _read_beside_dedup(
                 backend, batch.keys, placement.tables, given.bound, inverse=False, for_segments=True
             )
             part.segments = batch_ops.segment_now(backend, unique, placement, batch.weights)
-    handle = router.route([group], [unique.list])
+    handle = router.route([group], [unique.list], None, count)
     target = handle.targets[0]
     target.located, target.epoch = group.locate_noted(backend, unique, noted), epoch_of(group)
     return Pull([part], handle)

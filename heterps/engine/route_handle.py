@@ -10,6 +10,8 @@ from torch import Tensor
 
 from heterps.backend import Backend, push_ops
 from heterps.backend.operands import Absent, KeyList, Located, RowFormat, Segments, Source, Unique
+from heterps.comm.exchange.capacities import Sizing
+from heterps.comm.exchange.key_transfer import KeyTransfer
 from heterps.comm.exchange.link import Channel, LinkHandle, Terms, Writer
 from heterps.table.group import OwnedKeys, TableGroup
 
@@ -65,12 +67,22 @@ def _last_terms(keys: KeyList, segments: Segments) -> Segments:
     return Segments(count, starts, cells, None, segments.aligned)
 
 
-class RouteHandle(NamedTuple):
+class Pause(NamedTuple):
+    """A route that has been taken as far as the network."""
+
+    sizing: Sizing
+    transfer: KeyTransfer | None
+    """None on a rank that reaches the network through others."""
+
+
+@dataclasses.dataclass(slots=True)
+class RouteHandle:
     number: int
     """The same on all ranks."""
     hops: list[RoutedHop]
     targets: list[OwnedKeys]
-    """For each table group, the keys that this rank owns."""
+    """For each table group, the keys that this rank owns, or during a `pause` those that it has."""
+    pause: Pause | None = None
 
     @property
     def groups(self) -> list[TableGroup]:

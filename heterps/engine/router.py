@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -22,20 +22,23 @@ from heterps.backend.operands import (
     Placement,
     Unique,
 )
-from heterps.backend.structs import MAX_KEYS
+from heterps.backend.structs import MAX_KEYS, NO_ROOM, FaultWord
 from heterps.comm.exchange import link as links
-from heterps.comm.exchange.link import Link
+from heterps.comm.exchange.capacities import Sizing
+from heterps.comm.exchange.collective_link import CollectiveLink
+from heterps.comm.exchange.link import Link, LinkHandle
 from heterps.comm.exchange.local_storage import LocalStorage
-from heterps.comm.exchange.peer_link import PeerLink, lose_peer, open_links
+from heterps.comm.exchange.peer_link import lose_peer, open_links
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.comm.job.rendezvous import Values
 from heterps.engine.loads import Loads
-from heterps.engine.route_handle import RoutedHop, RouteHandle, push_channels
+from heterps.engine.route_handle import Pause, RoutedHop, RouteHandle, push_channels
 from heterps.errors import PeerError, StateError
 from heterps.table.context import Context
 from heterps.table.group import OwnedKeys, TableGroup
 
 _CODECS = {None: Codec.EXACT, "bfloat16": Codec.BFLOAT16, "int16": Codec.INT16}
+_NO_KEYS = -1
 
 
 def codec_for(compression: object) -> Codec:
@@ -72,6 +75,12 @@ class Router:
         self._links: list[Link] = []
         self.loads = Loads()
         self._fallback: str | None = None
+        self.crosses_nodes = communicator is not None and len(communicator.topology.nodes) > 1
+        self.has_tiers = context.tiered
+        """On any rank."""
+        self.most_keys, self._announced = 0, _NO_KEYS
+        """That any rank has announced, in the latest call that has keys."""
+        self._routes, self._postponed = 0, list[Exception]()
         if communicator is not None:
             self._clock = self._backend.longs(len(Phase)).zero_()
             self._own_keys = links.DedupCounter(self._backend)
@@ -91,7 +100,11 @@ class Router:
         with self.moving("set-up"):
             shared = links.LinkContext(self._communicator, backend, kernels, fault, self._storage)
             self._links, self._fallback = open_links(shared, codec)
-        self._capturable = all(isinstance(link, PeerLink) for link in self._links)
+            self.has_tiers = any(self.job.gather(self.has_tiers))
+        self._outward = self.job.routes.outward_hops(self._communicator.rank)
+        self._uncapturable = self._fallback and "peer memory does not work"
+        if self.crosses_nodes and self.job.library_for(backend.device) == "gloo":
+            self._uncapturable = "gloo carries it between nodes"
 
     # Keeping the ranks in step.
 
@@ -112,20 +125,24 @@ class Router:
     @contextlib.contextmanager
     def _rendezvous(self, operation: str, call: Call) -> Iterator[Call]:
         assert self.job is not None
+        self._announced = _NO_KEYS
         with self.refusing(operation):
             self._context.background.join(moves=False)
             self._context.fault.check()
             self.job.watchdog.check()
-            if not self._capturable and self._backend.runtime.capturing():
+            if self._uncapturable and self._backend.runtime.capturing():
                 raise StateError(
                     f"{operation} cannot be captured in a CUDA graph, since this job's exchange "
-                    "waits for counts. That needs one node, with working peer memory"
+                    f"waits for the host: {self._uncapturable}"
                 )
             yield call
         try:
-            values = (self.loads.summary, *call.values)
+            values = (self.loads.summary, self._announced, *call.values)
             answers = self.job.rendezvous.call(operation, self._name + call.details, values)
-            call.answers = self.loads.compare(operation, answers)
+            answers = self.loads.compare(operation, answers)
+            call.answers = [answer[1:] for answer in answers]
+            if (most_keys := max(answers)[0]) != _NO_KEYS:
+                self.most_keys = most_keys
         except PeerError:
             self._drain()
             raise
@@ -139,6 +156,37 @@ class Router:
         """A block that peers depend on. An error in it ends the job."""
         return self.job.watchdog.moving(operation, self._backend.runtime) if self.job else IN_ORDER
 
+    # A table may fail to grow between a lookup's keys and its rows. A rendezvous there would cost a
+    # step between nodes one more network call.
+
+    def may_postpone(self, trains: bool) -> bool:
+        """Whether such a failure can do without one.
+
+        On a CPU, the error word then tells all ranks with the rows. A GPU's host does not wait for
+        those, so the lookup must be right without the new rows, and a step must follow it.
+        """
+        if not self._backend.is_gpu:
+            return not self.is_alone
+        return trains and self.crosses_nodes and not self.has_tiers
+
+    def postpone(self, error: Exception) -> None:
+        self._postponed = [error]
+        if not self._backend.is_gpu:
+            self._context.fault.put(NO_ROOM)
+
+    def share_postponed(self, operation: str) -> None:
+        """It follows the rows."""
+        fault = self._context.fault
+        if not self._backend.is_gpu and FaultWord.unpack(fault.seen[0]).code == NO_ROOM:
+            fault.put(0)
+            with self.together(operation):
+                self.raise_postponed()
+
+    def raise_postponed(self) -> None:
+        """Within `together`."""
+        if self._postponed:
+            raise self._postponed.pop()
+
     # Keys.
 
     def count_given(self, keys: int) -> None:
@@ -146,11 +194,19 @@ class Router:
         if not self.is_alone:
             self._own_keys.add_given(keys)
 
-    def check_count(self, keys: int) -> None:
+    def announce(self, keys: int, is_checked_ahead: bool = False) -> None:
+        """Within `together`, this rank's count. Is a replay's checked by `prepare_replay()`?"""
         if self._communicator and keys * len(self._communicator.inner.ranks) > MAX_KEYS:
             raise ValueError(
                 f"a node's ranks may pass at most {MAX_KEYS:,} keys in all; split them"
             )
+        if self.crosses_nodes and not is_checked_ahead and self._backend.runtime.capturing():
+            raise StateError(
+                "this call cannot be captured in a CUDA graph between nodes, since nothing would "
+                "check that a replay's keys fit the graph; capture only training steps of a "
+                "module that has a heterps.Optimizer"
+            )
+        self._announced = keys
 
     def count_unique(self, unique: Unique) -> None:
         """Of the keys that this rank was given."""
@@ -166,32 +222,78 @@ class Router:
         self,
         groups: Sequence[TableGroup],
         lists: Sequence[KeyList],
-        segmenting: contextlib.ExitStack | None = None,
+        segmenting: contextlib.ExitStack | None,
+        most_keys: int | None,
+        pauses: bool = False,
     ) -> RouteHandle:
-        """Takes each group's unique keys to their owners.
+        """Takes each group's unique keys to their owners, or if it `pauses` to the network.
 
-        With `segmenting`, rows can follow them once that stack has been closed.
+        With `segmenting`, rows can follow them once that stack has been closed. `most_keys` is
+        that of the rendezvous at which they were announced, or None for those of several lookups.
         """
-        hops, bounds, backend = [], None, self._backend
-        for link in self._links:
-            hop = RoutedHop(link.send_keys(lists, push_channels(groups), bounds), [*lists], [], [])
-            for received in hop.link.received:
-                count = received.bound if backend.runtime.spare_bytes else received.size()
-                keys, tables, exact = received.keys[:count], received.tables, received.exact
-                unique = batch_ops.dedup(
-                    backend, keys, tables, count, exact, for_segments=segmenting is not None
-                )
-                link.dedup.add_unique(self._tightened(unique))
-                hop.unique.append(unique)
-                if segmenting is not None:
-                    placement = Placement(Bags(count, count), tables)
-                    segments, finishing = batch_ops.segment(backend, unique, placement)
-                    segmenting.enter_context(finishing)
-                    hop.segments.append(segments)
-            hops.append(hop)
-            lists, bounds = [unique.list for unique in hop.unique], hop.link.node_bounds
-        number = self.job.rendezvous.number if self.job else 0
-        return RouteHandle(number, hops, list(map(OwnedKeys, groups, lists)))
+        self._routes += 1
+        route = RouteHandle(self._routes, [], list(map(OwnedKeys, groups, lists)))
+        if self.is_alone:
+            return route
+        sizing = Sizing(tuple(group.address for group in groups), segmenting is not None, most_keys)
+        self._follow(route, self._links[: self._outward], sizing, segmenting)
+        if self.crosses_nodes:
+            link, lists = self._between_nodes(), [target.keys for target in route.targets]
+            route.pause = Pause(sizing, link.partition(lists, sizing) if link else None)
+        if not pauses:
+            self.resume(route, segmenting)
+        return route
+
+    def resume(self, route: RouteHandle, segmenting: contextlib.ExitStack | None) -> None:
+        """Takes a route that may have paused to its end."""
+        if route.pause is None:
+            return
+        (sizing, transfer), route.pause = route.pause, None
+        if (link := self._between_nodes()) and transfer:
+            self._add_hop(route, link, link.receive(transfer), segmenting)
+        self._follow(route, self._links[len(route.hops) :], sizing, segmenting)
+
+    def _between_nodes(self) -> CollectiveLink | None:
+        found = (link for link in self._links if link.between_nodes)
+        return cast(CollectiveLink | None, next(found, None))
+
+    def _follow(
+        self,
+        route: RouteHandle,
+        links: Sequence[Link],
+        sizing: Sizing,
+        segmenting: contextlib.ExitStack | None,
+    ) -> None:
+        for link in links:
+            lists = [target.keys for target in route.targets]
+            bounds = route.hops[-1].link.node_bounds if route.hops else None
+            handle = link.send_keys(lists, push_channels(route.groups), bounds, sizing)
+            self._add_hop(route, link, handle, segmenting)
+
+    def _add_hop(
+        self,
+        route: RouteHandle,
+        link: Link,
+        handle: LinkHandle,
+        segmenting: contextlib.ExitStack | None,
+    ) -> None:
+        backend = self._backend
+        hop = RoutedHop(handle, [target.keys for target in route.targets], [], [])
+        for target, received in zip(route.targets, handle.received, strict=True):
+            count = received.bound if backend.runtime.spare_bytes else received.size()
+            keys, tables, exact = received.keys[:count], received.tables, received.exact
+            unique = batch_ops.dedup(
+                backend, keys, tables, count, exact, for_segments=segmenting is not None
+            )
+            link.dedup.add_unique(self._tightened(unique))
+            hop.unique.append(unique)
+            target.keys = unique.list
+            if segmenting is not None:
+                placement = Placement(Bags(count, count), tables)
+                segments, finishing = batch_ops.segment(backend, unique, placement)
+                segmenting.enter_context(finishing)
+                hop.segments.append(segments)
+        route.hops.append(hop)
 
     # Numbers.
 

@@ -53,7 +53,7 @@ class TableShard:
         if type(keys) is not Tensor and is_fake(keys):  # The table would keep fake workspaces.
             checks.refuse_tracing()
         keys = checks.key_vector("keys", keys, self._backend.device)
-        self._router.check_count(keys.numel())
+        self._router.announce(keys.numel())
         return keys
 
     def _start_read(self, operation: str, keys: Tensor) -> tuple[Batch, GroupInput, Tensor]:
@@ -78,13 +78,14 @@ class TableShard:
 
     def _owned(self, operation: str, keys: Tensor) -> KeyList:
         """Of the keys that any rank gives, this rank's. On a lone rank they may repeat."""
-        with self._router.together(operation):
+        router = self._router
+        with router.together(operation):
             keys = self._checked(keys)
-        self._router.count_given(keys.numel())
-        if self._router.is_alone:
+        router.count_given(keys.numel())
+        if router.is_alone:
             return self._listed(keys)
-        with self._router.moving(operation):
-            route = self._router.route([self.group], [self._unique(keys).list])
+        with router.moving(operation):
+            route = router.route([self.group], [self._unique(keys).list], None, router.most_keys)
             route.release()
         return route.targets[0].keys
 
@@ -147,6 +148,7 @@ class TableShard:
                 return self.group.assign(self.number, *last)
             self._require_finite(extremes)
             context.fault.check(wait=True)
+            router.announce(min(shape[0], rows))
             call.values = (ceil_div(shape[0], rows),)
         nothing = itertools.repeat((backend.longs(0), backend.floats(0, self.width)))
         chunks = itertools.chain(_staged(keys, values, backend.device, rows), nothing)
@@ -154,7 +156,7 @@ class TableShard:
             with router.moving(operation):
                 unique, sources, given = self._last_values(*next(chunks))
                 with contextlib.ExitStack() as segmenting:
-                    route = router.route([self.group], [unique], segmenting)
+                    route = router.route([self.group], [unique], segmenting, router.most_keys)
                 arrived = route.send_values(unique, sources, given)
             with router.together(operation):
                 self.group.assign(self.number, route.targets[0].keys, *arrived)

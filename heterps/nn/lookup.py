@@ -14,19 +14,20 @@ from torch.fx import Proxy
 
 from heterps.backend import Backend, pull_ops
 from heterps.engine import pipeline
-from heterps.engine.accumulator import GradientAccumulator, readable
-from heterps.engine.pipeline import Batch, Mode, Packed
+from heterps.engine.accumulator import readable
+from heterps.engine.pipeline import Batch, Mode, Packed, Pull
 from heterps.engine.step_plan import Lookup, StepPlanner
 from heterps.errors import StateError
 from heterps.nn.guarded import without_derivative
 from heterps.nn.inputs import Packer
-from heterps.nn.prefetch import NO_BATCH, Prefetcher
+from heterps.nn.prefetch import NO_BATCH, Pack, Prefetcher
 from heterps.nn.proxy import ProxyParameter
+from heterps.nn.replay_check import ReplayCheck
+from heterps.nn.shared_tables import SharedTables
 from heterps.table.checks import refuse_clicks, refuse_tracing, show_and_click
 from heterps.table.config import TableConfig
 from heterps.table.context import Fault, in_turn
 
-Pack = Callable[[Any], Packed]
 Looked = tuple[Tensor, Packed, Lookup]
 """[samples, sum of dims] if pooled, else [keys, largest dim]; and what was looked up."""
 
@@ -118,9 +119,8 @@ class Pending:
 
 
 class ModuleLookup:
-    def __init__(
-        self, accumulator: GradientAccumulator, configs: Sequence[TableConfig], pooled: bool
-    ) -> None:
+    def __init__(self, tables: SharedTables, configs: Sequence[TableConfig], pooled: bool) -> None:
+        accumulator, self._replay_checks = tables.accumulator, tables.replay_checks
         self._accumulator, self._number = accumulator, next(accumulator.module_numbers)
         self.dense_sizes = accumulator.dense_sizes
         self._names = [config.name for config in configs]
@@ -132,7 +132,8 @@ class ModuleLookup:
         self._clicked = [group for group in planner.groups if group.layout.counts_clicks]
         self._counts_keys = any(group.layout.counts_width for group in planner.groups)
         self.pack: Pack = Packer(engine.backend, self.dims, weighted=pooled).pack
-        self._prefetcher, self._readers = Prefetcher(engine, self.dims), threading.local()
+        self.prefetcher, self._readers = Prefetcher(planner), threading.local()
+        self._replay_check = ReplayCheck(planner, self.prefetcher)
         self._shares_reads = engine.router.is_alone and engine.context.lock.shares_reads
 
     def take_parameters(self, by_name: Mapping[str, ProxyParameter]) -> None:
@@ -183,16 +184,17 @@ class ModuleLookup:
         with self._context.lock.reading:
             self._context.fault.check()
 
-    def prefetch(self, given: Any, pack: Pack, training: bool) -> None:
+    def prefetch(self, given: Any, pack: Pack, training: bool) -> int:
+        """Returns the batch's number."""
         training = training and not self._are_frozen(may_be_mixed=True)
-        in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
+        return in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
 
-    def _prefetch(self, given: Any, pack: Pack, training: bool) -> None:
+    def _prefetch(self, given: Any, pack: Pack, training: bool) -> int:
         with self._router.together("prefetch()", f"{self._tables} {training}"):
-            contents, packed = self._prefetcher.pack(given, pack)
-            inputs = self._planner.inputs(packed)
+            ahead = self.prefetcher.plan(given, pack, training)
+            self._router.announce(ahead.packed.keys.numel())
             self._context.check()
-        self._prefetcher.add(contents, packed, inputs, training)
+        return self.prefetcher.add(ahead)
 
     def trainable_parameters(self) -> list[ProxyParameter]:
         """Dynamo guards on what this reads. In torch 2.11, it overlooks a new `requires_grad`."""
@@ -233,7 +235,7 @@ class ModuleLookup:
         context = self._context
         if mode is not _TRAIN and self._shares_reads:
             with context.lock.reading:
-                if not (self._prefetcher.queue or context.background.idle_work):
+                if not (self.prefetcher.queue or context.background.idle_work):
                     # Readers that run side by side must not get one another's errors.
                     if not hasattr(self._readers, "fault"):
                         self._readers.fault = Fault(context.backend)
@@ -245,7 +247,7 @@ class ModuleLookup:
         self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
     ) -> Looked:
         planned = None
-        if self._planner.has_plans and not self._prefetcher.queue:
+        if self._planner.has_plans and not self.prefetcher.queue:
             packed = pack(given)
             show_click = self._check(packed, mode, show, click)
             planned = self._planner.run(packed, mode, fault)
@@ -259,8 +261,8 @@ class ModuleLookup:
             with self._router.moving(_FORWARDS[mode]):
                 lookup.count_and_pin(show_click)
             lookup.samples = None if show_click is None else (self._number, packed.samples)
-        if self._prefetcher.queue or self._context.background.idle_work:
-            self._prefetcher.advance()
+        if self.prefetcher.queue or self._context.background.idle_work:
+            self.prefetcher.advance()
         if torch.is_grad_enabled():
             proxies = self._proxies if mode is _TRAIN or not self._are_frozen() else ()
             if self._is_gpu:
@@ -302,10 +304,13 @@ class ModuleLookup:
         """The lookup launch by launch, where no plan serves."""
         backend, router, planner = self.engine.backend, self._router, self._planner
         with router.together(_FORWARDS[mode], self._tables) as call:  # All that bad input can stop.
-            packed, number = self._prefetcher.find(given, pack)
+            packed, number = self.prefetcher.find(given, pack)
             inputs, count = planner.inputs(packed), packed.keys.numel()
             show_click = self._check(packed, mode, show, click)
-            router.check_count(count)
+            settings = self._accumulator.settings
+            router.announce(count, bool(torch.is_grad_enabled() and settings and settings()))
+            if mode is _TRAIN:
+                router.raise_postponed()
             batch = Batch.of(backend, packed, fault)
             fault.check()
             out = backend.floats(packed.samples if planner.pooled else count, planner.width)
@@ -315,9 +320,18 @@ class ModuleLookup:
         if mode is _TRAIN and not router.is_alone and any(g.trainable for g in planner.groups):
             self._accumulator.expect(self._sets)
         bundles, agreed = pipeline.bundles(router, inputs), len(set(call.answers)) == 1
-        routed = self._prefetcher.take(number if agreed else NO_BATCH, mode is not _READ)
+        routed = self.prefetcher.take(number if agreed else NO_BATCH, mode is not _READ)
         pulls = [
             pipeline.pull(backend, router, _FORWARDS[mode], bundle, batch, mode, out, ahead)
             for bundle, ahead in itertools.zip_longest(bundles, routed or ())
         ]
+        if router.crosses_nodes:
+            self._note_capture(given, pack, pulls)
         return packed, show_click, out, Lookup.of(batch.bags, pulls)
+
+    def _note_capture(self, given: Any, pack: Pack, pulls: list[Pull]) -> None:
+        if not self._runtime.capturing():
+            return self._replay_check.end_capture()
+        self._replay_check.note(given, pack, pulls)
+        if self._replay_check not in self._replay_checks:
+            self._replay_checks.append(self._replay_check)

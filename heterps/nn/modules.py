@@ -148,7 +148,7 @@ class TableModule(TableState):
         self._non_persistent_buffers_set.update(by_name)  # set_model_state_dict passes them over.
         lookup = vars(self).get("_lookup")
         if is_new := lookup is None or lookup.engine is not engine_of(self.comm):
-            self._lookup = ModuleLookup(self._tables.accumulator, self._configs, self._pooled)
+            self._lookup = ModuleLookup(self._tables, self._configs, self._pooled)
         self._lookup.take_parameters(by_name)
         if is_new:
             self._graph_handle = handle_for(self)
@@ -211,22 +211,29 @@ class TableModule(TableState):
     def _pack(self, batch: Any) -> Packed:
         return self._lookup.pack(batch)
 
-    @torch.compiler.disable
     def prefetch(self, batch: Any) -> None:
         """Copies, plans and routes a batch, and fetches its rows, behind the dense work before it.
 
         Give forward the same tensors, unchanged. No result depends on it, and no row is created.
         On several ranks, all call it together.
         """
+        self._prefetch(batch)
+
+    @torch.compiler.disable
+    def _prefetch(self, batch: Any) -> int:
         refuse_if_recording()
         self._tables.join()
-        self._lookup.prefetch(batch, self._pack, self.training)
+        return self._lookup.prefetch(batch, self._pack, self.training)
 
     def prefetching(
         self, batches: Iterable[T], select: Callable[[T], Any] | None = None
     ) -> Iterator[T]:
         """Yields a loader's batches, and prefetches each next one, or `select(batch)` of it."""
-        return one_ahead(batches, lambda batch: self.prefetch(select(batch) if select else batch))
+        return one_ahead(
+            batches,
+            lambda batch: self._prefetch(select(batch) if select else batch),
+            lambda number: setattr(self._lookup.prefetcher, "current", number),
+        )
 
     def extra_repr(self) -> str:
         tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)

@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,17 +13,21 @@ from torch._C._autograd import _profiler_enabled
 from torch.distributed import is_initialized
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from heterps.comm.job.watchdog import name_ranks
 from heterps.engine.engine import Engine, collective_guard, local_guard
-from heterps.errors import StateError
+from heterps.errors import CapacityError, StateError
 from heterps.nn.clipping import by_mesh, largest_norm, step_unless, total_norm
 from heterps.nn.modules import TableModule, shared_tables_of
 from heterps.nn.param_groups import ParamGroup, ParamGroups, check_schedule, renumbered
 from heterps.nn.proxy import ProxyParameter
+from heterps.nn.replay_check import prepare_replay
 from heterps.nn.shared_tables import SharedTables
 from heterps.table.checks import real_number
 from heterps.table.config import distinct_names
 from heterps.table.context import in_turn
 from heterps.table.group import locate_together
+
+T = TypeVar("T")
 
 
 def _require_module(model: object) -> None:
@@ -85,6 +89,7 @@ class _Stepper:
         self.engines = engines = [accumulator.engine for accumulator in self.accumulators]
         self._guard = collective_guard(engines, [each.lock for each in self.accumulators])
         self.local_guard = local_guard(engines)
+        self._between_nodes = [engine for engine in engines if engine.router.crosses_nodes]
         budgets = [engine.context.budget for engine in engines]
         self._sharing = [
             accumulator
@@ -92,12 +97,12 @@ class _Stepper:
             if budget is not None and budgets.count(budget) > 1
         ]
 
-    def together(self, call: Callable[[], None]) -> None:
+    def together(self, call: Callable[[], T]) -> T:
         for tables in self._tables:
             engine = tables.accumulator.engine
             if engine.awaits_ranks and (engine.communicator or is_initialized()):
                 tables.join()
-        in_turn(self._guard, call)
+        return in_turn(self._guard, call)
 
     def _discards(self) -> list[int]:
         return [accumulator.discards for accumulator in self.accumulators]
@@ -144,6 +149,10 @@ class _Stepper:
             accumulator.apply()
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self._dense is not None:
+            for engine in self._between_nodes:
+                if engine.backend.runtime.capturing():  # A replay may have had to leave keys out.
+                    is_wrong = engine.context.fault.is_set()
+                    skip = is_wrong if skip is None else skip | is_wrong
             self._dense.step() if skip is None else step_unless(skip, self._dense)
         for accumulator in self.accumulators:
             accumulator.warn()
@@ -164,13 +173,14 @@ class _Stepper:
             )
         tables.last_optimizer = self._token
 
-    def prepare_replay(self) -> None:
+    def prepare_replay(self) -> list[int]:
+        """Returns the ranks whose keys do not fit the graph."""
+        over: set[int] = set()
         for engine, groups in zip(self.engines, self.groups.by_engine, strict=True):
-            with engine.router.together("prepare_replay()"):
-                for group in engine.groups:
-                    group.prepare_replay()
-                groups.synchronize()
+            over.update(prepare_replay(engine, groups.tables.replay_checks, groups.synchronize))
+        for engine in () if over else self.engines:
             engine.context.lock.expect_replay()
+        return sorted(over)
 
 
 def _check_caller(stepper: "weakref.ref[_Stepper]", *_: object) -> None:
@@ -279,12 +289,33 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.together(self._stepper.step)
         return loss
 
-    def prepare_replay(self) -> None:
-        """Call before each replay of a CUDA graph that holds a step.
+    def prepare_replay(self, *, strict: bool = True) -> bool:
+        """Call before each replay of a CUDA graph that holds a step, once its inputs are in place.
 
         It raises errors that earlier replays flagged, uploads the tables' rates, and grows them.
+        Between nodes, it also checks that the batch's keys fit the graph's all-to-all calls. That
+        waits for the GPU, unless the batch has been prefetched.
+
+        Args:
+            strict: Whether a batch that does not fit raises CapacityError, on all ranks.
+
+        Returns:
+            Whether to replay, alike on all ranks. If not, take this batch's step without the graph.
+
+        Example:
+            >>> if optimizer.prepare_replay(strict=False):
+            ...     graph.replay()
+            ... else:
+            ...     step()
         """
-        self._stepper.together(self._stepper.prepare_replay)
+        over = self._stepper.together(self._stepper.prepare_replay)
+        if over and strict:
+            raise CapacityError(
+                f"in this batch, {name_ranks(over)} would send more keys to another node than the "
+                "graph has room for. Nothing has changed; take this step without the graph, as in "
+                "`graph.replay() if optimizer.prepare_replay(strict=False) else step()`"
+            )
+        return not over
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state and the tables' groups. Rule state is saved with the rows."""

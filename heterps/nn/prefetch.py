@@ -4,19 +4,22 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from heterps.engine import pipeline
-from heterps.engine.engine import Engine
 from heterps.engine.pipeline import Batch, GroupInput, Packed, Pull
+from heterps.engine.route_handle import RouteHandle
+from heterps.engine.step_plan import StepPlanner
 from heterps.errors import StateError
 from heterps.nn.inputs import SparseBatch, as_sparse_batch, map_tensors
+from heterps.table.group import TableGroup
 
 T = TypeVar("T")
+Pack = Callable[[Any], Packed]
 
 # Each holds a lookup's memory, so a caller whose forwards never get these batches loses little.
 _MOST_BATCHES = 4
@@ -77,16 +80,20 @@ class Contents:
 
 
 @dataclass(slots=True)
-class _Ahead:
-    number: int
+class Ahead:
     contents: Contents
     packed: Packed
     inputs: list[GroupInput]
     training: bool
+    number: int = NO_BATCH
+    most_keys: int = 0
+    """Of any rank's batch."""
     routed: list[Pull] | None = None
     """For each bundle of table groups."""
     trainable: list[bool] | None = None
     """Whether each group was, when it was routed."""
+    counts: list[tuple[list[TableGroup], Callable[[], list[int]]]] = field(default_factory=list)
+    """Some groups, and what gives the most keys that each has for one peer in another node."""
 
 
 class Prefetcher:
@@ -95,30 +102,38 @@ class Prefetcher:
     All ranks have the same numbers in their queues, so they start the same batches.
     """
 
-    def __init__(self, engine: Engine, features: Collection[str]) -> None:
+    def __init__(self, planner: StepPlanner) -> None:
+        engine, self._planner, self._features = planner.engine, planner, planner.dims
         self._backend, self._background = engine.backend, engine.context.background
-        self._router, self._features = engine.router, features
-        self.queue: deque[_Ahead] = deque(maxlen=_MOST_BATCHES)
+        self._router = engine.router
+        self.queue: deque[Ahead] = deque(maxlen=_MOST_BATCHES)
         self._numbers = itertools.count()
+        self.current = 0
+        """The number of the batch that `prefetching` last gave out."""
+        self.feeds_replays = False
+        """A graph routes its batch itself, so between nodes its keys are only counted ahead."""
 
-    def pack(self, given: Any, pack: Callable[[Any], Packed]) -> tuple[Contents, Packed]:
+    def plan(self, given: Any, pack: Pack, training: bool) -> Ahead:
         runtime = self._backend.runtime
         if runtime.capturing():
             raise StateError("prefetch() cannot be captured in a CUDA graph; leave it out")
         with torch.inference_mode(False), torch.no_grad():
             packed = pack(mapped(given, self._features, lambda t: runtime.copied(t.detach())))
-        return Contents(given, self._features), packed
+        return Ahead(
+            Contents(given, self._features), packed, self._planner.inputs(packed), training
+        )
 
-    def add(
-        self, contents: Contents, packed: Packed, inputs: list[GroupInput], training: bool
-    ) -> None:
-        self.queue.append(_Ahead(next(self._numbers), contents, packed, inputs, training))
+    def add(self, ahead: Ahead) -> int:
+        """It follows the batch's rendezvous. Returns its number."""
+        ahead.number, ahead.most_keys = next(self._numbers), self._router.most_keys
+        self.queue.append(ahead)
         if len(self.queue) == 1:
-            self._start(self.queue[0])
+            self.start(ahead)
         else:
             self._background.resume()
+        return ahead.number
 
-    def find(self, given: Any, pack: Callable[[Any], Packed]) -> tuple[Packed, int]:
+    def find(self, given: Any, pack: Pack) -> tuple[Packed, int]:
         """The batch, and its number if it has been prefetched."""
         if self.queue and not self._backend.runtime.capturing():
             contents = Contents(given, self._features)
@@ -128,34 +143,49 @@ class Prefetcher:
                     return pack(given) if learns else ahead.packed, ahead.number
         return pack(given), NO_BATCH
 
-    def take(self, number: int, training: bool) -> list[Pull] | None:
-        """Batches before it have been passed over. The background has been joined."""
-        if number == NO_BATCH:
-            return None
+    def _pop(self, number: int) -> Ahead:
+        """Batches before it have been passed over."""
         while (ahead := self.queue.popleft()).number != number:
             pass
+        return ahead
+
+    def take(self, number: int, training: bool) -> list[Pull] | None:
+        """For a forward. The background has been joined."""
+        if number == NO_BATCH:
+            return None
+        ahead, self.feeds_replays = self._pop(number), False
         now = training, [given.group.trainable for given in ahead.inputs]
         return ahead.routed if now == (ahead.training, ahead.trainable) else None
+
+    def next_in_line(self) -> Ahead | None:
+        """What a replay is taken to be for, since it is given no batch."""
+        return next((ahead for ahead in self.queue if ahead.number >= self.current), None)
+
+    def skip(self) -> None:
+        """For a replay."""
+        if ahead := self.next_in_line():
+            self._pop(ahead.number)
+            self.advance()
 
     def advance(self) -> None:
         """After a forward, when the caller's dense work is about to begin."""
         if self._backend.runtime.capturing():
             return
         if ahead := next((waiting for waiting in self.queue if waiting.routed is None), None):
-            with self._router.together(_PREFETCH):  # It gives the route a number of its own.
-                pass
-            self._start(ahead)
+            self.start(ahead)
         else:
             self._background.resume()
 
     @torch.inference_mode(False)
-    def _start(self, ahead: _Ahead) -> None:
+    @torch.no_grad()
+    def start(self, ahead: Ahead) -> None:
         ahead.routed = []
-        with self._background.on_own_stream(), torch.no_grad():
-            routed = self._route(ahead)
-            ahead.trainable = [given.group.trainable for given in ahead.inputs]
-            ahead.routed = routed
-            targets = [target for pull in routed if pull.route for target in pull.route.targets]
+        ahead.training &= not self.feeds_replays
+        if self._router.crosses_nodes and not self._router.has_tiers:
+            return self._send(ahead)
+        with self._background.on_own_stream():
+            routes = self._route(ahead, to_owners=True)
+            targets = [target for route in routes for target in route.targets]
             fetches = [target.group.tiers.prefetch(target.keys) for target in targets]
             if any(map(any, fetches)):
                 self._background.begin_moves()
@@ -163,32 +193,60 @@ class Prefetcher:
                 move()
         self._background.resume([fetch.waiting for fetch in fetches if fetch.waiting])
 
-    def _route(self, ahead: _Ahead) -> list[Pull]:
-        # Bad lengths set a word that nothing reads. The forward raises, so no step before is lost.
-        word = None if ahead.packed.lengths is None else self._backend.longs(1).zero_()
-        batch, routed = Batch.of(self._backend, ahead.packed, {"word": word, "mirror": word}), []
-        for bundle in pipeline.bundles(self._router, ahead.inputs):
-            with self._router.moving(_PREFETCH), contextlib.ExitStack() as stack:
-                segmenting = stack if ahead.training and bundle[0].group.trainable else None
-                routed.append(
-                    pipeline.route(self._backend, self._router, bundle, batch, segmenting, True)
-                )
-                if routed[-1].route is not None:
-                    routed[-1].route.release()
-        return routed
+    def _send(self, ahead: Ahead) -> None:
+        """Only the network's part runs beside the caller's work, and it starts before that does.
+
+        So every rank's GPU starts it at the same place among DDP's and FSDP's collectives.
+        """
+        for route in self._route(ahead, to_owners=False):
+            if route.pause and (transfer := route.pause.transfer):
+                with self._router.moving(_PREFETCH):
+                    ahead.counts.append((route.groups, transfer.count()))
+                    if not self.feeds_replays:
+                        transfer.begin()
+
+    def _route(self, ahead: Ahead, to_owners: bool) -> list[RouteHandle]:
+        backend, router, routed, routes = self._backend, self._router, [], []
+        with router.moving(_PREFETCH):
+            # Bad lengths set a word that nothing reads. The forward raises, so no step is lost.
+            word = None if ahead.packed.lengths is None else backend.longs(1).zero_()
+            batch = Batch.of(backend, ahead.packed, {"word": word, "mirror": word})
+            for bundle in pipeline.bundles(router, ahead.inputs):
+                with contextlib.ExitStack() as stack:
+                    segmenting = stack if ahead.training and bundle[0].group.trainable else None
+                    pull = pipeline.route(
+                        backend, router, bundle, batch, segmenting, ahead.most_keys
+                    )
+                    assert pull.route is not None
+                    if to_owners:
+                        router.resume(pull.route, segmenting)
+                    pull.route.release()
+                routed.append(pull)
+                routes.append(pull.route)
+        ahead.routed, ahead.trainable = routed, [given.group.trainable for given in ahead.inputs]
+        return routes
 
 
-def one_ahead(batches: Iterable[T], tell: Callable[[T], None]) -> Iterator[T]:
-    """Yields each batch after telling of the next. An error in the next comes in its turn."""
-    rest, held = iter(batches), list[T]()
+def one_ahead(
+    batches: Iterable[T], tell: Callable[[T], int], give_out: Callable[[int], None]
+) -> Iterator[T]:
+    """Yields each batch after telling of the next. An error in the next comes in its turn.
+
+    Just before that, `give_out` gets the number that `tell` gave for the batch.
+    """
+    rest, held = iter(batches), list[tuple[int, T]]()
+
+    def release() -> Iterator[T]:
+        for number, batch in held:
+            give_out(number)
+            yield batch
+
     while True:
         try:
-            coming = list(itertools.islice(rest, 1))
-            for batch in coming:
-                tell(batch)
+            coming = [(tell(batch), batch) for batch in itertools.islice(rest, 1)]
         except Exception:
-            yield from held
+            yield from release()
             raise
-        yield from held
+        yield from release()
         if not (held := coming):
             return

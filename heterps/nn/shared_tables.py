@@ -9,6 +9,7 @@ from heterps.engine.accumulator import GradientAccumulator
 from heterps.engine.front import Followers, engine_of, followers_of, joined_engine
 from heterps.engine.table_set import TableSet
 from heterps.nn.proxy import ProxyParameter
+from heterps.nn.replay_check import ReplayCheck
 
 
 class SharedTables:
@@ -21,12 +22,14 @@ class SharedTables:
         followers: They hear of a new engine, and of a set of tables that has been split.
         optimizers: They hear of any change in the parameters.
         last_optimizer: What stands for the optimizer that made the latest step.
+        replay_checks: Of the modules whose lookups a graph holds, in a job of several nodes.
     """
 
     def __init__(self, comm: HeterComm, sets: Sequence[TableSet] = ()) -> None:
         self.comm, self.accumulator = comm, GradientAccumulator(engine_of(comm))
         self.followers, self.optimizers = Followers(), Followers()
         self.last_optimizer: object = None
+        self.replay_checks: list[ReplayCheck] = []
         self._proxies = weakref.WeakValueDictionary[TableSet, ProxyParameter]()
         for table_set in sets:
             self.accumulator.add_set(table_set)
@@ -34,6 +37,7 @@ class SharedTables:
 
     def _follow_engine(self) -> None:
         self.accumulator.move_to(engine_of(self.comm))
+        self.replay_checks.clear()
         for proxy in self.proxies():
             proxy.follow_tables()
         self.followers.notify()

@@ -67,6 +67,7 @@ class Reader:
             counts = np.zeros(len(group.tables), np.int64)
             np.add.at(counts, list(tables), list(map(len, keys)))
             batch = self._batch(keys, [counts], 1)
+            self._router.announce(len(batch.keys))
             values = backend.floats(len(batch.keys), group.format.dim)
         given = GroupInput(group, self._features[number], len(batch.keys))
         out = values if copying or not self._router.is_alone else None
@@ -86,6 +87,7 @@ class Reader:
                 feature = Feature(shard.number, before, POOLINGS[pooling], 0)
                 self._features[table] = batch_ops.describe_features(backend, [feature], pooled=True)
             batch = self._batch(keys, lengths, sum(map(len, lengths)))
+            self._router.announce(len(batch.keys))
             if weights:
                 batch = batch._replace(weights=on_device(weights, backend.device))
             values = backend.floats(batch.bags.count, before + shard.width)

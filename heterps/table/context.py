@@ -9,7 +9,7 @@ import torch
 
 from heterps.backend import Backend, Guard, Lock, is_waiting
 from heterps.backend.runtime import Runtime
-from heterps.backend.structs import BAD_LENGTHS, LATE, FaultWord
+from heterps.backend.structs import BAD_LENGTHS, LATE, OVERFLOW, FaultWord
 from heterps.errors import BatchError, CapacityError, Error, StateError
 from heterps.table.background import Background
 
@@ -161,6 +161,15 @@ class Fault:
         """Its one entry is what the host can see of the word without waiting."""
         self.raised = 0
 
+    def put(self, word: int) -> None:
+        """Sets or clears the word from the host. The device must be idle."""
+        self._memory.fill_(word)
+        self.seen[0] = word
+
+    def is_set(self) -> torch.Tensor:
+        """A bool on the device, as of the work issued so far."""
+        return self._memory[0] != 0
+
     def check_peers(self) -> None:
         """As `check`, for a fatal fault alone. Any other must wait until all ranks can raise it."""
         if (word := self.seen[0]) & LATE:
@@ -173,8 +182,8 @@ class Fault:
         if not self.seen[0] or self._runtime.capturing():
             return
         self._runtime.synchronize()
-        fault, self.seen[0] = FaultWord.unpack(self.seen[0]), 0
-        self._memory.zero_()
+        fault = FaultWord.unpack(self.seen[0])
+        self.put(0)
         self.raised += 1
         if fault.code >= LATE:
             if self.knows_of_loss():  # Then the rows must be readable.
@@ -185,6 +194,12 @@ class Fault:
             raise BatchError(
                 f"{where}a batch's lengths were negative, or did not add up to its number of keys; "
                 "give each bag's count of keys. The tables have not changed since that batch"
+            )
+        if fault.code == OVERFLOW:
+            raise CapacityError(
+                f"{where}a replayed graph had more keys for another node than it has room for; "
+                "call Optimizer.prepare_replay() before each replay, once the batch is in place or "
+                "has been prefetched. These tables and the dense parameters have not changed since"
             )
         raise CapacityError(
             f"{where}a replayed graph found no room for a new key; call Optimizer.prepare_replay() "

@@ -13,6 +13,10 @@ def keys_for(job, number, samples=300):
     return torch.randint(400 * (number + 1), (5, samples), generator=generator).cuda()
 
 
+def batch_of(keys):
+    return {"user": keys[0], "item": keys[1], "history": keys[2:].T}
+
+
 class Loop:
     def __init__(self, job, clips=False, lookups=1, policy=None):
         self.model = ClickModel("cuda", policy=policy, group=job.group)
@@ -20,9 +24,8 @@ class Loop:
         self.keys, self.clips, self.lookups = keys_for(job, 0), clips, lookups
 
     def step(self):
-        batch = {"user": self.keys[0], "item": self.keys[1], "history": self.keys[2:].T}
         for _ in range(self.lookups):
-            self.model.loss(batch).backward()
+            self.model.loss(batch_of(self.keys)).backward()
         if self.clips:
             self.optimizer.clip_grad_norm_(0.1)
         self.optimizer.step()
@@ -88,10 +91,24 @@ def test_a_replay_with_no_room_on_one_rank_stops_all(job):
     assert loop.model.emb.comm.stats()["tables"]["user"]["steps"] == steps + 1
 
 
-@on_ranks(devices=["cuda"], layouts=["2x1"], launchers=["torchrun"])
-def test_an_exchange_between_nodes_refuses_to_be_captured(job):
+@on_ranks(devices=["cuda"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_prefetched_batches_may_be_replayed(job):
+    eager, replayed = Loop(job), Loop(job)
+    eager.step()
+    graph, batches = replayed.captured(), [keys_for(job, number) for number in range(7)]
+    for keys in replayed.model.emb.prefetching(batches, batch_of):
+        for loop in (eager, replayed):
+            loop.keys.copy_(keys)
+        eager.step()
+        replayed.optimizer.prepare_replay()
+        graph.replay()
+    assert_same_bits(copied_state(replayed.model), copied_state(eager.model))
+
+
+@on_ranks(devices=["cuda"], layouts=["1x3"], routes=["uneven"], launchers=["torchrun"])
+def test_an_exchange_through_gloo_refuses_to_be_captured(job):
     loop = Loop(job)
-    with pytest.raises(heterps.StateError, match="cannot be captured"):
+    with pytest.raises(heterps.StateError, match=r"cannot be captured.*gloo"):
         loop.captured()
     loop.step()
     assert loop.model.emb.comm.stats()["tables"]["user"]["steps"] == 2

@@ -15,6 +15,7 @@ from torch import Tensor
 from heterps.backend import Backend
 from heterps.backend.exchange_ops import PACKET_BYTES, ExchangeKernels, Phase
 from heterps.backend.operands import KeyList, Segments, Source, Unique
+from heterps.comm.exchange.capacities import Sizing
 from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.job.communicator import Communicator
 from heterps.comm.job.topology import Hop
@@ -62,6 +63,8 @@ class LinkHandle(ABC):
     """In order of the sender's rank, and then in the order in which it had them."""
     node_bounds: list[int] | None = None
     """A bound on the keys that all of the node's ranks received together, if one is known."""
+    capacities: list[int] | None = None
+    """The most keys that a graph's replays can send to one peer, if this hop limits that."""
 
     @abstractmethod
     def return_rows(self, channels: Sequence[Channel], sources: Sequence[Source]) -> list[Tensor]:
@@ -101,7 +104,11 @@ class Link(ABC):
 
     @abstractmethod
     def send_keys(
-        self, lists: Sequence[KeyList], channels: Sequence[Channel], node_bounds: list[int] | None
+        self,
+        lists: Sequence[KeyList],
+        channels: Sequence[Channel],
+        node_bounds: list[int] | None,
+        sizing: Sizing,
     ) -> LinkHandle:
         """Hands each unique key to the next rank on its path.
 

@@ -28,6 +28,7 @@ from heterps.backend.exchange_ops import (
 )
 from heterps.backend.operands import KeyList, Segments, Source
 from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord, pack_words
+from heterps.comm.exchange.capacities import Sizing
 from heterps.comm.exchange.collective_link import CollectiveLink
 from heterps.comm.exchange.link import Channel, Link, LinkContext, LinkHandle, Terms, Writer, timed
 from heterps.comm.exchange.local_storage import LocalStorage, Window, aligned
@@ -148,7 +149,11 @@ class PeerLink(Link):
         self.context.fault.check_peers()
 
     def send_keys(
-        self, lists: Sequence[KeyList], channels: Sequence[Channel], node_bounds: list[int] | None
+        self,
+        lists: Sequence[KeyList],
+        channels: Sequence[Channel],
+        node_bounds: list[int] | None,
+        sizing: Sizing,
     ) -> LinkHandle:
         message = array("q", [node_bounds is not None, *(keys.bound for keys in lists)])
         messages = [array("q", reply) for reply in self._mailbox.swap(message.tobytes())]

@@ -176,11 +176,15 @@ class Routes:
     def rail_of(self, rank: int) -> tuple[int, ...]:
         return next(rail for rail in self.rails if rank in rail)
 
+    def outward_hops(self, rank: int) -> int:
+        """How many of a rank's hops come before any key leaves its node."""
+        return max(max(self._distance[peer].values()) for peer in self.node_of[rank])
+
     def hops(self, rank: int) -> list[Hop]:
         """A rank's part in every path. All ranks of a node have the same hops within it."""
         node, owners = self.node_of[rank], range(self.world_size)
         outward = [self._towards(rank, self._exit(rank, owner)) for owner in owners]
-        hops = [Hop(False, outward)] * max(max(self._distance[r].values()) for r in node)
+        hops = [Hop(False, outward)] * self.outward_hops(rank)
         if len(self.nodes) == 1:
             return hops
         if len(self.rail_of(rank)) > 1:
