@@ -315,6 +315,9 @@ def test_routing_notices_gradients_that_do_not_arrive(monkeypatch):
 
     monkeypatch.setattr(peer_link._PeerHandle, "send_rows", forgetful)
     with pytest.raises(WrongAnswerError, match="the update"):
+        kernel_probe.measure(work.shaped("onehot16", 0.001), CPU)
+    monkeypatch.setattr(kernel_probe, "measure", lambda *_: None)
+    with pytest.raises(WrongAnswerError, match="the update"):
         invoke("routing", "--ranks", 2, "--scale", 0.001, "--device", "cpu")
 
 
@@ -352,13 +355,14 @@ def test_the_kernel_probe_tells_each_cost_from_the_others(monkeypatch):
     def charged(self, batch):
         exchange, large = self.tables.comm.stats()["exchange"], len(self.keys[0]) > 26
         before = exchange and received(self.tables)
-        step(self, batch)
+        pooled = step(self, batch)
         us = 100_000 if large else 100
         if exchange:
             between = exchange["hops"][0]["between_nodes"]
             key_us = each_key[self.tables.compression] if between else 2
             us += (700 if between else 300) + large * key_us * (received(self.tables) - before)
         clock.now = getattr(clock, "now", 0) + us / 1e6
+        return pooled
 
     monkeypatch.setattr(work.Collection, "__init__", noting)
     monkeypatch.setattr(work.Learner, "step", charged)

@@ -13,6 +13,7 @@ import torch
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
+from heterps.bench.scaling.oracle import Oracle
 from heterps.bench.scaling.rank_scheduler import RankScheduler
 from heterps.bench.scaling.reports import CODECS, EXACT, Host, Kernels
 from heterps.bench.scaling.work import Collection, FixedGradient, Learner, alone, draw
@@ -41,16 +42,23 @@ class _Probe:
         communicator: heterps.Communicator | None,
         codec: str = EXACT,
     ) -> None:
-        """Creates the rows of all its batches."""
+        """Checks its answer, and creates the rows of all its batches."""
         rank, compression = communicator.rank if communicator else 0, CODECS[codec]
         self._scheduler, self._times = scheduler, list[float]()
         self._on_device = workload.batch > 1
         self.tables = Collection(workload, device, communicator or alone(), compression)
         with scheduler.taken():  # Or each thread would compile each kernel.
-            head = FixedGradient(workload, rank, device)
-            self._learner = Learner(self.tables, head, draw(workload, rank, device))
-            for batch in range(BATCHES):
+            head, numbers = FixedGradient(workload, rank, device), draw(workload, rank, device)
+            self._learner = Learner(self.tables, head, numbers)
+            pooled, grad = self._learner.observed_step(0)
+        oracle = Oracle(communicator, workload, self.tables.configs, numbers[0], bool(compression))
+        oracle.require("the output", pooled)
+        oracle.update(grad)
+        with scheduler.taken():
+            pooled = self._learner.step(0)
+            for batch in range(1, BATCHES):
                 self._learner.step(batch)
+        oracle.require("the update", pooled)
 
     def take_turn(self) -> None:
         for batch in range(BATCHES):
@@ -67,7 +75,7 @@ class _Probe:
     def received(self) -> float:
         """Keys a step."""
         (hop,) = self.tables.comm.stats()["exchange"]["hops"]
-        return float(max(hop["keys_before_dedup"], 1) / (BATCHES + len(self._times)))
+        return float(max(hop["keys_before_dedup"], 1) / (1 + BATCHES + len(self._times)))
 
 
 def _hop(
@@ -106,11 +114,8 @@ def measure(workload: Workload, device: torch.device) -> Kernels:
     inner = _hop(workload, device, [[0, 1]], [EXACT])
     inter = _hop(workload, device, [[0], [1]], list(CODECS))
     # The machine's speed may have changed between the two, as their worlds of one would show.
-    drift, key_us, exact_us = (
-        inner.alone_us / inter.alone_us,
-        inner.key_us[EXACT],
-        inter.key_us[EXACT],
-    )
+    drift = inner.alone_us / inter.alone_us
+    key_us, exact_us = inner.key_us[EXACT], inter.key_us[EXACT]
     return Kernels(
         alone_us=inner.alone_us,
         key_us=key_us,

@@ -7,11 +7,12 @@ mailbox and rendezvous, and an all-to-all.
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 import heterps
 from heterps.comm.exchange.peer_link import Barrier
@@ -28,6 +29,7 @@ class RankScheduler:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._turn, self._own = device, threading.Lock(), threading.local()
+        self._shares: dict[int, Sequence[Tensor]] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -37,27 +39,55 @@ class RankScheduler:
             self._out_of_turn(meet)()
 
         def meet() -> None:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+            self._synchronize()
             own.mailbox.swap(b"")
 
         with (
             mock.patch.object(Mailbox, "try_swap", self._out_of_turn(Mailbox.try_swap)),
             mock.patch.object(Rendezvous, "call", self._out_of_turn(Rendezvous.call)),
-            mock.patch.object(Ring, "all_to_all", self._out_of_turn(Ring.all_to_all)),
+            mock.patch.object(Ring, "all_to_all", self._out_of_turn(Ring.all_to_all, self._swap)),
             # Each rank would take the headroom that is meant for a whole card.
             mock.patch.object(Capacity, "_spare", return_value=0),
             mock.patch.object(Barrier, "__call__", barrier),
         ):
             yield
 
-    def _out_of_turn(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _swap(
+        self,
+        ring: Ring,
+        tensor: Tensor,
+        send_counts: list[int] | None = None,
+        receive_counts: list[int] | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """An all-to-all that stays on the device, and runs during no rank's turn."""
+
+        def meet() -> None:
+            self._synchronize()
+            ring.all_reduce(torch.zeros(1, device="cpu"))
+
+        sizes = send_counts or [len(tensor) // ring.world_size] * ring.world_size
+        self._shares[ring.ranks[ring.rank]] = tensor.split_with_sizes(sizes)
+        meet()
+        out = torch.cat([self._shares[rank][ring.rank] for rank in ring.ranks], out=out)
+        meet()
+        return out
+
+    def _out_of_turn(
+        self, wait: Callable[..., Any], stand_in: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """Within a turn, `stand_in` takes the place of `wait`."""
+
         def waiting(*arguments: object, **options: object) -> Any:
             if getattr(self._own, "since", None) is None:
                 return wait(*arguments, **options)
             self._give()
             try:
-                return wait(*arguments, **options)
+                return (stand_in or wait)(*arguments, **options)
             finally:
                 self._take()
 
@@ -88,7 +118,7 @@ class RankScheduler:
     def _take(self) -> None:
         self._turn.acquire()
         if self._own.by_events:
-            torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]  # noqa: SLF001
+            torch.cuda._sleep(_HEAD_START_CYCLES)  # noqa: SLF001
             self._own.since = _recorded()
         else:
             self._own.since = time.perf_counter()
@@ -98,7 +128,7 @@ class RankScheduler:
         try:
             if own.by_events:
                 end = _recorded()
-                torch.cuda.synchronize(self._device)
+                self._synchronize()
                 own.seconds += own.since.elapsed_time(end) / 1e3
             else:
                 own.seconds += time.perf_counter() - own.since
