@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import heterps
 from heterps.comm.job.rendezvous import Rendezvous
-from heterps.comm.job.ring import Ring
+from heterps.comm.job.ring import BoundRing, Ring
 from heterps.table.arena import Arena
 
 OPENING, KEYS, ROWS, MAXIMUM = "opening", "keys", "rows", "maximum"
@@ -21,7 +21,7 @@ on_two_nodes = on_ranks(layouts=["2x1"], launchers=["torchrun"])
 
 def network_calls(job):
     """A list that grows with each call that reaches another node."""
-    calls, meet, run = [], Rendezvous.call, Ring._run
+    calls, meet, run, begin = [], Rendezvous.call, Ring._run, BoundRing.begin_all_to_all
 
     def opening(*arguments, **named):
         calls.append(OPENING)
@@ -31,6 +31,12 @@ def network_calls(job):
         calls.append(name)
         return run(ring, name, *arguments)
 
+    def beginning(*arguments):
+        calls.append("all_to_all")
+        wait = begin(*arguments)
+        return lambda: (wait(), calls.pop())
+
+    job.patch.setattr(BoundRing, "begin_all_to_all", beginning)
     job.patch.setattr(Rendezvous, "call", opening)
     job.patch.setattr(Ring, "_run", collective)
     return calls

@@ -6,7 +6,7 @@ rank needs another's counts before the call, and the host need not wait to make 
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from heterps.backend.share_ops import COUNTS_BYTES, Shares
 from heterps.backend.structs import MISSING, pack_words
 from heterps.comm.exchange.capacities import Capacities, Sizing
 from heterps.comm.exchange.sealed_ring import ERROR_BYTES, SealedRing
+from heterps.comm.job.ring import BoundRing
 
 
 class Side(NamedTuple):
@@ -129,18 +130,28 @@ class KeyTransfer:
         """The keys cross beside the caller's later work. They start before any of it does."""
         ring, runtime = self._sealed.ring, self._runtime
         shares = self._fill(self._capacities.expected(self.sizing))
-        outgoing, incoming = shares.both.unbind()
         if runtime.is_host:
-            ring.all_to_all(outgoing, out=incoming)
-            self._flight = shares, lambda: shares.headers().numpy()
+            wait = cast(BoundRing, ring).begin_all_to_all(*shares.both)
+
+            def read_headers() -> NDArray[np.int32]:
+                wait()
+                return shares.headers().numpy()
+
+            self._flight = shares, read_headers
             return
         with self._sealed.stream.entered([runtime.event()]):
             shares.both.record_stream(torch.cuda.current_stream(runtime.device))
-            ring.all_to_all(outgoing, out=incoming)
+            ring.all_to_all(shares.both[0], out=shares.both[1])
             self._flight = shares, _host_copy(runtime, shares.headers())
 
     def _fill(self, capacities: list[int]) -> _Shares:
         return _Shares(self._sealed, capacities, self._starts, self._packets)
+
+    def _cross(self, capacities: list[int]) -> _Shares:
+        sealed, shares = self._sealed, self._fill(capacities)
+        with sealed.arriving(sealed.wait_phase, shares.incoming):
+            sealed.ring.all_to_all(shares.both[0], out=shares.both[1])
+        return shares
 
     def finish(self, counter: Tensor) -> Arrival:
         """`counter` counts the bytes that come from each peer."""
@@ -162,25 +173,22 @@ class KeyTransfer:
         sealed = self._sealed
         while True:
             if self._flight is None:
-                self.begin()
-            assert self._flight is not None
-            (shares, read_headers), self._flight = self._flight, None
-            with sealed.arriving(sealed.wait_phase, shares.incoming):
-                ours, theirs = read_headers()
-            sealed.watchdog.check()
-            if theirs[:, 0].any():
-                self._runtime.synchronize()
-                sealed.context.fault.check_peers()
+                shares = self._cross(self._capacities.expected(self.sizing))
+                ours, theirs = shares.headers().cpu().numpy()
+            else:
+                (shares, read_headers), self._flight = self._flight, None
+                with sealed.arriving(sealed.wait_phase, shares.incoming):
+                    ours, theirs = read_headers()
+            sealed.watchdog.check()  # An aborted call leaves rubbish.
+            sealed.context.fault.check_peers()
             largest = theirs[:, 2::2].max(0)
             self._capacities.note(self.sizing, largest.tolist())
             if (largest <= shares.capacities).all():
                 return shares, ours[:, 1::2], theirs[:, 1::2]
 
     def _cross_in_graph(self) -> tuple[_Shares, NDArray[np.int32], NDArray[np.int32]]:
-        sealed, shares = self._sealed, self._fill(self._capacities.for_graph(self.sizing))
-        with sealed.arriving(sealed.wait_phase, shares.incoming):
-            sealed.ring.all_to_all(shares.both[0], out=shares.both[1])
+        shares = self._cross(self._capacities.for_graph(self.sizing))
         for slots, starts in zip(self._slots, shares.sent_starts, strict=True):
             slots.masked_fill_(starts[-1] == 0, MISSING)
-        room = np.tile(np.int32(shares.capacities), (sealed.ring.world_size, 1))
+        room = np.tile(np.int32(shares.capacities), (self._sealed.ring.world_size, 1))
         return shares, room, room

@@ -28,6 +28,8 @@ _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
 
+_SHARE_TAG = 2**10  # Apart from the tags of all other sends and receives.
+
 # Takes a process group and contiguous tensors, and gives the works that it started.
 _Issue = Callable[[Any, list[Tensor]], list[Any]]
 
@@ -56,6 +58,20 @@ def _abort_gloo(group: Any) -> None:
         for peer in peers:  # A receive from a dead one fails at once, and closes nothing.
             with contextlib.suppress(RuntimeError):
                 group.recv([nothing], peer, tag).wait(datetime.timedelta(milliseconds=1))
+
+
+def _swap_shares(gloo: Any, sent: Sequence[Tensor], received: Sequence[Tensor]) -> list[Any]:
+    """An all-to-all that asks for every share before it sends any.
+
+    gloo's own sends first. Its request for a peer's share then queues behind that data, so the two
+    directions of a link take turns.
+    """
+    own, size = gloo.rank(), gloo.size()
+    peers = [(own + step) % size for step in range(1, size)]
+    works = [gloo.recv([received[p]], p, _SHARE_TAG) for p in peers if received[p].numel()]
+    works += [gloo.send([sent[p]], p, _SHARE_TAG) for p in peers if sent[p].numel()]
+    received[own].copy_(sent[own])
+    return works
 
 
 class Ring:
@@ -177,6 +193,8 @@ class Ring:
             raise ValueError(f"out must be {tensor.dtype} {list(shape)} on {tensor.device}")
 
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
+            if group is self._process_groups.gloo:
+                return _swap_shares(group, used[0].split(sent), used[1].split(received))
             return [group.alltoall_base(used[1], used[0], received, sent, dist.AllToAllOptions())]
 
         self._call("all_to_all", [tensor, out], [1], issue)
@@ -338,3 +356,14 @@ class BoundRing(Ring):
         stream: torch.cuda.Stream | None = None,
     ) -> None:
         self._bind(process_groups, watchdog, stream)
+
+    def begin_all_to_all(self, tensor: Tensor, out: Tensor) -> Callable[[], None]:
+        """Has gloo's threads swap equal shares of host tensors. The result waits for that.
+
+        It need not be called, and other calls may come before it.
+        """
+        self._watchdog.check()
+        work = self._process_groups.gloo.alltoall_base(out, tensor, [], [], dist.AllToAllOptions())
+        return lambda: self._run(
+            "all_to_all", self._process_groups.gloo, lambda: [work], tensor.device, ()
+        )
