@@ -20,8 +20,7 @@ from heterps.engine.router import codec_for
 
 # Between nodes, a step has an all-to-all each for keys, rows and gradients.
 _ALL_TO_ALLS, _RENDEZVOUS, _REPLAYED_RENDEZVOUS = 3, 2, 1
-# A share's capacity over its contents: at most for keys, and for a replay's rows and gradients.
-_KEY_PADDING, _REPLAYED_PADDING = 1.25, 1.1
+_PADDING = 1.1  # A share's capacity over the largest share: for keys, and in a replay for all.
 
 
 class Shape(NamedTuple):
@@ -42,7 +41,7 @@ def _wire_us(kernels: Kernels, links: Links, shape: Shape, traffic: Traffic) -> 
         return 0.0 if gb_s is None else size / gb_s / 1e3
 
     rows = 2 * codec_for(shape.variant.compression).row_bytes(shape.dim)
-    padded = _KEY_PADDING * PACKET_BYTES + rows * (_REPLAYED_PADDING if shape.replayed else 1)
+    padded = _PADDING * PACKET_BYTES + rows * (_PADDING if shape.replayed else 1)
     padding = padded / (PACKET_BYTES + rows)
     inner_us = time_us(traffic.inner_bytes, links.inner_gb_s)
     inter_us = time_us(traffic.inter_bytes, links.inter_gb_s)
