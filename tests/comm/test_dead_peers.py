@@ -1,4 +1,4 @@
-"""A rank is killed or paused. The others must raise by the deadline, and name it."""
+"""A rank is killed or paused. The others must raise in time, and name it."""
 
 import contextlib
 import os
@@ -14,13 +14,15 @@ import uuid
 import pytest
 import torch
 from helpers import assert_same_bits, copied_state, rank_7_was_late, run_python
-from jobs import LAYOUTS, SLACK, TIMEOUTS, Job, Shape, with_jobs
+from jobs import SLACK, TIMEOUTS, Job, Shape, shapes, time_to_find, timeout_for, with_jobs
 
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.structs import FaultWord
+from heterps.checkpoint.target import CheckpointTarget
 from heterps.comm.exchange.peer_link import BarrierKind, lose_peer
 from heterps.comm.job.process_groups import ProcessGroupFactory
+from heterps.comm.job.rendezvous import Rendezvous
 from heterps.comm.job.watchdog import Watchdog
 from heterps.engine.route_handle import RouteHandle
 from heterps.engine.router import Router
@@ -32,7 +34,10 @@ MOMENTS = {
     "in pull": ("forward|pull", RouteHandle, "return_rows"),
     "before push": ("step", heterps.Optimizer, "step"),
     "in push": ("step|push", RouteHandle, "send_gradients"),
+    "between leaders": ("forward", Rendezvous, "_between_leaders"),
+    "in a save": ("save", CheckpointTarget, "gather"),
 }
+KILL, PAUSE = signal.SIGKILL, signal.SIGSTOP
 
 
 def train_for_ever(table, optimizer):
@@ -48,31 +53,35 @@ def train_for_ever(table, optimizer):
 def outlive(job, victim, moment, fate):
     """The error, and how long it took to come."""
     _, owner, name = MOMENTS[moment]
-    original, started = getattr(owner, name), time.monotonic()
+    original = getattr(owner, name)
+    # Nothing tells a rank that has died before it came from one that is still starting.
+    timeout = timeout_for(PAUSE if moment == "before set-up" else fate, job.device)
 
     def strike(*arguments, **options):
         job.patch.undo()
-        os.kill(os.getpid(), fate)
+        job.strike(fate)
         return original(*arguments, **options)
 
     if "set-up" in moment:
         if job.rank == victim:
             job.patch.setattr(owner, name, strike)
         with pytest.raises(heterps.PeerError) as caught:
-            heterps.init(device=job.device, timeout=TIMEOUTS[job.device])
-        return str(caught.value), time.monotonic() - started
+            heterps.init(device=job.device, timeout=timeout)
+        return str(caught.value), job.since_strike()
 
-    communicator = job.new_communicator(TIMEOUTS[job.device])
+    communicator = job.new_communicator(timeout)
     table = heterps.Embedding(4, name="t", group=communicator)
     table(torch.arange(100)).sum().backward()
     (optimizer := heterps.Optimizer(table)).step()
-    before, started = heterps.local_state_dict(table)["tables.t.vector"], time.monotonic()
+    before = heterps.local_state_dict(table)["tables.t.vector"]
     communicator.barrier()
     if job.rank == victim:
         job.patch.setattr(owner, name, strike)
-    with pytest.raises(heterps.PeerError) as caught:
+    with pytest.raises(heterps.PeerError) as caught:  # noqa: PT012
+        if moment == "in a save":
+            heterps.save(job.folder / "saved", table)
         train_for_ever(table, optimizer)
-    seconds = time.monotonic() - started
+    seconds = job.since_strike()
     # Each shard has had the whole of the last step, or none of it.
     moved = (before - heterps.local_state_dict(table)["tables.t.vector"]).unique()
     assert moved.max() - moved.min() < 1e-6
@@ -86,9 +95,13 @@ def check_survivors(job, victim, moment, fate):
     job.start(outlive, victim=victim, moment=moment, fate=fate)
     results = job.results([rank for rank in range(job.shape.ranks) if rank != victim])
     messages = [message.split(". Rank")[0] for message, _ in results]
-    assert max(seconds for _, seconds in results) < TIMEOUTS[job.shape.device] + SLACK
+    is_seen_dying = fate == KILL and moment != "before set-up"
+    most = time_to_find(KILL if is_seen_dying else PAUSE, job.shape.device)
+    assert max(seconds for _, seconds in results) < most
     assert all(re.search(MOMENTS[moment][0], message) for message in messages), messages
-    # In the middle of a call, a rank may be waiting for another survivor, and names that one.
+    if is_seen_dying:
+        assert all(text.startswith(f"rank {victim} has died") for text in messages), messages
+    # In the middle of a call, a rank may time out on another survivor, and names that one.
     named = [f"rank {victim}" in message for message in messages]
     assert (all if moment.startswith("before") else any)(named), messages
 
@@ -105,21 +118,53 @@ def test_a_paused_rank(job, moment):
     job.results([victim])
 
 
-CASES = [
+def pause_and_go_on(job):
+    table = heterps.Embedding(4, name="t", rule=heterps.rules.SGD(1), group=job.group)
+    optimizer, keys = heterps.Optimizer(table), torch.arange(100)
+    (before := table(keys)).sum().backward()
+    if job.rank == 0:
+        wake = f"import os, time; time.sleep(2.5); os.kill({os.getpid()}, {signal.SIGCONT.value})"
+        with subprocess.Popen([sys.executable, "-S", "-c", wake]):
+            job.strike(PAUSE)
+    optimizer.step()
+    torch.testing.assert_close(table(keys), before - 1)
+
+
+@with_jobs(devices=["cpu"], routes=["direct"], launchers=["torchrun"])
+def test_a_rank_that_is_paused_for_less_than_the_timeout_is_only_late(job):
+    job.run(pause_and_go_on)
+
+
+def on_cpu(layout, route="direct"):
+    return Shape("cpu", "forked", layout, route)
+
+
+QUICK = [
+    *((on_cpu("2x2"), moment, KILL) for moment in MOMENTS),
+    *((on_cpu("2x2"), moment, PAUSE) for moment in list(MOMENTS)[:2]),
+    (on_cpu("2x2", "relayed"), "in pull", PAUSE),
+    (on_cpu("1x3", "relayed"), "in push", KILL),
+    (on_cpu("2x2", "collectives"), "in pull", KILL),
+    (Shape("cpu", "torchrun", "2x2"), "before push", KILL),
+    (Shape("cpu", "mpirun", "2x2"), "before push", KILL),
+    (Shape("cuda", "forked", "2x2"), "in push", PAUSE),
+    (Shape("cuda", "forked", "2x2"), "in pull", KILL),
+]
+REPEATS = [
     *(
-        (Shape("cpu", "forked", layout, route), moment, signal.SIGKILL)
-        for layout, route in zip(LAYOUTS, ("direct", "relayed", "direct", "direct"), strict=True)
+        (shape, moment, fate)
+        for shape in shapes(devices=["cpu"], launchers=["forked"])
         for moment in MOMENTS
+        for fate in (KILL, PAUSE)
+        if fate == KILL or moment == "in pull"
+        if shape.route == "direct" or moment in ("before pull", "in pull", "in push")
+        if shape.layout[0] == "2" or moment != "between leaders"
+        if (shape, moment, fate) not in QUICK
     ),
-    *((Shape("cpu", "forked", "2x2"), moment, signal.SIGSTOP) for moment in list(MOMENTS)[:2]),
-    (Shape("cpu", "forked", "2x2", "relayed"), "in pull", signal.SIGSTOP),
-    (Shape("cpu", "torchrun", "2x2"), "before push", signal.SIGKILL),
-    (Shape("cpu", "mpirun", "2x2"), "before push", signal.SIGKILL),
-    (Shape("cuda", "forked", "1x2"), "in pull", signal.SIGKILL),
-    (Shape("cuda", "forked", "1x2"), "in push", signal.SIGSTOP),
-    (Shape("cuda", "forked", "2x1"), "in pull", signal.SIGSTOP),
-    (Shape("cuda", "forked", "2x1"), "in push", signal.SIGKILL),
-    (Shape("cuda", "forked", "2x2"), "in push", signal.SIGSTOP),
+    (Shape("cuda", "forked", "1x2"), "in pull", KILL),
+    (Shape("cuda", "forked", "1x2"), "in push", PAUSE),
+    (Shape("cuda", "forked", "2x1"), "in pull", PAUSE),
+    (Shape("cuda", "forked", "2x1"), "in push", KILL),
 ]
 
 
@@ -127,12 +172,12 @@ CASES = [
     ("shape", "moment", "fate", "victim"),
     [
         pytest.param(
-            *case,
-            number % case[0].ranks,
-            id="-".join((*case[0], case[1], case[2].name)),
-            marks=case[0].param(slow=case[0].layout != "2x2").marks,
+            *(case := (shape, moment, fate)),
+            int(shape.layout[2]) if moment == "between leaders" else number % shape.ranks,
+            id="-".join((*shape, moment, fate.name)),
+            marks=shape.param(slow=case not in QUICK).marks,
         )
-        for number, case in enumerate(CASES)
+        for number, (shape, moment, fate) in enumerate(QUICK + REPEATS)
     ],
 )
 def test_a_lost_rank_leaves_nothing_behind(shape, moment, fate, victim):
@@ -261,12 +306,17 @@ def train_across_the_cable(job):
     job.table = heterps.Embedding(
         4, name="t", rule=heterps.rules.SGD(1), group=job.new_communicator(6)
     )
-    job.optimizer, keys = heterps.Optimizer(job.table), torch.arange(100)
+    job.optimizer = heterps.Optimizer(job.table)
+    step_across_the_cable(job)
+    return job.communicator.topology.nodes, job.table.comm.stats()["exchange"]["bytes"]["inter"]
+
+
+def step_across_the_cable(job):
+    keys = torch.arange(100)
     (before := job.table(keys)).sum().backward()
     job.optimizer.step()
     torch.testing.assert_close(job.table(keys), before - 1)
     torch.testing.assert_close(job.table.state_dict()["tables.t.vector"], before - 1)
-    return job.communicator.topology.nodes, job.table.comm.stats()["exchange"]["bytes"]["inter"]
 
 
 def train_until_the_cable_is_cut(job):
@@ -275,21 +325,40 @@ def train_until_the_cable_is_cut(job):
     return str(caught.value)
 
 
-def test_two_nodes_train_over_a_link_and_raise_when_it_is_cut(two_hosts):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=192.0.2.1", "--master-port=29500"]
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shape.param(slow=shape[2:] != ("2x2", "direct"))
+        for shape in shapes(devices=["cpu"], layouts=["2x1", "2x2"], launchers=["torchrun"])
+    ],
+)
+def test_two_nodes_outlast_a_short_cut_of_their_link_and_raise_at_a_long_one(two_hosts, shape):
+    def set_cable(state):
+        subprocess.run([*two_hosts[1], "ip", "link", "set", "cable", state], check=True)
+
+    each = shape.ranks // 2
+    nodes = tuple(range(each)), tuple(range(each, 2 * each))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    torchrun += [f"--nproc-per-node={each}", "--master-addr=192.0.2.1", "--master-port=29500"]
     commands = [[*host, *torchrun, f"--node-rank={n}"] for n, host in enumerate(two_hosts)]
     settings = {"GLOO_SOCKET_IFNAME": "cable", "HETERPS_RANKS_PER_NODE": ""}
-    with Job(Shape("cpu", "torchrun", "2x2"), environment=settings, commands=commands) as job:
-        for nodes, crossed in job.run(train_across_the_cable):
-            assert nodes == ((0, 1), (2, 3))
-            assert min(crossed.values()) > 0
+    with Job(shape, environment=settings, commands=commands) as job:
+        found, crossed = zip(*job.run(train_across_the_cable), strict=True)
+        assert set(found) == {nodes}
+        carriers = [min(sizes.values()) > 0 for sizes in crossed]
+        assert (any if shape.route == "relayed" else all)(carriers)
+        set_cable("down")
+        job.start(step_across_the_cable)
+        time.sleep(1.5)
+        set_cable("up")
+        job.results()
         job.start(train_until_the_cable_is_cut)
         time.sleep(0.5)
-        subprocess.run([*two_hosts[1], "ip", "link", "set", "cable", "down"], check=True)
+        set_cable("down")
         cut = time.monotonic()
         messages = job.results()
         assert time.monotonic() - cut < 6 + SLACK
     assert all(re.match(r"rank \d .*during (forward|step)", text) for text in messages), messages
-    for own, others in (((0, 1), "23"), ((2, 3), "01")):
-        assert any(re.match(f"rank [{others}]", messages[rank]) for rank in own), messages
+    assert not any("has died" in text for text in messages), messages
+    for own, others in (nodes, nodes[::-1]):
+        assert any(re.match(f"rank {list(others)}", messages[rank]) for rank in own), messages

@@ -66,6 +66,14 @@ def test_close_does_not_wait_for_ever_for_a_backend_that_waits_for_the_others():
     others_closed.set()
 
 
+def test_close_stops_waiting_for_the_others_when_one_is_lost():
+    released = threading.Event()
+    first, second = on_local_ranks(2, CPU, lambda communicator: communicator, 3600)
+    job_of(first).releases.append(lambda: (second.abort(), time.sleep(60), released.set()))
+    first.close()
+    assert not released.is_set()
+
+
 def test_a_handler_at_exit_can_work_where_python_starts_no_more_threads(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't create new thread at interpreter shutdown")

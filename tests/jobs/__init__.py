@@ -38,6 +38,8 @@ PATIENCE = 240
 TIMEOUTS = {"cpu": 4, "cuda": 12}
 # Of a deadline that was not kept, the sign is a wait many times as long.
 SLACK = 15
+# A killed rank is found in this time, under a timeout that would outlast the test.
+DEATH_SECONDS, LONG_TIMEOUT = 5, 3600
 
 ENVIRONMENT = {
     "PYTHONPATH": forked.PYTHONPATH,
@@ -78,6 +80,15 @@ class Shape(NamedTuple):
             ),
         ]
         return pytest.param(self, id="-".join(self), marks=marks)
+
+
+def timeout_for(fate, device):
+    """For a job one of whose ranks gets that signal."""
+    return LONG_TIMEOUT if fate == signal.SIGKILL else TIMEOUTS[device]
+
+
+def time_to_find(fate, device):
+    return DEATH_SECONDS if fate == signal.SIGKILL else TIMEOUTS[device] + SLACK
 
 
 def has_mpi():

@@ -7,6 +7,7 @@ import inspect
 import os
 import signal
 import sys
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Client
@@ -37,8 +38,8 @@ TOPOLOGIES = {
 class Rank:
     """`group` is what a test passes to reach all ranks by its route, and `alone` to reach none."""
 
-    def __init__(self, device, layout):
-        self.device, self.layout = device, layout
+    def __init__(self, device, layout, folder):
+        self.device, self.layout, self.folder = device, layout, folder
         self.rank = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
         self.size = int(layout[0]) * int(layout[2])
         self.route, self.patch = "direct", None
@@ -67,6 +68,15 @@ class Rank:
     def alone(self):
         return [dist.new_group([rank], backend="gloo") for rank in range(self.size)][self.rank]
 
+    def strike(self, fate):
+        """Sends itself a signal, and notes when."""
+        (self.folder / "struck").write_text(repr(time.monotonic()))
+        os.kill(os.getpid(), fate)
+
+    def since_strike(self):
+        """The seconds since any rank's `strike`."""
+        return time.monotonic() - float((self.folder / "struck").read_text())
+
     def forbid_peer_memory(self):
         def refuse(*_):
             raise heterps.BackendError("the test forbids it")
@@ -91,7 +101,7 @@ def serve(address, device, layout, emulate, init):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A launcher must not end the survivors early.
     faulthandler.register(signal.SIGUSR1, sys.__stderr__, all_threads=False)
     torch.set_num_threads(1)
-    rank = Rank(device, layout)
+    rank = Rank(device, layout, Path(address).parent)
     if layout[0] != "1" or os.environ.get("HETERPS_TEST_NCCL"):
         os.environ["NCCL_HOSTID"] = f"host{rank.rank}"
     if emulate == "1":

@@ -220,13 +220,27 @@ class Job:
         with contextlib.suppress(PeerError):
             watchdog.synchronize()
         watchdog.close()
-        watchdog.leave()
-        # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
-        if watchdog.failure is not None or watchdog.captured:
-            return
+        try:
+            watchdog.linger()
+            # NCCL would wait for a lost peer, or until every graph that uses it has been deleted.
+            if watchdog.failure is None and not watchdog.captured:
+                self._release()
+        finally:
+            watchdog.stop()
+
+    def _release(self) -> None:
+        watchdog = self.watchdog
+
+        def check() -> None:
+            if watchdog.is_past_grace():
+                raise PeerError
+
         try:  # NCCL waits for the machine's other ranks to release theirs, and has no deadline.
-            for release in self.releases:
-                within(watchdog.seconds + 1, release, watchdog.device)
+            with watchdog.waiting("close()", lambda: self.inner.ranks):
+                for release in self.releases:
+                    within(watchdog.seconds + 1, release, watchdog.device, check)
+        except PeerError:
+            return  # All of this rank's calls have finished, so it has nothing to report.
         except TimeoutError:
             # It is no error: a rank may have more work than the others before it closes.
             warnings.warn(
@@ -234,7 +248,7 @@ class Job:
                 f"{watchdog.overdue()}, so rank {watchdog.rank} leaves its groups to the end of "
                 "the process",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         else:
             self.releases.clear()  # A process group's threads and sockets last while it is held.

@@ -73,7 +73,7 @@ def _is_gone(process: int) -> bool:
 
 
 class Monitor:
-    """All ranks construct it together. It lasts until its watchdog is closed or dropped.
+    """All ranks construct it together. It lasts until its watchdog is stopped or dropped.
 
     Args:
         is_local: Whether all ranks share a loopback interface.
@@ -102,7 +102,8 @@ class Monitor:
         started(self._thread)
         stop = weakref.finalize(watchdog, self._stop)
         stop.atexit = False
-        watchdog.on_close.insert(0, stop)
+        watchdog.on_close.insert(0, lambda: self._order(self._leave))
+        watchdog.on_stop.append(stop)
         watchdog.announce, watchdog.trace = self._announce, self._trace
         if multiprocessing.parent_process():  # A forked one ends with no atexit handlers.
             multiprocessing.util.Finalize(watchdog, self._leave_process, exitpriority=0)
@@ -180,7 +181,7 @@ class Monitor:
             f"{name_ranks(sorted(found))} ({state})"
             for found, state in (
                 (busy, "running, but not in this call"),
-                (silent, "not answering: paused, cut off or closed"),
+                (silent, "not answering: paused, cut off or gone"),
             )
             if found
         ]

@@ -97,8 +97,9 @@ def within(
     """
     (thread, outcome), deadline = _in_thread(work, device), time.monotonic() + seconds
     while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
-        check()
         thread.join(min(left, SLICE_SECONDS))
+        if thread.is_alive():
+            check()
     return outcome.result(0)
 
 
@@ -170,6 +171,7 @@ class Watchdog:
         """What the user has called, for errors."""
         self.on_failure: list[Callable[[], object]] = []
         self.on_close: list[Callable[[], object]] = []
+        self.on_stop: list[Callable[[], object]] = []
         self.linger: Callable[[], object] = tuple
         """What follows `close`: the wait for peers that may still read this rank's rows."""
         self.announce: Callable[[Loss], object] = lambda _: None
@@ -200,13 +202,10 @@ class Watchdog:
             for release in self.on_close:
                 release()
 
-    def leave(self) -> None:
-        """Follows `close`. The thread lasts until here, to log a long wait."""
-        try:
-            self.linger()
-        finally:
-            if self._thread is not None:
-                self._thread.stop()
+    def stop(self) -> None:
+        """Ends the threads. They outlast `close`, for the waits that follow it."""
+        while self.on_stop:
+            self.on_stop.pop()()
 
     def check(self) -> None:
         if self.closed:
@@ -266,6 +265,10 @@ class Watchdog:
         """Takes the news of a lost rank. The thread gives up soon afterwards."""
         self._grace_end, self.loss = time.monotonic() + _GRACE_SECONDS, loss
         self._heard.set()
+
+    def is_past_grace(self) -> bool:
+        """Whether a rank is lost, and no wait is still expected to end by itself."""
+        return self.loss is not None and time.monotonic() > self._grace_end
 
     def announce_exit(self) -> None:
         """For a process that an error is ending."""
@@ -336,6 +339,7 @@ class Watchdog:
     def start_thread(self) -> None:
         if self._thread is None:
             self._thread = _WatchdogThread(self)
+            self.on_stop.append(self._thread.stop)
 
     def watch_stream(
         self,
@@ -379,7 +383,7 @@ class Watchdog:
         """What the thread does each time that it wakes."""
         if not self.closed:
             self._device_waits = [*self._inspect_barriers(), *self._inspect_collectives()]
-            if self.loss is not None and time.monotonic() > self._grace_end:
+            if self.loss is not None and self.is_past_grace():
                 self.give_up(self.loss.describe(self._current_call()))
             if exited := self._exited():
                 self.give_up(f"{name_ranks(exited)} exited")
@@ -453,7 +457,8 @@ def _close_all() -> None:
             watchdog.announce_exit()
         watchdog.close()
     for watchdog in closing:
-        watchdog.leave()
+        watchdog.linger()
+        watchdog.stop()
 
 
 class _WatchdogThread(threading.Thread):

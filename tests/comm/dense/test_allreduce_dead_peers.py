@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 from helpers import in_own_process, rank_7_was_late
-from jobs import NCCL_WITHIN_NODES, SLACK, TIMEOUTS, Job, Shape
+from jobs import NCCL_WITHIN_NODES, TIMEOUTS, Job, Shape, time_to_find, timeout_for
 from torch.nn.parallel import DistributedDataParallel
 
 import heterps
@@ -71,12 +71,11 @@ def outlive(job, victim, moment, fate):
     ones = torch.ones(MAX_BYTES, device=job.device)
     if moment == "in a norm":
         rehearsed(job, job.communicator, moment, ones)  # As above.
-    communicator = job.new_communicator(TIMEOUTS[job.device])
+    communicator = job.new_communicator(timeout_for(fate, job.device))
     call = rehearsed(job, communicator, moment, ones)
     communicator.barrier()
     if job.rank == victim:
-        job.patch.setattr(*MOMENTS[moment][1:], lambda *_: os.kill(os.getpid(), fate))
-    started = time.monotonic()
+        job.patch.setattr(*MOMENTS[moment][1:], lambda *_: job.strike(fate))
 
     def call_for_ever():
         while True:
@@ -84,7 +83,7 @@ def outlive(job, victim, moment, fate):
 
     with pytest.raises(heterps.PeerError) as caught:
         call_for_ever()
-    seconds = time.monotonic() - started
+    seconds = job.since_strike()
     assert moment == "in the library" or (ones == 1).all()
     with pytest.raises(heterps.PeerError, match="Restart the job"):
         communicator.barrier() if moment == "in the hook" else call()  # DDP cannot go on at all.
@@ -95,6 +94,8 @@ KILL, PAUSE = signal.SIGKILL, signal.SIGSTOP
 CASES = [
     *(("cpu", "1x3", moment, KILL) for moment in list(MOMENTS)[:-1]),
     *(("cpu", "2x2", moment, KILL) for moment in ("in set-up", "in a call", "in the library")),
+    ("cpu", "1x2", "in a call", KILL),
+    ("cpu", "2x1", "in a call", KILL),
     *(("cpu", "1x2", moment, PAUSE) for moment in ("in set-up", "before a call", "in a call")),
     *(("cpu", "2x2", moment, PAUSE) for moment in ("in a call", "in the library")),
     ("cpu", "2x1", "in the library", PAUSE),
@@ -120,7 +121,9 @@ CASES = [
             fate,
             number % shape.ranks,
             id="-".join((device, layout, moment, fate.name)),
-            marks=shape.param(slow=layout == "1x3").marks,
+            marks=shape.param(
+                slow=layout == "1x3" or (device, layout, fate) == ("cpu", "2x1", KILL)
+            ).marks,
         )
         for number, (device, layout, moment, fate) in enumerate(CASES)
     ],
@@ -129,11 +132,11 @@ def test_survivors_raise_by_the_deadline_and_leave_nothing_behind(shape, moment,
     with Job(shape, environment=NCCL_WITHIN_NODES) as job:
         job.start(outlive, victim=victim, moment=moment, fate=fate)
         messages, seconds = zip(*job.results(set(range(shape.ranks)) - {victim}), strict=True)
-        assert max(seconds) < TIMEOUTS[shape.device] + SLACK
+        assert max(seconds) < time_to_find(fate, shape.device)
         assert all(re.search(MOMENTS[moment][0], message) for message in messages), messages
-        # Between nodes, a rank may be waiting for another survivor, and names that one.
+        # Between nodes, a rank may time out on another survivor, and names that one.
         named = [f"rank {victim}" in message for message in messages]
-        assert (all if shape.layout[0] == "1" else any)(named), messages
+        assert (all if shape.layout[0] == "1" or fate == KILL else any)(named), messages
         assert job.stop(without=victim) == [0] * (shape.ranks - 1)
     assert not [name for name in os.listdir("/dev/shm") if "heterps" in name]
 

@@ -1,0 +1,135 @@
+"""How a rank's death is told from its leaving, and how the news of it reaches all the others."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+
+import jobs
+import pytest
+import torch
+from jobs import DEATH_SECONDS, LONG_TIMEOUT, Job, Shape
+
+import heterps
+from heterps.bench.local_ranks import on_local_ranks
+from heterps.comm.job import monitor, watchdog
+from heterps.comm.job.communicator import job_of
+
+CPU = torch.device("cpu")
+
+# By then a rank would have given up, had it taken a peer for dead.
+AFTER_THE_GRACE = 2 * watchdog._GRACE_SECONDS
+
+
+def wait_for_a_busy_survivor(job):
+    """Rank 3 dies, and leaves a child behind. Nobody waits for it, and rank 1 is in no call."""
+    communicator = job.new_communicator(LONG_TIMEOUT)
+    job.patch.setattr(monitor, "_is_gone", lambda _: False)  # As if it were on another machine.
+    if job.rank == 3:
+        if os.fork() == 0:
+            time.sleep(2 * DEATH_SECONDS)
+            os._exit(0)
+        time.sleep(0.3)
+        job.strike(signal.SIGKILL)
+    if job.rank == 1:
+        while len(list(job.folder.glob("raised by *"))) < 2:
+            time.sleep(0.05)
+    with pytest.raises(heterps.PeerError, match=r"^rank 3 has died"):
+        communicator.barrier() if job.rank == 1 else communicator.receive(torch.ones(1), 1)
+    (job.folder / f"raised by {job.rank}").touch()
+    communicator.close()  # It would wait for a call that gloo still had.
+    return job.since_strike()
+
+
+def test_a_death_ends_a_wait_for_another_rank_though_a_forked_child_lives_on():
+    with Job(Shape("cpu", "forked", "2x2")) as job:
+        job.start(wait_for_a_busy_survivor)
+        assert max(job.results([0, 1, 2])) < DEATH_SECONDS
+        assert job.stop(without=3) == [0] * 3
+
+
+def test_a_process_that_is_gone_counts_as_dead_before_its_sockets_close(monkeypatch):
+    first, second = on_local_ranks(2, CPU, lambda communicator: communicator, LONG_TIMEOUT)
+    monkeypatch.setattr(monitor, "_is_gone", lambda _: True)
+    with pytest.raises(heterps.PeerError, match=r"^rank \d has died, during all_reduce"):
+        first.all_reduce(torch.ones(1))
+    second.close()
+
+
+def outlast_rank_0(communicator):
+    """Two ranks finish a call well after the first has left."""
+    if communicator.rank > 0:
+        time.sleep(AFTER_THE_GRACE)
+        inbox = torch.zeros(1)
+        with communicator.grouped():
+            communicator.send(torch.ones(1), 3 - communicator.rank)
+            communicator.receive(inbox, 3 - communicator.rank)
+        assert inbox == 1
+
+
+def join_and_leave(rank, port, is_closing):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    outlast_rank_0(communicator := heterps.init(device="cpu", timeout=60))
+    if is_closing:
+        communicator.close()
+
+
+def start_as_forks(job, port):
+    """multiprocessing ends such a process with no atexit handlers."""
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=join_and_leave, args=(r, port, False)) for r in range(3)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    return [process.exitcode for process in ranks]
+
+
+def test_a_forked_rank_whose_function_returns_has_not_died():
+    with Job(Shape("cpu", "forked", "1x1"), init=False) as job:
+        assert job.run(start_as_forks, port=str(jobs.free_port())) == [[0] * 3]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("job.close()", 0), ("pass", 0), ("raise ValueError", 1)]
+)
+def test_only_an_error_makes_a_ranks_exit_a_loss(ending, status):
+    code = (
+        f"import sys, heterps; sys.path.append({os.path.dirname(__file__)!r})\n"
+        "from test_monitor import outlast_rank_0\n"
+        "outlast_rank_0(job := heterps.init(device='cpu', timeout=60))\n"
+        f"if job.rank == 0: {ending}"
+    )
+    result = jobs.launch("forked", 3, "-c", code)
+    assert result.returncode == status, result.stderr
+    assert result.stderr.count("PeerError: rank 0 has exited after an error") == 2 * status
+
+
+def test_news_goes_round_the_ranks_that_have_left():
+    size, left = 9, {4, 6}  # Of the ranks that watch rank 8, only 7 and 0 remain.
+    assert monitor.watched_ranks(1, size) == [2, 3, 5, 0]
+    have_left = threading.Barrier(size)
+
+    def run(communicator):
+        if communicator.rank in left:
+            communicator.close()
+        have_left.wait()
+        if communicator.rank == 8:
+            communicator.abort()
+        elif communicator.rank not in left:
+            with pytest.raises(heterps.PeerError, match=r"^rank 8 has given up .*abort\(\) was"):
+                communicator.receive(torch.ones(1), 8)
+        have_left.wait()
+
+    on_local_ranks(size, CPU, run, 60)
+
+
+def test_a_connection_without_the_token_is_told_nothing():
+    ranks = on_local_ranks(2, CPU, lambda communicator: communicator, 60)
+    host, port, token, *_ = job_of(ranks[0]).watchdog.trace.__self__._addresses[1]
+    for given, reply in ((token, b"{"), ("0" * len(token), b"")):
+        with socket.create_connection((host, port), 60) as link:
+            link.sendall(given.encode())
+            assert link.recv(1) == reply

@@ -1,0 +1,98 @@
+"""What a rendezvous carries, and what its errors say of a rank that is alone in a call."""
+
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import heterps
+from heterps.bench.local_ranks import on_local_ranks
+from heterps.comm.job.communicator import job_of
+from heterps.comm.job.leader_links import LeaderLinks
+from heterps.comm.job.watchdog import Watchdog
+
+CPU, KEYS = torch.device("cpu"), torch.arange(50)
+TWO_NODES = heterps.Topology([[0, 1], [2, 3]])
+
+
+def test_nine_values_arrive_in_the_order_of_ranks_from_nodes_that_interleave():
+    def values_of(rank):
+        return (*range(rank, rank + 7), -(2**63), 2**63 - 1 - rank)
+
+    def call(communicator):
+        rendezvous = job_of(communicator).rendezvous
+        return rendezvous.call("a call", values=values_of(communicator.rank)), rendezvous.call("")
+
+    answers = on_local_ranks(5, CPU, call, 60, heterps.Topology([[0, 3], [1, 4], [2]]))
+    assert answers == [([values_of(rank) for rank in range(5)], [()] * 5)] * 5
+
+
+def test_leaders_swap_messages_that_are_larger_than_their_sockets_buffers():
+    size, links = 2**24, [{}, {}, {}]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for a, b in ((0, 1), (0, 2), (1, 2)):
+            links[a][b] = socket.create_connection(listener.getsockname())
+            links[b][a] = listener.accept()[0]
+
+    def swap(rank):
+        own = LeaderLinks(links[rank], Watchdog(rank, 60, CPU))
+        parts = {peer: memoryview(bytearray(size)) for peer in links[rank]}
+        assert own.swap(bytes([rank + 1]) * size, parts, time.monotonic() + 60) == {}
+        return [bytes(part) == bytes([peer + 1]) * size for peer, part in parts.items()]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(swap, range(3))) == [[True, True]] * 3
+
+
+def evaluate(table, _):
+    table.eval()(KEYS)
+
+
+def preview(table, _):
+    with torch.no_grad():
+        table(KEYS)
+
+
+def save(table, folder):
+    heterps.save(folder / "saved", table)
+
+
+LONE_CALLS = [
+    (evaluate, r"Rank 0 was alone in evaluating, .* heterps\.for_inference"),
+    (preview, r"Rank 0 was alone in evaluating, .* heterps\.for_inference"),
+    (save, r"Rank 0 was alone in saving, .* model\.state_dict\(\)"),
+]
+
+
+@pytest.mark.parametrize(("call", "words"), LONE_CALLS)
+def test_ranks_that_are_out_of_step_all_say_who_was_alone(call, words, tmp_path, one_thread):
+    def run(communicator):
+        table = heterps.Embedding(4, name="t", group=communicator)
+        with pytest.raises(heterps.PeerError, match=f"out of step.*{words}"):
+            table(KEYS) if communicator.rank else call(table, tmp_path)
+
+    on_local_ranks(4, CPU, run, 60, TWO_NODES)
+
+
+@pytest.mark.parametrize(
+    ("call", "words", "callers"),
+    [(*LONE_CALLS[0], [0]), (*LONE_CALLS[2], [0]), (evaluate, r"rank 3 did(?!.*alone)", [0, 1, 2])],
+)
+def test_a_timeout_says_whether_the_rank_was_alone(call, words, callers, tmp_path, one_thread):
+    done = threading.Barrier(4)
+
+    def run(communicator):
+        table = heterps.Embedding(4, name="t", group=communicator)
+        done.wait()
+        job_of(communicator).watchdog.seconds = 0.5
+        try:
+            if communicator.rank in callers:
+                with pytest.raises(heterps.PeerError, match=words):
+                    call(table, tmp_path)
+        finally:
+            done.wait()
+
+    on_local_ranks(4, CPU, run, 60, TWO_NODES)
