@@ -201,6 +201,30 @@ def test_nccl_serves_some_ranks_while_the_others_do_nothing(gpu):
         assert job.stop() == [0, 0, 0]
 
 
+def send_before_any_collective(job):
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    with heterps.init() as communicator:
+        tensor = torch.full((3,), float(job.rank), device="cuda")
+        if job.rank == 2:
+            communicator.send(tensor, 1)
+        elif job.rank == 1:
+            communicator.receive(tensor, 2)
+        values = tensor.tolist()
+        communicator.barrier()
+        with pytest.raises(heterps.StateError, match="before the capture"):  # noqa: SIM117
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                communicator.all_reduce(tensor.mul_(1))
+        check_collectives(communicator, "cuda")
+    dist.destroy_process_group()
+    return values[0]
+
+
+def test_nccl_connects_only_the_ranks_of_a_call_and_never_in_a_capture(gpu):
+    with Job(Shape(gpu, "forked", "3x1"), init=False) as job:
+        assert job.run(send_before_any_collective) == [0, 2, 2]
+        assert job.stop() == [0, 0, 0]
+
+
 def differ_in_options(job):
     with pytest.raises(heterps.PeerError, match=r"rank 0 has rings=0.*rank 1 has rings=1"):
         heterps.init(device="cpu", rings=job.rank)

@@ -1,9 +1,11 @@
 """What is asked of NCCL and gloo, and what is kept from them."""
 
+import functools
 import os
 import sys
 import threading
 import types
+from unittest import mock
 
 import jobs
 import pytest
@@ -13,6 +15,7 @@ import torch.distributed as dist
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.job import launch, nccl, process_groups
+from heterps.comm.job.ring import BoundRing
 from heterps.comm.job.watchdog import Watchdog
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
@@ -173,6 +176,53 @@ os._exit(0)
 def test_the_new_nccl_backend_takes_our_options_and_does_not_connect():
     done = jobs.python("-c", MAKE_EVERY_GROUP)
     assert done.stdout.splitlines() == ["cuda:1 7.0"] * 3, done.stderr
+
+
+class OnGpu(torch.Tensor):
+    device, is_cuda = GPU, True
+
+
+@pytest.fixture
+def nccl_ring(monkeypatch):
+    """That of rank 4 among the ranks 1, 4 and 6, and the calls that reach each group."""
+    calls = []
+
+    def group(members):
+        def method(name):
+            return lambda _, *rest: calls.append((members, name, *rest[:-1])) or mock.Mock()
+
+        return types.SimpleNamespace(
+            **{name: method(name) for name in ("allreduce", "send", "recv")}
+        )
+
+    watchdog = Watchdog(4, 60, CPU)
+    monkeypatch.setattr(watchdog, "watch_stream", lambda *_: None)
+    for name in ("set_device", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    groups = process_groups.ProcessGroups((1, 4, 6), None, {"cuda": group((1, 4, 6))}, group)
+    yield BoundRing(groups, watchdog), calls
+    watchdog.close()
+
+
+def test_a_message_between_two_ranks_needs_no_group_with_a_third(nccl_ring):
+    (ring, calls), tensor = nccl_ring, torch.ones(1).as_subclass(OnGpu)
+    ring.send(tensor, 2)
+    ring.receive(tensor, 0)
+    assert calls == [((4, 6), "send", 1), ((1, 4), "recv", 0)]
+
+
+def test_a_capture_is_refused_a_call_that_would_connect(nccl_ring, monkeypatch):
+    (ring, calls), tensor = nccl_ring, torch.ones(1).as_subclass(OnGpu)
+    for call in (ring.all_reduce, functools.partial(ring.send, peer=0)):
+        calls.clear()
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(heterps.StateError, match="once before the capture"):
+            call(tensor)
+        for capturing in (bool, lambda: True):
+            monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
+            call(tensor)
+        assert len(calls) == 2
 
 
 def test_a_backend_that_cannot_tell_of_errors_has_none():

@@ -250,6 +250,13 @@ class Ring:
             self._grouped.append(message)
 
     def _deliver(self, name: str, messages: list[_Message]) -> None:
+        peers = sorted({self.ranks[message.peer] for message in messages})
+        pair, group = self._process_groups.pair, None
+        if pair is not None and name != "grouped" and messages[0].tensor.is_cuda:
+            self._watchdog.check()
+            members = tuple(sorted((self._watchdog.rank, *peers)))
+            group, messages = pair(members), [messages[0]._replace(peer=members.index(peers[0]))]
+
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
             device = used[0].device
             joined = name == "grouped" and group is not self._process_groups.gloo
@@ -262,8 +269,7 @@ class Ring:
             return [group._end_coalescing(device)] if joined else works
 
         written = [at for at, message in enumerate(messages) if not message.outgoing]
-        peers = sorted({self.ranks[message.peer] for message in messages})
-        self._call(name, [message.tensor for message in messages], written, issue, peers)
+        self._call(name, [message.tensor for message in messages], written, issue, peers, group)
 
     @torch.inference_mode(False)  # gloo writes to it from a thread of its own.
     def _empty(self, like: Tensor, *shape: int) -> Tensor:
@@ -281,10 +287,12 @@ class Ring:
         written: list[int],
         issue: _Issue,
         peers: Sequence[int] = (),
+        group: Any = None,
     ) -> None:
         self._watchdog.check()
         device = tensors[0].device
-        group = (self._process_groups.others or {}).get(device.type, self._process_groups.gloo)
+        if group is None:
+            group = (self._process_groups.others or {}).get(device.type, self._process_groups.gloo)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if self.stream is not None and device.type == "cuda":
@@ -315,6 +323,13 @@ class Ring:
         ranks, call = peers or self.ranks, f"{name}(){during}"
         what = f"{watchdog.name_peers(ranks)} did not finish {call}"
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        captured = stream is not None and torch.cuda.is_current_stream_capturing()
+        link = (device.type, *peers) if name in ("send", "receive") else (device.type,)
+        if captured and link not in self._connected:
+            raise StateError(
+                f"{name}() would connect its ranks, which a CUDA graph cannot capture; make the "
+                "call once before the capture"
+            )
 
         def finish() -> None:
             with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
@@ -339,8 +354,8 @@ class Ring:
                     symptom if is_late else watchdog.cause(symptom, call)
                 ) from error
         watchdog.check()
-        self._connected.add(use)
-        if stream is not None and torch.cuda.is_current_stream_capturing():
+        self._connected |= {use, link}
+        if captured:
             watchdog.captured = True
         elif stream is not None:
             watchdog.watch_stream(stream, functools.partial(has_failed, group, device), what, ranks)
