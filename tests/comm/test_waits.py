@@ -73,6 +73,17 @@ def test_a_stream_and_a_replay_that_stay_in_a_collective_are_logged(logged):
     assert logged(r"all_to_all\(\)", 2) == ["[5]"] * 2
 
 
+def test_a_rank_that_is_in_no_call_logs_a_loss(caplog):
+    ranks, deadline = (
+        on_local_ranks(2, CPU, lambda communicator: communicator, 60),
+        time.time() + 60,
+    )
+    ranks[1].abort()
+    while "(abort() was called on rank 1), so rank 0 gives up" not in caplog.text:
+        assert time.time() < deadline
+        time.sleep(0.02)
+
+
 def test_a_wait_is_logged_at_30_seconds_and_then_ever_more_rarely(monkeypatch):
     clock = [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])

@@ -20,46 +20,31 @@ from heterps.backend.allreduce_ops import (
     Steps,
 )
 from heterps.backend.exchange_ops import ExchangeKernels
-from heterps.backend.runtime import Mirror
 from heterps.backend.structs import pack_words
 from heterps.comm.exchange.local_storage import LocalStorage, Window, aligned
 from heterps.comm.exchange.peer_link import BarrierKind, probe_peer_memory
+from heterps.comm.exchange.replay_watch import ReplayWatch
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.comm.job.ring import Ring
 from heterps.comm.job.topology import Routes
-from heterps.comm.job.watchdog import Heartbeat
 from heterps.errors import BackendError
 from heterps.table.context import Fault
 
 # Two rows of signals. Each channel's fill a cache line.
 _SIGNAL_BYTES = 2 * 8 * MOST_RANKS
 
-_ENTERING, _LEAVING = pack_words([1, 1]), pack_words([1, 0])
-
 
 class LibraryAllreduce:
     """Sums through NCCL, or whichever library the ring has, with a deadline in replays too."""
 
     def __init__(self, communicator: Communicator, ring: Ring, backend: Backend) -> None:
-        self._watchdog, self._ring, self._backend = job_of(communicator).watchdog, ring, backend
-        self._heartbeat: Mirror = backend.runtime.mirror(2)
-        self._watched = False
+        self._ring = ring
+        self._replays = ReplayWatch(job_of(communicator).watchdog, backend, ring, "all_reduce()")
 
     def all_reduce(self, tensor: Tensor) -> None:
-        if self._ring.world_size == 1:
-            return
-        if not self._backend.runtime.capturing():
-            self._ring.all_reduce(tensor)
-            return
-        # The host knows nothing of a replay, so the device tells it when it is in the collective.
-        if not self._watched:
-            peers = self._watchdog.name_peers(self._ring.ranks)
-            what = f"{peers} did not finish all_reduce() in a replayed graph"
-            self._watchdog.watch_replays(Heartbeat(self._heartbeat.words, what, self._ring.ranks))
-            self._watched = True
-        self._backend.upload(self._heartbeat.address, _ENTERING)
-        self._ring.all_reduce(tensor)
-        self._backend.upload(self._heartbeat.address, _LEAVING)
+        if self._ring.world_size > 1:
+            with self._replays.watched():
+                self._ring.all_reduce(tensor)
 
 
 class Place(NamedTuple):

@@ -19,7 +19,7 @@ class Wait:
 
     call: str
     ranks: Callable[[], Sequence[int]]
-    """Those that it needs now, which may be waiting for others in turn. None means any."""
+    """Those that it needs now, which may be waiting for others in turn. If it is empty, any."""
     abort: Callable[[], object] | None = None
     """Ends it from another thread, if it does not look for a failure by itself."""
     since: float = dataclasses.field(default_factory=lambda: time.monotonic())

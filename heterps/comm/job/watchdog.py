@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import datetime
 import functools
+import logging
 import os
 import re
 import threading
@@ -40,6 +41,8 @@ _GRACE_SECONDS = 1.0
 _NEWS_SECONDS = 1.0
 _MOST_ERROR_CHARACTERS = 600
 _DIED = "has died"
+
+_log = logging.getLogger(__name__)
 
 
 def timeout_seconds(timeout: Timeout, default: float = DEFAULT_SECONDS) -> float:
@@ -384,15 +387,23 @@ class Watchdog:
         if not self.closed:
             self._device_waits = [*self._inspect_barriers(), *self._inspect_collectives()]
             if self.loss is not None and self.is_past_grace():
-                self.give_up(self.loss.describe(self._current_call()))
+                self._give_up_on(self.loss)
             if exited := self._exited():
                 self.give_up(f"{name_ranks(exited)} exited")
             if (blocked := self._blocked) and time.monotonic() > blocked[0]:
                 self.give_up(f"{blocked[1]} {self.overdue()}")
         if self.failure is None and (current := self._waits()) and current[0].take_notice():
-            _in_thread(functools.partial(self._log, current[0]))  # Asking the peers takes time.
+            _in_thread(
+                functools.partial(self._log_wait, current[0])
+            )  # Asking the peers takes time.
 
-    def _log(self, wait: Wait) -> None:
+    def _give_up_on(self, loss: Loss) -> None:
+        if self.failure is None and not self._host_waits:
+            # The host may be stuck in a collective of DDP's, and never get to see the error.
+            _log.warning("heterps: %s, so rank %d gives up", loss.describe(""), self.rank)
+        self.give_up(loss.describe(self._current_call()))
+
+    def _log_wait(self, wait: Wait) -> None:
         wait.log(self.rank, self.trace(wait.ranks()), self.seconds)
 
     def _inspect_barriers(self) -> Iterator[Wait]:
