@@ -100,12 +100,15 @@ enum Codec : i64 { kExact, kBFloat16, kInt16 };
 // A row's largest magnitude is the largest of these, which is not finite if any element is not.
 HPS_FN u32 magnitude_bits(float x) { return bits_of(x) & 0x7FFFFFFFu; }
 
+// It has no call to fminf and no early return, which would keep a CPU's loop from being vectorized.
 HPS_FN u16 encode(Codec codec, float x, float peak) {
   if (codec == kInt16) {
-    return peak > 0.0f && peak <= kFloatMax ? (u16)(i32)rintf(x / peak * 32767.0f) : 0;
+    const float scaled = rintf(x / peak * 32767.0f);
+    return (u16)(i32)((peak > 0.0f) & (peak <= kFloatMax) ? scaled : 0.0f);
   }
-  if (!within(x, kFloatMax)) return bits_of(not_a_number()) >> 16;
-  return BFloat16::nearest(fmaxf(fminf(x, BFloat16::kMax), -BFloat16::kMax));
+  const u32 magnitude = least(magnitude_bits(x), bits_of(BFloat16::kMax));
+  const u16 code = BFloat16::nearest(float_of((bits_of(x) & 0x80000000u) | magnitude));
+  return within(x, kFloatMax) ? code : (u16)(bits_of(not_a_number()) >> 16);
 }
 
 HPS_FN float decode(Codec codec, u16 x, float peak) {
@@ -160,9 +163,12 @@ struct AimOp {
   Cell* aimed;
 
   HPS_FN i32 cell_count() const { return segment_starts[*segment_count]; }
-  HPS_FN void aim(i64 i) const {
+  // Where the part's item 0 would lie, in floats from the origin.
+  HPS_FN i64 base(i32 part) const { return ((i64)from.at(part, 0, 4 * dim) - origin) / 4; }
+  template <class BaseOf>
+  HPS_FN void aim(i64 i, BaseOf base_of) const {
     const i32 item = cells[i].row;
-    const i64 floats = ((i64)from.at(from.part_of(item), item, 4 * dim) - origin) / 4;
+    const i64 floats = base_of(item) + item * dim;
     aimed[i] = {(i32)(floats >> kFarBits), (i32)(floats & (kFarStride - 1))};
   }
 };

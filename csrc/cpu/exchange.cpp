@@ -66,7 +66,6 @@ void receive_keys(const Context& context, const ReceiveKeysOp& given) {
   for (i64 part = 0; part < from.count; ++part) from.count_bytes(part, sizeof(Packet));
   const bool lost = is_fatal(*given.fault.word);
   const i64 count = least<i64>(from.size(), given.bound);
-  std::fill(given.tables + count, given.tables + given.bound, kPadding);
   for_runs(context, from, count, [&](i32 part, i32 begin, i32 end) {
     const ReceiveKeysOp op = given;
     const Packet* packet = (const Packet*)from.at(part, begin, sizeof(Packet));
@@ -78,10 +77,20 @@ void receive_keys(const Context& context, const ReceiveKeysOp& given) {
 }
 
 void aim(const Context& context, const AimOp& given) {
-  for (i64 part = 0; part < given.from.count; ++part) given.from.count_bytes(part, 4 * given.dim);
+  const Parts& from = given.from;
+  std::vector<i64> bases(from.count);
+  for (i32 part = 0; part < from.count; ++part) {
+    from.count_bytes(part, 4 * given.dim);
+    bases[part] = given.base(part);
+  }
+  // To fill in each item's part takes less time than to search for it.
+  const auto parts = scratch<u16>(from.size());
+  for_runs(context, from, from.size(),
+           [&](i32 part, i32 begin, i32 end) { std::fill(&parts[begin], &parts[end], part); });
   for_ranges(context, given.cell_count(), given.cell_count(), [&](i64 begin, i64 end) {
     const AimOp op = given;
-    for (i64 i = begin; i < end; ++i) op.aim(i);
+    auto base_of = [bases = bases.data(), parts = parts.get()](i32 at) { return bases[parts[at]]; };
+    for (i64 i = begin; i < end; ++i) op.aim(i, base_of);
   });
 }
 

@@ -23,7 +23,7 @@ HPS_KERNEL receive_keys(ReceiveKeysOp op) {
 HPS_KERNEL aim(AimOp op) {
   for_items(max((i64)op.from.size(), op.from.count), [&](i64 i) {
     if (i < op.from.count) op.from.count_bytes(i, 4 * op.dim);
-    if (i < op.cell_count()) op.aim(i);
+    if (i < op.cell_count()) op.aim(i, [&](i32 item) { return op.base(op.from.part_of(item)); });
   });
 }
 

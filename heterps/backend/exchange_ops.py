@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from heterps.backend.launcher import BLOCK, Backend
+from heterps.backend._cpu import Program
+from heterps.backend.launcher import BLOCK, Backend, Recorder
 from heterps.backend.operands import (
     ANY_FORMAT,
     Arguments,
@@ -57,7 +58,7 @@ class Parts(NamedTuple):
     bytes_moved: Tensor | None = None
 
     def fields(self) -> Arguments:
-        return {**self._asdict(), "count": self.bases.numel()}
+        return dict(zip(self._fields, self, strict=True), count=self.bases.numel())
 
 
 class Wire(NamedTuple):
@@ -78,6 +79,7 @@ class ExchangeKernels:
     def __init__(self, backend: Backend, aborted: int, fault: object, clock: Tensor | None) -> None:
         self._backend, self._fault, self._clock = backend, fault, {"words": clock}
         self._alarm = {"aborted": aborted, "fault": fault}
+        self._ticks: dict[Phase, Program] = {}
 
     def _run(self, kernel: str, items: int, op: Arguments) -> None:
         self._backend.launch(kernel, ANY_FORMAT, self._backend.resident_blocks(items), op=op)
@@ -113,10 +115,13 @@ class ExchangeKernels:
         return starts, firsts
 
     def receive_keys(self, parts: Parts, bound: int) -> KeyList:
-        keys, tables = self._backend.longs(bound), self._backend.ints(bound)
+        backend = self._backend
+        if not backend.is_gpu:  # The count is at hand.
+            bound = min(bound, parts.starts.tolist()[-1])
+        keys, tables = backend.longs(bound), backend.ints(bound)
         op = {"from": parts.fields(), "fault": self._fault, "keys": keys, "tables": tables}
         self._run("receive_keys", bound, op | {"bound": bound})
-        return KeyList(keys, tables, bound, parts.starts[-1:])
+        return KeyList(keys, tables, bound, parts.starts[-1:] if backend.is_gpu else None)
 
     # Rows.
 
@@ -169,4 +174,12 @@ class ExchangeKernels:
         return self._backend.runtime.profiled(_RANGE_NAMES[phase])
 
     def tick(self, ended: Phase) -> None:
-        self._run("tick", 1, {"clock": self._clock, "phase": ended, **self._alarm})
+        """A step has many, so each kind is recorded once."""
+        if (program := self._ticks.get(ended)) is None:
+            recorder = Recorder(self._backend, 0)
+            op = {"clock": self._clock, "phase": ended, **self._alarm}
+            recorder.launch("tick", ANY_FORMAT, 1, op=op)
+            program = self._ticks[ended] = recorder.program
+        runtime = self._backend.runtime
+        if result := program.run(runtime.queue(), []):
+            runtime.raise_launch_error(result)

@@ -7,7 +7,6 @@ from heterps.backend import Backend
 from heterps.backend.exchange_ops import PACKET_FLOATS, Codec, ExchangeKernels, Parts, Wire
 from heterps.backend.host import HostRuntime, owners
 from heterps.backend.operands import KeyList
-from heterps.backend.structs import PADDING
 from heterps.table.context import Fault
 
 COUNT = 30_001  # Enough for five threads.
@@ -35,8 +34,8 @@ def test_keys_arrive_in_order_of_their_parts_though_some_parts_are_empty(kernels
     assert slots[order].tolist() == list(range(COUNT))
     buffers = [part.clone() for part in packets.split(starts.diff().tolist())]
     received = kernels.receive_keys(parts_in(buffers, starts), COUNT + 3)
-    assert torch.equal(received.keys[:COUNT], keys[order])
-    assert received.tables.tolist() == tables[order].tolist() + [PADDING] * 3
+    assert torch.equal(received.keys, keys[order])
+    assert torch.equal(received.tables, tables[order])
 
 
 @pytest.mark.parametrize("codec", list(Codec))
@@ -54,3 +53,17 @@ def test_rows_cross_by_their_codec_and_the_own_part_exactly(kernels, codec, dim)
     }[codec].clone()
     expected[7:20_000] = rows[7:20_000]
     assert torch.equal(kernels.receive_rows(wire, dim), expected)
+
+
+def test_extreme_values_saturate_and_those_that_are_not_finite_cross_as_nan(kernels):
+    most, nan = torch.finfo(torch.float32).max, float("nan")
+    rows = torch.tensor([[most, -most, -0.0, 1], [1, 1, -torch.inf, 1], [nan, 1, 1, 1], [0] * 4])
+    buffer, top = torch.empty_like(rows), torch.finfo(torch.bfloat16).max
+    for codec, expected in {
+        Codec.BFLOAT16: [[top, -top, 0, 1], [1, 1, nan, 1], [nan, 1, 1, 1], [0] * 4],
+        Codec.INT16: [[most, -most, 0, 0], [nan] * 4, [nan] * 4, [0] * 4],
+    }.items():
+        wire = Wire(parts_in([buffer], torch.tensor([0, 4]).int()), 4, codec, own=-1)
+        kernels.send_matrix(rows, wire)
+        received = kernels.receive_rows(wire, 4)
+        torch.testing.assert_close(received, torch.tensor(expected), rtol=0, atol=0, equal_nan=True)
