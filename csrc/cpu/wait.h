@@ -24,6 +24,16 @@ inline const u32* high_half(const void* word) { return (const u32*)word + 1; }
 
 inline void wake_all(const u32* futex) { syscall(SYS_futex, futex, FUTEX_WAKE, INT_MAX); }
 
+// For a few microseconds at most. A loop of system calls would slow the core's other thread, which
+// may be the awaited peer.
+inline void pause_while_unchanged(const u32* word, u32 seen) {
+  for (int i = 0; i < 64 && __atomic_load_n(word, __ATOMIC_RELAXED) == seen; ++i) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
 // Returns whether done() came true before the deadline. The peer that makes it true changes
 // `futex`, and then wakes it: always, or only if it sees that `asleep` is set.
 template <class Done>
@@ -39,6 +49,7 @@ bool wait_until(i64 deadline, const u32* futex, u64* asleep, Done done) {
     if (time > deadline) return false;
     if (time - start < kYieldFor) {
       std::this_thread::yield();
+      pause_while_unchanged(futex, seen);
       continue;
     }
     const timespec timeout = {0, least(deadline - time, kLongestSleep)};

@@ -22,6 +22,8 @@ from heterps.backend.operands import ANY_FORMAT, RowFormat
 from heterps.backend.runtime import Event, Mirror, Runtime, headroom
 from heterps.errors import BackendError
 
+_UNPROFILED = contextlib.nullcontext()
+
 
 @functools.cache
 def _kernel(name: str, row: RowFormat) -> Kernel:
@@ -210,7 +212,7 @@ class HostRuntime(Runtime):
             raise BackendError(f"cannot map a peer's shared memory: {error}") from error
 
     def profiled(self, name: str) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+        return _UNPROFILED
 
     def mirror(self, words: int) -> Mirror:
         return Mirror(torch.zeros(words, dtype=torch.int64, device="cpu"))
