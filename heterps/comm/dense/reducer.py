@@ -20,7 +20,7 @@ from heterps.backend.operands import ELEMENTS, ceil_div
 from heterps.comm.dense.workspace import LibraryAllreduce, Place, Plan, Workspace
 from heterps.comm.exchange.peer_link import lose_peer, peer_memory_problem
 from heterps.comm.job.communicator import Communicator, first_problem, job_of, require_same
-from heterps.comm.job.discovery import gpu_id
+from heterps.comm.job.discovery import gpu_id, require_nvlink
 from heterps.errors import BackendError, CapacityError, StateError
 from heterps.table.context import Fault, in_turn
 
@@ -103,6 +103,7 @@ class Reducer:
         opened: list[Workspace] = []
         instead = f"CustomAllreduce uses {job.library_for(backend.device)} for every call"
         for attempt in (
+            lambda: require_nvlink([gpus[rank] for rank in communicator.inner.ranks]),
             lambda: opened.append(Workspace(communicator, backend, self._fault, packs, channels)),
             lambda: _self_test(communicator, backend, opened[0]),
         ):

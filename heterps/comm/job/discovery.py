@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 import torch
 
 from heterps.comm.job.topology import Topology, distances
+from heterps.errors import BackendError
 
 SYSFS = Path("/sys")
 
@@ -93,6 +94,14 @@ def _supports(a: str | None, b: str | None, capability: str) -> bool:
     except pynvml.NVMLError:
         return False
     return bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+
+def require_nvlink(gpus: Sequence[str | None]) -> None:
+    """For a kernel that reads from all of them. Past two GPUs, NCCL's ring suits PCIe better."""
+    distinct = sorted({gpu for gpu in gpus if gpu})
+    for a, b in itertools.combinations(distinct, 2) if len(distinct) > 2 else ():
+        if not _supports(a, b, CAPABILITIES["NVLink"]):
+            raise BackendError(f"the node has {len(distinct)} GPUs, and no NVLink joins {a} to {b}")
 
 
 def _bus_address(device: torch.device) -> str:

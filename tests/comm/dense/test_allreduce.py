@@ -3,6 +3,7 @@ import gc
 import itertools
 import math
 import os
+import threading
 import time
 import weakref
 
@@ -297,6 +298,29 @@ def test_a_node_may_have_eight_ranks_and_falls_back_beyond(ranks, threads):
     for means, fallback in on_local_ranks(ranks, torch.device("cpu"), body, 120):
         assert_same_bits(means, [torch.arange(len(part)) + (ranks - 1) / 2 for part in means])
         assert fallback == ("on rank 0, the node has more than 8 ranks" if ranks > 8 else None)
+
+
+@pytest.mark.filterwarnings("ignore:peer memory does not work")
+@pytest.mark.parametrize(
+    ("gpus", "nvlinks", "apart"),
+    [("abc", ["ab", "ac"], "b to c"), ("abc", ["ab", "ac", "bc"], None), ("aab", [], None)],
+)
+def test_past_two_gpus_the_library_adds_unless_nvlink_joins_all(monkeypatch, gpus, nvlinks, apart):
+    def supports(a, b, capability):
+        return "NVLINK" not in capability or a + b in nvlinks
+
+    def body(communicator):
+        own.gpu = gpus[communicator.rank]
+        allreduce = heterps.CustomAllreduce(communicator, max_bytes=1024)
+        return allreduce.all_reduce(torch.ones(1)).item(), allreduce.stats()
+
+    own = threading.local()
+    monkeypatch.setattr("heterps.comm.dense.reducer.gpu_id", lambda _: own.gpu)
+    monkeypatch.setattr("heterps.comm.job.discovery._supports", supports)
+    reason = apart and f"on rank 0, the node has 3 GPUs, and no NVLink joins {apart}"
+    for total, stats in on_local_ranks(3, torch.device("cpu"), body, 120):
+        assert (total, stats["fallback"]) == (3, reason)
+        assert stats["calls"] == {"library" if apart else "one_shot": 1}
 
 
 @on_ranks(layouts=["1x2"], **DIRECT)
