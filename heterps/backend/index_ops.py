@@ -3,6 +3,8 @@
 `group` is the address of a TableGroup structure.
 """
 
+import ctypes
+
 from torch import Tensor
 
 from heterps.backend.launcher import Address, Backend
@@ -52,6 +54,14 @@ def pick(
 def stop_unless_room(backend: Backend, found: Located) -> None:
     """Ends the run of a CPU's program, unless the keys that are missing can all be inserted."""
     backend.launch("check_room", ANY_FORMAT, 1, op={"target": found, "stop": _STOP})
+
+
+def has_room(backend: Backend, found: Located) -> bool:
+    """On a CPU, whether the keys that are missing can all be inserted."""
+    full = ctypes.c_int64()
+    op = {"target": found, "stop": ctypes.addressof(full)}
+    backend.launch("check_room", ANY_FORMAT, 1, op=op)
+    return not full.value
 
 
 def insert(backend: Backend, unique: Located, blank: bool = False) -> None:

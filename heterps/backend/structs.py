@@ -129,6 +129,7 @@ SAVED_COLUMNS = COLUMNS[: constant("kMarks")]
 # Positions, bags and rows are 32-bit numbers, and the set that finds duplicates has 2 slots a key.
 MAX_KEYS = 2**30 - 2**13
 MAX_ROWS = 2**31 - 1
+_OPERATION_SHIFT, _RANK_SHIFT = constant("kFaultOperationShift"), constant("kFaultRankShift")
 
 
 class FaultWord(NamedTuple):
@@ -139,6 +140,6 @@ class FaultWord(NamedTuple):
 
     @staticmethod
     def unpack(word: int) -> "FaultWord":
-        operation, rest = divmod(word, 1 << constant("kFaultOperationShift"))
-        rank, code = divmod(rest, 1 << constant("kFaultRankShift"))
+        operation, rest = divmod(word, 1 << _OPERATION_SHIFT)
+        rank, code = divmod(rest, 1 << _RANK_SHIFT)
         return FaultWord(code, rank - 1 if rank else None, operation)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from heterps.backend import structs
+from heterps.backend import index_ops, structs
 from heterps.backend.operands import Located
 from heterps.backend.runtime import Event, Runtime
 from heterps.errors import CapacityError
@@ -149,8 +149,14 @@ class Capacity:
         return True
 
     def make_room(self, found: Located) -> None:
-        """For those of the keys that are missing."""
-        if not self.takes(keys := found.list.bound):
+        """For those of the keys that are missing, here or in the index that they wait for."""
+        keys, backend = found.list.bound, self._index.backend
+        # A CPU's table has no headroom, so its bound would seldom show that there is room.
+        can_ask = not backend.is_gpu and found.group == self._index.address
+        if can_ask and not self._is_short and index_ops.has_room(backend, found):
+            self._largest_batch = max(self._largest_batch, keys)
+            self._occupancy.offered += keys
+        elif not self.takes(keys):
             self._top_up(self._index.rows() + _count_missing(found), keys)
             self._occupancy.offered += keys
 
