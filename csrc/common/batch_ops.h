@@ -99,6 +99,7 @@ struct DedupOp {
   i32* unique_tables;
   i32* first_positions;
   i32* unique_count;
+  const i32* exact;  // If given, the true number of positions, and `count` is only a bound.
 
   HPS_FN i32 table(i64 position) const { return tables ? tables[position] : 0; }
   HPS_FN void keep(i32 id, i32 position) const {
@@ -146,6 +147,7 @@ struct SegmentOp {
   Placement placement;
   const float* weights;
   Segments segments;
+  const i32* exact;  // As for DedupOp.
 
   HPS_FN void write(i32 at, i32 position) const { write(at, position, placement.bag(position)); }
   HPS_FN void write(i32 at, i32 position, i32 bag) const {

@@ -94,6 +94,13 @@ struct ReceiveKeysOp {
   }
 };
 
+struct AddCountOp {
+  KeyList list;
+  i64* total;
+
+  HPS_FN void operator()() const { *total += list.size(); }
+};
+
 // How a row is written for the network. An int16 row starts with its largest magnitude.
 enum Codec : i64 { kExact, kBFloat16, kInt16 };
 

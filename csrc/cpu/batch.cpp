@@ -232,7 +232,14 @@ void dedup_alone(const DedupOp op, u32* slots) {
   *op.unique_count = unique;
 }
 
-void dedup(const Context& context, const DedupOp& op) {
+template <class Op>
+Op with_exact_count(Op op) {
+  if (op.exact) op.count = *op.exact;
+  return op;
+}
+
+void dedup(const Context& context, const DedupOp& given) {
+  const DedupOp op = with_exact_count(given);
   const int threads = dealers_for(context, op.count);
   const auto slots = scratch<u32>(kSlotsPerKey * op.count);
   if (threads == 1) return dedup_alone(op, slots.get());
@@ -289,7 +296,8 @@ i32 sort_occurrences(const SegmentOp op, i32 low, i32 high, i32 begin, i32 end, 
   return total;
 }
 
-void segment(const Context& context, const SegmentOp& op) {
+void segment(const Context& context, const SegmentOp& given) {
+  const SegmentOp op = with_exact_count(given);
   const int threads = dealers_for(context, op.count);
   const i32 unique = *op.unique_count;
   i32& total = op.segments.starts[unique];

@@ -193,6 +193,8 @@ void receive_rows(const Context& context, const ReceiveRowsOp& op) {
   });
 }
 
+void add_count(const Context&, const AddCountOp& op) { op(); }
+
 void tick(const Context&, const TickOp& op) { op(now()); }
 
 void barrier(const Context&, const BarrierOp& op) {
@@ -209,6 +211,7 @@ std::optional<Operation> find_exchange_operation(const Request& request) {
   HPS_OFFER(partition)
   HPS_OFFER(survey)
   HPS_OFFER(receive_keys)
+  HPS_OFFER(add_count)
   HPS_OFFER(aim)
   HPS_OFFER(largest)
   if (request.name == "send_rows" && request.element == "Float64") {

@@ -20,6 +20,10 @@ HPS_KERNEL receive_keys(ReceiveKeysOp op) {
   });
 }
 
+HPS_KERNEL add_count(AddCountOp op) {
+  if (threadIdx.x == 0) op();
+}
+
 HPS_KERNEL aim(AimOp op) {
   for_items(max((i64)op.from.size(), op.from.count), [&](i64 i) {
     if (i < op.from.count) op.from.count_bytes(i, 4 * op.dim);

@@ -111,10 +111,10 @@ def dedup(
     count = keys.numel()
     found = KeyList(backend.longs(count), backend.ints(count), bound, backend.ints(1))
     places = backend.ints(count) if inverse or not backend.is_gpu else None
-    unique = Unique(found, places, backend.ints(bound), count, for_segments)
+    unique = Unique(found, places, backend.ints(bound), count, for_segments, exact=exact)
     op = {"keys": keys, "tables": tables, "count": count, "inverse": places}
     op |= {"unique_keys": found.keys, "unique_tables": found.tables, "unique_count": found.exact}
-    op["first_positions"] = unique.first_positions
+    op |= {"first_positions": unique.first_positions, "exact": exact}
     if not backend.is_gpu:
         backend.launch("dedup", ANY_FORMAT, 1, op=op)
         return unique
@@ -171,7 +171,7 @@ def segment(
     pieces = runs.pieces if runs else None
     segments = Segments(count, starts, backend.longs(count), scales, placement.aligned, pieces)
     op: Arguments = {"inverse": unique.inverse, "count": count, "unique_count": unique.list.exact}
-    op |= {"placement": placement, "weights": weights, "segments": segments}
+    op |= {"placement": placement, "weights": weights, "segments": segments, "exact": unique.exact}
     if runs is None:
         backend.launch("segment", ANY_FORMAT, 1, op=op)
         return segments, IN_ORDER

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from heterps.backend._cpu import Program
-from heterps.backend.launcher import BLOCK, Backend, Recorder
+from heterps.backend.launcher import BLOCK, Backend
 from heterps.backend.operands import (
     ANY_FORMAT,
     Arguments,
@@ -77,15 +76,14 @@ class ExchangeKernels:
     """`aborted` is the word that ends a wait, `fault` a Fault, and `clock` the phases' times."""
 
     def __init__(self, backend: Backend, aborted: int, fault: object, clock: Tensor | None) -> None:
-        self._backend, self._fault, self._clock = backend, fault, {"words": clock}
+        self.backend, self._fault, self._clock = backend, fault, {"words": clock}
         self._alarm = {"aborted": aborted, "fault": fault}
-        self._ticks: dict[Phase, Program] = {}
 
     def _run(self, kernel: str, items: int, op: Arguments) -> None:
-        self._backend.launch(kernel, ANY_FORMAT, self._backend.resident_blocks(items), op=op)
+        self.backend.launch(kernel, ANY_FORMAT, self.backend.resident_blocks(items), op=op)
 
     def _run_rows(self, kernel: str, row: RowFormat, rows: int, op: Arguments) -> None:
-        self._backend.launch(kernel, row, self._backend.subwarp_blocks(rows, row.dim), op=op)
+        self.backend.launch(kernel, row, self.backend.subwarp_blocks(rows, row.dim), op=op)
 
     # Keys.
 
@@ -93,7 +91,7 @@ class ExchangeKernels:
         self, keys: KeyList, part_by_owner: Tensor, parts: int, starts: int, packets: int
     ) -> Tensor:
         """Writes the parts' starts and packets at those addresses, and returns each key's slot."""
-        backend, slots = self._backend, self._backend.ints(keys.bound)
+        backend, slots = self.backend, self.backend.ints(keys.bound)
         op = {"list": keys, "part_by_owner": part_by_owner, "world": part_by_owner.numel()}
         op |= {"parts": parts, "slots": slots, "starts": starts, "packets": packets}
         if not backend.is_gpu:
@@ -109,19 +107,22 @@ class ExchangeKernels:
     def survey(self, windows: Tensor, offset: int, own: int, bound: int) -> tuple[Tensor, Tensor]:
         """The starts and firsts of the parts that the peers' windows hold for this rank."""
         count = windows.numel()
-        starts, firsts = self._backend.ints(count + 1), self._backend.ints(count)
+        starts, firsts = self.backend.ints(count + 1), self.backend.ints(count)
         op = {"windows": windows, "offset": offset, "count": count, "own": own, "bound": bound}
         self._run("survey", 1, op | {"fault": self._fault, "starts": starts, "firsts": firsts})
         return starts, firsts
 
     def receive_keys(self, parts: Parts, bound: int) -> KeyList:
-        backend = self._backend
-        if not backend.is_gpu:  # The count is at hand.
+        backend = self.backend
+        if is_at_hand := not (backend.runtime.spare_bytes or backend.records):  # As on a CPU.
             bound = min(bound, parts.starts.tolist()[-1])
         keys, tables = backend.longs(bound), backend.ints(bound)
         op = {"from": parts.fields(), "fault": self._fault, "keys": keys, "tables": tables}
         self._run("receive_keys", bound, op | {"bound": bound})
-        return KeyList(keys, tables, bound, parts.starts[-1:] if backend.is_gpu else None)
+        return KeyList(keys, tables, bound, None if is_at_hand else parts.starts[-1:])
+
+    def add_count(self, total: Tensor, keys: KeyList) -> None:
+        self._run("add_count", 1, {"list": keys, "total": total})
 
     # Rows.
 
@@ -136,7 +137,7 @@ class ExchangeKernels:
         self._run_rows("send_rows", RowFormat(rows.shape[1]), wire.bound, op)
 
     def receive_rows(self, wire: Wire, dim: int) -> Tensor:
-        out = self._backend.floats(wire.bound, dim)
+        out = self.backend.floats(wire.bound, dim)
         op = {"from": wire.fields(), "out": out}
         self._run_rows("receive_rows", RowFormat(dim), wire.bound, op)
         return out
@@ -145,7 +146,7 @@ class ExchangeKernels:
         self, segments: Segments, unique: KeyList, parts: Parts, origin: Tensor, dim: int
     ) -> tuple[Segments, Tensor]:
         """Segments and a matrix through which a sum reads the parts' rows where they lie."""
-        aimed = dataclasses.replace(segments, cells=self._backend.longs(segments.count))
+        aimed = dataclasses.replace(segments, cells=self.backend.scratch(2 * segments.count))
         op = {"from": parts.fields(), "dim": dim, "origin": origin, "aimed": aimed.cells}
         op |= {"segment_starts": segments.starts, "segment_count": unique.exact}
         self._run("aim", segments.count, op | {"cells": segments.cells})
@@ -153,7 +154,7 @@ class ExchangeKernels:
 
     def largest(self, windows: Tensor, size: int) -> Tensor:
         """For each of the windows' first `size` words, the largest. None may be negative."""
-        out = self._backend.longs(size)
+        out = self.backend.longs(size)
         op = {"windows": windows, "count": windows.numel(), "out": out, "size": size}
         self._run("largest", size, op)
         return out
@@ -171,15 +172,7 @@ class ExchangeKernels:
         self._run("seal", 1, op | {"fault": self._fault})
 
     def profiled(self, phase: Phase) -> AbstractContextManager[object]:
-        return self._backend.runtime.profiled(_RANGE_NAMES[phase])
+        return self.backend.runtime.profiled(_RANGE_NAMES[phase])
 
     def tick(self, ended: Phase) -> None:
-        """A step has many, so each kind is recorded once."""
-        if (program := self._ticks.get(ended)) is None:
-            recorder = Recorder(self._backend, 0)
-            op = {"clock": self._clock, "phase": ended, **self._alarm}
-            recorder.launch("tick", ANY_FORMAT, 1, op=op)
-            program = self._ticks[ended] = recorder.program
-        runtime = self._backend.runtime
-        if result := program.run(runtime.queue(), []):
-            runtime.raise_launch_error(result)
+        self._run("tick", 1, {"clock": self._clock, "phase": ended, **self._alarm})

@@ -202,6 +202,11 @@ class Buffer:
     def data_ptr(self) -> Address:
         return self._start
 
+    def __getitem__(self, some: slice) -> "Buffer":
+        """Of one whose length is the same in all runs. Its bytes last as long as the whole's."""
+        start, stop, _ = some.indices(self.numel())
+        return Buffer(self._start + start * self.dtype.itemsize, self.dtype, stop - start)
+
     def numel(self) -> int:
         return self.shape[0] if len(self.shape) == 1 else math.prod(self.shape)
 

@@ -165,6 +165,8 @@ class Unique:
     can_segment: bool
     """That can be done once, since it uses up a GPU's runs."""
     runs: Runs | None = None
+    exact: Tensor | None = None
+    """The true number of positions, if `count` is only a bound."""
 
 
 class Located(NamedTuple):

@@ -19,7 +19,7 @@ from heterps.engine import pipeline
 from heterps.engine.engine import Engine, collective_guard
 from heterps.engine.norms import Norms
 from heterps.engine.route_handle import Payload, RouteHandle
-from heterps.engine.step_plan import Lookup
+from heterps.engine.step_plan import Lookup, StepPlan
 from heterps.engine.sums import Sums
 from heterps.engine.table_set import Members, TableSet, members, runs_without
 from heterps.errors import PeerError, StateError
@@ -124,7 +124,7 @@ class GradientAccumulator:
         """Those whose present gradients a GradScaler has unscaled."""
         self._refusal: str | None = None
         # What `prepare` has left for `apply`.
-        self._planned: list[tuple[Program, list[Any]]] = []
+        self._planned: list[tuple[StepPlan, Program, list[Any]]] = []
         self._direct: _Routed = []
         self._step_factor: Tensor | None = None
         self.targets: Sequence[OwnedKeys] = ()
@@ -295,12 +295,17 @@ class GradientAccumulator:
         router, plain = self._router, stepping and skip is None
         while True:
             with router.together(_STEP) as call:
-                routed = self._check_recorded(not router.is_alone or (plain and not self._owned))
+                routed, numbers = [], self._plan_on_ranks() if plain else []
+                if not numbers:
+                    routed = self._check_recorded(
+                        not router.is_alone or (plain and not self._owned)
+                    )
+                    numbers = [route.number for route, _ in routed]
                 held = _SUMS if self.recorded or self._unsent else _NOTHING
                 if stepping and self._owned and held == _NOTHING:
                     self._prepare_sums(skip)
-                if routed:
-                    held = hash(tuple(route.number for route, _ in routed)) % 2**62 + 1
+                if numbers:
+                    held = hash(tuple(numbers)) % 2**62 + 1
                 own = self._sends << 32 | self._edits, self._rates_digest(), self._own_samples()
                 call.values = (held, stepping, plain, *own)
             *agreed, samples = zip(*call.answers, strict=True)
@@ -321,6 +326,11 @@ class GradientAccumulator:
                     "the ranks differ in the tables' learning rates or other settings; step the "
                     "scheduler alike on all, with a metric that is the same on all"
                 )
+            if self._planned:
+                if len(helds) == 1 and all(plains):
+                    return
+                with router.moving(_STEP):
+                    self._planned, routed = [], self._check_recorded(may_update=True)
             routed = routed if len(helds) == 1 else []
             # With nothing between backward and step, the sums need not be written out.
             self._direct = routed if all(plains) and not self._owned else []
@@ -365,7 +375,7 @@ class GradientAccumulator:
             self._pin(target)
 
         for route, payloads in routed:
-            route.send_gradients(payloads, 1 / self._router.world_size, add)
+            route.send_gradients(self.engine.backend, payloads, 1 / self._router.world_size, add)
 
     def _unsent_payload(self, group: TableGroup) -> Payload:
         if (sums := self._unsent.get(group)) is not None:
@@ -414,27 +424,42 @@ class GradientAccumulator:
 
     # The step.
 
-    def _plan_updates(self) -> bool:
+    def _plan_updates(self, recorded: list[_Recorded]) -> bool:
         """Whether the whole step is the planned updates of lookups in different groups."""
         self._context.check(updating=True)
         updates = []
         groups: list[TableGroup] = []
-        for at, (lookup, grad, version, _) in enumerate(self.recorded, 1):
+        for at, (lookup, grad, version, _) in enumerate(recorded, 1):
             if lookup.plan is None or grad._version != version:
                 return False
             groups += lookup.plan.trained
-            update = lookup.plan.prepare_update(lookup, readable(grad), at == len(self.recorded))
+            update = lookup.plan.prepare_update(lookup, readable(grad), at == len(recorded))
             if update is None or len(set(groups)) < len(groups):
                 return False
-            updates.append(update)
+            updates.append((lookup.plan, *update))
         self._planned = updates
         return True
+
+    def _plan_on_ranks(self) -> list[int]:
+        """The numbers of the routes, if this rank's part of the step is planned updates."""
+        self._planned = []
+        if (
+            self._router.is_alone
+            or self._owned
+            or self._unsent
+            or self._is_captured
+            or self._refusal
+        ):
+            return []
+        self._router.raise_postponed()
+        recorded = sorted(self.recorded, key=lambda each: each[0].route_number)
+        return [each[0].route_number for each in recorded] if self._plan_updates(recorded) else []
 
     def prepare(self, skip: Tensor | None) -> None:
         """Does all of a step that can fail."""
         self._planned, self._direct, self._step_factor = [], [], None
         is_plain = skip is None and not (self._owned or self._is_captured or self._refusal)
-        if is_plain and self._router.is_alone and self._plan_updates():
+        if is_plain and self._router.is_alone and self._plan_updates(self.recorded):
             return
         self._collect(stepping=True, skip=skip)
         if not self._owned:
@@ -447,9 +472,8 @@ class GradientAccumulator:
         self._discard()
         self._expected_sets.clear()
         self._context.lock.note_step()
-        for program, parameters in planned:
-            if result := program.run(self._runtime.current_queue(), parameters):
-                self._runtime.raise_launch_error(result)
+        for plan, program, parameters in planned:
+            plan.update(program, parameters)
         if planned and self.engine.backend.is_gpu and not self._runtime.capturing():
             for group in self.engine.groups:
                 group.index.occupancy.published = group.index.occupancy.offered

@@ -48,6 +48,10 @@ class Mode(enum.IntEnum):
     TRAIN = 3
     """It creates the row, and prepares an update."""
 
+    @property
+    def absent(self) -> Absent:
+        return Absent.INITIAL if self is Mode.PREVIEW else Absent.ZEROS
+
 
 @dataclass(slots=True)
 class Packed:
@@ -222,8 +226,7 @@ def pull(
     """Writes one bundle's part of `out`. A rendezvous has come before, and perhaps a `route`."""
     group = inputs[0].group
     mode = mode if group.trainable else Mode.READ
-    if absent is None:
-        absent = Absent.INITIAL if mode is Mode.PREVIEW else Absent.ZEROS
+    absent = mode.absent if absent is None else absent
     if router.is_alone and routed is None:  # Only a hop or an update needs unique keys.
         by_key = group.reads_by_key and not inputs[0].features.any_cvm
         if mode < Mode.CREATE:
@@ -238,30 +241,63 @@ def pull(
             elif routed.route:  # A peer may still be pooling from where the rows will be written.
                 routed.route.release()
                 router.resume(routed.route, segmenting)
-        assert routed.route is not None
-        targets, postpones = routed.route.targets, router.may_postpone(mode is Mode.TRAIN)
-        if mode >= Mode.CREATE and not postpones:
-            with router.together(operation):  # A table may fail to grow.
+        serve(backend, router, operation, inputs, batch, mode, out, routed, absent)
+    return routed
+
+
+def serve(
+    backend: Backend,
+    router: Router,
+    operation: str,
+    inputs: Sequence[GroupInput],
+    batch: Batch,
+    mode: Mode,
+    out: Tensor,
+    routed: Pull,
+    absent: Absent = Absent.ZEROS,
+) -> None:
+    """The part of a `pull` that follows its route."""
+    assert routed.route is not None
+    targets, found = routed.route.targets, None
+    postpones = mode >= Mode.CREATE and router.may_postpone(mode is Mode.TRAIN)
+    if mode >= Mode.CREATE and not postpones:
+        with router.together(operation):  # A table may fail to grow.
+            found = locate_together(targets, backend)
+    with router.moving(operation):
+        if postpones:
+            try:
                 found = locate_together(targets, backend)
-        with router.moving(operation):
-            if mode >= Mode.CREATE and postpones:
-                try:
-                    found = locate_together(targets, backend)
-                except Exception as error:
-                    router.postpone(error)
-                    found, absent = list(map(_without_new_rows, targets)), Absent.INITIAL
-            if mode < Mode.CREATE:
-                found = [t.group.tiers.read(backend, t.keys, is_unique=True) for t in targets]
-            sources = routed.route.return_rows(found, absent)
-            for given, part, source in zip(inputs, routed.parts, sources, strict=True):
-                assert part.unique is not None
-                source = source._replace(inverse=part.unique.inverse)
-                _pool(backend, source, batch, given.features, part, out)
-                part.unique.inverse = None
-                part.segments = part.segments if mode is Mode.TRAIN else None
+            except Exception as error:
+                router.postpone(error)
+                found, absent = list(map(_without_new_rows, targets)), Absent.INITIAL
+        answer(backend, inputs, batch, mode, out, routed, found, absent)
     if postpones:
         router.share_postponed(operation)
-    return routed
+
+
+def answer(
+    backend: Backend,
+    inputs: Sequence[GroupInput],
+    batch: Batch,
+    mode: Mode,
+    out: Tensor,
+    routed: Pull,
+    found: list[Located] | None,
+    absent: Absent,
+) -> None:
+    """Returns the rows along the route, and pools them. Unless they are `found`, it reads them."""
+    assert routed.route is not None
+    if found is None:
+        targets = routed.route.targets
+        found = [t.group.tiers.read(backend, t.keys, is_unique=True) for t in targets]
+    sources = routed.route.return_rows(found, absent)
+    for given, part, source in zip(inputs, routed.parts, sources, strict=True):
+        assert part.unique is not None
+        _pool(
+            backend, source._replace(inverse=part.unique.inverse), batch, given.features, part, out
+        )
+        part.unique.inverse = None
+        part.segments = part.segments if mode is Mode.TRAIN else None
 
 
 def _without_new_rows(target: OwnedKeys) -> Located:
@@ -344,4 +380,4 @@ def update(
         with target.group.counting(located, counts, None):
             push_ops.push(backend, located, payload.segments, payload.matrix, counts)
 
-    route.send_gradients(payloads, scale, push)
+    route.send_gradients(backend, payloads, scale, push)

@@ -108,9 +108,10 @@ class RouteHandle:
             sources[channel.group] = sources[channel.group]._replace(click_copies=clicks.copies)
         return sources[: len(found)]
 
-    def _send(self, channels: list[Channel], rows: list[Payload], sums: bool) -> list[Terms]:
+    def _send(
+        self, backend: Backend, channels: list[Channel], rows: list[Payload], sums: bool
+    ) -> list[Terms]:
         """Each hop adds up a key's rows in order of rank, or else keeps the last, uncompressed."""
-        backend = self.targets[0].group.backend
         for hop in self.hops:
             segmented = [
                 (unique.list, segments if sums else _last_terms(unique.list, segments))
@@ -122,17 +123,21 @@ class RouteHandle:
         return arrived
 
     def send_gradients(
-        self, payloads: Sequence[Payload], scale: float, take: Callable[[OwnedKeys, Payload], None]
+        self,
+        backend: Backend,
+        payloads: Sequence[Payload],
+        scale: float,
+        take: Callable[[OwnedKeys, Payload], None],
     ) -> None:
         """Gives `take` each target's gradients from all ranks. It must use their matrix at once."""
         if self.hops:
-            groups, backend = self.groups, self.targets[0].group.backend
+            groups = self.groups
             channels, rows = push_channels(groups), list(payloads)
             for channel in channels[len(groups) :]:
                 counts = payloads[channel.group].key_counts(groups[channel.group])
                 assert counts is not None
                 rows.append(Payload(payloads[channel.group].keys, None, counts))
-            arrived = self._send(channels, rows, sums=True)
+            arrived = self._send(backend, channels, rows, sums=True)
             totals = {
                 channel.group: push_ops.reduce(backend, *terms, channel.dim)
                 for channel, terms in zip(channels, arrived, strict=True)
@@ -153,7 +158,9 @@ class RouteHandle:
         if not self.hops:
             return sources, values
         group, own = self.targets[0].group, values[sources[: keys.size()].long()]
-        (terms,) = self._send(_row_channels([group]), [Payload(keys, None, own)], sums=False)
+        (terms,) = self._send(
+            group.backend, _row_channels([group]), [Payload(keys, None, own)], sums=False
+        )
         values = push_ops.reduce(group.backend, *terms, group.format.dim)
         self.release()
         return torch.arange(len(values), dtype=torch.int32, device=values.device), values

@@ -28,7 +28,7 @@ from heterps.comm.exchange.capacities import Sizing
 from heterps.comm.exchange.collective_link import CollectiveLink
 from heterps.comm.exchange.link import Link, LinkHandle
 from heterps.comm.exchange.local_storage import LocalStorage
-from heterps.comm.exchange.peer_link import lose_peer, open_links
+from heterps.comm.exchange.peer_link import PeerLink, lose_peer, open_links
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.comm.job.rendezvous import Values
 from heterps.engine.loads import Loads
@@ -80,6 +80,8 @@ class Router:
         """On any rank."""
         self.most_keys, self._announced = 0, _NO_KEYS
         """That any rank has announced, in the latest call that has keys."""
+        self.only_link: PeerLink | None = None
+        """Set if all ranks are one hop apart through peer memory, so that a plan can hold it."""
         self._routes, self._postponed = 0, list[Exception]()
         if communicator is not None:
             self._clock = self._backend.longs(len(Phase)).zero_()
@@ -96,11 +98,15 @@ class Router:
         self._aborted = watchdog.abort_flag(backend.runtime)
         fault.lose_peer = functools.partial(lose_peer, watchdog)
         fault.knows_of_loss = lambda: watchdog.reported
-        kernels = ExchangeKernels(backend, self._aborted.address, fault, self._clock)
+        kernels = self._kernels = ExchangeKernels(
+            backend, self._aborted.address, fault, self._clock
+        )
         with self.moving("set-up"):
             shared = links.LinkContext(self._communicator, backend, kernels, fault, self._storage)
             self._links, self._fallback = open_links(shared, codec)
             self.has_tiers = any(self.job.gather(self.has_tiers))
+        if not (self.crosses_nodes or self.has_tiers or self._fallback) and len(self._links) == 1:
+            self.only_link = cast(PeerLink, self._links[0])
         self._outward = self.job.routes.outward_hops(self._communicator.rank)
         self._uncapturable = self._fallback and "peer memory does not work"
         if self.crosses_nodes and self.job.library_for(backend.device) == "gloo":
@@ -167,7 +173,7 @@ class Router:
         """
         if not self._backend.is_gpu:
             return not self.is_alone
-        return trains and self.crosses_nodes and not self.has_tiers
+        return trains and not (self.is_alone or self.has_tiers)
 
     def postpone(self, error: Exception) -> None:
         self._postponed = [error]
@@ -211,12 +217,18 @@ class Router:
     def count_unique(self, unique: Unique) -> None:
         """Of the keys that this rank was given."""
         if not self.is_alone:
-            self._own_keys.add_unique(self._tightened(unique))
+            self._count(self._own_keys, unique)
 
-    def _tightened(self, unique: Unique) -> Unique:
-        if not self._backend.runtime.spare_bytes:  # On such a device, a wait costs nothing.
+    def _count(self, counter: links.DedupCounter, unique: Unique) -> None:
+        backend = self._kernels.backend
+        if not (backend.runtime.spare_bytes or backend.records):  # There, a wait costs nothing.
             unique.list.bound = unique.list.size()
-        return unique
+        self._kernels.add_count(counter.unique, unique.list)
+
+    def count_route(self) -> int:
+        """Its number, which is the same on all ranks."""
+        self._routes += 1
+        return self._routes
 
     def route(
         self,
@@ -231,8 +243,8 @@ class Router:
         With `segmenting`, rows can follow them once that stack has been closed. `most_keys` is
         that of the rendezvous at which they were announced, or None for those of several lookups.
         """
-        self._routes += 1
-        route = RouteHandle(self._routes, [], list(map(OwnedKeys, groups, lists)))
+        number = 0 if self.job and self._kernels.backend.records else self.count_route()
+        route = RouteHandle(number, [], list(map(OwnedKeys, groups, lists)))
         if self.is_alone:
             return route
         sizing = Sizing(tuple(group.address for group in groups), segmenting is not None, most_keys)
@@ -277,15 +289,19 @@ class Router:
         handle: LinkHandle,
         segmenting: contextlib.ExitStack | None,
     ) -> None:
-        backend = self._backend
+        backend = self._kernels.backend
         hop = RoutedHop(handle, [target.keys for target in route.targets], [], [])
         for target, received in zip(route.targets, handle.received, strict=True):
-            count = received.bound if backend.runtime.spare_bytes else received.size()
-            keys, tables, exact = received.keys[:count], received.tables, received.exact
+            keys, tables, count, exact = (
+                received.keys,
+                received.tables,
+                received.bound,
+                received.exact,
+            )
             unique = batch_ops.dedup(
                 backend, keys, tables, count, exact, for_segments=segmenting is not None
             )
-            link.dedup.add_unique(self._tightened(unique))
+            self._count(link.dedup, unique)
             hop.unique.append(unique)
             target.keys = unique.list
             if segmenting is not None:
@@ -329,7 +345,7 @@ class Router:
         }
 
     def close(self) -> None:
-        self._links = []
+        self._links, self.only_link = [], None
         self.loads.replaced = {}
         if not self.is_alone:
             self._storage.close()

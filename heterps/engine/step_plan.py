@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +11,15 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Program, batch_ops
-from heterps.backend.launcher import FRESH_BYTES, Address, Buffer, ConstantCache, Recorder, Symbol
+from heterps.backend.launcher import (
+    FRESH_BYTES,
+    IN_ORDER,
+    Address,
+    Buffer,
+    ConstantCache,
+    Recorder,
+    Symbol,
+)
 from heterps.backend.operands import Bags, Feature, FeatureList
 from heterps.backend.structs import CVM, FOREIGN, MAX_KEYS, POOLINGS, SUM
 from heterps.engine import pipeline
@@ -21,7 +30,7 @@ from heterps.table.context import Fault
 from heterps.table.group import OwnedKeys, TableGroup, epoch_of
 
 # The parameters of a plan's programs. Those before _SAMPLES serve one run. Each table group's
-# count of keys follows _KEY_COUNT, and then come the blocks of the workspace.
+# count of keys follows _KEY_COUNT. Then come a subclass's own, and the blocks of the workspace.
 (_SCRATCH, _MATRIX, _KEYS, _LENGTHS, _ENDS, _WEIGHTS, _FAULT_WORD, _FAULT_MIRROR) = range(8)
 _SAMPLES, _BAG_COUNT, _KEY_COUNT = range(8, 11)
 _NO_RUN = [None] * _SAMPLES
@@ -37,7 +46,7 @@ _is_trainable = attrgetter("trainable")
 
 
 @functools.lru_cache
-def _rounded_up(count: int) -> int:
+def rounded_up(count: int) -> int:
     if count <= _SMALL_COUNT:
         return max(1 << (count - 1).bit_length(), 16)
     dropped = count.bit_length() - _COUNT_BITS
@@ -72,26 +81,28 @@ class Lookup:
     recorded_at = -1
     """The accumulator's count of discards, when it last had this lookup's gradient."""
 
-    _bags: Bags
+    bags: Bags | None = None
+    """Unless they are in the plan's workspace."""
+    route_number = 0
 
     @staticmethod
     def of(bags: Bags, pulls: list[Pull]) -> "Lookup":
         """One that was made launch by launch."""
         lookup = Lookup()
-        lookup._bags, lookup.pulls, lookup.trains = bags, pulls, any(p.trains for p in pulls)
+        lookup.bags, lookup.pulls, lookup.trains = bags, pulls, any(p.trains for p in pulls)
         return lookup
 
     def lazy_bags(self) -> Callable[[], Bags]:
         """For an output that has no pooling. It keeps none of the other buffers alive."""
-        if self.plan is None:
-            bags = self._bags
+        if (bags := self.bags) is not None:
             return lambda: bags
-        return functools.partial(_bind, self.plan.bags, self.parameters[: self.plan.bags_end], {})
+        assert self.plan is not None
+        return functools.partial(bind, self.plan.bags, self.parameters[: self.plan.bags_end], {})
 
     @functools.cached_property
     def pulls(self) -> list[Pull]:
         assert self.plan is not None
-        pulls: list[Pull] = _bind(self.plan.pulls, self.parameters, {})
+        pulls: list[Pull] = bind(self.plan.pulls, self.parameters, {})
         for target, epoch in zip(_targets(pulls), self.epochs, strict=True):
             target.epoch = epoch
         return pulls
@@ -111,7 +122,7 @@ def _targets(pulls: Sequence[Pull]) -> list[OwnedKeys]:
     return [target for pull in pulls if pull.trains and pull.route for target in pull.route.targets]
 
 
-def _bind(item: Any, parameters: list[Any], done: dict[int, Any]) -> Any:
+def bind(item: Any, parameters: list[Any], done: dict[int, Any]) -> Any:
     """A copy of recorded operands, with the tensors and the counts of one run."""
     kind = type(item)
     if kind is Symbol:
@@ -127,13 +138,11 @@ def _bind(item: Any, parameters: list[Any], done: dict[int, Any]) -> Any:
             shape, strides, item.offset // item.dtype.itemsize
         )
     elif kind is list:
-        bound = [_bind(each, parameters, done) for each in item]
+        bound = [bind(each, parameters, done) for each in item]
     elif kind is dict:
-        bound = {name: _bind(each, parameters, done) for name, each in item.items()}
+        bound = {name: bind(each, parameters, done) for name, each in item.items()}
     elif hasattr(kind, "__match_args__"):  # A dataclass or a NamedTuple.
-        bound = kind(
-            *[_bind(getattr(item, name), parameters, done) for name in kind.__match_args__]
-        )
+        bound = kind(*[bind(getattr(item, name), parameters, done) for name in kind.__match_args__])
     else:
         return item
     done[id(item)] = bound
@@ -146,6 +155,8 @@ class StepPlan:
     It is recorded for the largest `counts` that it serves: of samples, of keys, and of the keys of
     any one group. Each run is given the true ones.
     """
+
+    own_parameters = 0
 
     def __init__(
         self, planner: "StepPlanner", packed: Packed, mode: Mode, counts: tuple[int, int, int]
@@ -165,23 +176,19 @@ class StepPlan:
             buffer.requires_grad = like.requires_grad
             return buffer
 
-        recorder = Recorder(self._backend, _KEY_COUNT + 1 + len(by_group))
+        self._engine, self._own_start = engine, _KEY_COUNT + 1 + len(by_group)
+        recorder = Recorder(self._backend, self._own_start + self.own_parameters)
         symbolic = Packed(packed.features, samples, given(_KEYS, packed.keys, keys))
         symbolic.lengths = given(_LENGTHS, packed.lengths, bags)
         symbolic.weights = given(_WEIGHTS, packed.weights, keys)
         symbolic.ends = given(_ENDS, packed.ends)
-        fault = {"word": Address(0, _FAULT_WORD), "mirror": Address(0, _FAULT_MIRROR)}
         inputs = [
             GroupInput(group, features, Symbol(counts[2], parameter))
             for parameter, (group, features, _) in enumerate(by_group, _KEY_COUNT + 1)
         ]
         rows = samples if self._pooled else keys
         out = cast(Tensor, Buffer(Address(0, _MATRIX), torch.float32, rows, self._width))
-        batch = Batch.of(recorder, symbolic, fault)
-        self.bags, self.pulls = batch.bags, []
-        self.bags_end = 0 if self._pooled else recorder.end_block()
-        for bundle in pipeline.bundles(engine.router, inputs):
-            self.pulls.append(pipeline.pull(recorder, engine.router, "", bundle, batch, mode, out))
+        self._record(recorder, symbolic, inputs, mode, out)
         self._forward, self._updates = recorder, dict[object, Recorder]()
 
         self.trained = [target.group for target in _targets(self.pulls)]
@@ -200,38 +207,62 @@ class StepPlan:
             self._backend.floats if is_large else self._backend.new_floats
         )
 
+    def _recording(self, recorder: Recorder) -> AbstractContextManager[None]:
+        """Within it, the router's launches go to the recorder too."""
+        return IN_ORDER
+
+    def _record(
+        self, recorder: Recorder, packed: Packed, inputs: list[GroupInput], mode: Mode, out: Tensor
+    ) -> None:
+        fault = {"word": Address(0, _FAULT_WORD), "mirror": Address(0, _FAULT_MIRROR)}
+        batch, router = Batch.of(recorder, packed, fault), self._engine.router
+        self.bags, self.bags_end = batch.bags, 0 if self._pooled else recorder.end_block()
+        self.pulls = [
+            pipeline.pull(recorder, router, "", bundle, batch, mode, out)
+            for bundle in pipeline.bundles(router, inputs)
+        ]
+
+    def _has_room(self, bounds: Sequence[int]) -> bool:
+        for at, takes, occupancy in self._inserting:
+            if takes is None:
+                occupancy.offered += bounds[at]
+            elif not takes(bounds[at]):
+                return False
+        return True
+
+    def _parameters(self, packed: Packed, out: Tensor, fault: Fault, rest: list[Any]) -> list[Any]:
+        new_ints, recorded, samples = self._backend.new_ints, self._forward, packed.samples
+        return [
+            recorded.scratch_size and new_ints(recorded.scratch_size), out, packed.keys,
+            packed.lengths, packed.ends, packed.weights, fault.word, fault.mirror, samples,
+            samples * len(packed.features), packed.keys.numel(), *rest,
+            *map(new_ints, recorded.block_sizes),
+        ]  # fmt: skip
+
+    def _lookup(self, parameters: list[Any]) -> Lookup:
+        parameters[:_SAMPLES] = _NO_RUN
+        lookup = Lookup()
+        lookup.plan, lookup.parameters, lookup.trains = self, parameters, bool(self.trained)
+        lookup.epochs = list(map(epoch_of, self.trained))
+        return lookup
+
     def forward(self, packed: Packed, fault: Fault) -> tuple[Tensor, Lookup] | None:
         """The output, or None if a table must first grow, or the host must wait to find out."""
-        backend, recorded, samples = self._backend, self._forward, packed.samples
         count, counts = packed.keys.numel(), packed.counts
         if counts is None:
             bounds = [count] * len(self._sources)
         else:
             bounds = [sum(map(counts.__getitem__, sources)) for sources in self._sources]
-        for at, takes, occupancy in self._inserting:
-            if takes is None:
-                occupancy.offered += bounds[at]
-            elif not takes(bounds[at]):
-                return None
-        out = self._new_output(samples if self._pooled else count, self._width)
-        scratch = recorded.scratch_size and backend.new_ints(recorded.scratch_size)
-        parameters: list[Any] = [
-            scratch, out, packed.keys, packed.lengths, packed.ends, packed.weights,
-            fault.word, fault.mirror, samples, samples * len(packed.features), count, *bounds,
-            *map(backend.new_ints, recorded.block_sizes),
-        ]  # fmt: skip
-        result = recorded.program.run(self._runtime.current_queue(), parameters)
+        if not self._has_room(bounds):
+            return None
+        out = self._new_output(packed.samples if self._pooled else count, self._width)
+        parameters = self._parameters(packed, out, fault, bounds)
+        result = self._forward.program.run(self._runtime.current_queue(), parameters)
         if result > 0:
             self._runtime.raise_launch_error(result)
         if fault.seen[0]:
             fault.check()
-        if result:
-            return None
-        parameters[:_SAMPLES] = _NO_RUN
-        lookup = Lookup()
-        lookup.plan, lookup.parameters, lookup.trains = self, parameters, bool(self.trained)
-        lookup.epochs = list(map(epoch_of, self.trained))
-        return out, lookup
+        return None if result else (out, self._lookup(parameters))
 
     def prepare_update(
         self, lookup: Lookup, grad: Tensor, ends_step: bool
@@ -249,8 +280,12 @@ class StepPlan:
         scratch = recorded.scratch_size and self._backend.new_ints(recorded.scratch_size)
         return recorded.program, [scratch, grad, *lookup.parameters[_MATRIX + 1 :]]
 
+    def update(self, program: Program, parameters: list[Any]) -> None:
+        if result := program.run(self._runtime.current_queue(), parameters):
+            self._runtime.raise_launch_error(result)
+
     def _record_update(self, stride: int, alignment: int, ended_groups: int) -> Recorder:
-        recorder = Recorder(self._backend, _KEY_COUNT + 1 + len(self._sources))
+        recorder = Recorder(self._backend, self._own_start + self.own_parameters)
         grad = Buffer(Address(alignment, _MATRIX), torch.float32)
         grad.row_stride = stride
         for pull in self.pulls:
@@ -258,7 +293,8 @@ class StepPlan:
                 for target in pull.route.targets:
                     target.epoch = epoch_of(target.group)
                 payloads = [part.payload(cast(Tensor, grad)) for part in pull.parts]
-                pipeline.update(recorder, pull.route, payloads, 1.0, 1)
+                with self._recording(recorder):
+                    pipeline.update(recorder, pull.route, payloads, 1 / self._engine.place[1], 1)
         for group in self._all_groups[:ended_groups]:
             group.end_step(recorder, range(len(group.tables)))
         assert recorder.block_sizes == [0], "an update may allocate only scratch memory"
@@ -284,10 +320,10 @@ class StepPlanner:
         self.groups = list(dict.fromkeys(group for group, _ in self._features.values()))
         self._described = ConstantCache[list[_GroupFeatures]](engine.backend.runtime)
         self._capturing = engine.backend.runtime.capturing
-        self._plans: dict[object, StepPlan] = {}
+        self.plans: dict[object, StepPlan] = {}
         self._misses = itertools.count()
         self.has_plans = engine.router.is_alone and not engine.context.tiered
-        """Between ranks or tiers, what is launched next depends on what has just come back."""
+        """For a whole lookup. Between ranks or tiers, the host has work in the middle of one."""
 
     def by_group(self, features: tuple[str, ...]) -> list[_GroupFeatures]:
         return self._described.get(features, lambda: self._describe(features))
@@ -332,7 +368,7 @@ class StepPlanner:
         if packed.counts is not None and len(self.groups) > 1:
             count_of = packed.counts.__getitem__
             largest = max(sum(map(count_of, p.sources)) for p in self.by_group(packed.features))
-        counts = _rounded_up(packed.samples), _rounded_up(keys), _rounded_up(largest)
+        counts = rounded_up(packed.samples), rounded_up(keys), rounded_up(largest)
         kind = (
             packed.features,
             mode,
@@ -342,11 +378,14 @@ class StepPlanner:
             None if weights is None else weights.requires_grad,
             *map(_is_trainable, self.groups),
         )
-        if (plan := self._plans.get(kind)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                if next(self._misses) % _MISSES_A_PLAN:
-                    return None
-                for oldest in list(self._plans)[:1]:  # Other readers may be here too.
-                    self._plans.pop(oldest, None)
-            plan = self._plans[kind] = StepPlan(self, packed, mode, counts)
-        return plan.forward(packed, fault)
+        plan = self.plans.get(kind) or self.add(kind, lambda: StepPlan(self, packed, mode, counts))
+        return None if plan is None else plan.forward(packed, fault)
+
+    def add(self, kind: object, record: Callable[[], StepPlan]) -> StepPlan | None:
+        if len(self.plans) >= _MOST_PLANS:
+            if next(self._misses) % _MISSES_A_PLAN:
+                return None
+            for oldest in list(self.plans)[:1]:  # Other readers may be here too.
+                self.plans.pop(oldest, None)
+        plan = self.plans[kind] = record()
+        return plan

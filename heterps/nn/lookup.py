@@ -13,8 +13,8 @@ from torch.distributed import is_initialized
 from torch.fx import Proxy
 
 from heterps.backend import Backend, pull_ops
-from heterps.engine import pipeline
-from heterps.engine.accumulator import readable
+from heterps.engine import node_plan, pipeline
+from heterps.engine.accumulator import GradientAccumulator, readable
 from heterps.engine.pipeline import Batch, Mode, Packed, Pull
 from heterps.engine.step_plan import Lookup, StepPlanner
 from heterps.errors import StateError
@@ -23,7 +23,6 @@ from heterps.nn.inputs import Packer
 from heterps.nn.prefetch import NO_BATCH, Pack, Prefetcher
 from heterps.nn.proxy import ProxyParameter
 from heterps.nn.replay_check import ReplayCheck
-from heterps.nn.shared_tables import SharedTables
 from heterps.table.checks import refuse_clicks, refuse_tracing, show_and_click
 from heterps.table.config import TableConfig
 from heterps.table.context import Fault, in_turn
@@ -119,8 +118,15 @@ class Pending:
 
 
 class ModuleLookup:
-    def __init__(self, tables: SharedTables, configs: Sequence[TableConfig], pooled: bool) -> None:
-        accumulator, self._replay_checks = tables.accumulator, tables.replay_checks
+    def __init__(
+        self,
+        accumulator: GradientAccumulator,
+        configs: Sequence[TableConfig],
+        pooled: bool,
+        replay_checks: list[ReplayCheck],
+    ) -> None:
+        """It adds its own to `replay_checks`, once a graph holds it between nodes."""
+        self._replay_checks = replay_checks
         self._accumulator, self._number = accumulator, next(accumulator.module_numbers)
         self.dense_sizes = accumulator.dense_sizes
         self._names = [config.name for config in configs]
@@ -319,6 +325,10 @@ class ModuleLookup:
         router.count_given(count)
         if mode is _TRAIN and not router.is_alone and any(g.trainable for g in planner.groups):
             self._accumulator.expect(self._sets)
+        if not self.prefetcher.queue:
+            operation = _FORWARDS[mode]
+            if lookup := node_plan.look_up(planner, operation, packed, batch, inputs, mode, out):
+                return packed, show_click, out, lookup
         bundles, agreed = pipeline.bundles(router, inputs), len(set(call.answers)) == 1
         routed = self.prefetcher.take(number if agreed else NO_BATCH, mode is not _READ)
         pulls = [

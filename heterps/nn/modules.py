@@ -24,7 +24,7 @@ from heterps.engine.pipeline import Packed
 from heterps.errors import StateError
 from heterps.nn.flat_batch import FlatBatch
 from heterps.nn.guarded import unguarded
-from heterps.nn.lookup import Looked, ModuleLookup, Pack
+from heterps.nn.lookup import Looked, ModuleLookup
 from heterps.nn.operators import (
     CompiledLookup,
     count_keys,
@@ -33,7 +33,7 @@ from heterps.nn.operators import (
     outside_graph,
 )
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
-from heterps.nn.prefetch import one_ahead
+from heterps.nn.prefetch import Pack, one_ahead
 from heterps.nn.proxy import ProxyParameter
 from heterps.nn.shared_tables import SharedTables
 from heterps.nn.state import TableState
@@ -148,7 +148,8 @@ class TableModule(TableState):
         self._non_persistent_buffers_set.update(by_name)  # set_model_state_dict passes them over.
         lookup = vars(self).get("_lookup")
         if is_new := lookup is None or lookup.engine is not engine_of(self.comm):
-            self._lookup = ModuleLookup(self._tables, self._configs, self._pooled)
+            accumulator, checks = self._tables.accumulator, self._tables.replay_checks
+            self._lookup = ModuleLookup(accumulator, self._configs, self._pooled, checks)
         self._lookup.take_parameters(by_name)
         if is_new:
             self._graph_handle = handle_for(self)

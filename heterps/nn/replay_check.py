@@ -38,7 +38,7 @@ class _CapturedLookup:
             return False
         return any(
             0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]
-            for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+            for segment in torch.cuda.memory_snapshot()
             if any(segment["segment_pool_id"])
             for tensor in tensors
         )
@@ -72,7 +72,7 @@ class ReplayCheck:
         """Picks the batches to check. Returns whether they have been counted ahead."""
         self.end_capture()
         ahead = self._prefetcher.next_in_line()
-        if ahead and len(lookups := self._by_size.get(ahead.most_keys, ())) == 1:
+        if ahead and len(lookups := self._by_size.get(ahead.most_keys, [])) == 1:
             self._counted = [(lookups[0], ahead)]
             return ahead.routed is not None
         self._counted = []

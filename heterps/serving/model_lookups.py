@@ -56,7 +56,7 @@ class ModelLookups:
         if (lookup := self._lookups.get(read)) is None:
             pooled, features = json.loads(read)
             configs = cast(list[TableConfig], [_FeatureConfig(*each) for each in features])
-            lookup = ModuleLookup(GradientAccumulator(self._engine), configs, pooled)
+            lookup = ModuleLookup(GradientAccumulator(self._engine), configs, pooled, [])
             lookup.take_parameters({})
             self._lookups[read] = lookup
         if batch is None:

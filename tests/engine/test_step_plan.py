@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import assert_same_bits, copied_state
+from jobs import on_ranks
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -17,7 +18,7 @@ from torch.optim.optimizer import (
 import heterps
 from heterps import SparseBatch, TableConfig, rules
 from heterps.backend._cpu import Kernel, Program
-from heterps.engine import step_plan
+from heterps.engine import node_plan, step_plan
 
 PACKAGE = str(Path(heterps.__file__).parent)
 FEATURES = [f"t{number}" for number in range(26)]
@@ -75,7 +76,7 @@ def test_a_steady_step_of_26_tables_is_two_native_calls(device, dims, form, most
         assert len(python) <= 10, python
 
 
-def varied_training(kind, device):
+def varied_training(kind, device, seed=0):
     """The counts change in each step, so that plans serve many, and at first the tables grow."""
     tables = [
         TableConfig("a", 16, features=["a", "b"], pooling="mean", padding_key=1),
@@ -87,7 +88,7 @@ def varied_training(kind, device):
         ),
         TableConfig("d", 16),
     ]
-    module, generator = kind(tables, device=device), torch.Generator().manual_seed(0)
+    module, generator = kind(tables, device=device), torch.Generator().manual_seed(seed)
     optimizer, results = heterps.Optimizer(module), []
 
     def draw(step):
@@ -129,6 +130,37 @@ def test_plans_change_no_bit(device, kind, monkeypatch):
     assert native["run"] >= 36 + 24 + 19
     monkeypatch.setattr(step_plan.StepPlanner, "run", lambda *_: None)
     assert_same_bits(planned, varied_training(kind, device))
+
+
+@on_ranks(layouts=["1x3"], routes=["direct"], launchers=["torchrun"])
+def test_plans_change_no_bit_on_a_node_whichever_ranks_use_them(job):
+    results = []
+    for planning in ([0, 1, 2], [1], []):
+        with pytest.MonkeyPatch.context() as patch, counting_calls() as (_, native):
+            if job.rank not in planning:
+                patch.setattr(node_plan, "look_up", lambda *_: None)
+            results.append(varied_training(heterps.EmbeddingBagCollection, job.device, job.rank))
+        # Two for every read; and once the tables have room, three for a plain step.
+        assert native["run"] >= 2 * 36 + 3 * 19 if job.rank in planning else not native["run"]
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
+@on_ranks(layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_a_steady_step_on_a_node_is_three_native_calls_even_after_the_windows_grow(job):
+    table = heterps.Embedding(64, name="t", rule=rules.SGD(1.0), device=job.device)
+    optimizer, keys = heterps.Optimizer(table), torch.arange(100, device=job.device)
+    table.comm.reserve("t", 10**5)
+    before = table(keys).detach()
+    for step in range(4):
+        with counting_calls() as (_, native):
+            table(keys).sum().backward()
+            if step == 1:  # The plan of its update has the old windows' addresses.
+                table.comm.find("t", torch.arange(10**5))
+            optimizer.step()
+        before -= 1
+    assert native["run"] == 3
+    assert table.comm.stats()["exchange"]["buffer_growths"]
+    assert_same_bits(table(keys).detach(), before)
 
 
 def test_lookups_that_wait_for_their_gradients_keep_their_own_workspaces(device):

@@ -19,6 +19,7 @@ from heterps.comm.exchange.peer_link import Barrier
 from heterps.comm.job.communicator import job_of
 from heterps.comm.job.rendezvous import Mailbox, Rendezvous
 from heterps.comm.job.ring import Ring
+from heterps.engine import node_plan
 from heterps.table.capacity import Capacity
 
 _HEAD_START_CYCLES = 4_000_000  # About 2 ms, which is longer than a host needs for any turn.
@@ -49,6 +50,7 @@ class RankScheduler:
             # Each rank would take the headroom that is meant for a whole card.
             mock.patch.object(Capacity, "_spare", return_value=0),
             mock.patch.object(Barrier, "__call__", barrier),
+            mock.patch.object(node_plan, "look_up", return_value=None),  # A plan holds barriers.
         ):
             yield
 

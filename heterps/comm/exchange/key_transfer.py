@@ -74,9 +74,9 @@ class _Shares:
         first = self.both.data_ptr()
         addresses = pack_words(range(first, first + self.both.nbytes, self._stride))
         outgoing, self.incoming = backend.constant(addresses).view(2, -1).unbind()
-        fault = fault if backend.runtime.capturing() else None
+        overflow = fault if backend.runtime.capturing() else None
         self.sent_starts = [
-            share_ops.write_counts(backend, self._counts(0, group), own, fault)
+            share_ops.write_counts(backend, self._counts(0, group), own, overflow)
             for group, own in enumerate(starts)
         ]
         for own, offset, matrix in zip(self.sent_starts, self._offsets, packets, strict=True):
@@ -190,5 +190,5 @@ class KeyTransfer:
         shares = self._cross(self._capacities.for_graph(self.sizing))
         for slots, starts in zip(self._slots, shares.sent_starts, strict=True):
             slots.masked_fill_(starts[-1] == 0, MISSING)
-        room = np.tile(np.int32(shares.capacities), (self._sealed.ring.world_size, 1))
+        room = np.tile(np.array(shares.capacities, np.int32), (self._sealed.ring.world_size, 1))
         return shares, room, room

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from heterps.backend import Backend
 from heterps.backend.exchange_ops import PACKET_BYTES, ExchangeKernels, Phase
-from heterps.backend.operands import KeyList, Segments, Source, Unique
+from heterps.backend.operands import KeyList, Segments, Source
 from heterps.comm.exchange.capacities import Sizing
 from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.job.communicator import Communicator
@@ -149,19 +149,18 @@ def seconds_by_phase(clock: Tensor) -> dict[str, float]:
 class DedupCounter:
     @torch.inference_mode(False)
     def __init__(self, backend: Backend) -> None:
-        self._counts = backend.longs(2).zero_()
-        self._before, self._after = self._counts.split(1)
+        self._capturing, self._given = backend.runtime.capturing, 0
+        self._replayed, self.unique = backend.longs(2).zero_().split(1)
 
     def add_given(self, keys: int) -> None:
-        self._before += keys
-
-    def add_unique(self, unique: Unique) -> None:
-        self._after += unique.list.exact
+        if self._capturing():
+            self._replayed += keys
+        else:
+            self._given += keys
 
     def read(self) -> dict[str, int]:
-        return dict(
-            zip(("keys_before_dedup", "keys_after_dedup"), self._counts.tolist(), strict=True)
-        )
+        given = self._given + int(self._replayed)
+        return {"keys_before_dedup": given, "keys_after_dedup": int(self.unique)}
 
 
 class ByteCounter:

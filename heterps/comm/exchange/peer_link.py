@@ -6,10 +6,12 @@ those keys read them, and write the values back. So no window depends on how the
 over owners.
 """
 
+import contextlib
+import dataclasses
 import enum
 import warnings
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +29,7 @@ from heterps.backend.exchange_ops import (
     Wire,
 )
 from heterps.backend.operands import KeyList, Segments, Source
-from heterps.backend.structs import LATE, OUT_OF_STEP, FaultWord, pack_words
+from heterps.backend.structs import LATE, MAX_KEYS, OUT_OF_STEP, FaultWord, pack_words
 from heterps.comm.exchange.capacities import Sizing
 from heterps.comm.exchange.collective_link import CollectiveLink
 from heterps.comm.exchange.link import Channel, Link, LinkContext, LinkHandle, Terms, Writer, timed
@@ -133,6 +135,14 @@ class _Section(NamedTuple):
         return self.counts if channel.counts else self.rows
 
 
+class Layout(NamedTuple):
+    """What a node's ranks agree on before keys take a hop."""
+
+    sections: tuple[_Section, ...]
+    totals: tuple[int, ...]
+    """All of the node's keys may have one owner, so each table group's bound counts them all."""
+
+
 class PeerLink(Link):
     transport = "peer memory"
 
@@ -140,12 +150,29 @@ class PeerLink(Link):
         super().__init__(context, hop, mailbox.ranks)
         self._mailbox, self._barrier, self._name = mailbox, barrier, object()
         self._rendezvous = job_of(context.communicator).rendezvous
+        self._recorded_number: int | None = None
+        self.agreed: Layout | None = None
+        """For the next keys, if `lay_out` has been called for them already."""
+
+    @property
+    def call_number(self) -> int:
+        return self._rendezvous.number if self._recorded_number is None else self._recorded_number
+
+    @contextlib.contextmanager
+    def recording(self, recorder: Backend, call_number: int) -> Iterator[None]:
+        """Within it, the link's launches go into a plan."""
+        kernels = self.context.kernels
+        kernels.backend, self._recorded_number = recorder, call_number
+        try:
+            yield
+        finally:
+            kernels.backend, self._recorded_number = self.context.backend, None
 
     def window(self, size: int) -> Window:
         return self.context.storage.window(self._name, size)
 
     def barrier(self, op: BarrierKind) -> None:
-        self._barrier(self._rendezvous.number, op, self.context.communicator.timeout)
+        self._barrier(self.call_number, op, self.context.communicator.timeout)
         self.context.fault.check_peers()
 
     def send_keys(
@@ -155,10 +182,37 @@ class PeerLink(Link):
         node_bounds: list[int] | None,
         sizing: Sizing,
     ) -> LinkHandle:
-        message = array("q", [node_bounds is not None, *(keys.bound for keys in lists)])
+        layout = self.agreed or self.lay_out([keys.bound for keys in lists], channels, node_bounds)
+        self.agreed = None
+        kernels, window = self.context.kernels, self.window(layout.sections[-1].end)
+        with timed(kernels, Phase.INNER_EXCHANGE):
+            slots = [
+                kernels.partition(
+                    keys,
+                    self.part_by_owner,
+                    len(self.ranks),
+                    window.address + at.starts,
+                    window.address + at.packets,
+                )
+                for keys, at in zip(lists, layout.sections, strict=True)
+            ]
+            self.barrier(BarrierKind.PULL)
+            places, received = [], []
+            for at, bound in zip(layout.sections, layout.totals, strict=True):
+                starts, firsts = kernels.survey(window.addresses, at.starts, self.own, bound)
+                parts = Parts(starts, window.addresses, at.packets, firsts, self.bytes.keys)
+                places.append([starts, firsts])
+                received.append(kernels.receive_keys(parts, bound))
+        return _PeerHandle(self, layout, slots, received, places)
+
+    def lay_out(
+        self, own_bounds: Sequence[int], channels: Sequence[Channel], node_bounds: list[int] | None
+    ) -> Layout:
+        """The node's ranks call it together. Their windows then have room."""
+        message = array("q", [node_bounds is not None, *own_bounds])
         messages = [array("q", reply) for reply in self._mailbox.swap(message.tobytes())]
         relaying, *bounds = zip(*messages, strict=True)
-        totals = list(map(sum, bounds))
+        totals = [min(sum(by_rank), MAX_KEYS) for by_rank in bounds]
         # Unless a rank has had new keys since, from the network too, the node has no more of them.
         if node_bounds is not None and all(relaying):
             totals = list(map(min, totals, node_bounds))
@@ -171,7 +225,8 @@ class PeerLink(Link):
             counts = rows + aligned(4 * dims[group, False] * capacity)
             end = counts + aligned(4 * dims.get((group, True), 0) * capacity)
             sections.append(_Section(start, packets, rows, counts, end, capacity))
-        return _PeerHandle(self, lists, sections, totals)
+        self.window(sections[-1].end)
+        return Layout(tuple(sections), tuple(totals))
 
     def largest(self, words: Tensor) -> Tensor:
         window = self.window(words.nbytes)
@@ -183,32 +238,18 @@ class PeerLink(Link):
         return words
 
 
+@dataclasses.dataclass
 class _PeerHandle(LinkHandle):
-    def __init__(
-        self, link: PeerLink, lists: Sequence[KeyList], sections: list[_Section], bounds: list[int]
-    ) -> None:
-        """All of the node's keys may have one owner, so `bounds` counts them all."""
-        self._link, self._kernels, self._sections = link, link.context.kernels, sections
-        self.node_bounds = bounds
-        kernels, window, count = self._kernels, self._window(), len(link.ranks)
-        with timed(kernels, Phase.INNER_EXCHANGE):
-            self.slots = [
-                kernels.partition(
-                    keys,
-                    link.part_by_owner,
-                    count,
-                    window.address + at.starts,
-                    window.address + at.packets,
-                )
-                for keys, at in zip(lists, sections, strict=True)
-            ]
-            link.barrier(BarrierKind.PULL)
-            self._places, self.received = [], []
-            for at, bound in zip(sections, bounds, strict=True):
-                starts, firsts = kernels.survey(window.addresses, at.starts, link.own, bound)
-                parts = Parts(starts, window.addresses, at.packets, firsts, link.bytes.keys)
-                self._places.append((starts, firsts))
-                self.received.append(kernels.receive_keys(parts, bound))
+    _link: PeerLink
+    _layout: Layout
+    slots: list[Tensor]
+    received: list[KeyList]
+    _places: list[list[Tensor]]
+    """For each table group, the starts and the firsts of its parts in the peers' windows."""
+
+    def __post_init__(self) -> None:
+        self._kernels, self._sections = self._link.context.kernels, self._layout.sections
+        self.node_bounds = list(self._layout.totals)
 
     def _window(self) -> Window:
         """It may have been replaced by a larger one since the keys were sent."""
