@@ -135,7 +135,7 @@ class Monitor:
     def _order(self, action: Callable[[], object]) -> None:
         """Has the thread do it, and waits for that, since the process may end next."""
         done = threading.Event()
-        self._orders.append(lambda: (action(), done.set()))
+        self._orders.extend((action, done.set))
         with contextlib.suppress(OSError):  # It has stopped, or this process is a fork.
             self._wake.send(b".", socket.MSG_NOSIGNAL)
             if self._thread.is_alive() and threading.current_thread() is not self._thread:
