@@ -77,7 +77,7 @@ struct Meeting {
   i64 count;
   i64 own;
   i64* rounds;  // Each channel's latest. They are on the device, so a graph can advance them.
-  const volatile i64* aborted;
+  volatile i64* aborted;  // In host memory. The word after it is for `show_wait`.
   Fault fault;
   i64 patience;  // In nanoseconds.
   i64 operation;
@@ -91,6 +91,12 @@ struct Meeting {
     return Signal::of(round, call, word ? told_by(ranks[own], word) : 0);
   }
   HPS_FN i64 blame(i64 code, i64 peer) const { return blamed(code, ranks[peer]); }
+
+  // Tells the host whom a long wait is for, so that it can log that.
+  HPS_FN void show_wait(i64 peer, i64 waited, bool has_ended) const {
+    constexpr i64 kLongWait = 1'000'000'000;
+    if (waited > kLongWait) aborted[1] = has_ended ? 0 : ranks[peer] + 1;
+  }
 
   // A rank with a fatal fault no longer waits, so its rounds run ahead.
   static HPS_FN bool ends_wait(Signal mine, Signal theirs) {

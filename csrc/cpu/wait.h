@@ -78,7 +78,7 @@ inline void announce(const Meeting& meeting, Signal mine) {
 }
 
 inline void attend(const Meeting& meeting) {
-  const i64 deadline = now() + meeting.patience;
+  const i64 start = now(), deadline = start + meeting.patience;
   const Signal mine = meeting.signal(++*meeting.rounds, *meeting.fault.word);
   announce(meeting, mine);
   for (i64 peer = 0; peer < meeting.count; ++peer) {
@@ -87,7 +87,9 @@ inline void attend(const Meeting& meeting) {
     const u64* word = meeting.word(0, meeting.own, peer, mine);  // Its high half has the round.
     wait_until(deadline, high_half(word), asleep_flag(meeting, meeting.own, mine), [&] {
       theirs = {__atomic_load_n(word, __ATOMIC_ACQUIRE)};
-      return meeting.ends_wait(mine, theirs) || *meeting.aborted;
+      const bool has_ended = meeting.ends_wait(mine, theirs) || *meeting.aborted;
+      meeting.show_wait(peer, now() - start, has_ended);
+      return has_ended;
     });
     meeting.report(meeting.verdict(peer, mine, theirs));
   }

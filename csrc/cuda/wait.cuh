@@ -57,7 +57,9 @@ HPS_FN i64 wait_for(const Meeting& meeting, i64 channel, i64 peer, Signal mine) 
   for (const i64 start = now();;) {
     const i64 waited = now() - start;
     const Signal theirs = {load_acquire(word)};
-    if (meeting.ends_wait(mine, theirs)) return meeting.verdict(peer, mine, theirs);
+    const bool has_ended = meeting.ends_wait(mine, theirs);
+    meeting.show_wait(peer, waited, has_ended);
+    if (has_ended) return meeting.verdict(peer, mine, theirs);
     if (waited <= kUsualWait) continue;
     // A peer that is in another call may not use this channel. Another channel has then found out.
     if (const i64 found = *(volatile i64*)meeting.fault.word; is_fatal(found)) return found;

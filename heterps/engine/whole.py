@@ -73,6 +73,11 @@ def _require_memory(whole: int, ranks_here: int) -> None:
 
 
 def _ask(job: Job, rank: int, request: dict[str, Any]) -> Message:
+    with job.watchdog.waiting("state_dict()", lambda: [rank]):
+        return _ask_until_answered(job, rank, request)
+
+
+def _ask_until_answered(job: Job, rank: int, request: dict[str, Any]) -> Message:
     started, watchdog = time.monotonic(), job.watchdog
     reason = f"did not answer {watchdog.overdue()}"
     for _ in pauses():

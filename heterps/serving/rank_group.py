@@ -41,11 +41,6 @@ class RankGroup:
         """Why the ranks can no longer work together."""
         return self._job.watchdog.failure
 
-    def watching_peers(self) -> contextlib.AbstractContextManager[None]:
-        """For rank 0, until it releases the others: to lose one of its node is a failure."""
-        mailbox, watchdog = self._job.mailbox, self._job.watchdog
-        return watchdog.watching_exits(mailbox.exited) if mailbox else contextlib.nullcontext()
-
     def use_device(self) -> None:
         """A new thread starts on GPU 0."""
         if self.communicator.device.type == "cuda":

@@ -39,8 +39,7 @@ def serve(settings: Settings, communicator: Communicator, say: Callable[[str], N
         return tables.ranks.run_commands()
     gc.freeze()  # No request waits while the collector goes through torch's modules.
     try:
-        with tables.ranks.watching_peers():
-            listener.run(_Server(settings, tables, say).run())
+        listener.run(_Server(settings, tables, say).run())
     finally:
         if tables.ranks.failure is None:
             tables.ranks.release_followers()

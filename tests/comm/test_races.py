@@ -25,7 +25,7 @@ class Racer:
     """Each round it writes the round's number, to its own memory and to the next rank's."""
 
     def __init__(self, backend, rank, signals, data):
-        self.rank, self.fault, self.aborted = rank, Fault(backend), backend.runtime.mirror(1)
+        self.rank, self.fault, self.aborted = rank, Fault(backend), backend.runtime.mirror(2)
         self.clock = backend.longs(5).zero_()
         self.kernels = ExchangeKernels(backend, self.aborted.address, self.fault, self.clock)
         count = len(data)

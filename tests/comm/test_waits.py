@@ -1,16 +1,22 @@
 """A rank that has waited long logs the call, and the rank that the wait comes down to."""
 
+import queue
 import re
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import QueueHandler
 
 import jobs
 import pytest
 import torch
+import torch.distributed as dist
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
+from heterps.comm.exchange.peer_link import Barrier
 from heterps.comm.job import waits
+from heterps.comm.job.process_groups import handshake
 from heterps.comm.job.watchdog import Heartbeat, Watchdog
 
 CPU = torch.device("cpu")
@@ -47,6 +53,63 @@ def test_all_ranks_name_the_late_one_and_not_those_that_wait_for_it(logged, call
 
     named = on_local_ranks(4, CPU, run, 60, heterps.Topology([[0, 1], [2, 3]]))[3]
     assert named == ["rank 3 (running, but not in this call)"] * 3
+
+
+def wait_in_a_barrier(job):
+    """Rank 1 is late within a lookup, when the hosts have met."""
+    table, records = heterps.Embedding(4, name="t"), queue.Queue()
+    table.comm.find("t", keys := torch.arange(100))
+    job.patch.setattr(waits, "NOTICE_SECONDS", 0.2)
+    job.patch.setattr(waits._log, "handlers", [QueueHandler(records)])
+    barrier, logged = Barrier.__call__, job.folder / "logged"
+
+    def come_late(*arguments):
+        while not logged.exists():
+            time.sleep(0.02)
+        barrier(*arguments)
+
+    def take_message():
+        try:
+            return records.get(timeout=60).getMessage()
+        finally:
+            logged.touch()
+
+    job.communicator.barrier()
+    if job.rank == 1:
+        job.patch.setattr(Barrier, "__call__", come_late)
+        return len(table.comm.find("t", keys)[0].cpu())
+    with ThreadPoolExecutor(1) as pool:
+        message = pool.submit(take_message)
+        table.comm.find("t", keys)[0].cpu()
+    return message.result()
+
+
+def test_a_kernel_that_waits_in_a_barrier_is_logged(device):
+    with jobs.Job(jobs.Shape(device, "forked", "1x2")) as job:
+        assert re.search(r"rank 0 has .*barrier.* for rank 1 ", job.run(wait_in_a_barrier)[0])
+
+
+def test_set_up_names_the_rank_that_has_not_come(logged):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(handshake, store, 0, 2, None, 60)
+        assert logged("set-up", 1) == ["rank 1"]
+        handshake(store, 1, 2, None, 60)
+
+
+def test_state_dict_names_the_rank_that_has_no_rows_to_give_yet(logged):
+    def run(communicator):
+        table = heterps.Embedding(4, name="t", group=communicator)
+        table(torch.arange(100))
+        state = table.state_dict()
+        communicator.barrier()
+        named = logged(r"state_dict\(\)", 1) if communicator.rank else None
+        table.load_state_dict(state)
+        table.state_dict()
+        communicator.barrier()
+        return named
+
+    assert on_local_ranks(2, CPU, run, 60)[1] == ["rank 1 (running, but not in this call)"]
 
 
 def test_a_rank_that_lingers_names_the_one_that_may_still_read_it(logged):

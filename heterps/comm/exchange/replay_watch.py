@@ -26,7 +26,7 @@ class ReplayWatch:
         if not self._is_watched:
             peers = self._watchdog.name_peers(self._ranks)
             what = f"{peers} did not finish {self._call} in a replayed graph"
-            self._watchdog.watch_replays(Heartbeat(self._words.words, what))
+            self._watchdog.watch_replays(Heartbeat(self._words.words, what, self._ranks))
             self._is_watched = True
         self._backend.upload(self._words.address, _ENTERING)
         yield

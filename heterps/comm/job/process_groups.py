@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from heterps.comm.job import nccl
+from heterps.comm.job.waits import Wait
 from heterps.comm.job.watchdog import Watchdog, name_ranks, within
 from heterps.errors import PeerError
 
@@ -214,8 +215,14 @@ def handshake(
                 _answer(requests, session, name, other)
         return list(map(json.loads, session.multi_get([str(r) for r in range(size)]))), session
 
+    wait = Wait("set-up", missing.copy)
+
+    def log_if_long() -> None:
+        if wait.take_notice():
+            wait.log(rank, name_ranks(wait.ranks() or [0]), seconds)
+
     try:
-        return within(seconds + 1, connect)  # The store itself may have stopped.
+        return within(seconds + 1, connect, check=log_if_long)  # The store itself may have stopped.
     except (TimeoutError, RuntimeError) as error:
         late = isinstance(error, TimeoutError)
         raise PeerError(

@@ -94,9 +94,6 @@ class Mailbox:
         """The ranks that the last swap still needs."""
         return [rank for rank, came in zip(self.ranks, self._arrived, strict=True) if not came]
 
-    def exited(self) -> list[int]:
-        return [rank for peer, rank in enumerate(self.ranks) if self._has_exited(peer)]
-
     def _wait(self, deadline: float) -> dict[int, str]:
         while True:
             # A peer may arrive and then leave, so it is looked for once more after it has gone.

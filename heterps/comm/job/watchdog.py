@@ -193,7 +193,6 @@ class Watchdog:
         self._pending: deque[_PendingWork] = deque()
         self._heartbeats: list[Heartbeat] = []
         self._blocked: tuple[float, str] | None = None
-        self._exited: Callable[[], Sequence[int]] = tuple
         self._lock = threading.Lock()
         self._thread: _WatchdogThread | None = None
         _open.add(self)
@@ -329,16 +328,6 @@ class Watchdog:
         finally:
             self._blocked = None
 
-    @contextlib.contextmanager
-    def watching_exits(self, exited: Callable[[], Sequence[int]]) -> Iterator[None]:
-        """Gives up as soon as `exited` names a rank. A barrier would wait for its deadline."""
-        self.start_thread()
-        self._exited = exited
-        try:
-            yield
-        finally:
-            self._exited = tuple
-
     def start_thread(self) -> None:
         if self._thread is None:
             self._thread = _WatchdogThread(self)
@@ -388,8 +377,6 @@ class Watchdog:
             self._device_waits = [*self._inspect_barriers(), *self._inspect_collectives()]
             if self.loss is not None and self.is_past_grace():
                 self._give_up_on(self.loss)
-            if exited := self._exited():
-                self.give_up(f"{name_ranks(exited)} exited")
             if (blocked := self._blocked) and time.monotonic() > blocked[0]:
                 self.give_up(f"{blocked[1]} {self.overdue()}")
         if self.failure is None and (current := self._waits()) and current[0].take_notice():
