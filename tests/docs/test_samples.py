@@ -33,6 +33,7 @@ NOT_CODE = {
     "docs/click-logs.md": ["clicks.csv,"],
     "docs/columns.md": ["tomorrow.csv,"],
     "docs/format.md": ["manifest.json"],
+    "docs/ranks.md": ["heterps:"],
     "docs/scaling.md": ["step"],
 }
 
