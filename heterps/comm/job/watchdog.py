@@ -123,7 +123,8 @@ class Loss(NamedTuple):
     """Its own, if it has given up."""
 
     def describe(self, call: str) -> str:
-        during = f", during {call}" if call else ""
+        """Of a call such as "all_to_all() during step()", it names only the user's."""
+        during = f", during {call.rpartition(' during ')[2]}" if call else ""
         return f"rank {self.rank} {self.fate}{during}" + f" ({self.error})" * bool(self.error)
 
 
