@@ -406,7 +406,7 @@ def test_the_job_probe_takes_the_wait_for_the_slowest_rank_out_of_a_call(monkeyp
         (
             (8, 1, Variant("two-level", None), 16),
             False,
-            (1200, 0, 0, 0, 1200 + 125 * 2, 2 * (50 + 3000) + 2 * 70),
+            (1200, 0, 0, 0, 1200 + 125 * 2, 2 * 50 + 2 * 70),
         ),
         (
             (32, 4, Variant("two-level", "bfloat16"), 16),

@@ -60,14 +60,15 @@ def estimate(
     keys_us = kernels.key_us * sum(traffic.hop_keys)
     kernels_us = kernels.alone_us - (0 if host.overlaps else host.step_us) + keys_us
     copies_us = latency_us = 0.0
-    host_us = host.step_us + (host.inner_hop_us if shape.parties < shape.ranks else 0)
+    host_us = host.step_us
     if peers:
         row_us = (copy_us[EXACT] + peers * copy_us[shape.variant.compression or EXACT]) / (
             peers + 1
         )
         copies_us = row_us * traffic.hop_keys[-1]
         latency_us = _ALL_TO_ALLS * (links.latency_us + links.message_us * peers)
-        host_us += host.inter_hop_us
+        # In a job of one node, the step's plan holds its hop, which then needs no Python.
+        host_us += host.inter_hop_us + (host.inner_hop_us if shape.parties < shape.ranks else 0)
     work_us = kernels_us + copies_us
     waits_us = slowdown * (work_us + (traffic.balance - 1) * (keys_us + copies_us)) - work_us
     wire_us = traffic.balance * _wire_us(kernels, links, shape, traffic)
