@@ -24,6 +24,7 @@ from heterps.comm.exchange.peer_link import BarrierKind, lose_peer
 from heterps.comm.job.process_groups import ProcessGroupFactory
 from heterps.comm.job.rendezvous import Rendezvous
 from heterps.comm.job.watchdog import Watchdog
+from heterps.engine.node_plan import NodePlan
 from heterps.engine.route_handle import RouteHandle
 from heterps.engine.router import Router
 
@@ -37,6 +38,8 @@ MOMENTS = {
     "between leaders": ("forward", Rendezvous, "_between_leaders"),
     "in a save": ("save", CheckpointTarget, "gather"),
 }
+# On one node, a steady step runs a plan in place of those calls.
+IN_A_PLAN = {"in pull": "run", "in push": "update"}
 KILL, PAUSE = signal.SIGKILL, signal.SIGSTOP
 
 
@@ -52,19 +55,20 @@ def train_for_ever(table, optimizer):
 
 def outlive(job, victim, moment, fate):
     """The error, and how long it took to come."""
-    _, owner, name = MOMENTS[moment]
-    original = getattr(owner, name)
     # Nothing tells a rank that has died before it came from one that is still starting.
     timeout = timeout_for(PAUSE if moment == "before set-up" else fate, job.device)
 
-    def strike(*arguments, **options):
-        job.patch.undo()
-        job.strike(fate)
-        return original(*arguments, **options)
+    def strike_at(owner, name):
+        def strike(*arguments, **options):
+            job.patch.undo()
+            job.strike(fate)
+            return getattr(owner, name)(*arguments, **options)
 
-    if "set-up" in moment:
         if job.rank == victim:
             job.patch.setattr(owner, name, strike)
+
+    if "set-up" in moment:
+        strike_at(*MOMENTS[moment][1:])
         with pytest.raises(heterps.PeerError) as caught:
             heterps.init(device=job.device, timeout=timeout)
         return str(caught.value), job.since_strike()
@@ -75,8 +79,9 @@ def outlive(job, victim, moment, fate):
     (optimizer := heterps.Optimizer(table)).step()
     before = heterps.local_state_dict(table)["tables.t.vector"]
     communicator.barrier()
-    if job.rank == victim:
-        job.patch.setattr(owner, name, strike)
+    strike_at(*MOMENTS[moment][1:])
+    if moment in IN_A_PLAN:
+        strike_at(NodePlan, IN_A_PLAN[moment])
     with pytest.raises(heterps.PeerError) as caught:  # noqa: PT012
         if moment == "in a save":
             heterps.save(job.folder / "saved", table)

@@ -6,10 +6,12 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jobs
 import pytest
 import torch
+import torch.distributed as dist
 from jobs import DEATH_SECONDS, LONG_TIMEOUT, Job, Shape
 
 import heterps
@@ -56,6 +58,24 @@ def test_a_process_that_is_gone_counts_as_dead_before_its_sockets_close(monkeypa
     with pytest.raises(heterps.PeerError, match=r"^rank \d has died, during all_reduce"):
         first.all_reduce(torch.ones(1))
     second.close()
+
+
+def test_a_rank_that_cannot_connect_in_set_up_is_not_taken_for_dead(monkeypatch):
+    connect, refused = monitor.Monitor._connect, {}
+
+    def connect_but_to_rank_1(own, *arguments):
+        unreached = connect(own, *arguments)
+        return {1: ConnectionRefusedError()} if own._rank == 0 else unreached
+
+    def join(rank):
+        with pytest.raises(heterps.PeerError) as refused[rank]:
+            heterps.Communicator(dist.ProcessGroup(store, rank, 3), device="cpu", timeout=5)
+
+    monkeypatch.setattr(monitor.Monitor, "_connect", connect_but_to_rank_1)
+    store = dist.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(join, range(3)))
+    assert all("rank 1 has exited, or cannot be" in str(error.value) for error in refused.values())
 
 
 def outlast_rank_0(communicator):

@@ -105,8 +105,11 @@ def connect_leaders(
         try:
             for leader in leaders[: leaders.index(own)]:
                 host, port, theirs = addresses[leader]
-                links[leader] = wire.connect(leader, host, port, deadline, watchdog)
-                links[leader].sendall(_GREETING.pack(theirs.encode(), own))
+                try:
+                    links[leader] = wire.connect(host, port, deadline)
+                    links[leader].sendall(_GREETING.pack(theirs.encode(), own))
+                except OSError as error:
+                    raise wire.fail_to_connect(leader, host, error, watchdog) from error
             while missing := [r for r in leaders if r != own and r not in links]:
                 watchdog.check()
                 if time.monotonic() > deadline:

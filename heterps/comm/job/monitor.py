@@ -94,7 +94,7 @@ class Monitor:
         self._wake, self._woken = map(wire.not_inherited, socket.socketpair())
         self._selector = selectors.PollSelector()
         try:
-            self._connect(watchdog, gather)
+            unreached = self._connect(watchdog, gather)
         except BaseException:
             self._close_sockets()
             raise
@@ -107,8 +107,14 @@ class Monitor:
         watchdog.announce, watchdog.trace = self._announce, self._trace
         if multiprocessing.parent_process():  # A forked one ends with no atexit handlers.
             multiprocessing.util.Finalize(watchdog, self._leave_process, exitpriority=0)
+        # Only now, with the thread running, can this rank fail without being taken for dead.
+        for rank, error in unreached.items():
+            raise wire.fail_to_connect(rank, self._addresses[rank].host, error, watchdog) from error
 
-    def _connect(self, watchdog: Watchdog, gather: Callable[[Any], list[Any]]) -> None:
+    def _connect(
+        self, watchdog: Watchdog, gather: Callable[[Any], list[Any]]
+    ) -> dict[int, OSError]:
+        """Returns the ranks that could not be reached, and are not known to be dead."""
         token, namespace = secrets.token_hex(_TOKEN_BYTES // 2), _process_namespace()
         own = [*self._listener.getsockname()[:2], token, namespace, os.getpid()]
         self._addresses = addresses = [_Address(*address) for address in gather(own)]
@@ -118,8 +124,16 @@ class Monitor:
         others = [(self._rank + step) % size for step in range(1, size)]
         near = [rank for rank in others if addresses[rank].namespace == namespace][:1]
         self._neighbours = [rank for rank in near if not _is_gone(addresses[rank].process)]
+        unreached: dict[int, OSError] = {}
         for rank in {*watched_ranks(self._rank, size), *self._neighbours}:
-            link = wire.connect(rank, *addresses[rank][:2], deadline, watchdog)
+            try:
+                link = wire.connect(*addresses[rank][:2], deadline)
+            except OSError as error:
+                if addresses[rank].namespace == namespace and _is_gone(addresses[rank].process):
+                    self._hear(Loss(rank))
+                else:
+                    unreached[rank] = error
+                continue
             self._watched[link] = _Watched(rank)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
             for option, value in _KEEPALIVE.items():
@@ -129,6 +143,7 @@ class Monitor:
             self._register(link, self._read_status)
         self._register(self._listener, self._accept)
         self._register(self._woken, lambda link: link.recv(64))
+        return unreached
 
     # For other threads.
 

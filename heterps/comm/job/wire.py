@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from heterps.comm.job.watchdog import Watchdog
+from heterps.errors import PeerError
 
 Message = tuple[dict[str, Any], Sequence[Tensor]]
 
@@ -70,16 +71,18 @@ def listen(loopback: bool, peers: int) -> socket.socket:
     return on("127.0.0.1")
 
 
-def connect(rank: int, host: str, port: int, deadline: float, watchdog: Watchdog) -> socket.socket:
-    """A lasting connection to that rank, made during set-up. Without it the job cannot go on."""
-    try:
-        return not_inherited(socket.create_connection((host, port), seconds_until(deadline)))
-    except OSError as error:
-        raise watchdog.fail(
-            f"rank {rank} has exited, or cannot be reached at {host} during set-up "
-            f"{watchdog.reason(error)}; between machines, check that $GLOO_SOCKET_IFNAME names a "
-            "network that joins them"
-        ) from error
+def connect(host: str, port: int, deadline: float) -> socket.socket:
+    return not_inherited(socket.create_connection((host, port), seconds_until(deadline)))
+
+
+def fail_to_connect(rank: int, host: str, error: OSError, watchdog: Watchdog) -> PeerError:
+    """For set-up, where a rank may be dead, or its address wrong."""
+    symptom = (
+        f"rank {rank} has exited, or cannot be reached at {host} during set-up "
+        f"{watchdog.reason(error)}; between machines, check that $GLOO_SOCKET_IFNAME names a "
+        "network that joins them"
+    )
+    return watchdog.fail(watchdog.cause(symptom, "set-up"))
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
