@@ -281,7 +281,7 @@ class GradientAccumulator:
         if self._refusal is not None:
             raise StateError(self._refusal)
         self._context.check(updating=True)
-        self._router.raise_postponed()
+        self._router.growth_failure.check()
         routed = sorted(itertools.chain(*map(_routed, self.recorded)), key=lambda r: r[0].number)
         targets = [target for route, _ in routed for target in route.targets]
         if self._unsent or len({target.group for target in targets}) < len(targets):
@@ -451,7 +451,7 @@ class GradientAccumulator:
             or self._refusal
         ):
             return []
-        self._router.raise_postponed()
+        self._router.growth_failure.check()
         recorded = sorted(self.recorded, key=lambda each: each[0].route_number)
         return [each[0].route_number for each in recorded] if self._plan_updates(recorded) else []
 

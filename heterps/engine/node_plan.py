@@ -151,7 +151,7 @@ def look_up(
             return None
         lookup, has_answered = cast(NodePlan, plan).run(packed, batch, bounds, out)
     if has_answered:  # Another rank's table may have failed to grow.
-        router.share_postponed(operation)
+        router.growth_failure.share(router.together, operation)
     else:
         pipeline.serve(backend, router, operation, inputs, batch, mode, out, lookup.pulls[0])
     return lookup

@@ -27,7 +27,7 @@ from heterps.backend.operands import (
     Source,
     Unique,
 )
-from heterps.backend.structs import MISSING
+from heterps.engine.growth_failure import without_new_rows
 from heterps.engine.route_handle import Payload, RouteHandle
 from heterps.engine.router import Router
 from heterps.table.group import OwnedKeys, TableGroup, epoch_of, locate_together
@@ -259,20 +259,21 @@ def serve(
     """The part of a `pull` that follows its route."""
     assert routed.route is not None
     targets, found = routed.route.targets, None
-    postpones = mode >= Mode.CREATE and router.may_postpone(mode is Mode.TRAIN)
-    if mode >= Mode.CREATE and not postpones:
+    creates, failure = mode >= Mode.CREATE, router.growth_failure
+    may_wait = not router.is_alone and failure.may_wait(mode is Mode.TRAIN, router.has_tiers)
+    if creates and not may_wait:
         with router.together(operation):  # A table may fail to grow.
             found = locate_together(targets, backend)
     with router.moving(operation):
-        if postpones:
+        if creates and may_wait:
             try:
                 found = locate_together(targets, backend)
             except Exception as error:
-                router.postpone(error)
-                found, absent = list(map(_without_new_rows, targets)), Absent.INITIAL
+                failure.keep(error)
+                found, absent = list(map(without_new_rows, targets)), Absent.INITIAL
         answer(backend, inputs, batch, mode, out, routed, found, absent)
-    if postpones:
-        router.share_postponed(operation)
+    if creates and may_wait:
+        failure.share(router.together, operation)
 
 
 def answer(
@@ -298,13 +299,6 @@ def answer(
         )
         part.unique.inverse = None
         part.segments = part.segments if mode is Mode.TRAIN else None
-
-
-def _without_new_rows(target: OwnedKeys) -> Located:
-    located = target.group.index.find(target.keys)
-    if target.group.context.tiered:  # A row's number is then no place on the device.
-        located.rows.fill_(MISSING)
-    return located
 
 
 def _by_key(backend: Backend, group: TableGroup, keys: KeyList, absent: Absent) -> Source:

@@ -22,7 +22,7 @@ from heterps.backend.operands import (
     Placement,
     Unique,
 )
-from heterps.backend.structs import MAX_KEYS, NO_ROOM, FaultWord
+from heterps.backend.structs import MAX_KEYS
 from heterps.comm.exchange import link as links
 from heterps.comm.exchange.capacities import Sizing
 from heterps.comm.exchange.collective_link import CollectiveLink
@@ -31,6 +31,7 @@ from heterps.comm.exchange.local_storage import LocalStorage
 from heterps.comm.exchange.peer_link import PeerLink, lose_peer, open_links
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.comm.job.rendezvous import Values
+from heterps.engine.growth_failure import GrowthFailure
 from heterps.engine.loads import Loads
 from heterps.engine.route_handle import Pause, RoutedHop, RouteHandle, push_channels
 from heterps.errors import PeerError, StateError
@@ -82,7 +83,7 @@ class Router:
         """That any rank has announced, in the latest call that has keys."""
         self.only_link: PeerLink | None = None
         """Set if all ranks are one hop apart through peer memory, so that a plan can hold it."""
-        self._routes, self._postponed = 0, list[Exception]()
+        self.growth_failure, self._routes = GrowthFailure(context), 0
         if communicator is not None:
             self._clock = self._backend.longs(len(Phase)).zero_()
             self._own_keys = links.DedupCounter(self._backend)
@@ -162,37 +163,6 @@ class Router:
         """A block that peers depend on. An error in it ends the job."""
         return self.job.watchdog.moving(operation, self._backend.runtime) if self.job else IN_ORDER
 
-    # A table may fail to grow between a lookup's keys and its rows. A rendezvous there would cost a
-    # step between nodes one more network call.
-
-    def may_postpone(self, trains: bool) -> bool:
-        """Whether such a failure can do without one.
-
-        On a CPU, the error word then tells all ranks with the rows. A GPU's host does not wait for
-        those, so the lookup must be right without the new rows, and a step must follow it.
-        """
-        if not self._backend.is_gpu:
-            return not self.is_alone
-        return trains and not (self.is_alone or self.has_tiers)
-
-    def postpone(self, error: Exception) -> None:
-        self._postponed = [error]
-        if not self._backend.is_gpu:
-            self._context.fault.put(NO_ROOM)
-
-    def share_postponed(self, operation: str) -> None:
-        """It follows the rows."""
-        fault = self._context.fault
-        if not self._backend.is_gpu and FaultWord.unpack(fault.seen[0]).code == NO_ROOM:
-            fault.put(0)
-            with self.together(operation):
-                self.raise_postponed()
-
-    def raise_postponed(self) -> None:
-        """Within `together`."""
-        if self._postponed:
-            raise self._postponed.pop()
-
     # Keys.
 
     def count_given(self, keys: int) -> None:
@@ -201,7 +171,10 @@ class Router:
             self._own_keys.add_given(keys)
 
     def announce(self, keys: int, is_checked_ahead: bool = False) -> None:
-        """Within `together`, this rank's count. Is a replay's checked by `prepare_replay()`?"""
+        """Gives this rank's count of keys, within `together`.
+
+        It `is_checked_ahead` if `prepare_replay()` would see whether a replay's keys fit.
+        """
         if self._communicator and keys * len(self._communicator.inner.ranks) > MAX_KEYS:
             raise ValueError(
                 f"a node's ranks may pass at most {MAX_KEYS:,} keys in all; split them"
@@ -292,14 +265,9 @@ class Router:
         backend = self._kernels.backend
         hop = RoutedHop(handle, [target.keys for target in route.targets], [], [])
         for target, received in zip(route.targets, handle.received, strict=True):
-            keys, tables, count, exact = (
-                received.keys,
-                received.tables,
-                received.bound,
-                received.exact,
-            )
+            tables, count, trains = received.tables, received.bound, segmenting is not None
             unique = batch_ops.dedup(
-                backend, keys, tables, count, exact, for_segments=segmenting is not None
+                backend, received.keys, tables, count, received.exact, for_segments=trains
             )
             self._count(link.dedup, unique)
             hop.unique.append(unique)

@@ -316,7 +316,7 @@ class ModuleLookup:
             settings = self._accumulator.settings
             router.announce(count, bool(torch.is_grad_enabled() and settings and settings()))
             if mode is _TRAIN:
-                router.raise_postponed()
+                router.growth_failure.check()
             batch = Batch.of(backend, packed, fault)
             fault.check()
             out = backend.floats(packed.samples if planner.pooled else count, planner.width)
