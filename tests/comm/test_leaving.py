@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from jobs import on_ranks
+from jobs import DEATH_SECONDS, on_ranks
 
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
@@ -72,6 +72,15 @@ def test_close_stops_waiting_for_the_others_when_one_is_lost():
     job_of(first).releases.append(lambda: (second.abort(), time.sleep(60), released.set()))
     first.close()
     assert not released.is_set()
+
+
+def test_close_does_not_wait_for_a_lost_ranks_part_of_a_call_that_was_only_begun():
+    first, second = on_local_ranks(2, CPU, lambda communicator: communicator, 60)
+    first.inner.begin_all_to_all(torch.ones(2), torch.empty(2))
+    second.abort()
+    started = time.monotonic()
+    first.close()
+    assert time.monotonic() - started < DEATH_SECONDS
 
 
 def test_a_handler_at_exit_can_work_where_python_starts_no_more_threads(monkeypatch):

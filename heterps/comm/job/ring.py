@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import functools
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +60,16 @@ def _abort_gloo(group: Any) -> None:
         for peer in peers:  # A receive from a dead one fails at once, and closes nothing.
             with contextlib.suppress(RuntimeError):
                 group.recv([nothing], peer, tag).wait(datetime.timedelta(milliseconds=1))
+
+
+def _end_begun(works: list[Any], process_groups: ProcessGroups, watchdog: Watchdog) -> None:
+    """Releasing a gloo group waits for its calls, which a lost rank would hold up."""
+    with watchdog.waiting("close()", lambda: process_groups.ranks):
+        while not all(work.is_completed() for work in works):
+            if watchdog.failure is not None or watchdog.is_past_grace():
+                _abort_gloo(process_groups.gloo)
+            time.sleep(0.001)
+    works.clear()
 
 
 def _swap_shares(gloo: Any, sent: Sequence[Tensor], received: Sequence[Tensor]) -> list[Any]:
@@ -371,6 +383,7 @@ class BoundRing(Ring):
         stream: torch.cuda.Stream | None = None,
     ) -> None:
         self._bind(process_groups, watchdog, stream)
+        self._begun: list[Any] | None = None
 
     def begin_all_to_all(self, tensor: Tensor, out: Tensor) -> Callable[[], None]:
         """Has gloo's threads swap equal shares of host tensors. The result waits for that.
@@ -379,6 +392,11 @@ class BoundRing(Ring):
         """
         self._watchdog.check()
         work = self._process_groups.gloo.alltoall_base(out, tensor, [], [], dist.AllToAllOptions())
+        if self._begun is None:
+            self._begun = []
+            arguments = self._begun, self._process_groups, weakref.proxy(self._watchdog)
+            self._watchdog.on_close.insert(0, functools.partial(_end_begun, *arguments))
+        self._begun[:] = [*(other for other in self._begun if not other.is_completed()), work]
         return lambda: self._run(
             "all_to_all", self._process_groups.gloo, lambda: [work], tensor.device, ()
         )
