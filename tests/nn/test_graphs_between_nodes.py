@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import signal
 
+import jobs
 import pytest
 import torch
 from helpers import POLICY, ClickModel, assert_same_bits, copied_state
@@ -233,3 +235,30 @@ def test_a_graph_holds_ddps_collectives_too(job):
     twin.train(None, batches)
     assert loop.train(graph, batches, prefetches=True) == [4]
     loop.assert_like(twin)
+
+
+def replay_beside_a_lost_rank(job, fate):
+    Loop(job).captured()  # Compiling must not count as a delay.
+    communicator = job.new_communicator(jobs.timeout_for(fate, job.device))
+    job.patch.setattr(type(job), "group", communicator)
+    graph = (loop := Loop(job)).captured()
+    loop.train(graph, [keys_for(job, 1)])
+    before = copied_state(loop.model)
+    loop.optimizer.prepare_replay()
+    if job.rank == 1:
+        torch.cuda.synchronize()
+        job.strike(fate)
+    graph.replay()
+    torch.cuda.synchronize()
+    with pytest.raises(heterps.PeerError, match=r"rank 1 .*in a replayed graph"):
+        loop.optimizer.prepare_replay()
+    seconds = job.since_strike()
+    assert_same_bits(copied_state(loop.model), before)
+    return seconds
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "paused"])
+def test_a_replay_ends_if_a_peer_is_lost_and_changes_nothing(gpu, fate):
+    with jobs.Job(jobs.Shape(gpu, "forked", "2x1")) as job:
+        job.start(replay_beside_a_lost_rank, fate=fate)
+        assert job.results([0])[0] < jobs.time_to_find(fate, gpu)

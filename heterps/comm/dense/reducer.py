@@ -160,6 +160,7 @@ class Reducer:
         workspace, (plan, place) = self._workspace, self._plan(message, tensor)
         if workspace and plan and self._only_launches:
             self.calls[plan.path] += 1
+            self._watchdog.latest = "all_reduce_rms_norm()" if norm else "all_reduce()"
             return workspace.run(plan, tensor, norm)
         guard = self._rendezvous.threads.guard
         in_turn(guard, self._reduce_with_hosts, message, tensor, norm, plan, place)

@@ -35,6 +35,9 @@ _MOST_SECONDS = 10**8  # Kernels count nanoseconds in 63 bits.
 _POLL_SECONDS = 0.1
 _CAPTURE_MODE_RELAXED = 2
 _ABORT_SECONDS = 5.0
+# An error waits only this long. NCCL's abort ends its kernels at once, but does not return for as
+# long as a graph holds the group.
+_ERROR_DELAY_SECONDS = 2.0
 # After the news of a loss, calls that the lost rank had done its part in have this long to finish.
 _GRACE_SECONDS = 1.0
 # A broken connection or a peer that gives up may be the result of a loss, whose news is on its way.
@@ -106,6 +109,12 @@ def within(
     return outcome.result(0)
 
 
+def _join(threads: Sequence[threading.Thread], deadline: float) -> None:
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
 def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
     """Such as "rank 1 and rank 3"."""
     most = 8
@@ -173,6 +182,8 @@ class Watchdog:
         """Whether a CUDA graph may hold one of the process groups' collectives."""
         self.operation = "set-up"
         """What the user has called, for errors."""
+        self.latest = ""
+        """The latest call that moved data. A GPU may still be in it, or in an earlier one."""
         self.on_failure: list[Callable[[], object]] = []
         self.on_close: list[Callable[[], object]] = []
         self.on_stop: list[Callable[[], object]] = []
@@ -259,10 +270,9 @@ class Watchdog:
             self.announce(Loss(self.rank, "has given up after an error", error))
             # Together, since the abort of one NCCL group may wait for the kernels of another.
             aborts = self.on_failure + [wait.abort for wait in self._waits() if wait.abort]
-            deadline = time.monotonic() + _ABORT_SECONDS
-            for thread, _ in list(map(_in_thread, aborts)):
-                if thread.is_alive():
-                    thread.join(max(deadline - time.monotonic(), 0))
+            threads, now = [thread for thread, _ in map(_in_thread, aborts)], time.monotonic()
+            self.on_stop.append(functools.partial(_join, threads, now + _ABORT_SECONDS))
+            _join(threads, now + _ERROR_DELAY_SECONDS)
 
     def hear(self, loss: Loss) -> None:
         """Takes the news of a lost rank. The thread gives up soon afterwards."""
@@ -299,7 +309,7 @@ class Watchdog:
     @contextlib.contextmanager
     def moving(self, operation: str, runtime: Runtime) -> Iterator[None]:
         """A rank that leaves this block early is in no known place, so the job cannot go on."""
-        outer, self.operation = self.operation, operation
+        outer, self.operation, self.latest = self.operation, operation, operation
         try:
             yield
         except BaseException as error:
@@ -370,7 +380,9 @@ class Watchdog:
         return sorted([*self._host_waits.copy(), *self._device_waits], key=lambda wait: wait.since)
 
     def _current_call(self) -> str:
-        return current[0].call if (current := self._waits()) else self.operation
+        if current := self._waits():
+            return current[0].call
+        return self.operation or (self.latest and f"or after {self.latest}")
 
     def inspect(self) -> None:
         """What the thread does each time that it wakes."""
@@ -400,7 +412,7 @@ class Watchdog:
             if not (shown := flag.words[1]):
                 wait = None
             elif wait is None or wait.ranks() != [shown - 1]:
-                call = f"a barrier of {self.operation}" if self.operation else "a GPU's barrier"
+                call = f"a barrier of {self.operation or f'{self.latest} or of an earlier call'}"
                 wait = Wait(call, [shown - 1].copy)
             self._abort_flags[flag] = wait
             if wait is not None:
