@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import run_python
 from jobs import PATIENCE, Shape, free_port, launch
+from torch.multiprocessing.reductions import StorageWeakRef
 from typer.testing import CliRunner
 
 import heterps
@@ -319,6 +320,24 @@ def test_routing_notices_gradients_that_do_not_arrive(monkeypatch):
     monkeypatch.setattr(kernel_probe, "measure", lambda *_: None)
     with pytest.raises(WrongAnswerError, match="the update"):
         invoke("routing", "--ranks", 2, "--scale", 0.001, "--device", "cpu")
+
+
+def test_ranks_that_take_turns_keep_no_output_of_an_earlier_step():
+    order, workload = rank_scheduler.RankScheduler(CPU), work.shaped("onehot16", batch=4)
+
+    def body(communicator):
+        order.join(communicator)
+        tables, head = (
+            work.Collection(workload, CPU, communicator),
+            work.FixedGradient(workload, 0, CPU),
+        )
+        learner = work.Learner(tables, head, work.draw(workload, communicator.rank, CPU))
+        with order.taken():
+            first, *_ = [StorageWeakRef(learner.step(b).untyped_storage()) for b in range(3)]
+        return first.expired()
+
+    with order.installed():
+        assert on_local_ranks(2, CPU, body) == [True, True]
 
 
 def test_ranks_that_take_turns_never_run_together():

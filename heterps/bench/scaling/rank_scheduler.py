@@ -25,6 +25,11 @@ from heterps.table.capacity import Capacity
 _HEAD_START_CYCLES = 4_000_000  # About 2 ms, which is longer than a host needs for any turn.
 
 
+def _giving(value: object) -> Callable[..., object]:
+    """Unlike a Mock, it does not keep its arguments, among which is each step's output."""
+    return lambda *_, **__: value
+
+
 class RankScheduler:
     """A rank gives up its turn wherever it would wait, and no kernel spins."""
 
@@ -48,9 +53,9 @@ class RankScheduler:
             mock.patch.object(Rendezvous, "call", self._out_of_turn(Rendezvous.call)),
             mock.patch.object(Ring, "all_to_all", self._out_of_turn(Ring.all_to_all, self._swap)),
             # Each rank would take the headroom that is meant for a whole card.
-            mock.patch.object(Capacity, "_spare", return_value=0),
+            mock.patch.object(Capacity, "_spare", _giving(0)),
             mock.patch.object(Barrier, "__call__", barrier),
-            mock.patch.object(node_plan, "look_up", return_value=None),  # A plan holds barriers.
+            mock.patch.object(node_plan, "look_up", _giving(None)),  # A plan holds barriers.
         ):
             yield
 
@@ -157,6 +162,6 @@ def without_peers() -> Iterator[None]:
 
     with (
         mock.patch.object(Mailbox, "try_swap", echo),
-        mock.patch.object(Barrier, "__call__", return_value=None),
+        mock.patch.object(Barrier, "__call__", _giving(None)),
     ):
         yield
