@@ -424,16 +424,23 @@ class GradientAccumulator:
 
     # The step.
 
+    def _idle_tables(self) -> frozenset[str]:
+        """Those that are frozen, and so do not count this step."""
+        unused = self.sets.keys() - self._recorded_sets - self._expected_sets
+        return frozenset(name for each in unused if each.is_frozen for name in each.names)
+
     def _plan_updates(self, recorded: list[_Recorded]) -> bool:
         """Whether the whole step is the planned updates of lookups in different groups."""
         self._context.check(updating=True)
-        updates = []
+        updates, idle = [], self._idle_tables() if len(self.sets) > 1 else frozenset[str]()
         groups: list[TableGroup] = []
         for at, (lookup, grad, version, _) in enumerate(recorded, 1):
             if lookup.plan is None or grad._version != version:
                 return False
             groups += lookup.plan.trained
-            update = lookup.plan.prepare_update(lookup, readable(grad), at == len(recorded))
+            update = lookup.plan.prepare_update(
+                lookup, readable(grad), idle if at == len(recorded) else None
+            )
             if update is None or len(set(groups)) < len(groups):
                 return False
             updates.append((lookup.plan, *update))
@@ -468,7 +475,8 @@ class GradientAccumulator:
     def apply(self) -> None:
         planned, direct, owned, factor = self._planned, self._direct, self._owned, self._step_factor
         self._is_expecting = False
-        self.spent_sets = stepped = self._recorded_sets | self._expected_sets
+        idle = self._idle_tables() if direct or owned else ()
+        self.spent_sets = self._recorded_sets | self._expected_sets
         self._discard()
         self._expected_sets.clear()
         self._context.lock.note_step()
@@ -485,7 +493,6 @@ class GradientAccumulator:
                 pipeline.update(backend, route, payloads, scale, self._all_samples)
             for sums in owned.values():
                 sums.apply(factor, self._all_samples)
-            idle = {n for each in self.sets.keys() - stepped if each.is_frozen for n in each.names}
             for group in self.engine.groups:
                 for tables in runs_without(group, idle):
                     group.end_step(backend, tables, factor)

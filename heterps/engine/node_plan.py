@@ -71,15 +71,15 @@ class NodePlan(StepPlan):
             pipeline.answer(recorder, inputs, batch, mode, out, routed, found, mode.absent)
         self.pulls = [routed]
 
-    def run(
+    def route_and_answer(
         self, packed: Packed, batch: Batch, bounds: list[int], out: Tensor
     ) -> tuple[Lookup, bool]:
-        """Also says whether it has answered. If not, a table must grow, and it has only routed."""
+        """Also says whether it has answered. If not, a table must grow first."""
         bags, number = batch.bags, self._router.count_route()
         own = [self._link.call_number, number, bags.offsets, bags.hints]
         parameters = self._parameters(packed, out, self._fault, [*bounds, *own])
-        self._run(self._routing, parameters)
-        if self._has_room(self._layout.totals) and self._run(self._forward.program, parameters):
+        self.run(self._routing, parameters)
+        if self._has_room(self._layout.totals) and self.run(self._forward.program, parameters):
             lookup = self._lookup(parameters)
             lookup.bags, lookup.route_number = bags, number
             return lookup, True
@@ -93,25 +93,23 @@ class NodePlan(StepPlan):
             part.unique.inverse, target.located = bind(inverse, parameters, done), None
         return Lookup.of(bags, [routed]), False
 
-    def _run(self, program: Program, parameters: list[Any]) -> bool:
-        result = program.run(self._runtime.current_queue(), parameters)
-        if result > 0:
-            self._runtime.raise_launch_error(result)
+    def run(self, program: Program, parameters: list[Any]) -> bool:
+        is_done = super().run(program, parameters)
         self._fault.check_peers()
-        return not result
+        return is_done
 
     def prepare_update(
-        self, lookup: Lookup, grad: Tensor, ends_step: bool
+        self, lookup: Lookup, grad: Tensor, idle: frozenset[str] | None
     ) -> "tuple[Program, list[Any]] | None":
         if self._window_growths != self._link.context.storage.growths:
             return None
-        return super().prepare_update(lookup, grad, ends_step)
+        return super().prepare_update(lookup, grad, idle)
 
-    def update(self, program: Program, parameters: list[Any]) -> None:
+    def update(self, program: Program, parameters: list[Any]) -> bool:
         """It follows the step's rendezvous."""
         parameters[self._own_start + _CALL] = self._link.call_number
         with self._router.moving("step()"):
-            self._run(program, parameters)
+            return self.run(program, parameters)
 
 
 def look_up(
@@ -149,7 +147,7 @@ def look_up(
             plan = planner.add(kind, lambda: NodePlan(planner, packed, mode, counts, link, layout))
         if plan is None:
             return None
-        lookup, has_answered = cast(NodePlan, plan).run(packed, batch, bounds, out)
+        lookup, has_answered = cast(NodePlan, plan).route_and_answer(packed, batch, bounds, out)
     if has_answered:  # Another rank's table may have failed to grow.
         router.growth_failure.share(router.together, operation)
     else:

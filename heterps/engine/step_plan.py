@@ -25,6 +25,7 @@ from heterps.backend.structs import CVM, FOREIGN, MAX_KEYS, POOLINGS, SUM
 from heterps.engine import pipeline
 from heterps.engine.engine import Engine
 from heterps.engine.pipeline import Batch, GroupInput, Mode, Packed, Pull
+from heterps.engine.table_set import runs_without
 from heterps.table.config import CVM_COLUMNS, TableConfig
 from heterps.table.context import Fault
 from heterps.table.group import OwnedKeys, TableGroup, epoch_of
@@ -257,20 +258,21 @@ class StepPlan:
             return None
         out = self._new_output(packed.samples if self._pooled else count, self._width)
         parameters = self._parameters(packed, out, fault, bounds)
-        result = self._forward.program.run(self._runtime.current_queue(), parameters)
-        if result > 0:
-            self._runtime.raise_launch_error(result)
+        is_done = self.run(self._forward.program, parameters)
         if fault.seen[0]:
             fault.check()
-        return None if result else (out, self._lookup(parameters))
+        return (out, self._lookup(parameters)) if is_done else None
 
     def prepare_update(
-        self, lookup: Lookup, grad: Tensor, ends_step: bool
+        self, lookup: Lookup, grad: Tensor, idle: frozenset[str] | None
     ) -> "tuple[Program, list[Any]] | None":
-        """What `update` takes, or None if the rows have moved or the tables have policies."""
+        """What `update` takes, or None if the rows have moved or the tables have policies.
+
+        The last update of a step also ends it, for all tables but the `idle` ones.
+        """
         if lookup.epochs != list(map(epoch_of, self.trained)):
             return None
-        form = grad.stride(0), grad.data_ptr() % 16, len(self._all_groups) * ends_step
+        form = grad.stride(0), grad.data_ptr() % 16, len(self._all_groups), idle
         if (recorded := self._updates.get(form)) is None:
             if any(group.layout.counts_width for group in self._all_groups):
                 return None
@@ -280,11 +282,17 @@ class StepPlan:
         scratch = recorded.scratch_size and self._backend.new_ints(recorded.scratch_size)
         return recorded.program, [scratch, grad, *lookup.parameters[_MATRIX + 1 :]]
 
-    def update(self, program: Program, parameters: list[Any]) -> None:
-        if result := program.run(self._runtime.current_queue(), parameters):
+    def run(self, program: Program, parameters: list[Any]) -> bool:
+        """False if a CPU's program has stopped for want of room."""
+        if (result := program.run(self._runtime.current_queue(), parameters)) > 0:
             self._runtime.raise_launch_error(result)
+        return not result
 
-    def _record_update(self, stride: int, alignment: int, ended_groups: int) -> Recorder:
+    update = run
+
+    def _record_update(
+        self, stride: int, alignment: int, groups: int, idle: frozenset[str] | None
+    ) -> Recorder:
         recorder = Recorder(self._backend, self._own_start + self.own_parameters)
         grad = Buffer(Address(alignment, _MATRIX), torch.float32)
         grad.row_stride = stride
@@ -295,8 +303,9 @@ class StepPlan:
                 payloads = [part.payload(cast(Tensor, grad)) for part in pull.parts]
                 with self._recording(recorder):
                     pipeline.update(recorder, pull.route, payloads, 1 / self._engine.place[1], 1)
-        for group in self._all_groups[:ended_groups]:
-            group.end_step(recorder, range(len(group.tables)))
+        for group in () if idle is None else self._all_groups[:groups]:
+            for tables in runs_without(group, idle or ()):
+                group.end_step(recorder, tables)
         assert recorder.block_sizes == [0], "an update may allocate only scratch memory"
         return recorder
 

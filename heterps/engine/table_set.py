@@ -32,7 +32,7 @@ def members(engine: Engine, names: Collection[str]) -> Members:
     return found
 
 
-def runs_without(group: TableGroup, names: set[str]) -> Iterator[range]:
+def runs_without(group: TableGroup, names: Collection[str]) -> Iterator[range]:
     """The group's other tables. Those that are frozen count no step, so that no row expires."""
     left_out = [at for at, table in enumerate(group.tables) if table.config.name in names]
     for before, after in itertools.pairwise([-1, *left_out, len(group.tables)]):

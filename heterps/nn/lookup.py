@@ -190,17 +190,19 @@ class ModuleLookup:
         with self._context.lock.reading:
             self._context.fault.check()
 
-    def prefetch(self, given: Any, pack: Pack, training: bool) -> int:
+    def prefetch(self, given: Any, pack: Pack, training: bool, is_from_loop: bool) -> int:
         """Returns the batch's number."""
         training = training and not self._are_frozen(may_be_mixed=True)
-        return in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
+        return in_turn(self._accumulator.guard, self._prefetch, given, pack, training, is_from_loop)
 
-    def _prefetch(self, given: Any, pack: Pack, training: bool) -> int:
+    def _prefetch(self, given: Any, pack: Pack, training: bool, is_from_loop: bool) -> int:
         with self._router.together("prefetch()", f"{self._tables} {training}"):
             ahead = self.prefetcher.plan(given, pack, training)
             self._router.announce(ahead.packed.keys.numel())
             self._context.check()
-        return self.prefetcher.add(ahead)
+        ahead.is_from_loop = is_from_loop
+        self.prefetcher.add(ahead)
+        return ahead.number
 
     def trainable_parameters(self) -> list[ProxyParameter]:
         """Dynamo guards on what this reads. In torch 2.11, it overlooks a new `requires_grad`."""
@@ -307,7 +309,7 @@ class ModuleLookup:
     def _launch(
         self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
     ) -> tuple[Packed, Tensor | None, Tensor, Lookup]:
-        """The lookup launch by launch, where no plan serves."""
+        """The lookup where the host has work in the middle of it, or where no plan serves."""
         backend, router, planner = self.engine.backend, self._router, self._planner
         with router.together(_FORWARDS[mode], self._tables) as call:  # All that bad input can stop.
             packed, number = self.prefetcher.find(given, pack)

@@ -33,7 +33,7 @@ from heterps.nn.operators import (
     outside_graph,
 )
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
-from heterps.nn.prefetch import Pack, one_ahead
+from heterps.nn.prefetch import Pack, Prefetcher, one_ahead
 from heterps.nn.proxy import ProxyParameter
 from heterps.nn.shared_tables import SharedTables
 from heterps.nn.state import TableState
@@ -218,22 +218,21 @@ class TableModule(TableState):
         Give forward the same tensors, unchanged. No result depends on it, and no row is created.
         On several ranks, all call it together.
         """
-        self._prefetch(batch)
+        self._prefetch(batch, is_from_loop=False)
 
     @torch.compiler.disable
-    def _prefetch(self, batch: Any) -> int:
+    def _prefetch(self, batch: Any, is_from_loop: bool) -> tuple[Prefetcher, int]:
         refuse_if_recording()
         self._tables.join()
-        return self._lookup.prefetch(batch, self._pack, self.training)
+        lookup = self._lookup
+        return lookup.prefetcher, lookup.prefetch(batch, self._pack, self.training, is_from_loop)
 
     def prefetching(
         self, batches: Iterable[T], select: Callable[[T], Any] | None = None
     ) -> Iterator[T]:
         """Yields a loader's batches, and prefetches each next one, or `select(batch)` of it."""
         return one_ahead(
-            batches,
-            lambda batch: self._prefetch(select(batch) if select else batch),
-            lambda number: setattr(self._lookup.prefetcher, "current", number),
+            batches, lambda each: self._prefetch(select(each) if select else each, True)
         )
 
     def extra_repr(self) -> str:

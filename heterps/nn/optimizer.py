@@ -145,17 +145,27 @@ class _Stepper:
             widest = max((each.engine for each in self._sharing), key=lambda e: e.place[1])
             with widest.router.together("step()"):
                 locate_together([target for each in self._sharing for target in each.targets])
-        for accumulator in self.accumulators:
-            accumulator.apply()
+        if self._between_nodes and self._between_nodes[0].backend.runtime.capturing():
+            skip = self._apply_in_graph(skip)
+        else:
+            for accumulator in self.accumulators:
+                accumulator.apply()
         # It comes second, since it may write to a .grad that shares memory with a recorded one.
         if self._dense is not None:
-            for engine in self._between_nodes:
-                if engine.backend.runtime.capturing():  # A replay may have had to leave keys out.
-                    is_wrong = engine.context.fault.is_set()
-                    skip = is_wrong if skip is None else skip | is_wrong
             self._dense.step() if skip is None else step_unless(skip, self._dense)
         for accumulator in self.accumulators:
             accumulator.warn()
+
+    def _apply_in_graph(self, skip: Tensor | None) -> Tensor:
+        """A replay that has left keys out has only wrong gradients. Returns the dense `skip`."""
+        faults = (engine.context.fault.is_set() for engine in self._between_nodes)
+        is_wrong = functools.reduce(torch.logical_or, faults)
+        for accumulator in self.accumulators:
+            fault = accumulator.engine.context.fault
+            with fault.stopped_if(is_wrong):
+                accumulator.apply()
+            is_wrong = is_wrong | fault.is_set()  # A peer may have been lost meanwhile.
+        return is_wrong if skip is None else skip | is_wrong
 
     def check_dense_step(self) -> None:
         """Within `step`, the tables' gradients have been used up by then."""

@@ -86,6 +86,8 @@ class Ahead:
     inputs: list[GroupInput]
     training: bool
     number: int = NO_BATCH
+    is_from_loop: bool = False
+    """Whether `prefetching` has told of it, and so says when its turn has come."""
     most_keys: int = 0
     """Of any rank's batch."""
     routed: list[Pull] | None = None
@@ -108,8 +110,8 @@ class Prefetcher:
         self._router = engine.router
         self.queue: deque[Ahead] = deque(maxlen=_MOST_BATCHES)
         self._numbers = itertools.count()
-        self.current = 0
-        """The number of the batch that `prefetching` last gave out."""
+        self.current = NO_BATCH
+        """The number of the batch that a loop over `prefetching` is at."""
         self.feeds_replays = False
         """A graph routes its batch itself, so between nodes its keys are only counted ahead."""
 
@@ -123,15 +125,14 @@ class Prefetcher:
             Contents(given, self._features), packed, self._planner.inputs(packed), training
         )
 
-    def add(self, ahead: Ahead) -> int:
-        """It follows the batch's rendezvous. Returns its number."""
+    def add(self, ahead: Ahead) -> None:
+        """It follows the batch's rendezvous."""
         ahead.number, ahead.most_keys = next(self._numbers), self._router.most_keys
         self.queue.append(ahead)
         if len(self.queue) == 1:
             self.start(ahead)
         else:
             self._background.resume()
-        return ahead.number
 
     def find(self, given: Any, pack: Pack) -> tuple[Packed, int]:
         """The batch, and its number if it has been prefetched."""
@@ -159,13 +160,15 @@ class Prefetcher:
 
     def next_in_line(self) -> Ahead | None:
         """What a replay is taken to be for, since it is given no batch."""
-        return next((ahead for ahead in self.queue if ahead.number >= self.current), None)
+        if self.current != NO_BATCH:
+            return next((ahead for ahead in self.queue if ahead.number == self.current), None)
+        return next((ahead for ahead in self.queue if not ahead.is_from_loop), None)
 
     def skip(self) -> None:
         """For a replay."""
         if ahead := self.next_in_line():
             self._pop(ahead.number)
-            self.advance()
+        self.advance()
 
     def advance(self) -> None:
         """After a forward, when the caller's dense work is about to begin."""
@@ -204,6 +207,8 @@ class Prefetcher:
                     ahead.counts.append((route.groups, transfer.count()))
                     if not self.feeds_replays:
                         transfer.begin()
+        if self.feeds_replays:  # The replay deduplicates them again, and counts that too.
+            self._router.count_given(ahead.packed.keys.numel())
 
     def _route(self, ahead: Ahead, to_owners: bool) -> list[RouteHandle]:
         backend, router, routed, routes = self._backend, self._router, [], []
@@ -227,26 +232,28 @@ class Prefetcher:
         return routes
 
 
-def one_ahead(
-    batches: Iterable[T], tell: Callable[[T], int], give_out: Callable[[int], None]
-) -> Iterator[T]:
+def one_ahead(batches: Iterable[T], tell: Callable[[T], tuple[Prefetcher, int]]) -> Iterator[T]:
     """Yields each batch after telling of the next. An error in the next comes in its turn.
 
-    Just before that, `give_out` gets the number that `tell` gave for the batch.
+    `tell` gives the prefetcher, and the batch's number there.
     """
-    rest, held = iter(batches), list[tuple[int, T]]()
+    rest, held = iter(batches), list[tuple[T, Prefetcher, int]]()
 
-    def release() -> Iterator[T]:
-        for number, batch in held:
-            give_out(number)
-            yield batch
+    def give_out() -> Iterator[T]:
+        for batch, prefetcher, number in held:
+            prefetcher.current = number
+            try:
+                yield batch
+            finally:
+                if prefetcher.current == number:  # A loop that was left may be closed much later.
+                    prefetcher.current = NO_BATCH
 
     while True:
         try:
-            coming = [(tell(batch), batch) for batch in itertools.islice(rest, 1)]
+            coming = [(batch, *tell(batch)) for batch in itertools.islice(rest, 1)]
         except Exception:
-            yield from release()
+            yield from give_out()
             raise
-        yield from release()
+        yield from give_out()
         if not (held := coming):
             return

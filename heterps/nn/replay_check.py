@@ -1,6 +1,7 @@
 """Finds out, before a replay between nodes, whether its batch fits the graph's all-to-all calls."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -18,9 +19,9 @@ PREPARE_REPLAY = "prepare_replay()"
 
 class _CapturedLookup:
     def __init__(
-        self, given: Any, features: Collection[str], pack: Pack, pulls: Sequence[Pull]
+        self, given: Any, features: Collection[str], pack: Pack, size: int, pulls: Sequence[Pull]
     ) -> None:
-        self.given, self.pack = mapped(given, features, Tensor.detach), pack
+        self.given, self.pack, self.size = mapped(given, features, Tensor.detach), pack, size
         self._integers = [t for t in Contents(given, features).tensors if not t.is_floating_point()]
         routes = [pull.route for pull in pulls if pull.route]
         self.capacities = {
@@ -53,44 +54,44 @@ class ReplayCheck:
 
     def __init__(self, planner: StepPlanner, prefetcher: Prefetcher) -> None:
         self._planner, self._prefetcher = planner, prefetcher
-        self._by_size: dict[int, list[_CapturedLookup]] = {}
-        self._capture: dict[int, list[_CapturedLookup]] = {}
+        self._graphs: dict[tuple[int, ...], list[_CapturedLookup]] = {}
+        """By the sizes of their lookups. Captures with nothing between them count as one."""
+        self._capture: list[_CapturedLookup] = []
         self._counted: list[tuple[_CapturedLookup, Ahead]] = []
 
     def note(self, given: Any, pack: Pack, pulls: Sequence[Pull]) -> None:
         """A lookup that has just been captured."""
         size = self._planner.engine.router.most_keys
-        lookup = _CapturedLookup(given, self._planner.dims, pack, pulls)
-        self._capture.setdefault(size, []).append(lookup)
-        self._prefetcher.feeds_replays = True
+        self._capture.append(_CapturedLookup(given, self._planner.dims, pack, size, pulls))
 
     def end_capture(self) -> None:
-        self._by_size |= self._capture
-        self._capture = {}
+        if self._capture:
+            self._graphs[tuple(lookup.size for lookup in self._capture)] = self._capture
+            self._capture = []
 
     def choose(self) -> bool:
         """Picks the batches to check. Returns whether they have been counted ahead."""
         self.end_capture()
-        ahead = self._prefetcher.next_in_line()
-        if ahead and len(lookups := self._by_size.get(ahead.most_keys, [])) == 1:
-            self._counted = [(lookups[0], ahead)]
-            return ahead.routed is not None
+        self._prefetcher.feeds_replays = True
+        if ahead := self._prefetcher.next_in_line():
+            suited = [sizes for sizes in self._graphs if ahead.most_keys in sizes]
+            if suited == [(ahead.most_keys,)]:
+                self._counted = [(self._graphs[suited[0]][0], ahead)]
+                return ahead.routed is not None
         self._counted = []
-        for size, lookups in self._by_size.items():
-            for lookup in lookups:
-                if lookup.is_made_by_graph:
-                    raise StateError(
-                        f"the graph makes the keys of {list(self._planner.dims)} itself, so they "
-                        "cannot be counted before a replay between nodes; make them outside the "
-                        "graph, or prefetch each batch if the module has one lookup a step"
-                    )
-                ahead = self._prefetcher.plan(lookup.given, lookup.pack, False)
-                ahead.most_keys = size
-                self._counted.append((lookup, ahead))
+        for lookup in itertools.chain(*self._graphs.values()):
+            if lookup.is_made_by_graph:
+                raise StateError(
+                    f"the graph makes the keys of {list(self._planner.dims)} itself, so they "
+                    "cannot be counted before a replay between nodes; make them outside the "
+                    "graph, or prefetch each batch if the module has one lookup a step"
+                )
+            ahead = self._prefetcher.plan(lookup.given, lookup.pack, False)
+            ahead.most_keys = lookup.size
+            self._counted.append((lookup, ahead))
         return False
 
     def count(self) -> None:
-        self._prefetcher.feeds_replays = True
         for _, ahead in self._counted:
             if ahead.routed is None:
                 self._prefetcher.start(ahead)
@@ -106,7 +107,7 @@ class ReplayCheck:
 
     def advance(self) -> None:
         """Counts the next prefetched batch, ahead of this one's replay."""
-        self._counted, self._prefetcher.feeds_replays = [], True
+        self._counted = []
         self._prefetcher.skip()
 
 

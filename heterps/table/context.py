@@ -1,8 +1,9 @@
 """What an engine's table groups share: a lock, an error word, a budget and background work."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 import torch
@@ -170,6 +171,14 @@ class Fault:
         """A bool on the device, as of the work issued so far."""
         return self._memory[0] != 0
 
+    @contextlib.contextmanager
+    def stopped_if(self, condition: torch.Tensor) -> Iterator[None]:
+        """If that bool on the device is true, the block writes to no table. No host hears of it."""
+        is_lent = condition & (self._memory == 0)
+        self._memory.masked_fill_(is_lent, OVERFLOW)
+        yield
+        self._memory.masked_fill_(is_lent & (self._memory == OVERFLOW), 0)
+
     def check_peers(self) -> None:
         """As `check`, for a fatal fault alone. Any other must wait until all ranks can raise it."""
         if (word := self.seen[0]) & LATE:
@@ -199,7 +208,7 @@ class Fault:
             raise CapacityError(
                 f"{where}a replayed graph had more keys for another node than it has room for; "
                 "call Optimizer.prepare_replay() before each replay, once the batch is in place or "
-                "has been prefetched. These tables and the dense parameters have not changed since"
+                "has been prefetched. The optimizer has taken no step since"
             )
         raise CapacityError(
             f"{where}a replayed graph found no room for a new key; call Optimizer.prepare_replay() "

@@ -9,6 +9,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import heterps
+from heterps.backend.structs import BAD_LENGTHS
+from heterps.comm.exchange.key_transfer import KeyTransfer
 from heterps.comm.job.rendezvous import Rendezvous
 from heterps.comm.job.ring import BoundRing, Ring
 from heterps.table.arena import Arena
@@ -149,6 +151,25 @@ def test_a_table_that_cannot_grow_in_forward_stops_the_step_on_all(job):
     step(model, optimizer)
     assert_same_bits(outputs[1:], outputs[:1] * len(outputs[1:]))
     assert_same_bits(model.state_dict(), twin.state_dict())
+
+
+@on_two_nodes
+def test_a_fault_that_has_been_raised_does_not_return_with_prefetched_keys(job):
+    table = heterps.Embedding(4, name="t", device=job.device)
+    keys = torch.arange(50, device=job.device)
+    expected, fault, begin = table(keys), table.comm._engine.context.fault, KeyTransfer.begin
+
+    def with_fault(transfer):
+        fault.put(BAD_LENGTHS)  # As a GPU has it, when the batch before was bad.
+        begin(transfer)
+
+    job.patch.setattr(KeyTransfer, "begin", with_fault)
+    table.prefetch(keys)
+    with pytest.raises(heterps.BatchError):
+        table.comm.size("t")
+    assert_same_bits(table(keys), expected)
+    table.comm.stats()
+    assert table.comm.size("t") == 50
 
 
 def sharded(model):

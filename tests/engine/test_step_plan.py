@@ -163,6 +163,17 @@ def test_a_steady_step_on_a_node_is_three_native_calls_even_after_the_windows_gr
     assert_same_bits(table(keys).detach(), before)
 
 
+@on_ranks(layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_a_frozen_table_beside_a_planned_step_counts_none_on_any_rank(job):
+    used = heterps.Embedding(4, name="t", device=job.device)
+    frozen = heterps.Embedding(4, name="v", share=used).requires_grad_(False)
+    optimizer = heterps.Optimizer(torch.nn.ModuleList([used, frozen]))
+    for step in range(4):  # A rank with no keys has no plan.
+        used(torch.arange(0 if (step, job.rank) == (2, 1) else 50)).sum().backward()
+        optimizer.step()
+    assert [table["steps"] for table in used.comm.stats()["tables"].values()] == [4, 0]
+
+
 def test_lookups_that_wait_for_their_gradients_keep_their_own_workspaces(device):
     module = heterps.Embedding(4, name="t", device=device, rule=rules.SGD(1.0))
     optimizer, keys = heterps.Optimizer(module), torch.arange(30, device=device).view(3, 10)

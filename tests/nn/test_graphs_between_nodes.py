@@ -16,6 +16,7 @@ import heterps
 from heterps.backend.host import HostRuntime
 from heterps.comm.exchange import local_storage
 from heterps.comm.exchange.capacities import Capacities
+from heterps.nn.optimizer import engines_of
 from heterps.nn.replay_check import ReplayCheck
 
 SAMPLES = 300
@@ -34,7 +35,8 @@ class Rehearsal:
         self.step, self.capacities, for_graph = loop.step, [], Capacities.for_graph
         for name in loop.model.emb.comm.stats()["tables"]:
             loop.model.emb.comm.reserve(name, 10**5)
-        loop.model.emb.comm._engine.router._uncapturable = None  # Its gloo can do it.
+        for engine in engines_of(loop.optimizer):
+            engine.router._uncapturable = None  # Its gloo can do it.
 
         def recording(*arguments):
             self.capacities.append(for_graph(*arguments))
@@ -181,9 +183,61 @@ def test_a_capture_within_a_prefetching_loop_checks_each_replays_own_batch(job):
     assert fitted == [True, True, False, True, True, True]
 
 
+@on_two_nodes
+def test_the_check_stays_on_the_replays_batch_through_validation_repeats_and_a_break(job):
+    loop, fitted = Loop(job), []
+    module, _ = loop.model.emb, loop.captured()
+    for number, keys in enumerate(module.prefetching(batches_with_an_overflow(job, 8), batch_of)):
+        if number == 6:
+            break
+        loop.keys.copy_(keys)
+        fitted.append(loop.optimizer.prepare_replay(strict=False))
+        if number == 0:
+            with torch.no_grad():
+                for batch in module.prefetching([batch_of(keys)] * 2):
+                    module(batch)
+        if number == 2:
+            loop.optimizer.prepare_replay()
+    loop.keys.copy_(skewed_keys(job))
+    fitted.append(loop.optimizer.prepare_replay(strict=False))
+    assert fitted == [True] * 4 + [False, True, False]
+    counts = module.comm.stats()["exchange"]
+    assert counts["keys_after_dedup"] < counts["keys_before_dedup"]
+
+
+@on_two_nodes
+def test_every_lookup_of_a_graph_is_checked_and_has_room_for_its_gradients(job):
+    twin, loop = Loop(job), Loop(job)
+    negatives = keys_for(job, 9)[:, 20:]
+
+    def step(own):
+        losses = [own.model.loss(batch_of(keys)) for keys in (own.keys, negatives, own.keys)]
+        for some in (losses[:1], losses[1:]):  # The second step merges two.
+            sum(some).backward()
+            own.optimizer.step()
+            own.optimizer.zero_grad()
+
+    for each in (twin, loop):
+        each.step = functools.partial(step, each)
+        each.model.top.requires_grad_(False)
+    graph = loop.captured(twin)
+    for fits in (True, False):
+        twin.train(None, [keys_for(job, 1)])
+        assert loop.train(graph, [keys_for(job, 1)], prefetches=True) == ([] if fits else [0])
+        negatives.copy_(skewed_keys(job)[:, 20:])
+    loop.assert_like(twin)
+
+
 @between_nodes
 def test_an_unchecked_replay_that_overflows_changes_nothing_and_is_reported(job):
     twin, loop = Loop(job), Loop(job)
+    for each in (twin, loop):  # A module that has room, and whose gradients are wrong too.
+        each.model.other = other = heterps.Embedding(
+            1, name="o", device=job.device, group=job.group
+        )
+        other.comm.reserve("o", 10**4)
+        each.optimizer, keys = each.model.optimizer(fused=True), each.keys[0] % 7
+        each.wrapped = lambda batch, own=each.model, keys=keys: own(batch) + own.other(keys)
     graph = loop.captured(twin)
     loop.optimizer.prepare_replay()
     loop.keys.copy_(skewed_keys(job))
@@ -195,6 +249,7 @@ def test_an_unchecked_replay_that_overflows_changes_nothing_and_is_reported(job)
     for each in (twin, loop):
         each.train(each is loop and graph, [keys_for(job, 1)])
         each.result = each.model.emb.comm.pull_sparse("item", keys), each.model.top.weight
+        each.result += (copied_state(each.model.other),)
     assert_same_bits(loop.result, twin.result)
 
 

@@ -39,7 +39,8 @@ class Capacities:
         self._peers = peers
         self._recent: dict[Sizing, deque[Sequence[int]]] = {}
         self._looked_up = Counter[int]()
-        """By table group, the capacities of the lookups whose gradients are yet to be sent."""
+        """By table group, the capacities of the latest step's lookups."""
+        self._stepped: set[int] = set()
 
     def expected(self, sizing: Sizing) -> list[int]:
         groups = len(sizing.groups)
@@ -64,9 +65,11 @@ class Capacities:
 
     def add_lookup(self, sizing: Sizing) -> None:
         if sizing.trains and sizing.keys is not None:
+            for group in self._stepped.intersection(sizing.groups):
+                self._stepped.remove(group)
+                del self._looked_up[group]
             self._looked_up.update(dict(zip(sizing.groups, self.expected(sizing), strict=True)))
 
     def end_step(self, sizing: Sizing) -> None:
-        """These groups' gradients have been sent."""
-        for group in sizing.groups:
-            del self._looked_up[group]
+        """These groups have sent gradients. More of the same lookups' may follow."""
+        self._stepped.update(sizing.groups)

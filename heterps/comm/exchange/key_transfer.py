@@ -20,6 +20,7 @@ from heterps.backend.runtime import Runtime
 from heterps.backend.share_ops import COUNTS_BYTES, Shares
 from heterps.backend.structs import MISSING, pack_words
 from heterps.comm.exchange.capacities import Capacities, Sizing
+from heterps.comm.exchange.link import timed
 from heterps.comm.exchange.sealed_ring import ERROR_BYTES, SealedRing
 from heterps.comm.job.ring import BoundRing
 
@@ -177,7 +178,8 @@ class KeyTransfer:
                 ours, theirs = shares.headers().cpu().numpy()
             else:
                 (shares, read_headers), self._flight = self._flight, None
-                with sealed.arriving(sealed.wait_phase, shares.incoming):
+                # Their error words may have been raised since. The rows bring new ones.
+                with timed(self._kernels, sealed.wait_phase):
                     ours, theirs = read_headers()
             sealed.watchdog.check()  # An aborted call leaves rubbish.
             sealed.context.fault.check_peers()
