@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from heterps.bench.scaling.reports import SPARSE, WEAK, Projected, Projection, Run, Scaling
+from heterps.bench.scaling.reports import SPARSE, WEAK, Check, Projected, Projection, Run, Scaling
 from heterps.bench.scaling.traffic import ROUTINGS
 from heterps.errors import BackendError
 
@@ -94,26 +94,33 @@ def _scaling(figure: Any, report: Scaling) -> None:
     figure.suptitle("\n".join([f"Measured: {report.workload} on {report.device}", *report.notes]))
 
 
+def _checks(axes: Any, checks: Sequence[Check]) -> None:
+    points: dict[str, list[tuple[float, float]]] = {}
+    for check in checks:
+        for run in check.comparisons:
+            label = f"{check.workload}, {run.variant.routing}, {check.device}"
+            points.setdefault(label, []).append((run.measured_us / 1e3, run.projected_us / 1e3))
+    for label, times in points.items():
+        axes.scatter(*zip(*times, strict=True), label=label)
+    measured = sorted(time for times in points.values() for time, _ in times)
+    axes.plot(measured, measured, color="grey", linestyle=":")
+    notes = " ".join(dict.fromkeys(note for check in checks for note in check.notes))
+    axes.set(title="The model beside measured runs", xscale="log", yscale="log")
+    axes.set_xlabel("\n".join(["measured, milliseconds", *textwrap.wrap(notes, 50)]))
+    axes.set_ylabel("projected, milliseconds")
+    axes.legend(fontsize="small")
+
+
 def _projection(figure: Any, report: Projection) -> None:
-    rate, step, moved, *checks = _panels(figure, 3 + len(report.checks))
+    rate, step, moved, *last = _panels(figure, 4 if report.checks else 3)
     _curves(rate, report.jobs, lambda job: job.projected_samples_a_second / 1e6)
     rate.set(title="Projected throughput", ylabel="million samples a second", yscale="log")
     _curves(step, report.jobs, lambda job: job.projected_step_us / 1e3)
     step.set(title="Projected sparse step", ylabel="milliseconds", ylim=(0, None))
     _curves(moved, report.jobs, _inter_mb)
     moved.set(title="Between nodes, counted for the projection", ylabel="MB a rank and step")
-    for axes, check in zip(checks, report.checks, strict=True):
-        for shade, routing in enumerate(ROUTINGS):
-            if own := [point for point in check.comparisons if point.variant.routing == routing]:
-                times = [(point.measured_us / 1e3, point.projected_us / 1e3) for point in own]
-                axes.scatter(*zip(*times, strict=True), color=f"C{shade}", label=routing)
-        axes.axline((0, 0), slope=1, color="grey", linestyle=":")
-        axes.set(title=f"The model beside runs of {check.workload}\non {check.device}")
-        axes.set(
-            xlabel="\n".join(["measured, milliseconds", *textwrap.wrap(" ".join(check.notes), 50)])
-        )
-        axes.set(ylabel="projected, milliseconds")
-        axes.legend(fontsize="small")
+    for axes in last:
+        _checks(axes, report.checks)
     figure.suptitle(
         f"A projection, not a measurement: {report.workload}, with kernel times from "
         f"{report.kernels_measured_on}\nGiven: {report.given_links}"
