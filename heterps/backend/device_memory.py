@@ -195,9 +195,16 @@ class _Mapping:
         self.address, self._reserved = base, reserved
 
 
-@functools.cache
 def numa_refusal(index: int) -> str | None:
     """Why the driver takes no host memory from a NUMA node, as in Docker without SYS_NICE."""
+    try:
+        return _lasting_refusal(index)
+    except MemoryError as error:  # A shortage may pass, so the next call tries again.
+        return str(error)
+
+
+@functools.cache
+def _lasting_refusal(index: int) -> str | None:
     try:
         with current(torch.device("cuda", index)):
             mapping = _Mapping(index, on_host=True, shrinks=False)
@@ -205,7 +212,7 @@ def numa_refusal(index: int) -> str | None:
                 mapping.grow(1)
             finally:
                 mapping.release()
-    except (BackendError, MemoryError) as error:
+    except BackendError as error:
         return str(error)
     return None
 

@@ -1,6 +1,7 @@
 """Growing a GPU's memory, against a driver that keeps the rules of the virtual memory calls."""
 
 import contextlib
+import functools
 import gc
 import itertools
 
@@ -133,10 +134,14 @@ def test_host_memory_comes_from_any_node_that_has_some(fake, monkeypatch):
 
 def test_a_refusal_of_the_numa_node_is_found_by_a_trial_that_leaves_nothing(fake, monkeypatch):
     monkeypatch.setattr(device_memory, "_nodes", lambda _: [0])
-    trial = device_memory.numa_refusal.__wrapped__
-    assert trial(0) is None
+    trial = functools.cache(device_memory._lasting_refusal.__wrapped__)
+    monkeypatch.setattr(device_memory, "_lasting_refusal", trial)
+    fake.refusals = {0: SHORT}
+    assert "no more memory" in device_memory.numa_refusal(0)
+    fake.refusals = {}
+    assert device_memory.numa_refusal(0) is None  # The shortage was not remembered.
     fake.refusals = {0: INVALID}
-    assert "CUDA_ERROR_INVALID_VALUE" in trial(0)
+    assert "CUDA_ERROR_INVALID_VALUE" in device_memory.numa_refusal(1)
     assert not fake.handles | fake.ranges.keys() | fake.mapped.keys()
 
 

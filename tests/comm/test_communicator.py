@@ -10,6 +10,7 @@ from jobs import Job, Shape, on_ranks
 
 import heterps
 from heterps import HeterComm, TableConfig
+from heterps.bench.local_ranks import on_local_ranks
 
 direct = on_ranks(routes=["direct"])
 
@@ -236,3 +237,13 @@ def differ_in_options(job):
 def test_ranks_with_different_options_are_refused():
     with Job(Shape("cpu", "forked", "1x2"), init=False) as job:
         job.run(differ_in_options)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_all_to_all_writes_to_a_tensor_that_was_made_in_inference_mode(size):
+    def run(communicator):
+        with torch.inference_mode():
+            outs = torch.empty(2), torch.empty(2, 2)[:, 0]
+        return [communicator.all_to_all(torch.ones(2), out=out).tolist() for out in outs]
+
+    assert on_local_ranks(size, torch.device("cpu"), run, 60) == [[[1, 1]] * 2] * size

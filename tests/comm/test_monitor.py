@@ -28,7 +28,7 @@ AFTER_THE_GRACE = 2 * watchdog._GRACE_SECONDS
 def wait_for_a_busy_survivor(job):
     """Rank 3 dies, and leaves a child behind. Nobody waits for it, and rank 1 is in no call."""
     communicator = job.new_communicator(LONG_TIMEOUT)
-    job.patch.setattr(monitor, "_is_gone", lambda _: False)  # As if it were on another machine.
+    job.patch.setattr(monitor, "is_gone", lambda _: False)  # As if it were on another machine.
     if job.rank == 3:
         if os.fork() == 0:
             time.sleep(2 * DEATH_SECONDS)
@@ -54,7 +54,7 @@ def test_a_death_ends_a_wait_for_another_rank_though_a_forked_child_lives_on():
 
 def test_a_process_that_is_gone_counts_as_dead_before_its_sockets_close(monkeypatch):
     first, second = on_local_ranks(2, CPU, lambda communicator: communicator, LONG_TIMEOUT)
-    monkeypatch.setattr(monitor, "_is_gone", lambda _: True)
+    monkeypatch.setattr(monitor, "is_gone", lambda _: True)
     with pytest.raises(heterps.PeerError, match=r"^rank \d has died, during all_reduce"):
         first.all_reduce(torch.ones(1))
     second.close()
@@ -153,3 +153,24 @@ def test_a_connection_without_the_token_is_told_nothing():
         with socket.create_connection((host, port), 60) as link:
             link.sendall(given.encode())
             assert link.recv(1) == reply
+
+
+def set_up_after_a_death(job):
+    pair = dist.new_group([1, 2])
+    job.communicator.barrier()
+    if job.rank == 2:
+        job.strike(signal.SIGKILL)
+    with pytest.raises(heterps.PeerError) as raised:
+        heterps.Communicator(pair if job.rank else None, timeout=LONG_TIMEOUT)
+    return str(raised.value)
+
+
+def test_a_known_death_ends_another_set_up_and_a_subgroup_gives_the_jobs_rank():
+    with Job(Shape("cpu", "forked", "1x3")) as job:
+        job.start(set_up_after_a_death)
+        whole, pair = job.results([0, 1])
+        job.stop(without=2)
+    assert whole.startswith("rank 2 has died, during set-up")
+    assert "job's rank" not in whole
+    assert pair.startswith("rank 1 has died, during set-up")
+    assert "rank 1 is the job's rank 2" in pair

@@ -12,6 +12,14 @@ CASES = {
         0,
         "saved\nsaved",
     ),
+    "one ends early, and two go on for longer than the timeout": (
+        "import torch; job = heterps.init(device='cpu'); job.barrier()\n"
+        "if job.rank == 2: job._watchdog.seconds = 0.2; sys.exit()\n"
+        "time.sleep(3); (job.send if job.rank else job.receive)(torch.ones(1), 1 - job.rank)\n"
+        "print('sent')",
+        0,
+        "sent",
+    ),
     "one exits while the other needs it": (
         "job = heterps.init(device='cpu')\n"
         "if job.rank: sys.exit(3)\n"
@@ -32,5 +40,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_job_under_mpirun_ends_with_the_right_status(case):
     code, status, printed = CASES[case]
-    job = jobs.launch("mpirun", 2, "-c", f"import sys, time, heterps\n{code}")
+    job = jobs.launch(
+        "mpirun", 3 if "two go on" in case else 2, "-c", f"import sys, time, heterps\n{code}"
+    )
     assert (job.returncode, printed in job.stdout) == (status, True)

@@ -96,3 +96,37 @@ def test_a_timeout_says_whether_the_rank_was_alone(call, words, callers, tmp_pat
             done.wait()
 
     on_local_ranks(4, CPU, run, 60, TWO_NODES)
+
+
+@pytest.mark.parametrize("nodes", [[[0, 1]], [[0], [1]]], ids=["one node", "two nodes"])
+@pytest.mark.parametrize("has_timed_out", [False, True])
+def test_a_peer_that_gives_up_leaves_a_rank_alone_only_by_a_timeout(nodes, has_timed_out):
+    def run(communicator):
+        table = heterps.Embedding(4, name="t", group=communicator)
+        communicator.barrier()
+        if communicator.rank == 0:
+            with pytest.raises(heterps.PeerError, match=r"^rank 1 has given up") as raised:
+                evaluate(table, None)
+            return str(raised.value)
+        time.sleep(0.3)
+        watchdog = job_of(communicator).watchdog
+        return watchdog.fail(f"rank 0 did not come {watchdog.overdue()}" if has_timed_out else "no")
+
+    message = on_local_ranks(2, CPU, run, 60, heterps.Topology(nodes))[0]
+    assert ("alone in evaluating" in message, "heterps.join" in message) == (has_timed_out,) * 2
+
+
+def test_a_closed_leader_is_reported_while_another_is_late():
+    raised = threading.Event()
+
+    def run(communicator):
+        if communicator.rank == 1:
+            communicator.close()
+        elif communicator.rank == 2:
+            assert raised.wait(20)
+        else:
+            with pytest.raises(heterps.PeerError, match=r"^rank 1 has exited or called close"):
+                communicator.barrier()
+            raised.set()
+
+    on_local_ranks(3, CPU, run, 60, heterps.Topology([[0], [1], [2]]))

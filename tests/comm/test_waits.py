@@ -112,14 +112,16 @@ def test_state_dict_names_the_rank_that_has_no_rows_to_give_yet(logged):
     assert on_local_ranks(2, CPU, run, 60)[1] == ["rank 1 (running, but not in this call)"]
 
 
-def test_a_rank_that_lingers_names_the_one_that_may_still_read_it(logged):
+def test_a_rank_that_lingers_for_a_peer_that_works_on_logs_nothing(monkeypatch, caplog):
     def run(communicator):
         table = heterps.Embedding(4, name="t", group=communicator)
-        named = logged(r"close\(\) or exit", 1) if communicator.rank else None
+        monkeypatch.setattr(waits, "NOTICE_SECONDS", 0.2)
+        time.sleep(communicator.rank)
         communicator.close()
-        return named, table
+        return table
 
-    assert on_local_ranks(2, CPU, run, 60)[1][0] == ["rank 1 (running, but not in this call)"]
+    on_local_ranks(2, CPU, run, 60)
+    assert "close()" not in caplog.text
 
 
 def test_a_stream_and_a_replay_that_stay_in_a_collective_are_logged(logged):

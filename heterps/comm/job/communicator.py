@@ -15,7 +15,7 @@ import torch.distributed as dist
 from heterps.backend import Device, resolve_device
 from heterps.backend.host import HostRuntime
 from heterps.backend.runtime import Shared
-from heterps.comm.job import discovery, wire
+from heterps.comm.job import discovery, exit_status, wire
 from heterps.comm.job.leader_links import connect_leaders
 from heterps.comm.job.monitor import Monitor
 from heterps.comm.job.process_groups import (
@@ -23,6 +23,7 @@ from heterps.comm.job.process_groups import (
     ProcessGroups,
     group_timeout,
     handshake,
+    ranks_in_job,
 )
 from heterps.comm.job.rendezvous import ENTRY_BYTES, Mailbox, Rendezvous, mailbox_bytes
 from heterps.comm.job.ring import BoundRing, Ring
@@ -130,19 +131,20 @@ class Job:
         job_rank = dist.get_rank() if dist.is_initialized() else rank
         network = wire.network_name(discovery.machine())
         info = [discovery.rank_location(job_rank, device), network, [f"{rings=}, {topology=}"]]
-        infos, store = handshake(parent.get_group_store(), rank, size, info, watchdog.seconds)
+        if job_ranks := ranks_in_job(parent):
+            watchdog.job_ranks, watchdog.job = job_ranks, weakref.ref(dist.group.WORLD)
+        meet = functools.partial(
+            handshake, seconds=watchdog.seconds, check=watchdog.check_known_deaths
+        )
+        infos, store = meet(parent.get_group_store(), rank, size, info)
         locations, networks, options = zip(*infos, strict=True)
         is_local = len(set(networks)) == 1
         require_same("the Communicator's options", options)
         factory = ProcessGroupFactory(parent, store, watchdog)
         self.releases, self.backends = factory.releases, factory.backends
 
-        Monitor(
-            watchdog,
-            size,
-            is_local,
-            lambda own: handshake(store, rank, size, own, watchdog.seconds)[0],
-        )
+        exit_status.watch()
+        Monitor(watchdog, size, is_local, lambda own: meet(store, rank, size, own)[0])
 
         def split(parts: Sequence[Sequence[int]], only_gloo: bool = False) -> ProcessGroups:
             try:
@@ -255,15 +257,19 @@ class Job:
 
     def ends_in_step(self) -> bool:
         """For a rank about to wait for the others at exit. Any that still need it will raise."""
-        if self.watchdog.closed or self.watchdog.failure is not None:
-            # A peer that has only tired of waiting at its exit is no reason to fail.
-            is_unharmed = self.watchdog.loss is not None and not self.watchdog.reported
-            return self.watchdog.failure is None or is_unharmed
+        watchdog = self.watchdog
+        if watchdog.closed or watchdog.failure is not None:
+            return watchdog.failure is None
+        if exit_status.has_failed():
+            return False
+        watchdog.is_leaving = True
         try:
             self.rendezvous.call("exit()")
         except PeerError:
-            self.watchdog.linger = tuple
-            return self.watchdog.failure is not None  # The others are only late, and may be busy.
+            watchdog.linger = tuple
+            if watchdog.failure is None:
+                return False
+            watchdog.close()  # The others are only late, and may be busy.
         return True
 
 

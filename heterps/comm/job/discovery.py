@@ -177,3 +177,12 @@ def assemble(nodes: Sequence[Sequence[int]], reports: Sequence[Connectivity]) ->
 def _joins(node: Sequence[int], links: list[tuple[int, int]]) -> bool:
     reached = distances(node, links).values()
     return all(len(row) == len(node) and max(row.values()) <= _MOST_LINKS for row in reached)
+
+
+def is_gone(process: int) -> bool:
+    """Whether a process of this machine has ended, even if it is still freeing its memory."""
+    try:
+        os.readlink(f"/proc/{process}/exe")
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | ProcessLookupError)
+    return False

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from heterps.backend import Device, resolve_device
-from heterps.comm.job import nccl, slurm
+from heterps.comm.job import exit_status, nccl, slurm
 from heterps.comm.job.communicator import Communicator, job_of, set_default_communicator
 from heterps.comm.job.discovery import gpu_id
 from heterps.comm.job.process_groups import destroy, handshake
@@ -141,7 +141,7 @@ class _Mpi:
         """MPI_Finalize waits for all ranks. A failed rank skips it, and mpirun ends the job."""
         if process != os.getpid() or self._mpi.Is_finalized():
             return
-        failed = hasattr(sys, "last_value") or not self.ends_in_step()
+        failed = exit_status.has_raised() or not self.ends_in_step()
         if ours and not failed:
             self._mpi.Finalize()
         elif failed and not ours:  # The user's import has mpi4py finalize, unless it aborts.

@@ -4,24 +4,17 @@ The calling thread writes and polls them itself, so a round wakes no other threa
 """
 
 import contextlib
-import hmac
-import secrets
 import select
 import socket
-import struct
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from heterps.comm.job import wire
-from heterps.comm.job.watchdog import SLICE_SECONDS, Watchdog, name_ranks
+from heterps.comm.job.watchdog import GAVE_UP, SLICE_SECONDS, Watchdog, name_ranks
 
 UNREACHABLE = "has exited or called close(), or cannot be reached"
-
-# What opens a connection: the token of the leader that is called, and the caller's rank.
-_GREETING = struct.Struct("=32sq")
-_GREETING_SECONDS = 10.0
 
 
 class LeaderLinks:
@@ -42,8 +35,9 @@ class LeaderLinks:
     def swap(self, own: bytes, parts: Mapping[int, memoryview], deadline: float) -> dict[int, str]:
         """Sends `own` to each other leader, and fills that leader's part with what it sends.
 
-        Returns the leaders that failed, with the reason. Sending and receiving go on together, so
-        a message may be larger than a socket's buffer.
+        Returns the leaders that failed, with the reason, which is empty for one that was no longer
+        waited for. Sending and receiving go on together, so a message may be larger than a
+        socket's buffer.
         """
         unsent = dict.fromkeys(self._links, memoryview(own))
         unfilled = {leader: parts[leader] for leader in self._links}
@@ -84,6 +78,10 @@ class LeaderLinks:
                 if time.monotonic() > deadline:
                     late = f"did not come {self._watchdog.overdue()}"
                     return dict.fromkeys(awaited, late) | reasons
+                if reasons:
+                    return dict.fromkeys(awaited, "") | reasons
+                if self._watchdog.has_peer_timed_out():
+                    return dict.fromkeys(awaited, GAVE_UP)
                 self._watchdog.check()
         return reasons
 
@@ -98,7 +96,7 @@ def connect_leaders(
         gather(None)
         return None
     links: dict[int, socket.socket] = {}
-    token = secrets.token_hex(16)
+    token = wire.new_token()
     with wire.listen(is_local, len(leaders)) as listener:
         addresses = gather([*listener.getsockname()[:2], token])
         deadline = time.monotonic() + watchdog.seconds
@@ -107,7 +105,7 @@ def connect_leaders(
                 host, port, theirs = addresses[leader]
                 try:
                     links[leader] = wire.connect(host, port, deadline)
-                    links[leader].sendall(_GREETING.pack(theirs.encode(), own))
+                    wire.send(links[leader], ({"rank": own}, ()), deadline, theirs.encode())
                 except OSError as error:
                     raise wire.fail_to_connect(leader, host, error, watchdog) from error
             while missing := [r for r in leaders if r != own and r not in links]:
@@ -133,9 +131,7 @@ def _accept(
     except TimeoutError:
         return {}
     with contextlib.suppress(OSError):
-        greeting = wire.read(link, _GREETING.size, time.monotonic() + _GREETING_SECONDS)
-        given, rank = _GREETING.unpack(greeting)
-        if hmac.compare_digest(given, token.encode()) and rank in expected:
+        if (rank := wire.receive_greeting(link, token)[0]["rank"]) in expected:
             return {rank: link}
     link.close()
     return {}

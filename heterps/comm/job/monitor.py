@@ -24,11 +24,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from heterps.comm.job import discovery, exit_status, wire
+from heterps.comm.job.discovery import is_gone
 from heterps.comm.job.watchdog import Loss, Watchdog, name_ranks, started
 
-_TOKEN_BYTES = 32
 _TICK_SECONDS = 0.5
-_GREETING_SECONDS = 10.0
 _STOP_SECONDS = 5.0
 
 # To find whom a wait comes down to, each rank has this long to answer, and all have the second.
@@ -62,14 +61,6 @@ def _process_namespace() -> str:
     with contextlib.suppress(OSError):
         return discovery.machine() + os.readlink("/proc/self/ns/pid")
     return secrets.token_hex(8)
-
-
-def _is_gone(process: int) -> bool:
-    try:
-        os.readlink(f"/proc/{process}/exe")
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | ProcessLookupError)
-    return False
 
 
 class Monitor:
@@ -115,7 +106,7 @@ class Monitor:
         self, watchdog: Watchdog, gather: Callable[[Any], list[Any]]
     ) -> dict[int, OSError]:
         """Returns the ranks that could not be reached, and are not known to be dead."""
-        token, namespace = secrets.token_hex(_TOKEN_BYTES // 2), _process_namespace()
+        token, namespace = wire.new_token(), _process_namespace()
         own = [*self._listener.getsockname()[:2], token, namespace, os.getpid()]
         self._addresses = addresses = [_Address(*address) for address in gather(own)]
         size, deadline = len(addresses), time.monotonic() + watchdog.seconds
@@ -123,13 +114,13 @@ class Monitor:
         # takes seconds. It is gone from /proc at once, so each is watched there by a neighbour.
         others = [(self._rank + step) % size for step in range(1, size)]
         near = [rank for rank in others if addresses[rank].namespace == namespace][:1]
-        self._neighbours = [rank for rank in near if not _is_gone(addresses[rank].process)]
+        self._neighbours = [rank for rank in near if not is_gone(addresses[rank].process)]
         unreached: dict[int, OSError] = {}
         for rank in {*watched_ranks(self._rank, size), *self._neighbours}:
             try:
                 link = wire.connect(*addresses[rank][:2], deadline)
             except OSError as error:
-                if addresses[rank].namespace == namespace and _is_gone(addresses[rank].process):
+                if addresses[rank].namespace == namespace and is_gone(addresses[rank].process):
                     self._hear(Loss(rank))
                 else:
                     unreached[rank] = error
@@ -196,7 +187,7 @@ class Monitor:
             f"{name_ranks(sorted(found))} ({state})"
             for found, state in (
                 (busy, "running, but not in this call"),
-                (silent, "not answering: paused, cut off or gone"),
+                (silent, "not answering: busy, paused, cut off or gone"),
             )
             if found
         ]
@@ -214,7 +205,7 @@ class Monitor:
     def _run(self) -> None:
         while not self._is_stopping:
             # A rank says that it leaves before it is gone, so its link is read after this look.
-            gone = [rank for rank in self._neighbours if _is_gone(self._addresses[rank].process)]
+            gone = [rank for rank in self._neighbours if is_gone(self._addresses[rank].process)]
             for key, _ in self._selector.select(0 if gone else _TICK_SECONDS):
                 if key.fileobj.fileno() >= 0:  # type: ignore[union-attr]
                     key.data(key.fileobj)
@@ -247,7 +238,7 @@ class Monitor:
         try:
             while True:
                 link = wire.not_inherited(listener.accept()[0])
-                self._strangers[link] = time.monotonic() + _GREETING_SECONDS, bytearray()
+                self._strangers[link] = time.monotonic() + wire.GREETING_SECONDS, bytearray()
                 self._register(link, self._read_token)
         except BlockingIOError:
             return
@@ -256,7 +247,7 @@ class Monitor:
 
     def _read_token(self, link: socket.socket) -> None:
         try:
-            data = link.recv(_TOKEN_BYTES)
+            data = link.recv(wire.TOKEN_BYTES)
         except BlockingIOError:
             return
         except OSError:
@@ -264,7 +255,7 @@ class Monitor:
         if not data or link in self._watchers:
             return self._drop(link)
         (given := self._strangers[link][1]).extend(data)
-        if len(given) < _TOKEN_BYTES:
+        if len(given) < wire.TOKEN_BYTES:
             return
         if not hmac.compare_digest(given, self._addresses[self._rank].token.encode()):
             return self._drop(link)

@@ -62,6 +62,12 @@ def group_timeout(group: dist.ProcessGroup) -> float | None:
     return None
 
 
+def ranks_in_job(group: dist.ProcessGroup) -> list[int]:
+    """Its members as ranks of the default process group. It is empty if torch does not know it."""
+    registered = dist.is_initialized() and group in dist.distributed_c10d._world.pg_map
+    return dist.get_process_group_ranks(group) if registered else []
+
+
 def has_failed(group: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether the backend tells of an error in the background."""
     # One that cannot tell lacks the method, or raises if torch has wrapped it for debugging.
@@ -99,12 +105,10 @@ class ProcessGroupFactory:
 
     def __init__(self, parent: dist.ProcessGroup, store: Store, watchdog: Watchdog) -> None:
         self._store, self._watchdog, self._made = store, watchdog, 0
-        registered = dist.is_initialized() and parent in dist.distributed_c10d._world.pg_map
+        registered = bool(job_ranks := ranks_in_job(parent))
         pairs = dist.get_backend_config(parent).split(",") if registered else []
         self.backends = dict(pair.split(":") for pair in pairs if not pair.endswith(":gloo"))
-        self.job_ranks = (
-            dist.get_process_group_ranks(parent) if registered else list(range(parent.size()))
-        )
+        self.job_ranks = job_ranks or list(range(parent.size()))
         self.releases: list[Callable[[], object]] = []
         # Our own deadline must come first.
         self._timeout = datetime.timedelta(seconds=2 * watchdog.seconds + 60)
@@ -170,17 +174,18 @@ class ProcessGroupFactory:
         return group
 
 
-def _until(deadline: float) -> Iterator[None]:
+def _until(deadline: float, check: Callable[[], object]) -> Iterator[None]:
     pause = 0.001
     while time.monotonic() < deadline:
         yield
+        check()
         time.sleep(pause := min(2 * pause, 0.2))
     raise TimeoutError
 
 
-def _ask_for_name(requests: Store, rank: int, deadline: float) -> str:
+def _ask_for_name(requests: Store, rank: int, tries: Iterator[None]) -> str:
     requests.set(f"asks/{rank}", token := secrets.token_hex(16))
-    next(_ for _ in _until(deadline) if requests.check([token]))
+    next(_ for _ in tries if requests.check([token]))
     return requests.get(token).decode()
 
 
@@ -192,22 +197,29 @@ def _answer(requests: Store, session: Store, name: str, rank: int) -> None:
 
 
 def handshake(
-    store: Store, rank: int, size: int, info: Any, seconds: float
+    store: Store,
+    rank: int,
+    size: int,
+    info: Any,
+    seconds: float,
+    check: Callable[[], object] = tuple,
 ) -> tuple[list[Any], Store]:
     """Returns each rank's JSON `info`, and a part of the store that belongs to this session alone.
 
     It needs no process group. The store may outlive a failed attempt, with whatever that left, so
     each rank asks under a fresh token, and rank 0 answers with the fresh name of this session.
+    `check` may end the wait with a PeerError.
     """
     deadline, requests = time.monotonic() + seconds, PrefixStore("heterps/handshake", store)
     missing = [0]
 
     def connect() -> tuple[list[Any], Store]:
-        name = _ask_for_name(requests, rank, deadline) if rank else secrets.token_hex(16)
+        tries = functools.partial(_until, deadline, check)
+        name = _ask_for_name(requests, rank, tries()) if rank else secrets.token_hex(16)
         session = PrefixStore(f"heterps/{name}", store)
         session.set(str(rank), json.dumps(info))
         missing[:] = [other for other in range(size) if other != rank]
-        for _ in _until(deadline):
+        for _ in tries():
             if session.check([str(other) for other in missing]):
                 break
             missing[:] = [other for other in missing if not session.check([str(other)])]
@@ -223,7 +235,10 @@ def handshake(
 
     try:
         return within(seconds + 1, connect, check=log_if_long)  # The store itself may have stopped.
+    except PeerError:
+        raise
     except (TimeoutError, RuntimeError) as error:
+        check()
         late = isinstance(error, TimeoutError)
         raise PeerError(
             f"{name_ranks(missing or [0])} did not reach rank {rank} during set-up, "

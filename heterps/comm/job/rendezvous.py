@@ -11,15 +11,15 @@ import struct
 import time
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple, cast
 
 from heterps.backend import Interruptible
 from heterps.backend.host import run_on_host
 from heterps.backend.runtime import Shared
-from heterps.comm.job.leader_links import LeaderLinks
+from heterps.comm.job.discovery import is_gone
+from heterps.comm.job.leader_links import UNREACHABLE, LeaderLinks
 from heterps.comm.job.thread_order import Caller, ThreadOrder
-from heterps.comm.job.watchdog import SLICE_SECONDS, Watchdog, name_ranks
+from heterps.comm.job.watchdog import GAVE_UP, SLICE_SECONDS, Watchdog, name_ranks
 from heterps.errors import PeerError
 from heterps.table.context import in_turn
 from heterps.table.lending import Lending
@@ -38,11 +38,22 @@ def mailbox_bytes(ranks: int, message_bytes: int) -> int:
     return ranks * (_HEAD_BYTES + 2 * (_LENGTH.size + message_bytes))
 
 
-def _why_absent(ranks: Sequence[int], reason: str, operation: str, watchdog: Watchdog) -> str:
-    """A rank that has given up or gone may have done so because of another."""
+def _why_absent(
+    ranks: Sequence[int], reason: str, operation: str, watchdog: Watchdog, hints: str = ""
+) -> str:
+    """A rank that has given up or gone may have done so because of another.
+
+    The hints are for ranks that make different calls, so they are left out if one has failed.
+    """
     what = f"{name_ranks(ranks)} {reason}, during {operation}"
-    is_the_cause = reason == _HAS_CLOSED or reason.startswith(_LATE)
-    return what if is_the_cause else watchdog.cause(what, operation)
+    if reason.startswith(_LATE):
+        return what + hints
+    if reason == _HAS_CLOSED:  # One that an error has ended has sent that news just before.
+        if (loss := watchdog.await_news(4 * SLICE_SECONDS)) is None or loss.rank not in ranks:
+            return what + hints
+    elif (loss := watchdog.await_news()) is None:
+        return what + hints * (reason == UNREACHABLE)
+    return loss.describe(operation) + hints * loss.is_timeout
 
 
 class Mailbox:
@@ -106,17 +117,16 @@ class Mailbox:
                 return dict.fromkeys(missing, f"{_LATE} {self._watchdog.overdue()}") | gone
             if gone.keys() & missing:
                 return gone
+            if self._watchdog.has_peer_timed_out():
+                return dict.fromkeys(missing, GAVE_UP)
             self._watchdog.check()
 
     def _why_gone(self, peer: int) -> str | None:
         if self._bytes[peer * self._slot + _GIVEN_UP]:
-            return "has given up after an error"
+            return GAVE_UP
         if self._bytes[peer * self._slot + _CLOSED]:
             return _HAS_CLOSED
-        return "has exited" if self._has_exited(peer) else None
-
-    def _has_exited(self, peer: int) -> bool:
-        return not Path(f"/proc/{self._processes[peer]}/exe").exists()
+        return "has exited" if is_gone(self._processes[peer]) else None
 
     def _meet(self, nanoseconds: int) -> bool:
         rounds = {"rounds": self._memory.address, "stride": self._slot // 8, "round": self._round}
@@ -267,17 +277,19 @@ class Rendezvous:
         for rank, entry in enumerate(entries):
             if entry.status == _REFUSING:
                 reason = _text(entry.text)
-                raise PeerError(f"rank {rank} could not take part in {operation}: {reason}")
+                what = f"rank {rank} could not take part in {operation}"
+                raise PeerError(f"{self._watchdog.with_job_ranks(what)}: {reason}")
         for rank, entry in enumerate(entries):
             if entry.digest != own.digest:
                 same_name = entry.text == own.text
                 theirs = "it on another module, or differently" if same_name else _text(entry.text)
-                raise PeerError(
+                what = (
                     f"the ranks are out of step: rank {self._watchdog.rank} called {operation}, "
                     f"and rank {rank} called {theirs}. All must make the same calls in the same "
                     "order; for uneven numbers of batches, use heterps.join"
                     + _lone_call(entries, max(1, len(entries) // 2))
                 )
+                raise PeerError(self._watchdog.with_job_ranks(what))
 
     def refuse(self, operation: str, error: BaseException) -> bool:
         """Answers a rendezvous in place of `call`, so that the others raise and do not wait.
@@ -340,13 +352,13 @@ class Rendezvous:
             return
         watchdog, reason = self._watchdog, entries[absent[0]].text
         alike = [rank for rank in absent if entries[rank].text == reason]
+        uneven = " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
+        lone = _lone_call(entries, 1)
+        if lone and any(entries[domain[0]].status == _UNKNOWN for domain in self._domains):
+            lone = lone.replace("alone", "alone on its node", 1)  # It has heard from no other.
         with watchdog.waiting(operation):
-            what = _why_absent(alike, _text(reason), operation, watchdog)
-            what += " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
-            lone = _lone_call(entries, 1)
-            if lone and any(entries[domain[0]].status == _UNKNOWN for domain in self._domains):
-                lone = lone.replace("alone", "alone on its node", 1)  # It has heard from no other.
-            raise watchdog.fail(what + lone)
+            what = _why_absent(alike, _text(reason), operation, watchdog, uneven + lone)
+            raise watchdog.fail(what)
 
     def _table(self, entry: bytes, deadline: float) -> bytes:
         """Every rank's entry, in the order of the domains."""

@@ -72,6 +72,12 @@ def _end_begun(works: list[Any], process_groups: ProcessGroups, watchdog: Watchd
     works.clear()
 
 
+def _overwrite(target: Tensor, source: Tensor) -> None:
+    """As a backend's own writes do, it takes a tensor that was made in inference mode."""
+    with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
+        target.copy_(source)
+
+
 def _swap_shares(gloo: Any, sent: Sequence[Tensor], received: Sequence[Tensor]) -> list[Any]:
     """An all-to-all that asks for every share before it sends any.
 
@@ -82,7 +88,7 @@ def _swap_shares(gloo: Any, sent: Sequence[Tensor], received: Sequence[Tensor]) 
     peers = [(own + step) % size for step in range(1, size)]
     works = [gloo.recv([received[p]], p, _SHARE_TAG) for p in peers if received[p].numel()]
     works += [gloo.send([sent[p]], p, _SHARE_TAG) for p in peers if sent[p].numel()]
-    received[own].copy_(sent[own])
+    _overwrite(received[own], sent[own])
     return works
 
 
@@ -312,7 +318,7 @@ class Ring:
                 for tensor in tensors:
                     tensor.record_stream(self.stream)
             if group is None:
-                tensors[-1].copy_(tensors[0])
+                _overwrite(tensors[-1], tensors[0])
                 return
             used = [
                 (t.cpu() if group is self._process_groups.gloo else t).contiguous() for t in tensors
@@ -320,7 +326,7 @@ class Ring:
             self._run(name, group, functools.partial(issue, group, used), used[0].device, peers)
             for at in written:
                 if used[at] is not tensors[at]:
-                    tensors[at].copy_(used[at])
+                    _overwrite(tensors[at], used[at])
 
     def _run(
         self,

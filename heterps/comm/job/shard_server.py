@@ -5,8 +5,6 @@ at a time cannot be part of a deadlock.
 """
 
 import contextlib
-import hmac
-import secrets
 import socket
 import threading
 import time
@@ -24,8 +22,6 @@ from heterps.comm.job.wire import Message
 
 Gather = Callable[[Any], list[Any]]
 
-# A connection that has not sent the token and its request by then is dropped.
-_REQUEST_SECONDS = 10.0
 # A peer that has begun a collective of torch's that this rank has not is waited for this long.
 _STRANDED_SECONDS = 5.0
 _STOP_SECONDS = 5.0
@@ -67,7 +63,7 @@ class ShardServer:
         machines = gather(own := discovery.machine())
         self.ranks_here, self._size = machines.count(own), len(machines)
         self._listener = wire.listen(is_local, self._size)
-        self._token = secrets.token_hex(32)
+        self._token = wire.new_token()
         self._peers = gather([*self._listener.getsockname()[:2], self._token])
         self.offers: dict[int, Offer] = {}
         self._thread: threading.Thread | None = None
@@ -80,7 +76,6 @@ class ShardServer:
         """It keeps the shard until all ranks have dropped it."""
         self.offers[identity] = offer
         _offering.add(self)
-        exit_status.watch()
         if self._thread is None:
             arguments = self._listener, weakref.WeakMethod(self._serve)
             self._thread = threading.Thread(
@@ -99,12 +94,7 @@ class ShardServer:
             return wire.receive(link, deadline)
 
     def _serve(self, link: socket.socket) -> None:
-        deadline = time.monotonic() + _REQUEST_SECONDS
-        if not hmac.compare_digest(
-            wire.read(link, len(self._token), deadline), self._token.encode()
-        ):
-            return
-        request, _ = wire.receive(link, deadline)
+        request, _ = wire.receive_greeting(link, self._token)
         try:
             reply = self._answer(request)
         except Exception as error:
@@ -210,9 +200,11 @@ def _accept(listener: socket.socket, serve: "weakref.WeakMethod[Any]") -> None:
         with contextlib.suppress(OSError):  # The peer has gone, or there is no descriptor left.
             while True:
                 with wire.not_inherited(listener.accept()[0]) as link:
-                    if method := serve():
-                        method(link)
-                    del method
+                    try:
+                        if method := serve():
+                            method(link)
+                    finally:
+                        method = None  # The thread must not keep the server alive.
         if listener.fileno() < 0:
             return
 

@@ -35,11 +35,11 @@ class Wait:
             self.notices += 1
         return bool(is_due)
 
-    def log(self, rank: int, whom: str, timeout: float) -> None:
-        _log.warning(
-            "heterps: rank %d has waited %.0f s in %s for %s. The timeout is %g s",
-            *(rank, self.seconds, self.call, whom, timeout),
-        )
+    def log(
+        self, rank: int, whom: str, timeout: float, explain: Callable[[str], str] = str
+    ) -> None:
+        text = f"rank {rank} has waited {self.seconds:.0f} s in {self.call} for {whom}"
+        _log.warning("heterps: %s. The timeout is %g s", explain(text), timeout)
 
 
 class Waiting:

@@ -43,7 +43,9 @@ _GRACE_SECONDS = 1.0
 # A broken connection or a peer that gives up may be the result of a loss, whose news is on its way.
 _NEWS_SECONDS = 1.0
 _MOST_ERROR_CHARACTERS = 600
-_DIED = "has died"
+_DIED, _EXITED = "has died", "has exited after an error"
+GAVE_UP = "has given up after an error"
+_OVERDUE = "within the timeout of"
 
 _log = logging.getLogger(__name__)
 
@@ -131,6 +133,11 @@ class Loss(NamedTuple):
     error: str = ""
     """Its own, if it has given up."""
 
+    @property
+    def is_timeout(self) -> bool:
+        """Whether it has only tired of waiting for another rank."""
+        return _OVERDUE in self.error
+
     def describe(self, call: str) -> str:
         """Of a call such as "all_to_all() during step()", it names only the user's."""
         during = f", during {call.rpartition(' during ')[2]}" if call else ""
@@ -178,6 +185,11 @@ class Watchdog:
         self.reported = False
         """Whether the user has had an error for the failure."""
         self.closed = self.forked = False
+        self.is_leaving = False
+        """Whether the program has ended well, and only waits for the other ranks to do so."""
+        self.job_ranks: Sequence[int] = ()
+        """Each rank's number in `job`, which is torch's default process group, if there is one."""
+        self.job: Callable[[], object] = lambda: None
         self.captured = False
         """Whether a CUDA graph may hold one of the process groups' collectives."""
         self.operation = "set-up"
@@ -207,12 +219,12 @@ class Watchdog:
         self._blocked: tuple[float, str] | None = None
         self._lock = threading.Lock()
         self._thread: _WatchdogThread | None = None
-        _open.add(self)
+        _open[self] = None
 
     def close(self) -> None:
         self.closed, self._device_waits = True, []
         if self in _open:
-            _open.discard(self)
+            _open.pop(self, None)
             for release in self.on_close:
                 release()
 
@@ -259,15 +271,17 @@ class Watchdog:
                 return
             if self.loss is not None and self.loss.fate == _DIED:  # All else follows from a death.
                 what = self.loss.describe(self._current_call())
-            self.failure = (
+            self.failure = self.with_job_ranks(
                 f"{what}. Rank {self.rank} has stopped working with the others; its own rows "
                 "can still be read through heterps.local_state_dict. Restart the job"
             )
+            if self.is_leaving and self.loss is None:  # The others may well go on without it.
+                return
             # The flags come first, so that no kernel uses what an aborted collective leaves.
             for flag in self._live_flags():
                 flag.words[0] = 1
             error = what[:_MOST_ERROR_CHARACTERS]
-            self.announce(Loss(self.rank, "has given up after an error", error))
+            self.announce(Loss(self.rank, GAVE_UP, error))
             # Together, since the abort of one NCCL group may wait for the kernels of another.
             aborts = self.on_failure + [wait.abort for wait in self._waits() if wait.abort]
             threads, now = [thread for thread, _ in map(_in_thread, aborts)], time.monotonic()
@@ -285,16 +299,39 @@ class Watchdog:
 
     def announce_exit(self) -> None:
         """For a process that an error is ending."""
-        self.announce(Loss(self.rank, "has exited after an error"))
+        self.announce(Loss(self.rank, _EXITED))
 
     def cause(self, symptom: str, call: str) -> str:
         """The loss that has broken a connection or made a peer give up, or else `symptom`."""
+        return symptom if (loss := self.await_news()) is None else loss.describe(call)
+
+    def await_news(self, seconds: float = _NEWS_SECONDS) -> Loss | None:
         if self.failure is None:
-            self._heard.wait(_NEWS_SECONDS)
-        return symptom if self.loss is None else self.loss.describe(call)
+            self._heard.wait(seconds)
+        return self.loss
+
+    def has_peer_timed_out(self) -> bool:
+        return self.loss is not None and self.loss.is_timeout
+
+    def check_known_deaths(self) -> None:
+        """For set-up, where only the job's other Communicators can know that a member is gone."""
+        for other in [reference() for reference in _open.keyrefs()]:
+            if other is None or other.job() is None or other.job() is not self.job():
+                continue
+            if (loss := other.loss) is None or loss.fate not in (_DIED, _EXITED):
+                continue
+            if (lost := other.job_ranks[loss.rank]) in self.job_ranks:
+                raise self.fail(loss._replace(rank=self.job_ranks.index(lost)).describe("set-up"))
+
+    def with_job_ranks(self, text: str) -> str:
+        """Adds the job's numbers for the ranks that a subgroup's message names."""
+        named = dict.fromkeys(map(int, re.findall(r"\b[Rr]ank (\d+)", text)))
+        numbers = dict(enumerate(self.job_ranks))
+        pairs = [f"{r} is the job's rank {numbers[r]}" for r in named if numbers.get(r, r) != r]
+        return text + f" (in this group, rank {', and rank '.join(pairs)})" * bool(pairs)
 
     def overdue(self) -> str:
-        return f"within the timeout of {self.seconds:g} s"
+        return f"{_OVERDUE} {self.seconds:g} s"
 
     def name_peers(self, ranks: Sequence[int]) -> str:
         """Those other than this one, for an error that may be the fault of any of them."""
@@ -392,19 +429,21 @@ class Watchdog:
                 self._give_up_on(self.loss)
             if (blocked := self._blocked) and time.monotonic() > blocked[0]:
                 self.give_up(f"{blocked[1]} {self.overdue()}")
+        if self.closed or self.is_leaving:  # It is no fault that a peer works on for longer.
+            return
         if self.failure is None and (current := self._waits()) and current[0].take_notice():
-            _in_thread(
-                functools.partial(self._log_wait, current[0])
-            )  # Asking the peers takes time.
+            # Asking the peers takes time.
+            _in_thread(functools.partial(self._log_wait, current[0]))
 
     def _give_up_on(self, loss: Loss) -> None:
         if self.failure is None and not self._host_waits:
             # The host may be stuck in a collective of DDP's, and never get to see the error.
-            _log.warning("heterps: %s, so rank %d gives up", loss.describe(""), self.rank)
+            text = f"{loss.describe('')}, so rank {self.rank} gives up"
+            _log.warning("heterps: %s", self.with_job_ranks(text))
         self.give_up(loss.describe(self._current_call()))
 
     def _log_wait(self, wait: Wait) -> None:
-        wait.log(self.rank, self.trace(wait.ranks()), self.seconds)
+        wait.log(self.rank, self.trace(wait.ranks()), self.seconds, self.with_job_ranks)
 
     def _inspect_barriers(self) -> Iterator[Wait]:
         for flag in self._live_flags():
@@ -448,7 +487,8 @@ def _is_reached(work: _PendingWork) -> bool:
     return work.event.query()
 
 
-_open: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
+# Its `keyrefs` can be read while another thread adds one.
+_open: "weakref.WeakKeyDictionary[Watchdog, None]" = weakref.WeakKeyDictionary()
 
 
 def _mark_forked() -> None:

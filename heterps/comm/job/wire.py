@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import hmac
 import json
 import os
+import secrets
 import socket
 import struct
 import time
@@ -18,6 +20,10 @@ from heterps.comm.job.watchdog import Watchdog
 from heterps.errors import PeerError
 
 Message = tuple[dict[str, Any], Sequence[Tensor]]
+
+TOKEN_BYTES = 32
+GREETING_SECONDS = 10.0
+"""A connection opens with the listener's token, and is dropped if that takes longer."""
 
 _LENGTH = struct.Struct("<I")
 _SIOCGIFADDR = 0x8915
@@ -75,6 +81,18 @@ def connect(host: str, port: int, deadline: float) -> socket.socket:
     return not_inherited(socket.create_connection((host, port), seconds_until(deadline)))
 
 
+def new_token() -> str:
+    return secrets.token_hex(TOKEN_BYTES // 2)
+
+
+def receive_greeting(link: socket.socket, token: str) -> Message:
+    """A connection's first message, which `send` has prefixed by the token. Raises OSError."""
+    deadline = time.monotonic() + GREETING_SECONDS
+    if not hmac.compare_digest(_read(link, TOKEN_BYTES, deadline), token.encode()):
+        raise ConnectionRefusedError("the token is wrong")
+    return receive(link, deadline)
+
+
 def fail_to_connect(rank: int, host: str, error: OSError, watchdog: Watchdog) -> PeerError:
     """For set-up, where a rank may be dead, or its address wrong."""
     symptom = (
@@ -100,15 +118,15 @@ def send(link: socket.socket, message: Message, deadline: float, prefix: bytes =
 
 
 def receive(link: socket.socket, deadline: float) -> Message:
-    (length,) = _LENGTH.unpack(read(link, _LENGTH.size, deadline))
-    fields, shapes = json.loads(read(link, length, deadline))
+    (length,) = _LENGTH.unpack(_read(link, _LENGTH.size, deadline))
+    fields, shapes = json.loads(_read(link, length, deadline))
     tensors = [torch.empty(shape, dtype=_DTYPES[dtype], device="cpu") for dtype, shape in shapes]
     for tensor in tensors:
         _fill(link, _bytes_of(tensor), deadline)
     return fields, tensors
 
 
-def read(link: socket.socket, size: int, deadline: float) -> bytearray:
+def _read(link: socket.socket, size: int, deadline: float) -> bytearray:
     _fill(link, memoryview(data := bytearray(size)), deadline)
     return data
 
