@@ -19,7 +19,7 @@ CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))
 OTHER_PROGRAMS_FLAGS = {
     *("--shape", "--input-data"),
     *("--nnodes", "--nproc-per-node", "--rdzv-backend", "--rdzv-endpoint"),
-    *("--shutdown-timeout", "--mca"),
+    *("--shutdown-timeout", "--mca", "--cap-add"),
     *("--job-name", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--cpus-per-task"),
     *("--exclusive", "--time", "--gpus-per-task", "--mpi", "--pty"),
 }
