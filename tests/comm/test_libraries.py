@@ -35,6 +35,16 @@ def test_a_dtype_that_the_libraries_lack_is_refused_and_the_job_goes_on():
     assert on_local_ranks(2, CPU, body, 60) == [[1, 0]] * 2
 
 
+def test_an_all_to_all_may_overwrite_its_own_input():
+    def run(ring):
+        memory = (torch.arange(3) + 10 * ring.rank).repeat_interleave(2**16)
+        # Each rank's own share lands on one that is yet to leave, or the peer's does.
+        shares = ring.all_to_all(memory[: 2**17], out=memory[2**16 :])
+        return shares.unique_consecutive().tolist()
+
+    assert on_local_ranks(2, torch.device("cpu"), run) == [[0, 10], [1, 11]]
+
+
 def test_an_all_to_all_may_carry_nothing_from_some_ranks_or_from_all():
     def body(ring):
         rows = torch.ones(3 * (ring.rank == 0), 2)

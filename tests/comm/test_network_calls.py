@@ -146,8 +146,8 @@ def test_a_table_that_cannot_grow_in_forward_stops_the_step_on_all(job):
         with pytest.raises(kind, match="cannot grow"):
             step(model, optimizer)
     optimizer.zero_grad()
-    # Between nodes, a GPU's forward returns, and is right. The step raises.
-    assert len(outputs) == 1 + (job.device == "cuda" and job.layout == "2x2")
+    # A GPU's forward returns, and is right. The step raises.
+    assert len(outputs) == 1 + (job.device == "cuda")
     step(model, optimizer)
     assert_same_bits(outputs[1:], outputs[:1] * len(outputs[1:]))
     assert_same_bits(model.state_dict(), twin.state_dict())

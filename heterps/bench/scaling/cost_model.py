@@ -1,5 +1,6 @@
 """A model of the sparse step's time, from probes and counted keys. docs/scaling.md explains it."""
 
+import dataclasses
 from typing import NamedTuple
 
 from heterps.backend.exchange_ops import PACKET_BYTES
@@ -11,10 +12,11 @@ from heterps.bench.scaling.reports import (
     Kernels,
     Links,
     Routing,
+    Run,
     Scaling,
     Variant,
 )
-from heterps.bench.scaling.traffic import FLAT, Traffic
+from heterps.bench.scaling.traffic import FLAT, TWO_LEVEL, Traffic
 from heterps.bench.scaling.work import shaped
 from heterps.engine.router import codec_for
 
@@ -89,7 +91,25 @@ def kernels_of(report: Routing | Scaling) -> Kernels:
             "the report lacks the times of the host and of the copies, which the model needs; run "
             f"`heterps bench {type(report).__name__.lower()}` again{remedy}"
         )
-    return report.kernels
+    kernels = report.kernels
+    if isinstance(report, Routing) or (run := calibrating(report)) is None:
+        return kernels
+    assert run.links and run.traffic and run.side_by_side_us  # noqa: PT018
+    hop_us = run.step_us - run.side_by_side_us - _RENDEZVOUS * run.links.rendezvous_us
+    keys = sum(run.traffic.hop_keys) * run.traffic.balance
+    key_us = max(hop_us, 0) / keys / slowdown(kernels, run.side_by_side_us)
+    return dataclasses.replace(kernels, key_us=key_us)
+
+
+def calibrating(report: Scaling) -> Run | None:
+    """The smallest job of CPU ranks on one node, which gives a key's cost if the report has one.
+
+    The probe's figure for that is a difference of two noisy times, and holds some of Python's too.
+    """
+    if report.kernels is None or not report.kernels.has_inner_link:
+        return None
+    probed = (run for run in report.runs if run.links and run.traffic and run.side_by_side_us)
+    return next((run for run in probed if (run.nodes, run.variant.routing) == (1, TWO_LEVEL)), None)
 
 
 def slowdown(kernels: Kernels, side_by_side_us: float) -> float:
@@ -99,10 +119,10 @@ def slowdown(kernels: Kernels, side_by_side_us: float) -> float:
 
 
 def check(report: Scaling) -> Check:
-    """The model beside each run whose ranks were probed. No run's time goes into it."""
+    """The model beside each run whose ranks were probed, but for the one that calibrates it."""
     kernels, dim, comparisons = kernels_of(report), shaped(report.workload).dim, []
     for run in report.runs:
-        if run.links and run.traffic and run.side_by_side_us:
+        if run.links and run.traffic and run.side_by_side_us and run is not calibrating(report):
             shape = Shape(run.ranks, run.nodes, run.variant, dim)
             slower = slowdown(kernels, run.side_by_side_us)
             step_us = estimate(kernels, run.links, slower, shape, run.traffic).step_us

@@ -186,7 +186,8 @@ class Ring:
             send_counts: How many rows go to each rank. By default each gets an equal share.
             receive_counts: How many rows come from each rank, which must be what that rank sends
                 here. Give both lists or neither.
-            out: `[sum(receive_counts), ...]` for the result, of `tensor`'s dtype and device.
+            out: `[sum(receive_counts), ...]` for the result, of `tensor`'s dtype and device. It
+                may be `tensor` itself.
 
         Example:
             >>> ring.all_to_all(torch.tensor([10, 11]) + 10 * ring.rank)  # On rank 0 of two.
@@ -211,9 +212,12 @@ class Ring:
             raise ValueError(f"out must be {tensor.dtype} {list(shape)} on {tensor.device}")
 
         def issue(group: Any, used: list[Tensor]) -> list[Any]:
+            source, into = used
+            if -into.nbytes < into.data_ptr() - source.data_ptr() < source.nbytes:
+                source = source.clone()  # A share that arrives would overwrite one yet to leave.
             if group is self._process_groups.gloo:
-                return _swap_shares(group, used[0].split(sent), used[1].split(received))
-            return [group.alltoall_base(used[1], used[0], received, sent, dist.AllToAllOptions())]
+                return _swap_shares(group, source.split(sent), into.split(received))
+            return [group.alltoall_base(into, source, received, sent, dist.AllToAllOptions())]
 
         self._call("all_to_all", [tensor, out], [1], issue)
         return out
