@@ -12,7 +12,7 @@ from jobs import DEATH_SECONDS, on_ranks
 import heterps
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.job.communicator import job_of
-from heterps.comm.job.watchdog import within
+from heterps.comm.job.deadlines import within
 
 CPU, KEYS = torch.device("cpu"), torch.arange(50)
 TABLES = [heterps.TableConfig("t", 256)]

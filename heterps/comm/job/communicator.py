@@ -16,6 +16,7 @@ from heterps.backend import Device, resolve_device
 from heterps.backend.host import HostRuntime
 from heterps.backend.runtime import Shared
 from heterps.comm.job import discovery, exit_status, wire
+from heterps.comm.job.deadlines import within
 from heterps.comm.job.leader_links import connect_leaders
 from heterps.comm.job.monitor import Monitor
 from heterps.comm.job.process_groups import (
@@ -29,13 +30,7 @@ from heterps.comm.job.rendezvous import ENTRY_BYTES, Mailbox, Rendezvous, mailbo
 from heterps.comm.job.ring import BoundRing, Ring
 from heterps.comm.job.shard_server import ShardServer
 from heterps.comm.job.topology import Routes, Topology
-from heterps.comm.job.watchdog import (
-    DEFAULT_SECONDS,
-    Timeout,
-    Watchdog,
-    timeout_seconds,
-    within,
-)
+from heterps.comm.job.watchdog import DEFAULT_SECONDS, Timeout, Watchdog, timeout_seconds
 from heterps.errors import BackendError, PeerError
 from heterps.table.checks import whole_number
 

@@ -18,10 +18,11 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from heterps.backend import Device, resolve_device
 from heterps.comm.job import exit_status, nccl, slurm
 from heterps.comm.job.communicator import Communicator, job_of, set_default_communicator
+from heterps.comm.job.deadlines import within
 from heterps.comm.job.discovery import gpu_id
 from heterps.comm.job.process_groups import destroy, handshake
 from heterps.comm.job.topology import Topology
-from heterps.comm.job.watchdog import Timeout, timeout_seconds, within
+from heterps.comm.job.watchdog import Timeout, timeout_seconds
 from heterps.errors import BackendError, PeerError
 
 # The count of ranks of torchrun, of Open MPI, of MPICH and its descendants, and of srun.

@@ -12,7 +12,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from heterps.comm.job import wire
-from heterps.comm.job.watchdog import GAVE_UP, SLICE_SECONDS, Watchdog, name_ranks
+from heterps.comm.job.deadlines import SLICE_SECONDS
+from heterps.comm.job.watchdog import GAVE_UP, Watchdog, name_ranks
 
 UNREACHABLE = "has exited or called close(), or cannot be reached"
 

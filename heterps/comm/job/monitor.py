@@ -24,8 +24,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from heterps.comm.job import discovery, exit_status, wire
+from heterps.comm.job.deadlines import started
 from heterps.comm.job.discovery import is_gone
-from heterps.comm.job.watchdog import Loss, Watchdog, name_ranks, started
+from heterps.comm.job.watchdog import Loss, Watchdog, name_ranks
 
 _TICK_SECONDS = 0.5
 _STOP_SECONDS = 5.0

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from heterps.comm.job import nccl
+from heterps.comm.job.deadlines import within
 from heterps.comm.job.waits import Wait
-from heterps.comm.job.watchdog import Watchdog, name_ranks, within
+from heterps.comm.job.watchdog import Watchdog, name_ranks
 from heterps.errors import PeerError
 
 _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"

@@ -16,10 +16,11 @@ from typing import NamedTuple, cast
 from heterps.backend import Interruptible
 from heterps.backend.host import run_on_host
 from heterps.backend.runtime import Shared
+from heterps.comm.job.deadlines import SLICE_SECONDS
 from heterps.comm.job.discovery import is_gone
 from heterps.comm.job.leader_links import UNREACHABLE, LeaderLinks
 from heterps.comm.job.thread_order import Caller, ThreadOrder
-from heterps.comm.job.watchdog import GAVE_UP, SLICE_SECONDS, Watchdog, name_ranks
+from heterps.comm.job.watchdog import GAVE_UP, Watchdog, name_ranks
 from heterps.errors import PeerError
 from heterps.table.context import in_turn
 from heterps.table.lending import Lending

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from heterps.backend.operands import torch_name
+from heterps.comm.job.deadlines import within
 from heterps.comm.job.process_groups import ProcessGroups, coalesces, has_failed
-from heterps.comm.job.watchdog import Watchdog, within
+from heterps.comm.job.watchdog import Watchdog
 from heterps.errors import StateError
 from heterps.table.checks import dense_tensor, whole_number
 

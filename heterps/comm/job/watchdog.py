@@ -13,24 +13,21 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from heterps.backend.runtime import Event, Mirror, Runtime
 from heterps.comm.job import exit_status, waits
+from heterps.comm.job.deadlines import in_thread, join_all, started, use_device
 from heterps.comm.job.waits import Wait, Waiting
 from heterps.errors import PeerError, StateError
 from heterps.table.checks import real_number
 
-T = TypeVar("T")
 Timeout = float | datetime.timedelta | None
 
 DEFAULT_SECONDS = 600.0
-SLICE_SECONDS = 0.05
-"""A host's wait is cut into slices this long, to look for signals and for a failure."""
 _MOST_SECONDS = 10**8  # Kernels count nanoseconds in 63 bits.
 _POLL_SECONDS = 0.1
 _CAPTURE_MODE_RELAXED = 2
@@ -59,62 +56,6 @@ def timeout_seconds(timeout: Timeout, default: float = DEFAULT_SECONDS) -> float
     if isinstance(timeout, datetime.timedelta):
         timeout = timeout.total_seconds()
     return real_number("timeout", default if timeout is None else timeout, 0.001, _MOST_SECONDS)
-
-
-def _use(device: torch.device | None) -> None:
-    """A new thread starts on GPU 0, and would open a context there."""
-    if device is not None and device.type == "cuda":
-        torch.cuda.set_device(device)
-
-
-def started(thread: threading.Thread) -> bool:
-    """Python 3.12 starts none in an atexit handler. The work there goes on with no deadline."""
-    try:
-        thread.start()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _in_thread(
-    work: Callable[[], T], device: torch.device | None = None
-) -> tuple[threading.Thread, Future[T]]:
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            _use(device)
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    if not started(thread := threading.Thread(target=run, daemon=True)):
-        run()
-    return thread, outcome
-
-
-def within(
-    seconds: float,
-    work: Callable[[], T],
-    device: torch.device | None = None,
-    check: Callable[[], object] = tuple,
-) -> T:
-    """Runs work that has no deadline of its own.
-
-    On TimeoutError, or if `check` raises meanwhile, the work's thread is left behind.
-    """
-    (thread, outcome), deadline = _in_thread(work, device), time.monotonic() + seconds
-    while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
-        thread.join(min(left, SLICE_SECONDS))
-        if thread.is_alive():
-            check()
-    return outcome.result(0)
-
-
-def _join(threads: Sequence[threading.Thread], deadline: float) -> None:
-    for thread in threads:
-        if thread.is_alive():
-            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def name_ranks(ranks: Sequence[int], joiner: str = "and") -> str:
@@ -284,9 +225,9 @@ class Watchdog:
             self.announce(Loss(self.rank, GAVE_UP, error))
             # Together, since the abort of one NCCL group may wait for the kernels of another.
             aborts = self.on_failure + [wait.abort for wait in self._waits() if wait.abort]
-            threads, now = [thread for thread, _ in map(_in_thread, aborts)], time.monotonic()
-            self.on_stop.append(functools.partial(_join, threads, now + _ABORT_SECONDS))
-            _join(threads, now + _ERROR_DELAY_SECONDS)
+            threads, now = [thread for thread, _ in map(in_thread, aborts)], time.monotonic()
+            self.on_stop.append(functools.partial(join_all, threads, now + _ABORT_SECONDS))
+            join_all(threads, now + _ERROR_DELAY_SECONDS)
 
     def hear(self, loss: Loss) -> None:
         """Takes the news of a lost rank. The thread gives up soon afterwards."""
@@ -433,7 +374,7 @@ class Watchdog:
             return
         if self.failure is None and (current := self._waits()) and current[0].take_notice():
             # Asking the peers takes time.
-            _in_thread(functools.partial(self._log_wait, current[0]))
+            in_thread(functools.partial(self._log_wait, current[0]))
 
     def _give_up_on(self, loss: Loss) -> None:
         if self.failure is None and not self._host_waits:
@@ -479,7 +420,7 @@ class Watchdog:
 
 
 def _is_reached(work: _PendingWork) -> bool:
-    _use(work.device)
+    use_device(work.device)
     if work.device.type == "cuda":
         # In the default mode, this thread's query would spoil another thread's capture of a graph.
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
