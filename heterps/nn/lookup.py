@@ -190,19 +190,16 @@ class ModuleLookup:
         with self._context.lock.reading:
             self._context.fault.check()
 
-    def prefetch(self, given: Any, pack: Pack, training: bool, is_from_loop: bool) -> int:
-        """Returns the batch's number."""
+    def prefetch(self, given: Any, pack: Pack, training: bool) -> None:
         training = training and not self._are_frozen(may_be_mixed=True)
-        return in_turn(self._accumulator.guard, self._prefetch, given, pack, training, is_from_loop)
+        in_turn(self._accumulator.guard, self._prefetch, given, pack, training)
 
-    def _prefetch(self, given: Any, pack: Pack, training: bool, is_from_loop: bool) -> int:
+    def _prefetch(self, given: Any, pack: Pack, training: bool) -> None:
         with self._router.together("prefetch()", f"{self._tables} {training}"):
             ahead = self.prefetcher.plan(given, pack, training)
             self._router.announce(ahead.packed.keys.numel())
             self._context.check()
-        ahead.is_from_loop = is_from_loop
         self.prefetcher.add(ahead)
-        return ahead.number
 
     def trainable_parameters(self) -> list[ProxyParameter]:
         """Dynamo guards on what this reads. In torch 2.11, it overlooks a new `requires_grad`."""

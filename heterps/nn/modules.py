@@ -212,28 +212,27 @@ class TableModule(TableState):
     def _pack(self, batch: Any) -> Packed:
         return self._lookup.pack(batch)
 
+    @torch.compiler.disable
     def prefetch(self, batch: Any) -> None:
         """Copies, plans and routes a batch, and fetches its rows, behind the dense work before it.
 
         Give forward the same tensors, unchanged. No result depends on it, and no row is created.
         On several ranks, all call it together.
         """
-        self._prefetch(batch, is_from_loop=False)
-
-    @torch.compiler.disable
-    def _prefetch(self, batch: Any, is_from_loop: bool) -> tuple[Prefetcher, int]:
         refuse_if_recording()
         self._tables.join()
-        lookup = self._lookup
-        return lookup.prefetcher, lookup.prefetch(batch, self._pack, self.training, is_from_loop)
+        self._lookup.prefetch(batch, self._pack, self.training)
 
     def prefetching(
         self, batches: Iterable[T], select: Callable[[T], Any] | None = None
     ) -> Iterator[T]:
         """Yields a loader's batches, and prefetches each next one, or `select(batch)` of it."""
-        return one_ahead(
-            batches, lambda each: self._prefetch(select(each) if select else each, True)
-        )
+
+        def tell(batch: T) -> Prefetcher:
+            self.prefetch(select(batch) if select else batch)
+            return self._lookup.prefetcher
+
+        return one_ahead(batches, tell)
 
     def extra_repr(self) -> str:
         tables = ", ".join(f"{config.name!r}: dim {config.dim}" for config in self._configs)

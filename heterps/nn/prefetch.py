@@ -158,6 +158,13 @@ class Prefetcher:
         now = training, [given.group.trainable for given in ahead.inputs]
         return ahead.routed if now == (ahead.training, ahead.trainable) else None
 
+    def claim(self) -> int:
+        """Marks the latest batch as a loop's, and returns its number."""
+        for ahead in list(self.queue)[-1:]:
+            ahead.is_from_loop = True
+            return ahead.number
+        return NO_BATCH
+
     def next_in_line(self) -> Ahead | None:
         """What a replay is taken to be for, since it is given no batch."""
         if self.current != NO_BATCH:
@@ -232,11 +239,8 @@ class Prefetcher:
         return routes
 
 
-def one_ahead(batches: Iterable[T], tell: Callable[[T], tuple[Prefetcher, int]]) -> Iterator[T]:
-    """Yields each batch after telling of the next. An error in the next comes in its turn.
-
-    `tell` gives the prefetcher, and the batch's number there.
-    """
+def one_ahead(batches: Iterable[T], tell: Callable[[T], Prefetcher]) -> Iterator[T]:
+    """Yields each batch after telling of the next. An error in the next comes in its turn."""
     rest, held = iter(batches), list[tuple[T, Prefetcher, int]]()
 
     def give_out() -> Iterator[T]:
@@ -250,7 +254,8 @@ def one_ahead(batches: Iterable[T], tell: Callable[[T], tuple[Prefetcher, int]])
 
     while True:
         try:
-            coming = [(batch, *tell(batch)) for batch in itertools.islice(rest, 1)]
+            told = [(batch, tell(batch)) for batch in itertools.islice(rest, 1)]
+            coming = [(batch, prefetcher, prefetcher.claim()) for batch, prefetcher in told]
         except Exception:
             yield from give_out()
             raise

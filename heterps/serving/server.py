@@ -41,6 +41,7 @@ def serve(settings: Settings, communicator: Communicator, say: Callable[[str], N
     try:
         listener.run(_Server(settings, tables, say).run())
     finally:
+        gc.unfreeze()  # Else Triton would report its frozen objects as leaks when Python ends.
         if tables.ranks.failure is None:
             tables.ranks.release_followers()
 

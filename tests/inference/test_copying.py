@@ -186,8 +186,7 @@ class ByType(nn.Module):
                 found.append(module({"item": keys})["item"])
             if isinstance(module, (heterps.EmbeddingCollection, nn.Linear)):
                 found.append(module({"item": keys})["item"].values())
-        assert len(found) == 4
-        return torch.cat(found, 1)
+        return torch.cat(found, 1).view(len(keys), 4 * 2)  # pytest's assert would reach all tests.
 
 
 def test_a_forward_that_asks_for_its_modules_types_finds_its_tables(tmp_path):

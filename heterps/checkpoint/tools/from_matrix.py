@@ -60,7 +60,13 @@ def _load(path: Path) -> dict[str, Tensor]:
             return {"": torch.from_numpy(array)}
         loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=kind == "zip")
         return dict(_flattened("", loaded))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if kind == "old torch" and "zipfile" in str(error):
+            raise ValueError(
+                f"{path} cannot be read safely by this torch, since it has the format from before "
+                "torch 1.6; if you trust it, load it with torch.load and weights_only=False, and "
+                "save it again"
+            ) from None
         raise ValueError(
             f"{path} holds objects that only running its code could rebuild; save the weights "
             "as plain tensors, or a state_dict of them"

@@ -29,6 +29,9 @@ def sizes(path):
 def test_row_i_gets_key_i(kind, small_pieces):
     with open("t.bin", "wb") as file:
         SAVERS[kind](WEIGHT, file)
+    if kind == "old" and torch.__version__ >= "2.16":  # torch.load itself refuses it there.
+        assert "from before torch 1.6" in refusal("import", "t.bin", "a")
+        torch.save(torch.load("t.bin", weights_only=False), "t.bin")
     succeed("import", "t.bin", "a")
     assert torch.equal(vectors(loaded("a", TableConfig("t", 3)), range(20)), WEIGHT)
 
