@@ -46,6 +46,8 @@ class NodePlan(StepPlan):
         self._window_growths = link.context.storage.growths
         self._fault = planner.engine.context.fault
         super().__init__(planner, packed, mode, counts)
+        if self._runtime.is_host:
+            self._new_block = link.context.storage.workspace
 
     def _recording(self, recorder: Recorder) -> contextlib.AbstractContextManager[None]:
         return self._link.recording(recorder, Symbol(0, self._own_start + _CALL))

@@ -204,6 +204,7 @@ class StepPlan:
             if part.group in self.trained and not part.group.waiting
         ]
         is_large = self._backend.device.type == "cpu" and 4 * rows * self._width >= FRESH_BYTES
+        self._new_block: Callable[[int], Tensor] = self._backend.new_ints
         self._new_output: Callable[..., Tensor] = (
             self._backend.floats if is_large else self._backend.new_floats
         )
@@ -232,7 +233,7 @@ class StepPlan:
         return True
 
     def _parameters(self, packed: Packed, out: Tensor, fault: Fault, rest: list[Any]) -> list[Any]:
-        new_ints, recorded, samples = self._backend.new_ints, self._forward, packed.samples
+        new_ints, recorded, samples = self._new_block, self._forward, packed.samples
         return [
             recorded.scratch_size and new_ints(recorded.scratch_size), out, packed.keys,
             packed.lengths, packed.ends, packed.weights, fault.word, fault.mirror, samples,
@@ -279,7 +280,7 @@ class StepPlan:
             if len(self._updates) >= _MOST_PLANS:
                 self._updates.clear()
             recorded = self._updates[form] = self._record_update(*form)
-        scratch = recorded.scratch_size and self._backend.new_ints(recorded.scratch_size)
+        scratch = recorded.scratch_size and self._new_block(recorded.scratch_size)
         return recorded.program, [scratch, grad, *lookup.parameters[_MATRIX + 1 :]]
 
     def run(self, program: Program, parameters: list[Any]) -> bool:

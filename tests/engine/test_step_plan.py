@@ -174,6 +174,18 @@ def test_a_frozen_table_beside_a_planned_step_counts_none_on_any_rank(job):
     assert [table["steps"] for table in used.comm.stats()["tables"].values()] == [4, 0]
 
 
+@on_ranks(devices=["cpu"], layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
+def test_a_cpus_workspace_is_used_again_only_once_its_last_view_is_gone(job):
+    storage = heterps.Embedding(4, name="t", device="cpu").comm._engine.router._storage
+    view = storage.workspace(1000).view(torch.int64)[3:]
+    address = view.untyped_storage().data_ptr()
+    other = storage.workspace(1000)
+    assert other.data_ptr() != address
+    del view
+    decoy = torch.empty(1024, dtype=torch.int32)  # It would get memory that had been freed.
+    assert storage.workspace(900).data_ptr() == address != decoy.data_ptr()
+
+
 def test_lookups_that_wait_for_their_gradients_keep_their_own_workspaces(device):
     module = heterps.Embedding(4, name="t", device=device, rule=rules.SGD(1.0))
     optimizer, keys = heterps.Optimizer(module), torch.arange(30, device=device).view(3, 10)

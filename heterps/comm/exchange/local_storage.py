@@ -1,8 +1,12 @@
 """A rank's reusable exchange buffers. They only grow."""
 
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from heterps.backend import Backend
@@ -15,6 +19,8 @@ _LEAST_BYTES = 2**16
 
 # Growing stops all of a node's ranks, so batches that vary a little should not cause it.
 _MARGIN = 1.25
+
+_SPARE_WORKSPACES = 4  # Of each size.
 
 _REFUSAL = b"!"
 
@@ -47,6 +53,9 @@ class LocalStorage:
         self._buffers: dict[Hashable, Tensor] = {}
         self._windows: dict[Hashable, Window] = {}
         self._in_graphs: set[Window] = set()
+        self._workspaces = defaultdict[int, deque[NDArray[np.int32]]](
+            lambda: deque(maxlen=_SPARE_WORKSPACES)
+        )
         self.growths = 0
 
     @property
@@ -61,6 +70,18 @@ class LocalStorage:
             with torch.inference_mode(False):
                 self._buffers[name] = self._backend.ints(_with_margin(size) // 4).view(torch.uint8)
         return self._buffers[name][:size]
+
+    def workspace(self, count: int) -> Tensor:
+        """On a CPU, int32 whose memory is used again once no tensor refers to it.
+
+        A plan touches little of its large blocks. malloc would give their pages back to the system
+        after each step, and fault them in again in the next.
+        """
+        spare = self._workspaces[bits := count.bit_length()]
+        block = spare.pop() if spare else self._backend.ints(2**bits).numpy()
+        lent = block[:count]
+        weakref.finalize(lent, spare.append, block)
+        return torch.from_numpy(lent)
 
     def window(self, name: Hashable, size: int) -> Window:
         """All of the node's ranks ask for the same size, so they grow together."""
@@ -123,6 +144,7 @@ class LocalStorage:
     def close(self) -> None:
         """The rank's own blocks stay with the Communicator, until a later set-up frees them."""
         self._buffers, self._windows, self._in_graphs = {}, {}, set()
+        self._workspaces.clear()
 
 
 def _with_margin(size: int) -> int:
