@@ -12,6 +12,7 @@ import heterps
 from heterps.bench.local_ranks import on_local_ranks
 from heterps.comm.job.communicator import job_of
 from heterps.comm.job.leader_links import LeaderLinks
+from heterps.comm.job.rendezvous import Rendezvous
 from heterps.comm.job.watchdog import Watchdog
 
 CPU, KEYS = torch.device("cpu"), torch.arange(50)
@@ -114,6 +115,23 @@ def test_a_peer_that_gives_up_leaves_a_rank_alone_only_by_a_timeout(nodes, has_t
 
     message = on_local_ranks(2, CPU, run, 60, heterps.Topology(nodes))[0]
     assert ("alone in evaluating" in message, "heterps.join" in message) == (has_timed_out,) * 2
+
+
+def test_a_rank_whose_leader_fails_in_the_same_call_was_not_alone(monkeypatch, one_thread):
+    def give_up(rendezvous, *_):
+        raise rendezvous._watchdog.fail(f"rank 2 did not come {rendezvous._watchdog.overdue()}")
+
+    def run(communicator):
+        table = heterps.Embedding(4, name="t", group=communicator)
+        if not ready.wait():
+            monkeypatch.setattr(Rendezvous, "_between_leaders", give_up)
+        ready.wait()
+        with pytest.raises(heterps.PeerError) as raised:
+            evaluate(table, None)
+        return str(raised.value)
+
+    ready = threading.Barrier(4)
+    assert [text for text in on_local_ranks(4, CPU, run, 60, TWO_NODES) if "alone" in text] == []
 
 
 def test_a_closed_leader_is_reported_while_another_is_late():

@@ -164,7 +164,7 @@ class _Entry(NamedTuple):
 
     status: int
     digest: bytes
-    """Of the call. It is zeros unless the rank is present."""
+    """Of the call. It is zeros unless the rank is present, or was until it failed as a leader."""
     caller: Caller
     text: bytes
     """For errors: the call, or why the rank has refused or is absent."""
@@ -200,8 +200,8 @@ def _all_agree(table: bytes) -> bool:
     return len(set(_column(f"{_AGREED_BYTES}s", 0).iter_unpack(table))) == 1
 
 
-def _absence(reason: str) -> bytes:
-    return _pack(_ABSENT if reason else _UNKNOWN, reason)
+def _absence(reason: str, digest: bytes = b"") -> bytes:
+    return _pack(_ABSENT if reason else _UNKNOWN, reason, digest)
 
 
 # The calls that programs make on one rank by mistake, and what to do instead.
@@ -354,7 +354,8 @@ class Rendezvous:
         watchdog, reason = self._watchdog, entries[absent[0]].text
         alike = [rank for rank in absent if entries[rank].text == reason]
         uneven = " (for uneven numbers of batches, use heterps.join)" * ("forward" in operation)
-        lone = _lone_call(entries, 1)
+        had_company = any(entries[rank].digest == entries[watchdog.rank].digest for rank in absent)
+        lone = "" if had_company else _lone_call(entries, 1)
         if lone and any(entries[domain[0]].status == _UNKNOWN for domain in self._domains):
             lone = lone.replace("alone", "alone on its node", 1)  # It has heard from no other.
         with watchdog.waiting(operation):
@@ -376,7 +377,8 @@ class Rendezvous:
         posted = mailbox.try_swap(table, seconds + 2 * self._grace)[0]
         if isinstance(posted, bytes):
             return posted
-        return self._only(_absence(posted or "has failed") + own[ENTRY_BYTES:])
+        absence = _absence(posted or "has failed", _unpack(own)[0].digest)
+        return self._only(absence + own[ENTRY_BYTES:])
 
     def _only(self, own: bytes) -> bytes:
         """A table in which nothing is known of the other domains."""
