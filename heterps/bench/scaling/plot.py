@@ -106,6 +106,7 @@ def _checks(axes: Any, checks: Sequence[Check]) -> None:
     axes.plot(measured, measured, color="grey", linestyle=":")
     notes = " ".join(dict.fromkeys(note for check in checks for note in check.notes))
     axes.set(title="The model beside measured runs", xscale="log", yscale="log")
+    axes.tick_params(which="minor", labelbottom=False, labelleft=False)
     axes.set_xlabel("\n".join(["measured, milliseconds", *textwrap.wrap(notes, 50)]))
     axes.set_ylabel("projected, milliseconds")
     axes.legend(fontsize="small")
