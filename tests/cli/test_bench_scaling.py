@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -24,6 +25,7 @@ from heterps.bench.scaling import (
     job_probe,
     kernel_probe,
     plain,
+    plot,
     projection,
     rank_scheduler,
     reports,
@@ -479,6 +481,25 @@ def test_an_output_replaces_only_an_earlier_one(routing_file, tmp_path, monkeypa
     with pytest.raises(ValueError, match="another process has written"):
         invoke(*line, path)
     assert path.read_bytes() == foreign
+
+
+@pytest.mark.parametrize("times_us", [(21e3, 45e3), (19e3, 347e3)])
+def test_the_plot_of_checks_has_tick_labels_that_can_be_read(times_us):
+    from matplotlib.figure import Figure
+
+    stub, figure = types.SimpleNamespace, Figure(layout="constrained")
+    runs = [stub(variant=stub(routing="flat"), measured_us=t, projected_us=t) for t in times_us]
+    axes = plot._panels(figure, 4)[-1]
+    plot._checks(axes, [stub(workload="onehot16", device="CPU", notes=[], comparisons=runs)])
+    figure.draw_without_rendering()
+    low, high = axes.get_xlim()
+    boxes = [
+        label.get_window_extent()
+        for label in axes.get_xticklabels(which="both")
+        if label.get_text() and low <= label.get_position()[0] <= high
+    ]
+    assert len(boxes) >= 2
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
 def test_a_projection_does_not_replace_its_measurements(routing_file):

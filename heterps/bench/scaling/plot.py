@@ -95,6 +95,8 @@ def _scaling(figure: Any, report: Scaling) -> None:
 
 
 def _checks(axes: Any, checks: Sequence[Check]) -> None:
+    from matplotlib.ticker import LogFormatter
+
     points: dict[str, list[tuple[float, float]]] = {}
     for check in checks:
         for run in check.comparisons:
@@ -106,7 +108,9 @@ def _checks(axes: Any, checks: Sequence[Check]) -> None:
     axes.plot(measured, measured, color="grey", linestyle=":")
     notes = " ".join(dict.fromkeys(note for check in checks for note in check.notes))
     axes.set(title="The model beside measured runs", xscale="log", yscale="log")
-    axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+    for axis in (axes.xaxis, axes.yaxis):  # Labels in powers of ten would run into each other.
+        axis.set_major_formatter(LogFormatter())
+        axis.set_minor_formatter(LogFormatter())
     axes.set_xlabel("\n".join(["measured, milliseconds", *textwrap.wrap(notes, 50)]))
     axes.set_ylabel("projected, milliseconds")
     axes.legend(fontsize="small")
