@@ -487,10 +487,10 @@ def test_an_output_replaces_only_an_earlier_one(routing_file, tmp_path, monkeypa
 def test_the_plot_of_checks_has_tick_labels_that_can_be_read(times_us):
     from matplotlib.figure import Figure
 
-    stub, figure = types.SimpleNamespace, Figure(layout="constrained")
-    runs = [stub(variant=stub(routing="flat"), measured_us=t, projected_us=t) for t in times_us]
+    figure = Figure(layout="constrained")
+    runs = [reports.Comparison(2, 2, Variant("flat", None), t, t, error=0) for t in times_us]
     axes = plot._panels(figure, 4)[-1]
-    plot._checks(axes, [stub(workload="onehot16", device="CPU", notes=[], comparisons=runs)])
+    plot._checks(axes, [reports.Check("CPU", "onehot16", runs, notes=[])])
     figure.draw_without_rendering()
     low, high = axes.get_xlim()
     boxes = [
