@@ -4,7 +4,7 @@ import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -67,6 +67,12 @@ def medians_us(
         for run, run_times in zip(runs, times, strict=True):
             run_times += _turn_us(run, min(count, _TURN), device)
     return [statistics.median(run_times) for run_times in times]
+
+
+def named_medians_us(
+    runs: Mapping[str, Callable[[int], object]], count: int, device: torch.device
+) -> dict[str, float]:
+    return dict(zip(runs, medians_us(list(runs.values()), count, device), strict=True))
 
 
 def _turn_us(run: Callable[[int], object], count: int, device: torch.device) -> list[float]:

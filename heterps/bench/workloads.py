@@ -37,8 +37,6 @@ class Workload:
     """Of each feature."""
     batch: int
     dim: int
-    target_us: float | None = None
-    """For graph replay at REFERENCE_GB_S."""
     pooled: bool = True
     uniform: bool = False
     ragged: bool = False
@@ -52,7 +50,7 @@ class Workload:
             return self
         rows = tuple(max(round(count * scale), 1) for count in self.rows)
         batch = max(round(self.batch * scale), 1)
-        return dataclasses.replace(self, rows=rows, batch=batch, target_us=None)
+        return dataclasses.replace(self, rows=rows, batch=batch)
 
     @property
     def features(self) -> list[str]:
@@ -92,6 +90,15 @@ class Workload:
             lengths[:, pairs : 2 * pairs] -= moved
         return lengths.view(-1)
 
+    def offsets(self, device: torch.device) -> Tensor:
+        """Where each bag starts, and where the last one ends."""
+        return torch.nn.functional.pad(self.lengths(device).cumsum(0), (1, 0))
+
+    def weights(self, generator: torch.Generator) -> Tensor:
+        """The first vectors of all the tables' rows."""
+        weights = torch.empty(sum(self.rows), self.dim, device=generator.device)
+        return weights.uniform_(-0.1, 0.1, generator=generator)
+
     def draw(self, generator: torch.Generator) -> Tensor:
         """One batch of row numbers, feature-major."""
         parts = []
@@ -105,28 +112,33 @@ class Workload:
             parts.append(rows.start + rank.clamp_(0, len(rows) - 1))
         return torch.cat(parts)
 
-    def floor_bytes(self, distinct: float) -> float:
+    def floor_bytes(self, distinct: float, output_dtype: torch.dtype) -> float:
         """Keys, lengths, output and its gradient; an index probe, a read and an update a row."""
         keys, bags = self.batch * sum(self.bag_lengths), self.batch * len(self.bag_lengths)
-        return 8 * keys + 4 * bags + 2 * 4 * self.dim * bags + distinct * (40 + 3 * 4 * self.dim)
+        output = output_dtype.itemsize * self.dim * bags
+        return 8 * keys + 4 * bags + 2 * output + distinct * (40 + 3 * 4 * self.dim)
 
 
 _ONE_EACH = (1,) * 26
 
 GPU_WORKLOADS = (
-    Workload("sequence", (1677721,) * 10, (1,) * 10, 104857, 128, 520, False, rule=rules.SGD()),
-    Workload("onehot16", DLRM_ROWS, _ONE_EACH, 65536, 16, 220),
-    Workload("onehot128", DLRM_ROWS, _ONE_EACH, 65536, 128, 690),
-    Workload("multihot", DLRM_ROWS, _DLRM_BAGS, 8192, 128, 480),
-    Workload("small", DLRM_ROWS, _ONE_EACH, 2048, 16, 50),
+    Workload("sequence", (1677721,) * 10, (1,) * 10, 104857, 128, pooled=False, rule=rules.SGD()),
+    Workload("onehot16", DLRM_ROWS, _ONE_EACH, 65536, 16),
+    Workload("onehot128", DLRM_ROWS, _ONE_EACH, 65536, 128),
+    Workload("multihot", DLRM_ROWS, _DLRM_BAGS, 8192, 128),
+    Workload("small", DLRM_ROWS, _ONE_EACH, 2048, 16),
+    Workload("history", (5000000, 100000), (512, 128), 1024, 64),
 )
 VARIED_WORKLOADS = (
     Workload("uniform", DLRM_ROWS, _ONE_EACH, 65536, 16, uniform=True),
-    *(Workload(f"onehot{dim}", DLRM_ROWS, _ONE_EACH, 65536, dim) for dim in (8, 24, 100)),
+    *(Workload(f"onehot{dim}", DLRM_ROWS, _ONE_EACH, 65536, dim) for dim in (8, 17, 24, 100)),
     Workload("features300", (100000,) * 300, (1,) * 300, 4096, 32),
+    Workload("narrow", (20000,) * 500, (1,) * 500, 4096, 4),
     Workload("ragged", DLRM_ROWS, _DLRM_BAGS, 8192, 32, ragged=True),
     Workload("adam", DLRM_ROWS, _ONE_EACH, 65536, 64, rule=rules.Adam()),
 )
+DLRM = Workload("dlrm", DLRM_ROWS, _DLRM_BAGS, 6912, 128)
+"""The sparse half of MLPerf's DLRM-DCNv2, with one GPU's share of its batch."""
 CPU_WORKLOADS = tuple(
     Workload(f"cpu{dim}", (1000000,), _ONE_EACH, 4096, dim, uniform=True) for dim in (16, 64)
 )

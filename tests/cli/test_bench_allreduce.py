@@ -82,3 +82,8 @@ def test_the_unfused_check_notices_a_missing_sum_after_the_fused_timing(monkeypa
 def test_an_unknown_dtype_is_named():
     with pytest.raises(ValueError, match="--dtype is 'int8'"):
         invoke("--dtype", "int8")
+
+
+def test_a_size_of_message_is_given_as_other_sizes_are():
+    with pytest.raises(ValueError, match="--largest is '1KB'; give a size from 1KiB"):
+        CliRunner().invoke(app, ["bench", "allreduce", "--largest=1KB"], catch_exceptions=False)

@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 import heterps
 from heterps.backend import backend_for
 from heterps.bench.timing import WrongAnswerError
-from heterps.bench.workloads import WORKLOADS
 from heterps.cli import app
 from heterps.table.tiers.host_slots import HostSlots
 
@@ -21,24 +20,6 @@ def invoke(command, status=0):
     return result.stdout
 
 
-def test_bench_step_reports_each_workload(device):
-    report = json.loads(
-        invoke(f"bench step sequence multihot cpu16 --scale 0.002 --device {device} --json")
-    )
-    assert [result["workload"] for result in report["results"]] == ["sequence", "multihot", "cpu16"]
-    assert [result["keys"] for result in report["results"]] == [2100, 16 * 214, 8 * 26]
-    assert all((r["replay_us"] is None) == (device == "cpu") for r in report["results"])
-    assert all(r["admitted_a_step"] > 0 < r["evicted_a_step"] for r in report["results"])
-
-
-def test_bench_step_checks_ragged_bags_and_adam_too(device):
-    command = f"bench step ragged adam --scale 0.002 --no-policies --device {device} --json"
-    ragged, adam = json.loads(invoke(command))["results"]
-    assert (ragged["keys"], adam["keys"], adam["policies_us"]) == (16 * 214, 131 * 26, None)
-    lengths = WORKLOADS["ragged"].lengths(torch.device("cpu")).view(26, -1)
-    assert lengths[20].unique().tolist() == list(range(201))
-
-
 @pytest.mark.slow
 def test_bench_footprint_counts_the_index_and_the_headroom(device):
     command = f"bench footprint --dim 4 --rows 20000 --device {device} --json"
@@ -46,12 +27,6 @@ def test_bench_footprint_counts_the_index_and_the_headroom(device):
     assert result["bytes_a_row"] - result["of_which_headroom"] > 24 + 4 + 2
     assert result["of_which_headroom"] > 0
     assert ("bytes_a_row" in result["missed"]) == (result["bytes_a_row"] > 48)
-
-
-def test_bench_step_times_nothing_if_the_answer_is_wrong(monkeypatch):
-    monkeypatch.setattr(heterps.Optimizer, "step", lambda self: None)
-    with pytest.raises(WrongAnswerError, match="an update"):
-        invoke("bench step small --scale 0.001 --device cpu")
 
 
 def test_bench_table_runs_at_half_load(device):
@@ -73,11 +48,6 @@ def test_bench_checkpoint_reports_shares_and_leaves_nothing(device, tmp_path, mo
     with pytest.raises(WrongAnswerError, match="differs"):
         invoke(command)
     assert not list(tmp_path.iterdir())
-
-
-def test_an_unknown_workload_is_named():
-    with pytest.raises(ValueError, match="no workload 'big'"):
-        invoke("bench step big")
 
 
 def test_doctor_names_the_backend_and_versions():

@@ -2,11 +2,12 @@
 
 import typer
 
-from heterps.cli.bench import programs, scaling, tables
+from heterps.cli.bench import programs, scaling, steps, tables
 
 app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
 for command in (
-    *(tables.step, tables.table, tables.footprint, tables.checkpoint, tables.tiers),
+    *(steps.step, steps.dlrm),
+    *(tables.table, tables.footprint, tables.checkpoint, tables.tiers),
     *(programs.serve, programs.train, programs.allreduce),
     *(scaling.scaling, scaling.routing, scaling.project, scaling.show),
 ):

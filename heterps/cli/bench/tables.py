@@ -1,4 +1,4 @@
-"""`heterps bench step`, `table`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
+"""`heterps bench table`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,46 +9,16 @@ import heterps
 from heterps.backend.structs import MAX_DIM
 from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import footprint as footprint_bench
-from heterps.bench import step as step_bench
 from heterps.bench import table as table_bench
 from heterps.bench.tiers import disk as disk_bench
 from heterps.bench.tiers import large as large_bench
 from heterps.bench.tiers import step as tier_step_bench
 from heterps.bench.timing import copy_bandwidth_gb_s, device_name
-from heterps.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from heterps.cli.bench.options import AllThreads, ScratchDisk, Threads, using
 from heterps.cli.bench.printing import print_results
 from heterps.cli.options import AsJson, RankDevice, row_dtype_of
 from heterps.cli.sizes import parse_size
 from heterps.scratch import scratch_folder
-
-
-def step(
-    workloads: Annotated[
-        list[str] | None,
-        Argument(help=f"Any of {', '.join(WORKLOADS)}. The default suits the device."),
-    ] = None,
-    device: RankDevice = None,
-    threads: Threads = 1,
-    scale: Annotated[
-        float, Option(min=1e-4, max=1, help="Shrink the tables and batches by this factor.")
-    ] = 1.0,
-    policies: Annotated[bool, Option(help="Also time admission and eviction.")] = True,
-    as_json: AsJson = False,
-) -> None:
-    """Time forward, backward and step, beside the memory floor and other libraries."""
-    for name in workloads or ():
-        if name not in WORKLOADS:
-            raise ValueError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS)}")
-    with using(device, threads) as chosen:
-        usual = GPU_WORKLOADS if chosen.type == "cuda" else CPU_WORKLOADS
-        selected = [WORKLOADS[name] for name in workloads] if workloads else usual
-        bandwidth = copy_bandwidth_gb_s(chosen)
-        results = [
-            step_bench.measure(each.scaled(scale), chosen, bandwidth, policies) for each in selected
-        ]
-    about = {"device": device_name(chosen), "copy_gb_s": bandwidth, "scale": scale}
-    print_results(about, results, "Times are microseconds a step.", as_json)
 
 
 def table(
