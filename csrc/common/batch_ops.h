@@ -5,6 +5,7 @@
 // A position is a key's place in the batch. Bag b is sample b % batch of feature b / batch.
 #pragma once
 
+#include "pack.h"
 #include "table_group.h"
 
 namespace heterps {
@@ -157,13 +158,25 @@ struct SegmentOp {
   }
 };
 
-template <class T>
-struct Matrix {
-  T* data;
-  i64 stride;
-  i64 aligned;  // Every cell that will be used starts on a multiple of 16 bytes.
+enum Dtype : i64 { kOfFloat32, kOfFloat16, kOfBFloat16 };
 
-  HPS_FN T* at(Cell cell) const { return data + cell.row * stride + cell.column; }
+// An output, or its gradient.
+struct Matrix {
+  void* data;
+  i64 stride;
+  i64 aligned;  // Every cell that will be used starts on a multiple of four elements in memory.
+  Dtype dtype;
+
+  template <class Element>
+  HPS_FN typename Element::Stored* at(Cell cell) const {
+    return (typename Element::Stored*)data + cell.row * stride + cell.column;
+  }
+  // Calls body(an Element). A GPU's kernels are compiled for one, and mostly have no need of it.
+  template <class Body>
+  HPS_FN void with_element(Body body) const {
+    if (dtype == kOfFloat32) return body(Float32());
+    dtype == kOfFloat16 ? body(Float16()) : body(BFloat16());
+  }
 };
 
 }  // namespace heterps

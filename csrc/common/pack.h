@@ -43,6 +43,17 @@ HPS_FN u32 narrowed(Float16, float x) {
 HPS_FN u32 stored_bits(float x) { return bits_of(x); }
 HPS_FN u16 stored_bits(u16 x) { return x; }
 
+// As torch casts to and from float32.
+template <class Element>
+HPS_FN float cast_from(typename Element::Stored x) {
+  return widened(Element(), stored_bits(x));
+}
+template <class Element>
+HPS_FN typename Element::Stored cast_to(float x) {
+  if constexpr (sizeof(typename Element::Stored) == sizeof x) return x;
+  else return narrowed(Element(), x);
+}
+
 struct alignas(16) Pack {
   u32 words[4];
 };

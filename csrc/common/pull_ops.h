@@ -40,7 +40,7 @@ struct PoolOp : Source {
   const Feature* features;  // This group's features only.
   i64 feature_count;
   const float* weights;
-  Matrix<float> out;
+  Matrix out;
   const float* click_copies;  // [row][2], if the vectors are copies.
 
   // CVM's two columns, which come before the feature's own.
@@ -55,9 +55,12 @@ struct PoolOp : Source {
                                    : *cell<Clicks>(*located.group, kClicks, found);
       sum = {sum.show + clicks.show, sum.click + clicks.click};
     }
-    float* to = out.at({sample, feature.column - 2});
-    to[0] = log1pf((float)sum.show);
-    to[1] = log1pf((float)sum.click) - to[0];
+    const float shows = log1pf((float)sum.show), rate = log1pf((float)sum.click) - shows;
+    out.with_element([&](auto element) {
+      using Output = decltype(element);
+      auto* to = out.at<Output>({sample, feature.column - 2});
+      to[0] = cast_to<Output>(shows), to[1] = cast_to<Output>(rate);
+    });
   }
 };
 
@@ -67,7 +70,7 @@ struct WeightGradOp {
   i64 count;
   Placement placement;
   const float* values;
-  Matrix<const float> grad;
+  Matrix grad;  // Of float32.
   float* out;
 };
 

@@ -58,7 +58,7 @@ constexpr i32 kFanIn = 16;
 struct ReduceOp {
   Located target;
   Segments segments;
-  Matrix<const float> grad;
+  Matrix grad;
   float* sums;
 
   // `reduce` writes each sum at the target's row, or in order if the target has no rows.

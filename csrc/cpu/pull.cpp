@@ -50,6 +50,11 @@ __attribute__((noinline)) void add_initial(const Located& located, i32 entry, fl
   for (int c = 0; c < dim; ++c) out[c] += weight * rounded_initial_value<Element>(table, stream, c);
 }
 
+template <class Output, class Dim>
+HPS_FN void round_row(const float* row, Dim dim, u16* to) {
+  for_columns(dim, [&](i64 c) { to[c] = cast_to<Output>(row[c]); });
+}
+
 template <class Element, class Dim>
 void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
   using Stored = typename Element::Stored;
@@ -63,7 +68,7 @@ void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
     RowsAhead<Stored, decltype(width)> ahead(op, width, first_sample, end_sample);
     auto pool_bag = [&](i32 begin, i32 end, bool mean, float* out) {
       const i32 first = begin < end ? op.row(op.entry(begin)) : kPadding;
-      if (first == kForeign) return ahead.advance();  // Only in unpooled output: one key a bag.
+      if (first == kForeign) return ahead.advance(), false;  // Only in unpooled output.
       i32 at = begin, keys = end - begin;
       auto add = [&](i32 row, auto so_far) {
         const float weight = op.weights ? op.weights[at] : 1.0f;
@@ -90,16 +95,25 @@ void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
         }
       }
       if (mean && keys > 1) for_columns(dim, [&](i64 c) { out[c] /= (float)keys; });
+      return true;
     };
+    alignas(kLineBytes) float unrounded[kMaxDim];
+    const bool rounds = op.out.dtype != kOfFloat32;
     for (i64 tile = first_sample; tile < end_sample; tile += kTile) {
       const i64 stop = least(tile + kTile, end_sample);
       for (i64 f = 0; f < op.feature_count; ++f) {
         const Feature feature = op.features[f];
         i64 bag = feature.source * op.bags.batch + tile;
-        float* out = op.out.at({(i32)tile, feature.column});
-        for (i64 sample = tile; sample < stop; ++sample, ++bag, out += op.out.stride) {
-          prefetch_row(out + dim, dim);  // Where the next feature is likely to go.
-          pool_bag(op.bags.begin(bag), op.bags.begin(bag + 1), feature.pooling == kMean, out);
+        const bool mean = feature.pooling == kMean;
+        for (i64 sample = tile; sample < stop; ++sample, ++bag) {
+          const Cell cell = {(i32)sample, feature.column};
+          float* out = rounds ? unrounded : op.out.at<Float32>(cell);
+          if (!rounds) prefetch_row(out + dim, dim);  // Where the next feature is likely to go.
+          if (!pool_bag(op.bags.begin(bag), op.bags.begin(bag + 1), mean, out) || !rounds) continue;
+          u16* to = op.out.at<Float16>(cell);
+          prefetch_row(to + dim, dim);
+          op.out.dtype == kOfFloat16 ? round_row<Float16>(out, dim, to)
+                                   : round_row<BFloat16>(out, dim, to);
         }
         if (feature.pooling != kCvm) continue;
         for (i64 sample = tile; sample < stop; ++sample) given.pool_clicks(feature, sample);
@@ -149,7 +163,7 @@ void look_up(const Context& context, const LookUpOp& given) {
 void weight_grad(const Context& context, const WeightGradOp& op) {
   for_items(context, op.count, [&](i64 at) {
     if (op.tables[at] < 0) return;
-    const float* grad = op.grad.at(op.placement.cell(at));
+    const float* grad = op.grad.at<Float32>(op.placement.cell(at));
     const float* values = op.values + at * context.dim;
     float dot = 0.0f;
     for (int c = 0; c < context.dim; ++c) dot += grad[c] * values[c];

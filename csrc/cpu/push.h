@@ -10,7 +10,7 @@ namespace heterps::cpu {
 template <class Dim>
 struct Summer {
   Segments segments;
-  Matrix<const float> grad;
+  Matrix grad;
   Dim dim;
   i64 last;
 
@@ -18,24 +18,30 @@ struct Summer {
       : segments(op.segments), grad(op.grad), dim(given_dim),
         last(op.segments.starts[op.target.list.size()]) {}
 
-  template <class SoFar>
+  template <class Grad, class SoFar>
   HPS_FN void add(i64 at, float* sum, SoFar so_far) const {
-    if (at + kAhead < last) prefetch_row(grad.at(segments.cells[at + kAhead]), dim);
-    const float* g = grad.at(segments.cells[at]);
+    if (at + kAhead < last) prefetch_row(grad.at<Grad>(segments.cells[at + kAhead]), dim);
+    const auto* g = grad.at<Grad>(segments.cells[at]);
     const float scale = segments.scale(at);
-    for_columns(dim, [&](i64 c) { sum[c] = so_far(c) + scale * g[c]; });
+    for_columns(dim, [&](i64 c) { sum[c] = so_far(c) + scale * cast_from<Grad>(g[c]); });
   }
 
+  template <class Grad>
   HPS_FN void piece(i64 begin, i64 end, float* sum) const {
-    add(begin, sum, [](i64) { return 0.0f; });
-    for (i64 at = begin + 1; at < end; ++at) add(at, sum, [&](i64 c) { return sum[c]; });
+    add<Grad>(begin, sum, [](i64) { return 0.0f; });
+    for (i64 at = begin + 1; at < end; ++at) add<Grad>(at, sum, [&](i64 c) { return sum[c]; });
   }
 
-  // The same tree of pieces as on the GPU.
+  // The same tree of pieces as on the GPU. Gradients of 16 bits all come here, so that each rule's
+  // loop is compiled for float32 alone.
   __attribute__((noinline)) static void tree(const Summer summer, i64 begin, i64 end, float* sum) {
     i64 span = kPiece;
     while (span * kFanIn < end - begin) span *= kFanIn;
     auto add_children = [&](i64) {
+      if (end - begin <= kPiece) {
+        return summer.grad.dtype == kOfFloat16 ? summer.piece<Float16>(begin, end, sum)
+                                             : summer.piece<BFloat16>(begin, end, sum);
+      }
       alignas(kLineBytes) float child[kMaxDim];
       for_columns(summer.dim, [&](i64 c) { sum[c] = 0.0f; });
       for (i64 at = begin; at < end; at += span) {
@@ -47,7 +53,8 @@ struct Summer {
   }
 
   HPS_FN void range(i64 begin, i64 end, float* sum) const {
-    end - begin <= kPiece ? piece(begin, end, sum) : tree(*this, begin, end, sum);
+    if (end - begin <= kPiece && grad.dtype == kOfFloat32) return piece<Float32>(begin, end, sum);
+    tree(*this, begin, end, sum);
   }
 
   HPS_FN void operator()(i64 id, float* sum) const {

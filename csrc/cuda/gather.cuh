@@ -1,12 +1,12 @@
-// Loading the rows of a subwarp's keys, and writing vectors out.
+// Loading the rows of a subwarp's keys.
 //
 // Reaching a key's row takes a chain of dependent loads, so the lanes of a subwarp each follow one
 // chain, and then pass the results round. A warp's subwarps go round together.
 #pragma once
 
 #include "../common/pull_ops.h"
+#include "output.cuh"
 #include "probe.cuh"
-#include "subwarp.cuh"
 
 namespace heterps {
 
@@ -14,19 +14,6 @@ namespace heterps {
 // cache, and gain by more.
 constexpr int kCopyDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
 constexpr int kSumDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 16 ? 2 : 1;
-
-// Output is written once and not read here, so it should not push hot rows out of the cache.
-HPS_FN void write_output(float* to, bool aligned, const Vector& values) {
-  if constexpr (kWidth == 4) {
-    if (aligned) {
-      return for_chunks([&](int i, int column) {
-        const float4 chunk = {values[i], values[i + 1], values[i + 2], values[i + 3]};
-        __stcs((float4*)(to + column), chunk);
-      });
-    }
-  }
-  values.store(to, false);
-}
 
 // It is rarely called, and long.
 __device__ __noinline__ RowShare initial_share(const Table* table, i64 key) {

@@ -9,7 +9,8 @@ struct PoolWork {
   const Feature* by_source;  // All of the batch's features.
   i64 sources;
   i64 share;  // A subwarp's bags if they are short, and else its keys and bags together.
-  i32* rows;  // If given, it gets each position's row.
+  i64 split_from;  // A feature whose bags have this many keys on average gives each to a block.
+  i32* rows;       // If given, it gets each position's row.
 };
 
 // Only a pool by key serves a source whose missing keys read their initial values, or one with no
@@ -30,6 +31,10 @@ HPS_FN Place place_of(const PoolOp& op, const PoolWork& work, i32 position) {
   place.is_new = place.row == kMissing && op.absent == kInitial &&
                  located.group->tables[place.table].creates_on_pull();
   return place;
+}
+
+HPS_FN void write_bag(const PoolOp& op, Cell cell, const Vector& sum) {
+  write_output<Output>(op.out.at<Output>(cell), op.out.aligned, sum);
 }
 
 struct Range {
@@ -69,7 +74,7 @@ HPS_FN void pool_range(const PoolOp& op, const PoolWork& work, const Feature& fe
       if (!(closers & subwarp_mask())) return;
       const bool divides = feature.pooling == kMean && keys > 1;
       if (divides) for_elements([&](int i, int) { sum[i] /= (float)keys; });
-      write_output(op.out.at({sample, feature.column}), op.out.aligned, sum);
+      write_bag(op, {sample, feature.column}, sum);
       sum.clear();
       keys = 0;
     };
@@ -90,7 +95,7 @@ HPS_FN void copy_bags(const PoolOp& op, const PoolWork& work, Cell first, Range 
     Vector sum;
     for_elements([&](int i, int) { sum[i] = 0.0f + factor * values[i]; });
     if (!(writing & in_each_subwarp(lane))) return;
-    write_output(op.out.at({first.row + lane, first.column}), op.out.aligned, sum);
+    write_bag(op, {first.row + lane, first.column}, sum);
   };
   for_rows<kCopyDepth, kByKey>(op.located.group, op.vectors<Stored>(), place, copies, copy);
 }
@@ -125,26 +130,79 @@ HPS_FN void pool_short_bags(const PoolOp& op, const PoolWork& work) {
   pool_bags<kByKey, kCopyDepth>(op, work, feature, first, least(first + share, batch));
 }
 
-// Features get turns in proportion to their keys and bags, and share their bags out among those.
+// A block stages a row for each of its subwarps. Wider rows keep a warp busy by themselves.
+constexpr int kMostSplitDim = 512, kBlockSubwarps = kBlock / kLanes;
+
+// The whole block pools one bag. Its subwarps load the rows together, and a thread for each column
+// then adds them in order of position. So the bits are those that one subwarp would give.
+template <bool kByKey>
+HPS_FN void pool_split_bag(const PoolOp& op, const PoolWork& work, const Feature& feature,
+                           i32 sample) {
+  constexpr int kOwnColumns = (kDim + kBlock - 1) / kBlock;
+  alignas(16) __shared__ float staged[kBlockSubwarps][kDim];
+  const i32 bag = feature.source * (i32)op.bags.batch + sample, subwarp = threadIdx.x / kLanes;
+  const i32 end = op.bags.begin(bag + 1);
+  auto for_columns = [](auto body) {
+    for_each<kOwnColumns>([&](int k) {
+      if (const int column = k * kBlock + threadIdx.x; column < kDim) body(k, column);
+    });
+  };
+  float sums[kOwnColumns] = {};
+  i32 keys = 0;
+  for (i32 first = op.bags.begin(bag); first < end; first += kBlock) {
+    const i32 stage_start = first + subwarp_lane() * kBlockSubwarps, at = stage_start + subwarp;
+    const Place place = at < end ? place_of<kByKey>(op, work, at) : Place{};
+    const float weight = op.weights && place.row != kPadding ? op.weights[at] : 1.0f;
+    keys += place.row != kPadding;
+    auto add = [&](int lane, i32, auto& values) {
+      const float factor = from_subwarp_lane(weight, lane);
+      Vector terms;
+      for_elements([&](int i, int) { terms[i] = factor * values[i]; });
+      __syncthreads();  // The last stage has been added.
+      terms.store(staged[subwarp]);
+      __syncthreads();
+      for_columns([&](int k, int column) {
+#pragma unroll 16
+        for (int row = 0; row < kBlockSubwarps; ++row) sums[k] += staged[row][column];
+      });
+    };
+    constexpr int kDepth = kByKey ? kCopyDepth : kSumDepth;
+    for_rows<kDepth, kByKey>(op.located.group, op.vectors<Stored>(), place, stage_start < end, add);
+  }
+  const float divisor = feature.pooling == kMean ? max(block_scan(keys).total, 1) : 1;
+  Output::Stored* to = op.out.at<Output>({sample, feature.column});
+  for_columns([&](int k, int column) { to[column] = cast_to<Output>(sums[k] / divisor); });
+}
+
+// Features get blocks in proportion to their keys and bags, and share their bags out among those.
 template <bool kByKey>
 HPS_FN void pool_long_bags(const PoolOp& op, const PoolWork& work) {
-  const u32 batch = (u32)op.bags.batch, sources = (u32)work.sources, turn = grid_thread() / 32;
-  auto first_turn = [&](u32 source) {
-    const u32 keys = op.bags.bad() ? 0 : op.bags.offsets[source * batch];
-    return (keys + source * batch) / (kSubwarps * (u32)work.share) + source;
+  const u32 batch = (u32)op.bags.batch, sources = (u32)work.sources;
+  auto keys_before = [&](u32 source) { return op.bags.bad() ? 0 : op.bags.begin(source * batch); };
+  auto first_block = [&](u32 source) {
+    return (keys_before(source) + source * batch) / (kBlockSubwarps * (u32)work.share) + source;
   };
   u32 source = 0;
   for (u32 span = sources + 1; span > 1;) {  // The lanes search together.
     span = ceil_div(span, 32u);
     const u32 own = source + warp_lane() * span;
-    const u32 begun = __ballot_sync(kWholeWarp, own <= sources && first_turn(own) <= turn);
+    const u32 begun = __ballot_sync(kWholeWarp, own <= sources && first_block(own) <= blockIdx.x);
     source += (__popc(begun) - 1) * span;
   }
   if (source == sources || work.by_source[source].table < 0) return;
   const Feature feature = work.by_source[source];
-  const u32 number = turn - first_turn(source), turns = first_turn(source + 1) - first_turn(source);
-  const u32 bags = ceil_div(batch, turns * kSubwarps);
-  const u32 start = (number * kSubwarps + warp_lane() / kLanes) * bags;
+  const u32 number = blockIdx.x - first_block(source);
+  const u32 blocks = first_block(source + 1) - first_block(source);
+  if constexpr (kDim <= kMostSplitDim) {
+    if (keys_before(source + 1) - keys_before(source) >= work.split_from * batch) {
+      for (u32 sample = number; sample < batch; sample += blocks) {
+        pool_split_bag<kByKey>(op, work, feature, sample);
+      }
+      return;
+    }
+  }
+  const u32 bags = ceil_div(batch, blocks * kBlockSubwarps);
+  const u32 start = (number * kBlockSubwarps + threadIdx.x / kLanes) * bags;
   const u32 last = least(start + bags, batch);
   for (u32 first = start; __any_sync(kWholeWarp, first < last); first += kLanes) {
     pool_bags<kByKey, kByKey ? kCopyDepth : kSumDepth>(op, work, feature, first, last);
@@ -182,7 +240,7 @@ HPS_KERNEL weight_grad(WeightGradOp op) {
   for_items_by_subwarp(op.count, [&](i64 at) {
     if (op.tables[at] < 0) return;
     Vector grad, values;
-    grad.load(op.grad.at(op.placement.cell((i32)at)), op.grad.aligned);
+    grad.load(op.grad.at<Float32>(op.placement.cell((i32)at)), op.grad.aligned);
     values.load(op.values + at * kDim);
     float dot = 0.0f;
     for_elements([&](int i, int) { dot += grad[i] * values[i]; });

@@ -33,6 +33,6 @@ HPS_KERNEL_FITTING(kLeanGatherBlocks) look_up(LookUpOp op, LookUpWork work) {
   for_rows<kCopyDepth, true>(op.group, vectors, place, i < end, [&](int lane, i32, auto& stored) {
     Vector values;
     for_elements([&](int e, int) { values[e] = stored[e]; });
-    if (first + lane < end) write_output(op.values + (first + lane) * kDim, true, values);
+    if (first + lane < end) write_output<Float32>(op.values + (first + lane) * kDim, true, values);
   });
 }

@@ -4,8 +4,8 @@
 // do has an empty range, or an id below 0.
 #pragma once
 
+#include "output.cuh"
 #include "pieces.cuh"
-#include "subwarp.cuh"
 #include "wait.cuh"
 
 namespace heterps {
@@ -16,14 +16,17 @@ struct ReduceScratch {
 };
 
 // The gradients that a subwarp loads before it uses the first. More would cost resident warps.
-constexpr int kDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
+constexpr int depth_for(int words) { return words <= 4 ? 4 : words <= 8 ? 2 : 1; }
 
 template <bool kScaled, bool kAligned>
 struct Terms {
+  using Grad = GradShare<kAligned>;
+  static constexpr int kDepth = depth_for(sizeof(Grad) / 4);
+
   const ReduceOp& op;
 
   struct Term {
-    const float* grad;
+    const Output::Stored* grad;
     float scale;
 
     HPS_FN Term of_lane(int lane) const {
@@ -33,18 +36,18 @@ struct Terms {
 
   HPS_FN Term term(i32 at, i32 end) const {
     if (at >= end) return {};
-    return {op.grad.at(op.segments.cells[at]), kScaled ? op.segments.scale(at) : 1.0f};
+    return {op.grad.at<Output>(op.segments.cells[at]), kScaled ? op.segments.scale(at) : 1.0f};
   }
 
   // Adds the first `count` of kCount terms, in order.
   template <int kCount, class Each>
   HPS_FN void add(i32 count, Each each, Vector& sum) const {
-    Vector grads[kCount];
+    Grad grads[kCount];
     float scales[kCount];
     for_each<kCount>([&](int k) {
       const Term next = each(k);
       scales[k] = next.scale;
-      if (k < count) grads[k].load_from_memory(next.grad, kAligned);
+      if (k < count) grads[k].load(next.grad);
     });
     for_each<kCount>([&](int k) {
       if (k < count) for_elements([&](int i, int) { sum[i] += scales[k] * grads[k][i]; });
@@ -86,6 +89,7 @@ struct Terms {
 
 // Adds `count` partial sums that other blocks wrote during this launch, hence the loads from L2.
 HPS_FN void sum_partials(const float* partials, i64 stride, i32 count, Vector& sum) {
+  constexpr int kDepth = depth_for(kLaneFloats);
   sum.clear();
   for (i32 at = 0; at < count; at += kDepth) {
     Vector parts[kDepth];

@@ -111,27 +111,17 @@ struct Share {
       for (int e = 0; e < kWidth; ++e) items[i + e] = chunk.items[e];
     });
   }
-  template <class Load>
-  HPS_FN void load_by(const float* from, bool aligned, Load load) {
-    if constexpr (kWidth == 4) {
-      if (aligned) {
-        return for_chunks([&](int i, int column) {
-          const float4 chunk = load((const float4*)(from + column));
-          items[i] = chunk.x, items[i + 1] = chunk.y, items[i + 2] = chunk.z,
-          items[i + 3] = chunk.w;
-        });
-      }
-    }
-    for_elements([&](int i, int column) { items[i] = load(from + column); });
-  }
   HPS_FN void load_from_l2(const float* from) {
-    load_by(from, true, [](auto* at) { return __ldcg(at); });
+    if constexpr (kWidth == 4) {
+      for_chunks([&](int i, int column) {
+        const float4 chunk = __ldcg((const float4*)(from + column));
+        items[i] = chunk.x, items[i + 1] = chunk.y, items[i + 2] = chunk.z, items[i + 3] = chunk.w;
+      });
+    } else {
+      for_elements([&](int i, int column) { items[i] = __ldcg(from + column); });
+    }
   }
-  HPS_FN void load_from_memory(const float* from, bool aligned) {
-    load_by(from, aligned, [](auto* at) { return __ldca(at); });
-  }
-  HPS_FN void store(T* to, bool aligned = true) const {
-    if (!aligned) return for_elements([&](int i, int column) { to[column] = items[i]; });
+  HPS_FN void store(T* to) const {
     for_chunks([&](int i, int column) {
       Chunk<T> chunk;
 #pragma unroll

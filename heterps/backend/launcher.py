@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend._cpu import Kernel, Program
-from heterps.backend.operands import ANY_FORMAT, RowFormat, Scratch, ceil_div
+from heterps.backend.operands import ANY_FORMAT, ELEMENTS, RowFormat, Scratch, ceil_div
 from heterps.backend.runtime import Runtime
 from heterps.backend.structs import constant
 
@@ -62,10 +62,11 @@ class Backend:
         self.runtime, self.device = runtime, runtime.device
         self.is_gpu = runtime.multiprocessors > 0
         # A step allocates many times, and new_empty has less to parse than torch.empty.
-        self.new_ints, self.new_longs, self.new_floats = (
-            torch.empty(0, dtype=dtype, device=self.device).new_empty
-            for dtype in (torch.int32, torch.int64, torch.float32)
-        )
+        self.allocators = {
+            dtype: torch.empty(0, dtype=dtype, device=self.device).new_empty
+            for dtype in (torch.int32, torch.int64, *ELEMENTS)
+        }
+        self.new_ints, self.new_longs = self.allocators[torch.int32], self.allocators[torch.int64]
 
     def ints(self, count: int) -> Tensor:
         return self.new_ints(count)
@@ -73,8 +74,8 @@ class Backend:
     def longs(self, count: int) -> Tensor:
         return self.new_longs(count)
 
-    def floats(self, *shape: int) -> Tensor:
-        floats = self.new_floats(*shape)
+    def floats(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        floats = self.allocators[dtype](*shape)
         if floats.nbytes >= FRESH_BYTES and floats.is_cpu:  # A refusal only leaves pages small.
             skipped = -floats.data_ptr() % mmap.PAGESIZE
             _madvise(floats.data_ptr() + skipped, floats.nbytes - skipped, mmap.MADV_HUGEPAGE)
@@ -139,9 +140,11 @@ class Backend:
         """For a subwarp to each row."""
         return self.blocks(rows * subwarp_lanes(dim))
 
-    def subwarp_share(self, items: int, lanes: int, most: int) -> int:
+    def subwarp_share(self, items: int, lanes: int, most: int, waves: int = 1) -> int:
         """How many items a subwarp takes."""
-        return min(items * lanes // (_BUSY_THREADS * self.runtime.multiprocessors), most) or 1
+        return (
+            min(items * lanes // (waves * _BUSY_THREADS * self.runtime.multiprocessors), most) or 1
+        )
 
 
 class ConstantCache(Generic[T]):
@@ -265,8 +268,8 @@ class Recorder(Backend):
     def longs(self, count: int) -> Tensor:
         return self._allocate(torch.int64, count)
 
-    def floats(self, *shape: int) -> Tensor:
-        return self._allocate(torch.float32, *shape)
+    def floats(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._allocate(dtype, *shape)
 
     def scratch(self, count: int) -> Tensor:
         return self._allocate(torch.int32, count, is_scratch=True)

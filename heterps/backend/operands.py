@@ -17,6 +17,7 @@ Arguments = dict[str, Any]
 """A structure's fields, by name."""
 
 ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
+_DTYPES = {dtype: constant(f"kOf{name}") for dtype, name in ELEMENTS.items()}
 
 
 def torch_name(value: torch.dtype | torch.layout | torch.memory_format | str) -> str:
@@ -29,10 +30,10 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def matrix(rows: Tensor, columns_aligned: bool) -> Arguments:
-    """A Matrix of float32, whose rows are contiguous."""
-    stride = rows.stride(0)
-    aligned = columns_aligned and rows.data_ptr() % 16 == 0 and stride % 4 == 0
-    return {"data": rows, "stride": stride, "aligned": aligned}
+    """A Matrix, whose rows are contiguous."""
+    stride, dtype = rows.stride(0), rows.dtype
+    aligned = columns_aligned and rows.data_ptr() % (4 * dtype.itemsize) == 0 and stride % 4 == 0
+    return {"data": rows, "stride": stride, "aligned": aligned, "dtype": _DTYPES[dtype]}
 
 
 class RowFormat(NamedTuple):
@@ -43,6 +44,11 @@ class RowFormat(NamedTuple):
     rule: str = "SGD"
     """Empty if only a load writes the rows. Only then may the element be "Int8" or "Int4"."""
     ranks: int = 1
+    output: str = "Float32"
+    """The element of a pool's output, or of its gradient."""
+
+    def with_output(self, dtype: torch.dtype) -> "RowFormat":
+        return self if dtype is torch.float32 else self._replace(output=ELEMENTS[dtype])
 
 
 ANY_FORMAT = RowFormat()

@@ -29,6 +29,7 @@ from heterps.backend.operands import (
 # Where bags are this short on average, a subwarp's hold about as many keys as any other's.
 # Otherwise a subwarp takes about this many keys and bags together.
 _SHORT_BAG_KEYS, _SUBWARP_ITEMS = 1.5, 48
+_WAVES, _SPLIT_SHARES, _LEAST_SPLIT = 6, 3, 64
 
 
 def pool(
@@ -42,7 +43,7 @@ def pool(
     noted: Tensor | None = None,
 ) -> None:
     """Bags that have offsets need `bag_of`. A GPU that finds keys itself writes rows to `noted`."""
-    row = source.format
+    row = source.format.with_output(out.dtype)
     op = {"source": source, "bags": bags, "weights": weights, "click_copies": source.click_copies}
     op |= {"features": features.own, "feature_count": features.own_count}
     op["out"] = matrix(out, features.aligned)
@@ -52,16 +53,17 @@ def pool(
     keys = 0 if bag_of is None else bag_of.numel()
     if keys > _SHORT_BAG_KEYS * bags.count:
         items = keys + bags.count
-        kernel, share = "pool_long", backend.subwarp_share(items, lanes, _SUBWARP_ITEMS)
-        warps = items // (32 // lanes * share) + features.total
+        kernel, share = "pool_long", backend.subwarp_share(items, lanes, _SUBWARP_ITEMS, _WAVES)
+        blocks = items // (BLOCK // lanes * share) + features.total
     else:
         kernel, share = "pool_short", backend.subwarp_share(own_bags, lanes, lanes)
         warps = ceil_div(bags.batch, 32 // lanes * share) * features.own_count
+        blocks = ceil_div(32 * warps, BLOCK)
     if source.absent is Absent.INITIAL or not source.located.rows.numel():
         kernel += "_by_key"
     work = {"bag_of": bag_of, "by_source": features.memory, "sources": features.total}
-    work |= {"share": share, "rows": noted}
-    backend.launch(kernel, row, ceil_div(32 * warps, BLOCK) or 1, op=op, work=work)
+    work |= {"share": share, "split_from": max(_SPLIT_SHARES * share, _LEAST_SPLIT), "rows": noted}
+    backend.launch(kernel, row, blocks or 1, op=op, work=work)
     if features.any_cvm:
         backend.launch("pool_clicks", row, backend.blocks(own_bags), op=op)
 

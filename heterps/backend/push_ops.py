@@ -48,7 +48,7 @@ def reduce_into(
 ) -> None:
     """Writes key i's sum in row rows[i] of `to`, or with no `rows` in row i."""
     op = _reduce_op({"group": None, "list": keys, "rows": rows}, segments, grad, to)
-    _launch_sums(backend, "reduce", RowFormat(to.shape[1]), segments, op)
+    _launch_sums(backend, "reduce", RowFormat(to.shape[1]).with_output(grad.dtype), segments, op)
 
 
 def reduce(backend: Backend, keys: KeyList, segments: Segments, grad: Tensor, dim: int) -> Tensor:
@@ -62,7 +62,7 @@ def push(
 ) -> None:
     """`reduce` and `apply` in one pass, with the same bits."""
     op = {"reduce": _reduce_op(target, segments, grad, None), "key_counts": counts}
-    _launch_sums(backend, "push", target.format, segments, op)
+    _launch_sums(backend, "push", target.format.with_output(grad.dtype), segments, op)
 
 
 def apply(

@@ -39,13 +39,14 @@ class NodePlan(StepPlan):
         packed: Packed,
         mode: Mode,
         counts: tuple[int, int, int],
+        dtype: torch.dtype,
         link: PeerLink,
         layout: Layout,
     ) -> None:
         self._router, self._link, self._layout = planner.engine.router, link, layout
         self._window_growths = link.context.storage.growths
         self._fault = planner.engine.context.fault
-        super().__init__(planner, packed, mode, counts)
+        super().__init__(planner, packed, mode, counts, dtype)
         if self._runtime.is_host:
             self._new_block = link.context.storage.workspace
 
@@ -143,10 +144,11 @@ def look_up(
         layout = link.lay_out(rounded, push_channels(groups), None)
         layout = layout._replace(totals=tuple(map(rounded_up, layout.totals)))
         growths = link.context.storage.growths
-        kind = packed.features, mode, counts, packed.lengths is None, weights, layout, growths
+        form = mode, counts, out.dtype
+        kind = packed.features, form, packed.lengths is None, weights, layout, growths
         if (plan := planner.plans.get(kind)) is None:
             link.agreed = layout
-            plan = planner.add(kind, lambda: NodePlan(planner, packed, mode, counts, link, layout))
+            plan = planner.add(kind, lambda: NodePlan(planner, packed, *form, link, layout))
         if plan is None:
             return None
         lookup, has_answered = cast(NodePlan, plan).route_and_answer(packed, batch, bounds, out)

@@ -160,7 +160,12 @@ class StepPlan:
     own_parameters = 0
 
     def __init__(
-        self, planner: "StepPlanner", packed: Packed, mode: Mode, counts: tuple[int, int, int]
+        self,
+        planner: "StepPlanner",
+        packed: Packed,
+        mode: Mode,
+        counts: tuple[int, int, int],
+        dtype: torch.dtype,
     ) -> None:
         engine, by_group = planner.engine, planner.by_group(packed.features)
         self._backend, self._runtime = engine.backend, engine.backend.runtime
@@ -188,7 +193,7 @@ class StepPlan:
             for parameter, (group, features, _) in enumerate(by_group, _KEY_COUNT + 1)
         ]
         rows = samples if self._pooled else keys
-        out = cast(Tensor, Buffer(Address(0, _MATRIX), torch.float32, rows, self._width))
+        out = cast(Tensor, Buffer(Address(0, _MATRIX), dtype, rows, self._width))
         self._record(recorder, symbolic, inputs, mode, out)
         self._forward, self._updates = recorder, dict[object, Recorder]()
 
@@ -203,11 +208,10 @@ class StepPlan:
             for at, part in enumerate(by_group)
             if part.group in self.trained and not part.group.waiting
         ]
-        is_large = self._backend.device.type == "cpu" and 4 * rows * self._width >= FRESH_BYTES
         self._new_block: Callable[[int], Tensor] = self._backend.new_ints
-        self._new_output: Callable[..., Tensor] = (
-            self._backend.floats if is_large else self._backend.new_floats
-        )
+        self._new_output: Callable[..., Tensor] = self._backend.allocators[dtype]
+        if self._runtime.is_host and dtype.itemsize * rows * self._width >= FRESH_BYTES:
+            self._new_output = functools.partial(self._backend.floats, dtype=dtype)
 
     def _recording(self, recorder: Recorder) -> AbstractContextManager[None]:
         """Within it, the router's launches go to the recorder too."""
@@ -273,7 +277,7 @@ class StepPlan:
         """
         if lookup.epochs != list(map(epoch_of, self.trained)):
             return None
-        form = grad.stride(0), grad.data_ptr() % 16, len(self._all_groups), idle
+        form = grad.dtype, grad.stride(0), grad.data_ptr() % 16, len(self._all_groups), idle
         if (recorded := self._updates.get(form)) is None:
             if any(group.layout.counts_width for group in self._all_groups):
                 return None
@@ -292,10 +296,15 @@ class StepPlan:
     update = run
 
     def _record_update(
-        self, stride: int, alignment: int, groups: int, idle: frozenset[str] | None
+        self,
+        dtype: torch.dtype,
+        stride: int,
+        alignment: int,
+        groups: int,
+        idle: frozenset[str] | None,
     ) -> Recorder:
         recorder = Recorder(self._backend, self._own_start + self.own_parameters)
-        grad = Buffer(Address(alignment, _MATRIX), torch.float32)
+        grad = Buffer(Address(alignment, _MATRIX), dtype)
         grad.row_stride = stride
         for pull in self.pulls:
             if pull.trains and pull.route is not None:
@@ -365,7 +374,9 @@ class StepPlanner:
             for group, features, sources in self.by_group(packed.features)
         ]
 
-    def run(self, packed: Packed, mode: Mode, fault: Fault) -> tuple[Tensor, Lookup] | None:
+    def run(
+        self, packed: Packed, mode: Mode, fault: Fault, dtype: torch.dtype
+    ) -> tuple[Tensor, Lookup] | None:
         """The lookup by its plan. None if it must be made launch by launch.
 
         So it must in a CUDA graph's capture, where the host's time does not matter, and a second
@@ -383,12 +394,14 @@ class StepPlanner:
             packed.features,
             mode,
             counts,
+            dtype,
             packed.ends is None,
             None if lengths is None else lengths.dtype,
             None if weights is None else weights.requires_grad,
             *map(_is_trainable, self.groups),
         )
-        plan = self.plans.get(kind) or self.add(kind, lambda: StepPlan(self, packed, mode, counts))
+        if (plan := self.plans.get(kind)) is None:
+            plan = self.add(kind, lambda: StepPlan(self, packed, mode, counts, dtype))
         return None if plan is None else plan.forward(packed, fault)
 
     def add(self, kind: object, record: Callable[[], StepPlan]) -> StepPlan | None:

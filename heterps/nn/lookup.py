@@ -47,7 +47,8 @@ _FORWARDS = {
 
 def _weight_grad(backend: Backend, lookup: Lookup, grad: Tensor) -> Tensor:
     parts = [part for pull in lookup.pulls for part in pull.parts]
-    weight_grad, grad = backend.floats(len(cast(Tensor, parts[0].values))).zero_(), readable(grad)
+    weight_grad = backend.floats(len(cast(Tensor, parts[0].values))).zero_()
+    grad = readable(grad.float())
     for part in parts:
         assert part.values is not None
         pull_ops.weight_grad(backend, part.placement, part.values, grad, weight_grad)
@@ -118,6 +119,9 @@ class Pending:
 
 
 class ModuleLookup:
+    dtype = torch.float32
+    """What the kernels write: float32, float16 or bfloat16."""
+
     def __init__(
         self,
         accumulator: GradientAccumulator,
@@ -255,7 +259,7 @@ class ModuleLookup:
         if self._planner.has_plans and not self.prefetcher.queue:
             packed = pack(given)
             show_click = self._check(packed, mode, show, click)
-            planned = self._planner.run(packed, mode, fault)
+            planned = self._planner.run(packed, mode, fault, self.dtype)
             if planned is None:
                 pack = lambda _: packed  # noqa: E731
         if planned is None:
@@ -318,7 +322,8 @@ class ModuleLookup:
                 router.growth_failure.check()
             batch = Batch.of(backend, packed, fault)
             fault.check()
-            out = backend.floats(packed.samples if planner.pooled else count, planner.width)
+            rows = packed.samples if planner.pooled else count
+            out = backend.floats(rows, planner.width, dtype=self.dtype)
             call.details += repr([group.trainable for group in planner.groups])
             call.values = (number,)
         router.count_given(count)

@@ -53,6 +53,12 @@ _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
 
 
+def _checked_output_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in _OUTPUT_DTYPES:
+        raise ValueError(f"output_dtype={dtype!r} must be torch.float32, float16 or bfloat16")
+    return dtype
+
+
 def _check_features(configs: Iterable[TableConfig]) -> None:
     seen: set[str] = set()
     for feature in (feature for config in configs for feature in config.features or ()):
@@ -108,11 +114,7 @@ class TableModule(TableState):
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        if output_dtype not in _OUTPUT_DTYPES:
-            raise ValueError(
-                f"output_dtype={output_dtype!r} must be torch.float32, float16 or bfloat16"
-            )
-        self._output_dtype = output_dtype
+        self._output_dtype = _checked_output_dtype(output_dtype)
         self._configs = table_list(tables)
         _check_features(self._configs)
         if share is None:
@@ -151,9 +153,14 @@ class TableModule(TableState):
             accumulator, checks = self._tables.accumulator, self._tables.replay_checks
             self._lookup = ModuleLookup(accumulator, self._configs, self._pooled, checks)
         self._lookup.take_parameters(by_name)
+        self._set_output_dtype(self._output_dtype)
         if is_new:
             self._graph_handle = handle_for(self)
             self._engine_changed()
+
+    def _set_output_dtype(self, dtype: torch.dtype) -> None:
+        self._output_dtype = dtype
+        self._lookup.dtype = torch.float32 if dtype is torch.float64 else dtype
 
     def _joined(self) -> tuple[ModuleLookup, Pack, dict[str, Any]]:
         """What a compiled graph needs for a lookup, each time that it runs."""
@@ -174,7 +181,8 @@ class TableModule(TableState):
             if given is not None:
                 dense_tensor(name, given)
         modes = self.training, grad_enabled, weights is not None
-        arguments = self._graph_handle, *flat, show, click, *modes, shape, lookup.device, None
+        output = shape, lookup.dtype, lookup.device
+        arguments = self._graph_handle, *flat, show, click, *modes, *output, None
         proxies = lookup.trainable_parameters()
         with unguarded():
             out: Tensor = CompiledLookup.apply(arguments, weights, *proxies)  # type: ignore[no-untyped-call]
@@ -191,11 +199,7 @@ class TableModule(TableState):
         out, packed, done = lookup(
             batch, pack or lookup.pack, self.training, self._parameters, *clicks
         )
-        return (
-            out if self._output_dtype is torch.float32 else out.to(self._output_dtype),
-            packed,
-            done,
-        )
+        return out.double() if self._output_dtype is torch.float64 else out, packed, done
 
     @property
     def comm(self) -> HeterComm:
@@ -203,7 +207,12 @@ class TableModule(TableState):
 
     @property
     def output_dtype(self) -> torch.dtype:
+        """The dtype of outputs. It may be set between lookups, to float32, float16 or bfloat16."""
         return self._output_dtype
+
+    @output_dtype.setter
+    def output_dtype(self, dtype: torch.dtype) -> None:
+        self._set_output_dtype(_checked_output_dtype(dtype))
 
     @property
     def device(self) -> torch.device:
@@ -252,7 +261,7 @@ class TableModule(TableState):
             )
         if probe.device != self.device:
             move(self.comm, probe.device)
-        self._output_dtype = probe.dtype
+        self._set_output_dtype(probe.dtype)
         for proxy in self._tables.proxies({config.name for config in self._configs}):
             proxy.table_set.dtype = fn(torch.empty(1, dtype=proxy.dtype, device=self.device)).dtype
             proxy.follow_tables()

@@ -68,14 +68,14 @@ def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., 
 def _fake_look_up(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_exporting():
         refuse_tracing()
-    shape, device, _ = arguments[-3:]
-    return handle.new_empty(shape, dtype=torch.float32, device=device), handle.new_empty(1)
+    shape, dtype, device, _ = arguments[-4:]
+    return handle.new_empty(shape, dtype=dtype, device=device), handle.new_empty(1)
 
 
 @_operator(
     "(Tensor handle, str[] features, int[] parts, Tensor?[] tensors, Tensor? show, Tensor? click, "
-    "bool training, bool grad_enabled, bool learns_weights, SymInt[] shape, Device device, "
-    "Tensor? after) -> (Tensor, Tensor)",
+    "bool training, bool grad_enabled, bool learns_weights, SymInt[] shape, ScalarType dtype, "
+    "Device device, Tensor? after) -> (Tensor, Tensor)",
     _fake_look_up,
 )
 def look_up(
@@ -123,13 +123,13 @@ def _trace_in_order(
 
 @_operator(
     "(Tensor ticket, Tensor grad, SymInt weights, Tensor[] sources) -> Tensor",
-    lambda ticket, grad, weights, sources: grad.new_empty(weights),
+    lambda ticket, grad, weights, sources: grad.new_empty(weights, dtype=torch.float32),
 )
 def record(ticket: Tensor, grad: Tensor, weights: int, sources: list[Tensor]) -> Tensor:
     """Keeps a copy of the output's gradient, whose memory the graph reuses. Gives the weights'."""
     pending: Pending = _by_number[int(ticket)]
     weight_grad = pending.backward(grad.clone(memory_format=torch.contiguous_format), sources)
-    return grad.new_empty(0) if weight_grad is None else weight_grad
+    return grad.new_empty(0, dtype=torch.float32) if weight_grad is None else weight_grad
 
 
 @torch.library.register_torch_dispatch(record, ProxyTorchDispatchMode, lib=_library)

@@ -15,9 +15,9 @@ needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="n
 FORMATS = [
     RowFormat(1, "Float16", "Ftrl"),
     RowFormat(16, "Float32", "RowWiseAdagrad", ranks=8),
-    RowFormat(17, "BFloat16", "Adagrad", ranks=3),
+    RowFormat(17, "BFloat16", "Adagrad", ranks=3, output="Float16"),
     RowFormat(9, "Float32", "CtrSharedAdam"),
-    RowFormat(128, "Float32", "SGD"),
+    RowFormat(128, "Float32", "SGD", output="BFloat16"),
     RowFormat(4096, "Float16", "Adam"),
 ]
 QUANTIZED = [RowFormat(64, "Int8"), RowFormat(17, "Int4")]

@@ -13,7 +13,7 @@ from heterps.backend import jit, structs
 from heterps.backend.operands import RowFormat
 
 PYTHON = "".join(path.read_text() for path in Path(heterps.__file__).parent.rglob("*.py"))
-IN_FULL = {"kRun": "Deal::kRun", "Matrix": "Matrix<float>"}
+IN_FULL = {"kRun": "Deal::kRun"}
 
 
 def claims(name):

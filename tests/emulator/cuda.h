@@ -23,6 +23,7 @@
 template <class T> static T max(T a, T b) { return a < b ? b : a; }
 
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 

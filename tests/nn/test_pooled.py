@@ -221,3 +221,16 @@ def test_an_operation_in_place_on_the_output(device):
     module(torch.tensor([[3]])).mul_(2).sum().backward()
     heterps.Optimizer(module).step()
     assert (rows_of(module, "t")[1] == -1).all()
+
+
+@pytest.mark.parametrize(("dim", "pooling"), [(3, "sum"), (64, "mean"), (300, "sum")])
+def test_a_long_bag_has_the_same_bits_alone_as_among_many_empty_ones(device, dim, pooling):
+    """A GPU gives it to a block in the first case, and to a subwarp in the second."""
+    config = TableConfig("t", dim, pooling=pooling, padding_key=7)
+    module = EmbeddingBagCollection([config], device=device)
+    lengths = torch.tensor([777, 0, 256, 1, 257])
+    keys, weights = torch.randint(50, (1291,)), torch.randn(1291)
+    among = torch.nn.functional.pad(lengths, (0, 500))
+    for training in (True, False):  # The keys are new, and then they have rows.
+        alone = module.train(training)({"t": (keys, lengths, weights)}).values()
+        assert_same_bits(alone, module({"t": (keys, among, weights)}).values()[:5])
