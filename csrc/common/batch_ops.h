@@ -19,14 +19,18 @@ struct alignas(16) Feature {
   i32 source;  // Its place among the batch's features.
 };
 
+// What the lengths turned out to be. Only a GPU tells kOneKeyEach apart, to spare some loads.
+enum Verdict : i32 { kSound, kUnsound, kOneKeyEach };
+
 // Where each bag's keys are. With no offsets, bag b is the one key at position b.
 struct Bags {
-  const i32* offsets;  // [count + 1], then a flag that is set if the lengths were bad.
+  const i32* offsets;  // [count + 1], then a Verdict.
   i64 count;
   i64 batch;
 
   HPS_FN i32 begin(i64 bag) const { return offsets ? offsets[bag] : (i32)bag; }
-  HPS_FN bool bad() const { return offsets && offsets[count + 1]; }
+  HPS_FN bool bad() const { return offsets && offsets[count + 1] == kUnsound; }
+  HPS_FN bool has_one_key_each() const { return !offsets || offsets[count + 1] == kOneKeyEach; }
   HPS_FN i32 feature(i32 bag) const { return (u32)bag / (u32)batch; }
   HPS_FN i32 sample(i32 bag) const { return (u32)bag % (u32)batch; }
 };

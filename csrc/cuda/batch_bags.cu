@@ -8,6 +8,9 @@ constexpr int kBagTile = 2048;  // The bags that one block sums and scans.
 constexpr int kBagsPerThread = kBagTile / kBlock;
 constexpr int kHintSpacing = 32;  // A hint names the bag of every 32nd position.
 
+// It is set in a tile's sum unless each of its bags has one key.
+constexpr int kUnevenBit = 62;
+
 struct OffsetsScratch {
   i64* tile_sums;
   i32* hints;
@@ -25,27 +28,60 @@ HPS_FN void load_lengths(const OffsetsOp& op, i32 (&lengths)[kBagsPerThread]) {
   op.length_bytes == 8 ? load((const i64*)op.lengths) : load((const i32*)op.lengths);
 }
 
+HPS_FN void store_offsets(const OffsetsOp& op, const i32 (&begins)[kBagsPerThread]) {
+  const i64 first = grid_thread() * kBagsPerThread;
+  if (first + kBagsPerThread <= op.bags + 1) {
+    for_each<kBagsPerThread / 4>([&](int k) {
+      const u32* four = (const u32*)begins + 4 * k;
+      ((uint4*)(op.offsets + first))[k] = {four[0], four[1], four[2], four[3]};
+    });
+  } else {
+    for_each<kBagsPerThread>([&](int k) {
+      if (first + k <= op.bags) op.offsets[first + k] = begins[k];
+    });
+  }
+}
+
+HPS_FN bool may_have_one_key_each(const OffsetsOp& op) { return op.keys == op.bags && !op.ends; }
+
+// If each bag may have one key, it also writes the offsets that would follow.
 HPS_KERNEL sum_lengths(OffsetsOp op, OffsetsScratch scratch) {
   follow();
-  i32 lengths[kBagsPerThread];
+  i32 lengths[kBagsPerThread], begins[kBagsPerThread];
   load_lengths(op, lengths);
+  const i64 first = grid_thread() * kBagsPerThread;
   i64 sum = 0;
-  for_each<kBagsPerThread>([&](int k) { sum += lengths[k]; });
-  sum = block_scan(sum).total;
-  if (threadIdx.x == 0) scratch.tile_sums[blockIdx.x] = sum;
-  if (grid_thread() == 0) op.offsets[op.bags + 1] = 0;
+  bool uneven = false;
+  for_each<kBagsPerThread>([&](int k) {
+    sum += lengths[k];
+    uneven |= first + k < op.bags && lengths[k] != 1;
+    begins[k] = (i32)(first + k);
+  });
+  if (may_have_one_key_each(op)) store_offsets(op, begins);
+  uneven = __syncthreads_or(uneven);
+  sum = uneven ? block_scan(sum).total : least<i64>(op.bags - first, kBagTile);
+  if (threadIdx.x == 0) scratch.tile_sums[blockIdx.x] = sum | (i64)uneven << kUnevenBit;
+  if (grid_thread() == 0) op.offsets[op.bags + 1] = kSound;
 }
 
 // Every block adds up the tiles before it, so none waits for another. Offsets stop at the number of
 // keys, and the last block finds out whether the total is right.
 HPS_KERNEL scan_lengths(OffsetsOp op, OffsetsScratch scratch) {
   follow();
+  if (may_have_one_key_each(op)) {
+    i64 all = 0;
+    for (u32 tile = threadIdx.x; tile < gridDim.x; tile += kBlock) all |= scratch.tile_sums[tile];
+    if (!__syncthreads_or(all >> kUnevenBit)) {
+      if (grid_thread() == 0) op.offsets[op.bags + 1] = kOneKeyEach;
+      return;
+    }
+  }
   i32 lengths[kBagsPerThread];
   load_lengths(op, lengths);
   const u64 most = op.keys + 1;
   u64 earlier = 0, own = 0;
   for (u32 tile = threadIdx.x; tile < blockIdx.x; tile += kBlock) {
-    earlier += scratch.tile_sums[tile];
+    earlier += scratch.tile_sums[tile] & ~(1ll << kUnevenBit);
   }
   for_each<kBagsPerThread>([&](int k) { own += lengths[k]; });
   earlier = block_scan(earlier).total;
@@ -67,18 +103,9 @@ HPS_KERNEL scan_lengths(OffsetsOp op, OffsetsScratch scratch) {
       bad |= first + k < op.bags && op.misplaced(first + k, (i64)begins[k] + lengths[k]);
     });
   }
-  if (first + kBagsPerThread <= op.bags + 1) {
-    for_each<kBagsPerThread / 4>([&](int k) {
-      const u32* four = (const u32*)begins + 4 * k;
-      ((uint4*)(op.offsets + first))[k] = {four[0], four[1], four[2], four[3]};
-    });
-  } else {
-    for_each<kBagsPerThread>([&](int k) {
-      if (first + k <= op.bags) op.offsets[first + k] = begins[k];
-    });
-  }
+  store_offsets(op, begins);
   if (bad) {
-    op.offsets[op.bags + 1] = 1;
+    op.offsets[op.bags + 1] = kUnsound;
     raise_fault(op.fault, kBadLengths);
   }
 }
@@ -98,7 +125,8 @@ constexpr int kExpanded = kExpandTile / kBlock;
 
 HPS_KERNEL expand(ExpandOp op, const i32* hints) {
   follow();
-  const i32 count = (i32)op.count, *offsets = op.bags.offsets;
+  const i32 count = (i32)op.count;
+  const i32* offsets = op.bags.has_one_key_each() ? nullptr : op.bags.offsets;
   auto position = [&](int k) {
     return least<i32>((blockIdx.x * kExpanded + k) * kBlock + threadIdx.x, count - 1);
   };

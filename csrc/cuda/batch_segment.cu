@@ -78,6 +78,7 @@ HPS_KERNEL fill_segments(SegmentOp op, Runs runs) {
   follow();
   __shared__ i32 begins[kTile];
   const u32 positions = runs.positions();
+  const bool has_bags = !op.placement.bags.has_one_key_each();
   for_tiles(runs, [&](u32 tile) {
     auto position = [&](int k) { return paired(tile, k * kBlock + threadIdx.x); };
     const u32 count = runs.tile_runs[tile];
@@ -85,7 +86,7 @@ HPS_KERNEL fill_segments(SegmentOp op, Runs runs) {
     Run own[kPerThread];
     for_each<kPerThread>([&](int k) {
       run_of[k] = position(k) < positions ? runs.run_of[position(k)] : kPadding;
-      bags[k] = position(k) < positions ? op.placement.bag(position(k)) : 0;
+      bags[k] = has_bags && position(k) < positions ? op.placement.bag(position(k)) : position(k);
       own[k] = low_of(position(k)) < count ? runs.runs[position(k)] : Run{{0, 1}};
     });
     i32 first[kPerThread];  // The loads that most runs need are in flight together.

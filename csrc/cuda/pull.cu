@@ -105,8 +105,8 @@ template <bool kByKey, int kDepth>
 HPS_FN void pool_bags(const PoolOp& op, const PoolWork& work, const Feature& feature, u32 first,
                       u32 last) {
   const u32 sample = first + subwarp_lane(), bags = feature.source * (u32)op.bags.batch;
-  Range bag = {op.bags.begin(bags + least(sample, last)),
-               op.bags.begin(bags + least(sample + 1, last))};
+  Range bag = {(i32)(bags + least(sample, last)), (i32)(bags + least(sample + 1, last))};
+  if (!op.bags.has_one_key_each()) bag = {op.bags.offsets[bag.begin], op.bags.offsets[bag.end]};
   if (op.bags.bad()) bag = {};
   const bool pools = __any_sync(kWholeWarp, bag.end - bag.begin > 1);
   const bool copies = sample < last && !(pools && bag.begin < bag.end);

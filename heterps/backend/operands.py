@@ -61,7 +61,7 @@ class Bags:
     count: int
     batch: int
     offsets: Tensor | None = None
-    """[count + 1], then a flag that is set if the lengths were bad, then a GPU's own."""
+    """[count + 1], then a Verdict on the lengths, then a GPU's own."""
     hints: int = 0
     """The address of a GPU's."""
 

@@ -114,7 +114,7 @@ BAD_LENGTHS, NO_ROOM, OVERFLOW = map(constant, ("kBadLengths", "kNoRoom", "kOver
 LATE, OUT_OF_STEP = map(constant, ("kLate", "kOutOfStep"))
 SUM, MEAN, CVM = map(constant, ("kSum", "kMean", "kCvm"))
 POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
-MAX_DIM = constant("kMaxDim")
+MAX_DIM, UNSOUND = constant("kMaxDim"), constant("kUnsound")
 
 # The enumerators of Column in snake case. Those before `usage` move between tiers.
 COLUMNS = tuple(

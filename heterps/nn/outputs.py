@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend.operands import Bags
+from heterps.backend.structs import UNSOUND
 from heterps.errors import BatchError
 from heterps.nn.pytrees import register_pytree
 from heterps.table.checks import whole_number
@@ -149,7 +150,7 @@ class UnpooledOutput(_ByFeature):
         assert self._check_fault is not None
         edges = bags.offsets[: bags.count + 1 : bags.batch].tolist()
         self._check_fault()
-        if bags.offsets[bags.count + 1]:
+        if bags.offsets[bags.count + 1] == UNSOUND:
             raise BatchError("the batch's lengths were negative, or did not add up to its keys")
         return [end - start for start, end in itertools.pairwise(edges)]
 
