@@ -54,7 +54,7 @@ class TrainConfig:
         lr: Adagrad's rate for the embedding rows.
         dense_lr: Adam's rate for the dense layers.
         seed: Decides the initial weights and the order of the samples.
-        precision: That of the dense layers' arithmetic in training, "fp32" or "bf16".
+        precision: Of the tables' outputs and the dense layers in training, "fp32" or "bf16".
         allreduce: What averages the dense gradients: "torch" is DDP's own, and "custom" heterps's.
         admit_after, ttl_steps, max_rows, eviction: Those of each table's `heterps.TableConfig`.
     """

@@ -1,5 +1,6 @@
 """A model with its optimizer and its progress: what a step changes, and a checkpoint holds."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -103,8 +104,7 @@ class Learner:
 
     def _backward(self, batch: Batch) -> torch.Tensor:
         is_mixed = self._config.precision == "bf16"
-        # A graph cannot hold a cast that autocast has cached from an earlier step.
-        with torch.autocast(self.model.device.type, torch.bfloat16, is_mixed, cache_enabled=False):
+        with _in_bfloat16(self.model) if is_mixed else contextlib.nullcontext():
             logits = self._replica(batch.features, batch.numbers, batch.labels)
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
             logits, batch.labels, reduction="sum"
@@ -115,6 +115,18 @@ class Learner:
         )
         torch.autograd.backward(loss * scale)
         return loss.detach()
+
+
+@contextlib.contextmanager
+def _in_bfloat16(model: ClickModel) -> Iterator[None]:
+    """For a training step's forward alone, so that validation scores what a server would."""
+    model.embeddings.output_dtype = torch.bfloat16
+    try:
+        # A graph cannot hold a cast that autocast has cached from an earlier step.
+        with torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False):
+            yield
+    finally:
+        model.embeddings.output_dtype = torch.float32
 
 
 def _replicate(

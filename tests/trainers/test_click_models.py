@@ -111,8 +111,10 @@ def test_mixed_precision_multiplies_in_bfloat16_and_keeps_float32_weights(tmp_pa
         model.top[place].register_forward_hook(
             lambda _, __, out, place=place: seen.add((place, out.dtype))
         )
+    model.embeddings.register_forward_hook(lambda _, __, out: seen.add(out.values().dtype))
     fit(model, dataset, config)
-    assert seen == {(0, torch.bfloat16), (-1, torch.float32)}
+    assert seen == {torch.bfloat16, (0, torch.bfloat16), (-1, torch.float32)}
+    assert model.embeddings.output_dtype == torch.float32
     assert {weights.dtype for weights in model.parameters()} == {torch.float32}
 
 

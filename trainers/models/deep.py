@@ -39,7 +39,7 @@ class DCN(ClickModel):
         self.mlp, self.last = layers(width, *hidden), Logit(width + hidden[-1])
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
-        crossed = first = torch.cat([rows.flatten(1), signed_log(numbers)], 1)
+        crossed = first = torch.cat([rows.flatten(1), signed_log(numbers).to(rows.dtype)], 1)
         for cross in self.crosses:
             crossed = torch.addcmul(crossed, first, cross(crossed))
         logits: Tensor = self.last(torch.cat([crossed, self.mlp(first)], 1))
@@ -97,7 +97,7 @@ class SlotDNN(ClickModel):
         deep: Tensor = self.mlp(
             torch.cat([(rows * self.scales).flatten(1), signed_log(numbers)], 1)
         )
-        return deep + self._gain * rows[:, :, len(_CVM_SCALES) - 1].sum(1)
+        return deep + self._gain * rows[:, :, len(_CVM_SCALES) - 1].float().sum(1)
 
     def _table(self, feature: Feature, dim: int, config: TrainConfig) -> heterps.TableConfig:
         rule = heterps.rules.Ctr(lr=config.lr)

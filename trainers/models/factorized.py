@@ -19,7 +19,7 @@ class Logistic(ClickModel):
         self._gain = min(max(plan.linear_gain, 1.0), _MOST_GAIN)
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
-        weights = rows[:, :, 0].sum(1)
+        weights = rows[:, :, 0].float().sum(1)
         # The gain is kept out of the gradient, so that it acts as a higher rate and nothing else.
         return self.bias + weights + (self._gain - 1) * weights.detach()
 
@@ -40,6 +40,7 @@ class FM(Logistic):
         self.is_single = torch.tensor(is_single, device=device)
 
     def logits(self, rows: Tensor, numbers: Tensor) -> Tensor:
+        rows = rows.float()  # In 16 bits, the difference of the squares would be mostly rounding.
         vectors = rows[:, :, 1:]
         own = (vectors.square().sum(2) * self.is_single).sum(1)
         return super().logits(rows, numbers) + 0.5 * (vectors.sum(1).square().sum(1) - own)
