@@ -6,7 +6,13 @@ using namespace heterps;
 
 constexpr int kBagTile = 2048;  // The bags that one block sums and scans.
 constexpr int kBagsPerThread = kBagTile / kBlock;
-constexpr int kHintSpacing = 32;  // A hint names the bag of every 32nd position.
+constexpr int kLeastHintBits = 5;
+
+// Hints name the bag of every 2^bits-th position. One thread writes all of a bag's, so they lie
+// farther apart where bags are long.
+HPS_FN int hint_bits(i64 keys, i64 bags) {
+  return least(kLeastHintBits + 32 - __clz((u32)keys / max((u32)bags, 1u) / 8), 30);
+}
 
 // It is set in a tile's sum unless each of its bags has one key.
 constexpr int kUnevenBit = 62;
@@ -89,12 +95,13 @@ HPS_KERNEL scan_lengths(OffsetsOp op, OffsetsScratch scratch) {
 
   const i64 first = grid_thread() * kBagsPerThread;
   i32 begins[kBagsPerThread];
+  const int bits = hint_bits(op.keys, op.bags);
   bool bad = false;
   for_each<kBagsPerThread>([&](int k) {
     bad |= first + k == op.bags && end != op.keys;
     begins[k] = least<u32>(end, op.keys);
     end = least<u32>(end + lengths[k], most);
-    for (u32 hint = ceil_div<u32>(begins[k], kHintSpacing); hint * kHintSpacing < end; ++hint) {
+    for (u32 hint = (begins[k] + (1u << bits) - 1) >> bits; hint << bits < end; ++hint) {
       scratch.hints[hint] = (i32)(first + k);
     }
   });
@@ -137,14 +144,15 @@ HPS_KERNEL expand(ExpandOp op, const i32* hints) {
   if (offsets && !bad) {
     i32 lows[kExpanded], highs[kExpanded];
     bool right[kExpanded];
+    const int bits = hint_bits(count, op.bags.count);
     for_each<kExpanded>([&](int k) {
-      const i32 hint = position(k) / kHintSpacing;
+      const u32 hint = position(k) >> bits;
       lows[k] = hints[hint];
-      highs[k] = (hint + 1) * kHintSpacing < count ? hints[hint + 1] : (i32)op.bags.count - 1;
+      highs[k] = (hint + 1) << bits < count ? hints[hint + 1] : (i32)op.bags.count - 1;
     });
     for_each<kExpanded>([&](int k) {  // Among equally long bags, this guess is mostly right.
       const u64 span = highs[k] - lows[k];
-      bags[k] = lows[k] + (i32)(span * (position(k) % kHintSpacing) / kHintSpacing);
+      bags[k] = lows[k] + (i32)(span * (position(k) & ((1 << bits) - 1)) >> bits);
       right[k] = (offsets[bags[k]] <= position(k)) & (position(k) < offsets[bags[k] + 1]);
     });
     for_each<kExpanded>([&](int k) {

@@ -118,14 +118,17 @@ HPS_FN void pool_bags(const PoolOp& op, const PoolWork& work, const Feature& fea
 
 template <bool kByKey>
 HPS_FN void pool_short_bags(const PoolOp& op, const PoolWork& work) {
-  // Memory takes parts of lines faster if their neighbours come too. With whole lines, a feature's
-  // hot rows stay in the cache if its bags do.
-  constexpr bool kBySample = kDim % 32;
+  // Where a vector is no whole line, a warp takes neighbouring features, so that it writes whole
+  // lines. Otherwise it takes one, whose hot rows then stay in the cache while its bags come.
+  constexpr int kBytes = kDim * sizeof(Output::Stored);
+  constexpr bool kBySample = kBytes % 128;
+  constexpr u32 kAcross = kBySample ? 2 : 1, kDown = kSubwarps > kAcross ? kSubwarps / kAcross : 1;
   const u32 batch = (u32)op.bags.batch, share = (u32)work.share, features = (u32)op.feature_count;
-  const u32 turn = grid_thread() / 32, turns = ceil_div(batch, kSubwarps * share);
-  if (turn >= turns * features) return;
+  const u32 subwarp = grid_thread() / kLanes, turn = subwarp / kDown;
+  const u32 turns = ceil_div(batch, kDown * share);
+  if ((grid_thread() - warp_lane()) / kLanes / kDown >= turns * features) return;
   const u32 number = kBySample ? turn / features : turn % turns;
-  const u32 first = (number * kSubwarps + warp_lane() / kLanes) * share;
+  const u32 first = (number * kDown + subwarp % kDown) * share;
   const Feature feature = op.features[kBySample ? turn % features : turn / turns];
   pool_bags<kByKey, kCopyDepth>(op, work, feature, first, least(first + share, batch));
 }

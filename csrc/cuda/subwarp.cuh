@@ -21,7 +21,7 @@ constexpr int kUsualChunks = 4;
 #define HPS_LANE_CHUNKS kUsualChunks
 #endif
 constexpr int lanes_from(int lanes) {
-  const int chunks = lanes < 8 || kWidth == 1 ? 1 : HPS_LANE_CHUNKS;
+  const int chunks = lanes < 8 ? 1 : HPS_LANE_CHUNKS;
   return lanes == 32 || lanes * chunks >= kChunks ? lanes : lanes_from(2 * lanes);
 }
 constexpr int kLanes = lanes_from(1);

@@ -21,13 +21,13 @@ from heterps.backend.operands import (
 )
 from heterps.backend.structs import CVM, MEAN, SUM, constant, layout
 
-_BAG_TILE, _HINT_SPACING = constant("kBagTile"), constant("kHintSpacing")
+_BAG_TILE, _HINT_BITS = constant("kBagTile"), constant("kLeastHintBits")
 _EXPAND_TILE, _TILE = constant("kExpandTile"), constant("kTile")
 _HEAD_BYTES, _RUN_BYTES = constant("kHeadBytes"), constant("kRunBytes")
 _PIECE, _SHORT = constant("kPiece"), constant("kShort")
 # A run adds up this many of its key's others by itself. In a batch of few tiles it adds up all,
 # which saves a launch.
-_FEW_RUNS, _FEW_TILES = 8, 64
+_FEW_RUNS, _FEW_TILES = 15, 64
 
 
 def describe_features(backend: Backend, features: Sequence[Feature], pooled: bool) -> FeatureList:
@@ -56,7 +56,7 @@ def bags(
     count = lengths.numel()
     tiles = count // _BAG_TILE + 1  # The last offset has a place too.
     # On a GPU, each tile's sum follows the offsets in eight aligned bytes, and then the hints.
-    used, extra = count + 2 + count % 2, 2 * tiles + keys // _HINT_SPACING + 1
+    used, extra = count + 2 + count % 2, 2 * tiles + (keys >> _HINT_BITS) + 1
     offsets = backend.ints(used + extra if backend.is_gpu else count + 2)
     op = {"lengths": lengths, "length_bytes": lengths.dtype.itemsize, "bags": count}
     op |= {"batch": batch, "keys": keys, "ends": ends, "fault": fault, "offsets": offsets}

@@ -49,8 +49,8 @@ IN_ORDER = contextlib.nullcontext()
 @functools.cache
 def subwarp_lanes(dim: int) -> int:
     """How many lanes usually share a row; see subwarp.cuh."""
-    chunks, each = (dim, 1) if dim % 4 else (dim // 4, _LANE_CHUNKS)
-    return next((n for n in (1, 2, 4, 8, 16) if n * (1 if n < 8 else each) >= chunks), 32)
+    chunks = dim if dim % 4 else dim // 4
+    return next((n for n in (1, 2, 4, 8, 16) if n * (1 if n < 8 else _LANE_CHUNKS) >= chunks), 32)
 
 
 class Backend:

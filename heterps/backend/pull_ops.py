@@ -29,7 +29,7 @@ from heterps.backend.operands import (
 # Where bags are this short on average, a subwarp's hold about as many keys as any other's.
 # Otherwise a subwarp takes about this many keys and bags together.
 _SHORT_BAG_KEYS, _SUBWARP_ITEMS = 1.5, 48
-_WAVES, _SPLIT_SHARES, _LEAST_SPLIT = 6, 3, 64
+_WAVES, _SPLIT_SHARES, _LEAST_SPLIT = 12, 3, 64
 
 
 def pool(
