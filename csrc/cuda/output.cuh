@@ -25,17 +25,14 @@ HPS_FN u32 narrowed_pair(BFloat16, float low, float high) {
 // Output is written once and not read here, so it should not push hot rows out of the cache.
 template <class Format>
 HPS_FN void write_output(typename Format::Stored* to, bool aligned, const Vector& values) {
-  if constexpr (kWidth == 4) {
+  if constexpr (sizeof *to == sizeof(float)) {
+    if (aligned) return values.store_streaming(to);
+  } else if constexpr (kWidth == 4) {
     if (aligned) {
       return for_chunks([&](int i, int column) {
-        if constexpr (sizeof *to == 2) {
-          const uint2 chunk = {narrowed_pair(Format(), values[i], values[i + 1]),
-                               narrowed_pair(Format(), values[i + 2], values[i + 3])};
-          __stcs((uint2*)(to + column), chunk);
-        } else {
-          const float4 chunk = {values[i], values[i + 1], values[i + 2], values[i + 3]};
-          __stcs((float4*)(to + column), chunk);
-        }
+        const uint2 chunk = {narrowed_pair(Format(), values[i], values[i + 1]),
+                             narrowed_pair(Format(), values[i + 2], values[i + 3])};
+        __stcs((uint2*)(to + column), chunk);
       });
     }
   }

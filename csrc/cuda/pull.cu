@@ -3,12 +3,12 @@
 
 using namespace heterps;
 
-// A warp takes one turn, at some bags of one feature.
+// Some subwarps of a warp take one turn, at some bags of one feature.
 struct PoolWork {
   const i32* bag_of;         // Absent if each bag has one key.
   const Feature* by_source;  // All of the batch's features.
   i64 sources;
-  i64 share;  // A subwarp's bags if they are short, and else its keys and bags together.
+  i64 share;       // A subwarp's bags if they are short, and else its keys and bags together.
   i64 split_from;  // A feature whose bags have this many keys on average gives each to a block.
   i32* rows;       // If given, it gets each position's row.
 };
@@ -118,17 +118,16 @@ HPS_FN void pool_bags(const PoolOp& op, const PoolWork& work, const Feature& fea
 
 template <bool kByKey>
 HPS_FN void pool_short_bags(const PoolOp& op, const PoolWork& work) {
-  // Where a vector is no whole line, a warp takes neighbouring features, so that it writes whole
-  // lines. Otherwise it takes one, whose hot rows then stay in the cache while its bags come.
-  constexpr int kBytes = kDim * sizeof(Output::Stored);
-  constexpr bool kBySample = kBytes % 128;
-  constexpr u32 kAcross = kBySample ? 2 : 1, kDown = kSubwarps > kAcross ? kSubwarps / kAcross : 1;
+  // Memory takes parts of lines faster if their neighbours come too, so a warp then takes two
+  // features side by side. With whole lines, a feature's hot rows stay in the cache if its bags do.
+  constexpr bool kBySample = kDim * sizeof(Output::Stored) % 128;
+  constexpr u32 kInTurn = kBySample && kSubwarps > 1 ? kSubwarps / 2 : kSubwarps;
   const u32 batch = (u32)op.bags.batch, share = (u32)work.share, features = (u32)op.feature_count;
-  const u32 subwarp = grid_thread() / kLanes, turn = subwarp / kDown;
-  const u32 turns = ceil_div(batch, kDown * share);
-  if ((grid_thread() - warp_lane()) / kLanes / kDown >= turns * features) return;
+  const u32 subwarp = grid_thread() / kLanes, turn = subwarp / kInTurn;
+  const u32 turns = ceil_div(batch, kInTurn * share);
+  if ((grid_thread() - warp_lane()) / kLanes / kInTurn >= turns * features) return;
   const u32 number = kBySample ? turn / features : turn % turns;
-  const u32 first = (number * kDown + subwarp % kDown) * share;
+  const u32 first = (number * kInTurn + subwarp % kInTurn) * share;
   const Feature feature = op.features[kBySample ? turn % features : turn / turns];
   pool_bags<kByKey, kCopyDepth>(op, work, feature, first, least(first + share, batch));
 }

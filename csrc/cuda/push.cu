@@ -97,7 +97,7 @@ struct Updater {
     const u64 noise = rounding_stream(group, keys.list.keys[id], opened.table);
     for_elements(
         [&](int i, int c) { opened.stored[i] = Element::stochastic(w[i], draw(noise, c)); });
-    opened.stored.store(vector(opened.row));
+    opened.stored.store_streaming(vector(opened.row));
     for_each<kStates>([&](int k) { opened.states[k].store(state(opened.row, k)); });
     if (subwarp_lane() != 0) return;
     for_each<Rule::kPerRow>([&](int k) { row_state(opened.row)[k] = opened.row_state[k]; });

@@ -137,6 +137,16 @@ HPS_FN bool climb(const ReduceScratch& scratch, i32 item, const Piece& piece, Ve
 // leave fewer turns than there are warps running. The grid has about this many times more.
 constexpr int kMostShare = 8, kSpareWarps = 8;
 
+// The stretch of turns that this block takes, of which the first `pieces` hold only pieces. With
+// wide rows, those mostly wait for the cache and the others for memory, so the two kinds run side
+// by side. The pieces still end early, so that their trees finish behind the rest.
+HPS_FN u32 stretch_number(u32 pieces, u32 stretches) {
+  const u32 block = blockIdx.x, mixed = max(stretches - stretches / 7, pieces);
+  if (kDim < 64 || block >= mixed) return block;
+  const u32 before = block * pieces / mixed;
+  return (block + 1) * pieces / mixed > before ? before : pieces + block - before;
+}
+
 // A Sink takes the sums. target(id) is what one lane can fetch for a key, and of_lane passes that
 // on. open(target) starts the subwarp's loads, which are in flight while the sum is made.
 template <class Sink, class Terms>
@@ -147,15 +157,16 @@ HPS_FN void sum_all(const ReduceOp& op, const ReduceScratch& scratch, const Sink
   const i32 warps = gridDim.x * kWarps;
   const i32 running = warps * kSubwarps / kSpareWarps;
   const i32 share = max(least(keys / running, least(kLanes, kMostShare)), 1);
-  // A warp takes turns: at a piece for each subwarp, or at `share` keys for each. Parts come first,
-  // so that their trees finish behind the rest. A block has a stretch of turns, and blocks start in
-  // order, so the gradients of a few features at a time are in use, and can stay in the cache.
+  // A warp takes turns: at a piece for each subwarp, or at `share` keys for each. A block has a
+  // stretch of turns, and blocks start in order, so the gradients of a few features at a time are
+  // in use, and can stay in the cache.
   const i32 part_turns = ceil_div(parts, kSubwarps);
   const i32 piece_turns = part_turns + ceil_div(wholes, kSubwarps);
   const i32 turns = piece_turns + ceil_div(keys, kSubwarps * share);
-  const i32 stretch = ceil_div(turns, warps) * kWarps;
-  const i32 last = least<i32>(turns, (blockIdx.x + 1) * stretch);
-  i32 turn = blockIdx.x * stretch + block_warp();
+  const i32 stretch = ceil_div(max(turns, 1), warps) * kWarps;
+  const i32 number = stretch_number(piece_turns / stretch, ceil_div(turns, stretch));
+  const i32 last = least(turns, (number + 1) * stretch);
+  i32 turn = number * stretch + block_warp();
   Vector sum;
   for (; turn < least(last, piece_turns); turn += kWarps) {
     const bool whole = turn >= part_turns;

@@ -15,13 +15,15 @@ constexpr int kWidth = kDim % 4 ? 1 : 4;  // Elements in a chunk, which one acce
 constexpr int kChunks = kDim / kWidth;
 
 // A warp's subwarps share each instruction, so a lane takes several chunks once its subwarp covers
-// a line of the cache. heterps/backend repeats this to size its grids.
+// a line of the cache. Chunks of one element make short accesses, so there a lane takes as many as
+// there are lanes, within twice that limit. heterps/backend repeats this to size its grids.
 constexpr int kUsualChunks = 4;
 #ifndef HPS_LANE_CHUNKS
 #define HPS_LANE_CHUNKS kUsualChunks
 #endif
 constexpr int lanes_from(int lanes) {
-  const int chunks = lanes < 8 ? 1 : HPS_LANE_CHUNKS;
+  const int single = lanes < 2 * HPS_LANE_CHUNKS ? lanes : 2 * HPS_LANE_CHUNKS;
+  const int chunks = kWidth == 1 ? single : lanes < 8 ? 1 : HPS_LANE_CHUNKS;
   return lanes == 32 || lanes * chunks >= kChunks ? lanes : lanes_from(2 * lanes);
 }
 constexpr int kLanes = lanes_from(1);
@@ -119,6 +121,16 @@ struct Share {
       });
     } else {
       for_elements([&](int i, int column) { items[i] = __ldcg(from + column); });
+    }
+  }
+  // For what is not read again soon, and so should push nothing else out of the cache.
+  HPS_FN void store_streaming(T* to) const {
+    if constexpr (sizeof(Chunk<T>) == sizeof(float4)) {
+      for_chunks([&](int i, int column) {
+        __stcs((float4*)(to + column), float4{items[i], items[i + 1], items[i + 2], items[i + 3]});
+      });
+    } else {
+      store(to);
     }
   }
   HPS_FN void store(T* to) const {

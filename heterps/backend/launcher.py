@@ -49,8 +49,13 @@ IN_ORDER = contextlib.nullcontext()
 @functools.cache
 def subwarp_lanes(dim: int) -> int:
     """How many lanes usually share a row; see subwarp.cuh."""
-    chunks = dim if dim % 4 else dim // 4
-    return next((n for n in (1, 2, 4, 8, 16) if n * (1 if n < 8 else _LANE_CHUNKS) >= chunks), 32)
+
+    def lane_floats(lanes: int) -> int:
+        if dim % 4:
+            return min(lanes, 2 * _LANE_CHUNKS)
+        return 4 * (1 if lanes < 8 else _LANE_CHUNKS)
+
+    return next((n for n in (1, 2, 4, 8, 16) if n * lane_floats(n) >= dim), 32)
 
 
 class Backend:
@@ -140,11 +145,9 @@ class Backend:
         """For a subwarp to each row."""
         return self.blocks(rows * subwarp_lanes(dim))
 
-    def subwarp_share(self, items: int, lanes: int, most: int, waves: int = 1) -> int:
+    def subwarp_share(self, items: int, lanes: int, most: int) -> int:
         """How many items a subwarp takes."""
-        return (
-            min(items * lanes // (waves * _BUSY_THREADS * self.runtime.multiprocessors), most) or 1
-        )
+        return min(items * lanes // (_BUSY_THREADS * self.runtime.multiprocessors), most) or 1
 
 
 class ConstantCache(Generic[T]):

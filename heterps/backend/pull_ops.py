@@ -25,11 +25,23 @@ from heterps.backend.operands import (
     ceil_div,
     matrix,
 )
+from heterps.backend.structs import MAX_KEYS
 
 # Where bags are this short on average, a subwarp's hold about as many keys as any other's.
 # Otherwise a subwarp takes about this many keys and bags together.
 _SHORT_BAG_KEYS, _SUBWARP_ITEMS = 1.5, 48
-_WAVES, _SPLIT_SHARES, _LEAST_SPLIT = 12, 3, 64
+# A block takes a whole bag only if that has this many keys, and this many times a subwarp's share.
+# Where all bags are that long, the share is smaller.
+_SPLIT_KEYS, _SPLIT_SHARES, _SPLIT_ITEMS = 64, 3, 16
+
+
+def _long_bag_shares(backend: Backend, bags: Bags, keys: int, lanes: int) -> tuple[int, int]:
+    """A subwarp's items, and the mean length from which a feature's bags each go to a block."""
+    # The more samples there are, the more of the GPU a subwarp for each bag keeps busy.
+    least = max(backend.subwarp_share(_SPLIT_KEYS * bags.batch, lanes, MAX_KEYS), _SPLIT_KEYS)
+    most = _SPLIT_ITEMS if keys >= least * bags.count else _SUBWARP_ITEMS
+    share = backend.subwarp_share(keys + bags.count, lanes, most)
+    return share, max(least, _SPLIT_SHARES * share)
 
 
 def pool(
@@ -52,17 +64,16 @@ def pool(
     lanes, own_bags = subwarp_lanes(row.dim), bags.batch * features.own_count
     keys = 0 if bag_of is None else bag_of.numel()
     if keys > _SHORT_BAG_KEYS * bags.count:
-        items = keys + bags.count
-        kernel, share = "pool_long", backend.subwarp_share(items, lanes, _SUBWARP_ITEMS, _WAVES)
-        blocks = items // (BLOCK // lanes * share) + features.total
+        kernel, (share, split_from) = "pool_long", _long_bag_shares(backend, bags, keys, lanes)
+        blocks = (keys + bags.count) // (BLOCK // lanes * share) + features.total
     else:
-        kernel, share = "pool_short", backend.subwarp_share(own_bags, lanes, lanes)
+        kernel, share, split_from = "pool_short", backend.subwarp_share(own_bags, lanes, lanes), 0
         warps = ceil_div(bags.batch, 32 // lanes * share) * features.own_count
         blocks = ceil_div(32 * warps, BLOCK)
     if source.absent is Absent.INITIAL or not source.located.rows.numel():
         kernel += "_by_key"
     work = {"bag_of": bag_of, "by_source": features.memory, "sources": features.total}
-    work |= {"share": share, "split_from": max(_SPLIT_SHARES * share, _LEAST_SPLIT), "rows": noted}
+    work |= {"share": share, "split_from": split_from, "rows": noted}
     backend.launch(kernel, row, blocks or 1, op=op, work=work)
     if features.any_cvm:
         backend.launch("pool_clicks", row, backend.blocks(own_bags), op=op)

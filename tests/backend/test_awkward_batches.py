@@ -101,3 +101,37 @@ def test_a_deduplication_stops_at_a_count_that_only_the_device_knows(gpu, count,
 
 def test_a_deduplication_has_more_tiles_than_blocks_when_emulated():
     check_counted_dedup(lambda: Backend(emulator.Emulator()), 66_000, 97)
+
+
+def pooled_by_lengths(device, lengths):
+    module = heterps.EmbeddingBagCollection([TableConfig("t", 4, rule=rules.SGD())], device=device)
+    optimizer = heterps.Optimizer(module)
+    out = module(heterps.SparseBatch(["t"], torch.arange(len(lengths)) % 999, lengths)).values()
+    out.backward(torch.linspace(-1, 1, out.numel()).view_as(out).to(device))
+    optimizer.step()
+    return [out.detach(), *copied_state(module).values()]
+
+
+@pytest.fixture(params=["cuda", pytest.param("emulated", marks=pytest.mark.slow)])
+def use_cuda(request, monkeypatch):
+    """A function that gives a device with the CUDA kernels."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return lambda: "cuda" if request.param == "cuda" else emulator.install(monkeypatch) or "cpu"
+
+
+@pytest.mark.parametrize("moved", [(), (5, 6), (4099, 0), (4098, 4099)], ids=str)
+def test_as_many_keys_as_bags_need_not_be_one_for_each(use_cuda, moved):
+    """The tiles in the middle, and at times the first, have one key a bag all the same."""
+    lengths = torch.ones(4100, dtype=torch.int32)
+    for at, length in zip(moved, (0, 2), strict=False):
+        lengths[at] = length
+    expected = pooled_by_lengths("cpu", lengths)
+    assert_same_bits(pooled_by_lengths(use_cuda(), lengths), expected)
+
+
+def test_as_many_keys_as_bags_do_not_excuse_bad_lengths(use_cuda):
+    lengths = torch.ones(4100, dtype=torch.int32)
+    lengths[-2:] = torch.tensor([-1, 3])
+    with pytest.raises(heterps.BatchError, match="lengths"):
+        pooled_by_lengths(use_cuda(), lengths)
