@@ -14,7 +14,6 @@ from heterps.backend import backend_for
 from heterps.backend.allreduce_ops import Message, Norm, add_norm
 from heterps.backend.operands import ELEMENTS, torch_name
 from heterps.bench.stopwatch import Stopwatch
-from heterps.bench.targets import above, below
 from heterps.bench.timing import BATCHES, device_name, require_close
 from heterps.comm.dense.allreduce import MAX_BYTES
 from heterps.comm.job.communicator import job_of
@@ -23,8 +22,6 @@ from heterps.comm.job.discovery import gpu_id
 DTYPES = {torch_name(dtype): dtype for dtype in ELEMENTS}
 _SMALLEST = 2**10
 _HIDDEN, _ROWS, _EPS = 7168, (1, 16, 80, 256), 1e-6
-# They are stated for this many ranks on one card, replayed, in the default dtypes.
-_TARGET_RANKS, _MOST_US, _LEAST_SPEEDUP = 4, {"16384_bytes_us": 8.0}, {"80_rows_speedup": 1.2}
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,6 @@ class Report:
     sum_dtype: str
     norm_dtype: str
     fallback: str | None
-    targets: dict[str, float]
-    missed: list[str]
     note: str | None
     sums: list[SumResult]
     norms: list[NormResult]
@@ -192,17 +187,6 @@ def _measure_norm(
     return NormResult(rows, _HIDDEN, one_kernel, two_kernels, one_shot, speedup)
 
 
-def _verdict(sums: list[SumResult], norms: list[NormResult]) -> tuple[dict[str, float], list[str]]:
-    """The targets of the sizes that were timed, and those that were missed."""
-    figures = {f"{result.bytes}_bytes_us": result.custom_us for result in sums}
-    figures |= {f"{result.rows}_rows_speedup": result.speedup for result in norms}
-    most, least = (
-        {name: target for name, target in targets.items() if name in figures}
-        for targets in (_MOST_US, _LEAST_SPEEDUP)
-    )
-    return most | least, above(most, figures) + below(least, figures)
-
-
 def measure(
     communicator: heterps.Communicator, *, largest: int, dtype: str | None, eager: bool, local: bool
 ) -> Report:
@@ -234,8 +218,6 @@ def measure(
         note = f"The ranks are {how}, so this says nothing of NVLink, a network or NCCL."
     elif device.type == "cuda" and len(set(job_of(communicator).gather(gpu_id(device)))) < ranks:
         note = "The ranks take turns on a card, so these times say nothing of speed."
-    is_stated = local and watch.replay and ranks == _TARGET_RANKS and dtype is None
-    targets, missed = _verdict(sums, norms) if is_stated else ({}, [])
     return Report(
         device=device_name(device),
         ranks=ranks,
@@ -245,8 +227,6 @@ def measure(
         sum_dtype=sum_dtype,
         norm_dtype=norm_dtype,
         fallback=fallback,
-        targets=targets,
-        missed=missed,
         note=note,
         sums=sums,
         norms=norms,

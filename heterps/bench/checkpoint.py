@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 import heterps
-from heterps.bench.targets import above, below
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import scramble
 from heterps.scratch import scratch_folder
@@ -23,8 +22,6 @@ ROWS, DIM = 10_000_000, 64
 
 _ROUNDS = 3
 _BLOCK_BYTES, _CHUNK_ROWS = 2**25, 2**18
-_LEAST = {"save_share": 0.6, "load_share": 0.6}
-_MOST = {"save_extra_mb": 512.0, "load_extra_mb": 512.0}
 
 
 @dataclass
@@ -42,8 +39,6 @@ class CheckpointResult:
     load_share: float
     save_extra_mb: float
     load_extra_mb: float
-    targets: dict[str, float]
-    missed: list[str]
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -161,6 +156,4 @@ def measure(rows: int, dim: int, folder: Path, device: torch.device) -> Checkpoi
     save, load, write, read = (statistics.median(rounds) / 1e9 for rounds in rates)
     extras = max(save_extras) / 1e6, max(*load_extras, 0) / 1e6
     speeds = write, save, save / write, read, load, load / read
-    result = CheckpointResult(rows, dim, int(sizes[0]), *speeds, *extras, _LEAST | _MOST, [])
-    result.missed = below(_LEAST, vars(result)) + above(_MOST, vars(result))
-    return result
+    return CheckpointResult(rows, dim, int(sizes[0]), *speeds, *extras)

@@ -9,7 +9,6 @@ import torch
 
 import heterps
 from heterps.bench.new_process import in_new_process
-from heterps.bench.targets import above
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import scramble
 from heterps.scratch import scratch_folder
@@ -18,7 +17,6 @@ DIMS = (16, 128)
 ROWS = 10_000_000
 _SIZES = (0.8, 1.0, 1.2)
 _CALLS = 160  # That make `rows` rows.
-_TARGETS = {"bytes_a_row": 48.0, "cold_start_s": 15.0, "warm_start_s": 1.0}
 
 
 @dataclass
@@ -30,8 +28,6 @@ class Footprint:
     """The vectors and state of rows that are not yet in use."""
     cold_start_s: float
     warm_start_s: float
-    targets: dict[str, float]
-    missed: list[str]
 
 
 def _bytes_a_row(dim: int, rows: int, device: torch.device) -> tuple[float, float]:
@@ -71,6 +67,4 @@ def measure(dim: int, rows: int, device: torch.device) -> Footprint:
     memory = _bytes_a_row(dim, rows, device)
     with scratch_folder() as cache:
         starts = [in_new_process(_first_step_s, dim, device, str(cache)) for _ in ("cold", "warm")]
-    result = Footprint(dim, *memory, starts[0], starts[1], _TARGETS, [])
-    result.missed = above(_TARGETS, vars(result))
-    return result
+    return Footprint(dim, *memory, starts[0], starts[1])

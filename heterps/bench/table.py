@@ -11,18 +11,15 @@ from torch import Tensor
 import heterps
 from heterps.backend import pull_ops
 from heterps.backend.operands import Bags, Source
-from heterps.bench.targets import below
 from heterps.bench.timing import BATCHES, median_us, medians_us, require_close, times_us
-from heterps.bench.workloads import REFERENCE_GB_S, scramble
+from heterps.bench.workloads import scramble
 from heterps.engine.front import engine_of
 from heterps.engine.shard import TableShard
 from heterps.table import snapshot
 from heterps.table.config import ReadOnlyConfig
 from heterps.table.quantize import ROW_DTYPES, stored_cells
 
-_TARGETS = {8: (13, 9, 5), 16: (11.5, 8, 5), 64: (6, 5, 3.5), 128: (3.3, 3, 2.4)}
-DIMS = tuple(_TARGETS)
-_INT8_TARGET_DIM = 64
+DIMS = (8, 16, 64, 128)
 ROWS = {"cuda": 2**25, "cpu": 2**21}
 _CALL_SHARE = 32  # A call has one key for this many rows.
 _CALLS, _SERVED_CALLS = 24, 100
@@ -49,8 +46,6 @@ class TableResult:
     assign_new: float
     find_served: dict[str, float]
     """By dtype, from rows as a server holds them."""
-    targets: dict[str, float]
-    missed: list[str]
 
 
 def _gatherer(shard: TableShard, batches: list[Tensor]) -> Callable[[int], Tensor]:
@@ -95,15 +90,7 @@ def _served_rates(
     return {dtype: len(batches[0]) / us / 1e3 for dtype, us in zip(comms, times, strict=True)}
 
 
-def _targets(dim: int, rows: int, device: torch.device, bandwidth_gb_s: float) -> dict[str, float]:
-    rates = _TARGETS.get(dim, ()) if (device.type, rows) == ("cuda", ROWS["cuda"]) else ()
-    scaled = (rate * bandwidth_gb_s / REFERENCE_GB_S for rate in rates)
-    return dict(zip(("find", "pull", "assign_new"), scaled, strict=False))
-
-
-def measure(
-    dim: int, rows: int, device: torch.device, bandwidth_gb_s: float, dtypes: Sequence[str] = ()
-) -> TableResult:
+def measure(dim: int, rows: int, device: torch.device, dtypes: Sequence[str] = ()) -> TableResult:
     keys_a_call = max(rows // _CALL_SHARE, 1)
     generator = torch.Generator(device).manual_seed(0)
     weights = torch.rand(rows, dim, device=device, generator=generator)
@@ -132,7 +119,7 @@ def measure(
     require_close("assign", comm.find("table", absent[-1])[0], values, 0)
     comm.close()
     served = _served_rates(["float32", *dtypes], weights, present, values) if dtypes else {}
-    result = TableResult(
+    return TableResult(
         dim=dim,
         rows=rows,
         keys_a_call=keys_a_call,
@@ -144,10 +131,4 @@ def measure(
         pull=keys_a_call / pull_us / 1e3,
         assign_new=keys_a_call / statistics.median(assign_us) / 1e3,
         find_served=served,
-        targets=_targets(dim, rows, device, bandwidth_gb_s),
-        missed=[],
     )
-    result.missed = below(result.targets, vars(result))
-    if dim == _INT8_TARGET_DIM and "int8" in served and served["int8"] < served["float32"]:
-        result.missed.append("find in int8")
-    return result

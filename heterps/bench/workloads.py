@@ -18,9 +18,6 @@ _DLRM_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 
 # fmt: on
 EXPONENT = 1.05
 
-REFERENCE_GB_S = 4241
-"""The copy bandwidth of an H200, for which the targets are stated."""
-
 
 def scramble(numbers: Tensor) -> Tensor:
     """Spreads row numbers over 64 bits. Each step is one to one."""

@@ -26,7 +26,6 @@ def test_bench_footprint_counts_the_index_and_the_headroom(device):
     (result,) = json.loads(invoke(command))["results"]
     assert result["bytes_a_row"] - result["of_which_headroom"] > 24 + 4 + 2
     assert result["of_which_headroom"] > 0
-    assert ("bytes_a_row" in result["missed"]) == (result["bytes_a_row"] > 48)
 
 
 def test_bench_table_runs_at_half_load(device):

@@ -93,7 +93,7 @@ def routing_file(tmp_path):
     """Its figures are chosen so that a key costs a whole microsecond."""
     kernels = Kernels(100, 1, False, COPY_US, Host(50, 300, 600, overlaps=True))
     report = Routing(
-        "a card", "onehot16", 0.001, 66, 8, True, 1716, 5, 300, 5, 100, 400, 4, None, "", kernels
+        "a card", "onehot16", 0.001, 66, 8, True, 1716, 5, 300, 5, 100, 400, 4, "", kernels
     )
     (path := tmp_path / "routing.json").write_text(reports.to_json(report))
     return path
@@ -210,7 +210,7 @@ def test_the_hops_of_unequal_nodes_end_together():
 def test_saved_json_gives_the_same_tables_and_a_plot_later(saved, tmp_path):
     printed = invoke("show", saved / "scaling.json", "--plot", tmp_path / "later.png")
     assert printed == (saved / "printed").read_text()
-    assert all(part in printed for part in ("strong scaling, dlrm", "barrier", "dedup", "Target"))
+    assert all(part in printed for part in ("strong scaling, dlrm", "barrier", "dedup", "One rank"))
     assert "…" not in printed
     assert (tmp_path / "later.png").read_bytes().startswith(b"\x89PNG")
     assert "Strong scaling, whole DLRM" in (saved / "scaling.svg").read_text()
@@ -300,7 +300,7 @@ def test_routing_times_a_rank_whose_peers_send_real_keys(device, tmp_path):
     printed = run_python(f"from heterps.cli import app; app({line!r})")
     report = reports.load(tmp_path / "routing.json")
     assert "says nothing of NVLink" in " ".join(printed.split())
-    assert (report.replayed, report.keys, report.target_ratio) == (device == "cuda", 131 * 26, None)
+    assert (report.replayed, report.keys) == (device == "cuda", 131 * 26)
     assert report.received / 3 < report.owned < report.received < report.keys
     assert report.received == pytest.approx(report.distinct, rel=0.2)
     assert report.ratio == pytest.approx(report.routed_us / report.alone_us)

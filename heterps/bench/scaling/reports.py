@@ -103,7 +103,6 @@ class Scaling:
     library: str
     workload: str
     steps: int
-    target_over_plain: float
     notes: list[str]
     runs: list[Run]
     kernels: Kernels | None = None
@@ -128,7 +127,6 @@ class Routing:
     alone_us: float
     routed_us: float
     ratio: float
-    target_ratio: float | None
     note: str
     kernels: Kernels | None = None
 
@@ -198,14 +196,16 @@ class Projection:
 
 Report = Scaling | Routing | Projection
 _KINDS = {kind.__name__.lower(): kind for kind in typing.get_args(Report)}
+_IGNORED_FIELDS = ("target_over_plain", "target_ratio")  # Stored reports may have them.
 
 
 def to_json(report: Report) -> str:
     return json.dumps({"kind": type(report).__name__.lower(), **dataclasses.asdict(report)})
 
 
-def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """A record may lack the fields that have a default."""
+    fields = {name: value for name, value in given.items() if name not in _IGNORED_FIELDS}
     for kind in (*_KINDS.values(), Run, Links, Kernels, Estimate, Projected):
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
         filled = defaults | fields

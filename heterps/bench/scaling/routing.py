@@ -25,7 +25,6 @@ from heterps.bench.scaling.work import Collection, FixedGradient, Learner, alone
 from heterps.bench.timing import BATCHES, WrongAnswerError, device_name, times_us
 from heterps.bench.workloads import Workload, scramble
 
-_TARGET_RATIO, _TARGET_CASE = 1.6, ("cuda", "onehot128", 1.0, 8)
 _FILL_KEYS = 2**19
 _ROUNDS = {"cpu": 2, "cuda": 5}
 
@@ -188,7 +187,6 @@ def measure(name: str, scale: float, ranks: int, device: torch.device) -> Routin
         alone_us=alone_us,
         routed_us=routed_us,
         ratio=routed_us / alone_us,
-        target_ratio=_TARGET_RATIO if (device.type, name, scale, ranks) == _TARGET_CASE else None,
         note="One rank runs at a time on one device, with no barriers, so this says nothing of "
         "NVLink, a network or waiting for peers.",
         kernels=kernels,

@@ -18,8 +18,6 @@ from heterps.bench.scaling.worlds import doublings, gather, world_of
 from heterps.bench.timing import BATCHES, device_name
 from heterps.comm.job.discovery import rank_location
 
-TARGET_OVER_PLAIN = 2.0
-
 
 @dataclass(frozen=True)
 class Sweep:
@@ -116,7 +114,6 @@ def measure(job: heterps.Communicator, sweep: Sweep, tell: Callable[[str], None]
         library="nccl" if on_gpus else "gloo",
         workload=sweep.workload,
         steps=sweep.turns * BATCHES,
-        target_over_plain=TARGET_OVER_PLAIN,
         notes=_notes(job),
         runs=[run for found in runs.values() for run in _compared(found)],
         kernels=kernels,

@@ -19,7 +19,7 @@ from heterps.bench.scaling.reports import (
     Run,
     Scaling,
 )
-from heterps.bench.scaling.traffic import TWO_LEVEL, Traffic
+from heterps.bench.scaling.traffic import Traffic
 
 Part = Table | str
 Row = dict[str, str]
@@ -79,16 +79,7 @@ def _traffic(run: Run, traffic: Traffic) -> Row:
     }
 
 
-def _verdict(runs: Sequence[Run], target: float) -> Iterator[str]:
-    ratios = {
-        run.ranks: run.over_plain
-        for run in runs
-        if run.over_plain and run.ranks > 1 and str(run.variant) == TWO_LEVEL
-    }
-    if ratios:
-        missed = ", ".join(str(ranks) for ranks, ratio in ratios.items() if ratio < target)
-        outcome = f"missed on {missed} ranks" if missed else "met"
-        yield f"Target, two-level routing at {target:g} times the plain exchange: {outcome}."
+def _one_rank(runs: Sequence[Run]) -> Iterator[str]:
     if alone := next((run.over_plain for run in runs if run.ranks == 1 and run.over_plain), None):
         yield f"One rank, which exchanges nothing, is already {alone:.2f} times as fast as plain."
 
@@ -102,7 +93,7 @@ def _scaling(report: Scaling) -> Iterator[Part]:
         title = f"{runs[0].mode} scaling, {runs[0].model}"
         yield _table(title, [_speed(run) for run in runs])
         if (runs[0].mode, runs[0].model) == (WEAK, SPARSE):
-            yield from _verdict(runs, report.target_over_plain)
+            yield from _one_rank(runs)
         yield _table(f"{title}: mean milliseconds a step", [_phases(run) for run in runs])
         if moved := [_traffic(run, run.traffic) for run in runs if run.traffic]:
             yield _table(f"{title}: one rank's traffic in a step", moved)
@@ -119,9 +110,6 @@ def _routing(report: Routing) -> Iterator[Part]:
     }
     times = {"alone µs": report.alone_us, "routed µs": report.routed_us, "ratio": report.ratio}
     yield _table("one rank's step", [row | {name: _figure(us) for name, us in times.items()}])
-    if (target := report.target_ratio) is not None:
-        outcome = "met" if report.ratio <= target else "missed"
-        yield f"Target, a ratio of at most {target:g}: {outcome}."
     yield report.note
 
 

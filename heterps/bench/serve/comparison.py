@@ -12,12 +12,9 @@ import torch
 
 import heterps
 from heterps.bench.serve import load, pushes, servers
-from heterps.bench.targets import below
 from heterps.bench.timing import device_name, require_same
 from heterps.scratch import scratch_folder
 from heterps.serving.protocol import Array
-
-_TARGETS = {"share_of_constant": 0.7, "times_redis": 5.0, "share_of_no_wal": 0.5}
 
 # Requests rotate through this many keys, whose rows are far more than a CPU's caches hold.
 _DRAWN_KEYS = 2**23
@@ -42,8 +39,6 @@ class Report:
     times_redis: float | None
     share_of_no_wal: float
     """Of the pushes a second, with the write-ahead log."""
-    targets: dict[str, float]
-    missed: list[str]
     results: list[load.Result]
     pushes: list[load.Result]
     note: str | None
@@ -112,10 +107,6 @@ def measure(
         share,
         times,
         kept,
-        _TARGETS,
-        below(
-            _TARGETS, {"share_of_constant": share, "times_redis": times, "share_of_no_wal": kept}
-        ),
         list(results.values()),
         [logged, unlogged],
         None if times else "To compare with Redis, install redis-server and hiredis.",

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 import heterps
 from heterps.bench.dlrm import NUMBERS, Network
 from heterps.bench.serve import load, servers
-from heterps.bench.targets import above, below
 from heterps.bench.timing import device_name, require_close
 from heterps.nn.flatten import flatten_inputs
 from heterps.scratch import scratch_folder
@@ -27,7 +26,6 @@ _USER_FEATURES = [f"user{at}" for at in range(8)]
 _FEATURES = _USER_FEATURES + [f"item{at}" for at in range(18)]
 _BOTTOM, _TOP = (512, 256, 64), (512, 256)
 _REQUESTS = 256
-_MOST_P99_US, _LEAST_SHARE = 2000.0, 0.5
 
 _Inputs = tuple[dict[str, Tensor], Tensor]
 
@@ -42,8 +40,6 @@ class Report:
     """With one connection."""
     share_of_in_process: float
     """Of the server's best throughput."""
-    targets: dict[str, float]
-    missed: list[str]
     scoring: list[load.Result]
 
 
@@ -135,8 +131,4 @@ def measure(
             results = load.take_turns(runs, seconds)
     best = max(each.requests_a_second for each in results.values() if each.server == SERVED)
     p99, share = results[1, SERVED].p99_us, best / results[1, IN_PROCESS].requests_a_second
-    least = {"share_of_in_process": _LEAST_SHARE}
-    most = {"scoring_p99_us": _MOST_P99_US} if device.type == "cuda" else {}
-    missed = above(most, {"scoring_p99_us": p99}) + below(least, {"share_of_in_process": share})
-    figures = CANDIDATES, p99, share, most | least, missed, list(results.values())
-    return Report(device_name(device), rows, dim, *figures)
+    return Report(device_name(device), rows, dim, CANDIDATES, p99, share, list(results.values()))

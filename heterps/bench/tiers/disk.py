@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 import heterps
-from heterps.bench.targets import below
 from heterps.bench.tiers.synthetic_table import ROW_BYTES, SyntheticTable
 from heterps.table.tiers.disk import read_records
 
@@ -21,7 +20,6 @@ _MEMORY_SHARE, _BATCH_SHARE = 8, 256
 _FILLING_STEPS, _STEPS, _TURNS = 140, 100, 4
 _THREADS = (16, 64, 128)
 _BLOCK, _READS_SHARE = 4096, 64
-_TARGETS = {"share_of_reads": 0.5}
 
 
 @dataclass
@@ -36,8 +34,6 @@ class DiskResult:
     trained: float
     """Rows that were fetched from the disk and updated, as others were written to it."""
     share_of_reads: float
-    targets: dict[str, float]
-    missed: list[str]
 
 
 def _buffers(count: int) -> torch.Tensor:
@@ -104,5 +100,4 @@ def measure(rows: int, folder: Path, device: torch.device) -> DiskResult:
     trained = (disk["fetched"] - before) / seconds
     share = trained / max(python, native)
     sizes = rows, disk["rows"] / rows, disk["bytes"] / 1e9
-    missed = below(_TARGETS, {"share_of_reads": share})
-    return DiskResult(*sizes, python, native, trained, share, _TARGETS, missed)
+    return DiskResult(*sizes, python, native, trained, share)

@@ -11,7 +11,6 @@ import torch
 
 import heterps
 from heterps.bench.proc import kilobytes
-from heterps.bench.targets import above
 from heterps.bench.tiers.synthetic_table import DIM, ROW_BYTES, SyntheticTable
 from heterps.bench.workloads import Workload
 
@@ -20,7 +19,6 @@ BUDGETS = {"cuda": (16 * 10**9, 96 * 10**9), "cpu": (100 * 10**6, 300 * 10**6)}
 
 _BATCH = {"cuda": 2**18, "cpu": 2**13}
 _STEPS = 100
-_MOST_SHARE = 1.1
 _SAMPLE_SECONDS = 0.005
 
 
@@ -36,9 +34,6 @@ class LargeResult:
     peak_shares: dict[str, float]
     build_seconds: float
     step_ms: float
-    targets: dict[str, float]
-    """For `peak_shares`."""
-    missed: list[str]
 
 
 def _taken(device: torch.device) -> list[int]:
@@ -108,7 +103,6 @@ def measure(rows: int, storage: heterps.Storage, device: torch.device) -> LargeR
     if device.type == "cpu":
         budgets = {"host": sum(budgets.values())}
     shares = {name: peaks[name] / budget for name, budget in budgets.items() if budget}
-    targets = dict.fromkeys(shares, _MOST_SHARE)
     return LargeResult(
         rows=rows,
         table_gb=rows * ROW_BYTES / 1e9,
@@ -118,6 +112,4 @@ def measure(rows: int, storage: heterps.Storage, device: torch.device) -> LargeR
         peak_shares=shares,
         build_seconds=built - start,
         step_ms=1e3 * (trained - built) / _STEPS,
-        targets=targets,
-        missed=above(targets, shares),
     )

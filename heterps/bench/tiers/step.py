@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import heterps
-from heterps.bench.targets import above
 from heterps.bench.timing import median_us, require_same, times_us
 from heterps.bench.workloads import WORKLOADS, Workload, scramble
 
@@ -17,7 +16,6 @@ _WORKLOAD = dataclasses.replace(WORKLOADS["sequence"], rows=(5_000_000,) * 10)
 _DEVICE_SHARE = 10
 _FILLING_STEPS, _STEPS, _LEAD = 200, 100, 4
 _DENSE_US, _DENSE_WIDTH = 3000, {"cuda": 1024, "cpu": 64}
-_TARGET_US, _PREFETCH_RATIO = 2500.0, 1.5
 
 # What a budget needs beyond a row's vector: on the device, in the host's tier, and for the index.
 _DEVICE_SLOT_BYTES, _HOST_SLOT_BYTES, _INDEX_BYTES = 14, 8, 38
@@ -36,8 +34,6 @@ class TierStepResult:
     dense_us: float
     untiered_behind_us: float
     prefetched_us: float
-    targets_us: dict[str, float]
-    missed: list[str]
 
 
 class _TimedModel:
@@ -147,9 +143,6 @@ def measure(scale: float, device: torch.device) -> TierStepResult:
     for each in (untiered, tiered):
         each.module.comm.close()
 
-    stated = device.type == "cuda" and scale == 1
-    targets = {"tiered": _TARGET_US, "prefetched": _PREFETCH_RATIO * behind_us} if stated else {}
-    measured = {"tiered": tiered_us, "prefetched": prefetched_us}
     return TierStepResult(
         rows=sum(workload.rows),
         device_share=tiers["device"]["rows"] / sum(workload.rows),
@@ -160,6 +153,4 @@ def measure(scale: float, device: torch.device) -> TierStepResult:
         dense_us=dense_us,
         untiered_behind_us=behind_us,
         prefetched_us=prefetched_us,
-        targets_us=targets,
-        missed=above(targets, measured),
     )

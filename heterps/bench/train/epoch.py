@@ -15,7 +15,6 @@ import torch
 import heterps
 from heterps.bench.new_process import in_new_process
 from heterps.bench.proc import kilobytes
-from heterps.bench.targets import below
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.train.click_log import NAMES, write_log
 from heterps_trainers.config import Request, TrainConfig
@@ -23,7 +22,6 @@ from heterps_trainers.feeding.dataset import Inputs
 from heterps_trainers.report import Report
 from heterps_trainers.run import run_files
 
-_TARGETS = {"parquet": 3e6, "text": 1.5e6}
 _WARM_UP_BATCHES = 4
 _RUNS = 3
 # A model that had learnt nothing would score 0.5.
@@ -53,8 +51,6 @@ class Result:
     table_mb: float
     keys: int
     valid_auc: float | None
-    targets: dict[str, float]
-    missed: list[str]
 
 
 class _Run(NamedTuple):
@@ -84,17 +80,14 @@ def measure(
                     f"the model reached an AUC of only {report.valid_auc}; give more --rows, or a "
                     "lower --batch-size"
                 )
-            results.append(
-                _result(format, path, run, has_target=device.type == "cuda" and count == rows)
-            )
+            results.append(_result(format, path, run))
             path.unlink()
     return results
 
 
-def _result(format: str, path: Path, run: _Run, has_target: bool) -> Result:
+def _result(format: str, path: Path, run: _Run) -> Result:
     report = run.report
     rate = (report.rows - report.held_out_rows) / run.seconds
-    targets = {"samples_per_s": _TARGETS[format]} if has_target and report.model == "dlrm" else {}
     return Result(
         format,
         report.rows,
@@ -107,8 +100,6 @@ def _result(format: str, path: Path, run: _Run, has_target: bool) -> Result:
         report.table_bytes / 1e6,
         report.keys,
         report.valid_auc,
-        targets,
-        below(targets, {"samples_per_s": rate}),
     )
 
 

@@ -23,12 +23,9 @@ def print_results(about: dict[str, Any], results: Sequence[Any], units: str, as_
 
 def print_report(reports: Sequence[Any], listed: Sequence[str], units: str, as_json: bool) -> None:
     """Prints them as one. Each `listed` field is a table, with a row for each of its results."""
-    about, *others = map(dataclasses.asdict, reports)
-    for other in others:
-        about |= other | {
-            "targets": about["targets"] | other["targets"],
-            "missed": about["missed"] + other["missed"],
-        }
+    about: dict[str, Any] = {}
+    for report in reports:
+        about |= dataclasses.asdict(report)
     if as_json:
         print(json.dumps(about))
         return

@@ -44,8 +44,7 @@ def table(
         rows = rows or table_bench.ROWS[chosen.type]
         bandwidth = copy_bandwidth_gb_s(chosen)
         results = [
-            table_bench.measure(dim, rows, chosen, bandwidth, dtypes or ())
-            for dim in dims or table_bench.DIMS
+            table_bench.measure(dim, rows, chosen, dtypes or ()) for dim in dims or table_bench.DIMS
         ]
     units = "Rates are billions of keys a second."
     print_results({"device": device_name(chosen), "copy_gb_s": bandwidth}, results, units, as_json)
