@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 import heterps
-from heterps.bench.step import checks, fbgemm, sparse
+from heterps.bench.step import checks, fbgemm, plot, report, sparse
 from heterps.bench.step.tables import HeterpsTables
 from heterps.bench.timing import WrongAnswerError
 from heterps.bench.workloads import WORKLOADS
@@ -98,6 +99,37 @@ def test_a_step_on_many_threads_is_set_beside_one_thread(monkeypatch):
     assert results(command)[0]["one_thread_us"] is None
     assert results(f"{command} --threads 2")[0]["one_thread_us"] > 0
     assert torch.get_num_threads() == 2
+
+
+@pytest.fixture
+def saved(tmp_path):
+    command = f"step history cpu16 --scale 0.002 {BRIEF} {BOTH_DTYPES} --no-fbgemm --device cpu"
+    (path := tmp_path / "step.json").write_text(bench(f"{command} --json"))
+    return path
+
+
+def test_a_saved_step_is_shown_and_drawn_but_over_no_other_file(saved):
+    picture = saved.with_suffix(".png")
+    printed = bench(f"show {saved} --plot {picture}")
+    assert all(word in printed for word in ("history", "cpu16", "bfloat16", "floor us"))
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    picture.write_text("mine")
+    with pytest.raises(ValueError, match="no benchmark wrote"):
+        bench(f"show {saved} --plot {picture}")
+    saved.write_text(saved.read_text()[:-9])
+    with pytest.raises(ValueError, match=r"step\.json is not the JSON of `heterps bench step`"):
+        bench(f"show {saved}")
+
+
+@pytest.mark.parametrize(
+    ("replays", "bars"), [((None, None), [300, 900]), ((100, 250), [100, 250])]
+)
+def test_the_chart_sets_replay_beside_replay_and_eager_beside_eager(saved, replays, bars):
+    found = report.load(saved)
+    times = dict(zip(("replay_us", "fbgemm_replay_us"), replays, strict=True))
+    found.results = [dataclasses.replace(found.results[0], eager_us=300, fbgemm_us=900, **times)]
+    (axes,) = plot.chart(found).axes
+    assert sorted(bar.get_width() for bar in axes.patches) == bars
 
 
 @pytest.mark.slow

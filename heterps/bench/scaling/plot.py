@@ -1,38 +1,18 @@
-"""Pictures of reports. They need the `plot` extra, and no screen."""
+"""Pictures of scaling and of its projection."""
 
-import importlib.util
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from heterps.bench import pictures
 from heterps.bench.scaling.reports import SPARSE, WEAK, Check, Projected, Projection, Run, Scaling
 from heterps.bench.scaling.traffic import ROUTINGS
-from heterps.errors import BackendError
 
 Point = TypeVar("Point", Run, Projected)
 
-_SUFFIXES = (".png", ".svg", ".pdf")
-_CREATOR = "heterps bench --plot"
 _LINES = {None: "-", "bfloat16": "--", "int16": "-."}
 _MODELS = {SPARSE: "sparse step"}
-
-
-def problem(path: Path) -> Exception | None:
-    """What would keep a picture from being drawn."""
-    if path.suffix.lower() not in _SUFFIXES:
-        return ValueError(f"--plot is {str(path)!r}; end it in {', '.join(_SUFFIXES)}")
-    if importlib.util.find_spec("matplotlib") is None:
-        return BackendError(
-            '--plot needs matplotlib; run `pip install ".[plot]"` in a clone of heterps, or use '
-            "--out here and `heterps bench show FILE --plot` on another machine"
-        )
-    return None
-
-
-def is_plot(path: Path) -> bool:
-    """Whether `draw` wrote the file."""
-    return _CREATOR.encode() in path.read_bytes()
 
 
 def _curves(axes: Any, points: Sequence[Point], value: Callable[[Point], float]) -> None:
@@ -135,11 +115,9 @@ def _projection(figure: Any, report: Projection) -> None:
 
 
 def draw(report: Scaling | Projection, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(layout="constrained")
+    figure = pictures.new_figure()
     if isinstance(report, Scaling):
         _scaling(figure, report)
     else:
         _projection(figure, report)
-    figure.savefig(path, metadata={"Creator": _CREATOR})
+    pictures.save(figure, path)

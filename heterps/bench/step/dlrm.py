@@ -57,8 +57,9 @@ class _Training:
     ) -> Callable[[int], Tensor]:
         """`step` on a batch's `inputs`, features and labels: replayed on a GPU, and else eager."""
         batches = list(zip(*inputs, self._features, self._labels, strict=True))
-        run = Replayer(step, batches[0], prepare) if self.numbers[0].is_cuda else step
-        return lambda batch: run(*batches[batch])
+        if self.numbers[0].is_cuda:
+            step = Replayer(step, batches[0], prepare)
+        return lambda batch: step(*batches[batch])
 
     def dense_alone(self) -> Step:
         shape = self._workload.batch, len(self._workload.features) * self._workload.dim
@@ -88,7 +89,7 @@ class _Training:
     def _check_first_step(self, tables: Tables, weights: Tensor, keys: Tensor) -> None:
         pooled = tables.forward(tables.batch(keys))
         grads: list[Tensor] = []
-        pooled.register_hook(grads.append)  # type: ignore[no-untyped-call]
+        pooled.register_hook(grads.append)
         self._dense_step(pooled, self._features[0], self._labels[0])
         tables.update()
         checks.first_step(tables, weights, self.numbers[0], pooled, grads[0])

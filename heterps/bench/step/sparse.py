@@ -9,6 +9,7 @@ from torch import Tensor
 
 from heterps.bench.step import baselines, checks, turnover
 from heterps.bench.step.fbgemm import FbgemmTables, can_run
+from heterps.bench.step.report import StepResult
 from heterps.bench.step.tables import HeterpsTables, Tables, runner, step
 from heterps.bench.timing import BATCHES, median_us, named_medians_us
 from heterps.bench.workloads import Workload
@@ -24,33 +25,6 @@ class Extras:
     fbgemm: bool
     new_keys: bool
     policies: bool
-
-
-@dataclass
-class StepResult:
-    """Times are microseconds a step. New keys and policies are replayed on a GPU."""
-
-    workload: str
-    output_dtype: str
-    keys: int
-    distinct: int
-    floor_us: float
-    replay_us: float | None
-    fbgemm_replay_us: float | None
-    eager_us: float
-    fbgemm_us: float | None
-    """Eager."""
-    torch_us: float
-    dictionary_us: float | None
-    """The eager step from a dictionary of tensors, where each bag has one key."""
-    one_thread_us: float | None
-    """The eager step again, for a run on several CPU threads."""
-    empty_step_us: float
-    lock_us: float
-    new_keys_us: float | None
-    policies_us: float | None
-    admitted_a_step: float | None
-    evicted_a_step: float | None
 
 
 class _Steps:

@@ -1,28 +1,26 @@
-"""`heterps bench scaling`, `routing`, `project` and `show`."""
+"""`heterps bench scaling`, `routing` and `project`."""
 
-import contextlib
 import dataclasses
 import math
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import torch
-from rich.console import Console
 from typer import Argument, Option
 
 import heterps
 from heterps.backend import resolve_device
-from heterps.bench.scaling import cost_model, plot, projection, reports, sweep, text_report
+from heterps.bench.scaling import cost_model, projection, reports, sweep
 from heterps.bench.scaling import routing as routing_bench
-from heterps.bench.scaling.reports import MODELS, MODES, Links, Projection, Report, Routing, Scaling
+from heterps.bench.scaling.reports import MODELS, MODES, Links, Projection, Scaling
 from heterps.bench.scaling.traffic import ROUTINGS
 from heterps.bench.scaling.work import POOLED, shaped
 from heterps.bench.scaling.worlds import doublings, gather
 from heterps.bench.timing import BATCHES
 from heterps.cli.bench.options import Threads
+from heterps.cli.bench.outputs import OutOption, Outputs, PlotOption
 from heterps.cli.options import AsJson, RankDevice
 from heterps.comm.job.launch import launched
 from heterps.table.checks import whole_number
@@ -31,7 +29,6 @@ _WORKLOADS = {"cpu": "onehot16", "cuda": "onehot128"}
 _CPU_BATCH, _CPU_SCALE = 4096, 1 / 32
 _TURNS = {"cpu": 2, "cuda": 5}
 _LARGEST_PROJECTED = 1024
-_LEAST_WIDTH = 100
 
 WorkloadArgument = Annotated[
     str | None,
@@ -41,72 +38,6 @@ CompressionOption = Annotated[
     list[str] | None,
     Option("--compression", help="Beside exact rows: bfloat16 (the default), int16 or none."),
 ]
-OutOption = Annotated[Path | None, Option(metavar="FILE", help="Also write the JSON here.")]
-PlotOption = Annotated[
-    Path | None, Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf here.")
-]
-
-
-class _Outputs:
-    """It replaces only a report or a plot, and only one that was there at the start."""
-
-    def __init__(self, as_json: bool, out: Path | None, picture: Path | None) -> None:
-        self.as_json, self.out, self.picture = as_json, out, picture
-        self._found = {path: _modified_ns(path) for path in (out, picture) if path}
-
-    def problem(self) -> Exception | None:
-        """It is looked for before any work, and again before the files are written."""
-        for option, path, is_own in (
-            ("--out", self.out, reports.is_report),
-            ("--plot", self.picture, plot.is_plot),
-        ):
-            if path is None:
-                continue
-            given = f"{option} is {str(path)!r}"
-            if not _writable(path):
-                return ValueError(f"{given}; name a file that can be written")
-            if (modified := _modified_ns(path)) not in (None, self._found[path]):
-                return ValueError(f"{given}, which another process has written; use another name")
-            if modified is not None and not is_own(path):
-                return ValueError(
-                    f"{given}, which no benchmark wrote; remove it, or use another name"
-                )
-        if self.picture is not None and self.picture == self.out:
-            return ValueError("--out and --plot name one file; give two")
-        return None if self.picture is None else plot.problem(self.picture)
-
-    def checked(self) -> "_Outputs":
-        if problem := self.problem():
-            raise problem
-        return self
-
-    def give(self, report: Report) -> None:
-        if self.as_json:
-            print(reports.to_json(report))
-        else:
-            console = Console(markup=False, highlight=False)
-            console.width = max(console.width, _LEAST_WIDTH)  # Or rich would cut figures short.
-            for part in text_report.parts(report):
-                console.print(part)
-        self.checked()
-        if self.out is not None:
-            self.out.write_text(reports.to_json(report) + "\n")
-        if self.picture is not None and not isinstance(report, Routing):
-            plot.draw(report, self.picture)
-
-
-def _modified_ns(path: Path) -> int | None:
-    """None if there is nothing to lose, as with an empty file or /dev/stdout."""
-    with contextlib.suppress(OSError):
-        if path.is_file() and path != Path("/dev/stdout") and (found := path.stat()).st_size:
-            return found.st_mtime_ns
-    return None
-
-
-def _writable(path: Path) -> bool:
-    if path.exists():
-        return not path.is_dir() and os.access(path, os.W_OK)
-    return path.parent.is_dir() and os.access(path.parent, os.W_OK)
 
 
 def _chosen(option: str, given: Sequence[str] | None, known: Sequence[str]) -> list[str]:
@@ -165,7 +96,7 @@ def scaling(
     --ranks, --mode, --model, --routing and --compression may be repeated. By default it runs all
     modes, models and routings.
     """
-    kind, outputs = resolve_device(device).type, _Outputs(as_json, out, picture)
+    kind, outputs = resolve_device(device).type, Outputs(as_json, out, picture)
     name, sizes = workload or _WORKLOADS[kind], _sizes(ranks)
     usual = shaped(name).batch
     batch = rank_batch_size or (usual if kind == "cuda" else min(usual, _CPU_BATCH))
@@ -216,7 +147,7 @@ def routing(
     """Time one rank's share of a node's step, alone on its device, beside a world of one."""
     if launched():
         raise ValueError("routing makes its own ranks; run it with no launcher")
-    chosen, outputs = resolve_device(device), _Outputs(as_json, out, None).checked()
+    chosen, outputs = resolve_device(device), Outputs(as_json, out, None).checked()
     torch.set_num_threads(1)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
@@ -266,7 +197,7 @@ def project(
 
     It measures nothing. --ranks, --compression and --check may be repeated.
     """
-    outputs = _Outputs(as_json, out, picture).checked()
+    outputs = Outputs(as_json, out, picture).checked()
     if out is not None and out.resolve() in [path.resolve() for path in (file, *(check or ()))]:
         raise ValueError(f"--out is {str(out)!r}, which holds measurements; use another name")
     rendezvous_us = latency_us if rendezvous_us is None else rendezvous_us
@@ -278,14 +209,3 @@ def project(
     sizes = _sizes(ranks) or doublings(max(ranks_per_node, 2), largest)
     chosen = _compressions(compressions)
     outputs.give(projection.project(measured, links, sizes, ranks_per_node, chosen, checks))
-
-
-def show(
-    file: Annotated[Path, Argument(help="The JSON of scaling, routing or project.")],
-    picture: PlotOption = None,
-) -> None:
-    """Print the tables of a saved report, and draw its plot."""
-    outputs, report = _Outputs(False, None, picture).checked(), reports.load(file)
-    if picture is not None and isinstance(report, Routing):
-        raise ValueError(f"{file} is from routing, which has no curve to draw; leave out --plot")
-    outputs.give(report)

@@ -6,7 +6,7 @@ import torch
 from typer import Argument, Option
 
 from heterps.bench.step import dlrm as dlrm_bench
-from heterps.bench.step import fbgemm, sparse
+from heterps.bench.step import fbgemm, report, sparse
 from heterps.bench.timing import copy_bandwidth_gb_s, device_name
 from heterps.bench.workloads import CPU_WORKLOADS, DLRM, GPU_WORKLOADS, WORKLOADS
 from heterps.cli.bench.options import AllThreads, Threads, using
@@ -62,8 +62,18 @@ def step(
                 results += [
                     sparse.measure(workload.scaled(scale), dtype, chosen, bandwidth, extras)
                 ]
-    about = {"device": device_name(chosen), "copy_gb_s": bandwidth, "scale": scale}
-    print_results({**about, "fbgemm": version}, results, _UNITS, as_json)
+    found = report.StepReport(device_name(chosen), bandwidth, scale, version, results)
+    if as_json:
+        print(report.to_json(found))
+    else:
+        print_steps(found)
+
+
+def print_steps(found: report.StepReport) -> None:
+    about = {name: value for name, value in vars(found).items() if name != "results"}
+    for dtype in dict.fromkeys(result.output_dtype for result in found.results):
+        results = [result for result in found.results if result.output_dtype == dtype]
+        print_results(about, results, _UNITS, as_json=False)
 
 
 def dlrm(
