@@ -96,18 +96,27 @@ class Workload:
         weights = torch.empty(sum(self.rows), self.dim, device=generator.device)
         return weights.uniform_(-0.1, 0.1, generator=generator)
 
+    def tables_of_keys(self, device: torch.device) -> Tensor:
+        """The table that each key of a batch looks up."""
+        tables = torch.arange(len(self.bag_lengths), device=device) % len(self.rows)
+        counts = self.batch * torch.tensor(self.bag_lengths, device=device)
+        return tables.repeat_interleave(counts, output_size=self.batch * sum(self.bag_lengths))
+
+    def first_rows(self, device: torch.device) -> Tensor:
+        """The number of each table's first row."""
+        return torch.tensor([0, *self.rows[:-1]], device=device).cumsum(0)
+
     def draw(self, generator: torch.Generator) -> Tensor:
         """One batch of row numbers, feature-major."""
-        parts = []
-        for feature, length in enumerate(self.bag_lengths):
-            rows = self.table_rows(feature % len(self.rows))
-            share = torch.empty(self.batch * length, dtype=torch.float64, device=generator.device)
-            share.uniform_(generator=generator)
-            power = 1 - EXPONENT
-            skewed = (1 + share * ((len(rows) + 1) ** power - 1)) ** (1 / power) - 1
-            rank = (share * len(rows) if self.uniform else skewed).long()
-            parts.append(rows.start + rank.clamp_(0, len(rows) - 1))
-        return torch.cat(parts)
+        device, power = generator.device, 1 - EXPONENT
+        tables = self.tables_of_keys(device)
+        rows = torch.tensor(self.rows, dtype=torch.float64, device=device)
+        share = rows.new_empty(len(tables)).uniform_(generator=generator)
+        if self.uniform:
+            rank = share * rows[tables]
+        else:
+            rank = (1 + share * ((rows + 1) ** power - 1)[tables]) ** (1 / power) - 1
+        return self.first_rows(device)[tables] + rank.minimum(rows[tables] - 1).long()
 
     def floor_bytes(self, distinct: float, output_dtype: torch.dtype) -> float:
         """Keys, lengths, output and its gradient; an index probe, a read and an update a row."""

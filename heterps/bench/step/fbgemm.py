@@ -1,4 +1,4 @@
-"""A workload's tables in FBGEMM, at its best: given row numbers, and with no bounds check."""
+"""A workload's tables in FBGEMM, at its best: 32-bit row numbers, and no bounds check."""
 
 import math
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from heterps import rules
+from heterps.bench.step.replay import Replayer
+from heterps.bench.timing import BATCHES, median_us
 from heterps.bench.workloads import Workload
 
 _DIM_MULTIPLE = 4
@@ -72,13 +74,24 @@ class FbgemmTables:
         self._vectors = [rows[:, : workload.dim] for rows in self._module.split_embedding_weights()]
         for vectors, given in zip(self._vectors, weights.split(workload.rows), strict=True):
             vectors.copy_(given)
-        self._offsets = workload.offsets(device)
-        starts = torch.tensor([workload.table_rows(table).start for table in tables])
-        counts = workload.batch * torch.tensor(workload.bag_lengths)
-        self._starts = starts.to(device).repeat_interleave(counts.to(device))
+        self._offsets = workload.offsets(device).int()
+        self._starts = workload.first_rows(device)[workload.tables_of_keys(device)]
+        if weights.is_cuda and workload.pooled and dtype is torch.float32:
+            self._choose_forward_kernel(device)
+
+    def _choose_forward_kernel(self, device: torch.device) -> None:
+        """Its experimental one is faster on long bags, but gives wrong answers in bfloat16."""
+        keys = self.keys(self.workload.draw(torch.Generator(device).manual_seed(0)))
+
+        def forward_us(experimental: bool) -> float:
+            self._module.is_experimental = experimental
+            replay = Replayer(self.forward, [keys], prepare=lambda: None)
+            return median_us(lambda _: replay(keys), BATCHES, device)
+
+        self._module.is_experimental = min(False, True, key=forward_us)
 
     def keys(self, numbers: Tensor) -> Tensor:
-        return numbers - self._starts
+        return (numbers - self._starts).int()
 
     def batch(self, keys: Tensor) -> Tensor:
         return keys
