@@ -27,7 +27,6 @@ SUBSTITUTIONS = {
     r":29400": ":$FREE_PORT",
     # Benchmarks are tiny.
     r"bench step": r"\g<0> --scale 0.0001",
-    r"bench dlrm": r"\g<0> --scale 0.0001 --no-compile",
     r"bench scaling": r"\g<0> --rank-batch-size 8 --steps 8 --model sparse --compression none",
     r"bench routing": r"\g<0> --scale 0.001 --ranks 2",
     r"bench project": r"\g<0> --ranks 16",
