@@ -63,7 +63,7 @@ class _Training:
 
     def dense_alone(self) -> Step:
         shape = self._workload.batch, len(self._workload.features) * self._workload.dim
-        pooled = self._features[0].new_empty(shape, dtype=_DTYPE).uniform_(-0.1, 0.1)
+        pooled: Tensor = self._features[0].new_empty(shape, dtype=_DTYPE).uniform_(-0.1, 0.1)
 
         def step(features: Tensor, labels: Tensor) -> Tensor:
             self._dense_step(pooled.detach().requires_grad_(), features, labels)
