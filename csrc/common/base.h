@@ -34,6 +34,7 @@ HPS_FN u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 HPS_FN i64 atomic_add(i64* at, i64 amount) { return (i64)atomicAdd((u64*)at, (u64)amount); }
 HPS_FN i32 atomic_cas(i32* at, i32 expected, i32 value) { return atomicCAS(at, expected, value); }
 HPS_FN i32 atomic_peek(const i32* at) { return *at; }  // It may be stale.
+HPS_FN void atomic_set_bits(u32* at, u32 bits) { atomicOr(at, bits); }
 #else
 HPS_FN i32 atomic_peek(const i32* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 HPS_FN u32 bits_of(float x) { u32 bits; memcpy(&bits, &x, 4); return bits; }
@@ -45,6 +46,9 @@ HPS_FN i64 atomic_add(i64* at, i64 amount) {
 HPS_FN i32 atomic_cas(i32* at, i32 expected, i32 value) {
   __atomic_compare_exchange_n(at, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return expected;
+}
+HPS_FN void atomic_set_bits(u32* at, u32 bits) {
+  if (bits & ~__atomic_load_n(at, __ATOMIC_RELAXED)) __atomic_fetch_or(at, bits, __ATOMIC_RELAXED);
 }
 #endif
 

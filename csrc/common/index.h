@@ -77,7 +77,7 @@ HPS_FN i32 admit_key(const TableGroup& group, i64 key, i32 table, i64 ticket, i6
   if (group.columns[kUsage]) {
     clear_usage(group, table, row);
     *cell<i64>(group, kKeys, row) = key;
-    *cell<Owner>(group, kOwners, row) = (Owner)(table + 1);
+    set_owner(group, row, table);
   }
   return row;
 }

@@ -68,7 +68,9 @@ struct PinOp {
 
   HPS_FN void operator()(i64 i) const {
     const i32 table = list.tables[i], row = find_key(*group, list.keys[i], table).row;
-    if (row >= 0) *cell<Owner>(*group, kOwners, row) = (Owner)(pinned ? 0 : table + 1);
+    if (row < 0) return;
+    if (pinned) *cell<Owner>(*group, kOwners, row) = 0;
+    else set_owner(*group, row, table);
   }
 };
 

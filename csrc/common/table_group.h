@@ -93,9 +93,9 @@ HPS_FN void raise_fault(const Fault& fault, i64 code) {
 // A group has only the columns that its rule and its policies need.
 enum Column {
   kVector, kElementState, kRowState, kClicks, kUsage,
-  // Those below are not saved. Eviction uses the middle three, which come with kUsage. Tiers use
+  // Those below are not saved. Eviction uses the middle four, which come with kUsage. Tiers use
   // kPlaces.
-  kMarks, kKeys, kOwners, kCandidates, kPlaces, kColumns
+  kMarks, kKeys, kOwners, kOwnerSummary, kCandidates, kPlaces, kColumns
 };
 
 struct alignas(16) Clicks {
@@ -112,7 +112,7 @@ struct alignas(2) Marks {
   bool saved;    // Some checkpoint holds the row.
 };
 
-// The table's number plus one, or 0 for a row that is free or pinned. Eviction reads every row's.
+// The table's number plus one, or 0 for a row that is free or pinned.
 using Owner = u8;
 
 struct Tiers;
@@ -141,6 +141,30 @@ HPS_FN T* cells(const TableGroup& group, Column column, i32 row, i64 width) {
 template <class T>
 HPS_FN T* cell(const TableGroup& group, Column column, i64 row) {
   return (T*)group.columns[column] + row;
+}
+
+// A table's bitmap of the spans of kSpanRows rows in which it may own any, so that eviction reads
+// only those spans' owners. Eviction clears a bit when it finds none. Neighbouring spans are in
+// neighbouring words, which spreads a run of rows over many threads.
+constexpr int kSpanRows = 32, kSummaryWordRows = 32 * kSpanRows;
+
+struct OwnerSummary {
+  u32 word_count;
+  u32* words;
+
+  HPS_FN OwnerSummary(const TableGroup& group, i32 table)
+      : word_count((u32)ceil_div<i64>(group.capacity, kSummaryWordRows)),
+        words(cells<u32>(group, kOwnerSummary, table, word_count)) {}
+
+  HPS_FN u32 span(u32 word, int bit) const { return bit * word_count + word; }
+  HPS_FN u32* word_of(u32 span) const { return words + span % word_count; }
+  HPS_FN u32 bit_of(u32 span) const { return 1u << span / word_count; }
+};
+
+HPS_FN void set_owner(const TableGroup& group, i32 row, i32 table) {
+  const OwnerSummary summary(group, table);
+  *cell<Owner>(group, kOwners, row) = (Owner)(table + 1);
+  atomic_set_bits(summary.word_of(row / kSpanRows), summary.bit_of(row / kSpanRows));
 }
 
 HPS_FN void mark_changed(const TableGroup& group, i32 row) {

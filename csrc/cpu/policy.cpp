@@ -1,5 +1,5 @@
 // Admitting, expiring and evicting rows.
-#include <vector>
+#include <algorithm>
 
 #include "../common/policy_ops.h"
 #include "../common/row.h"
@@ -46,7 +46,27 @@ void evict_rows(const Policy& policy, const i32* begin, const i32* end) {
   group.table_counts[policy.table].evicted += end - begin;
 }
 
-void evict_from_table(const Policy& policy, EvictNeeds needs, i32* begin, i32* end) {
+// Lists the table's rows that are not pinned, and returns the end of the list.
+i32* gather(const TableGroup& group, i32 table, i32* list) {
+  const OwnerSummary summary(group, table);
+  const Owner* owners = cell<Owner>(group, kOwners, 0);
+  for (u32 word = 0; word < summary.word_count; ++word) {
+    for (u32 rest = summary.words[word]; rest; rest &= rest - 1) {
+      const int bit = __builtin_ctz(rest);
+      const i64 first = (i64)summary.span(word, bit) * kSpanRows;
+      const i32* before = list;
+      for (i64 row = first; row < least(first + kSpanRows, group.capacity); ++row) {
+        if (owners[row] == table + 1) *list++ = (i32)row;
+      }
+      if (list == before) summary.words[word] ^= 1u << bit;
+    }
+  }
+  return list;
+}
+
+void evict_from_table(const Policy& policy, EvictNeeds needs) {
+  i32* begin = cell<i32>(policy.group, kCandidates, 0);
+  i32* end = gather(policy.group, policy.table, begin);
   if (needs.expires) {
     i32* alive =
         std::partition(begin, end, [&](i32 row) { return policy.expired(policy.usage(row)); });
@@ -62,24 +82,9 @@ void evict_from_table(const Policy& policy, EvictNeeds needs, i32* begin, i32* e
 
 void evict(const Context&, const EvictOp& op) {
   for (int side = 0; side < 2 && op.group(side); ++side) {
-    const TableGroup& group = *op.group(side);
-    std::vector<EvictNeeds> table_needs;
-    std::vector<i32*> begins;  // Each table's candidates. Null for one that needs nothing.
-    i32* next = (i32*)group.columns[kCandidates];
     for (i32 table = 0; table < op.tables; ++table) {
-      table_needs.push_back(op.begin(side, table));
-      begins.push_back(table_needs[table].any() ? next : nullptr);
-      if (begins[table]) next += group.table_counts[table].rows;
-    }
-    if (next == group.columns[kCandidates]) continue;
-    std::vector<i32*> ends = begins;
-    for (i32 row = 0; row < group.capacity; ++row) {
-      const i32 table = *cell<Owner>(group, kOwners, row) - 1;
-      if (table >= 0 && ends[table]) *ends[table]++ = row;
-    }
-    for (i32 table = 0; table < op.tables; ++table) {
-      if (!begins[table]) continue;
-      evict_from_table({group, table}, table_needs[table], begins[table], ends[table]);
+      const EvictNeeds needs = op.begin(side, table);
+      if (needs.any()) evict_from_table({*op.group(side), table}, needs);
     }
   }
   op.raise_shortage();

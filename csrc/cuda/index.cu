@@ -30,6 +30,7 @@ HPS_KERNEL erase(EraseOp op) {
 }
 
 HPS_KERNEL count(CountOp op) {
+  follow();
   const TableGroup group = *op.target.group;
   const i64 keys = op.target.list.size();
   for_items_by_warp(keys, [&](i64 i) {

@@ -35,6 +35,7 @@ HPS_KERNEL pick_and_insert(Located op, const i32* first_positions, const i32* by
 
 // Either kind of claim is a long chain of loads, so each has every other block.
 HPS_KERNEL admit(CountOp op) {
+  follow();
   const bool admitting = blockIdx.x % 2;
   const TableGroup group = op.beside_update(admitting ? *op.target.group : *op.waiting);
   const i64 count = op.target.list.size(), first = (i64)(blockIdx.x / 2) * kBlock + threadIdx.x;

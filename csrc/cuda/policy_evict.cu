@@ -1,40 +1,42 @@
 // Expiring and evicting rows. Most steps have nothing to do here, so it is two launches in all.
 //
-// The rows of each table that needs expiry or eviction are gathered in a list of candidates. Passes
-// over that list then expire rows, narrow down the victims' Order by one digit at a time, and evict
-// them. Blocks take tiles of this work by ticket, in order. A tile waits only for earlier tickets,
-// which running blocks hold, so the grid need not be resident at once.
+// A table that needs either takes a few passes. The first expires rows, gathers the others in a
+// list of candidates, and counts them by age or by use. Further passes narrow down the victims'
+// Order by one digit each, and the last evicts them. Blocks take tiles of this work by ticket, in
+// order. A tile waits only for earlier tickets, which running blocks hold, so the grid need not be
+// resident at once.
 #include "../common/policy_ops.h"
 #include "claims.cuh"
+#include "policy_gather.cuh"
 #include "wait.cuh"
 
 using namespace heterps;
 
 constexpr int kDigitBits = 11, kRadix = 1 << kDigitBits;
-constexpr int kOwnersPerLoad = 16;  // Rows whose owners one load brings.
-constexpr int kLoadsInFlight = 4;  // A thread has this many such loads in flight.
-constexpr int kGatherChunk = kBlock * kOwnersPerLoad;
 // A multiprocessor takes about 10 us over the largest chunk's scattered loads, so when candidates
 // are few, they are spread over more blocks.
 constexpr i64 kLeastChunk = 256, kListChunk = 2048;
+constexpr int kEach = kListChunk / kBlock;
 // A ticket costs several trips to memory. A tile is every nth chunk, and a block gets about one.
 constexpr i64 kMostTiles = 384;
-constexpr u64 kMostPasses = 2 + 2 * ((64 + kDigitBits - 1) / kDigitBits);
+constexpr u32 kMostPasses = 2 + 2 * ((64 + kDigitBits - 1) / kDigitBits);
+constexpr int kMostTies = kBlock;  // One block ranks this many in less time than a pass takes.
 
-enum Stage : i32 { kExpire, kNarrow, kEvict };
+// A selection's last pass has one of the stages from kEvict on.
+enum Stage : i32 { kGather, kNarrow, kEvict, kEvictAndRank, kDone };
 
 // The search for one table's victims. heterps/backend/policy_ops.py allocates these.
 struct Selection {
-  u64 passes;  // Finished so far. kMostPasses once there is no more to do.
-  i32 first, count;  // Its candidates.
+  i32 first, count;  // Its candidates. One that has expired is kPadding.
   i32 first_tile, tiles;
-  u32 arrivals;
+  u32 arrivals, pass;
   Stage stage;
+  i32 expires;
   // The victims are the rows whose Order, less its `open` lowest bits, is below the prefix, and
-  // `need` of those where it is equal.
+  // `need` of those where it is equal, the ties.
   Order prefix;
   i64 need;
-  i64 open;
+  i32 open, ties;
 
   HPS_FN int digit_bits() const { return least<int>(open > 64 ? open - 64 : open, kDigitBits); }
   HPS_FN Order decided(Order order) const {
@@ -46,334 +48,302 @@ struct Selection {
     const u64 half = open > 64 ? order.major : order.minor;
     return (int)(half >> (open - digit_bits()) % 64) & ((1 << digit_bits()) - 1);
   }
-  HPS_FN i32 chunk_rows() const { return (i32)least(ceil_div<i64>(count, tiles), kListChunk); }
-  HPS_FN void start_narrowing(const Policy& policy) {
-    stage = kNarrow, prefix = {}, need = policy.surplus(), open = policy.order_bits();
-  }
+  HPS_FN i32 chunk_rows() const { return (i32)least<i64>(ceil_div<u32>(count, tiles), kListChunk); }
 };
 static_assert(sizeof(Selection) == 64, "");
 
 struct EvictProgress {
-  u64 gathered;
-  u32 next_ticket, list_tiles;
-  u32 gather_tiles[2];
-  u64 finished_tiles;  // Of the selections that have no more to do.
+  u32 next_ticket, tiles;
+  u32 ending_tiles;  // Those that have begun their last pass.
 };
-static_assert(sizeof(EvictProgress) == 32, "");
 
+// All but the first are by side and table.
 struct EvictScratch {
   EvictProgress* progress;
-  Selection* selections;  // [side][table]
-  u32* histograms;        // [side][table][digit]. All 0 between passes.
+  Selection* selections;
+  u32* histograms;  // [kRadix]. All 0 between passes.
+  i32* ties;        // [kMostTies]
+  u64* passes;      // The latest that may begin, or kMostPasses once that is the last.
 };
 
 HPS_KERNEL plan_eviction(EvictOp op, EvictScratch scratch) {
-  i64 rows = 0;  // Each side has half of the bits.
+  follow();
+  i64 rows = 0, work = 0;  // Each side has half of the bits of `rows`.
   i32 tiles = 0;
   for (i32 at = threadIdx.x; at - (i32)threadIdx.x < 2 * op.tables; at += kBlock) {
     const int side = at >= op.tables, table = at - side * (i32)op.tables;
     const EvictNeeds needs = table < op.tables ? op.begin(side, table) : EvictNeeds{};
     Selection own = {};
-    i64 table_rows = 0;
+    i64 own_rows = 0, own_work = 0;
     if (needs.any()) {
       const Policy policy(*op.group(side), table);
-      table_rows = policy.rows();
-      if (!needs.expires) own.start_narrowing(policy);
+      own_rows = policy.rows(), own.expires = needs.expires, own.open = policy.order_bits();
+      own_work = max(own_rows, (i64)OwnerSummary(policy.group, table).word_count);
     }
-    const Scan<i64> row_scan = block_scan(table_rows << 32 * side);
+    const Scan<i64> row_scan = block_scan(own_rows << 32 * side);
     own.first = (i32)((rows + row_scan.before) >> 32 * side);
-    rows += row_scan.total;
-    const i64 chunk = least(kLeastChunk + ((rows >> 32) + (u32)rows) / kMostTiles, kListChunk);
-    own.tiles = (i32)least(ceil_div(table_rows, chunk), kMostTiles);
+    rows += row_scan.total, work += block_scan(own_work).total;
+    const u32 chunk = (u32)least(max(ceil_div(work, kMostTiles), kLeastChunk), kListChunk);
+    own.tiles = (i32)least<i64>(ceil_div((u32)own_work, chunk), kMostTiles);
     const Scan<i32> tile_scan = block_scan(own.tiles);
     own.first_tile = tiles + tile_scan.before;
     tiles += tile_scan.total;
-    if (table < op.tables) scratch.selections[at] = own;
+    if (table < op.tables) scratch.selections[at] = own, scratch.passes[at] = 0;
   }
   if (threadIdx.x) return;
-  EvictProgress progress = {0, 0, (u32)tiles, {}, 0};
-  for (int side = 0; side < 2; ++side) {
-    if (!(u32)(rows >> 32 * side)) continue;
-    const i64 chunks = ceil_div<i64>(op.group(side)->capacity, kGatherChunk);
-    progress.gather_tiles[side] = (u32)least(chunks, kMostTiles);
-  }
-  *scratch.progress = progress;
+  *scratch.progress = {0, (u32)tiles, 0};
   op.raise_shortage();  // After the scans' barriers, so that the step has been counted.
 }
 
-// What thread 0 gives. If fenced, all that the block wrote before is ahead of it, and all that the
-// block reads after is behind.
-template <bool kFenced = true, class Body>
-HPS_FN u64 from_leader(Body body) {
-  __shared__ u64 result;
+// What thread 0 gives, once the whole block is here.
+template <class Body>
+HPS_FN u32 from_leader(Body body) {
+  __shared__ u32 result;
   __syncthreads();
-  if (threadIdx.x == 0) {
-    if (kFenced) __threadfence();
-    result = body();
-    if (kFenced) __threadfence();
-  }
+  if (threadIdx.x == 0) result = body();
   __syncthreads();
   return result;
 }
 
-HPS_FN u64 wait_until(const u64* word, u64 least_value) {
-  return from_leader([&] { return await_at_least(word, least_value); });
-}
+// Victims are few among the candidates, so they are packed before warps erase them. It lives in
+// shared memory.
+struct Victims {
+  i32 rows[kListChunk + kMostTies], count;
 
-// The owners of the consecutive rows that one load brings. A set of these rows is a mask.
-struct OwnerLoad {
-  u64 low, high;
-
-  // The load may pass the end of the column, but stays within its page. It is marked as a stream,
-  // so that the column does not push the next step's rows out of the cache.
-  static HPS_FN OwnerLoad at(const Owner* owners, i64 row) {
-    const uint4 loaded = __ldcs((const uint4*)(owners + row));
-    return {(u64)loaded.y << 32 | loaded.x, (u64)loaded.w << 32 | loaded.z};
-  }
-  HPS_FN u32 owner(int k) const { return (u32)((k < 8 ? low : high) >> 8 * (k % 8)) & 0xFF; }
-  template <class Test>
-  HPS_FN u32 rows_where(Test test) const {
-    u32 rows = 0;
-#pragma unroll
-    for (int k = 0; k < kOwnersPerLoad; ++k) rows |= (u32)test(owner(k)) << k;
-    return rows;
-  }
-};
-
-// A thread's share of the owners. Its k-th load starts at row `first + k * stride`.
-struct OwnerShare {
-  const Owner* owners;
-  const bool* wanted;  // By Owner.
-  i64 first, stride, capacity;
-
-  HPS_FN u64 all_loads() const {
-    const i64 count = first < capacity ? ceil_div(capacity - first, stride) : 0;
-    return count < 64 ? (1ull << count) - 1 : ~0ull;
-  }
-
-  // `loads` is a mask. For each wanted table in each of those loads, calls body(table, the load's
-  // first row, the table's rows in it). Returns the loads that had any.
-  template <class Body>
-  HPS_FN u64 visit(u64 loads, Body body) const {
-    u64 noted = 0;
-    while (loads) {
-      int places[kLoadsInFlight];
-      OwnerLoad loaded[kLoadsInFlight] = {};
-#pragma unroll
-      for (int k = 0; k < kLoadsInFlight; ++k, loads &= loads - 1) {
-        places[k] = __ffsll(loads) - 1;
-        if (loads) loaded[k] = OwnerLoad::at(owners, first + places[k] * stride);
-      }
-#pragma unroll
-      for (int k = 0; k < kLoadsInFlight; ++k) {
-        u32 rest = loaded[k].rows_where([&](u32 owner) { return wanted[owner]; });
-        if (!rest) continue;
-        noted |= 1ull << places[k];
-        const i64 row = first + places[k] * stride;
-        rest &= (1u << least<i64>(capacity - row, kOwnersPerLoad)) - 1;
-        while (rest) {
-          const u32 one = loaded[k].owner(__ffs(rest) - 1);
-          const u32 rows = rest & loaded[k].rows_where([&](u32 owner) { return owner == one; });
-          body(one - 1, (i32)row, rows);
-          rest ^= rows;
-        }
-      }
-    }
-    return noted;
-  }
-};
-
-// Counts the tile's rows by table, takes that much of each table's list, and fills it in. A thread
-// counts 64 loads at a time, and repeats only those that had any.
-HPS_FN void gather(const TableGroup& group, Selection* selections, i32 tables, i32 tile,
-                   i32 tiles) {
-  __shared__ i32 cursors[kMostPolicyTables];
-  __shared__ bool wanted[kMostPolicyTables + 1];
-  const Owner* owners = (const Owner*)group.columns[kOwners];
-  i32* candidates = (i32*)group.columns[kCandidates];
-  const i64 capacity = group.capacity, stride = (i64)tiles * kGatherChunk;
-  for (i32 at = threadIdx.x; at <= kMostPolicyTables; at += kBlock) {
-    wanted[at] = at > 0 && at <= tables && selections[at - 1].tiles;
-  }
-  for (i64 start = (i64)tile * kGatherChunk; start < capacity; start += 64 * stride) {
-    const OwnerShare share = {owners, wanted, start + threadIdx.x * kOwnersPerLoad, stride,
-                              capacity};
-    for (i32 t = threadIdx.x; t < tables; t += kBlock) cursors[t] = 0;
-    __syncthreads();
-    const u64 noted = share.visit(share.all_loads(), [&](i32 table, i32, u32 rows) {
-      atomicAdd(cursors + table, __popc(rows));
-    });
-    __syncthreads();
-    for (i32 t = threadIdx.x; t < tables; t += kBlock) {
-      if (!cursors[t]) continue;
-      cursors[t] = selections[t].first + atomicAdd(&selections[t].count, cursors[t]);
-    }
-    __syncthreads();
-    share.visit(noted, [&](i32 table, i32 first, u32 rows) {
-      i32* to = candidates + atomicAdd(cursors + table, __popc(rows));
-      for (; rows; rows &= rows - 1) *to++ = first + __ffs(rows) - 1;
-    });
-    __syncthreads();
-  }
-}
-
-// Calls body(row, usage, order) for the chunk's candidates that have not expired. Scattered loads
-// bound a pass, so they overlap, and an order's minor is right only where the selection needs it.
-template <class Body>
-HPS_FN void for_candidates(const Policy& policy, const Selection& selection, i64 chunk, Body body) {
-  constexpr int kEach = kListChunk / kBlock;
-  const i64 start = chunk * selection.chunk_rows();
-  const i32* candidates = cell<i32>(policy.group, kCandidates, selection.first + start);
-  const i32 count = (i32)least<i64>(selection.count - start, selection.chunk_rows());
-  i32 rows[kEach];
-  Owner alive[kEach];
-  Usage usages[kEach] = {};
-  i64 keys[kEach] = {};
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) {
-    alive[k] = k * kBlock + (i32)threadIdx.x < count;
-    rows[k] = alive[k] ? candidates[k * kBlock + threadIdx.x] : kPadding;
-  }
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) {
-    if (alive[k]) usages[k] = policy.usage(rows[k]);
-    if (alive[k] && policy.ttl_steps) alive[k] = *cell<Owner>(policy.group, kOwners, rows[k]);
-  }
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) {
-    if (alive[k] && selection.needs_minor(policy.order(usages[k], 0).major)) {
-      keys[k] = policy.key(rows[k]);
-    }
-  }
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) {
-    if (alive[k]) body(rows[k], usages[k], policy.order(usages[k], keys[k]));
-  }
-}
-
-// Victims are few among the candidates, so they are packed before warps erase them.
-HPS_FN void evict_tile(const Policy& policy, const Selection& selection, i32 tile) {
-  __shared__ i32 victims[kListChunk], count;
-  const TableGroup& group = policy.group;
-  for (i64 chunk = tile; chunk * selection.chunk_rows() < selection.count;
-       chunk += selection.tiles) {
-    __syncthreads();  // The chunk before may still be reading the count.
-    if (threadIdx.x == 0) count = 0;
-    __syncthreads();
-    for_candidates(policy, selection, chunk, [&](i32 row, Usage usage, Order order) {
-      const bool is_victim = selection.stage == kExpire
-                                 ? policy.expired(usage)
-                                 : !(selection.prefix < selection.decided(order));
-      if (is_victim) victims[atomicAdd(&count, 1)] = row;
-    });
-    __syncthreads();
-    for (i32 at = threadIdx.x; at - warp_lane() < count; at += kBlock) {
+  HPS_FN void add(i32 row) { rows[atomicAdd(&count, 1)] = row; }
+  HPS_FN void erase(const Policy& policy) {
+    const TableGroup& group = policy.group;
+    const i32 total = from_leader([&] { return atomicExch(&count, 0); });
+    for (i32 at = threadIdx.x; at - warp_lane() < total; at += kBlock) {
       Found found;
-      if (at < count) found = find_key(group, policy.key(victims[at]), policy.table);
+      if (at < total) found = find_key(group, policy.key(rows[at]), policy.table);
       release_rows(group, found, policy.table);
     }
-    if (threadIdx.x == 0 && count) atomic_add(&group.table_counts[policy.table].evicted, count);
+    if (threadIdx.x == 0 && total) atomic_add(&group.table_counts[policy.table].evicted, total);
+    __syncthreads();
   }
-}
+};
 
-HPS_FN void count_digits(const Policy& policy, const Selection& selection, i32 tile,
-                         u32* histogram) {
-  __shared__ u32 counts[kRadix];
-  for (int d = threadIdx.x; d < kRadix; d += kBlock) counts[d] = 0;
-  __syncthreads();
-  for (i64 chunk = tile; chunk * selection.chunk_rows() < selection.count;
-       chunk += selection.tiles) {
-    for_candidates(policy, selection, chunk, [&](i32, Usage, Order order) {
-      const Order decided = selection.decided(order);
-      if (decided < selection.prefix || selection.prefix < decided) return;
-      atomicAdd(counts + selection.digit(order), 1u);
+// The first pass counts rows by this digit, which decides their whole count or age unless it is
+// the one that all larger ones share. A table that evicts often has young victims.
+struct FirstDigit {
+  const Policy& policy;
+
+  HPS_FN int of(Usage usage) const {
+    if (policy.by_count) return least(usage.count & kMostCount, kRadix - 1);
+    return kRadix - 1 - (int)least<i64>(policy.age(usage), kRadix - 1);
+  }
+  HPS_FN bool is_shared(int digit) const { return digit == (policy.by_count ? kRadix - 1 : 0); }
+  HPS_FN u64 prefix(int digit) const {
+    return policy.by_count ? digit : policy.oldest() - (kRadix - 1 - digit);
+  }
+  HPS_FN int open() const { return 64 + (policy.by_count ? policy.step_bits : 0); }
+};
+
+// One block's part in one pass. The whole block calls each method.
+struct PassTile {
+  const Policy& policy;
+  Selection& selection;
+  const Selection was;  // As the pass began.
+  const i32 tile;
+  Victims& victims;
+
+  HPS_FN i32* candidates() const { return cell<i32>(policy.group, kCandidates, was.first); }
+
+  // Whether it is the pass's last tile to get here. If so, it sees all that the others wrote.
+  HPS_FN bool arrives_last() const {
+    return from_leader([&] {
+      fence();
+      return increment_acquiring(&selection.arrivals, was.tiles - 1) == (u32)was.tiles - 1;
     });
   }
-  __syncthreads();
-  for (int d = threadIdx.x; d < kRadix; d += kBlock) {
-    if (counts[d]) atomicAdd(histogram + d, counts[d]);
-  }
-}
 
-// Adds to the prefix the digit within which the victims end. `was` is a copy of `its`.
-HPS_FN void choose_digit(const Selection& was, Selection& selection, u32* histogram) {
-  constexpr int kShare = kRadix / kBlock;
-  u32 counts[kShare], own = 0;
-#pragma unroll
-  for (int k = 0; k < kShare; ++k) own += counts[k] = __ldcg(histogram + kShare * threadIdx.x + k);
-#pragma unroll
-  for (int k = 0; k < kShare; ++k) histogram[kShare * threadIdx.x + k] = 0;
-  Scan<u32> scan = block_scan(own);
-  if (scan.total <= was.need) {  // Pinned rows may leave too few candidates.
-    if (threadIdx.x == 0) selection.stage = kEvict;
-    return;
+  HPS_FN void gather(u32* counts) const {
+    for_owned_rows(policy.group, policy.table, tile, was.tiles, [&](const BitList& owned, i32 all) {
+      for (i32 start = 0; start < all; start += kListChunk) {
+        const i32 count = least<i32>(all - start, kListChunk);
+        const i32 taken = threadIdx.x == 0 ? atomicAdd(&selection.count, count) : 0;
+        auto place = [](int k) { return k * kBlock + (i32)threadIdx.x; };
+        i32 rows[kEach];
+        Usage usages[kEach];
+        for_each<kEach>([&](int k) {
+          if (place(k) < count) usages[k] = policy.usage(rows[k] = owned.item(start + place(k), 1));
+        });
+        i32* list = candidates() + from_leader([&] { return taken; });
+        for_each<kEach>([&](int k) {
+          if (place(k) >= count) return;
+          const bool expired = was.expires && policy.expired(usages[k]);
+          list[place(k)] = expired ? kPadding : rows[k];
+          if (expired) victims.add(rows[k]);
+          else atomicAdd(counts + FirstDigit{policy}.of(usages[k]), 1u);
+        });
+        if (was.expires) victims.erase(policy);
+      }
+    });
   }
-#pragma unroll
-  for (int k = 0; k < kShare; scan.before += counts[k++]) {
-    if (was.need <= scan.before || was.need > scan.before + counts[k]) continue;
-    u64& half = was.open > 64 ? selection.prefix.major : selection.prefix.minor;
-    half = half << was.digit_bits() | (kShare * threadIdx.x + k);
-    selection.open = was.open - was.digit_bits();
-    selection.need = was.need - scan.before;
-    if (selection.need == counts[k]) selection.stage = kEvict;
-  }
-}
 
-// The last tile of a pass to finish sets up the next.
-HPS_FN void run_pass(const Policy& policy, EvictProgress& progress, Selection& selection, i32 tile,
-                     u64 pass, u32* histogram) {
-  const Selection was = selection;
-  if (was.stage == kNarrow) {
-    count_digits(policy, was, tile, histogram);
-  } else {
-    evict_tile(policy, was, tile);
+  HPS_FN bool has_chunk(i64 chunk) const { return chunk * was.chunk_rows() < was.count; }
+
+  // Calls body(row, order) for the chunk's candidates. Scattered loads bound a pass, so they
+  // overlap, and an order's minor is right only where the selection needs it.
+  template <class Body>
+  HPS_FN void for_candidates(i64 chunk, Body body) const {
+    const i64 start = chunk * was.chunk_rows();
+    const i32 count = (i32)least<i64>(was.count - start, was.chunk_rows());
+    const i32* list = candidates() + start;
+    i32 rows[kEach];
+    Usage usages[kEach] = {};
+    i64 keys[kEach] = {};
+    for_each<kEach>([&](int k) {
+      rows[k] = k * kBlock + (i32)threadIdx.x < count ? list[k * kBlock + threadIdx.x] : kPadding;
+    });
+    for_each<kEach>([&](int k) {
+      if (rows[k] >= 0) usages[k] = policy.usage(rows[k]);
+    });
+    for_each<kEach>([&](int k) {
+      if (rows[k] >= 0 && was.needs_minor(policy.order(usages[k], 0).major)) {
+        keys[k] = policy.key(rows[k]);
+      }
+    });
+    for_each<kEach>([&](int k) {
+      if (rows[k] >= 0) body(rows[k], policy.order(usages[k], keys[k]));
+    });
   }
-  const u32 last = was.tiles - 1;
-  if (from_leader([&] { return atomicInc(&selection.arrivals, last); }) != last) return;
-  if (was.stage == kNarrow) choose_digit(was, selection, histogram);
-  if (was.stage == kExpire && threadIdx.x == 0) selection.start_narrowing(policy);
-  from_leader([&] {
-    const bool finished = was.stage == kEvict || !selection.need;
-    if (finished) atomicAdd(&progress.finished_tiles, (u64)was.tiles);
-    return *(volatile u64*)&selection.passes = finished ? kMostPasses : pass + 1;
-  });
-}
+
+  HPS_FN void count_digits(u32* counts) const {
+    for (i64 chunk = tile; has_chunk(chunk); chunk += was.tiles) {
+      for_candidates(chunk, [&](i32, Order order) {
+        const Order decided = was.decided(order);
+        if (decided < was.prefix || was.prefix < decided) return;
+        atomicAdd(counts + was.digit(order), 1u);
+      });
+    }
+  }
+
+  // Adds the tile to the pass's histogram. The last to do so sets up the next pass.
+  HPS_FN void narrow(u32* histogram, u64* passes) const {
+    __shared__ u32 counts[kRadix];
+    for (int d = threadIdx.x; d < kRadix; d += kBlock) counts[d] = 0;
+    __syncthreads();
+    if (was.stage == kGather) gather(counts);
+    else count_digits(counts);
+    __syncthreads();
+    for (int d = threadIdx.x; d < kRadix; d += kBlock) {
+      if (counts[d]) atomicAdd(histogram + d, counts[d]);
+    }
+    if (!arrives_last()) return;
+    constexpr int kShare = kRadix / kBlock;
+    const int first = kShare * threadIdx.x;
+    const i64 need = was.stage == kGather ? policy.surplus() : was.need;
+    u32 share[kShare], own = 0;
+    for_each<kShare>([&](int k) { own += share[k] = __ldcg(histogram + first + k); });
+    for_each<kShare>([&](int k) { histogram[first + k] = 0; });
+    __shared__ Stage next;
+    Scan<u32> scan = block_scan(own);
+    if (!need || scan.total <= need) {  // Pinned rows may leave too few candidates.
+      if (threadIdx.x == 0) next = need ? kEvict : kDone;
+    } else {
+      for_each<kShare>([&](int k) {
+        if (need > scan.before && need <= scan.before + share[k]) {
+          next = choose_digit(first + k, need, scan.before, share[k]);
+        }
+        scan.before += share[k];
+      });
+    }
+    __syncthreads();
+    if (threadIdx.x) return;
+    selection.stage = next, selection.pass = was.pass + 1;
+    fence();
+    *(volatile u64*)passes = next >= kEvict ? kMostPasses : was.pass + 1;
+  }
+
+  // One thread adds to the prefix the digit within which the victims end. Returns the next stage.
+  HPS_FN Stage choose_digit(int digit, i64 need, u32 below, u32 ties) const {
+    if (was.stage == kGather) {
+      const FirstDigit first = {policy};
+      if (first.is_shared(digit)) return selection.need = need, kNarrow;
+      selection.prefix.major = first.prefix(digit), selection.open = first.open();
+    } else {
+      const bool in_major = was.open > 64;
+      (in_major ? selection.prefix.major : selection.prefix.minor) =
+          (in_major ? was.prefix.major : was.prefix.minor) << was.digit_bits() | digit;
+      selection.open = was.open - was.digit_bits();
+    }
+    selection.need = need - below;
+    return need - below == ties ? kEvict : ties <= kMostTies ? kEvictAndRank : kNarrow;
+  }
+
+  HPS_FN void rank_ties(const i32* ties) const {
+    __shared__ Order orders[kMostTies];
+    const i32 count = __ldcg(&selection.ties), row = __ldcg(ties + threadIdx.x);
+    const Order own = (i32)threadIdx.x < count ? policy.order(row) : Order{};
+    orders[threadIdx.x] = own;
+    __syncthreads();
+    if ((i32)threadIdx.x >= count) return;
+    i32 rank = 0;
+    for (i32 other = 0; other < count; ++other) rank += orders[other] < own;
+    if (rank < was.need) victims.add(row);
+  }
+
+  HPS_FN void evict(i32* ties) const {
+    const bool ranks = was.stage == kEvictAndRank;
+    for (i64 chunk = tile; has_chunk(chunk); chunk += was.tiles) {
+      if (chunk != tile) victims.erase(policy);
+      for_candidates(chunk, [&](i32 row, Order order) {
+        const Order decided = was.decided(order);
+        if (was.prefix < decided) return;
+        if (!ranks || decided < was.prefix) victims.add(row);
+        else ties[atomicAdd(&selection.ties, 1)] = row;
+      });
+    }
+    if (ranks && arrives_last()) rank_ties(ties);
+    victims.erase(policy);
+  }
+};
 
 HPS_KERNEL_FITTING(3) evict(EvictOp op, EvictScratch scratch) {
+  follow();
   EvictProgress& progress = *scratch.progress;
-  const u32 tiles = progress.list_tiles, firsts = progress.gather_tiles[0];
-  const u32 gathers = firsts + progress.gather_tiles[1];
+  const u32 tiles = progress.tiles;
   const i32 tables = (i32)op.tables;
   if (!tiles) return;
   __shared__ i32 first_tiles[2 * kMostPolicyTables];
-  for (i32 at = threadIdx.x; at < 2 * tables; at += kBlock) {
+  __shared__ TableGroup groups[2];  // Each fence would drop them from the cache.
+  __shared__ Victims victims;
+  u32 ticket = threadIdx.x == 0 ? atomicAdd(&progress.next_ticket, 1u) : 0;
+  if (const int side = block_warp() - 1; side >= 0 && side < 2 && op.group(side)) {
+    static_assert(sizeof(TableGroup) <= 32 * 8, "a warp copies it");
+    if (warp_lane() < (int)sizeof(TableGroup) / 8) {
+      ((u64*)(groups + side))[warp_lane()] = ((const u64*)op.group(side))[warp_lane()];
+    }
+  }
+  for (i32 at = kBlock - 1 - threadIdx.x; at < 2 * tables; at += kBlock) {
     first_tiles[at] = scratch.selections[at].first_tile;
   }
-  while (true) {
-    const u32 ticket = (u32)from_leader<false>([&] {
-      const u32 next = atomicAdd(&progress.next_ticket, 1u);
-      return *(volatile u64*)&progress.finished_tiles == tiles ? ~0u : next;
-    });
-    if (ticket < gathers) {
-      const int side = ticket >= firsts;
-      gather(*op.group(side), scratch.selections + side * tables, tables, ticket - side * firsts,
-             progress.gather_tiles[side]);
-      from_leader([&] { return atomicAdd(&progress.gathered, 1ull); });
-      continue;
-    }
-    const u64 pass = (ticket - gathers) / tiles;
-    const i32 tile = (ticket - gathers) % tiles;
-    if (pass >= kMostPasses) return;
+  if (threadIdx.x == 0) victims.count = 0;
+  auto next_ticket = [&] {
+    const u32 next = atomicAdd(&progress.next_ticket, 1u);
+    return *(volatile u32*)&progress.ending_tiles == tiles ? ~0u : next;
+  };
+  for (ticket = from_leader([&] { return ticket; }); ticket / tiles < kMostPasses;
+       ticket = from_leader(next_ticket)) {
+    const u32 pass = ticket / tiles;
+    const i32 tile = ticket % tiles;
     i32 at = 0;
     for (i32 high = 2 * tables; high - at > 1;) {
       const i32 middle = (at + high) / 2;
       (first_tiles[middle] <= tile ? at : high) = middle;
     }
-    const Policy policy(*op.group(at / tables), at % tables);
+    const Policy policy(groups[at >= tables], at % tables);
+    if (pass) from_leader([&] { return await_at_least(scratch.passes + at, pass), fence(), 0; });
     Selection& selection = scratch.selections[at];
-    if (pass == 0) wait_until(&progress.gathered, gathers);
-    if (pass > 0 && wait_until(&selection.passes, pass) == kMostPasses) continue;
-    run_pass(policy, progress, selection, tile - first_tiles[at], pass,
-             scratch.histograms + at * kRadix);
+    const PassTile work = {policy, selection, selection, tile - first_tiles[at], victims};
+    if (work.was.pass != pass) continue;
+    if (work.was.stage < kEvict) {
+      work.narrow(scratch.histograms + at * kRadix, scratch.passes + at);
+      continue;
+    }
+    if (threadIdx.x == 0) atomicAdd(&progress.ending_tiles, 1u);
+    if (work.was.stage != kDone) work.evict(scratch.ties + at * kMostTies);
   }
 }

@@ -53,6 +53,8 @@ def eviction_scratch(backend: Backend, tables: int) -> Scratch | None:
         progress=layout("EvictProgress").size,
         selections=2 * tables * layout("Selection").size,
         histograms=2 * tables * 4 * constant("kRadix"),
+        ties=2 * tables * 4 * constant("kMostTies"),
+        passes=2 * tables * 8,
     )
     scratch.memory.zero_()
     return scratch

@@ -12,7 +12,7 @@ from heterps.backend.runtime import Region
 from heterps.backend.structs import COLUMNS
 from heterps.backend.tier_ops import UNINITIALIZED
 from heterps.table.context import Context
-from heterps.table.layout import OWNERS, PLACES, Column, RowLayout
+from heterps.table.layout import OWNERS, PLACES, Column, RowLayout, owner_summary
 from heterps.table.storage import Tier
 
 # Linear probing stays short up to a load of 2/3. A rebuilt index starts at 2/5, so that it takes
@@ -34,7 +34,7 @@ class Columns:
 
     def __init__(self, columns: Iterable[Column], new_region: Callable[[], Region]) -> None:
         self._regions = {column: new_region() for column in columns}
-        self.row_bytes = sum(column.bytes for column in self._regions)
+        self.row_bytes = sum(column.bytes // column.rows_a_cell for column in self._regions)
 
     def __contains__(self, column: Column) -> bool:
         return column in self._regions
@@ -42,6 +42,9 @@ class Columns:
     @property
     def bytes(self) -> int:
         return sum(region.size for region in self._regions.values())
+
+    def bytes_for(self, length: int) -> int:
+        return sum(column.bytes_for(length) for column in self._regions)
 
     def address(self, column: Column) -> int:
         return self._regions[column].address
@@ -60,7 +63,7 @@ class Columns:
     def resize(self, length: int) -> None:
         """After a MemoryError, the caller returns to the earlier length."""
         for column, region in self._regions.items():
-            region.resize(length * column.bytes)
+            region.resize(column.bytes_for(length))
 
     def copy(self, new_region: Callable[[], Region]) -> "Columns":
         copies = (copied(region, new_region) for region in self._regions.values())
@@ -77,10 +80,11 @@ def copied(region: Region, new_region: Callable[[], Region]) -> Region:
 class Arena:
     """Each method that changes a size waits for the device, and may raise MemoryError."""
 
-    def __init__(self, context: Context, layout: RowLayout) -> None:
+    def __init__(self, context: Context, layout: RowLayout, tables: int) -> None:
         self._backend, self._budget, self.tier = context.backend, context.budget, Tier.DEVICE
         self._max_load, self._fresh_load = _TIERED_LOADS if context.tiered else _LOADS
-        columns = [*layout.columns, *layout.bookkeeping, _FREE_ROWS]
+        self._summary = owner_summary(tables)
+        columns = [*layout.columns, *layout.bookkeeping, *[self._summary] * layout.bounded, _FREE_ROWS]
         if context.tiered and layout.moving:
             columns = [*(column for column in columns if column not in layout.moving), PLACES]
         self.columns = Columns(columns, functools.partial(self._region, self.tier))
@@ -123,6 +127,8 @@ class Arena:
         for column, free in ((OWNERS, 0), (PLACES, UNINITIALIZED)):
             if column in self.columns:
                 self.cells(column)[start:] = free
+        if self._summary in self.columns:  # Its bits' places depend on the capacity.
+            self.cells(self._summary).fill_(-1)
 
     def empty(self) -> None:
         """Forgets every key, and keeps the memory."""
@@ -143,7 +149,7 @@ class Arena:
         """The most that it takes while it grows, and perhaps rebuilds its index with `slots`."""
         indexes = self.index.size, SLOT_BYTES * (slots or 0)
         both = max(indexes) if tight or self._backend.runtime.is_host else sum(indexes)
-        return capacity * self.columns.row_bytes + both
+        return self.columns.bytes_for(capacity) + both
 
     def rebuild_index(self, slots: int, tight: bool = False) -> None:
         """Moves the keys to a new index, leaving erased slots behind."""

@@ -52,7 +52,7 @@ class Index:
         self.tables, self.layout = tables, layout
         others = f" (with {len(tables) - 1} more of its kind)" * (len(tables) > 1)
         self.name = f"table {tables[0].config.name!r}{others}"
-        self._arena: Arena | None = Arena(context, layout)
+        self._arena: Arena | None = Arena(context, layout, len(tables))
         self.arena.rebuild_index(self.arena.slots_for(0))
         self.occupancy = OccupancyBound(backend.runtime)
         self.group_counts = backend.longs(structs.layout("GroupCounts").size // 8).zero_()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from heterps.backend.operands import ELEMENTS, RowFormat
-from heterps.backend.structs import MOVING_COLUMNS
+from heterps.backend.operands import ELEMENTS, RowFormat, ceil_div
+from heterps.backend.structs import MOVING_COLUMNS, constant
 from heterps.table.config import ReadOnlyConfig, TableConfig, counts_clicks, vector_width
 from heterps.table.quantize import CODE_BITS, RowDtype, packed_bytes
 from heterps.table.rules import kernel_of
@@ -17,10 +17,14 @@ class Column:
     name: str
     dtype: torch.dtype
     width: int
+    rows_a_cell: int = 1
 
     @property
     def bytes(self) -> int:
         return self.width * self.dtype.itemsize
+
+    def bytes_for(self, rows: int) -> int:
+        return ceil_div(rows, self.rows_a_cell) * self.bytes
 
 
 # csrc/common/table_group.h says what these hold.
@@ -31,6 +35,10 @@ CHANGED, SAVED = range(2)
 OWNERS = Column("owners", torch.uint8, 1)
 PLACES = Column("places", torch.int32, 1)
 _FOR_EVICTION = (Column("keys", torch.int64, 1), OWNERS, Column("candidates", torch.int32, 1))
+
+
+def owner_summary(tables: int) -> Column:
+    return Column("owner_summary", torch.int32, tables, constant("kSummaryWordRows"))
 
 
 def _vector_column(dtype: RowDtype, dim: int) -> tuple[Column, str]:

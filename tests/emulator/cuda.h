@@ -185,6 +185,8 @@ template <class T> static T atomicAdd(T* at, T amount) { return swap_in<T>(at, *
 template <class T> static T atomicMax(T* at, T value) { return swap_in(at, max(*at, value)); }
 template <class T> static T atomicMin(T* at, T x) { return swap_in(at, x < *at ? x : *at); }
 template <class T> static T atomicOr(T* at, T bits) { return swap_in(at, *at | bits); }
+template <class T> static T atomicAnd(T* at, T bits) { return swap_in(at, *at & bits); }
+template <class T> static T atomicExch(T* at, T value) { return swap_in(at, value); }
 template <class T> static T atomicInc(T* at, T last) {
   return swap_in<T>(at, *at >= last ? 0 : *at + 1);
 }
