@@ -1,5 +1,6 @@
 // The index from (table, key) to a row number: open addressing with linear probing.
-// Inserting never overlaps with finding or erasing, so nothing waits.
+// Inserting never overlaps with erasing, nor with finding the same key, so nothing waits. A GPU may
+// find other keys meanwhile, since it loads and stores a slot in one access.
 #pragma once
 
 #include "hash.h"
@@ -39,13 +40,22 @@ HPS_FN Found find_key(const TableGroup& group, i64 key, i32 table) {
 // on are known to be in use.
 HPS_FN void place_key(Slot* slots, i64 slot_count, i64 key, i32 table, i32 row, i64 taken = 0) {
   const i64 start = home_slot(slot_count, key, table) + taken;
+#ifdef __CUDACC__
+  const i32 tag = kFilling;  // A probe for the key that the slot last held must not match it.
+#else
+  const i32 tag = table + 1;
+#endif
   Slot* slot = probe(slots, slot_count, start < slot_count ? start : 0, [&](Slot& at) {
     // A plain load passes over a line's slots at once. If it is stale, the swap fails.
     const i32 seen = atomic_peek(&at.tag);
-    return (seen == kEmpty || seen == kErased) && atomic_cas(&at.tag, seen, table + 1) == seen;
+    return (seen == kEmpty || seen == kErased) && atomic_cas(&at.tag, seen, tag) == seen;
   });
+#ifdef __CUDACC__
+  __stcg((uint4*)slot, uint4{(u32)key, (u32)((u64)key >> 32), (u32)row, (u32)table + 1});
+#else
   slot->key = key;
   slot->row = row;
+#endif
 }
 
 // Takes a key out of the index, but leaves the counts and the free rows to the caller. Of several

@@ -21,6 +21,7 @@ struct alignas(16) Slot {
 };
 constexpr i32 kEmpty = 0;
 constexpr i32 kErased = -1;
+constexpr i32 kFilling = 0x7FFFFFFF;  // Within a kernel, from a slot's claim to its key's store.
 
 // An erased slot whose key some checkpoint holds. It records that until the host lists it.
 HPS_FN i32 removed_tag(i32 table) { return -2 - table; }

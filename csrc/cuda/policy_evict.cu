@@ -23,7 +23,7 @@ constexpr u32 kMostPasses = 2 + 2 * ((64 + kDigitBits - 1) / kDigitBits);
 constexpr int kMostTies = kBlock;  // One block ranks this many in less time than a pass takes.
 
 // A selection's last pass has one of the stages from kEvict on.
-enum Stage : i32 { kGather, kNarrow, kEvict, kEvictAndRank, kDone };
+enum Stage : i32 { kCollect, kNarrow, kEvict, kEvictAndRank, kDone };
 
 // The search for one table's victims. heterps/backend/policy_ops.py allocates these.
 struct Selection {
@@ -225,7 +225,7 @@ struct PassTile {
     __shared__ u32 counts[kRadix];
     for (int d = threadIdx.x; d < kRadix; d += kBlock) counts[d] = 0;
     __syncthreads();
-    if (was.stage == kGather) gather(counts);
+    if (was.stage == kCollect) gather(counts);
     else count_digits(counts);
     __syncthreads();
     for (int d = threadIdx.x; d < kRadix; d += kBlock) {
@@ -234,7 +234,7 @@ struct PassTile {
     if (!arrives_last()) return;
     constexpr int kShare = kRadix / kBlock;
     const int first = kShare * threadIdx.x;
-    const i64 need = was.stage == kGather ? policy.surplus() : was.need;
+    const i64 need = was.stage == kCollect ? policy.surplus() : was.need;
     u32 share[kShare], own = 0;
     for_each<kShare>([&](int k) { own += share[k] = __ldcg(histogram + first + k); });
     for_each<kShare>([&](int k) { histogram[first + k] = 0; });
@@ -259,7 +259,7 @@ struct PassTile {
 
   // One thread adds to the prefix the digit within which the victims end. Returns the next stage.
   HPS_FN Stage choose_digit(int digit, i64 need, u32 below, u32 ties) const {
-    if (was.stage == kGather) {
+    if (was.stage == kCollect) {
       const FirstDigit first = {policy};
       if (first.is_shared(digit)) return selection.need = need, kNarrow;
       selection.prefix.major = first.prefix(digit), selection.open = first.open();

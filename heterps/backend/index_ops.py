@@ -18,7 +18,7 @@ from heterps.backend.operands import (
     Unique,
     ceil_div,
 )
-from heterps.backend.runtime import Region
+from heterps.backend.runtime import Mirror, Region
 from heterps.backend.structs import constant, layout
 
 SLOT_BYTES = layout("Slot").size
@@ -75,6 +75,45 @@ def assign(backend: Backend, unique: Located, sources: Tensor, values: Tensor) -
     op = {"target": unique, "sources": sources, "values": values}
     blocks = backend.subwarp_blocks(unique.list.bound, unique.format.dim)
     backend.launch("assign", unique.format, blocks, op=op)
+
+
+class AssignmentByKey:
+    """On a GPU, an assignment to the `keys` of one table, which may repeat.
+
+    Making it launches a check of the values, and takes the table from each key whose value does
+    not count. `refused` is a word that it may use until `has_finite_values` has returned.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        group: int,
+        row: RowFormat,
+        table: int,
+        keys: KeyList,
+        values: Tensor,
+        refused: Mirror,
+    ) -> None:
+        self._backend, self._row, self._count, self._refused = backend, row, keys.bound, refused
+        slots, refused.words[0] = 2 * keys.bound + 1, 0
+        zeros = backend.ints(slots + 1).zero_()
+        self._op: Arguments = {"group": group, "keys": keys.keys, "tables": keys.tables}
+        self._op |= {"table": table, "count": keys.bound, "values": values}
+        self._op |= {"set": zeros, "set_slots": slots, "refused": zeros.data_ptr() + 4 * slots}
+        self._op["refused_mirror"] = refused.address
+        backend.launch("screen_assignment", row, backend.resident_blocks(keys.bound), op=self._op)
+        self._checked = backend.runtime.event()
+
+    def has_finite_values(self) -> bool:
+        """Waits for the check, but not for `write`."""
+        self._checked.synchronize()
+        return not self._refused.words[0]
+
+    def write(self) -> None:
+        """Creates the missing rows, for which there is room. It does nothing if the check fails."""
+        self._backend.launch(
+            "assign_by_key", self._row, self._backend.blocks(self._count), op=self._op
+        )
 
 
 def erase(backend: Backend, group: int, keys: KeyList, recorded: bool) -> None:

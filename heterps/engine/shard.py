@@ -140,13 +140,9 @@ class TableShard:
             context.check()
             shape = checks.flat("keys", checks.integer_tensor("keys", keys)).numel(), self.width
             values = checks.float_tensor("values", values, shape).detach()
-            extremes = torch.stack(values.aminmax()) if shape[0] else values.new_empty(0)
             if router.is_alone and values.device == backend.device:
-                last = self._last_values(*_converted(keys, values, backend.device))
-                self._require_finite(extremes)  # Its wait comes once the device has work in hand,
-                context.check()  # and shows any fault, which would stop the load.
-                return self.group.assign(self.number, *last)
-            self._require_finite(extremes)
+                return self._assign_alone(keys, values)
+            self._require_finite(values)
             context.fault.check(wait=True)
             router.announce(min(shape[0], rows))
             call.values = (ceil_div(shape[0], rows),)
@@ -161,9 +157,17 @@ class TableShard:
             with router.together(operation):
                 self.group.assign(self.number, route.targets[0].keys, *arrived)
 
-    def _require_finite(self, extremes: Tensor) -> None:
+    def _assign_alone(self, keys: Tensor, values: Tensor) -> None:
+        group, converted = self.group, _converted(keys, values, self._backend.device)
+        if self._reads_by_key and group.assign_by_key(self.number, *converted):
+            return
+        self._require_finite(values)  # It names a value that the device has refused.
+        group.context.check()  # Its wait has shown any fault, which would stop the load.
+        group.assign(self.number, *self._last_values(*converted))
+
+    def _require_finite(self, values: Tensor) -> None:
         dtype = self.table.config.dtype
-        for extreme in extremes.tolist():
+        for extreme in torch.stack(values.aminmax()).tolist() if len(values) else ():
             if not abs(extreme) <= torch.finfo(dtype).max:
                 raise ValueError(f"values holds {extreme}; pass numbers that are finite in {dtype}")
 

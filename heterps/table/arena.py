@@ -84,7 +84,12 @@ class Arena:
         self._backend, self._budget, self.tier = context.backend, context.budget, Tier.DEVICE
         self._max_load, self._fresh_load = _TIERED_LOADS if context.tiered else _LOADS
         self._summary = owner_summary(tables)
-        columns = [*layout.columns, *layout.bookkeeping, *[self._summary] * layout.bounded, _FREE_ROWS]
+        columns = [
+            *layout.columns,
+            *layout.bookkeeping,
+            *[self._summary] * layout.bounded,
+            _FREE_ROWS,
+        ]
         if context.tiered and layout.moving:
             columns = [*(column for column in columns if column not in layout.moving), PLACES]
         self.columns = Columns(columns, functools.partial(self._region, self.tier))

@@ -160,12 +160,19 @@ class Capacity:
             self._top_up(self._index.rows() + _count_missing(found), keys)
             self._occupancy.offered += keys
 
-    def make_room_now(self, found: Located) -> None:
-        """For a load, which may wait, and needs no headroom."""
-        keys, has_graphs = found.list.bound, self._capture_keys or self._replay_keys
+    def takes_now(self, keys: int) -> bool:
+        """As `takes`, for a load, which needs no headroom."""
+        has_graphs = self._capture_keys or self._replay_keys
         if has_graphs or keys > self._occupancy.least_free(*self._limits):
-            self._top_up(self._index.rows() + _count_missing(found), 0)
+            return False
         self._occupancy.offered += keys
+        return True
+
+    def make_room_now(self, found: Located) -> None:
+        """For a load, which may wait."""
+        if not self.takes_now(found.list.bound):
+            self._top_up(self._index.rows() + _count_missing(found), 0)
+            self._occupancy.offered += found.list.bound
 
     def prepare_replay(self) -> None:
         """Makes room for the keys that a captured graph may bring."""

@@ -1,6 +1,7 @@
 """A table group: the tables of one row layout, which share an index, headroom and launches."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from heterps.backend import Backend, index_ops
 from heterps.backend.launcher import IN_ORDER
 from heterps.backend.operands import KeyCounts, KeyList, Located, Unique
 from heterps.backend.policy_ops import MOST_POLICY_TABLES
+from heterps.backend.runtime import Mirror
 from heterps.errors import StateError
 from heterps.table.capacity import Capacity
 from heterps.table.context import Context
@@ -98,10 +100,13 @@ class TableGroup:
         found = self.index.find(unique)
         self.capacity.make_room_now(found)
         located = self.tiers.claim(found)
+        self._end_waits(unique)
+        return located
+
+    def _end_waits(self, admitted: KeyList) -> None:
         if self.waiting:
             self.index.moves += 1
-            self.waiting.erase(unique)
-        return located
+            self.waiting.erase(admitted)
 
     def assign(self, table: int, unique: KeyList, sources: Tensor, values: Tensor) -> None:
         """Starts each key's row afresh from the row of `values` that `sources` names."""
@@ -110,6 +115,32 @@ class TableGroup:
                 located = self.locate_now(keys)
             self.tables[table].history.edits += 1
             self.tiers.assign(located, sources[some], values)
+
+    def assign_by_key(self, table: int, keys: Tensor, values: Tensor) -> bool:
+        """As `assign`, for a group that `reads_by_key`. Keys may repeat, and the last value counts.
+
+        If a value is not finite in the rows' dtype, it changes nothing and returns False. While
+        there is room, the host waits only for that check, and the device not at all.
+        """
+        listed = self.index.key_list(table, keys)
+        assignment = index_ops.AssignmentByKey(
+            self.backend, self.address, self.format, table, listed, values, self._refused
+        )
+        if not self.capacity.takes_now(listed.bound):
+            if not assignment.has_finite_values():
+                return False
+            self.capacity.make_room_now(self.index.find(listed))
+        assignment.write()
+        if not assignment.has_finite_values():
+            return False
+        self.context.check()  # The wait has shown any fault, which has stopped the write.
+        self.tables[table].history.edits += 1
+        self._end_waits(listed)
+        return True
+
+    @functools.cached_property
+    def _refused(self) -> Mirror:
+        return self.backend.runtime.mirror(1)
 
     def erase(self, keys: KeyList) -> None:
         """Their counts towards admission go too. Waits for the device."""

@@ -198,6 +198,7 @@ template <class T> static T __ldg(const T* at) { return *at; }
 template <class T> static T __ldca(const T* at) { return *at; }
 template <class T> static T __ldcg(const T* at) { return *at; }
 template <class T> static T __ldcs(const T* at) { return *at; }
+template <class T> static void __stcg(T* at, T value) { *at = value; }
 template <class T> static void __stcs(T* at, T value) { *at = value; }
 
 static long long now() {

@@ -113,6 +113,18 @@ def test_a_lookup_that_awaits_its_backward_keeps_its_rows(device, row_order, pol
     assert min(trained.keys()) >= 60
 
 
+def test_rows_that_were_pinned_through_an_eviction_can_go_in_a_later_one(device):
+    """They fill whole spans of the owners' summary, in which that eviction finds no row."""
+    model = Trained(device, max_rows=128)
+    model.emb.comm.reserve("t", 2000)
+    pending = model.loss(*range(96))
+    model.step(*range(100, 164))
+    assert model.keys()[:96] == list(range(96))
+    del pending
+    model.step(*range(200, 320))
+    assert model.keys() == list(range(200, 320))
+
+
 def test_a_dropped_lookup_keeps_nothing(device):
     trained = Trained(device, max_rows=2)
     trained.loss(1, 2)

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits
+from helpers import assert_same_bits, table_state
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from oracle import AWKWARD_KEYS, OracleTable, initial_row
@@ -140,6 +140,44 @@ def test_bad_arguments_leave_the_table_as_it_was(device, call, arguments, error,
     with pytest.raises(error, match=words):
         getattr(table, call)(*arguments)
     assert_same_bits(table.export(), before)
+
+
+@pytest.mark.parametrize("dim", [3, 16])
+@pytest.mark.parametrize("reserved", [0, 200_000])
+def test_assign_keeps_each_keys_last_value_among_new_present_and_erased_keys(device, dim, reserved):
+    comm = heterps.HeterComm([TableConfig("t", dim, padding_key=7)], device=device)
+    comm.reserve("t", reserved)
+    count, expected = 3000 if device == "cpu" else 40_000, {}
+    for offset in range(4):  # Only the first values are aligned.
+        keys = (torch.rand(count) ** 3 * count).long()
+        values = torch.randn(count * dim + offset, device=device)[offset:].view(count, dim)
+        comm.build_ps("t", keys, values)
+        expected |= dict(zip(keys.tolist(), values.tolist(), strict=True))
+        del expected[7]
+        assert comm.size("t") == len(expected)
+        assert comm.find("t", torch.tensor([*expected]))[0].tolist() == [*expected.values()]
+        comm.erase("t", torch.tensor(gone := [*expected][::2]))
+        for key in gone:
+            del expected[key]
+
+
+@pytest.mark.parametrize("reserved", [0, 5000])
+@pytest.mark.parametrize("place", [0, 1501, 2996])
+def test_one_bad_value_stops_a_whole_assign_and_the_next_one_works(device, reserved, place):
+    comm = heterps.HeterComm([TableConfig("t", 3, admit_after=2)], device=device)
+    comm.reserve("t", reserved)
+    keys, values = torch.arange(999) % 900, torch.randn(999, 3, device=device)
+    comm.build_ps("t", keys[:50], values[50:100])
+    comm.push_sparse("t", keys[50:60], values[:10])
+    before, stats, bad = table_state(comm, "t"), comm.stats()["tables"], values.clone()
+    bad.view(-1)[place] = torch.inf  # The first is in a value that a later one replaces.
+    with pytest.raises(ValueError, match="holds inf"):
+        comm.build_ps("t", keys, bad)
+    assert_same_bits(table_state(comm, "t"), before)
+    assert comm.stats()["tables"] == stats
+    comm.build_ps("t", keys, values)
+    assert_same_bits(comm.find("t", keys[99:])[0], values[99:])
+    assert comm.stats()["tables"]["t"]["waiting"] == 0
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])

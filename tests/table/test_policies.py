@@ -12,6 +12,7 @@ from row_oracle import PolicyOracle
 import heterps
 from heterps import HashTable, TableConfig, rules
 from heterps.table.index import STEPS
+from heterps.table.layout import USAGE
 from heterps.table.stats import table_stats
 
 pytestmark = pytest.mark.usefixtures("row_order")
@@ -78,6 +79,41 @@ def test_victims_are_exact_when_a_block_has_many_candidates(gpu, most):
         table.push(keys, torch.ones(len(keys), 1))
     ordered = oldest.tolist() + sorted(newer.tolist(), key=mix) + newest.tolist()
     assert keys_of(table) == sorted(ordered[1 + most // 16 :])
+
+
+@pytest.mark.parametrize("eviction", ["lru", "lfu"])
+@pytest.mark.parametrize("gap", [0, 2043, 2044, 2045, 2046, 2047, 10**7])
+def test_victims_are_exact_however_old_or_often_used_they_are(device, eviction, gap):
+    """The first pass tells only 2,047 ages or counts apart."""
+    config = TableConfig("t", 1, rule=rules.SGD(), max_rows=320, eviction=eviction)
+    table, keys = HashTable(config, device=device), torch.arange(321)
+    for some in keys[:320].split(15):  # The 21 victims end within the second of these.
+        push(table, some.tolist())
+    index = table._shard.group.index
+    usage = index.arena.cells(USAGE)
+    if eviction == "lru":
+        index.table_counts[0, STEPS] += max(gap - 19, 0)
+    else:
+        usage[:, 1] = usage[:, 0] + gap
+    push(table, [320])
+    victims = [*range(15), *sorted(range(15, 30), key=mix)[:6]]
+    if eviction == "lfu":
+        victims = [320, *victims[:-1]]
+    assert keys_of(table) == sorted(set(keys.tolist()) - set(victims))
+
+
+def test_a_small_table_finds_its_rows_among_a_growing_neighbours(device):
+    configs = [TableConfig(name, 1, max_rows=most) for name, most in (("a", 40), ("b", 10**6))]
+    comm, oracle = heterps.HeterComm(configs, device=device), PolicyOracle(configs[0])
+    for step in range(24):
+        comm.pull_sparse("b", torch.arange(700) + 700 * step)
+        comm.erase("b", torch.randint(700 * (step + 1), (9,)))
+        keys, grads = torch.randint(300, (12,)), torch.ones(12, 1)
+        comm.push_sparse("a", keys, grads)
+        oracle.push(keys.tolist(), grads)
+        oracle.assert_state(table_state(comm, "a"))
+    assert oracle.evicted
+    assert comm.stats()["tables"]["a"]["growths"] > 1
 
 
 def test_a_key_reads_zeros_until_the_end_of_the_step_that_admits_it(device):
