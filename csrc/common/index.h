@@ -58,16 +58,24 @@ HPS_FN void place_key(Slot* slots, i64 slot_count, i64 key, i32 table, i32 row, 
 #endif
 }
 
+// What taking a key out of the index has done.
+struct Unlinked {
+  bool freed_row, left_erased_slot;
+};
+
 // Takes a key out of the index, but leaves the counts and the free rows to the caller. Of several
-// threads that do so for one key, it is true for one.
-HPS_FN bool unlink(const TableGroup& group, Found found, i32 table, bool recorded) {
-  if (found.row < 0) return false;
+// threads that do so for one key, one frees the row. No probe passes a slot whose next is empty, so
+// such a slot becomes empty too, and does not bring a rebuild nearer.
+HPS_FN Unlinked unlink(const TableGroup& group, Found found, i32 table, bool recorded) {
+  if (found.row < 0) return {};
+  const Slot* next = found.slot + 1 < group.slots + group.slot_count ? found.slot + 1 : group.slots;
+  const i32 unrecorded = atomic_peek(&next->tag) == kEmpty ? kEmpty : kErased;
   const bool saved = cell<Marks>(group, kMarks, found.row)->saved;
-  const i32 tag = recorded && saved ? removed_tag(table) : kErased;
-  if (atomic_cas(&found.slot->tag, table + 1, tag) != table + 1) return false;
+  const i32 tag = recorded && saved ? removed_tag(table) : unrecorded;
+  if (atomic_cas(&found.slot->tag, table + 1, tag) != table + 1) return {};
   if (group.columns[kOwners]) *cell<Owner>(group, kOwners, found.row) = 0;
   if (group.tiers) give_up_place(group, found.row);
-  return true;
+  return {true, tag != kEmpty};
 }
 
 HPS_FN i64 row_limit(const TableGroup& group) {

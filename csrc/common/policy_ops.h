@@ -44,8 +44,9 @@ struct CountOp {
   }
   HPS_FN void add_use(const TableGroup& group, i32 table, i32 row, i64 i) const {
     const i32 count = counted(cell<Usage>(group, kUsage, row)->count, key_counts.occurrences(i));
+    const bool changed = cell<Marks>(group, kMarks, row)->changed;
     use_row(group, table, row, count);
-    mark_changed(group, row);
+    if (!changed) mark_changed(group, row);  // To write it again would cost memory an access.
   }
   // Admission may run while the step's update does, and a fault must not stop that halfway.
   HPS_FN TableGroup beside_update(TableGroup group) const {

@@ -16,9 +16,10 @@ void prefetch_slot(const TableGroup& group, const KeyList& list, i64 i) {
 }
 
 HPS_FN void erase_found(const TableGroup& group, Found found, i32 table, bool recorded = true) {
-  if (!unlink(group, found, table, recorded)) return;
+  const Unlinked unlinked = unlink(group, found, table, recorded);
+  if (!unlinked.freed_row) return;
   group.free_rows[atomic_add(&group.counts->rows, -1) - 1] = found.row;
-  atomic_add(&group.counts->erased, 1);
+  if (unlinked.left_erased_slot) atomic_add(&group.counts->erased, 1);
   atomic_add(&group.table_counts[table].rows, -1);
 }
 

@@ -50,15 +50,22 @@ void evict_rows(const Policy& policy, const i32* begin, const i32* end) {
 i32* gather(const TableGroup& group, i32 table, i32* list) {
   const OwnerSummary summary(group, table);
   const Owner* owners = cell<Owner>(group, kOwners, 0);
-  for (u32 word = 0; word < summary.word_count; ++word) {
-    for (u32 rest = summary.words[word]; rest; rest &= rest - 1) {
-      const int bit = __builtin_ctz(rest);
-      const i64 first = (i64)summary.span(word, bit) * kSpanRows;
-      const i32* before = list;
-      for (i64 row = first; row < least(first + kSpanRows, group.capacity); ++row) {
-        if (owners[row] == table + 1) *list++ = (i32)row;
+  constexpr u32 kWords = 64;  // Taken together, so that the list has long runs of rows.
+  for (u32 start = 0; start < summary.word_count; start += kWords) {
+    const u32 end = least(start + kWords, summary.word_count);
+    u32 bits = 0;
+    for (u32 word = start; word < end; ++word) bits |= summary.words[word];
+    for (; bits; bits &= bits - 1) {
+      const int bit = __builtin_ctz(bits);
+      for (u32 word = start; word < end; ++word) {
+        if (!(summary.words[word] >> bit & 1)) continue;
+        const i64 first = (i64)summary.span(word, bit) * kSpanRows;
+        const i32* before = list;
+        for (i64 row = first; row < least(first + kSpanRows, group.capacity); ++row) {
+          if (owners[row] == table + 1) *list++ = (i32)row;
+        }
+        if (list == before) summary.words[word] ^= 1u << bit;
       }
-      if (list == before) summary.words[word] ^= 1u << bit;
     }
   }
   return list;

@@ -49,6 +49,12 @@ HPS_FN void for_items_by_warp(i64 count, Body body) {
   for (i64 i = grid_thread(); i - warp_lane() < count; i += grid_threads()) body(i);
 }
 
+// Likewise for whole blocks.
+template <class Body>
+HPS_FN void for_items_by_block(i64 count, Body body) {
+  for (i64 i = grid_thread(); i - threadIdx.x < count; i += grid_threads()) body(i);
+}
+
 // Calls body(lane) on the whole warp, for each lane on which `chosen` is true.
 template <class Body>
 HPS_FN void for_chosen_lanes(bool chosen, Body body) {

@@ -20,12 +20,13 @@ HPS_FN void count_rows(const TableGroup& group, bool chosen, i32 table, i64 amou
 }
 
 // The new row of each thread that wants one, else kMissing. The whole block calls it.
-HPS_FN i32 claim_rows(const TableGroup& group, bool wanted, i64 key, i32 table) {
+// `taken` is what taken_slots gives, if the caller knows it.
+HPS_FN i32 claim_rows(const TableGroup& group, bool wanted, i64 key, i32 table, i64 taken = -1) {
   __shared__ i64 first_ticket;
   if (!__syncthreads_or(wanted)) return kMissing;
   const Scan<i32> scan = block_scan<i32>(wanted);
   const i64 first = threadIdx.x == 0 ? atomic_add(&group.counts->rows, scan.total) : 0;
-  const i64 taken = wanted ? taken_slots(group, key, table) : 0;
+  if (wanted && taken < 0) taken = taken_slots(group, key, table);
   if (threadIdx.x == 0) first_ticket = first;
   __syncthreads();
   const i32 row =
@@ -57,15 +58,19 @@ HPS_FN void pick(const Located& op, const i32* first_positions, const i32* by_po
   });
 }
 
-// Erases what each lane has found.
+// Erases what each thread has found. The whole block calls it.
 HPS_FN void release_rows(const TableGroup& group, Found found, i32 table, bool recorded = true) {
-  const bool freed = unlink(group, found, table, recorded);
-  const u32 freeing = __ballot_sync(kWholeWarp, freed);
-  if (!freeing) return;
-  const i64 ticket = take_tickets(&group.counts->rows, freeing, -1);
-  if (freed) group.free_rows[ticket - 1] = found.row;
-  if (warp_lane() == 0) atomic_add(&group.counts->erased, __popc(freeing));
-  count_rows(group, freed, table, -1);
+  __shared__ i64 last_ticket;
+  const Unlinked own = unlink(group, found, table, recorded);
+  const Scan<u32> scan = block_scan<u32>(own.freed_row | own.left_erased_slot << 16);
+  if (!scan.total) return;
+  if (threadIdx.x == 0) {
+    if (scan.total >> 16) atomic_add(&group.counts->erased, scan.total >> 16);
+    last_ticket = atomic_add(&group.counts->rows, -(i64)(u16)scan.total) - 1;
+  }
+  count_rows(group, own.freed_row, table, -1);
+  __syncthreads();
+  if (own.freed_row) group.free_rows[last_ticket - (u16)scan.before] = found.row;
 }
 
 }  // namespace heterps

@@ -23,7 +23,7 @@ HPS_KERNEL claim(Located op) {
 
 HPS_KERNEL erase(EraseOp op) {
   const i64 count = op.list.size();
-  for_items_by_warp(count, [&](i64 i) {
+  for_items_by_block(count, [&](i64 i) {
     const i32 table = i < count ? op.list.tables[i] : kPadding;
     release_rows(*op.group, i < count ? op.find(i) : Found{}, table, op.recorded);
   });
@@ -33,10 +33,9 @@ HPS_KERNEL count(CountOp op) {
   follow();
   const TableGroup group = *op.target.group;
   const i64 keys = op.target.list.size();
-  for_items_by_warp(keys, [&](i64 i) {
+  for_items_by_block(keys, [&](i64 i) {
     const Found left = i < keys ? op.count(group, i) : Found{};
-    if (!__any_sync(kWholeWarp, left.row >= 0)) return;
-    release_rows(*op.waiting, left, i < keys ? op.target.list.tables[i] : kPadding);
+    if (op.waiting) release_rows(*op.waiting, left, i < keys ? op.target.list.tables[i] : kPadding);
   });
 }
 

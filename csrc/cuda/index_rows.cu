@@ -2,6 +2,7 @@
 #define HPS_LANE_CHUNKS 1  // Rows are started an element at a time, which suits wide subwarps.
 #include "../common/policy_ops.h"
 #include "../common/tier_ops.h"
+#include "bit_list.cuh"
 #include "claims.cuh"
 #include "subwarp.cuh"
 
@@ -33,18 +34,34 @@ HPS_KERNEL pick_and_insert(Located op, const i32* first_positions, const i32* by
   for_missing_keys(op, [](auto&&... key) { return create_rows(key...); });
 }
 
-// Either kind of claim is a long chain of loads, so each has every other block.
+// Either kind of claim is a long chain of loads, so each has every other block. Few keys need one,
+// so a block packs those of several turns.
 HPS_KERNEL admit(CountOp op) {
   follow();
+  __shared__ BitList claims;
+  constexpr int kTurns = 8;
   const bool admitting = blockIdx.x % 2;
   const TableGroup group = op.beside_update(admitting ? *op.target.group : *op.waiting);
-  const i64 count = op.target.list.size(), first = (i64)(blockIdx.x / 2) * kBlock + threadIdx.x;
-  for (i64 i = first; i - threadIdx.x < count; i += grid_threads() / 2) {
-    const bool wanted = i < count && op.totals[i] && op.admits(group, i) == admitting;
-    const i64 key = wanted ? op.target.list.keys[i] : 0;
-    const i32 table = wanted ? op.target.list.tables[i] : kPadding;
-    op.start_use(group, admitting ? create_rows(group, wanted, key, table)
-                                  : claim_rows(group, wanted, key, table), i);
+  const u32 count = (u32)op.target.list.size(), step = (u32)grid_threads() / 2;
+  for (u32 start = blockIdx.x / 2 * kBlock; start < count; start += kTurns * step) {
+    u32 turns = 0;
+    for_each<kTurns>([&](int k) {
+      const u32 i = start + threadIdx.x + k * step;
+      turns |= (u32)(i < count && op.totals[i]) << k;
+    });
+    for (u32 rest = turns; rest; rest &= rest - 1) {
+      const int k = __ffs(rest) - 1;
+      turns ^= (u32)(op.admits(group, start + threadIdx.x + k * step) != admitting) << k;
+    }
+    const i32 total = claims.fill(turns, start + threadIdx.x);
+    for (i32 at = threadIdx.x; at - (i32)threadIdx.x < total; at += kBlock) {
+      const bool wanted = at < total;
+      const u32 i = wanted ? claims.item(at, step) : 0;
+      const i64 key = wanted ? op.target.list.keys[i] : 0;
+      const i32 table = wanted ? op.target.list.tables[i] : kPadding;
+      op.start_use(group, admitting ? create_rows(group, wanted, key, table)
+                                    : claim_rows(group, wanted, key, table), i);
+    }
   }
 }
 
@@ -88,7 +105,7 @@ struct AssignByKeyOp {
   i64 table;
   i64 count;
   const float* values;
-  u32* set;  // Zeroed. A slot holds one more than the last position so far of some key.
+  u32* set;  // Zeroed. A slot has bits of a key's hash, above its last position so far plus one.
   i64 set_slots;
   u32* refused;  // Zeroed.
   i64* refused_mirror;
@@ -109,20 +126,21 @@ HPS_FN void check_values(const AssignByKeyOp& op) {
 // Positions go from last to first, so most of a frequent key's need no atomic.
 HPS_FN void keep_last_positions(const AssignByKeyOp& op) {
   const Table& table = op.group->tables[op.table];
+  const u32 position_bits = kWholeWarp >> __clz((u32)op.count | 1);
   for_items(op.count, [&](i64 i) {
-    const u32 own = (u32)(op.count - i);
-    const i64 key = op.keys[own - 1];
+    const i64 key = op.keys[op.count - 1 - i];
+    u64 hash = mix(key);
+    const u32 own = ((u32)hash & ~position_bits) | (u32)(op.count - i);
     u32 dropped = own;
-    for (u32 at = (u32)high_product(mix(key), op.set_slots); !table.pads(key);) {
-      u32 seen = __ldcg(op.set + at);
-      if (!seen && !(seen = atomicCAS(op.set + at, 0u, own))) return;
-      if (op.keys[seen - 1] == key) {
-        if (seen < own) dropped = least(atomicMax(op.set + at, own), own);
-        break;
-      }
-      at = at + 1 == op.set_slots ? 0 : at + 1;
+    for (; !table.pads(key); hash = hash * kGolden + 1) {  // It makes no clusters.
+      u32* slot = op.set + high_product(hash, op.set_slots);
+      u32 seen = __ldcg(slot);
+      if (!seen && !(seen = atomicCAS(slot, 0u, own))) return;
+      if ((seen ^ own) > position_bits || op.keys[(seen & position_bits) - 1] != key) continue;
+      if (seen < own) dropped = least(atomicMax(slot, own), own);
+      break;
     }
-    op.tables[dropped - 1] = kPadding;
+    op.tables[(dropped & position_bits) - 1] = kPadding;
   });
 }
 
@@ -133,7 +151,6 @@ HPS_KERNEL screen_assignment(AssignByKeyOp op) {
   if (blockIdx.x % 2 == 0) check_values(op);
 }
 
-// A claim walks the slots that the search has just brought, so memory sees one probe.
 HPS_KERNEL assign_by_key(AssignByKeyOp op) {
   if (*op.refused) return;
   const TableGroup group = *op.group;
@@ -141,8 +158,9 @@ HPS_KERNEL assign_by_key(AssignByKeyOp op) {
   const i32 table = (i32)op.table;
   for (i64 i = grid_thread(); i - threadIdx.x < op.count; i += grid_threads()) {
     const i64 key = i < op.count ? op.keys[i] : 0;
-    const i32 found = find_row(group, key, i < op.count && !faulty ? op.tables[i] : kPadding);
-    const i32 claimed = claim_rows(group, found == kMissing, key, table);
+    const bool counts = i < op.count && op.tables[i] >= 0 && !faulty;
+    const auto [found, taken] = counts ? search(group, key, table) : Search{kPadding, 0};
+    const i32 claimed = claim_rows(group, found == kMissing, key, table, taken);
     for (int lane = warp_lane() / kLanes; lane < 32; lane += 32 / kLanes) {
       const i32 row = __shfl_sync(kWholeWarp, found == kMissing ? claimed : found, lane);
       if (row >= 0) assign_values(group, table, row, op.values, i - warp_lane() + lane);

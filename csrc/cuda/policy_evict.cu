@@ -114,7 +114,7 @@ struct Victims {
   HPS_FN void erase(const Policy& policy) {
     const TableGroup& group = policy.group;
     const i32 total = from_leader([&] { return atomicExch(&count, 0); });
-    for (i32 at = threadIdx.x; at - warp_lane() < total; at += kBlock) {
+    for (i32 at = threadIdx.x; at - (i32)threadIdx.x < total; at += kBlock) {
       Found found;
       if (at < total) found = find_key(group, policy.key(rows[at]), policy.table);
       release_rows(group, found, policy.table);

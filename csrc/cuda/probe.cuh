@@ -50,6 +50,37 @@ HPS_FN i32 find_row(const Slot* slots, i64 slot_count, i64 key, i32 table) {
   return row;
 }
 
+struct Search {
+  i32 row;
+  i64 taken;  // If the row is kMissing, as taken_slots.
+};
+
+// find_row and taken_slots in one probe, for a key that is likely to be new.
+HPS_FN Search search(const TableGroup& group, i64 key, i32 table) {
+  constexpr int kSlots = kSlotsPerFetch;
+  const i64 count = group.slot_count, home = home_slot(count, key, table);
+  i32 row = kMissing;
+  i64 free = -1;
+  for (i64 at = home;;) {
+    const i64 first = at & -kSlots;
+    auto is_ahead = [&](int k) { return first + k >= at && first + k < count; };
+    uint4 loaded[kSlots];
+    for_each<kSlots>([&](int k) {
+      if (is_ahead(k)) loaded[k] = __ldca((const uint4*)(group.slots + first + k));
+    });
+    bool ended = false;
+    for_each<kSlots>([&](int k) {
+      if (ended || !is_ahead(k)) return;
+      const Slot slot = recast<Slot>(loaded[k]);
+      if (slot.tag == table + 1 && slot.key == key) row = slot.row;
+      if (free < 0 && (slot.tag == kEmpty || slot.tag == kErased)) free = first + k;
+      ended = row != kMissing || slot.tag == kEmpty;
+    });
+    if (ended) return {row, (free < home ? count : free) - home};
+    at = first + kSlots < count ? first + kSlots : 0;
+  }
+}
+
 HPS_FN i32 find_row(const TableGroup& group, i64 key, i32 table) {
   return table < 0 ? table : find_row(group.slots, group.slot_count, key, table);
 }

@@ -17,6 +17,8 @@ MOST_POLICY_TABLES = constant("kMostPolicyTables")
 _EVICT_BLOCKS_EACH = 3
 # Among more keys than this, most repeat, and counting them takes longer than a fork.
 _FEW_KEYS = 2**18
+# For each kind of claim. They all run at once, and leave room for the update.
+_ADMIT_BLOCKS_EACH = 1
 
 
 def counting(
@@ -34,7 +36,8 @@ def counting(
     def launch() -> None:
         backend.launch("count", ANY_FORMAT, blocks, op=op)
         if waiting:
-            backend.launch("admit", target.format, 2 * blocks, op=op)
+            admitting = min(blocks, _ADMIT_BLOCKS_EACH * backend.runtime.multiprocessors) or 1
+            backend.launch("admit", target.format, 2 * admitting, op=op)
 
     return backend.beside(launch, slow=keys > _FEW_KEYS)
 

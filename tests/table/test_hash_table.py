@@ -78,6 +78,16 @@ def test_growth_keeps_every_row(device):
     assert min(table.stats()["growths"], table.stats()["rehashes"]) > 3
 
 
+def test_keys_that_come_and_go_in_a_sparse_index_do_not_fill_it(device):
+    comm = heterps.HeterComm([TableConfig("t", 4)], device=device)
+    comm.reserve("t", 1000)
+    before = comm.stats()["tables"]["t"]
+    for keys in torch.arange(before["index_slots"]).split(50):
+        comm.pull_sparse("t", keys)
+        comm.erase("t", keys)
+    assert comm.stats()["tables"]["t"]["rehashes"] == before["rehashes"]
+
+
 def test_churn_keeps_memory_level_and_misses_short(device):
     table = HashTable(TableConfig("t", 4), device=device)
     kept = table.pull(torch.arange(-50, 0))

@@ -257,7 +257,7 @@ def test_a_reserve_covers_waiting_keys_and_outlasts_rebuilds(device):
     comm = heterps.HeterComm([TableConfig("t", 1, admit_after=2, max_rows=10)], device=device)
     comm.reserve("t", 2000)
     before = [table_stats(side)[0] for side in comm._engine.groups[0].sides]
-    for start in range(0, 8000, 200):
+    for start in range(0, 120_000, 200):
         push(LocalTable(comm, "t"), [*range(start, start + 200), *range(start, start + 100)])
     for side, old in zip(comm._engine.groups[0].sides, before, strict=True):
         new = table_stats(side)[0]
