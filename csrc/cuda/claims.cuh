@@ -20,7 +20,9 @@ HPS_FN void count_rows(const TableGroup& group, bool chosen, i32 table, i64 amou
 }
 
 // The new row of each thread that wants one, else kMissing. The whole block calls it.
-// `taken` is what taken_slots gives, if the caller knows it.
+// `taken` is what taken_slots gives, if the caller knows it. Atomics on one count take turns, so
+// a block whose threads all name the same table makes only one.
+template <bool kSameTable = false>
 HPS_FN i32 claim_rows(const TableGroup& group, bool wanted, i64 key, i32 table, i64 taken = -1) {
   __shared__ i64 first_ticket;
   if (!__syncthreads_or(wanted)) return kMissing;
@@ -31,7 +33,9 @@ HPS_FN i32 claim_rows(const TableGroup& group, bool wanted, i64 key, i32 table, 
   __syncthreads();
   const i32 row =
       wanted ? admit_key(group, key, table, first_ticket + scan.before, taken) : kMissing;
-  count_rows(group, row >= 0, table, 1);
+  if (!kSameTable) return count_rows(group, row >= 0, table, 1), row;
+  if (threadIdx.x == 0) atomic_add(&group.table_counts[table].rows, scan.total);
+  if (wanted && row < 0) atomic_add(&group.table_counts[table].rows, -1);
   return row;
 }
 

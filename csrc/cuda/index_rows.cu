@@ -123,18 +123,22 @@ HPS_FN void check_values(const AssignByKeyOp& op) {
   if (!fit && !atomicExch(op.refused, 1u)) *op.refused_mirror = 1;
 }
 
-// Positions go from last to first, so most of a frequent key's need no atomic.
+// A warp in which a key repeats loads a slot before it swaps. Positions go from last to first, so
+// most of a frequent key's then need no atomic.
 HPS_FN void keep_last_positions(const AssignByKeyOp& op) {
   const Table& table = op.group->tables[op.table];
   const u32 position_bits = kWholeWarp >> __clz((u32)op.count | 1);
-  for_items(op.count, [&](i64 i) {
-    const i64 key = op.keys[op.count - 1 - i];
+  for_items_by_warp(op.count, [&](i64 i) {
+    const i64 key = i < op.count ? op.keys[op.count - 1 - i] : 0;
     u64 hash = mix(key);
+    const u32 alike = __match_any_sync(kWholeWarp, (u32)hash);
+    const bool repeats = __any_sync(kWholeWarp, __popc(alike) > 1);
+    if (i >= op.count) return;
     const u32 own = ((u32)hash & ~position_bits) | (u32)(op.count - i);
     u32 dropped = own;
     for (; !table.pads(key); hash = hash * kGolden + 1) {  // It makes no clusters.
       u32* slot = op.set + high_product(hash, op.set_slots);
-      u32 seen = __ldcg(slot);
+      u32 seen = repeats ? __ldcg(slot) : 0;
       if (!seen && !(seen = atomicCAS(slot, 0u, own))) return;
       if ((seen ^ own) > position_bits || op.keys[(seen & position_bits) - 1] != key) continue;
       if (seen < own) dropped = least(atomicMax(slot, own), own);
@@ -160,7 +164,7 @@ HPS_KERNEL assign_by_key(AssignByKeyOp op) {
     const i64 key = i < op.count ? op.keys[i] : 0;
     const bool counts = i < op.count && op.tables[i] >= 0 && !faulty;
     const auto [found, taken] = counts ? search(group, key, table) : Search{kPadding, 0};
-    const i32 claimed = claim_rows(group, found == kMissing, key, table, taken);
+    const i32 claimed = claim_rows<true>(group, found == kMissing, key, table, taken);
     for (int lane = warp_lane() / kLanes; lane < 32; lane += 32 / kLanes) {
       const i32 row = __shfl_sync(kWholeWarp, found == kMissing ? claimed : found, lane);
       if (row >= 0) assign_values(group, table, row, op.values, i - warp_lane() + lane);

@@ -101,7 +101,7 @@ class AssignmentByKey:
         self._op |= {"table": table, "count": keys.bound, "values": values}
         self._op |= {"set": zeros, "set_slots": slots, "refused": zeros.data_ptr() + 4 * slots}
         self._op["refused_mirror"] = refused.address
-        backend.launch("screen_assignment", row, backend.resident_blocks(keys.bound), op=self._op)
+        backend.launch("screen_assignment", row, backend.blocks(keys.bound), op=self._op)
         self._checked = backend.runtime.event()
 
     def has_finite_values(self) -> bool:

@@ -39,7 +39,7 @@ class OccupancyBound:
         self._marks: deque[tuple[Event, int]] = deque()
         self.offered = self._marked = self._mirrored = 0
         self.published = 0
-        """What had been offered when a planned step last had the device copy its counts."""
+        """What had been offered when a planned or replayed step last had the device copy its counts."""
 
     @property
     def rows(self) -> int:
@@ -174,15 +174,21 @@ class Capacity:
             self._top_up(self._index.rows() + _count_missing(found), 0)
             self._occupancy.offered += found.list.bound
 
-    def prepare_replay(self) -> None:
-        """Makes room for the keys that a captured graph may bring."""
-        if not self._occupancy.unmarked:  # A count has been taken, perhaps before the last replay.
-            self._occupancy.offered += self._replay_keys
+    def prepare_replay(self, publishes: bool) -> None:
+        """Makes room for the keys that a captured graph may bring.
+
+        A graph that `publishes` has the device copy its counts after any row that it makes.
+        """
+        occupancy = self._occupancy
+        if not occupancy.unmarked:  # A count has been taken, perhaps before the last replay.
+            occupancy.offered += self._replay_keys
         self._replay_keys = keys = max(self._replay_keys, self._capture_keys)
         self._capture_keys = 0
         if not self._surely_fits(keys):
             self._top_up(self._index.rows() + keys, keys)
-        self._occupancy.offered += keys
+        if publishes and (not occupancy.unmarked or occupancy.published == occupancy.offered):
+            occupancy.published = occupancy.offered + keys
+        occupancy.offered += keys
 
     def keep_room(self, rows: int) -> None:
         """As `reserve`, and later rebuilds of the index keep that room."""

@@ -209,8 +209,8 @@ class TableGroup:
 
     def prepare_replay(self) -> None:
         self.context.check()
-        for side in self.sides:
-            side.capacity.prepare_replay()
+        for side in self.sides:  # Where keys wait, only a step makes rows.
+            side.capacity.prepare_replay(publishes=self.waiting is not None)
         self.index.moves += self.policy is not None
 
     # Counts, which wait for the device.

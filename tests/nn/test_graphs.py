@@ -86,7 +86,7 @@ def test_replays_admit_and_evict_as_eager_steps_do_and_leave_a_delta(gpu, clip, 
     graph = captured(stepper(model, optimizer, clip, lookups), static)
     eager = stepper(twin, twin.optimizer(), clip, lookups)
     eager(static)
-    for number in range(1, 200):
+    for number in range(1, 400):
         if number == 9:
             heterps.save(tmp_path / "base", model)
         refill(static, fresh_batch(number // 2, gpu))
