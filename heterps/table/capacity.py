@@ -39,7 +39,7 @@ class OccupancyBound:
         self._marks: deque[tuple[Event, int]] = deque()
         self.offered = self._marked = self._mirrored = 0
         self.published = 0
-        """What had been offered when a planned or replayed step last had the device copy its counts."""
+        """What had been offered when a plan or a replay last had the device copy its counts."""
 
     @property
     def rows(self) -> int:
