@@ -105,12 +105,6 @@ HPS_FN u32 from_leader(Body body) {
   return result;
 }
 
-HPS_FN void prefetch(const void* at) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.L2 [%0];" ::"l"(at));
-#endif
-}
-
 // Victims are few among the candidates, so they are packed before warps erase them. It lives in
 // shared memory.
 struct Victims {
@@ -291,15 +285,6 @@ struct PassTile {
     if (rank < was.need) victims.add(row);
   }
 
-  // While ties are being ranked there is time to wait for the key, and to ask for its slots.
-  HPS_FN void prefetch_erasure(i32 row, bool has_time) const {
-    const TableGroup& group = policy.group;
-    prefetch(cell<Marks>(group, kMarks, row));
-    if (!has_time) return prefetch(cell<i64>(group, kKeys, row));
-    const i64 home = home_slot(group.slot_count, policy.key(row), policy.table);
-    for_each<3>([&](int k) { prefetch(group.slots + least(home + 2 * k, group.slot_count - 1)); });
-  }
-
   HPS_FN void evict(i32* ties) const {
     const bool ranks = was.stage == kEvictAndRank;
     for (i64 chunk = tile; has_chunk(chunk); chunk += was.tiles) {
@@ -307,7 +292,6 @@ struct PassTile {
       for_candidates(chunk, [&](i32 row, Order order) {
         const Order decided = was.decided(order);
         if (was.prefix < decided) return;
-        prefetch_erasure(row, ranks);
         if (!ranks || decided < was.prefix) victims.add(row);
         else ties[atomicAdd(&selection.ties, 1)] = row;
       });
