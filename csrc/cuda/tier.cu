@@ -97,28 +97,28 @@ HPS_KERNEL take_slots(AssignSlotsOp op, i32* buckets) {
   });
 }
 
-// One chunk of a record, as it lies in a device slot. A column's last chunk may be short.
+// One chunk of a record, as it lies in the device slots. A column's last chunk may be short.
 struct Part {
-  char* at;
-  i32 bytes;
-  bool aligned;
+  char* first;
+  i32 stride, bytes;
 
-  static HPS_FN Part of(const Tiers& tiers, char* const* columns, i32 slot, i32 chunk) {
+  static HPS_FN Part of(const Tiers& tiers, i32 chunk) {
     i32 offset = chunk * kChunkBytes;
     Part part = {};
 #pragma unroll
     for (int c = 0; c < kMovingColumns; ++c) {
       const i32 bytes = (i32)tiers.column_bytes[c];
       if (offset >= 0 && offset < bytes) {
-        part = {columns[c] + (i64)slot * bytes + offset, bytes - offset, bytes % kChunkBytes == 0};
+        part = {(char*)tiers.cache->columns[c] + offset, bytes, bytes - offset};
       }
       offset -= ceil_div(bytes, kChunkBytes) * kChunkBytes;
     }
     return part;
   }
 
-  HPS_FN uint4 load() const {
-    if (aligned) return *(const uint4*)at;
+  HPS_FN uint4 load(i32 slot) const {
+    const char* at = first + (i64)slot * stride;
+    if (stride % kChunkBytes == 0) return *(const uint4*)at;
     u32 words[4] = {};
 #pragma unroll
     for (int k = 0; k < kChunkBytes / 2; ++k) {
@@ -126,8 +126,9 @@ struct Part {
     }
     return {words[0], words[1], words[2], words[3]};
   }
-  HPS_FN void store(uint4 value) const {
-    if (aligned) return (void)(*(uint4*)at = value);
+  HPS_FN void store(i32 slot, uint4 value) const {
+    char* at = first + (i64)slot * stride;
+    if (stride % kChunkBytes == 0) return (void)(*(uint4*)at = value);
     const u32 words[4] = {value.x, value.y, value.z, value.w};
 #pragma unroll
     for (int k = 0; k < kChunkBytes / 2; ++k) {
@@ -136,50 +137,40 @@ struct Part {
   }
 };
 
-// Few blocks run, so each keeps many chunks on their way.
-constexpr int kInFlight = 8;
+// Few blocks run, so each thread keeps a chunk of this many records on its way.
+constexpr int kInFlight = 12;
 
 // A thread reads a chunk of a host slot before it writes there, so no other need wait for it.
 HPS_KERNEL swap(SwapOp op) {
   const Tiers tiers = *op.tiers;
-  char* columns[kMovingColumns];
-#pragma unroll
-  for (int c = 0; c < kMovingColumns; ++c) columns[c] = (char*)tiers.cache->columns[c];
-  const u32 chunks = (u32)tiers.record_bytes / kChunkBytes, span = kInFlight * kBlock;
+  const i32 chunks = (i32)tiers.record_bytes / kChunkBytes, width = least(chunks, kBlock);
+  const i32 abreast = kBlock / width, own = threadIdx.x / width, span = kInFlight * abreast;
   const i64 count = op.size();
-  auto chunk_at = [&](i32 host_slot, i32 chunk) {
-    return (uint4*)(tiers.records + host_slot * tiers.record_bytes) + chunk;
-  };
-  for (i64 start = (i64)blockIdx.x * span; start < count * chunks; start += gridDim.x * span) {
-    const i64 first = start / chunks;
-    const u32 skipped = (u32)(start - first * chunks) + threadIdx.x;
-    i32 from[kInFlight], to[kInFlight], chunk[kInFlight];
-    Part parts[kInFlight];
-    uint4 coming[kInFlight], going[kInFlight];
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const i64 j = least(first + (skipped + k * kBlock) / chunks, count - 1);
-      const bool real = start + threadIdx.x + k * kBlock < count * chunks;
-      chunk[k] = (skipped + k * kBlock) % chunks;
-      from[k] = op.moves.from[j], to[k] = op.moves.to[j];
-      parts[k] = Part::of(tiers, columns, op.moves.slots[j], chunk[k]);
-      if (!real) from[k] = to[k] = kFree;
+  for (i64 start = (i64)blockIdx.x * span; start < count; start += gridDim.x * span) {
+    const i64 end = least(start + span, count);
+    i32 slots[kInFlight], from[kInFlight], to[kInFlight];
+    for_each<kInFlight>([&](int k) {
+      const i64 j = start + k * abreast + own;
+      slots[k] = from[k] = to[k] = kFree;
+      if (own >= abreast || j >= end) return;
+      slots[k] = op.moves.slots[j], from[k] = op.moves.from[j], to[k] = op.moves.to[j];
+    });
+    for (i32 chunk = threadIdx.x % width; chunk < chunks; chunk += width) {
+      const Part part = Part::of(tiers, chunk);
+      uint4* const records = (uint4*)tiers.records + chunk;
+      uint4 coming[kInFlight], going[kInFlight];
+      for_each<kInFlight>([&](int k) {
+        if (from[k] != kFree) coming[k] = records[(i64)from[k] * chunks];
+      });
+      for_each<kInFlight>([&](int k) {
+        if (to[k] != kFree) going[k] = part.load(slots[k]);
+      });
+      for_each<kInFlight>([&](int k) {
+        if (from[k] != kFree) part.store(slots[k], coming[k]);
+        if (to[k] != kFree) records[(i64)to[k] * chunks] = going[k];
+      });
     }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (from[k] != kFree) coming[k] = *chunk_at(from[k], chunk[k]);
-    }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (to[k] != kFree) going[k] = parts[k].load();
-    }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (from[k] != kFree) parts[k].store(coming[k]);
-      if (to[k] != kFree) *chunk_at(to[k], chunk[k]) = going[k];
-    }
-    const i64 named = ceil_div<i64>(start, chunks), end = ceil_div<i64>(start + span, chunks);
-    for (i64 j = named + threadIdx.x; j < least(end, count); j += kBlock) op.record_row(tiers, j);
+    for (i64 j = start + threadIdx.x; j < end; j += kBlock) op.record_row(tiers, j);
   }
 }
 

@@ -22,7 +22,7 @@ _MOVES = [field.name for field in fields_of("Moves")[0]]
 _MOVE_COUNTS = {field.name: field.offset for field in fields_of("MoveCounts")[0]}
 # These keep the bus busy. More would spread over more addresses than the GPU keeps translations
 # for, and take multiprocessors from the dense work that a prefetch runs beside.
-_SWAP_BLOCKS = 12
+_SWAP_BLOCKS = 8
 
 
 class Use(enum.IntEnum):
