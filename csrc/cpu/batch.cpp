@@ -5,7 +5,7 @@
 
 #include "../common/batch_ops.h"
 #include "../common/hash.h"
-#include "parallel.h"
+#include "probes.h"
 #include "registry.h"
 
 namespace heterps::cpu {
@@ -84,7 +84,7 @@ void divisors(const Context& context, const DivisorsOp& op) {
 constexpr int kFewestDealers = 3;
 
 int dealers_for(const Context& context, i64 items) {
-  const int threads = threads_for(context, items);
+  const int threads = least<i64>(threads_for(context, items), items / kGrain);
   return threads < kFewestDealers ? 1 : threads;
 }
 
@@ -128,56 +128,32 @@ auto deal(const Context& context, int threads, i64 count, i64 buckets, i32* plac
   return dealt;
 }
 
-constexpr i64 kSlotsPerKey = 4;  // Most keys then land on their first slot.
+constexpr i64 kSlotsPerKey = 2;  // More would save fewer probes than they cost in cache misses.
 
 struct TableKey {
   i64 key;
   i32 table;
   i32 position;
 
-  bool operator==(const TableKey& other) const { return key == other.key && table == other.table; }
+  u64 hash() const { return key_hash(key, table); }
 };
 
-// Calls met(i, first) for each of some keys in turn. `first` is the first of them that equals key
-// i, or else its negative table.
-template <class KeyAt, class Met>
-void find_firsts(i64 count, KeyAt key_at, u32* slots, Met met) {
+// Sets firsts[i] to the position of the first of some keys that equals key i, or else to its
+// negative table.
+template <class KeyAt>
+void find_firsts(i64 count, KeyAt key_at, i32* slots, i32* firsts) {
   const i64 size = kSlotsPerKey * count;
-  memset(slots, 0, size * sizeof *slots);
-  // A slot holds a key's number plus one, and some of its hash in the bits to spare. So a key that
-  // meets another seldom has to fetch it.
-  const u32 number_bits = ~0u >> __builtin_clz(count | 1);
-  constexpr i64 kBlock = 32;  // Hashed ahead, so a mispredicted probe has no hash to wait for.
-  i64 homes[kBlock];
-  u32 marks[kBlock];
-  for (i64 begin = 0; begin < count; begin += kBlock) {
-    const i64 end = least(begin + kBlock, count);
-    for (i64 i = begin; i < end; ++i) {
-      if (key_at(i).table < 0) continue;
-      const u64 hash = key_hash(key_at(i).key, key_at(i).table);
-      prefetch(slots + (homes[i - begin] = high_product(hash, size)));
-      marks[i - begin] = (u32)hash & ~number_bits;
-    }
-    for (i64 i = begin; i < end; ++i) {
-      const TableKey own = key_at(i);
-      if (own.table < 0) {
-        met(i, own.table);
-        continue;
-      }
-      const u32 mark = marks[i - begin];
-      for (i64 s = homes[i - begin];; s = s + 1 == size ? 0 : s + 1) {
-        // Whether a key is new cannot be predicted, so it takes an empty slot with no branch, and
-        // then finds itself there.
-        const u32 seen = slots[s], slot = seen | ((mark | (u32)(i + 1)) & -(u32)!seen);
-        slots[s] = slot;
-        const u32 occupant = (slot ^ mark) - 1;
-        if (__builtin_expect(occupant < number_bits && key_at(occupant) == own, 1)) {
-          met(i, occupant);
-          break;
-        }
-      }
-    }
-  }
+  memset(slots, -1, size * sizeof *slots);
+  auto home = [&](i64 i) -> i64 {
+    const TableKey own = key_at(i);
+    return own.table < 0 ? firsts[i] = own.table : (i64)high_product(own.hash(), size);
+  };
+  probe_in_blocks(slots, size, 0, count, home, [&](i64 i, i32& slot) {
+    slot = chosen(slot < 0, i, slot);  // A new key takes an empty slot, and finds itself there.
+    const TableKey own = key_at(i), occupant = key_at(slot);
+    firsts[i] = occupant.position;
+    return (own.key != occupant.key) | (own.table != occupant.table);
+  });
 }
 
 // Numbers the keys, given each position's first_at(position), which may be a negative table.
@@ -220,15 +196,17 @@ void number_keys(const Context& context, int threads, const DedupOp& op, FirstAt
   });
 }
 
-void dedup_alone(const DedupOp op, u32* slots) {
-  i32 unique = 0;
+void dedup_alone(const DedupOp op, i32* slots) {
   auto key_at = [&](i64 at) { return TableKey{op.keys[at], op.table(at), (i32)at}; };
-  find_firsts(op.count, key_at, slots, [&](i64 at, i64 first) {
-    if (first < 0) return (void)(op.inverse[at] = first);
+  find_firsts(op.count, key_at, slots, op.inverse);
+  i32 unique = 0;
+  for (i64 at = 0; at < op.count; ++at) {
+    const i32 first = op.inverse[at];
+    if (first < 0) continue;
     op.keep(op.inverse[at] = unique, at);  // Unless the key is new, the next one overwrites it.
     op.inverse[at] = op.inverse[first];
     unique += first == at;
-  });
+  }
   *op.unique_count = unique;
 }
 
@@ -241,7 +219,7 @@ Op with_exact_count(Op op) {
 void dedup(const Context& context, const DedupOp& given) {
   const DedupOp op = with_exact_count(given);
   const int threads = dealers_for(context, op.count);
-  const auto slots = scratch<u32>(kSlotsPerKey * op.count);
+  const auto slots = scratch<i32>(kSlotsPerKey * op.count);
   if (threads == 1) return dedup_alone(op, slots.get());
   const i64 buckets = parts_for(threads);
   auto bucket_of = [=](i64 at) {
@@ -257,15 +235,10 @@ void dedup(const Context& context, const DedupOp& given) {
     const TableKey* keys = &dealt.items[begin];
     // Slots on the stack are still in this core's cache from its last bucket. A thread's stack may
     // have only 128 KiB.
-    constexpr i64 kSmallBucket = 4096;
-    u32 own_slots[kSlotsPerKey * kSmallBucket];
-    find_firsts(
-        count, [=](i64 i) { return keys[i]; },
-        count <= kSmallBucket ? own_slots : &slots[kSlotsPerKey * begin],
-        [&](i64 i, i64 first) {
-          __builtin_prefetch(&firsts[begin + i + kLineInts], 1);
-          firsts[begin + i] = keys[first].position;
-        });
+    constexpr i64 kSmallBucket = 8192;
+    i32 own_slots[kSlotsPerKey * kSmallBucket];
+    i32* set = count <= kSmallBucket ? own_slots : &slots[kSlotsPerKey * begin];
+    find_firsts(count, [=](i64 i) { return keys[i]; }, set, &firsts[begin]);
   });
   number_keys(context, threads, op, [&](i64 at) {
     const i32 place = op.inverse[at];

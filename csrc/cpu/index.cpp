@@ -1,6 +1,7 @@
 // Operations on a table group's index, and those that create rows or assign to them.
 #include "../common/row.h"
 #include "claims.h"
+#include "probes.h"
 #include "registry.h"
 
 namespace heterps::cpu {
@@ -9,28 +10,16 @@ namespace {
 void find(const Context& context, const Located& given) {
   for_ranges(context, given.list.size(), given.list.size(), [&](i64 begin, i64 end) {
     const Located op = given;
-    const Slot *slots = op.group->slots, *last = slots + op.group->slot_count - 1;
-    // Home slots are kept from their prefetch, so a mispredicted probe has no hash to wait for.
-    constexpr i64 kRing = 32;  // The power of two above kAhead.
-    const Slot* homes[kRing];
-    auto start = [&, count = op.group->slot_count](i64 i) {
-      if (i >= end || op.list.tables[i] < 0) return;
-      const Slot* home = slots + home_slot(count, op.list.keys[i], op.list.tables[i]);
-      prefetch(homes[(u64)i % kRing] = home);
-      prefetch(home + 1);
-    };
-    auto row_of = [&](i64 key, i32 table, const Slot* slot) {
-      for (; slot->key != key || slot->tag != table + 1; slot = slot == last ? slots : slot + 1) {
-        if (slot->tag == kEmpty) return kMissing;
-      }
-      return slot->row;
-    };
-    for (i64 i = begin; i < begin + kRing - 1; ++i) start(i);
-    for (i64 i = begin; i < end; ++i) {
-      start(i + kRing - 1);
+    const i64 slot_count = op.group->slot_count;
+    auto home = [&](i64 i) -> i64 {
       const i32 table = op.list.tables[i];
-      op.rows[i] = table < 0 ? table : row_of(op.list.keys[i], table, homes[(u64)i % kRing]);
-    }
+      return table < 0 ? op.rows[i] = table : home_slot(slot_count, op.list.keys[i], table);
+    };
+    probe_in_blocks(op.group->slots, slot_count, begin, end, home, [&](i64 i, const Slot slot) {
+      const bool found = (slot.key == op.list.keys[i]) & (slot.tag == op.list.tables[i] + 1);
+      op.rows[i] = chosen(found, slot.row, kMissing);
+      return !found & (slot.tag != kEmpty);
+    });
   });
 }
 
