@@ -41,7 +41,7 @@ void check_room(const Context& context, const CheckRoomOp& op) {
   const i32* rows = op.target.rows;
   const i64 count = op.target.list.size();
   i64 wanted = 0;
-  for_ranges(context, count, count / 32, [&](i64 begin, i64 end) {
+  for_ranges(context, count, count / 8, [&](i64 begin, i64 end) {
     // Usually no key is missing, so a vectorized loop rules out many keys at a time.
     constexpr i64 kScanned = 256;
     i64 own = 0;

@@ -17,7 +17,7 @@ namespace heterps::cpu {
 
 constexpr int kLineBytes = 64;
 
-// Below this many items a thread, waking it costs more than it saves.
+// Below this many items for each of two threads, waking them costs more than it saves.
 // The sanitizers' builds lower it, so that small tests take the threads' paths.
 #ifndef HPS_GRAIN
 #define HPS_GRAIN 2048
@@ -27,8 +27,17 @@ constexpr i64 kGrain = HPS_GRAIN;
 // How many items ahead to prefetch: enough to cover a miss to memory at a few ns an item.
 constexpr i64 kAhead = 24;
 
+// The same for a step's rows and gradients, which some CPUs can fetch at twice that pace.
+constexpr i64 kRowsAhead = 64;
+
+// In a pool of this size or more, the calling thread takes no share. That costs the kernels less
+// than it saves Python, whose code and objects then stay in the caller's cache.
+constexpr int kSparesCaller = 12;
+
+// A region wakes the whole pool, so once the work repays that, smaller shares cost nothing more.
 inline int threads_for(const Context& context, i64 items) {
-  return (int)std::clamp<i64>(items / kGrain, 1, context.threads);
+  const int most = context.threads - (context.threads >= kSparesCaller);
+  return items < 2 * kGrain ? 1 : (int)least<i64>(8 * items / kGrain, most);
 }
 
 // Unlike a vector it is not cleared, which one thread would do while the others wait.
@@ -50,7 +59,7 @@ inline bool uses_avx2() {
 // The body again, compiled for wider registers. It gives the same bits, since the compiler may
 // neither fuse nor reorder floating-point operations. (target_clones crashes GCC 13 here.)
 template <class Body>
-__attribute__((flatten, target("avx2,prfchw"))) void run_avx2(const Body& body, i64 part) {
+__attribute__((flatten, target("avx2,f16c,prfchw"))) void run_avx2(const Body& body, i64 part) {
   body(part);
 }
 #endif
@@ -83,8 +92,9 @@ void for_parts(const Context& context, int threads, i64 parts, Body body) {
     shares[t].end = parts * (t + 1) / threads;
   }
   // Always the whole pool: for a smaller team libgomp ends threads, and must start them again.
+  // The caller is the last to get a share.
 #pragma omp parallel num_threads(context.threads)
-  if (const int me = omp_get_thread_num(); me < threads) {
+  if (const int me = omp_get_num_threads() - 1 - omp_get_thread_num(); me < threads) {
     // With one part each there is nothing to take over, unless OpenMP gave fewer threads.
     const bool helps = parts > threads || omp_get_num_threads() < threads;
     for (int t = 0; t < (helps ? threads : 1); ++t) {

@@ -1,6 +1,7 @@
 // Reading rows into pooled or unpooled output.
 #include "../common/pull_ops.h"
 #include "../common/row.h"
+#include "casts.h"
 #include "claims.h"
 #include "stored_row.h"
 
@@ -17,7 +18,7 @@ class RowsAhead {
  public:
   RowsAhead(const PoolOp& op, Width width, i64 begin, i64 end)
       : op_(op), vectors_(op.vectors<Stored>()), width_(width), tile_(begin), end_(end) {
-    for (i64 i = 0; i < kAhead; ++i) advance();
+    for (i64 i = 0; i < kRowsAhead; ++i) advance();
   }
 
   HPS_FN void advance() {
@@ -48,11 +49,6 @@ __attribute__((noinline)) void add_initial(const Located& located, i32 entry, fl
   if (!table.creates_on_pull()) return;
   const u64 stream = key_stream(table.seed, located.list.keys[entry]);
   for (int c = 0; c < dim; ++c) out[c] += weight * rounded_initial_value<Element>(table, stream, c);
-}
-
-template <class Output, class Dim>
-HPS_FN void round_row(const float* row, Dim dim, u16* to) {
-  for_columns(dim, [&](i64 c) { to[c] = cast_to<Output>(row[c]); });
 }
 
 template <class Element, class Dim>
@@ -113,7 +109,7 @@ void pool_rows(const Context& context, const PoolOp& given, Dim given_dim) {
           u16* to = op.out.at<Float16>(cell);
           prefetch_row(to + dim, dim);
           op.out.dtype == kOfFloat16 ? round_row<Float16>(out, dim, to)
-                                   : round_row<BFloat16>(out, dim, to);
+                                     : round_row<BFloat16>(out, dim, to);
         }
         if (feature.pooling != kCvm) continue;
         for (i64 sample = tile; sample < stop; ++sample) given.pool_clicks(feature, sample);

@@ -10,11 +10,10 @@ void reduce_rows(const Context& context, const ReduceOp& given, Dim dim) {
   const i64 unique = given.target.list.size();
   for_ranges(context, unique, given.segments.starts[unique], [&](i64 begin, i64 end) {
     const ReduceOp op = given;
-    const Summer<Dim> sum(op, dim);
-    for (i64 id = begin; id < end; ++id) {
+    Summer<Dim>(op, dim, begin, end).keys(begin, end, [&](i64 id) {
       if (id + kAhead < end) prefetch_to_write(op.sum_of(id + kAhead, dim), 4 * dim);
-      sum(id, op.sum_of(id, dim));
-    }
+      return op.sum_of(id, dim);
+    });
   });
 }
 

@@ -103,15 +103,16 @@ bool update_row(const TableGroup& group, const Located& target, i64 id, Dim dim,
 // their chains overlap. A block's sums stay in the first cache.
 constexpr i64 kBlockRows = 16, kBlockFloats = 1024;
 
-// Updates every key's row by the gradient that gradient(id, g) writes.
-template <class Element, class Rule, class Dim, class Gradient>
+// Updates every key's row. For a range of keys, gradient_of(begin, end) gives a function that
+// writes the gradients of a block of them, as gradient(begin, end, sums).
+template <class Element, class Rule, class Dim, class GradientOf>
 void update_rows(const Context& context, const Located& given, const KeyCounts& key_counts,
-                 i64 work, Dim given_dim, Gradient given_gradient) {
+                 i64 work, Dim given_dim, GradientOf gradient_of) {
   using Stored = typename Element::Stored;
   for_ranges(context, given.list.size(), work, [&](i64 begin, i64 end) {
     const Located target = given;
     const TableGroup group = *target.group;
-    const Gradient gradient = given_gradient;
+    const auto gradient = gradient_of(begin, end);
     const Dim dim = given_dim;
     Starter<Rule> start;
     auto prefetch_elements = [&](i64 id) {
@@ -135,15 +136,15 @@ void update_rows(const Context& context, const Located& given, const KeyCounts& 
     } pending[kBlockRows];
     alignas(kLineBytes) float sums[kMaxDim];
     const i64 block = std::clamp<i64>(kBlockFloats / dim, 1, kBlockRows);
-    for (i64 id = begin; id < begin + kAhead; ++id) prefetch_elements(id), prefetch_state(id);
+    for (i64 id = begin; id < begin + kRowsAhead; ++id) prefetch_elements(id), prefetch_state(id);
     for (; begin < end; begin += block) {
       const i64 count = least(block, end - begin);
+      gradient(begin, begin + count, sums);
       for (i64 j = 0; j < count; ++j) {
-        gradient(begin + j, sums + j * dim);
         pending[j].squares = Rule::kUsesMeanSquare ? sum_of_squares(sums + j * dim, dim) : 0.0f;
       }
       for (i64 j = 0, id = begin; j < count; ++j, ++id) {
-        prefetch_state(id + kAhead);
+        prefetch_state(id + kRowsAhead);
         auto& [update, squares, row_state] = pending[j];
         const i32 row = target.rows[id], table = target.list.tables[id];
         update.reset();
@@ -157,7 +158,7 @@ void update_rows(const Context& context, const Located& given, const KeyCounts& 
             start(group, target, key_counts, id, dim, sums + j * dim, squares, row_state));
       }
       for (i64 j = 0, id = begin; j < count; ++j, ++id) {
-        prefetch_elements(id + kAhead);
+        prefetch_elements(id + kRowsAhead);
         if (!pending[j].update) continue;
         if (!update_row<Element>(group, target, id, dim, *pending[j].update, pending[j].row_state,
                                  sums + j * dim)) {
@@ -171,7 +172,8 @@ void update_rows(const Context& context, const Located& given, const KeyCounts& 
 template <class Element, class Rule, class Dim>
 void push_rows(const Context& context, const PushOp& op, Dim dim) {
   const i64 occurrences = op.segments.starts[op.target.list.size()];
-  update_rows<Element, Rule>(context, op.target, op.key_counts, occurrences, dim, Summer(op, dim));
+  update_rows<Element, Rule>(context, op.target, op.key_counts, occurrences, dim,
+                             [&](i64 begin, i64 end) { return Summer(op, dim, begin, end); });
 }
 
 template <class Element, class Rule>
@@ -179,9 +181,12 @@ void apply(const Context& context, const ApplyOp& op) {
   if (op.factor.blocks(*op.target.group)) return;
   const float factor = op.factor.value();
   const i64 count = op.target.list.size(), dim = context.dim;
-  update_rows<Element, Rule>(context, op.target, op.key_counts, count, dim, [=](i64 id, float* g) {
-    for_columns(dim, [&](i64 c) { g[c] = factor * op.sums[id * dim + c]; });
-  });
+  auto scaled = [=](i64 begin, i64 end, float* sums) {
+    const float* given = op.sums + begin * dim;
+    for_columns((end - begin) * dim, [&](i64 c) { sums[c] = factor * given[c]; });
+  };
+  update_rows<Element, Rule>(context, op.target, op.key_counts, count, dim,
+                             [&](i64, i64) { return scaled; });
 }
 
 // Compiles a rule's push for float32 rows of one fixed dim. See `with_dim`.

@@ -31,7 +31,7 @@ def ragged(generator, weighted):
     return (keys, lengths, weights) if weighted else (keys, lengths)
 
 
-def trained(kind, dim, rule, dtype):
+def trained(kind, dim, rule, dtype, output_dtype=torch.float32):
     """Yields the outputs and rows of a module with two table groups, over a few steps."""
     generator = torch.Generator().manual_seed(dim)
     tables = [
@@ -39,7 +39,7 @@ def trained(kind, dim, rule, dtype):
         TableConfig("c", dim, pooling="mean", rule=rule(lr=0.25), dtype=dtype),
         TableConfig("d", dim, rule=rules.SGD(), dtype=torch.bfloat16, admit_after=2),
     ]
-    module = kind(tables, device="cpu")
+    module = kind(tables, device="cpu", output_dtype=output_dtype)
     optimizer = heterps.Optimizer(module)
     for step in range(3):
         batch = {name: ragged(generator, step == 1) for name in "abc"}
@@ -47,7 +47,7 @@ def trained(kind, dim, rule, dtype):
         with torch.no_grad():
             yield module(batch).values()
         out = module(batch).values()
-        out.backward(torch.randint(-999, 999, out.shape, generator=generator) / 777)
+        out.backward((torch.randint(-999, 999, out.shape, generator=generator) / 777).to(out))
         if step == 2:  # The sums are then written out, and applied afterwards.
             optimizer.clip_grad_norm_(float("inf"))
         optimizer.step()
@@ -59,7 +59,9 @@ def trained(kind, dim, rule, dtype):
 def digest():
     pooled = heterps.EmbeddingBagCollection
     cases = [(pooled, dim, rule, torch.float32) for dim in DIMS for rule in RULES]
-    cases += [(pooled, 45, rules.Adam, dtype) for dtype in (torch.float16, torch.bfloat16)]
+    for dtype in (torch.float16, torch.bfloat16):
+        cases += [(pooled, 45, rules.Adam, dtype)]
+        cases += [(pooled, dim, rules.SGD, torch.float32, dtype) for dim in (16, 45)]
     cases += [(heterps.EmbeddingCollection, dim, rules.SGD, torch.float32) for dim in (8, 45)]
     hashed = hashlib.sha256()
     for case in cases:
@@ -92,8 +94,8 @@ def test_training_gives_the_same_bits_on_any_threads(count):
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
     ("count", "variables"),
-    [(7, {"OMP_THREAD_LIMIT": "2"}), (1, {"ATEN_CPU_CAPABILITY": "default"})],
-    ids=["fewer threads than asked for", "baseline instructions"],
+    [(7, {"OMP_THREAD_LIMIT": "2"}), (13, {}), (1, {"ATEN_CPU_CAPABILITY": "default"})],
+    ids=["fewer threads than asked for", "no share for the caller", "baseline instructions"],
 )
 def test_so_it_does_under_other_settings(count, variables):
     assert digest_in_a_process(count, **variables) == digest_on(1)
