@@ -119,9 +119,6 @@ class Pending:
 
 
 class ModuleLookup:
-    dtype = torch.float32
-    """What the kernels write: float32, float16 or bfloat16."""
-
     def __init__(
         self,
         accumulator: GradientAccumulator,
@@ -231,9 +228,11 @@ class ModuleLookup:
         pack: Pack,
         training: bool,
         parameters: Mapping[str, Tensor | None],
+        dtype: torch.dtype,
         show: Tensor | None = None,
         click: Tensor | None = None,
     ) -> Looked:
+        """`dtype` is what the kernels write: float32, float16 or bfloat16."""
         if torch._C._is_tracing() or isinstance(given, Proxy) or _dispatch_mode(_PROXY_MODE):
             refuse_tracing()
         self.refuse_torch_func(parameters)
@@ -248,22 +247,30 @@ class ModuleLookup:
                     # Readers that run side by side must not get one another's errors.
                     if not hasattr(self._readers, "fault"):
                         self._readers.fault = Fault(context.backend)
-                    return self._run(given, pack, mode, show, click, self._readers.fault)
+                    return self._run(given, pack, mode, dtype, show, click, self._readers.fault)
         guard = self._accumulator.guard
-        return in_turn(guard, self._run, given, pack, mode, show, click, context.fault)
+        return in_turn(guard, self._run, given, pack, mode, dtype, show, click, context.fault)
 
     def _run(
-        self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
+        self,
+        given: Any,
+        pack: Pack,
+        mode: Mode,
+        dtype: torch.dtype,
+        show: Any,
+        click: Any,
+        fault: Fault,
     ) -> Looked:
         planned = None
         if self._planner.has_plans and not self.prefetcher.queue:
             packed = pack(given)
             show_click = self._check(packed, mode, show, click)
-            planned = self._planner.run(packed, mode, fault, self.dtype)
+            planned = self._planner.run(packed, mode, fault, dtype)
             if planned is None:
                 pack = lambda _: packed  # noqa: E731
         if planned is None:
-            packed, show_click, out, lookup = self._launch(given, pack, mode, show, click, fault)
+            launched = self._launch(given, pack, mode, dtype, show, click, fault)
+            packed, show_click, out, lookup = launched
         else:
             out, lookup = planned
         if self._counts_keys and lookup.trains:
@@ -308,7 +315,14 @@ class ModuleLookup:
         return show_click
 
     def _launch(
-        self, given: Any, pack: Pack, mode: Mode, show: Any, click: Any, fault: Fault
+        self,
+        given: Any,
+        pack: Pack,
+        mode: Mode,
+        dtype: torch.dtype,
+        show: Any,
+        click: Any,
+        fault: Fault,
     ) -> tuple[Packed, Tensor | None, Tensor, Lookup]:
         """The lookup where the host has work in the middle of it, or where no plan serves."""
         backend, router, planner = self.engine.backend, self._router, self._planner
@@ -323,7 +337,7 @@ class ModuleLookup:
             batch = Batch.of(backend, packed, fault)
             fault.check()
             rows = packed.samples if planner.pooled else count
-            out = backend.floats(rows, planner.width, dtype=self.dtype)
+            out = backend.floats(rows, planner.width, dtype=dtype)
             call.details += repr([group.trainable for group in planner.groups])
             call.values = (number,)
         router.count_given(count)

@@ -50,6 +50,8 @@ from heterps.table.storage import Storage
 T = TypeVar("T")
 
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# What the kernels write for each. A cast of the module may also ask for float64.
+_WRITTEN_DTYPES = {dtype: dtype for dtype in _OUTPUT_DTYPES} | {torch.float64: torch.float32}
 _ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
 
 
@@ -153,14 +155,9 @@ class TableModule(TableState):
             accumulator, checks = self._tables.accumulator, self._tables.replay_checks
             self._lookup = ModuleLookup(accumulator, self._configs, self._pooled, checks)
         self._lookup.take_parameters(by_name)
-        self._set_output_dtype(self._output_dtype)
         if is_new:
             self._graph_handle = handle_for(self)
             self._engine_changed()
-
-    def _set_output_dtype(self, dtype: torch.dtype) -> None:
-        self._output_dtype = dtype
-        self._lookup.dtype = torch.float32 if dtype is torch.float64 else dtype
 
     def _joined(self) -> tuple[ModuleLookup, Pack, dict[str, Any]]:
         """What a compiled graph needs for a lookup, each time that it runs."""
@@ -181,7 +178,7 @@ class TableModule(TableState):
             if given is not None:
                 dense_tensor(name, given)
         modes = self.training, grad_enabled, weights is not None
-        output = shape, lookup.dtype, lookup.device
+        output = shape, _WRITTEN_DTYPES[self._output_dtype], lookup.device
         arguments = self._graph_handle, *flat, show, click, *modes, *output, None
         proxies = lookup.trainable_parameters()
         with unguarded():
@@ -195,11 +192,12 @@ class TableModule(TableState):
         engine = self._lookup.engine
         if engine.awaits_ranks and (engine.communicator or is_initialized()):
             self._tables.join()
-        lookup = self._lookup
+        lookup, dtype = self._lookup, self._output_dtype
+        written = _WRITTEN_DTYPES[dtype]
         out, packed, done = lookup(
-            batch, pack or lookup.pack, self.training, self._parameters, *clicks
+            batch, pack or lookup.pack, self.training, self._parameters, written, *clicks
         )
-        return out.double() if self._output_dtype is torch.float64 else out, packed, done
+        return out if written is dtype else out.to(dtype), packed, done
 
     @property
     def comm(self) -> HeterComm:
@@ -212,7 +210,7 @@ class TableModule(TableState):
 
     @output_dtype.setter
     def output_dtype(self, dtype: torch.dtype) -> None:
-        self._set_output_dtype(_checked_output_dtype(dtype))
+        self._output_dtype = _checked_output_dtype(dtype)
 
     @property
     def device(self) -> torch.device:
@@ -252,7 +250,7 @@ class TableModule(TableState):
         probe = fn(torch.empty(1, dtype=self._output_dtype, device=self.device))
         if probe.device.type not in ("cpu", "cuda"):
             raise ValueError(f"tables cannot move to {probe.device}; use 'cpu' or 'cuda'")
-        if probe.dtype not in (*_OUTPUT_DTYPES, torch.float64):
+        if probe.dtype not in _WRITTEN_DTYPES:
             raise ValueError(f"tables cannot give {probe.dtype}; cast the dense submodules alone")
         if probe.is_cpu and probe.is_shared():
             raise StateError(
@@ -261,7 +259,7 @@ class TableModule(TableState):
             )
         if probe.device != self.device:
             move(self.comm, probe.device)
-        self._set_output_dtype(probe.dtype)
+        self._output_dtype = probe.dtype
         for proxy in self._tables.proxies({config.name for config in self._configs}):
             proxy.table_set.dtype = fn(torch.empty(1, dtype=proxy.dtype, device=self.device)).dtype
             proxy.follow_tables()

@@ -88,9 +88,14 @@ def look_up(
     training: bool,
     grad_enabled: bool,
     learns_weights: bool,
+    _shape: list[int],
+    dtype: torch.dtype,
     *_: object,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and a ticket whose memory keeps the workspace and the pinned rows."""
+    """The output, and a ticket whose memory keeps the workspace and the pinned rows.
+
+    It has the graph's `dtype`. The module's may have changed by the time a backward repeats it.
+    """
     lookup, pack, parameters = _by_number[int(handle)]._joined()  # noqa: SLF001
 
     def pack_to_learn(batch: Any) -> Packed:
@@ -101,7 +106,7 @@ def look_up(
     batch = FlatBatch(features, parts, tensors).whole()
     with torch.set_grad_enabled(grad_enabled):
         packer = pack_to_learn if learns_weights else pack
-        out, _, _ = lookup(batch, packer, training, parameters, show, click)
+        out, _, _ = lookup(batch, packer, training, parameters, dtype, show, click)
     ticket = handle_for(pending := Pending(out.grad_fn))
     vars(ticket.untyped_storage())["pending"] = pending
     return out.detach(), ticket

@@ -61,7 +61,7 @@ class ModelLookups:
             self._lookups[read] = lookup
         if batch is None:
             batch = dict.fromkeys(lookup.dims, self._engine.backend.longs(0))
-        return lookup(batch, lookup.pack, False, {})[0]
+        return lookup(batch, lookup.pack, False, {}, torch.float32)[0]
 
     def finish(self) -> None:
         """Raises what the device has found in the lookups so far, before it can meet others."""

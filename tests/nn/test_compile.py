@@ -208,6 +208,23 @@ def test_activations_may_be_recomputed_or_copied(device, saving):
     assert_same_state(model, twin)
 
 
+def test_a_recomputed_lookup_has_the_dtype_of_its_forward(device):
+    states, keys = [], torch.arange(9, device=device)
+    for later in (torch.float32, torch.bfloat16):
+        table = heterps.Embedding(8, name="t", device=device)
+        optimizer = heterps.Optimizer(table)
+
+        def loss(keys, table=table):
+            return table(keys).square().sum()
+
+        out = compiled(lambda keys, loss=loss: checkpoint(loss, keys, use_reentrant=False))(keys)
+        table.output_dtype = later
+        out.backward()
+        optimizer.step()
+        states.append(copied_state(table))
+    assert_same_bits(*states)
+
+
 def test_a_compiled_lookup_takes_the_prefetched_batch_unless_it_was_refilled(device, monkeypatch):
     taken, take = [], Prefetcher.take
     monkeypatch.setattr(Prefetcher, "take", lambda *a: taken.append(a[1]) or take(*a))
