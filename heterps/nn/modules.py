@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import is_initialized
 
 from heterps.backend import Device, resolve_device
+from heterps.backend.operands import ELEMENTS
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import communicator_for
 from heterps.engine.front import (
@@ -49,15 +50,16 @@ from heterps.table.storage import Storage
 
 T = TypeVar("T")
 
-_OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# What the kernels write for each. A cast of the module may also ask for float64.
-_WRITTEN_DTYPES = {dtype: dtype for dtype in _OUTPUT_DTYPES} | {torch.float64: torch.float32}
+# What the kernels write for each dtype of output.
+_WRITTEN_DTYPES = {dtype: dtype for dtype in ELEMENTS} | {torch.float64: torch.float32}
 _ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
 
 
 def _checked_output_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in _OUTPUT_DTYPES:
-        raise ValueError(f"output_dtype={dtype!r} must be torch.float32, float16 or bfloat16")
+    if not isinstance(dtype, torch.dtype) or dtype not in _WRITTEN_DTYPES:
+        raise ValueError(
+            f"output_dtype={dtype!r} must be torch.float32, float16, bfloat16 or float64"
+        )
     return dtype
 
 
@@ -205,7 +207,7 @@ class TableModule(TableState):
 
     @property
     def output_dtype(self) -> torch.dtype:
-        """The dtype of outputs. It may be set between lookups, to float32, float16 or bfloat16."""
+        """The dtype of outputs. It may be set between lookups."""
         return self._output_dtype
 
     @output_dtype.setter

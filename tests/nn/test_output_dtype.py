@@ -125,3 +125,10 @@ def test_the_dtype_may_change_between_a_forward_and_its_step(device):
     assert_same_bits(*states)
     with pytest.raises(ValueError, match=r"output_dtype=torch\.int8"):
         module.output_dtype = torch.int8
+
+
+def test_the_dtype_that_a_cast_has_set_can_be_set_again(device):
+    table = heterps.Embedding(4, name="t", device=device).double()
+    before, table.output_dtype = table.output_dtype, torch.float16
+    table.output_dtype = before
+    assert table(torch.arange(2)).dtype == torch.float64

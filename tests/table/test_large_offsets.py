@@ -32,7 +32,7 @@ def test_the_cpus_output_and_gradient_reach_past_two_billion_elements(monkeypatc
     module.comm.build_ps("t", keys, values)
     with monkeypatch.context() as patch:
         patch.setattr(module._lookup._planner, "has_plans", False)  # A plan's rows lie together.
-        patch.setattr(Backend, "floats", lambda _, *shape: far_apart(*shape))
+        patch.setattr(Backend, "floats", lambda _, *shape, dtype: far_apart(*shape))
         out = module({"t": keys}).values()
     assert out[-1].storage_offset() > 2**31
     assert_same_bits(out, values)
