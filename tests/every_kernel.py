@@ -75,8 +75,24 @@ def run(device):
     table.erase(skewed_keys(50))
     results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
     results.append(torch.tensor(table.stats()["mean_probe"] >= 1))
+    results += run_long_bags(device)
     results += run_lifecycle(device=device) + run_tiers(device) + run_quantized(device=device)
     return [result.cpu() for result in results]
+
+
+def run_long_bags(device):
+    """Bags that a block shares out, and then bags of one key, with outputs of 16 bits."""
+    generator, results = torch.Generator().manual_seed(0), []
+    table = TableConfig("a", 64, pooling="mean", rule=rules.SGD(0.5), padding_key=3)
+    module = heterps.EmbeddingBagCollection([table], device=device, output_dtype=torch.bfloat16)
+    optimizer = heterps.Optimizer(module)
+    for lengths in (torch.tensor([700, 0, 257]), torch.ones(300, dtype=torch.int32)):
+        keys = torch.randint(200, (int(lengths.sum()),), generator=generator)
+        out = module(heterps.SparseBatch(["a"], keys, lengths)).values()
+        out.backward(torch.randn(out.shape, generator=generator).to(out))
+        optimizer.step()
+        results.append(out.detach())
+    return [*results, *module.state_dict().values()]
 
 
 def run_quantized(**place):
