@@ -28,8 +28,8 @@ HPS_FN Head head_of(const Tile& tile, u32 number, u32 run) {
 HPS_FN void join_heads(const Runs& runs, const Tile& tile, u32 number, u32 count) {
   const u32 slots = set_slots(runs), number_mask = kWholeWarp >> __clz(runs.tiles() * kTile);
   auto run = [&](int k) { return k * kBlock + threadIdx.x; };
-  u32 at[kPerThread], marks[kPerThread];
-  i32 heads[kPerThread];
+  u32 at[kPerThread] = {}, marks[kPerThread] = {};
+  i32 heads[kPerThread] = {};
   bool pending[kPerThread], any = false;
   for_each<kPerThread>([&](int k) {
     any |= pending[k] = run(k) < count;
@@ -41,7 +41,7 @@ HPS_FN void join_heads(const Runs& runs, const Tile& tile, u32 number, u32 count
   });
   while (any) {
     u32 seen[kPerThread];
-    uint4 names[kPerThread];
+    uint4 names[kPerThread] = {};
     for_each<kPerThread>([&](int k) {
       u32* slot = runs.set + ((u64)at[k] * slots >> 32);
       seen[k] = pending[k] ? atomicCAS(slot, 0u, marks[k] | (heads[k] + 1)) : 0;
@@ -83,12 +83,14 @@ HPS_FN void hash_tile(const DedupOp& op, const Runs& runs, u32 number) {
   __shared__ Tile tile;
   const u32 positions = runs.positions();
   auto position = [&](int k) { return paired(number, Tile::place(k)); };
+  // What is read or written once streams past the cache, which the set and the heads need.
+  auto table_at = [&](u32 at) { return op.tables ? __ldcs(op.tables + at) : 0; };
   i64 keys[kPerThread];
   i32 tables[kPerThread];
-  u32 leaders[kPerThread], run_of[kPerThread];
+  u32 leaders[kPerThread], run_of[kPerThread] = {};
   for_each<kPerThread>([&](int k) {
-    keys[k] = position(k) < positions ? op.keys[position(k)] : 0;
-    tables[k] = position(k) < positions ? op.table(position(k)) : kPadding;
+    keys[k] = position(k) < positions ? __ldcs(op.keys + position(k)) : 0;
+    tables[k] = position(k) < positions ? table_at(position(k)) : kPadding;
   });
   bool any = false;
   for_each<kPerThread>([&](int k) { any |= tables[k] >= 0; });
@@ -109,7 +111,8 @@ HPS_FN void hash_tile(const DedupOp& op, const Runs& runs, u32 number) {
   }
   if (threadIdx.x == 0) runs.tile_runs[number] = count;
   for_each<kPerThread>([&](int k) {
-    if (position(k) < positions) runs.run_of[position(k)] = tables[k] < 0 ? tables[k] : run_of[k];
+    const i32 own = tables[k] < 0 ? tables[k] : run_of[k];
+    if (position(k) < positions) __stcs(runs.run_of + position(k), own);
   });
   join_heads(runs, tile, number, count);
 }

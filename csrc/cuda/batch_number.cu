@@ -174,12 +174,12 @@ struct Numbering {
     auto position = [&](int k) { return paired(tile, run(k)); };
     i32 run_of[kPerThread];
     for_each<kPerThread>([&](int k) {
-      if (position(k) < positions) run_of[k] = runs.run_of[position(k)];
+      if (position(k) < positions) run_of[k] = __ldcs(runs.run_of + position(k));
     });
     __syncthreads();
     for_each<kPerThread>([&](int k) {
       if (position(k) >= positions) return;
-      op.inverse[position(k)] = run_of[k] < 0 ? run_of[k] : ids[high_of(run_of[k])];
+      __stcs(op.inverse + position(k), run_of[k] < 0 ? run_of[k] : ids[high_of(run_of[k])]);
     });
   }
 };

@@ -31,7 +31,9 @@ HPS_FN void follow() {
 #endif
 }
 
-// An unrolled loop, so that arrays that it indexes stay in registers.
+// An unrolled loop, so that arrays that it indexes stay in registers. If the body sets only some
+// items, give the array an initializer: the compiler keeps the others alive around every enclosing
+// loop, and spills for them.
 template <int kCount, class Body>
 HPS_FN void for_each(Body body) {
 #pragma unroll

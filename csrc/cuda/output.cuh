@@ -39,7 +39,7 @@ HPS_FN void write_output(typename Format::Stored* to, bool aligned, const Vector
   for_elements([&](int i, int column) { to[column] = cast_to<Format>(values[i]); });
 }
 
-// It stays as it was stored until it is used, so that twice as many of 16 bits fit in registers.
+// It stays as it was stored until it is used, so that one of 16 bits takes half the registers.
 template <bool kAligned>
 struct GradShare {
   static constexpr bool kChunked = kAligned && kWidth == 4;

@@ -65,7 +65,7 @@ struct Updater {
       return subwarp_sum(total, lanes);
     };
     const float squares = Rule::kUsesMeanSquare ? sum([](float x, int) { return x * x; }) : 0.0f;
-    Vector w;
+    Vector w = {};
     bool finite = true;
     auto compute = [&] {
       const auto update = Update<Rule>::begin(group, group.tables[opened.table], keys, key_counts,
@@ -106,7 +106,10 @@ struct Updater {
 
 // Wider shares, or more state, would spill under a limit on registers.
 constexpr int kRowFloats = kLaneFloats * (1 + kStates);
-constexpr int kPushBlocks = Rule::kCountsClicks || kRowFloats > 24 ? 1 : kRowFloats > 8 ? 3 : 4;
+constexpr int kUsualBlocks = kRowFloats > 8 ? 3 : 4;
+// With short shares of the gradient and no state for each element, another block repays its spills.
+constexpr bool kIsLean = !kStates && sizeof(GradShare<true>) <= 32;
+constexpr int kPushBlocks = Rule::kCountsClicks || kRowFloats > 24 ? 1 : kUsualBlocks + kIsLean;
 
 HPS_KERNEL_FITTING(kPushBlocks) push(PushOp op, ReduceScratch scratch) {
   follow();

@@ -15,13 +15,12 @@ struct ReduceScratch {
   float* partials;  // [part][kDim]
 };
 
-// The gradients that a subwarp loads before it uses the first. More would cost resident warps.
-constexpr int depth_for(int words) { return words <= 4 ? 4 : words <= 8 ? 2 : 1; }
-
 template <bool kScaled, bool kAligned>
 struct Terms {
   using Grad = GradShare<kAligned>;
-  static constexpr int kDepth = depth_for(sizeof(Grad) / 4);
+  // The gradients that a subwarp loads before it uses the first. More would cost resident warps.
+  static constexpr int kBytes = sizeof(Grad);
+  static constexpr int kDepth = kBytes <= 16 ? 4 : kBytes <= (kAligned ? 64 : 32) ? 2 : 1;
 
   const ReduceOp& op;
 
@@ -42,7 +41,7 @@ struct Terms {
   // Adds the first `count` of kCount terms, in order.
   template <int kCount, class Each>
   HPS_FN void add(i32 count, Each each, Vector& sum) const {
-    Grad grads[kCount];
+    Grad grads[kCount] = {};
     float scales[kCount];
     for_each<kCount>([&](int k) {
       const Term next = each(k);
@@ -89,10 +88,10 @@ struct Terms {
 
 // Adds `count` partial sums that other blocks wrote during this launch, hence the loads from L2.
 HPS_FN void sum_partials(const float* partials, i64 stride, i32 count, Vector& sum) {
-  constexpr int kDepth = depth_for(kLaneFloats);
+  constexpr int kDepth = kLaneFloats <= 4 ? 4 : kLaneFloats <= 8 ? 2 : 1;
   sum.clear();
   for (i32 at = 0; at < count; at += kDepth) {
-    Vector parts[kDepth];
+    Vector parts[kDepth] = {};
     for_each<kDepth>([&](int k) {
       if (at + k < count) parts[k].load_from_l2(partials + (at + k) * stride * kDim);
     });
