@@ -51,6 +51,12 @@ def test_training_in_16_bits_gives_the_bits_of_casts(device, kind, tables, dtype
     assert_same_bits(*(trained(kind, tables, dtype, casts, device=device) for casts in (0, 1)))
 
 
+def test_tiers_in_16_bits_give_the_bits_of_casts(device, tmp_path):
+    storage, run = heterps.Storage(2**20, 2**20, tmp_path), (EmbeddingBagCollection, ALIGNED)
+    tiered = trained(*run, torch.bfloat16, casts=False, device=device, storage=storage)
+    assert_same_bits(tiered, trained(*run, torch.bfloat16, casts=True, device=device))
+
+
 @on_ranks(layouts=["1x2", "2x1"], routes=["direct"])
 def test_ranks_in_16_bits_give_the_bits_of_casts(job):
     place = {"seed": job.rank, "device": job.device}
