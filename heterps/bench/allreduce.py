@@ -12,14 +12,13 @@ from torch import Tensor
 import heterps
 from heterps.backend import backend_for
 from heterps.backend.allreduce_ops import Message, Norm, add_norm
-from heterps.backend.operands import ELEMENTS, torch_name
 from heterps.bench.stopwatch import Stopwatch
 from heterps.bench.timing import BATCHES, device_name, require_close
+from heterps.bench.workloads import DTYPES
 from heterps.comm.dense.allreduce import MAX_BYTES
 from heterps.comm.job.communicator import job_of
 from heterps.comm.job.discovery import gpu_id
 
-DTYPES = {torch_name(dtype): dtype for dtype in ELEMENTS}
 _SMALLEST = 2**10
 _HIDDEN, _ROWS, _EPS = 7168, (1, 16, 80, 256), 1e-6
 

@@ -83,11 +83,11 @@ def _served_rates(
     comms = {dtype: _served(dtype, weights, len(batches[0])) for dtype in dict.fromkeys(dtypes)}
     for dtype, comm in comms.items():
         require_close(f"find in {dtype}", find(comm, 0), first_values, _TOLERANCES[dtype])
-    runs = [functools.partial(find, comm) for comm in comms.values()]
+    runs = {dtype: functools.partial(find, comm) for dtype, comm in comms.items()}
     times = medians_us(runs, _SERVED_CALLS, weights.device)
     for comm in comms.values():
         comm.close()
-    return {dtype: len(batches[0]) / us / 1e3 for dtype, us in zip(comms, times, strict=True)}
+    return {dtype: len(batches[0]) / us / 1e3 for dtype, us in times.items()}
 
 
 def measure(dim: int, rows: int, device: torch.device, dtypes: Sequence[str] = ()) -> TableResult:

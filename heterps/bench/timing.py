@@ -4,7 +4,7 @@ import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -56,23 +56,17 @@ def times_us(run: Callable[[int], object], count: int, device: torch.device) -> 
 
 
 def medians_us(
-    runs: Sequence[Callable[[int], object]], count: int, device: torch.device
-) -> list[float]:
+    runs: Mapping[str, Callable[[int], object]], count: int, device: torch.device
+) -> dict[str, float]:
     """The median of each run(batch), rotating through BATCHES batches.
 
     The runs take turns, each after a warm-up, so that a change in the machine's load affects all.
     """
-    times: list[list[float]] = [[] for _ in runs]
-    while len(times[0]) < count:
-        for run, run_times in zip(runs, times, strict=True):
-            run_times += _turn_us(run, min(count, _TURN), device)
-    return [statistics.median(run_times) for run_times in times]
-
-
-def named_medians_us(
-    runs: Mapping[str, Callable[[int], object]], count: int, device: torch.device
-) -> dict[str, float]:
-    return dict(zip(runs, medians_us(list(runs.values()), count, device), strict=True))
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(0, count, _TURN):
+        for name, run in runs.items():
+            times[name] += _turn_us(run, min(count, _TURN), device)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def _turn_us(run: Callable[[int], object], count: int, device: torch.device) -> list[float]:
@@ -80,7 +74,7 @@ def _turn_us(run: Callable[[int], object], count: int, device: torch.device) -> 
 
 
 def median_us(run: Callable[[int], object], count: int, device: torch.device) -> float:
-    return medians_us([run], count, device)[0]
+    return medians_us({"": run}, count, device)[""]
 
 
 def copy_bandwidth_gb_s(device: torch.device) -> float:

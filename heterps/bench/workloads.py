@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from heterps import TableConfig, rules
+from heterps.backend.operands import ELEMENTS, torch_name
 
 # MLPerf DLRM-DCNv2's tables, capped at 5,000,000 rows, and its bag lengths.
 # fmt: off
@@ -17,6 +18,9 @@ DLRM_ROWS = (
 _DLRM_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 # fmt: on
 EXPONENT = 1.05
+
+DTYPES = {torch_name(dtype): dtype for dtype in ELEMENTS}
+"""Those that kernels take, by the names that options give them."""
 
 
 def scramble(numbers: Tensor) -> Tensor:

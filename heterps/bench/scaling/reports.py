@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from heterps.bench import saved
 from heterps.bench.scaling.traffic import Traffic
 from heterps.records import from_json
 
@@ -200,7 +201,7 @@ _IGNORED_FIELDS = ("target_over_plain", "target_ratio")  # Stored reports may ha
 
 
 def to_json(report: Report) -> str:
-    return json.dumps({"kind": type(report).__name__.lower(), **dataclasses.asdict(report)})
+    return saved.to_json(type(report).__name__.lower(), report)
 
 
 def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
@@ -230,7 +231,4 @@ def load(path: Path) -> Report:
 
 
 def is_report(path: Path) -> bool:
-    """Whether it begins as `to_json` begins one."""
-    with path.open("rb") as file:
-        head = file.read(64)
-    return head.startswith(tuple(json.dumps({"kind": kind})[:-1].encode() for kind in _KINDS))
+    return saved.has_kind(path, _KINDS)

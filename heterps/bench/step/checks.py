@@ -26,8 +26,8 @@ def _bags(tables: Tables, device: torch.device) -> Tensor:
 
 
 def _read(tables: Tables, ascending: Tensor) -> Tensor:
-    ends = ascending.new_tensor(tables.workload.rows).cumsum(0)
-    parts = ascending.tensor_split(torch.searchsorted(ascending, ends[:-1]).tolist())
+    first_rows = tables.workload.first_rows(ascending.device)
+    parts = ascending.tensor_split(torch.searchsorted(ascending, first_rows[1:]).tolist())
     return torch.cat([tables.read(table, part) for table, part in enumerate(parts)])
 
 

@@ -13,7 +13,7 @@ from heterps.bench.step.dcn import DenseHalf
 from heterps.bench.step.fbgemm import FbgemmTables
 from heterps.bench.step.replay import Replayer
 from heterps.bench.step.tables import HeterpsTables, Tables
-from heterps.bench.timing import BATCHES, named_medians_us
+from heterps.bench.timing import BATCHES, medians_us
 from heterps.bench.workloads import Workload
 
 _STEPS = {"cpu": 8, "cuda": 100}
@@ -102,7 +102,7 @@ def measure(workload: Workload, device: torch.device, fbgemm: bool, compiled: bo
     runs = {"heterps": training.whole(tables, weights), "dense": training.dense_alone()}
     if fbgemm:
         runs["fbgemm"] = training.whole(FbgemmTables(workload, weights, _DTYPE), weights)
-    times = named_medians_us(runs, _STEPS[device.type], device)
+    times = medians_us(runs, _STEPS[device.type], device)
     tables.close()
     return DlrmResult(
         samples=workload.batch,

@@ -1,13 +1,13 @@
 """What `heterps bench step` finds, and its form in JSON."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from heterps.bench import saved
 from heterps.records import from_json
 
-_KIND = {"kind": "step"}
+_KIND = "step"
 
 
 @dataclass
@@ -48,14 +48,11 @@ class StepReport:
 
 
 def to_json(report: StepReport) -> str:
-    return json.dumps(_KIND | dataclasses.asdict(report))
+    return saved.to_json(_KIND, report)
 
 
 def is_report(path: Path) -> bool:
-    """Whether it begins as `to_json` begins one."""
-    head = json.dumps(_KIND)[:-1].encode()
-    with path.open("rb") as file:
-        return file.read(len(head)) == head
+    return saved.has_kind(path, [_KIND])
 
 
 def load(path: Path) -> StepReport:

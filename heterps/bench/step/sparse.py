@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from heterps.backend.operands import torch_name
 from heterps.bench.step import baselines, checks, turnover
 from heterps.bench.step.fbgemm import FbgemmTables, can_run
 from heterps.bench.step.report import StepResult
 from heterps.bench.step.tables import HeterpsTables, Tables, runner, step
-from heterps.bench.timing import BATCHES, median_us, named_medians_us
+from heterps.bench.timing import BATCHES, median_us, medians_us
 from heterps.bench.workloads import Workload
 
 _STEPS = 100
@@ -90,14 +91,14 @@ def measure(
     if set(workload.bag_lengths) == {1} and not workload.ragged:
         dictionaries = [tables.dictionary(keys) for keys in steps["heterps"].keys]
         runs["dictionary"] = lambda batch: step(tables, dictionaries[batch], grad)
-    eager = named_medians_us(runs, _STEPS, device)
+    eager = medians_us(runs, _STEPS, device)
     lock_us, one_thread_us = tables.lock_us(), _one_thread_us(runs["heterps"], device)
 
     # Graphs come last, since an eager step waits for the GPU once its tables are in one.
     runners, replayed = {name: steps[name].runner() for name in steps}, {}
     if device.type == "cuda":
         runs = {name: _cycling(runners[name], steps[name].keys) for name in steps}
-        replayed = named_medians_us(runs, _STEPS, device)
+        replayed = medians_us(runs, _STEPS, device)
     new_keys_us = (
         turnover.new_keys_us(tables, runners["heterps"], generator) if extras.new_keys else None
     )
@@ -112,7 +113,7 @@ def measure(
     distinct = statistics.fmean(len(batch.unique()) for batch in numbers)
     return StepResult(
         workload=workload.name,
-        output_dtype=str(dtype).removeprefix("torch."),
+        output_dtype=torch_name(dtype),
         keys=len(numbers[0]),
         distinct=round(distinct),
         floor_us=workload.floor_bytes(distinct, dtype) / bandwidth_gb_s / 1e3,

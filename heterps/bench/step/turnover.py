@@ -41,8 +41,8 @@ def _with_returning_keys(workload: Workload, step: int, generator: torch.Generat
     """As `_with_new_keys`, but each new key comes in two batches running, and so is admitted."""
     touched, inverse = workload.draw(generator).unique(return_inverse=True)
     new = touched[::_NEW_SHARE].clone()
-    rows = new.new_tensor(workload.rows)
-    starts = (rows.cumsum(0) - rows)[torch.searchsorted(rows.cumsum(0), new, right=True)]
+    first_rows = workload.first_rows(new.device)
+    starts = first_rows[torch.searchsorted(first_rows, new, right=True) - 1]
     place = torch.arange(len(new), device=new.device) - torch.searchsorted(new, starts)
     touched[::_NEW_SHARE] = starts + place + (1 + (step + place % 2) // 2) * sum(workload.rows)
     return scramble(touched[inverse])

@@ -38,7 +38,7 @@ def print_report(reports: Sequence[Any], listed: Sequence[str], units: str, as_j
 
 def _print(about: dict[str, Any], *parts: Table | str) -> None:
     console = Console(markup=False, highlight=False)
-    console.print("; ".join(f"{name}: {_cell(value, ', ')}" for name, value in about.items()))
+    console.print("; ".join(f"{name}: {_cell(value)}" for name, value in about.items()))
     for part in parts:
         console.print(part)
 
@@ -50,13 +50,11 @@ def _listing(rows: Sequence[dict[str, Any]]) -> Table:
     return table
 
 
-def _cell(value: object, separator: str = "\n") -> str:
+def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
     if isinstance(value, dict):
-        return separator.join(f"{name} {_cell(item)}" for name, item in value.items()) or "-"
-    if isinstance(value, list):
-        return separator.join(value) or "-"
+        return "\n".join(f"{name} {_cell(item)}" for name, item in value.items()) or "-"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

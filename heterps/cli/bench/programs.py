@@ -12,6 +12,7 @@ from heterps.backend.structs import MAX_DIM
 from heterps.bench import allreduce as allreduce_bench
 from heterps.bench.local_ranks import ask_for_queues, on_local_ranks
 from heterps.bench.timing import device_name
+from heterps.bench.workloads import DTYPES
 from heterps.cli.bench.options import ScratchDisk, Threads, using
 from heterps.cli.bench.printing import print_report, print_results
 from heterps.cli.options import AsJson, RankDevice, require_serve_extra
@@ -107,8 +108,8 @@ def allreduce(
 
     Under torchrun, mpirun or srun it times that job. Alone, its ranks share one device.
     """
-    if dtype is not None and dtype not in allreduce_bench.DTYPES:
-        raise ValueError(f"--dtype is {dtype!r}; use any of {', '.join(allreduce_bench.DTYPES)}")
+    if dtype is not None and dtype not in DTYPES:
+        raise ValueError(f"--dtype is {dtype!r}; use any of {', '.join(DTYPES)}")
     if not 2**10 <= (size := parse_size("--largest", largest)) <= 2**30:
         raise ValueError(f"--largest is {largest!r}; give a size from 1KiB to 1GiB")
     measure = functools.partial(allreduce_bench.measure, largest=size, dtype=dtype, eager=eager)

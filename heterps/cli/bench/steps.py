@@ -8,12 +8,11 @@ from typer import Argument, Option
 from heterps.bench.step import dlrm as dlrm_bench
 from heterps.bench.step import fbgemm, report, sparse
 from heterps.bench.timing import copy_bandwidth_gb_s, device_name
-from heterps.bench.workloads import CPU_WORKLOADS, DLRM, GPU_WORKLOADS, WORKLOADS
+from heterps.bench.workloads import CPU_WORKLOADS, DLRM, DTYPES, GPU_WORKLOADS, WORKLOADS
 from heterps.cli.bench.options import AllThreads, Threads, using
 from heterps.cli.bench.printing import print_results
 from heterps.cli.options import AsJson, RankDevice
 
-_OUTPUT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _UNITS = "Times are microseconds a step."
 
 Scale = Annotated[
@@ -47,9 +46,9 @@ def step(
         if name not in WORKLOADS:
             raise ValueError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS)}")
     for name in output_dtypes or ():
-        if name not in _OUTPUT_DTYPES:
-            raise ValueError(f"--output-dtype is {name!r}; use any of {', '.join(_OUTPUT_DTYPES)}")
-    dtypes = [_OUTPUT_DTYPES[name] for name in dict.fromkeys(output_dtypes or ["float32"])]
+        if name not in DTYPES:
+            raise ValueError(f"--output-dtype is {name!r}; use any of {', '.join(DTYPES)}")
+    dtypes = [DTYPES[name] for name in dict.fromkeys(output_dtypes or ["float32"])]
     with using(device, threads) as chosen:
         usual = GPU_WORKLOADS if chosen.type == "cuda" else CPU_WORKLOADS
         selected = [WORKLOADS[name] for name in workloads] if workloads else usual
