@@ -75,7 +75,7 @@ def run(device):
     table.erase(skewed_keys(50))
     results += [table.pull(skewed_keys(70)), *table.find(skewed_keys(70)), *table.export()]
     results.append(torch.tensor(table.stats()["mean_probe"] >= 1))
-    results += run_long_bags(device)
+    results += run_long_bags(device) + run_retrieval(device=device)
     results += run_lifecycle(device=device) + run_tiers(device) + run_quantized(device=device)
     return [result.cpu() for result in results]
 
@@ -95,6 +95,22 @@ def run_long_bags(device):
     return [*results, *module.state_dict().values()]
 
 
+def run_retrieval(**place):
+    """Searches of several rounds and of wide rows, and draws from a large table and a small one."""
+    generator, results = torch.Generator().manual_seed(0), []
+    tables = [TableConfig(name, 16, max_rows=10**6) for name in "ab"]
+    comm = heterps.HeterComm([*tables, TableConfig("c", 132, rule=rules.SGD())], **place)
+    for name, rows, dim, count in (("a", 9000, 16, 3), ("b", 40, 16, 70), ("c", 50, 132, 2)):
+        keys = torch.randint(rows, (2 * rows,), generator=generator)
+        comm.build_ps(name, keys, torch.randn(2 * rows, dim, generator=generator))
+        comm.push_sparse(name, keys[:99] % 30, torch.zeros(99, dim))
+        queries = torch.randn(count, dim, generator=generator)
+        results += comm.top_k(name, queries, 45, exclude=keys[:count, None])
+        results += comm.sample(name, 37, seed=1, power=0.75 * (name != "c"))
+        results += comm.sample(name, 37, seed=torch.tensor(2))
+    return results
+
+
 def run_quantized(**place):
     """int8 rows in whole chunks, and int4 rows that end within a byte."""
     generator = torch.Generator().manual_seed(0)
@@ -108,6 +124,7 @@ def run_quantized(**place):
         values = torch.randn(100, table.dim, generator=generator)
         fill(module.comm, table.name, torch.arange(100), values)
         results += module.comm.find(table.name, keys.flatten())
+        results += module.comm.top_k(table.name, values[:3], 5)
     return [*results, module({"a": keys, "b": keys[:, 0]}).values()]
 
 
@@ -130,6 +147,7 @@ def run_tiers(device):
             optimizer.step()
         assert all(tier["rows"] for tier in module.comm.stats()["tiers"].values())
         results += module.state_dict().values()
+        results += module.comm.top_k("a", torch.randn(3, 32, generator=generator), 20)
         heterps.save(f"{folder}/saved", module)
         module.comm.close()
     return [result.detach() for result in results]
@@ -194,7 +212,7 @@ def run_exchange(communicator):
             results += [optimizer.clip_grad_norm_(1.0)] if clips else []
             optimizer.step()
         results += LocalTable(module.comm, "a").export()
-    results += run_quantized(group=communicator)
+    results += run_quantized(group=communicator) + run_retrieval(group=communicator)
     return results + run_lifecycle(group=communicator, compression="int16")
 
 

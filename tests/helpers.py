@@ -10,7 +10,7 @@ import torch
 
 import heterps
 from heterps import rules
-from heterps.backend.structs import LATE
+from heterps.backend.structs import LATE, constant
 from heterps.engine.router import Router
 from heterps.engine.shard import TableShard
 from heterps.table import snapshot
@@ -97,7 +97,7 @@ def in_own_process(function, *arguments):
 
 def rank_7_was_late(operation):
     """The error word that a device would leave."""
-    return LATE | (7 + 1) << 3 | operation << 24
+    return LATE | (7 + 1) << constant("kFaultRankShift") | operation << 24
 
 
 POLICY = {"admit_after": 2, "max_rows": 700, "ttl_steps": 9}

@@ -94,7 +94,7 @@ struct AllreduceOp {
     const u32 call = meeting.call;
     if (theirs.fault != 0) return bounded(theirs.fault) | kLate;
     const bool same = theirs.call_high == call >> 16 && theirs.call_low == (call & 0xFFFF);
-    return same ? 0 : blamed(kOutOfStep, bounded(theirs.rank) % (1 << 20));
+    return same ? 0 : blamed(kOutOfStep, bounded(theirs.rank) % (1 << 19));
   }
   // A collective of unequal lengths may leave anything.
   static HPS_FN i64 bounded(float x) { return x >= 0 && x < 0x1p24f ? (i64)x : 0; }

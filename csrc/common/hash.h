@@ -18,7 +18,8 @@ HPS_FN u64 key_hash(i64 key, i32 table) { return mix((u64)key + kGolden * (u64)(
 
 // The rank that holds a key's row. Each rank's saved rows depend on it, so it never changes. The
 // second round makes it independent of key_hash, so that a shard's keys fill its whole index.
-HPS_FN i32 owner_of(i64 key, i64 world) { return (i32)high_product(mix(mix((u64)key)), world); }
+HPS_FN u64 owner_hash(i64 key) { return mix(mix((u64)key)); }
+HPS_FN i32 owner_of(i64 key, i64 world) { return (i32)high_product(owner_hash(key), world); }
 
 // A stream of random words that belongs to one key of one table. Trained models depend on these
 // two functions, so they never change.

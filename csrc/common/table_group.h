@@ -76,10 +76,11 @@ struct Fault {
 constexpr i64 kBadLengths = 1;
 constexpr i64 kNoRoom = 2;
 constexpr i64 kOverflow = 3;  // Of an all-to-all call in a graph.
-constexpr i64 kLate = 4;  // From here on, the ranks can no longer work together.
-constexpr i64 kOutOfStep = 5;
-constexpr i64 kAborted = 6;
-constexpr int kFaultRankShift = 3, kFaultOperationShift = 24;
+constexpr i64 kNothingToDraw = 4;
+constexpr i64 kLate = 8;  // From here on, the ranks can no longer work together.
+constexpr i64 kOutOfStep = 9;
+constexpr i64 kAborted = 10;
+constexpr int kFaultRankShift = 4, kFaultOperationShift = 24;
 
 HPS_FN bool is_fatal(i64 fault) { return fault & kLate; }
 HPS_FN i64 fault_rank(i64 fault) {

@@ -25,10 +25,11 @@ Operation find_operation(const std::string& name, int dim, const std::string& el
     throw std::invalid_argument("dim is out of range");
   }
   constexpr std::optional<Operation> (*kFamilies[])(const Request&) = {
-      find_batch_operation,    find_index_operation,  find_pull_operation,
-      find_push_operation,     find_policy_operation, find_tier_operation,
-      find_exchange_operation, find_share_operation,  find_allreduce_operation,
-      find_host_operation,     find_host_disk_operation};
+      find_batch_operation,  find_index_operation,     find_pull_operation,
+      find_push_operation,   find_search_operation,    find_sample_operation,
+      find_policy_operation, find_tier_operation,      find_exchange_operation,
+      find_share_operation,  find_allreduce_operation, find_host_operation,
+      find_host_disk_operation};
   for (const auto find : kFamilies) {
     if (const auto found = find({name, element, rule})) return *found;
   }

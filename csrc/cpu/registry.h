@@ -21,6 +21,8 @@ std::optional<Operation> find_batch_operation(const Request& request);
 std::optional<Operation> find_index_operation(const Request& request);
 std::optional<Operation> find_pull_operation(const Request& request);
 std::optional<Operation> find_push_operation(const Request& request);
+std::optional<Operation> find_search_operation(const Request& request);
+std::optional<Operation> find_sample_operation(const Request& request);
 std::optional<Operation> find_policy_operation(const Request& request);
 std::optional<Operation> find_tier_operation(const Request& request);
 std::optional<Operation> find_exchange_operation(const Request& request);

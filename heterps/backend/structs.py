@@ -27,7 +27,7 @@ SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
 _FILES = [*SOURCES.glob("common/*.h"), *SOURCES.glob("cuda/*.cu*")]
 _CODE = re.sub("//.*", "", "\n".join(path.read_text(encoding="utf-8") for path in _FILES))
 _ENUMS = re.findall(r"^enum (\w+)(?: : (\w+))? {([^}]*)}", _CODE, re.M)
-_SIZES = {"i32": 4, "u32": 4, "float": 4, "i64": 8, "u64": 8}
+_SIZES = {"i32": 4, "u32": 4, "float": 4, "i64": 8, "u64": 8, "double": 8}
 _SIZES |= {name: _SIZES[base or "i32"] for name, base, _ in _ENUMS}
 
 
@@ -111,7 +111,7 @@ def pack_words(words: Sequence[int]) -> bytes:
 
 PADDING, FOREIGN, MISSING = map(constant, ("kPadding", "kForeign", "kMissing"))
 BAD_LENGTHS, NO_ROOM, OVERFLOW = map(constant, ("kBadLengths", "kNoRoom", "kOverflow"))
-LATE, OUT_OF_STEP = map(constant, ("kLate", "kOutOfStep"))
+NOTHING_TO_DRAW, LATE, OUT_OF_STEP = map(constant, ("kNothingToDraw", "kLate", "kOutOfStep"))
 SUM, MEAN, CVM = map(constant, ("kSum", "kMean", "kCvm"))
 POOLINGS = {"sum": SUM, "mean": MEAN, "cvm": CVM}
 MAX_DIM, UNSOUND = constant("kMaxDim"), constant("kUnsound")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from heterps.backend import Device, resolve_device
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size
+from heterps.engine import sampling, search
 from heterps.engine.engine import Engine
 from heterps.engine.front import Front, joined_engine
 from heterps.engine.router import codec_for
@@ -110,6 +111,73 @@ class HeterComm(Front):
     def size(self, table: str) -> int:
         """The number of rows on all ranks. Waits for the device."""
         return self._on_table(table, TableShard.size)
+
+    def keys(self, table: str) -> Tensor:
+        """The keys that have a row, on all ranks. Waits for the device.
+
+        Args:
+            table: The table's name.
+
+        Returns:
+            int64 `[rows]` in ascending order, on the device.
+
+        Example:
+            >>> vectors, _ = comm.find("item", comm.keys("item"))
+        """
+        return self._call(search.all_keys, table)
+
+    def top_k(
+        self, table: str, queries: Tensor, k: int, *, exclude: search.Exclude = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each query's best rows by inner product, among all rows on all ranks and tiers.
+
+        It is exact, changes nothing, and waits for the device. All ranks pass the same `k`, and
+        each its own queries.
+
+        Args:
+            table: The table's name.
+            queries: Finite floats `[n, dim]`, on any device.
+            k: How many rows to give for each query.
+            exclude: Keys that each query must not get, as `[n, length]` or as `(keys, lengths)`.
+                Pad the first form with any key that has no row.
+
+        Returns:
+            float32 scores and int64 keys, each `[n, k]`, best first. Ties go to the lower key.
+            If a query has fewer than `k` rows, the rest have the score -inf, and the table's
+            `padding_key` or else -1. The scores have no gradient.
+
+        Example:
+            >>> scores, items = comm.top_k("item", user_vectors, 10, exclude=histories)
+        """
+        return self._call(search.top_k, table, queries, k, exclude)
+
+    def sample(
+        self, table: str, count: int, *, seed: int | Tensor, power: float = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Draws keys with replacement, from the rows on all ranks and tiers.
+
+        It changes nothing, and does not wait for a GPU. The draws depend only on the seed and on
+        the table's keys and counts, so ranks that pass one seed get the same draws.
+
+        Args:
+            table: The table's name.
+            count: How many keys to draw for this rank.
+            seed: A whole number, such as the step's. In a CUDA graph, pass an int64 tensor of one
+                element on the GPU, and change that between replays.
+            power: A row is drawn in proportion to its count of uses to this power, which is the
+                same on all ranks. Above 0, the table needs `max_rows` or `ttl_steps`, since only
+                then are uses counted. If no row has a use yet, all are equally likely.
+
+        Returns:
+            int64 keys, and the float32 logarithm of each one's probability, each `[count]`.
+
+        Raises:
+            StateError: The table has no rows. On a GPU, a later call may raise it.
+
+        Example:
+            >>> negatives, log_probabilities = comm.sample("item", 1024, seed=step)
+        """
+        return self._call(sampling.sample, table, count, seed, power)
 
     def clear(self, table: str) -> None:
         """Removes all of the table's rows. Their memory is kept for new ones."""

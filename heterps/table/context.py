@@ -10,7 +10,7 @@ import torch
 
 from heterps.backend import Backend, Guard, Lock, is_waiting
 from heterps.backend.runtime import Runtime
-from heterps.backend.structs import BAD_LENGTHS, LATE, OVERFLOW, FaultWord
+from heterps.backend.structs import BAD_LENGTHS, LATE, NOTHING_TO_DRAW, OVERFLOW, FaultWord
 from heterps.errors import BatchError, CapacityError, Error, StateError
 from heterps.table.background import Background
 
@@ -203,6 +203,11 @@ class Fault:
             raise BatchError(
                 f"{where}a batch's lengths were negative, or did not add up to its number of keys; "
                 "give each bag's count of keys. The tables have not changed since that batch"
+            )
+        if fault.code == NOTHING_TO_DRAW:
+            raise StateError(
+                "sample() found a table with no rows; look some keys up in training, or load rows, "
+                "before it. The tables have not changed since"
             )
         if fault.code == OVERFLOW:
             raise CapacityError(

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from heterps.backend import Device
+from heterps.engine import sampling, search
 from heterps.engine.engine import Engine
 from heterps.engine.front import Front
 from heterps.engine.shard import TableShard
@@ -108,6 +109,53 @@ class HashTable(Front):
             group = self._shard.group
             (listed,) = group.index.entries([self._shard.number])
             return listed.keys, group.tiers.gather(listed, group.layout.columns[0])[0].float()
+
+    def keys(self) -> Tensor:
+        """The keys that have a row, as int64 `[rows]` in ascending order. Waits for the device.
+
+        Example:
+            >>> vectors, _ = table.find(table.keys())
+        """
+        with self._engine.guard:
+            return search.all_keys(self._engine, self.config.name)
+
+    def top_k(
+        self, queries: Tensor, k: int, *, exclude: search.Exclude = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each query's best rows by inner product, exactly. HeterComm.top_k has the details.
+
+        Args:
+            queries: Finite floats `[n, dim]`.
+            k: How many rows to give for each query.
+            exclude: Keys that each query must not get, as `[n, length]` or as `(keys, lengths)`.
+
+        Returns:
+            float32 scores and int64 keys, each `[n, k]`, best first. A place that no row takes
+            has the score -inf.
+
+        Example:
+            >>> scores, items = table.top_k(user_vectors, 10, exclude=histories)
+        """
+        with self._engine.guard:
+            return search.top_k(self._engine, self.config.name, queries, k, exclude)
+
+    def sample(self, count: int, *, seed: int | Tensor, power: float = 0) -> tuple[Tensor, Tensor]:
+        """Draws keys with replacement from the rows. HeterComm.sample has the details.
+
+        Args:
+            count: How many keys to draw.
+            seed: A whole number, or an int64 tensor of one element.
+            power: A row is drawn in proportion to its count of uses to this power. Above 0, the
+                table needs `max_rows` or `ttl_steps`.
+
+        Returns:
+            int64 keys, and the float32 logarithm of each one's probability, each `[count]`.
+
+        Example:
+            >>> negatives, log_probabilities = table.sample(1024, seed=step)
+        """
+        with self._engine.guard:
+            return sampling.sample(self._engine, self.config.name, count, seed, power)
 
     def __len__(self) -> int:
         with self._engine.guard:

@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 def test_every_source_compiles(source, architecture, cache):
     kernels = [name for name, file in jit.kernel_sources().items() if file == source]
     assert kernels
-    formats = FORMATS + QUANTIZED * source.startswith(("pull", "exchange_wire"))
+    formats = FORMATS + QUANTIZED * source.startswith(("pull", "search", "exchange_wire"))
     for definitions in {jit.macros(source, row) for row in formats}:
         binary = jit.compile_source(source, definitions, architecture)
         assert all(f".text.{kernel}\0".encode() in binary for kernel in kernels)

@@ -210,6 +210,23 @@ template <class T> static T load_acquire(T* at) {
   return sched_yield(), __atomic_load_n(at, __ATOMIC_ACQUIRE);  // The peer may need this core.
 }
 
+static unsigned two_halves(float low, float high) {
+  const _Float16 halves[2] = {(_Float16)low, (_Float16)high};
+  unsigned both;
+  return memcpy(&both, halves, 4), both;
+}
+// mma.m16n8k16, given the lane's parts of its quad's two rows and of its quad's column.
+static void multiply_add(float (&sums)[4], uint2 upper, uint2 lower, uint2 column) {
+  _Float16 rows[2][16], columns[2][16];
+  const int lane = threadIdx.x % 32;
+  memcpy(rows[0], emulator::exchange(~0u, upper) + lane / 4 * 4, sizeof rows[0]);
+  memcpy(rows[1], emulator::exchange(~0u, lower) + lane / 4 * 4, sizeof rows[1]);
+  memcpy(columns, emulator::exchange(~0u, column) + lane % 4 * 8, sizeof columns);
+  for (int at = 0; at < 4; ++at) {
+    for (int k = 0; k < 16; ++k) sums[at] += (float)rows[at / 2][k] * (float)columns[at % 2][k];
+  }
+}
+
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __ffsll(unsigned long long x) { return __builtin_ffsll(x); }

@@ -7,7 +7,7 @@ from heterps.cli.bench import programs, scaling, show, steps, tables
 app = typer.Typer(help="Measure heterps on this machine.", no_args_is_help=True)
 for command in (
     *(steps.step, steps.dlrm),
-    *(tables.table, tables.footprint, tables.checkpoint, tables.tiers),
+    *(tables.table, tables.retrieval, tables.footprint, tables.checkpoint, tables.tiers),
     *(programs.serve, programs.train, programs.allreduce),
     *(scaling.scaling, scaling.routing, scaling.project, show.show),
 ):

@@ -1,4 +1,4 @@
-"""`heterps bench table`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
+"""`heterps bench table`, `retrieval`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,7 @@ import heterps
 from heterps.backend.structs import MAX_DIM
 from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import footprint as footprint_bench
+from heterps.bench import retrieval as retrieval_bench
 from heterps.bench import table as table_bench
 from heterps.bench.tiers import disk as disk_bench
 from heterps.bench.tiers import large as large_bench
@@ -48,6 +49,28 @@ def table(
         ]
     units = "Rates are billions of keys a second."
     print_results({"device": device_name(chosen), "copy_gb_s": bandwidth}, results, units, as_json)
+
+
+def retrieval(
+    rows: Annotated[
+        int | None, Option(min=1, help="The default is 10M on a GPU, and 1M on a CPU.")
+    ] = None,
+    dim: Annotated[int, Option(min=1, max=MAX_DIM)] = 64,
+    k: Annotated[int, Option(min=1, help="The rows that each query asks for.")] = 100,
+    queries: Annotated[
+        list[int] | None, Option(min=1, help="May be repeated; else 1 and 1,024.")
+    ] = None,
+    device: RankDevice = None,
+    threads: Threads = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Time top_k and sample, beside torch on a dense matrix and a list of its keys."""
+    with using(device, threads) as chosen:
+        rows = rows or retrieval_bench.ROWS[chosen.type]
+        about = {"device": device_name(chosen), "copy_gb_s": copy_bandwidth_gb_s(chosen)}
+        results = retrieval_bench.measure(rows, dim, k, queries or retrieval_bench.QUERIES, chosen)
+    sizes = {"rows": rows, "dim": dim, "k": k}
+    print_results(about | sizes, results, "Times are microseconds a call.", as_json)
 
 
 def footprint(

@@ -124,6 +124,10 @@ class DeviceTier:
         for column, out in outs.items():
             tier_ops.gather_to_host(self.index.arena.cells(column), listed.rows, out)
 
+    def out_of_reach(self, table: int) -> Iterator[Listed]:
+        """The rows that no kernel can read where they are."""
+        return iter(())
+
     def usage(self) -> list[Usage]:
         """By tier. Waits for the device."""
         return [Usage(self.index.rows()), Usage(), Usage()]

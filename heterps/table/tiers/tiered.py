@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend import Backend, batch_ops, index_ops, structs
-from heterps.backend.operands import KeyList, Located
+from heterps.backend.operands import KeyList, Listing, Located
 from heterps.backend.tier_ops import COUNT, Reach, Use
 from heterps.errors import CapacityError, StateError
 from heterps.table.capacity import Capacity
@@ -252,6 +252,17 @@ class Tiered(DeviceTier):
         outs = {c: torch.empty(count, c.width, dtype=c.dtype, device="cpu") for c in columns}
         self.gather_to_host(listed, outs)
         return [out.to(self._backend.device) for out in outs.values()]
+
+    def out_of_reach(self, table: int) -> Iterator[Listed]:
+        """Those on disk, and those that are uninitialized."""
+        rows = self.index.rows()
+        if rows == sum(self.slots.counts[: COUNT["on_disk"]].tolist()):
+            return
+        for _, keys, numbers in self.index.scan(Listing.EVERY_ROW, table):
+            places = self.slots.places()[numbers]
+            chosen = (places < 0).nonzero()[:, 0]
+            chosen = chosen[places[chosen].argsort(descending=True)]  # The order of the file.
+            yield Listed(table, keys[chosen], numbers[chosen])
 
     def usage(self) -> list[Usage]:
         slots, rows = self.slots, self.index.rows()

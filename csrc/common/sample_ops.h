@@ -1,0 +1,208 @@
+// Arguments of the operations that draw keys from a table, and their per-item logic.
+// Every field of an operation is 8 bytes wide, so that no structure has padding.
+//
+// A bin is a range of the index's hash, so its keys lie in neighbouring slots. A draw is a bin and
+// an offset into its keys' weights, with the keys in the order of their owners' hash. So it depends
+// on no slot or row number, and a rank's keys follow those of the lower ranks.
+#pragma once
+
+#include "index.h"
+
+namespace heterps {
+
+// An even draw tries a bin and an offset below kBinRoom, until there is a key there. That is exact
+// unless a bin has more keys, which one in 10^16 does.
+constexpr i64 kBinKeys = 8, kBinRoom = 40;
+
+// A batch of draws is the first successes of its attempts. One batch in a million has too few, and
+// repeats some.
+constexpr i32 kBatchDraws = 16, kBatchAttempts = 256;
+
+// A table is read from a copy of its keys if the index has this many times the copy's slots.
+constexpr i64 kSparseRatio = 8;
+
+struct Population {
+  const TableGroup* group;
+  i64 table;
+  const i64* all_rows;   // The table's, on all ranks. Absent on a lone rank.
+  const i64* most_uses;  // Of any row on any rank. Absent for even weights.
+  i64 power;             // A float's bits.
+  i64 most_bins;
+  Slot* copy;  // If given, room for an index of this table alone. It starts empty.
+  i64 copy_room;
+
+  // 0 if the copy is not used.
+  HPS_FN i64 copy_slots() const {
+    const i64 slots = 2 * group->table_counts[table].rows + 1;
+    return slots <= copy_room && kSparseRatio * slots <= group->slot_count ? slots : 0;
+  }
+  HPS_FN void copy_key(const Slot& slot, i64 slots) const {
+    if (slot.tag == table + 1) place_key(copy, slots, slot.key, (i32)table, slot.row);
+  }
+  // 0 unless the row is the table's.
+  HPS_FN i32 uses(i64 row) const {
+    const bool is_own = *cell<Owner>(*group, kOwners, row) == table + 1;
+    return is_own ? cell<Usage>(*group, kUsage, row)->count : 0;
+  }
+};
+
+struct Draw {
+  i64 bin, offset;
+};
+
+struct DrawnKey {
+  i64 key, weight;
+};
+
+struct Bins {
+  const Slot* slots;
+  const Usage* usage;
+  i64 slot_count, rows, count, most_uses;
+  u64 width;
+  double power, scale = 0x1p62;
+  i32 table;
+
+  HPS_FN explicit Bins(const Population& all)
+      : slots(all.group->slots), usage(cell<Usage>(*all.group, kUsage, 0)),
+        slot_count(all.group->slot_count),
+        rows(all.all_rows ? *all.all_rows : all.group->table_counts[all.table].rows),
+        count(least(rows > kBinKeys ? ceil_div(rows, kBinKeys) : 2, all.most_bins)),
+        most_uses(all.most_uses ? *all.most_uses : 0), width(~0ull / count + 1),
+        power(float_of((u32)all.power)), table((i32)all.table) {
+    if (const i64 copied = all.copy_slots()) slots = all.copy, slot_count = copied;
+    for (i64 left = most_uses ? rows : 0; left; left >>= 1) scale /= 2;
+  }
+
+  // A whole number, so that sums do not depend on their order. If no row has a use, all weigh 1.
+  HPS_FN i64 weight(i32 row) const {
+    if (!most_uses) return 1;
+    const i32 uses = usage[row].count;
+    if (uses <= 0) return 0;
+    const i64 rounded = (i64)(pow((double)uses / most_uses, power) * scale + 0.5);
+    return rounded ? rounded : 1;
+  }
+
+  HPS_FN i64 first_slot(i64 bin) const { return (i64)high_product(bin * width, slot_count); }
+
+  template <class Body>
+  HPS_FN void for_keys(i64 bin, Body body) const {
+    if (bin >= count) return;
+    const u64 low = bin * width, high = bin + 1 < count ? low + width - 1 : ~0ull;
+    const i64 first = first_slot(bin), last_home = (i64)high_product(high, slot_count);
+    for (i64 at = first; at < first + slot_count; ++at) {
+      const Slot slot = slots[at < slot_count ? at : at - slot_count];
+      if (slot.tag == kEmpty && at >= last_home) return;
+      if (slot.tag == table + 1 && key_hash(slot.key, table) - low <= high - low) body(slot);
+    }
+  }
+
+  HPS_FN i64 weigh(i64 bin) const {
+    i64 sum = 0;
+    for_keys(bin, [&](const Slot& slot) { sum += weight(slot.row); });
+    return sum;
+  }
+
+  // By quickselect, which needs no memory. The weight is 0 if the offset is outside the bin.
+  HPS_FN DrawnKey pick(Draw draw) const {
+    for (u64 low = 0, high = ~0ull; draw.offset >= 0;) {
+      DrawnKey pivot = {0, -1};
+      u64 middle = 0;
+      i64 below = 0;
+      for_keys(draw.bin, [&](const Slot& slot) {
+        const u64 order = owner_hash(slot.key);
+        if (order < low || order > high) return;
+        if (pivot.weight < 0) pivot = {slot.key, weight(slot.row)}, middle = order;
+        else if (order < middle) below += weight(slot.row);
+      });
+      if (pivot.weight < 0) break;
+      if (draw.offset < below) {
+        high = middle - 1;
+        continue;
+      }
+      if (draw.offset < below + pivot.weight) return pivot;
+      if (middle == high) break;
+      draw.offset -= below + pivot.weight, low = middle + 1;
+    }
+    return {0, 0};
+  }
+};
+
+// The draws of one or more streams: one for each rank. `weigh_attempts` and `weigh_bins` write this
+// rank's part of `weights`, and `draw_evenly` and `draw_by_weight` then read those of all ranks.
+//
+// On several ranks those two leave `draws` and `own_weights`. Once the lower ranks' weights have been
+// taken from the offsets, `pick_keys` writes the keys that this rank has, and zeros for the others.
+struct SampleOp {
+  Population population;
+  i64 seed;
+  const i64* seeds;  // If given, one for each stream.
+  i64 streams;
+  i64 count;  // Of each stream's draws.
+  u8* attempt_weights;  // [stream][batch][attempt], or absent on a lone rank.
+  i64* bin_weights;     // [most_bins]. To draw from, their running totals.
+  Draw* draws;          // [stream][count], or absent on a lone rank.
+  i64* own_weights;
+  i64* keys;
+  float* log_probabilities;
+
+  HPS_FN i64 batches() const { return ceil_div<i64>(count, kBatchDraws); }
+  HPS_FN u64 random_word(i64 stream, i64 position) const {
+    const u64 table_seed = population.group->tables[population.table].seed;
+    return draw(key_stream(~table_seed, seeds ? seeds[stream] : seed), position);
+  }
+
+  // `batch` counts through all streams.
+  HPS_FN Draw attempt(const Bins& bins, i64 batch, i32 number) const {
+    const u64 word = random_word(batch / batches(), batch % batches() * kBatchAttempts + number);
+    return {(i64)high_product(word, bins.count),
+            (i64)high_product(mix(word), least(bins.rows, kBinRoom))};
+  }
+  HPS_FN void weigh_attempt(const Bins& bins, i64 at) const {
+    const i64 bin = attempt(bins, at / kBatchAttempts, at % kBatchAttempts).bin;
+    attempt_weights[at] = (u8)least(bins.weigh(bin), kBinRoom);
+  }
+  HPS_FN bool succeeds(const Bins& bins, i64 batch, i32 number, Draw tried) const {
+    const u8* known = attempt_weights;
+    return tried.offset < (known ? known[batch * kBatchAttempts + number] : bins.weigh(tried.bin));
+  }
+  HPS_FN void deliver_in_batch(const Bins& bins, i64 batch, i32 place, Draw chosen) const {
+    const i64 number = batch % batches() * kBatchDraws + place;
+    if (number < count) deliver(bins, batch / batches() * count + number, chosen);
+  }
+
+  HPS_FN void draw_by_weight(const Bins& bins, i64 at) const {
+    const i64 point = (i64)high_product(random_word(at / count, at % count), total(bins));
+    i64 low = 0;
+    for (i64 high = bins.count - 1; low < high;) {
+      const i64 middle = (low + high) / 2;
+      if (bin_weights[middle] > point) high = middle;
+      else low = middle + 1;
+    }
+    deliver(bins, at, bins.rows ? Draw{low, point - (low ? bin_weights[low - 1] : 0)} : nothing());
+  }
+
+  HPS_FN i64 total(const Bins& bins) const {
+    return bin_weights ? bin_weights[bins.count - 1] : bins.rows;
+  }
+  HPS_FN Draw nothing() const {
+    raise_fault(population.group->fault, kNothingToDraw);
+    return {0, -1};
+  }
+  HPS_FN void deliver(const Bins& bins, i64 at, Draw chosen) const {
+    if (!draws) return pick_key(bins, at, chosen);
+    draws[at] = chosen, own_weights[at] = bins.weigh(chosen.bin);
+  }
+  HPS_FN void pick_key(const Bins& bins, i64 at, Draw chosen) const {
+    const DrawnKey drawn = bins.pick(chosen);
+    keys[at] = drawn.key;
+    log_probabilities[at] = drawn.weight ? (float)log((double)drawn.weight / total(bins)) : 0;
+  }
+};
+
+// Raises *most to the count of the table's most used row.
+struct MostUsesOp {
+  Population population;
+  i64* most;
+};
+
+}  // namespace heterps

@@ -1,0 +1,102 @@
+"""Drawing keys from a table. See csrc/common/sample_ops.h."""
+
+import torch
+from torch import Tensor
+
+from heterps.backend.launcher import Backend
+from heterps.backend.operands import ANY_FORMAT, Arguments, ceil_div
+from heterps.backend.structs import constant
+
+_BIN_KEYS, SPARSE_RATIO = constant("kBinKeys"), constant("kSparseRatio")
+_BATCH_DRAWS, _BATCH_ATTEMPTS = constant("kBatchDraws"), constant("kBatchAttempts")
+
+# Draws by weight sum each bin, and ranks exchange those sums. Even draws need no list of bins.
+_MOST_WEIGHED_BINS, _NO_LIMIT = 2**18, 2**62
+
+# With more slots than this for each draw, a copy of the keys would take longer than it saves.
+_COPY_SLOTS_A_DRAW, _LEAST_DRAWS = 256, 1024
+
+_BLANK_POPULATION: Arguments = dict.fromkeys(
+    ("all_rows", "most_uses", "power", "copy", "copy_room")
+)
+_BLANK_OP: Arguments = dict.fromkeys(
+    ("seed", "seeds", "attempt_weights", "bin_weights", "draws", "own_weights")
+)
+
+
+class Sampler:
+    """`count` draws for each seed, from one table of a group.
+
+    Attributes:
+        keys, log_probabilities: [seeds * count], once the draws have been made and picked.
+    """
+
+    def __init__(self, backend: Backend, group: int, table: int, count: int, streams: int) -> None:
+        self._backend, self._draws = backend, streams * count
+        self._batches = streams * ceil_div(count, _BATCH_DRAWS)
+        self.keys = backend.new_longs(self._draws)
+        self.log_probabilities = backend.allocators[torch.float32](self._draws)
+        self._population = {**_BLANK_POPULATION, "group": group, "table": table}
+        self._population["most_bins"] = _NO_LIMIT
+        self._op = {**_BLANK_OP, "population": self._population, "streams": streams, "count": count}
+        self._op["keys"], self._op["log_probabilities"] = self.keys, self.log_probabilities
+
+    def _launch(self, name: str, items: int) -> None:
+        self._backend.launch(name, ANY_FORMAT, self._backend.blocks(items), op=self._op)
+
+    def seed(self, seeds: int | Tensor) -> None:
+        self._op["seed" if isinstance(seeds, int) else "seeds"] = seeds
+
+    def copy_keys_if_sparse(self, slots: int) -> None:
+        """Saves the draws from reading mostly other tables' keys, or empty slots.
+
+        It also copies the group's counts to the host's mirror.
+        """
+        room = min(_COPY_SLOTS_A_DRAW * max(self._draws, _LEAST_DRAWS), slots // SPARSE_RATIO)
+        self._population |= {"copy": self._backend.longs(2 * room).zero_(), "copy_room": room}
+        blocks = self._backend.resident_blocks(slots)
+        self._backend.launch("copy_keys", ANY_FORMAT, blocks, op=self._population)
+
+    def most_uses(self, capacity: int) -> Tensor:
+        """int64 [1]: the count of this rank's most used row."""
+        op = {"population": self._population, "most": (most := self._backend.longs(1).zero_())}
+        self._backend.launch(
+            "most_uses", ANY_FORMAT, self._backend.resident_blocks(capacity), op=op
+        )
+        return most
+
+    def among_ranks(self, all_rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The draws will then pick no keys, but write the results.
+
+        Those are each draw's offset in its bin, and the weight of this rank's keys there.
+        """
+        draws, own = self._backend.new_longs(self._draws, 2), self._backend.longs(self._draws)
+        self._population["all_rows"] = all_rows
+        self._op |= {"draws": draws, "own_weights": own}
+        return draws[:, 1], own
+
+    def weigh_attempts(self) -> Tensor:
+        """On several ranks, the caller adds up all ranks' results in place before `draw_evenly`."""
+        attempts = self._batches * _BATCH_ATTEMPTS
+        weights = self._op["attempt_weights"] = self.keys.new_empty(attempts, dtype=torch.uint8)
+        self._launch("weigh_attempts", attempts)
+        return weights
+
+    def draw_evenly(self) -> None:
+        self._backend.launch("draw_evenly", ANY_FORMAT, self._batches, op=self._op)
+
+    def weigh_bins(self, most_uses: Tensor, power: float, most_rows: int) -> Tensor:
+        """Likewise before `draw_by_weight`. All ranks together have at most `most_rows`."""
+        bins = min(most_rows // _BIN_KEYS + 2, _MOST_WEIGHED_BINS)
+        self._population |= {"most_uses": most_uses, "power": power, "most_bins": bins}
+        weights = self._op["bin_weights"] = self._backend.longs(bins)
+        self._launch("weigh_bins", bins)
+        return weights
+
+    def draw_by_weight(self) -> None:
+        self._op["bin_weights"] = self._op["bin_weights"].cumsum(0)
+        self._launch("draw_by_weight", self._draws)
+
+    def pick_keys(self) -> None:
+        """On several ranks, once the offsets count from this rank's first key in each bin."""
+        self._launch("pick_keys", self._draws)
