@@ -1,4 +1,4 @@
-"""`heterps bench table`, `retrieval`, `footprint`, `checkpoint` and `tiers`: one process's tables."""
+"""The benchmarks of one process's tables: `table`, `retrieval`, `footprint` and so on."""
 
 from pathlib import Path
 from typing import Annotated
