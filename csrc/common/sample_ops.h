@@ -54,9 +54,24 @@ struct DrawnKey {
   i64 key, weight;
 };
 
+// The threads that read a bin together, each kDepth slots at a time. A GPU also has a warp do so.
+template <int kLoads>
+struct OneThread {
+  static constexpr int kSize = 1, kDepth = kLoads;
+  static HPS_FN int lane() { return 0; }
+  static HPS_FN bool any(bool own) { return own; }
+  static HPS_FN i64 sum(i64 own) { return own; }
+  // The value of the first thread that has one.
+  static HPS_FN DrawnKey first(bool, DrawnKey own) { return own; }
+};
+
+// Most rows have fewer uses than this, so their weights are worth working out beforehand.
+constexpr i32 kFewUses = 256;
+
 struct Bins {
   const Slot* slots;
   const Usage* usage;
+  const i64* known_weights = nullptr;  // [kFewUses]
   i64 slot_count, rows, count, most_uses;
   u64 width;
   double power, scale = 0x1p62;
@@ -74,47 +89,66 @@ struct Bins {
   }
 
   // A whole number, so that sums do not depend on their order. If no row has a use, all weigh 1.
-  HPS_FN i64 weight(i32 row) const {
-    if (!most_uses) return 1;
-    const i32 uses = usage[row].count;
-    if (uses <= 0) return 0;
+  HPS_FN i64 weight_of_uses(i32 uses) const {
+    if (uses <= 0 || uses > most_uses) return 0;
     const i64 rounded = (i64)(pow((double)uses / most_uses, power) * scale + 0.5);
     return rounded ? rounded : 1;
+  }
+  HPS_FN i64 weight(bool counts, i32 row) const {
+    if (!most_uses || !counts) return counts;
+    const i32 uses = usage[row].count;
+    return known_weights && (u32)uses < kFewUses ? known_weights[uses] : weight_of_uses(uses);
   }
 
   HPS_FN i64 first_slot(i64 bin) const { return (i64)high_product(bin * width, slot_count); }
 
-  template <class Body>
-  HPS_FN void for_keys(i64 bin, Body body) const {
-    if (bin >= count) return;
+  // The whole team calls body(whether the slot's key is in the bin, the slot), in step.
+  template <class Team, class Body>
+  HPS_FN void for_slots(i64 bin, Body body) const {
     const u64 low = bin * width, high = bin + 1 < count ? low + width - 1 : ~0ull;
     const i64 first = first_slot(bin), last_home = (i64)high_product(high, slot_count);
-    for (i64 at = first; at < first + slot_count; ++at) {
-      const Slot slot = slots[at < slot_count ? at : at - slot_count];
-      if (slot.tag == kEmpty && at >= last_home) return;
-      if (slot.tag == table + 1 && key_hash(slot.key, table) - low <= high - low) body(slot);
+    const i64 end = bin < count ? first + slot_count : first;
+    for (i64 start = first; start < end; start += Team::kSize * Team::kDepth) {
+      auto place = [&](int i) { return start + i * Team::kSize + Team::lane(); };
+      Slot some[Team::kDepth];
+      for (int i = 0; i < Team::kDepth; ++i) {
+        const i64 at = least(place(i), end - 1);
+        some[i] = slots[at < slot_count ? at : at - slot_count];
+      }
+      bool is_past = false;
+      for (int i = 0; i < Team::kDepth; ++i) {
+        const bool is_own = (place(i) < end) & (some[i].tag == table + 1);
+        body(is_own & (key_hash(some[i].key, table) - low <= high - low), some[i]);
+        is_past |= (some[i].tag == kEmpty) & (place(i) >= last_home);
+      }
+      if (Team::any(is_past)) return;
     }
   }
 
+  template <class Team>
   HPS_FN i64 weigh(i64 bin) const {
     i64 sum = 0;
-    for_keys(bin, [&](const Slot& slot) { sum += weight(slot.row); });
-    return sum;
+    for_slots<Team>(bin, [&](bool in_bin, const Slot& slot) { sum += weight(in_bin, slot.row); });
+    return Team::sum(sum);
   }
 
   // By quickselect, which needs no memory. The weight is 0 if the offset is outside the bin.
+  template <class Team>
   HPS_FN DrawnKey pick(Draw draw) const {
     for (u64 low = 0, high = ~0ull; draw.offset >= 0;) {
-      DrawnKey pivot = {0, -1};
+      DrawnKey pivot = {0, 0};
       u64 middle = 0;
       i64 below = 0;
-      for_keys(draw.bin, [&](const Slot& slot) {
+      for_slots<Team>(draw.bin, [&](bool in_bin, const Slot& slot) {
         const u64 order = owner_hash(slot.key);
-        if (order < low || order > high) return;
-        if (pivot.weight < 0) pivot = {slot.key, weight(slot.row)}, middle = order;
-        else if (order < middle) below += weight(slot.row);
+        const i64 own = weight(in_bin & (order - low <= high - low), slot.row);
+        if (!pivot.weight && Team::any(own)) {
+          pivot = Team::first(own, {slot.key, own}), middle = owner_hash(pivot.key);
+        }
+        below += order < middle ? own : 0;
       });
-      if (pivot.weight < 0) break;
+      if (!pivot.weight) break;
+      below = Team::sum(below);
       if (draw.offset < below) {
         high = middle - 1;
         continue;
@@ -128,9 +162,9 @@ struct Bins {
 };
 
 // The draws of one or more streams: one for each rank. `weigh_attempts` and `weigh_bins` write this
-// rank's part of `weights`, and `draw_evenly` and `draw_by_weight` then read those of all ranks.
+// rank's part of the weights, and `draw_evenly` and `draw_by_weight` then read those of all ranks.
 //
-// On several ranks those two leave `draws` and `own_weights`. Once the lower ranks' weights have been
+// On several ranks those two leave `draws` and `own_weights`. Once the lower ranks' weights are
 // taken from the offsets, `pick_keys` writes the keys that this rank has, and zeros for the others.
 struct SampleOp {
   Population population;
@@ -157,19 +191,26 @@ struct SampleOp {
     return {(i64)high_product(word, bins.count),
             (i64)high_product(mix(word), least(bins.rows, kBinRoom))};
   }
+  template <class Team>
   HPS_FN void weigh_attempt(const Bins& bins, i64 at) const {
     const i64 bin = attempt(bins, at / kBatchAttempts, at % kBatchAttempts).bin;
-    attempt_weights[at] = (u8)least(bins.weigh(bin), kBinRoom);
+    attempt_weights[at] = (u8)least(bins.weigh<Team>(bin), kBinRoom);
   }
+  template <class Team>
   HPS_FN bool succeeds(const Bins& bins, i64 batch, i32 number, Draw tried) const {
-    const u8* known = attempt_weights;
-    return tried.offset < (known ? known[batch * kBatchAttempts + number] : bins.weigh(tried.bin));
+    if (attempt_weights) return tried.offset < attempt_weights[batch * kBatchAttempts + number];
+    return tried.offset < bins.weigh<Team>(tried.bin);
   }
-  HPS_FN void deliver_in_batch(const Bins& bins, i64 batch, i32 place, Draw chosen) const {
+  // `chosen` has the batch's first successes.
+  template <class Team>
+  HPS_FN void draw_in_batch(const Bins& bins, i64 batch, i32 place, const Draw* chosen,
+                            i32 successes) const {
     const i64 number = batch % batches() * kBatchDraws + place;
-    if (number < count) deliver(bins, batch / batches() * count + number, chosen);
+    const Draw own = successes ? chosen[place % successes] : nothing();
+    if (number < count) deliver<Team>(bins, batch / batches() * count + number, own);
   }
 
+  template <class Team>
   HPS_FN void draw_by_weight(const Bins& bins, i64 at) const {
     const i64 point = (i64)high_product(random_word(at / count, at % count), total(bins));
     i64 low = 0;
@@ -178,7 +219,8 @@ struct SampleOp {
       if (bin_weights[middle] > point) high = middle;
       else low = middle + 1;
     }
-    deliver(bins, at, bins.rows ? Draw{low, point - (low ? bin_weights[low - 1] : 0)} : nothing());
+    const Draw chosen = {low, point - (low ? bin_weights[low - 1] : 0)};
+    deliver<Team>(bins, at, bins.rows ? chosen : nothing());
   }
 
   HPS_FN i64 total(const Bins& bins) const {
@@ -188,12 +230,16 @@ struct SampleOp {
     raise_fault(population.group->fault, kNothingToDraw);
     return {0, -1};
   }
+  template <class Team>
   HPS_FN void deliver(const Bins& bins, i64 at, Draw chosen) const {
-    if (!draws) return pick_key(bins, at, chosen);
-    draws[at] = chosen, own_weights[at] = bins.weigh(chosen.bin);
+    if (!draws) return pick_key<Team>(bins, at, chosen);
+    const i64 own = bins.weigh<Team>(chosen.bin);
+    if (Team::lane() == 0) draws[at] = chosen, own_weights[at] = own;
   }
+  template <class Team>
   HPS_FN void pick_key(const Bins& bins, i64 at, Draw chosen) const {
-    const DrawnKey drawn = bins.pick(chosen);
+    const DrawnKey drawn = bins.pick<Team>(chosen);
+    if (Team::lane() != 0) return;
     keys[at] = drawn.key;
     log_probabilities[at] = drawn.weight ? (float)log((double)drawn.weight / total(bins)) : 0;
   }

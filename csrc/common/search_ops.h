@@ -68,7 +68,7 @@ struct alignas(16) Match {
   float score;
 
   HPS_FN bool beats(const Match& other) const {
-    return score != other.score ? score > other.score : key < other.key;
+    return (score > other.score) | ((score == other.score) & (key < other.key));
   }
 };
 
@@ -119,11 +119,10 @@ struct alignas(16) QueryState {
   i32 count;    // Of the matches. On a GPU it may pass the capacity.
 };
 
-// Why a query has no result.
-enum SearchProblem : i32 { kNoProblem, kTooManyMatches, kNotFinite };
+constexpr int kMostSorted = 256;
 
 // It is also the argument of `keep_best`, which cuts each query's matches down to the best k, and
-// writes those to `scores` and `keys`, in no order.
+// writes those to `scores` and `keys`. They are in order if k is at most kMostSorted.
 struct BestRows {
   const float* queries;
   i64 count;
@@ -136,7 +135,7 @@ struct BestRows {
   i64 capacity;
   float* scores;  // [count][k]
   i64* keys;
-  SearchProblem* problems;
+  i32* failed;  // For each query, whether it is not finite or has had too many matches.
 
   HPS_FN bool excludes(i64 query, i64 key) const {
     if (!excluded_starts) return false;
@@ -159,6 +158,13 @@ struct BestRows {
     return match.beats(states[query].worst) && !excludes(query, match.key);
   }
 
+  HPS_FN Match result(i64 query, i64 place) const {
+    return {keys[query * k + place], scores[query * k + place]};
+  }
+  HPS_FN void write_result(i64 query, i64 place, const Match& match) const {
+    keys[query * k + place] = match.key, scores[query * k + place] = match.score;
+  }
+
   // The cutoff lies below all that could be rounded to the worst score.
   HPS_FN void set_worst(i64 query, const Match& worst) const {
     const double below = nextafterf(worst.score, -infinity());
@@ -178,12 +184,11 @@ struct BeginSearchOp {
     const double norm = sum_of_squares > 0 ? sqrt(sum_of_squares) : 1;
     search.states[query] = {{0, -infinity()}, norm, 0};
     search.cutoffs[query] = finite ? -infinity() : not_a_number();
-    search.problems[query] = finite ? kNoProblem : kNotFinite;
+    search.failed[query] = !finite;
     return finite ? 1 / norm : 0;
   }
   HPS_FN void clear_result(i64 query, i64 place) const {
-    search.scores[query * search.k + place] = -infinity();
-    search.keys[query * search.k + place] = filler;
+    search.write_result(query, place, {filler, -infinity()});
   }
 };
 

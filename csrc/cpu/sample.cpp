@@ -6,10 +6,15 @@
 namespace heterps::cpu {
 namespace {
 
+using Thread = OneThread<1>;
+
 // Calls body(bins, item) on each item, which reads about this many slots.
 template <class Body>
 void for_bin_items(const Context& context, const SampleOp& op, i64 count, i64 slots, Body body) {
-  const Bins bins(op.population);
+  Bins bins(op.population);
+  i64 known_weights[kFewUses];
+  for (i32 uses = 0; uses < kFewUses; ++uses) known_weights[uses] = bins.weight_of_uses(uses);
+  bins.known_weights = known_weights;
   // An empty table sets the error word, which threads must not do at once.
   for_ranges(context, count, bins.rows ? count * slots / 4 : 0, [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; ++i) body(bins, i);
@@ -34,7 +39,7 @@ void most_uses(const Context&, const MostUsesOp& op) {
 
 void weigh_attempts(const Context& context, const SampleOp& op) {
   for_bin_items(context, op, op.streams * op.batches() * kBatchAttempts, kBinRoom,
-                [&](const Bins& bins, i64 i) { op.weigh_attempt(bins, i); });
+                [&](const Bins& bins, i64 i) { op.weigh_attempt<Thread>(bins, i); });
 }
 
 void draw_evenly(const Context& context, const SampleOp& op) {
@@ -42,31 +47,33 @@ void draw_evenly(const Context& context, const SampleOp& op) {
   for_bin_items(context, op, batches, kBatchAttempts * kBinRoom, [&](const Bins& bins, i64 batch) {
     Draw chosen[kBatchDraws];
     i32 successes = 0;
-    for (i32 number = 0; bins.rows && number < kBatchAttempts && successes < kBatchDraws; ++number) {
+    const i32 attempts = bins.rows ? kBatchAttempts : 0;
+    for (i32 number = 0; number < attempts && successes < kBatchDraws; ++number) {
       const i64 later = op.attempt(bins, batch, number + 4).bin;
       prefetch(bins.slots + bins.first_slot(later), 3 * kBinKeys * sizeof(Slot));
       const Draw tried = op.attempt(bins, batch, number);
-      if (op.succeeds(bins, batch, number, tried)) chosen[successes++] = tried;
+      if (op.succeeds<Thread>(bins, batch, number, tried)) chosen[successes++] = tried;
     }
     for (i32 place = 0; place < kBatchDraws; ++place) {
-      op.deliver_in_batch(bins, batch, place, successes ? chosen[place % successes] : op.nothing());
+      op.draw_in_batch<Thread>(bins, batch, place, chosen, successes);
     }
   });
 }
 
 void weigh_bins(const Context& context, const SampleOp& op) {
-  for_bin_items(context, op, op.population.most_bins, kBinRoom,
-                [&](const Bins& bins, i64 bin) { op.bin_weights[bin] = bins.weigh(bin); });
+  for_bin_items(context, op, op.population.most_bins, kBinRoom, [&](const Bins& bins, i64 bin) {
+    op.bin_weights[bin] = bins.weigh<Thread>(bin);
+  });
 }
 
 void draw_by_weight(const Context& context, const SampleOp& op) {
   for_bin_items(context, op, op.streams * op.count, kBinRoom,
-                [&](const Bins& bins, i64 i) { op.draw_by_weight(bins, i); });
+                [&](const Bins& bins, i64 i) { op.draw_by_weight<Thread>(bins, i); });
 }
 
 void pick_keys(const Context& context, const SampleOp& op) {
   for_bin_items(context, op, op.streams * op.count, kBinRoom,
-                [&](const Bins& bins, i64 i) { op.pick_key(bins, i, op.draws[i]); });
+                [&](const Bins& bins, i64 i) { op.pick_key<Thread>(bins, i, op.draws[i]); });
 }
 
 }  // namespace

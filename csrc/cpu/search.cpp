@@ -52,12 +52,13 @@ void read_block(const Context& context, const ReadBlockOp& op) {
   });
 }
 
+const auto kIsBetter = [](const Match& a, const Match& b) { return a.beats(b); };
+
 void cut_to_best(const BestRows& search, i64 query) {
   i32& count = search.states[query].count;
   if (count < search.k) return;
   Match* matches = search.matches + query * search.capacity;
-  std::nth_element(matches, matches + search.k - 1, matches + count,
-                   [](const Match& a, const Match& b) { return a.beats(b); });
+  std::nth_element(matches, matches + search.k - 1, matches + count, kIsBetter);
   count = search.k;
   search.set_worst(query, matches[search.k - 1]);
 }
@@ -68,7 +69,7 @@ void filter_block(const Context& context, const FilterBlockOp& given) {
   for_ranges(context, queries, queries * rows / 16, [&](i64 begin, i64 end) {
     const auto [search, block, all_products] = given;
     for (i64 query = begin; query < end; ++query) {
-      if (search.problems[query]) continue;
+      if (search.failed[query]) continue;
       const float *products = all_products + query * rows, *norms = block.norms;
       for (i64 start = 0; start < rows; start += kRun) {
         const i64 stop = least(start + kRun, rows);
@@ -95,11 +96,10 @@ void keep_best(const Context& context, const BestRows& search) {
   for_ranges(context, search.count, search.count * search.k, [&](i64 begin, i64 end) {
     for (i64 query = begin; query < end; ++query) {
       cut_to_best(search, query);
-      for (i64 place = 0; place < search.states[query].count; ++place) {
-        const Match match = search.matches[query * search.capacity + place];
-        search.scores[query * search.k + place] = match.score;
-        search.keys[query * search.k + place] = match.key;
-      }
+      Match* matches = search.matches + query * search.capacity;
+      const i64 count = search.states[query].count;
+      if (search.k <= kMostSorted) std::sort(matches, matches + count, kIsBetter);
+      for (i64 place = 0; place < count; ++place) search.write_result(query, place, matches[place]);
     }
   });
 }

@@ -1,5 +1,5 @@
-// Scanning a table's rows for those that beat each query's worst match. A warp gathers a tile of rows
-// into its registers, and multiplies it by all queries on the tensor cores, in float16.
+// Scanning a table's rows for those that beat each query's worst match. A warp gathers a tile of
+// rows into its registers, and multiplies it by all queries on the tensor cores, in float16.
 //
 // A quad is four neighbouring lanes. In each step of 16 columns it holds one query or two rows, and
 // each of its lanes four columns. The instruction takes those for other columns, but for the same
@@ -49,6 +49,17 @@ HPS_FN void multiply_add(float (&sums)[4], uint2 upper, uint2 lower, uint2 queri
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(queries.x), "r"(queries.y));
 }
+
+// It has memory fetch all 256 bytes around them at once, which gains 4% on rows of that size.
+HPS_FN Four four_of_wide_row(const float* at) {
+  Four four;
+  float* to = four.items;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(at));
+  return four;
+}
+#else
+HPS_FN Four four_of_wide_row(const float* at) { return four_at<Float32>(at, 4, 0); }
 #endif
 
 HPS_FN int quad() { return warp_lane() / 4; }
@@ -97,7 +108,8 @@ struct ScanOp {
   BestRows search;
   SearchedRows rows;
   const void* normalized;
-  i64 teams;  // This many warps take the same rows, and share out the queries.
+  i64 span;     // A warp takes this many slots at a time, and at most kWarpSlots.
+  i64 sharers;  // This many warps take the same rows, and share out the queries.
 };
 
 struct alignas(16) QueuedRow {
@@ -137,7 +149,11 @@ struct RowTile {
   HPS_FN void load(int part) {
     for_fours([&](int r, int step) {
       const int column = 16 * (kHeldSteps * part + step) + 4 * quad_lane();
-      values[r][step] = four_at<Element>(vectors[r], kDim, column);
+      if (sizeof(Stored) == sizeof(float) && kDim % 64 == 0) {
+        values[r][step] = four_of_wide_row((const float*)vectors[r] + column);
+      } else {
+        values[r][step] = four_at<Element>(vectors[r], kDim, column);
+      }
     });
   }
   // A row whose squares overflow becomes zeros, and its infinite norm passes every test.
@@ -146,11 +162,12 @@ struct RowTile {
   }
 };
 
-HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int team) {
+HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int share) {
   const BestRows& search = op.search;
   RowTile tile(rows, count);
   if (kRowParts == 1) tile.normalize();
-  for (int first = kTileQueries * team; first < search.count; first += kTileQueries * op.teams) {
+  const int stride = kTileQueries * op.sharers;
+  for (int first = kTileQueries * share; first < search.count; first += stride) {
     const uint2* queries = (const uint2*)op.normalized + first / 8 * kPaddedSteps * 32;
     float sums[kOctets][kRowPairs][4];
     // Calls body(bit, sum, the lane's row, the query in the tile).
@@ -181,7 +198,9 @@ HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int te
     bool any = false;
     for_sums([&](int, float sum, int r, int query) { any |= passes(sum, r, query); });
     u32 passing = 0;
-    if (any) for_sums([&](int bit, float sum, int r, int q) { passing |= passes(sum, r, q) << bit; });
+    if (any) {
+      for_sums([&](int bit, float sum, int r, int q) { passing |= (u32)passes(sum, r, q) << bit; });
+    }
     for (; passing; passing &= passing - 1) {
       const int bit = __ffs(passing) - 1;
       const QueuedRow row = rows[8 * (bit / 2 % kQuadRows) + quad()];
@@ -190,26 +209,28 @@ HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int te
       if (!search.wants(query, match)) continue;
       const i32 place = atomicAdd(&search.states[query].count, 1);
       if (place < search.capacity) search.matches[query * search.capacity + place] = match;
-      else search.problems[query] = kTooManyMatches, search.states[query].count = search.capacity;
+      else search.failed[query] = true, search.states[query].count = search.capacity;
     }
     __syncwarp();
   }
 }
 
-// The grid has a multiple of op.teams warps.
+// The grid has a multiple of op.sharers warps.
 HPS_KERNEL_FITTING(2) scan_rows(ScanOp op) {
+  follow();
   __shared__ QueuedRow queues[kWarps][kTileRows + kWarpSlots];
   QueuedRow* queue = queues[block_warp()];
   const RowFinder<Element> finder(op.rows, kDim);
-  const int warp = grid_thread() / 32, teams = op.teams;
-  const i64 stride = (i64)kWarpSlots * ((int)(grid_threads() / 32) / teams);
+  const int warp = grid_thread() / 32, sharers = op.sharers;
+  const i64 stride = op.span * ((int)(grid_threads() / 32) / sharers);
   int queued = 0;
-  for (i64 start = op.rows.begin + (i64)kWarpSlots * (warp / teams);
-       start < op.rows.end || queued; start += stride) {
+  for (i64 start = op.rows.begin + op.span * (warp / sharers); start < op.rows.end;
+       start += stride) {
+    const i64 end = least(start + op.span, op.rows.end);
     Slot slots[kLaneSlots] = {};
     for_each<kLaneSlots>([&](int i) {
       const i64 at = start + 32 * i + warp_lane();
-      if (at < op.rows.end) slots[i] = recast<Slot>(__ldcs((const uint4*)(finder.slots + at)));
+      if (at < end) slots[i] = recast<Slot>(__ldcs((const uint4*)(finder.slots + at)));
     });
     for_each<kLaneSlots>([&](int i) {
       const Stored* vector = finder.vector(slots[i]);
@@ -222,7 +243,7 @@ HPS_KERNEL_FITTING(2) scan_rows(ScanOp op) {
     const bool is_last = start + stride >= op.rows.end;
     while (queued >= kTileRows || (queued && is_last)) {
       const int count = least(queued, kTileRows);
-      scan_tile(op, queue + (queued -= count), count, warp % teams);
+      scan_tile(op, queue + (queued -= count), count, warp % sharers);
     }
     __syncwarp();
   }

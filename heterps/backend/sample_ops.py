@@ -9,6 +9,7 @@ from heterps.backend.structs import constant
 
 _BIN_KEYS, SPARSE_RATIO = constant("kBinKeys"), constant("kSparseRatio")
 _BATCH_DRAWS, _BATCH_ATTEMPTS = constant("kBatchDraws"), constant("kBatchAttempts")
+_WARP = 32
 
 # Draws by weight sum each bin, and ranks exchange those sums. Even draws need no list of bins.
 _MOST_WEIGHED_BINS, _NO_LIMIT = 2**18, 2**62
@@ -41,8 +42,8 @@ class Sampler:
         self._op = {**_BLANK_OP, "population": self._population, "streams": streams, "count": count}
         self._op["keys"], self._op["log_probabilities"] = self.keys, self.log_probabilities
 
-    def _launch(self, name: str, items: int) -> None:
-        self._backend.launch(name, ANY_FORMAT, self._backend.blocks(items), op=self._op)
+    def _launch(self, name: str, threads: int) -> None:
+        self._backend.launch(name, ANY_FORMAT, self._backend.resident_blocks(threads), op=self._op)
 
     def seed(self, seeds: int | Tensor) -> None:
         self._op["seed" if isinstance(seeds, int) else "seeds"] = seeds
@@ -90,13 +91,13 @@ class Sampler:
         bins = min(most_rows // _BIN_KEYS + 2, _MOST_WEIGHED_BINS)
         self._population |= {"most_uses": most_uses, "power": power, "most_bins": bins}
         weights = self._op["bin_weights"] = self._backend.longs(bins)
-        self._launch("weigh_bins", bins)
+        self._launch("weigh_bins", _WARP * bins)
         return weights
 
     def draw_by_weight(self) -> None:
         self._op["bin_weights"] = self._op["bin_weights"].cumsum(0)
-        self._launch("draw_by_weight", self._draws)
+        self._launch("draw_by_weight", _WARP * self._draws)
 
     def pick_keys(self) -> None:
         """On several ranks, once the offsets count from this rank's first key in each bin."""
-        self._launch("pick_keys", self._draws)
+        self._launch("pick_keys", _WARP * self._draws)

@@ -10,7 +10,7 @@ from heterps.backend.launcher import BLOCK, Backend
 from heterps.backend.operands import ANY_FORMAT, Arguments, RowFormat, ceil_div
 from heterps.backend.structs import constant, layout
 
-TOO_MANY_MATCHES, NOT_FINITE = constant("kTooManyMatches"), constant("kNotFinite")
+_MOST_SORTED = constant("kMostSorted")
 _PADDED_QUERIES, _PADDED_COLUMNS = constant("kPaddedQueries"), constant("kPaddedColumns")
 _WARP_SLOTS, _WARPS = constant("kWarpSlots"), constant("kWarps")
 _MATCH_BYTES, _STATE_BYTES = layout("Match").size, layout("QueryState").size
@@ -21,7 +21,7 @@ _BATCH_MATCHES, _QUERY_MATCHES = 2**22, 2**14
 _QUERY_BYTES, _LEAST_QUERIES, _MOST_QUERIES = 2**17, 256, 1024
 # A CPU multiplies a block of rows at a time. It and its products have at most this many floats.
 _BLOCK_FLOATS = 2**20
-_RESIDENT_BLOCKS_EACH = 2
+_RESIDENT_BLOCKS_EACH, _LEAST_SPAN = 2, 16
 
 
 class Exclusions(NamedTuple):
@@ -48,6 +48,13 @@ class SearchedRows(NamedTuple):
         return SearchedRows(group, 0, 0, len(keys), torch.stack((keys, rows_and_tags), 1), vectors)
 
 
+def best_first(scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorts each row of both."""
+    keys, order = keys.sort()
+    scores, order = scores.gather(1, order).sort(descending=True, stable=True)
+    return scores, keys.gather(1, order)
+
+
 def _ample(k: int) -> int:
     """After n rows in random order, n more bring under this many matches but once in millions."""
     return k + 6 * math.isqrt(k) + 20
@@ -62,10 +69,8 @@ def batch_queries(dim: int, k: int) -> int:
 class Search:
     """The best k rows so far, for each of some queries.
 
-    Attributes:
-        scores, keys: [queries, k], in no order. A place with no row has -inf and the filler.
-        problems: For each query, 0 or why it has no result. Only a GPU can have TOO_MANY_MATCHES,
-            which takes rows whose scores rise along the index. A `cautious` search never does.
+    A GPU has room for the matches of rows in random order. If their scores rise along the index, it
+    takes a `cautious` search, which is much slower.
     """
 
     def __init__(
@@ -87,8 +92,8 @@ class Search:
             self._normalized = backend.ints(padded * (dim + _PADDED_COLUMNS) // 2)
         else:
             self._capacity, self._normalized = k + _ample(k), backend.floats(count, dim)
-        self.scores, self.keys = backend.floats(count, k), backend.new_longs(count, k)
-        self.problems = backend.ints(count)
+        self._scores, self._keys = backend.floats(count, k), backend.new_longs(count, k)
+        self._failed = backend.ints(count)
         self._arrays = backend.arrays(
             backend.ints,
             states=_STATE_BYTES * count,
@@ -102,9 +107,9 @@ class Search:
             "excluded": excluded and excluded.keys,
             "excluded_starts": excluded and excluded.starts,
             "capacity": self._capacity,
-            "scores": self.scores,
-            "keys": self.keys,
-            "problems": self.problems,
+            "scores": self._scores,
+            "keys": self._keys,
+            "failed": self._failed,
             **self._arrays.fields,
         }
         op = {"search": self._search, "filler": filler, "normalized": self._normalized}
@@ -116,6 +121,15 @@ class Search:
             self._scan_in_rounds(rows)
         else:
             self._scan_in_blocks(rows)
+
+    def result(self) -> tuple[Tensor, Tensor] | None:
+        """Scores and keys, each [queries, k] and best first. Waits for the device.
+
+        None if a query is not finite, or if a GPU has had no room.
+        """
+        best = self._scores, self._keys
+        best = best if self._k <= _MOST_SORTED else best_first(*best)
+        return None if any(self._failed.tolist()) else best
 
     def _keep_best(self) -> None:
         self._backend.launch("keep_best", ANY_FORMAT, self._count, op=self._search)
@@ -133,11 +147,13 @@ class Search:
         backend, begin = self._backend, 0
         resident = _RESIDENT_BLOCKS_EACH * backend.runtime.multiprocessors * _WARPS
         for end in self._round_ends(rows.end):
-            warps = min(ceil_div(end - begin, _WARP_SLOTS), resident)
-            teams = min(ceil_div(self._count, _PADDED_QUERIES), resident // warps)
+            # A short round is bound by the time of one warp, so it is spread over many.
+            span = min(max(ceil_div(end - begin, resident), _LEAST_SPAN), _WARP_SLOTS)
+            warps = min(ceil_div(end - begin, span), resident)
+            sharers = min(ceil_div(self._count, _PADDED_QUERIES), resident // warps)
             op = {"search": self._search, "rows": rows._replace(begin=begin, end=end)}
-            op |= {"normalized": self._normalized, "teams": teams}
-            backend.launch("scan_rows", self._row, ceil_div(warps, _WARPS) * teams, op=op)
+            op |= {"normalized": self._normalized, "span": span, "sharers": sharers}
+            backend.launch("scan_rows", self._row, ceil_div(warps, _WARPS) * sharers, op=op)
             self._keep_best()
             begin = end
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.functional import pad
 
-from heterps.backend.search_ops import NOT_FINITE, Exclusions, Search, SearchedRows, batch_queries
+from heterps.backend.search_ops import Exclusions, Search, SearchedRows, batch_queries, best_first
 from heterps.backend.structs import MAX_KEYS
 from heterps.comm.job.communicator import Communicator
 from heterps.engine.engine import Engine
@@ -96,12 +96,6 @@ def _checked_exclusions(given: object, count: int, device: torch.device) -> tupl
     return keys[owners.argsort(stable=True)], lengths
 
 
-def _best_first(scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    keys, order = keys.sort()
-    scores, order = scores.gather(1, order).sort(descending=True, stable=True)
-    return scores, keys.gather(1, order)
-
-
 def _rows_of(shard: TableShard) -> Iterator[SearchedRows]:
     """First those that kernels reach through the index, and then copies of the others."""
     group, vector = shard.group, shard.group.layout.columns[0]
@@ -123,19 +117,18 @@ def _search_shard(
         return queries.new_empty(len(queries), k), group.backend.new_longs(len(queries), k)
     most = min(k, max(group.index.arena.capacity, 1))
     step, batches = batch_queries(shard.width, most), []
-    starts = excluded and pad(excluded[1].cumsum(0), (1, 0))
+    exclusions = excluded and Exclusions(excluded[0], pad(excluded[1].cumsum(0), (1, 0)))
     for first in range(0, len(queries), step):
         some = queries[first : first + step] if len(queries) > step else queries
-        own = excluded and Exclusions(excluded[0], starts[first:])
+        own = exclusions and exclusions._replace(starts=exclusions.starts[first:])
         for cautious in (False, True):
             search = Search(group.backend, group.format, some, most, own, filler, cautious)
             for rows in _rows_of(shard):
                 search.scan(rows)
-            best = _best_first(search.scores, search.keys)
-            if (problem := max(search.problems.tolist())) == NOT_FINITE:
-                _require_finite(queries)
-            if not problem:
+            if best := search.result():
                 break
+            _require_finite(queries)
+        assert best is not None
         batches.append(best)
     scores, keys = batches[0] if len(batches) == 1 else map(torch.cat, zip(*batches, strict=True))
     if most < k:
@@ -178,7 +171,7 @@ def top_k(
     ranks, count = communicator.world_size, len(queries)
     with router.moving(operation):
         received = [communicator.all_to_all(part, counts, [count] * ranks) for part in best]
-    scores, keys = _best_first(
+    scores, keys = best_first(
         *(torch.cat(part.view(ranks, count, k).unbind(), 1) for part in received)
     )
     return scores[:, :k].contiguous(), keys[:, :k].contiguous()

@@ -10,27 +10,29 @@ from tier_helpers import storage_over, tiers
 import heterps
 from heterps import HashTable, HeterComm, TableConfig, rules
 
-CONFIG = TableConfig("t", 16, rule=rules.SGD(), max_rows=10**6)
 on_jobs = on_ranks(layouts=["1x2", "1x3", "2x1"], routes=["direct"], launchers=["torchrun"])
 
 
-def twins(job, rows, storage=None):
+def twins(job, rows, storage=None, dim=16):
     """The rows have few distinct values, so that ranks tie."""
-    comm = HeterComm([CONFIG], device=job.device, group=job.group, storage=storage)
-    alone, keys = HashTable(CONFIG, device="cpu"), scrambled(rows)
-    values = torch.randint(-1, 2, (rows, 16)).float()
+    config = TableConfig("t", dim, rule=rules.SGD(), max_rows=10**6)
+    comm = HeterComm([config], device=job.device, group=job.group, storage=storage)
+    alone, keys = HashTable(config, device="cpu"), scrambled(rows)
+    values = torch.randint(-1, 2, (rows, dim)).float()
     comm.build_ps("t", keys[job.rank :: job.size], values[job.rank :: job.size])
     alone.assign(keys, values)
     uses = keys[(torch.rand(job.size, 500) ** 4 * min(rows, 200)).long()]
-    comm.push_sparse("t", uses[job.rank], torch.zeros(500, 16))
-    alone.push(uses.flatten(), torch.zeros(uses.numel(), 16))
+    comm.push_sparse("t", uses[job.rank], torch.zeros(500, dim))
+    alone.push(uses.flatten(), torch.zeros(uses.numel(), dim))
     return comm, alone
 
 
 def assert_like_a_lone_table(job, comm, alone):
     """The ranks' arguments differ in size and in form."""
     assert_same_bits(comm.keys("t"), alone.keys())
-    queries = torch.randint(-2, 3, (job.size, 9, 16)).float()[job.rank, : 4 * job.rank + 1]
+    queries = torch.randint(-2, 3, (job.size, 9, alone.config.dim)).float()[
+        job.rank, : 4 * job.rank + 1
+    ]
     best = alone.top_k(queries, 3)[1]
     exclude = [None, best, (best[:, 0], torch.ones(len(best), dtype=torch.int32))][job.rank]
     for k in (0, 1, 40):
@@ -54,7 +56,7 @@ def test_ranks_give_what_one_gives(job):
 
 @on_ranks(layouts=["1x2"], routes=["direct"], launchers=["torchrun"])
 def test_so_do_ranks_with_tiers(job, tmp_path):
-    comm, alone = twins(job, 40_000, storage_over("host+disk", tmp_path, 2**20))
+    comm, alone = twins(job, 5000, storage_over("host+disk", tmp_path, 2**19), dim=128)
     assert tiers(comm, "rows")["disk"]
     assert_like_a_lone_table(job, comm, alone)
 
