@@ -85,6 +85,9 @@ def serve(
         int, Option(min=1, max=2**26, metavar="N", help="Of a request; and of bags.")
     ] = Limits.keys,
     max_reply: Annotated[str, Option(metavar="SIZE", help="Of a reply.")] = "128MiB",
+    max_search: Annotated[
+        int, Option(min=1, metavar="N", help="Of a top_k request: queries x rows x dim.")
+    ] = Limits.search,
     max_queue: Annotated[
         int, Option(min=1, metavar="N", help="Requests in progress.")
     ] = Limits.queue,
@@ -113,6 +116,7 @@ def serve(
         max_queue,
         _size("--max-pending", max_pending),
         timeout,
+        max_search,
     )
     settings = Settings(
         [path.absolute() for path in paths],

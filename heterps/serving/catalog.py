@@ -1,6 +1,7 @@
 """A checkpoint's tables as the server holds them, and as the protocol describes them."""
 
 import dataclasses
+from collections.abc import Collection
 
 import torch
 import xxhash
@@ -11,7 +12,7 @@ from heterps.checkpoint.options import described
 from heterps.checkpoint.reader import Checkpoint
 from heterps.checkpoint.tools.columns import rule_of, width_of
 from heterps.errors import CheckpointError, ServerError
-from heterps.serving.protocol import TensorSpec
+from heterps.serving.protocol import TOP_K, TensorSpec
 from heterps.table import rules
 from heterps.table.config import (
     CVM_COLUMNS,
@@ -43,7 +44,7 @@ def _config(saved: SavedTable, writable: bool, dtype: RowDtype | None) -> TableC
 
 
 class Catalog:
-    """Each table is a model of its name, and one more model is over all of them."""
+    """Each table is a model of its name, and has one that searches it. One more is over all."""
 
     def __init__(
         self,
@@ -94,6 +95,16 @@ class Catalog:
         """The length of a table's vectors."""
         return self.widths[self.table(model).name]
 
+    def searched_by(self, model: str, inputs: Collection[str] = ()) -> str | None:
+        """The table, if `model` is its search. Where a model of rows has that name too, only a
+        request with QUERIES among its `inputs` is a search.
+        """
+        if not model.endswith(TOP_K):
+            return None
+        if (model in self.tables or model == self.all_tables_model) and "QUERIES" not in inputs:
+            return None
+        return self.table(model.removesuffix(TOP_K)).name
+
     def pooled_width(self, table: str) -> int:
         return self.widths[table] + CVM_COLUMNS * (self.tables[table].pooling == "cvm")
 
@@ -115,6 +126,15 @@ class Catalog:
 
     def signature(self, model: str) -> tuple[list[TensorSpec], list[TensorSpec]]:
         """Its inputs and outputs. The protocol has no way to say that one may have any shape."""
+        if (table := self.searched_by(model)) is not None:
+            inputs = [
+                TensorSpec("QUERIES", "FP32", (-1, self.width(table))),
+                TensorSpec("K", "INT64", (1,)),
+                TensorSpec("EXCLUDE", "INT64", (-1,), optional=True),
+                TensorSpec("EXCLUDE_LENGTHS", "INT64", (-1,), optional=True),
+            ]
+            best = TensorSpec("SCORES", "FP32", (-1, -1)), TensorSpec("KEYS", "INT64", (-1, -1))
+            return inputs, [*best, TensorSpec("COUNTS", "INT64", (-1,))]
         if model == self.all_tables_model:
             counts = TensorSpec("NUMKEYS", "INT32", (1, len(self.tables)))
             inputs = [TensorSpec("KEYS", "INT64", (1, -1)), counts]

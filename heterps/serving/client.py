@@ -18,7 +18,14 @@ from heterps.errors import RequestError, ServerError
 from heterps.nn.flatten import flatten_inputs
 from heterps.serving.connection_pool import ConnectionPool
 from heterps.serving.encoding import as_array, binary, columns_of, low_bits
-from heterps.serving.protocol import DATATYPES, DTYPES, Array, checked_token, token_from_environment
+from heterps.serving.protocol import (
+    DATATYPES,
+    DTYPES,
+    TOP_K,
+    Array,
+    checked_token,
+    token_from_environment,
+)
 from heterps.table.checks import real_number, whole_number
 
 Given = Tensor | ArrayLike
@@ -50,6 +57,12 @@ def _integers(name: str, value: Given) -> Array:
 
 def _floats(name: str, value: Given) -> Array:
     return np.asarray(_array(name, value, "fiub", "numbers"), np.float32, order="C")
+
+
+def _table_name(table: object) -> str:
+    if not isinstance(table, str) or not table:
+        raise TypeError(f"table={table!r} must be the name of a table")
+    return table
 
 
 def _like(given: object, array: Array) -> Any:
@@ -136,8 +149,7 @@ class Client:
         **parameters: object,
     ) -> list[Array]:
         """Returns the outputs that are wanted."""
-        if not isinstance(model, str) or not model:
-            raise TypeError(f"table={model!r} must be the name of a table")
+        model = _table_name(model)
         # A call with outputs is a lookup or a pull, which may safely be done twice.
         with contextlib.nullcontext(parameters) if wanted else self._writers.next_write() as sent:
             return list(self._exchange(model, operation, inputs, wanted, sent).values())
@@ -273,6 +285,44 @@ class Client:
             name: _like(keys[name], found[name].reshape(*table_keys.shape, widths[name]))
             for name, table_keys in given.items()
         }
+
+    def top_k(
+        self,
+        table: str,
+        queries: Given,
+        k: int,
+        *,
+        exclude: Given | tuple[Given, Given] | None = None,
+    ) -> tuple[Any, Any]:
+        """Each query's best rows by inner product, as `HeterComm.top_k` gives them.
+
+        Args:
+            table: The table's name.
+            queries: Finite floats `[n, dim]`.
+            k: How many rows each query gets.
+            exclude: Keys that a query must not get: `[n, length]`, padded with any key that has no
+                row, or a tuple of flat keys and their `[n]` lengths.
+
+        Returns:
+            float32 scores and int64 keys, each `[n, k]`, best first and all from one version. Ties
+            go to the lower key. Where fewer than k rows remain, the rest has the score -inf, and
+            the table's `padding_key` or else -1. They are tensors on the queries' device if those
+            are a tensor, and else arrays.
+
+        Example:
+            >>> scores, items = client.top_k("item", users, 10, exclude=(seen, seen_lengths))
+        """
+        inputs = {"QUERIES": _floats("queries", queries)}
+        inputs["K"] = np.array([whole_number("k", k, 1, 2**63 - 1)], np.int64)
+        if isinstance(exclude, tuple):
+            if len(exclude) != 2:
+                raise ValueError(f"exclude is a tuple of {len(exclude)}; pass (keys, lengths)")
+            inputs["EXCLUDE"] = _integers("exclude's keys", exclude[0])
+            inputs["EXCLUDE_LENGTHS"] = _integers("exclude's lengths", exclude[1])
+        elif exclude is not None:
+            inputs["EXCLUDE"] = _integers("exclude", exclude)
+        scores, keys = self._post(_table_name(table) + TOP_K, "infer", inputs, "SCORES", "KEYS")
+        return _like(queries, scores), _like(queries, keys)
 
     # Writing, which needs --writable.
 

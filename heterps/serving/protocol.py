@@ -14,6 +14,9 @@ TOKEN_VARIABLE = "HETERPS_TOKEN"
 JSON_LENGTH = "Inference-Header-Content-Length"
 """The header that says where a body's JSON ends, and its binary tensors begin."""
 
+TOP_K = ".top_k"
+"""After a table's name, it names the model that searches that table."""
+
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
     "INT8": np.dtype("i1"),

@@ -148,7 +148,7 @@ def require_known(
             raise bad(f"{request.model!r} has no {what} {name!r:.40} here; use {listed(known)}")
 
 
-def _input(request: Request, name: str, datatypes: Sequence[str]) -> Array:
+def typed_input(request: Request, name: str, datatypes: Sequence[str]) -> Array:
     if (tensor := request.inputs.get(name)) is None:
         raise bad(f"the input {name!r} is missing; give it as {datatypes[0]}")
     if DATATYPES[tensor.dtype] not in datatypes:
@@ -172,27 +172,31 @@ def _as_int64(tensor: Array) -> Array:
     return tensor.view(np.int64) if tensor.itemsize == 8 else tensor.astype(np.int64)
 
 
-def _integers(request: Request, name: str, limits: Limits) -> Array:
-    tensor = _input(request, name, _INTEGERS)
+def integer_input(request: Request, name: str, limits: Limits) -> Array:
+    tensor = typed_input(request, name, _INTEGERS)
     require_few(name, tensor.size, limits)
     return _as_int64(tensor)
 
 
-def _floats(request: Request, name: str, shape: tuple[int, ...], most: float = math.inf) -> Array:
-    """`shape` has the keys flat. They may also have their own shape."""
-    tensor = _input(request, name, ("FP32",))
-    if tensor.shape not in (shape, natural := request.inputs["KEYS"].shape + shape[1:]):
-        raise bad(f"{name} has shape {list(tensor.shape)}; for these keys, give {list(natural)}")
+def finite(name: str, tensor: Array, most: float = math.inf) -> Array:
     for extreme in (float(tensor.min()), float(tensor.max())) if tensor.size else ():
         if not (math.isfinite(extreme) and abs(extreme) <= most):
             raise bad(f"{name} holds {extreme}; give numbers that are finite in the table's dtype")
-    return tensor.reshape(shape)
+    return tensor
 
 
-def _counts(request: Request, name: str, keys: int, limits: Limits) -> Array:
-    counts = _integers(request, name, limits)
+def _floats(request: Request, name: str, shape: tuple[int, ...], most: float = math.inf) -> Array:
+    """`shape` has the keys flat. They may also have their own shape."""
+    tensor = typed_input(request, name, ("FP32",))
+    if tensor.shape not in (shape, natural := request.inputs["KEYS"].shape + shape[1:]):
+        raise bad(f"{name} has shape {list(tensor.shape)}; for these keys, give {list(natural)}")
+    return finite(name, tensor, most).reshape(shape)
+
+
+def counts_input(request: Request, name: str, keys: int, limits: Limits, of: str = "KEYS") -> Array:
+    counts = integer_input(request, name, limits)
     if (counts.size and not 0 <= counts.min() <= counts.max() <= keys) or counts.sum() != keys:
-        raise bad(f"{name} must not be negative, and must add up to the {keys:,} of KEYS")
+        raise bad(f"{name} must not be negative, and must add up to the {keys:,} of {of}")
     return counts
 
 
@@ -233,7 +237,7 @@ def check_lookup(request: Request, catalog: Catalog, limits: Limits) -> Lookup:
         plan.catalog = catalog
     keys = _as_int64(inputs["KEYS"]).ravel()
     if "LENGTHS" in inputs:
-        lengths = _counts(request, "LENGTHS", keys.size, limits).ravel()
+        lengths = counts_input(request, "LENGTHS", keys.size, limits).ravel()
         weights = _floats(request, "WEIGHTS", keys.shape) if "WEIGHTS" in inputs else None
         bags = Bags(lengths, weights)
     pieces = [(request.model, keys)]
@@ -244,10 +248,10 @@ def _check_shapes(request: Request, catalog: Catalog, limits: Limits) -> tuple[S
     """The checks of one table's lookup that read no data. Gives the reply's shapes and size."""
     width = catalog.width(request.model)
     require_known(request, "input", request.inputs, ("KEYS", "LENGTHS", "WEIGHTS"))
-    keys = _integers(request, "KEYS", limits)
+    keys = integer_input(request, "KEYS", limits)
     shapes = {"VALUES": (*keys.shape, width), "FOUND": keys.shape}
     if "LENGTHS" in request.inputs:
-        lengths = _integers(request, "LENGTHS", limits)
+        lengths = integer_input(request, "LENGTHS", limits)
         shapes["VALUES"] = (*lengths.shape, catalog.pooled_width(request.model))
     elif "WEIGHTS" in request.inputs:
         raise bad("WEIGHTS is for pooling; give LENGTHS too")
@@ -259,8 +263,8 @@ def _check_all_tables(request: Request, catalog: Catalog, limits: Limits) -> Loo
     require_known(request, "input", request.inputs, ("KEYS", "NUMKEYS"))
     if request.parameters.get("layout", catalog.layout) != catalog.layout:
         raise ServerError(409, "the tables are no longer of that layout; see GET /v2 again")
-    keys = _integers(request, "KEYS", limits).ravel()
-    counts = _counts(request, "NUMKEYS", len(keys), limits)
+    keys = integer_input(request, "KEYS", limits).ravel()
+    counts = counts_input(request, "NUMKEYS", len(keys), limits)
     if counts.shape not in ((1, tables := len(catalog.tables)), (tables,)):
         raise bad(
             f"NUMKEYS has shape {list(counts.shape)}; give [1, {tables}], with a count for each "
@@ -281,7 +285,7 @@ def check_write(operation: str, request: Request, catalog: Catalog, limits: Limi
         name for name in _WRITES[operation] if counts_clicks(config) or name not in _SHOW_AND_CLICK
     ]
     require_known(request, "input", request.inputs, known)
-    keys = _integers(request, "KEYS", limits)
+    keys = integer_input(request, "KEYS", limits)
     write = Write(operation, config.name, {"KEYS": keys.ravel()}, (*keys.shape, width))
     for name in known[1:]:
         if name != "SHOW" or name in request.inputs:

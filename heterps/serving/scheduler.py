@@ -24,6 +24,7 @@ from heterps.serving.metrics import Metrics
 from heterps.serving.protocol import Array
 from heterps.serving.requests import Lookup, other_version
 from heterps.serving.scoring import Scoring, score
+from heterps.serving.searching import Search, search_together
 from heterps.serving.tables import Tables
 
 _log = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ _SHORT_SECONDS = 0.01
 
 _TICK_SECONDS = 0.25
 
-Work = Lookup | Scoring | Callable[[], None]
+_OVERDUE = "the search has waited for longer than --timeout; try again, or send fewer at once"
+
+Work = Lookup | Scoring | Search | Callable[[], None]
 _Job = tuple[Work, "asyncio.Future[str | None]"]
 
 
@@ -54,8 +57,16 @@ class _Batch(NamedTuple):
     found: Sequence[Array] = ()
 
 
+def _batch_bytes(work: Work) -> int:
+    """A write, a save or a search is more than a batch of reads has room for."""
+    return _BATCH_BYTES + 1 if callable(work) or type(work) is Search else work.bytes
+
+
 class Scheduler:
-    """Does jobs in their order. A batch is the reads that have come, and waits for none."""
+    """Does jobs in their order, except that others pass the searches that wait behind a search.
+
+    A batch is the reads that have come, and waits for none.
+    """
 
     def __init__(
         self,
@@ -119,7 +130,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         jobs, self._submitted = self._submitted, []
         scored = sum([work.bytes + 1 for work, _ in jobs if type(work) is Scoring])
-        size = sum([_BATCH_BYTES if callable(work) else work.bytes for work, _ in jobs]) - scored
+        size = sum([_batch_bytes(work) for work, _ in jobs]) - scored
         is_short = size <= _SHORT_BYTES and not self._outstanding and self._tables.reader.is_direct
         if scored and (self._rounds or scored * self._seconds_a_byte > _SHORT_SECONDS):
             is_short = False
@@ -184,19 +195,36 @@ class Scheduler:
                 self._status_of(error)
 
     def _do_next(self) -> None:
-        """Some reads, or one job of another kind."""
+        """Some reads, some searches, or one job of another kind."""
         with self._lock:
             jobs, waiting = [self._waiting.popleft()], self._waiting
-            bytes_left = -1 if callable(work := jobs[0][0]) else _BATCH_BYTES - work.bytes
-            while waiting and not callable(work := waiting[0][0]) and work.bytes <= bytes_left:
-                bytes_left -= work.bytes
+            bytes_left = _BATCH_BYTES - _batch_bytes(first := jobs[0][0])
+            while waiting and (size := _batch_bytes(waiting[0][0])) <= bytes_left:
+                bytes_left -= size
                 jobs.append(waiting.popleft())
+            if isinstance(first, Search):
+                jobs += self._take_searches_like(first)
             batch = self._do(jobs)
             synced = self._synced(bool(waiting) and callable(waiting[0][0]))
         if synced is None:
             self._loop.call_soon_threadsafe(self._finish_from_thread, batch)
         else:
             synced.add_done_callback(functools.partial(self._after_sync, batch))
+
+    def _take_searches_like(self, first: Search) -> list[_Job]:
+        """Those that can join it. The rest go behind the other jobs, which are far shorter."""
+        joined, searches, others, share = [], [], [], first.share
+        for _ in range(len(self._waiting)):  # The loop may be adding more.
+            work, _ = job = self._waiting.popleft()
+            if not isinstance(work, Search):
+                others.append(job)
+            elif (work.table, work.k) == (first.table, first.k) and share + work.share <= 1:
+                joined.append(job)
+                share += work.share
+            else:
+                searches.append(job)
+        self._waiting.extendleft(reversed(others + searches))
+        return joined
 
     def _after_sync(self, batch: _Batch, synced: Future[None]) -> None:
         """If the log has failed, lookups go on. 504 tells a client that a write's fate is open."""
@@ -212,7 +240,7 @@ class Scheduler:
     # On either, under the lock.
 
     def _do(self, jobs: Sequence[_Job], tasks: TaskQueue | None = None) -> _Batch:
-        tables, lookups, scorings = self._tables, [], {}
+        tables, lookups, searches, scorings = self._tables, [], [], {}
         outcomes: list[str | ServerError | None] = []
         tables.ranks.has_requests = True
         try:
@@ -222,9 +250,9 @@ class Scheduler:
                 if callable(work):
                     work()
                 elif (
-                    work.catalog is not tables.catalog
-                    if isinstance(work, Lookup)
-                    else work.model is not tables.model
+                    work.model is not tables.model
+                    if isinstance(work, Scoring)
+                    else work.catalog is not tables.catalog
                 ):
                     outcomes.append(None)
                     continue
@@ -233,9 +261,16 @@ class Scheduler:
                     continue
                 elif isinstance(work, Lookup):
                     lookups.append(work)
-                else:
+                elif isinstance(work, Scoring):
                     scorings[len(outcomes)] = work
+                elif time.monotonic() > work.deadline:
+                    outcomes.append(ServerError(503, _OVERDUE))
+                    continue
+                else:
+                    searches.append(work)
                 outcomes.append(tables.version)
+            if searches:
+                search_together(tables, searches)
             if scorings:
                 self._score(list(scorings.values()))
                 for at, scoring in scorings.items():

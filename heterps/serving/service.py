@@ -12,7 +12,7 @@ from heterps import __version__
 from heterps.errors import ServerError
 from heterps.serving.checkpoint_manager import CheckpointManager
 from heterps.serving.metrics import Metrics
-from heterps.serving.protocol import TensorSpec
+from heterps.serving.protocol import TOP_K, TensorSpec
 from heterps.serving.requests import (
     Reply,
     Request,
@@ -22,6 +22,7 @@ from heterps.serving.requests import (
 )
 from heterps.serving.scheduler import Scheduler
 from heterps.serving.scoring import check_scoring, outputs_of
+from heterps.serving.searching import check_search
 from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
@@ -135,7 +136,8 @@ class Service:
 
     def record(self, protocol: str, operation: str, model: str, status: int, began: float) -> None:
         """Only known names become labels, so that clients cannot add series without end."""
-        if model not in self._tables.rows and model not in self._other_models:
+        rows = self._tables.rows
+        if not (model in rows or model in self._other_models or model.removesuffix(TOP_K) in rows):
             model = ""
         self.metrics.add_request((protocol, operation, model, status), time.perf_counter() - began)
 
@@ -184,11 +186,16 @@ class Service:
                 return Reply(version, *outputs_of(scoring, request, self.limits))
             reservation.add_bytes(-scoring.bytes)
         while True:
-            lookup = check_lookup(request, self._tables.catalog, self.limits)
-            reservation.add_bytes(lookup.bytes)
-            if version := await self.scheduler.submit(lookup):
-                return Reply(version, lookup.outputs(), lookup.shapes)
-            reservation.add_bytes(-lookup.bytes)
+            catalog = self._tables.catalog
+            read = (
+                check_search(request, table, catalog, self._tables.rows, self.limits)
+                if (table := catalog.searched_by(request.model, request.inputs))
+                else check_lookup(request, catalog, self.limits)
+            )
+            reservation.add_bytes(read.bytes)
+            if version := await self.scheduler.submit(read):
+                return Reply(version, read.outputs(), read.shapes)
+            reservation.add_bytes(-read.bytes)
 
     def require_writable(self) -> CheckpointManager:
         if self.manager is None:

@@ -27,7 +27,9 @@ class Limits:
     pending_bytes: int = 2**30
     """Of all their bodies and replies."""
     seconds: float = 30.0
-    """For a body to arrive, for a reply to be taken, and for a rank to answer."""
+    """For a body to arrive, a search to begin, a reply to be taken, and a rank to answer."""
+    search: int = 2**38
+    """Multiplications of one search: its queries, times the table's rows, times their width."""
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,24 @@ class Tables:
     ) -> Array:
         return self.reader.pool(table, keys, lengths, weights)
 
+    @_on_all_ranks
+    def top_k(
+        self,
+        table: str,
+        k: int,
+        *,
+        queries: Sequence[Array] = (),
+        excluded: Sequence[Array] = (NO_KEYS,),
+        lengths: Sequence[Array] = (NO_KEYS,),
+    ) -> tuple[Array, Array]:
+        comm, none = self._comm, np.empty((0, self.catalog.widths[table]), np.float32)
+        engine = engine_of(comm)
+        with engine.router.together("top_k"):
+            joined = on_device([none, *queries], comm.device)
+            exclude = on_device(excluded, comm.device), on_device(lengths, comm.device)
+        scores, keys = comm.top_k(table, joined, k, exclude=exclude if len(exclude[0]) else None)
+        return scores.cpu().numpy(), keys.cpu().numpy()
+
     def _read_for_model(self, read: str, batch: Any) -> torch.Tensor:
         if not self.ranks.is_alone:
             check_lengths(batch)
