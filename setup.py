@@ -36,7 +36,7 @@ locks = Pybind11Extension(
 log_reader = Pybind11Extension(
     "heterps_trainers.reading._reader",
     ["csrc/reader/module.cpp"],
-    depends=glob("csrc/reader/*.h"),
+    depends=glob("csrc/reader/*.h") + glob("csrc/common/*.h"),
     cxx_std=17,
     extra_compile_args=["-O3"],
 )

@@ -1,6 +1,7 @@
 """Embedding tables for PyTorch recommenders, keyed by raw 64-bit ids."""
 
 from heterps import rules
+from heterps.backend.text_keys import hash_keys
 from heterps.checkpoint.folder import lock_folder
 from heterps.checkpoint.load import load
 from heterps.checkpoint.reader import read_extra
@@ -70,6 +71,7 @@ __all__ = [
     "dedup",
     "dense_parameters",
     "for_inference",
+    "hash_keys",
     "init",
     "join",
     "load",

@@ -3,6 +3,7 @@
 
 #include "dictionary.h"
 #include "program.h"
+#include "text_keys.h"
 #include "worker.h"
 
 namespace heterps::cpu {
@@ -70,6 +71,7 @@ void add_task(Worker& worker, std::shared_ptr<Kernel> kernel, py::handle argumen
 PYBIND11_MODULE(_cpu, module) {
   using namespace heterps::cpu;
   using heterps::u32, heterps::u64;
+  bind_text_keys(module);
   py::class_<Layout, std::shared_ptr<Layout>>(module, "Layout")
       .def(py::init(&make_layout))
       .def_readonly("size", &Layout::bytes)

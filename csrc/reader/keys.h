@@ -4,6 +4,7 @@
 #include <array>
 #include <cfloat>
 
+#include "../common/fnv1a.h"
 #include "column.h"
 
 namespace heterps::reader {
@@ -20,12 +21,12 @@ constexpr auto kCharacterClasses = [] {
 
 // One pass gives the FNV-1a hash, and tells without a branch whether that is the key.
 struct Digest {
-  u64 hash = 0xcbf29ce484222325;
+  u64 hash = kFnvOffsetBasis;
   u8 classes = 0;
 
   explicit Digest(Text text) {
     for (u8 c : text) {
-      hash = (hash ^ c) * 0x100000001b3;
+      hash = fnv1a(hash, c);
       classes |= kCharacterClasses[c];
     }
   }
