@@ -86,7 +86,8 @@ def serve(
     ] = Limits.keys,
     max_reply: Annotated[str, Option(metavar="SIZE", help="Of a reply.")] = "128MiB",
     max_search: Annotated[
-        int, Option(min=1, metavar="N", help="Of a top_k request: queries x rows x dim.")
+        int | None,
+        Option(min=1, metavar="N", help="Queries x rows x dim of top_k; 2^36, or 2^40 on a GPU."),
     ] = Limits.search,
     max_queue: Annotated[
         int, Option(min=1, metavar="N", help="Requests in progress.")

@@ -313,7 +313,7 @@ class Client:
             >>> scores, items = client.top_k("item", users, 10, exclude=(seen, seen_lengths))
         """
         inputs = {"QUERIES": _floats("queries", queries)}
-        inputs["K"] = np.array([whole_number("k", k, 1, 2**63 - 1)], np.int64)
+        inputs["K"] = np.array([whole_number("k", k, 0, 2**63 - 1)], np.int64)
         if isinstance(exclude, tuple):
             if len(exclude) != 2:
                 raise ValueError(f"exclude is a tuple of {len(exclude)}; pass (keys, lengths)")

@@ -1,7 +1,7 @@
 """Requests to a table's `top_k` model: checking one, and answering several with one search."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +28,9 @@ from heterps.serving.tables import Tables
 _INPUTS = ("QUERIES", "K", "EXCLUDE", "EXCLUDE_LENGTHS")
 _OUTPUTS = {"SCORES": "FP32", "KEYS": "INT64", "COUNTS": "INT64"}
 _RESULT_BYTES = 12  # A score and a key.
+
+_MOST_WORK = {"cpu": 2**36, "cuda": 2**40}
+_LEAST_WIDTH = 32  # A narrower row is hardly quicker to search.
 
 
 @dataclass(slots=True)
@@ -62,18 +65,23 @@ class Search:
         return {name: outputs[name] for name in self.shapes}
 
 
+def _most_queries(table: str, width: int, tables: Tables, limits: Limits) -> int:
+    """That may hold the table at once. One query is always taken."""
+    most = limits.search or _MOST_WORK[tables.ranks.communicator.device.type]
+    return max(most // (max(tables.rows.get(table, 0), 1) * max(width, _LEAST_WIDTH)), 1)
+
+
 def check_search(
-    request: Request, table: str, catalog: Catalog, rows: Mapping[str, int], limits: Limits
+    request: Request, table: str, catalog: Catalog, tables: Tables, limits: Limits
 ) -> Search:
     require_known(request, "input", request.inputs, _INPUTS)
     queries, width = typed_input(request, "QUERIES", ("FP32",)), catalog.width(table)
     if queries.shape[1:] != (width,):
         raise bad(f"QUERIES has shape {list(queries.shape)}; give [queries, {width}]")
     count, given_k = len(queries), integer_input(request, "K", limits)
-    if given_k.size != 1 or (k := int(given_k.item())) < 1:
-        raise bad("K must be one number, from 1 up; give it the shape [1]")
-    by_result = limits.keys // k
-    by_work = max(limits.search // max(rows.get(table, 0) * width, 1), 1)
+    if given_k.size != 1 or (k := int(given_k.item())) < 0:
+        raise bad("K must be one number, and not negative; give it the shape [1]")
+    by_result, by_work = limits.keys // max(k, 1), _most_queries(table, width, tables, limits)
     if max(count, 1) > by_result:
         raise ServerError(
             413,

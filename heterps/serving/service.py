@@ -188,7 +188,7 @@ class Service:
         while True:
             catalog = self._tables.catalog
             read = (
-                check_search(request, table, catalog, self._tables.rows, self.limits)
+                check_search(request, table, catalog, self._tables, self.limits)
                 if (table := catalog.searched_by(request.model, request.inputs))
                 else check_lookup(request, catalog, self.limits)
             )

@@ -28,8 +28,8 @@ class Limits:
     """Of all their bodies and replies."""
     seconds: float = 30.0
     """For a body to arrive, a search to begin, a reply to be taken, and a rank to answer."""
-    search: int = 2**38
-    """Multiplications of one search: its queries, times the table's rows, times their width."""
+    search: int | None = None
+    """Of one search: its queries, times the table's rows, times their width. None is by device."""
 
 
 @dataclass(frozen=True)

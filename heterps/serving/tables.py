@@ -298,6 +298,7 @@ class Tables:
             self._require_memory(last.manifest, catalog, {})
             comm = HeterComm(catalog.tables.values(), device=job.device, storage=storage, group=job)
             try:
+                _warm_up_search(comm, catalog)
                 for path in paths[:-1]:
                     with self._opened(path) as (checkpoint, _):
                         load_incrementally(
@@ -348,6 +349,14 @@ class Tables:
         if budget is not None and budget.tenants:  # Lookups alone would never take up its share.
             with contextlib.suppress(MemoryError):
                 budget.arrange({})
+
+
+def _warm_up_search(comm: HeterComm, catalog: Catalog) -> None:
+    """It compiles the same kernels before the load as after, and has no rows to go through."""
+    one = torch.ones(1, dtype=torch.int64)
+    for group in engine_of(comm).groups:
+        name = group.tables[0].config.name
+        comm.top_k(name, torch.ones(1, catalog.widths[name]), 1, exclude=(one, one))
 
 
 def _warmed_up(engine: Engine) -> Reader:

@@ -43,20 +43,26 @@ TABLES = [
     TableConfig("a", 2, pooling="mean", padding_key=5, dtype=torch.float16, max_rows=64),
     TableConfig("c", 1, rule=rules.Ctr(embedx_threshold=0), pooling="cvm", max_rows=64),
 ]
-LIMITS = Limits(body_bytes=1000, keys=4, reply_bytes=300, seconds=5)
+LIMITS = Limits(body_bytes=1000, keys=4, reply_bytes=300, seconds=5, search=4096)
 ENCODINGS = {"gzip": functools.partial(gzip.compress, mtime=0), "deflate": zlib.compress}
 WORDS = [
     *DTYPES,
     *("BF16", "KEYS", "LENGTHS", "WEIGHTS", "NUMKEYS", "GRADS", "SHOW", "CLICK", "VALUES"),
     *("FOUND", "OUTPUT0", "id", "data", "shape", "layout", "binary_data", "binary_data_size"),
+    *("QUERIES", "K", "EXCLUDE", "EXCLUDE_LENGTHS", "SCORES", "COUNTS"),
 ]
 INFER_REQUEST, INFER_RESPONSE = message_classes(INFERENCE.methods_by_name["ModelInfer"])
 KEYS, ROWS = ("INT64", [1, -1, 2**53 + 1]), ("FP32", [[0.5, 1], [2, 3], [-4, 5]])
+ONE_QUERY = {"QUERIES": ("FP32", [[1, -3e38]]), "K": ("INT64", [4])}
+TWO_QUERIES = {"QUERIES": ("FP32", [[0, 0], [0.5, 2]]), "K": ("INT32", [2])}
 REQUESTS = [
     ("a/infer", {"KEYS": KEYS}),
     ("a/infer", {"KEYS": ("UINT32", [[1], [5]]), "LENGTHS": ("INT32", [0, 2])}),
     ("c/infer", {"KEYS": KEYS, "LENGTHS": ("UINT64", [3]), "WEIGHTS": ("FP32", [1, 2, 3])}),
     ("all_tables/infer", {"KEYS": KEYS, "NUMKEYS": ("INT32", [[1, 2]])}),
+    ("a.top_k/infer", ONE_QUERY),
+    ("a.top_k/infer", TWO_QUERIES | {"EXCLUDE": ("UINT64", [[1, 5], [1, 2**64 - 1]])}),
+    ("c.top_k/infer", TWO_QUERIES | {"EXCLUDE": KEYS, "EXCLUDE_LENGTHS": ("INT64", [0, 3])}),
     ("a/pull", {"KEYS": KEYS}),
     ("c/push", {"KEYS": KEYS, "GRADS": ROWS, "CLICK": ("FP32", [0, 1, 0])}),
     ("a/assign", {"KEYS": KEYS, "VALUES": ROWS}),
@@ -110,12 +116,27 @@ SEEDS = [form for request in REQUESTS for form in forms(*request)]
 mutate = functools.partial(mutate_second_line, words=WORDS)
 
 
+def check_best(outputs, request):
+    """Real rows come first, in order, once each, and none that a padded EXCLUDE has."""
+    excluded = request.inputs.get("EXCLUDE", np.empty(0))
+    is_padded = excluded.ndim == 2 and "EXCLUDE_LENGTHS" not in request.inputs
+    for at, (scores, keys, count) in enumerate(zip(*outputs.values(), strict=True)):
+        assert np.isfinite(scores[:count]).all()
+        assert (scores[count:] == -np.inf).all()
+        assert (scores[1:] <= scores[:-1]).all()
+        assert len(set(keys[:count])) == count
+        assert not (is_padded and set(keys[:count]) & set(excluded[at].astype(np.int64)))
+
+
 class Echoing(Service):
     """Its model `echo` takes any datatype, and returns its inputs; of text, the lengths."""
 
     async def infer(self, request, reservation):
         if request.model != "echo":
-            return await super().infer(request, reservation)
+            reply = await super().infer(request, reservation)
+            if list(reply.outputs) == ["SCORES", "KEYS", "COUNTS"]:
+                check_best(reply.outputs, request)
+            return reply
         lengths = np.vectorize(bytes.__len__, [np.int64])
         outputs = {
             name: lengths(array) if array.dtype == object else array

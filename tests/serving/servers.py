@@ -249,6 +249,12 @@ class Trained:
             assert_bits(together[name], values[at:])
             for bags in ((keys, lengths), (keys, lengths, weights)):
                 assert_bits(client.pool(name, *bags), self.pool(name, *bags))
+            given = name, values[:3], 5
+            best = self.comm.top_k(*given, exclude=keys[:180].view(3, -1))
+            for ours, theirs in zip(
+                client.top_k(*given, exclude=keys[:180].view(3, -1)), best, strict=True
+            ):
+                assert_bits(ours, theirs)
 
 
 class Versions:

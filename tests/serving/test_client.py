@@ -59,6 +59,10 @@ def test_results_are_of_the_kind_that_the_keys_were(trained, served):
         (lambda: heterps.Client("x").find("t", [2**64]), ValueError, "64 bits"),
         (lambda: heterps.Client("x").find(3, [1]), TypeError, "name of a table"),
         (lambda: heterps.Client("x").find_all([1]), TypeError, "mapping"),
+        (lambda: heterps.Client("x").top_k(3, [[1]], 1), TypeError, "name of a table"),
+        (lambda: heterps.Client("x").top_k("t", [[1]], 1.5), TypeError, "whole number"),
+        (lambda: heterps.Client("x").top_k("t", [[1]], 1, exclude=(1,)), ValueError, "lengths"),
+        (lambda: heterps.Client("x").top_k("t", [[1]], 1, exclude=[[0.5]]), TypeError, "int64"),
         (lambda: heterps.Client("x").push("t", [1], [["a"]]), TypeError, "pass numbers"),
     ],
 )

@@ -50,6 +50,10 @@ def test_rows_in_all_tiers_take_deltas_and_reloads(tmp_path, device):
             for some in (torch.randint(30_000, (500,)), torch.arange(30_000)):
                 found, _ = server.client().find("t", keys[some])
                 assert_bits(found, as_read(values[some], torch.int8))
+            scores = (values[:2].double() @ as_read(values, torch.int8).double().T).topk(9)
+            found_scores, found_keys = server.client().top_k("t", values[:2], 9)
+            assert_bits(found_keys, keys[scores.indices])
+            torch.testing.assert_close(found_scores, scores.values.float())
         assert any(file.stat().st_size for file in (tmp_path / "disk").glob("*/*"))
 
 
