@@ -72,7 +72,7 @@ class Reader:
         given = GroupInput(group, self._features[number], len(batch.keys))
         out = values if copying or not self._router.is_alone else None
         found = pipeline.find(self._router, _OPERATION, given, batch, out)
-        return self._on_host(values if copying else values[:0]), self._on_host(found)
+        return self.on_host(values if copying else values[:0]), self.on_host(found)
 
     def pool(
         self, table: str, keys: Sequence[Array], lengths: Sequence[Array], weights: Sequence[Array]
@@ -93,9 +93,9 @@ class Reader:
             values = backend.floats(batch.bags.count, before + shard.width)
         given = GroupInput(group, self._features[table], len(batch.keys))
         pipeline.pull(backend, self._router, _OPERATION, [given], batch, Mode.READ, values)
-        return self._on_host(values)
+        return self.on_host(values)
 
-    def _on_host(self, tensor: Tensor) -> Array:
+    def on_host(self, tensor: Tensor) -> Array:
         array = tensor.cpu().numpy()
         self._engine.context.fault.check()  # A device that gave up on a peer left anything there.
         return array

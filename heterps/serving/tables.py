@@ -151,7 +151,7 @@ class Tables:
             joined = on_device([none, *queries], comm.device)
             exclude = on_device(excluded, comm.device), on_device(lengths, comm.device)
         scores, keys = comm.top_k(table, joined, k, exclude=exclude if len(exclude[0]) else None)
-        return scores.cpu().numpy(), keys.cpu().numpy()
+        return self.reader.on_host(scores), self.reader.on_host(keys)
 
     def _read_for_model(self, read: str, batch: Any) -> torch.Tensor:
         if not self.ranks.is_alone:

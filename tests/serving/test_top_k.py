@@ -6,6 +6,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import emulator
 import numpy as np
 import pytest
 import torch
@@ -259,20 +260,31 @@ def test_a_search_that_has_waited_past_the_timeout_is_not_begun(tmp_path):
         assert "search 2" not in server.log
 
 
-def tell_of_compilations():
-    compile_source = jit.compile_source
-    jit.compile_source = lambda *given: (
-        print("compiling", given, flush=True) or compile_source(*given)
-    )
+def tell_of_compilations(device):
+    if device == "cpu":
+        emulator.install(pytest.MonkeyPatch())
+    macros, seen = jit.macros, set()
+
+    def telling(source, row):
+        if (compiled := (source, macros(source, row))) not in seen:
+            seen.add(compiled)
+            print("compiling", *compiled, flush=True)
+        return compiled[1]
+
+    jit.macros = telling
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_no_search_waits_for_a_cuda_kernel_to_be_compiled(tmp_path):
-    path = saved(tmp_path / "model", rows=300_000)
-    tiers = "--device-memory", "16MB", "--host-memory", "1MB", "--disk", tmp_path / "disk"
+@pytest.mark.slow
+def test_no_search_waits_for_a_kernel_to_be_compiled(tmp_path, device):
+    comm = heterps.HeterComm([TableConfig("t", 195)], device="cpu")
+    comm.build_ps("t", keys := torch.arange(20_000), keys[:, None].float().expand(-1, 195))
+    heterps.save(path := tmp_path / "model", comm)
+    tiers = "--device-memory", "1MB", "--host-memory", "3MB", "--disk", tmp_path / "disk"
     for options in ((), tiers):
-        with Server(path, *options, device="cuda", prepare=(tell_of_compilations,)) as server:
-            best = server.client().top_k("t", [[1]] * 100, 2, exclude=[[299_999]] * 100)
-            assert best[1].tolist() == [[299_998, 299_997]] * 100
+        start = {"device": device, "prepare": (tell_of_compilations, device)}
+        with Server(path, "--dtype", "int8", *options, **start) as server:
+            best = server.client().top_k("t", torch.ones(1, 195), 2, exclude=[[19_999]])
+            assert best[1].tolist() == [[19_998, 19_997]]
             before, _, after = server.log.partition("Serving version")
             assert ("search.cu" in before, "compiling" in after) == (True, False), after
+            assert not options or any(file.stat().st_size for file in tiers[-1].glob("*/*"))
