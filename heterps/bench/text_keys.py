@@ -11,6 +11,7 @@ import torch
 from heterps.backend.text_keys import hash_keys
 from heterps.bench.timing import require_same
 
+TEXTS = 10**6
 _REPEATS = 7
 
 
@@ -50,7 +51,7 @@ def _forms(texts: list[str]) -> dict[str, Any]:
     return forms
 
 
-def measure(count: int = 10**6) -> dict[str, float]:
+def measure(count: int = TEXTS) -> dict[str, float]:
     """Texts a second by form, as the median of several calls. A text has 6 to 13 bytes."""
     generator = np.random.default_rng(0)
     numbers = generator.integers(10 ** generator.integers(1, 9, count))

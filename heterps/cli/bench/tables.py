@@ -11,6 +11,7 @@ from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import footprint as footprint_bench
 from heterps.bench import retrieval as retrieval_bench
 from heterps.bench import table as table_bench
+from heterps.bench import text_keys as text_keys_bench
 from heterps.bench.tiers import disk as disk_bench
 from heterps.bench.tiers import large as large_bench
 from heterps.bench.tiers import step as tier_step_bench
@@ -64,13 +65,16 @@ def retrieval(
     threads: Threads = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Time top_k and sample, beside torch on a dense matrix and a list of its keys."""
+    """Time top_k and sample, beside torch on a dense matrix and its keys; and hash_keys."""
     with using(device, threads) as chosen:
         rows = rows or retrieval_bench.ROWS[chosen.type]
         about = {"device": device_name(chosen), "copy_gb_s": copy_bandwidth_gb_s(chosen)}
         results = retrieval_bench.measure(rows, dim, k, queries or retrieval_bench.QUERIES, chosen)
     sizes = {"rows": rows, "dim": dim, "k": k}
-    print_results(about | sizes, results, "Times are microseconds a call.", as_json)
+    rates = text_keys_bench.measure(min(rows, text_keys_bench.TEXTS))
+    hashing = {"hash_keys_texts_per_s": rates} if as_json else {}
+    units = f"Times are microseconds a call.\n{text_keys_bench.describe(rates)}"
+    print_results(about | sizes | hashing, results, units, as_json)
 
 
 def footprint(
