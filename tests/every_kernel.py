@@ -103,7 +103,7 @@ def run_retrieval(**place):
     for name, rows, dim, count in (("a", 9000, 16, 3), ("b", 40, 16, 70), ("c", 50, 132, 2)):
         keys = torch.randint(rows, (2 * rows,), generator=generator)
         comm.build_ps(name, keys, torch.randn(2 * rows, dim, generator=generator))
-        comm.push_sparse(name, keys[:99] % 30, torch.zeros(99, dim))
+        comm.push_sparse(name, keys[:79] % 30, torch.zeros(79, dim))
         queries = torch.randn(count, dim, generator=generator)
         results += comm.top_k(name, queries, 45, exclude=keys[:count, None])
         results += comm.sample(name, 37, seed=1, power=0.75 * (name != "c"))

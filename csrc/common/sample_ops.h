@@ -6,7 +6,7 @@
 // on no slot or row number, and a rank's keys follow those of the lower ranks.
 #pragma once
 
-#include "index.h"
+#include "policy_ops.h"
 
 namespace heterps {
 
@@ -39,10 +39,24 @@ struct Population {
   HPS_FN void copy_key(const Slot& slot, i64 slots) const {
     if (slot.tag == table + 1) place_key(copy, slots, slot.key, (i32)table, slot.row);
   }
-  // 0 unless the row is the table's.
+};
+
+// The rows of a group that counts uses, by number.
+struct CountedRows {
+  const Owner* owners;
+  const Usage* usage;
+  const i64* keys;
+  i64 count;
+  Owner owner;
+
+  HPS_FN explicit CountedRows(const Population& all)
+      : owners(cell<Owner>(*all.group, kOwners, 0)), usage(cell<Usage>(*all.group, kUsage, 0)),
+        keys(cell<i64>(*all.group, kKeys, 0)), count(all.group->capacity),
+        owner((Owner)(all.table + 1)) {}
+
+  // Negative unless the row is the table's.
   HPS_FN i32 uses(i64 row) const {
-    const bool is_own = *cell<Owner>(*group, kOwners, row) == table + 1;
-    return is_own ? cell<Usage>(*group, kUsage, row)->count : 0;
+    return (usage[row].count & kMostCount) | -(i32)(owners[row] != owner);
   }
 };
 
@@ -71,9 +85,9 @@ constexpr i32 kFewUses = 256;
 struct Bins {
   const Slot* slots;
   const Usage* usage;
-  const i64* known_weights = nullptr;  // [kFewUses]
+  const i64* known_weights = nullptr;  // [kFewUses], which only even weights can do without.
   i64 slot_count, rows, count, most_uses;
-  u64 width;
+  u64 width;  // Of a bin, rounded down.
   double power, scale = 0x1p62;
   i32 table;
 
@@ -82,32 +96,34 @@ struct Bins {
         slot_count(all.group->slot_count),
         rows(all.all_rows ? *all.all_rows : all.group->table_counts[all.table].rows),
         count(least(rows > kBinKeys ? ceil_div(rows, kBinKeys) : 2, all.most_bins)),
-        most_uses(all.most_uses ? *all.most_uses : 0), width(~0ull / count + 1),
+        most_uses(all.most_uses ? *all.most_uses : 0), width(~0ull / count),
         power(float_of((u32)all.power)), table((i32)all.table) {
     if (const i64 copied = all.copy_slots()) slots = all.copy, slot_count = copied;
     for (i64 left = most_uses ? rows : 0; left; left >>= 1) scale /= 2;
   }
 
   // A whole number, so that sums do not depend on their order. If no row has a use, all weigh 1.
-  HPS_FN i64 weight_of_uses(i32 uses) const {
-    if (uses <= 0 || uses > most_uses) return 0;
+  HPS_FN i64 work_out_weight(i32 uses) const {
+    if (uses == 0 || uses > most_uses) return !most_uses;
     const i64 rounded = (i64)(pow((double)uses / most_uses, power) * scale + 0.5);
     return rounded ? rounded : 1;
   }
+  HPS_FN i64 weight_of_uses(i32 uses) const {
+    return uses < 0 ? 0 : uses < kFewUses ? known_weights[uses] : work_out_weight(uses);
+  }
   HPS_FN i64 weight(bool counts, i32 row) const {
-    if (!most_uses || !counts) return counts;
-    const i32 uses = usage[row].count;
-    return known_weights && (u32)uses < kFewUses ? known_weights[uses] : weight_of_uses(uses);
+    return most_uses && counts ? weight_of_uses(usage[row].count & kMostCount) : counts;
   }
 
+  HPS_FN i64 bin_of(i64 key) const { return (i64)high_product(key_hash(key, table), count); }
   HPS_FN i64 first_slot(i64 bin) const { return (i64)high_product(bin * width, slot_count); }
 
   // The whole team calls body(whether the slot's key is in the bin, the slot), in step.
   template <class Team, class Body>
   HPS_FN void for_slots(i64 bin, Body body) const {
-    const u64 low = bin * width, high = bin + 1 < count ? low + width - 1 : ~0ull;
-    const i64 first = first_slot(bin), last_home = (i64)high_product(high, slot_count);
-    const i64 end = bin < count ? first + slot_count : first;
+    const u64 beyond = bin + 1 < count ? (bin + 1) * (width + 1) : ~0ull;
+    const i64 first = first_slot(bin), end = first + slot_count;
+    const i64 last_home = (i64)high_product(beyond, slot_count);
     for (i64 start = first; start < end; start += Team::kSize * Team::kDepth) {
       auto place = [&](int i) { return start + i * Team::kSize + Team::lane(); };
       Slot some[Team::kDepth];
@@ -118,7 +134,7 @@ struct Bins {
       bool is_past = false;
       for (int i = 0; i < Team::kDepth; ++i) {
         const bool is_own = (place(i) < end) & (some[i].tag == table + 1);
-        body(is_own & (key_hash(some[i].key, table) - low <= high - low), some[i]);
+        body(is_own & (bin_of(some[i].key) == bin), some[i]);
         is_past |= (some[i].tag == kEmpty) & (place(i) >= last_home);
       }
       if (Team::any(is_past)) return;
@@ -161,7 +177,7 @@ struct Bins {
   }
 };
 
-// The draws of one or more streams: one for each rank. `weigh_attempts` and `weigh_bins` write this
+// The draws of one or more streams: one for each rank. `weigh_attempts` and `weigh_rows` write this
 // rank's part of the weights, and `draw_evenly` and `draw_by_weight` then read those of all ranks.
 //
 // On several ranks those two leave `draws` and `own_weights`. Once the lower ranks' weights are
@@ -173,7 +189,7 @@ struct SampleOp {
   i64 streams;
   i64 count;  // Of each stream's draws.
   u8* attempt_weights;  // [stream][batch][attempt], or absent on a lone rank.
-  i64* bin_weights;     // [most_bins]. To draw from, their running totals.
+  i64* bin_weights;     // [most_bins], from zeros. To draw from, their running totals.
   Draw* draws;          // [stream][count], or absent on a lone rank.
   i64* own_weights;
   i64* keys;
@@ -210,6 +226,10 @@ struct SampleOp {
     if (number < count) deliver<Team>(bins, batch / batches() * count + number, own);
   }
 
+  HPS_FN void weigh_row(const Bins& bins, i64 key, i32 uses) const {
+    const i64 weight = bins.weight_of_uses(uses);
+    if (weight) atomic_add(bin_weights + bins.bin_of(key), weight);
+  }
   template <class Team>
   HPS_FN void draw_by_weight(const Bins& bins, i64 at) const {
     const i64 point = (i64)high_product(random_word(at / count, at % count), total(bins));

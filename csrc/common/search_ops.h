@@ -116,6 +116,7 @@ struct RowFinder {
 struct alignas(16) QueryState {
   Match worst;    // Of the best k so far. Until there are k, any row beats it.
   double norm;  // 1 for a query of zeros.
+  i32 is_zero;
   i32 count;    // Of the matches. On a GPU it may pass the capacity.
 };
 
@@ -151,6 +152,7 @@ struct BestRows {
   // Scores are finite, so that no row looks like an empty place, and none is -0.
   template <class Element>
   HPS_FN Match scored(i64 query, i64 key, const typename Element::Stored* vector, int dim) const {
+    if (states[query].is_zero) return {key, 0};  // As an unknown user's is. All rows tie for it.
     const float score = (float)inner_product<Element>(queries + query * dim, vector, dim);
     return {key, fmaxf(fminf(score, kFloatMax), -kFloatMax) + 0.0f};
   }
@@ -182,7 +184,7 @@ struct BeginSearchOp {
   HPS_FN double begin(i64 query, double sum_of_squares) const {
     const bool finite = sum_of_squares < infinity() && sum_of_squares >= 0;
     const double norm = sum_of_squares > 0 ? sqrt(sum_of_squares) : 1;
-    search.states[query] = {{0, -infinity()}, norm, 0};
+    search.states[query] = {{0, -infinity()}, norm, sum_of_squares == 0, 0};
     search.cutoffs[query] = finite ? -infinity() : not_a_number();
     search.failed[query] = !finite;
     return finite ? 1 / norm : 0;

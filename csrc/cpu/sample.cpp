@@ -13,7 +13,7 @@ template <class Body>
 void for_bin_items(const Context& context, const SampleOp& op, i64 count, i64 slots, Body body) {
   Bins bins(op.population);
   i64 known_weights[kFewUses];
-  for (i32 uses = 0; uses < kFewUses; ++uses) known_weights[uses] = bins.weight_of_uses(uses);
+  for (i32 uses = 0; uses < kFewUses; ++uses) known_weights[uses] = bins.work_out_weight(uses);
   bins.known_weights = known_weights;
   // An empty table sets the error word, which threads must not do at once.
   for_ranges(context, count, bins.rows ? count * slots / 4 : 0, [&](i64 begin, i64 end) {
@@ -30,10 +30,9 @@ void copy_keys(const Context& context, const Population& op) {
 }
 
 void most_uses(const Context&, const MostUsesOp& op) {
+  const CountedRows rows(op.population);
   i32 most = 0;
-  for (i64 row = 0, end = op.population.group->capacity; row < end; ++row) {
-    most = std::max(most, op.population.uses(row));
-  }
+  for (i64 row = 0; row < rows.count; ++row) most = std::max(most, rows.uses(row));
   *op.most = most;
 }
 
@@ -60,9 +59,10 @@ void draw_evenly(const Context& context, const SampleOp& op) {
   });
 }
 
-void weigh_bins(const Context& context, const SampleOp& op) {
-  for_bin_items(context, op, op.population.most_bins, kBinRoom, [&](const Bins& bins, i64 bin) {
-    op.bin_weights[bin] = bins.weigh<Thread>(bin);
+void weigh_rows(const Context& context, const SampleOp& op) {
+  const CountedRows rows(op.population);
+  for_bin_items(context, op, rows.count, 1, [&](const Bins& bins, i64 row) {
+    op.weigh_row(bins, rows.keys[row], rows.uses(row));
   });
 }
 
@@ -83,7 +83,7 @@ std::optional<Operation> find_sample_operation(const Request& request) {
   HPS_OFFER(most_uses)
   HPS_OFFER(weigh_attempts)
   HPS_OFFER(draw_evenly)
-  HPS_OFFER(weigh_bins)
+  HPS_OFFER(weigh_rows)
   HPS_OFFER(draw_by_weight)
   HPS_OFFER(pick_keys)
   return std::nullopt;

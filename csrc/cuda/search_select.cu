@@ -39,7 +39,8 @@ HPS_FN void for_matches(const Match* matches, int count, Body body) {
   for (int first = threadIdx.x; first < count; first += kDepth * kBlock) {
     Match some[kDepth];
     for_each<kDepth>([&](int i) {
-      some[i] = recast<Match>(*(const uint4*)(matches + least(first + i * kBlock, count - 1)));
+      const uint4 words = *(const uint4*)(matches + least(first + i * kBlock, count - 1));
+      some[i] = {(i64)((u64)words.y << 32 | words.x), float_of(words.z)};
     });
     for_each<kDepth>([&](int i) { body(some[i], first + i * kBlock < count); });
   }

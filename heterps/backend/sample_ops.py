@@ -17,7 +17,7 @@ _MOST_WEIGHED_BINS, _NO_LIMIT = 2**18, 2**62
 # With more slots than this for each draw, a copy of the keys would take longer than it saves.
 _COPY_SLOTS_A_DRAW, _LEAST_DRAWS = 256, 1024
 
-_BLANK_POPULATION: Arguments = dict.fromkeys(
+_BLANK_POPULATION: Arguments = {"most_bins": _NO_LIMIT} | dict.fromkeys(
     ("all_rows", "most_uses", "power", "copy", "copy_room")
 )
 _BLANK_OP: Arguments = dict.fromkeys(
@@ -38,8 +38,12 @@ class Sampler:
         self.keys = backend.new_longs(self._draws)
         self.log_probabilities = backend.allocators[torch.float32](self._draws)
         self._population = {**_BLANK_POPULATION, "group": group, "table": table}
-        self._population["most_bins"] = _NO_LIMIT
-        self._op = {**_BLANK_OP, "population": self._population, "streams": streams, "count": count}
+        self._op: Arguments = {
+            **_BLANK_OP,
+            "population": self._population,
+            "streams": streams,
+            "count": count,
+        }
         self._op["keys"], self._op["log_probabilities"] = self.keys, self.log_probabilities
 
     def _launch(self, name: str, threads: int) -> None:
@@ -86,12 +90,12 @@ class Sampler:
     def draw_evenly(self) -> None:
         self._backend.launch("draw_evenly", ANY_FORMAT, self._batches, op=self._op)
 
-    def weigh_bins(self, most_uses: Tensor, power: float, most_rows: int) -> Tensor:
+    def weigh_rows(self, capacity: int, most_uses: Tensor, power: float, most_rows: int) -> Tensor:
         """Likewise before `draw_by_weight`. All ranks together have at most `most_rows`."""
         bins = min(most_rows // _BIN_KEYS + 2, _MOST_WEIGHED_BINS)
         self._population |= {"most_uses": most_uses, "power": power, "most_bins": bins}
-        weights = self._op["bin_weights"] = self._backend.longs(bins)
-        self._launch("weigh_bins", _WARP * bins)
+        weights = self._op["bin_weights"] = self._backend.longs(bins).zero_()
+        self._launch("weigh_rows", capacity)
         return weights
 
     def draw_by_weight(self) -> None:

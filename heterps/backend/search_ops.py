@@ -112,7 +112,7 @@ class Search:
             "failed": self._failed,
             **self._arrays.fields,
         }
-        op = {"search": self._search, "filler": filler, "normalized": self._normalized}
+        op: Arguments = {"search": self._search, "filler": filler, "normalized": self._normalized}
         backend.launch("begin_search", self._row, 4 * padded // BLOCK, op=op)
 
     def scan(self, rows: SearchedRows) -> None:
@@ -151,7 +151,7 @@ class Search:
             span = min(max(ceil_div(end - begin, resident), _LEAST_SPAN), _WARP_SLOTS)
             warps = min(ceil_div(end - begin, span), resident)
             sharers = min(ceil_div(self._count, _PADDED_QUERIES), resident // warps)
-            op = {"search": self._search, "rows": rows._replace(begin=begin, end=end)}
+            op: Arguments = {"search": self._search, "rows": rows._replace(begin=begin, end=end)}
             op |= {"normalized": self._normalized, "span": span, "sharers": sharers}
             backend.launch("scan_rows", self._row, ceil_div(warps, _WARPS) * sharers, op=op)
             self._keep_best()
@@ -161,8 +161,8 @@ class Search:
         backend, dim = self._backend, self._row.dim
         room = min(_BLOCK_FLOATS // max(self._count, dim), rows.end)
         values, products = backend.floats(room, dim), backend.floats(self._count * room)
-        block = {"keys": backend.longs(room), "values": values, "norms": backend.floats(room)}
-        block |= {"room": room, "filled": (filled := backend.longs(2))}
+        block: Arguments = {"keys": backend.longs(room), "values": values, "room": room}
+        block |= {"norms": backend.floats(room), "filled": (filled := backend.longs(2))}
         while rows.begin < rows.end:
             backend.launch("read_block", self._row, 1, op={"rows": rows, "block": block})
             count, begin = filled.tolist()

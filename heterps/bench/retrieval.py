@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class RetrievalResult:
     torch_us: float
 
 
-def _filled(weights: Tensor, **options: int) -> heterps.HashTable:
+def _filled(weights: Tensor, **options: Any) -> heterps.HashTable:
     config = heterps.TableConfig("table", weights.shape[1], rule=heterps.rules.SGD(), **options)
     table = heterps.HashTable(config, device=weights.device)
     for rows in torch.arange(len(weights), device=weights.device).split(_CHUNK_ROWS):

@@ -42,7 +42,7 @@ def _draw_alone(
     if power:
         capacity = shard.group.index.arena.capacity
         most_rows = MAX_ROWS if shard.group.backend.runtime.capturing() else capacity
-        sampler.weigh_bins(sampler.most_uses(capacity), power, most_rows)
+        sampler.weigh_rows(capacity, sampler.most_uses(capacity), power, most_rows)
         sampler.draw_by_weight()
     else:
         sampler.draw_evenly()
@@ -61,12 +61,13 @@ def _draw_together(
     index, rank, ranks = shard.group.index, communicator.rank, communicator.world_size
     rows = index.table_counts[shard.number, ROWS : ROWS + 1]
     seeds = rows.new_full((1,), seed) if isinstance(seed, int) else seed
-    uses = sampler.most_uses(index.arena.capacity) if power else rows
+    capacity = index.arena.capacity
+    uses = sampler.most_uses(capacity) if power else rows
     rows, seeds, uses = communicator.all_gather(torch.cat((rows, seeds, uses))).T.contiguous()
     sampler.seed(seeds)
     offsets, own_weights = sampler.among_ranks(rows.sum())
     if power:
-        communicator.all_reduce(sampler.weigh_bins(uses.max(), power, most_rows))
+        communicator.all_reduce(sampler.weigh_rows(capacity, uses.max(), power, most_rows))
         sampler.draw_by_weight()
     else:
         communicator.all_reduce(sampler.weigh_attempts())
