@@ -9,7 +9,7 @@ from heterps.backend import Device, resolve_device
 from heterps.comm.job.communicator import Communicator, communicator_for, job_size
 from heterps.engine import sampling, search
 from heterps.engine.engine import Engine
-from heterps.engine.front import Front, joined_engine
+from heterps.engine.front import Front, joined_engine, never_compiled
 from heterps.engine.router import codec_for
 from heterps.engine.shard import TableShard
 from heterps.table.checks import whole_number
@@ -62,6 +62,7 @@ class HeterComm(Front):
         self._engine.awaits_ranks = group is None and not job_size()
         self._engine.add_tables(configs, seed)
 
+    @never_compiled
     def _call(self, method: Callable[..., T], *arguments: object) -> T:
         engine = joined_engine(self)
         return in_turn(engine.guard, method, engine, *arguments)
@@ -79,6 +80,7 @@ class HeterComm(Front):
 
         return self._on_table(table, pull)
 
+    @never_compiled
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
         engine = joined_engine(self)

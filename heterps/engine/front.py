@@ -19,6 +19,10 @@ from heterps.table.context import in_turn
 _joining = threading.RLock()
 recording_threads: set[int] = set()
 
+never_compiled = torch.compiler.disable(
+    reason="a call on tables breaks the graph; make it outside, and pass its result in"
+)
+
 
 @contextlib.contextmanager
 def recording_forward() -> Iterator[None]:

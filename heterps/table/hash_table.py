@@ -7,7 +7,7 @@ from torch import Tensor
 from heterps.backend import Device
 from heterps.engine import sampling, search
 from heterps.engine.engine import Engine
-from heterps.engine.front import Front
+from heterps.engine.front import Front, never_compiled
 from heterps.engine.shard import TableShard
 from heterps.table.checks import whole_number
 from heterps.table.config import TableConfig
@@ -57,16 +57,19 @@ class HashTable(Front):
     def config(self) -> TableConfig:
         return self._shard.table.config
 
+    @never_compiled
     def pull(self, keys: Tensor) -> Tensor:
         """The keys' vectors. Keys with no row get one, unless they must be admitted first."""
         with self._engine.guard:
             return self._shard.pull(keys)
 
+    @never_compiled
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
         with self._engine.context.lock.reading:
             return self._shard.find(keys)
 
+    @never_compiled
     def push(
         self,
         keys: Tensor,
@@ -110,6 +113,7 @@ class HashTable(Front):
             (listed,) = group.index.entries([self._shard.number])
             return listed.keys, group.tiers.gather(listed, group.layout.columns[0])[0].float()
 
+    @never_compiled
     def keys(self) -> Tensor:
         """The keys that have a row, as int64 `[rows]` in ascending order. Waits for the device.
 
@@ -119,6 +123,7 @@ class HashTable(Front):
         with self._engine.guard:
             return search.all_keys(self._engine, self.config.name)
 
+    @never_compiled
     def top_k(
         self, queries: Tensor, k: int, *, exclude: search.Exclude = None
     ) -> tuple[Tensor, Tensor]:
@@ -139,6 +144,7 @@ class HashTable(Front):
         with self._engine.guard:
             return search.top_k(self._engine, self.config.name, queries, k, exclude)
 
+    @never_compiled
     def sample(self, count: int, *, seed: int | Tensor, power: float = 0) -> tuple[Tensor, Tensor]:
         """Draws keys with replacement from the rows. HeterComm.sample has the details.
 

@@ -37,6 +37,18 @@ def test_bench_table_runs_at_half_load(device):
     assert all(word in text for word in ("assign new", "float32", "int8", "int4"))
 
 
+def test_bench_retrieval_times_only_right_answers(device, monkeypatch):
+    monkeypatch.setattr("heterps.bench.retrieval._SAMPLES", 2)
+    command = f"bench retrieval --rows 3000 --dim 16 --k 5 --queries 9 --device {device} --json"
+    report = json.loads(invoke(command))
+    calls = [result["call"] for result in report["results"]]
+    assert calls == ["top_k, 9 queries", "sample, power 0", "sample, power 0.75"]
+    top_k = heterps.HashTable.top_k
+    monkeypatch.setattr(heterps.HashTable, "top_k", lambda t, queries, k: top_k(t, -queries, k))
+    with pytest.raises(WrongAnswerError, match="top_k's"):
+        invoke(command)
+
+
 def test_bench_checkpoint_reports_shares_and_leaves_nothing(device, tmp_path, monkeypatch):
     monkeypatch.setattr("heterps.bench.checkpoint._BLOCK_BYTES", 2**16)
     command = f"bench checkpoint --disk {tmp_path} --rows 3000 --dim 4 --device {device} --json"

@@ -512,3 +512,21 @@ def test_exporting_a_live_model_names_the_remedy(tool):
         EXPORTS[tool](model, (torch.arange(6), torch.ones(6, dtype=torch.int64)))
     assert model.emb.comm.size("user") == 0
     assert model(torch.arange(6), torch.ones(6, dtype=torch.int64)).requires_grad
+
+
+def test_sample_and_top_k_break_a_graph_and_nothing_of_theirs_is_traced():
+    items = heterps.Embedding(4, name="item", device="cpu")
+
+    def loss(keys, step):
+        positives = items(keys)
+        negatives, logs = items.comm.sample("item", 8, seed=step)
+        hardest = items.comm.top_k("item", positives, 2)[1]
+        return (positives @ items(negatives).T - logs).sum() + items(hardest).sum()
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="make it outside"):
+        compiled(loss)(torch.arange(5), 0)
+    torch.compiler.reset()
+    broken = torch.compile(loss, backend="aot_eager")
+    for step in range(3):
+        assert_same_bits(broken(torch.arange(5), step), loss(torch.arange(5), step))
+    assert not any("builtin" in reason for reason in counters["graph_break"])
