@@ -154,12 +154,13 @@ def run_tiers(device):
 
 
 def run_lifecycle(**place):
-    """Admission, expiry, eviction beside a pending lookup, the Ctr row, and a reload."""
+    """Admission, an unknown key, expiry, eviction beside a pending lookup, Ctr, and a reload."""
     generator, results = torch.Generator().manual_seed(0), []
     tables = [
         TableConfig("a", 4, admit_after=2, max_rows=2500, ttl_steps=2),
         TableConfig("b", 4, admit_after=3, max_rows=20, eviction="lfu"),
         TableConfig("c", 3, pooling="cvm", rule=rules.Ctr(optimizer="adam", embedx_threshold=1)),
+        TableConfig("d", 4, admit_after=2, max_rows=200, unknown_key=-1, padding_key=0),
     ]
     module = heterps.EmbeddingBagCollection(tables, **place)
     optimizer = heterps.Optimizer(module)
@@ -167,6 +168,7 @@ def run_lifecycle(**place):
     def lookup(samples, length):
         keys = torch.randint(4000, (3, samples, length), generator=generator)
         batch = {"a": keys[0], "b": keys[1] % 300, "c": keys[2, :, 0] % 50}
+        batch["d"] = keys[2, :, 0]
         return module(batch, click=keys[0, :, 0] % 2).values()
 
     pending = lookup(5, 1)
@@ -174,6 +176,7 @@ def run_lifecycle(**place):
         results.append(lookup(samples, 6))
         results[-1].mean().backward()
         optimizer.step()
+    results += module.comm.find("d", torch.arange(50))
     module.load_state_dict(module.state_dict())
     return [result.detach() for result in (pending, *results, *module.state_dict().values())]
 

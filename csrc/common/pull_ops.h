@@ -11,8 +11,14 @@ namespace heterps {
 struct LookUpOp {
   const TableGroup* group;
   KeyList list;
-  float* values;  // Zeros where a key has no row.
+  float* values;  // Where a key has no row, the unknown key's vector, or else zeros.
   bool* found;
+
+  HPS_FN i32 row_for_missing(i64 key, i32 table) const {
+    const Table& config = group->tables[table];
+    if (!config.has_unknown || config.pads(key)) return kMissing;
+    return find_key(*group, config.unknown_key, table).row;
+  }
 };
 
 // What a key with no row reads: zeros, its initial value, or NaN, which no row holds.
@@ -31,6 +37,33 @@ struct Source {
   HPS_FN const Stored* vectors() const {
     constexpr Column kRead = sizeof(Stored) == sizeof(double) ? kClicks : kVector;
     return (const Stored*)(copies ? copies : located.group->columns[kRead]);
+  }
+};
+
+// Puts its table's unknown key in the place of each key that has no row and is to get none. The
+// source says which have one. If it has copies, each is one float: 1 for a row, and else 0.
+struct RedirectOp : Source {
+  const i64* keys;
+  const i32* tables;
+  i64 count;
+  i64 creates;  // Whether the lookup makes the rows that need no admission.
+  i64* redirected;
+  // If given, each unique key's occurrences if it has been replaced, and else 0.
+  float* occurrences;
+  const i32* first_positions;
+  const i32* starts;
+
+  HPS_FN void operator()(i64 at) const {
+    const i64 key = redirected[at] = keys[at];
+    if (tables[at] < 0) return;
+    const Table& table = located.group->tables[tables[at]];
+    const i32 id = entry((i32)at), found = row(id);
+    const bool has_row = found >= 0 && (!copies || ((const float*)copies)[found] > 0.5f);
+    const bool gets_row = creates && !table.frozen && table.admit_after == 1;
+    const bool replaced = !has_row && !gets_row && key != table.unknown_key;
+    if (replaced) redirected[at] = table.unknown_key;
+    if (!occurrences || first_positions[id] != at) return;
+    occurrences[id] = replaced ? (float)(starts[id + 1] - starts[id]) : 0.0f;
   }
 };
 

@@ -41,9 +41,12 @@ struct Table {
   float init_offset;
   float init_scale;
   float settings[18];  // Laid out as the rule's Settings.
+  i64 unknown_key;
+  i32 has_unknown;
 
   HPS_FN bool pads(i64 key) const { return has_padding && key == padding_key; }
-  HPS_FN bool creates_on_pull() const { return !frozen && admit_after == 1; }
+  // Where there is an unknown key, it has taken the place of the keys that must wait.
+  HPS_FN bool creates_on_pull() const { return !frozen && (admit_after == 1 || has_unknown); }
 };
 
 struct TableCounts {

@@ -145,9 +145,11 @@ void look_up(const Context& context, const LookUpOp& given) {
       }
       const i64 at = i - kAhead;
       if (at < begin) continue;
-      const i32 row = rows[at % kRing];
+      i32 row = rows[at % kRing];
       float* __restrict out = op.values + at * dim;
-      if ((op.found[at] = row >= 0)) {
+      op.found[at] = row >= 0;
+      if (row < 0) row = op.row_for_missing(op.list.keys[at], op.list.tables[at]);
+      if (row >= 0) {
         for_values<Element>(vectors + row * width, dim, [&](i64 c, float x) { out[c] = x; });
       } else {
         for (i64 c = 0; c < dim; ++c) out[c] = 0.0f;
@@ -155,6 +157,8 @@ void look_up(const Context& context, const LookUpOp& given) {
     }
   });
 }
+
+void redirect(const Context& context, const RedirectOp& op) { for_items(context, op.count, op); }
 
 void weight_grad(const Context& context, const WeightGradOp& op) {
   for_items(context, op.count, [&](i64 at) {
@@ -172,6 +176,7 @@ void weight_grad(const Context& context, const WeightGradOp& op) {
 std::optional<Operation> find_pull_operation(const Request& request) {
   HPS_OFFER_BY_READ_ELEMENT(pool)
   HPS_OFFER_BY_READ_ELEMENT(look_up)
+  HPS_OFFER(redirect)
   HPS_OFFER(weight_grad)
   return std::nullopt;
 }

@@ -1,5 +1,6 @@
 // Operations on a table group's index and its small structures.
 #include "../common/policy_ops.h"
+#include "../common/pull_ops.h"
 #include "claims.cuh"
 
 using namespace heterps;
@@ -15,6 +16,11 @@ HPS_KERNEL find(Located op) {
 HPS_KERNEL pick_rows(Located op, const i32* first_positions, const i32* by_position) {
   follow();
   pick(op, first_positions, by_position);
+}
+
+HPS_KERNEL redirect(RedirectOp op) {
+  follow();
+  for_items(op.count, op);
 }
 
 HPS_KERNEL claim(Located op) {

@@ -21,7 +21,10 @@ HPS_KERNEL_FITTING(kLeanGatherBlocks) look_up(LookUpOp op, LookUpWork work) {
     place.key = op.list.keys[i];
     place.table = op.list.tables ? op.list.tables[i] : (i32)work.table;
     place.row = find_row(*op.group, place.key, place.table);
-    if (op.found) op.found[i] = place.row >= 0;
+    if (op.found) {
+      op.found[i] = place.row >= 0;
+      if (place.row < 0) place.row = op.row_for_missing(place.key, place.table);
+    }
     if (work.new_tables) {
       const Table& table = op.group->tables[place.table];
       place.is_new = place.row < 0 && table.creates_on_pull() && !table.pads(place.key);

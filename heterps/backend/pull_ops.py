@@ -14,6 +14,7 @@ from torch import Tensor
 from heterps.backend.host import TaskQueue
 from heterps.backend.launcher import BLOCK, Backend, subwarp_lanes
 from heterps.backend.operands import (
+    ANY_FORMAT,
     Absent,
     Arguments,
     Bags,
@@ -21,7 +22,9 @@ from heterps.backend.operands import (
     KeyList,
     Placement,
     RowFormat,
+    Segments,
     Source,
+    Unique,
     ceil_div,
     matrix,
 )
@@ -77,6 +80,31 @@ def pool(
     backend.launch(kernel, row, blocks or 1, op=op, work=work)
     if features.any_cvm:
         backend.launch("pool_clicks", row, backend.blocks(own_bags), op=op)
+
+
+def redirect(
+    backend: Backend,
+    source: Source,
+    keys: Tensor,
+    tables: Tensor,
+    creates: bool,
+    counted: tuple[Unique, Segments] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The keys, with their table's unknown key in the place of those that have no row to read.
+
+    If they are `counted`, it also gives `[unique keys, 1]`: how often each has been replaced.
+    """
+    count = keys.numel()
+    redirected, occurrences = backend.longs(count), None
+    op: Arguments = {"source": source, "keys": keys, "tables": tables, "count": count}
+    op |= {"creates": creates, "redirected": redirected, "first_positions": None, "starts": None}
+    if counted is not None:
+        unique, segments = counted
+        occurrences = backend.floats(unique.list.bound, 1)
+        op |= {"first_positions": unique.first_positions, "starts": segments.starts}
+    op["occurrences"] = occurrences
+    backend.launch("redirect", ANY_FORMAT, backend.resident_blocks(count), op=op)
+    return redirected, occurrences
 
 
 def weight_grad(

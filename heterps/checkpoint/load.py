@@ -37,7 +37,7 @@ def load(
 
     All ranks call it. A checkpoint that is damaged or does not fit raises CheckpointError, and the
     model stays as it was. Unless `strict`, tables and dense state that only one side has are left,
-    and a table may have another pooling or padding key than it had.
+    and a table may have another pooling, padding key or unknown key than it had.
 
     A module's rates load only with its optimizer. A HeterComm has none, and takes the saved rates.
     """

@@ -7,6 +7,7 @@ from typing import Any
 from heterps.table.config import INITIALIZERS, POLICIES, Initializer, TableConfig
 
 _PLAIN = ("features", "pooling", "padding_key", *POLICIES)
+_SPECIAL_KEYS = ("padding_key", "unknown_key")
 
 
 def describe(config: TableConfig, poolings: Sequence[str] | None = None) -> dict[str, Any]:
@@ -14,6 +15,8 @@ def describe(config: TableConfig, poolings: Sequence[str] | None = None) -> dict
     fields = ", ".join(f"{name}={float(value)!r}" for name, value in vars(config.init).items())
     init = f"{type(config.init).__name__}({fields})"
     options = {"init": init, **{name: getattr(config, name) for name in _PLAIN}}
+    if config.unknown_key is not None:  # A server refuses an option that it does not know.
+        options["unknown_key"] = config.unknown_key
     if poolings and config.pooling not in poolings:
         options["pooling"] = poolings[0]
     elif poolings is not None and not poolings and config.pooling == "sum":
@@ -30,8 +33,9 @@ def changed_output(
     """
     if poolings and options.get("pooling") not in (None, config.pooling, *poolings):
         return "pooling", poolings[0]
-    if options.get("padding_key") not in (None, config.padding_key):
-        return "padding_key", config.padding_key
+    for name in _SPECIAL_KEYS:
+        if options.get(name) not in (None, getattr(config, name)):
+            return name, getattr(config, name)
     return None
 
 
@@ -44,7 +48,7 @@ def _initializer(text: str) -> Initializer:
 
 def described(options: Mapping[str, Any]) -> dict[str, Any]:
     """As arguments of TableConfig. Raises ValueError or TypeError."""
-    if others := options.keys() - {"init", *_PLAIN}:
+    if others := options.keys() - {"init", "unknown_key", *_PLAIN}:
         raise ValueError(f"the option {min(others)!r:.40} is unknown")
     return {
         name: _initializer(value) if name == "init" else value for name, value in options.items()

@@ -80,7 +80,10 @@ class HeterComm(Front):
         return self._on_table(table, pull)
 
     def find(self, table: str, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
+        """The keys' vectors, and whether each has a row. It creates none.
+
+        A key with no row reads that of the table's `unknown_key`, or else zeros.
+        """
         engine = joined_engine(self)
         guard = engine.context.lock.reading if engine.router.is_alone else engine.guard
         return in_turn(guard, lambda: engine.shard_for_call(table).find(keys))

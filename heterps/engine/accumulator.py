@@ -55,8 +55,10 @@ def _routed(recorded: _Recorded) -> Iterator[tuple[RouteHandle, list[Payload]]]:
             "and step(); pass backward() a copy of it, and call optimizer.zero_grad()"
         )
     grad = readable(grad)
-    for parts, route in (pull for pull in lookup.pulls if pull.trains):
+    for parts, route, waiting in (pull for pull in lookup.pulls if pull.trains):
         assert route is not None
+        if waiting is not None and not is_repeat:
+            yield waiting.route, [waiting.payload]
         payloads = [part.payload(grad) for part in parts]
         for at, group in enumerate(route.groups) if is_repeat else ():
             if (counts := payloads[at].key_counts(group)) is not None:  # They were counted before.
@@ -146,7 +148,7 @@ class GradientAccumulator:
             except StateError as error:
                 self.recorded, self._refusal = [], str(error)
             self._fold_factors()
-            groups = dict(zip(self.engine.groups, engine.groups, strict=True))
+            groups = dict(zip(self.engine.stepped_groups, engine.stepped_groups, strict=True))
             owned, unsent = (
                 {groups[group]: sums.moved_to(groups[group]) for group, sums in each.items()}
                 for each in (self._owned, self._unsent)
@@ -362,10 +364,11 @@ class GradientAccumulator:
             return self.compact()
         if not routed:
             self.compact()
-            payloads = list(map(self._unsent_payload, self.engine.groups))
+            groups = self.engine.stepped_groups
+            payloads = list(map(self._unsent_payload, groups))
             with contextlib.ExitStack() as segmenting:
                 lists = [payload.keys for payload in payloads]
-                route = self._router.route(self.engine.groups, lists, segmenting, None)
+                route = self._router.route(groups, lists, segmenting, None)
             routed = [(route, payloads)]
         self.recorded, self._unsent = [], {}
         self._fold_factors()

@@ -60,6 +60,8 @@ class Engine:
         self.passes = Passes(self.context.background)
         self.guard = collective_guard([self])
         self.groups: list[TableGroup] = []
+        self.stepped_groups: list[TableGroup] = []
+        """Those, and the groups of waiting keys that are counted apart."""
         self.shards: dict[str, TableShard] = {}
         self.rule_changes = 0
         self.identity = 0
@@ -106,6 +108,7 @@ class Engine:
             for number, table in enumerate(group.tables)
         }
         self.groups += groups
+        self.stepped_groups += filter(None, (s for g in groups for s in (g, g.counted_apart)))
         self.shards |= {table.config.name: shards[table.config.name] for table in tables}
 
     def shard(self, table: str) -> TableShard:

@@ -129,8 +129,9 @@ def look_up(
     link, keys, groups = router.only_link, packed.keys.numel(), [given.group for given in inputs]
     if link is None or not keys or backend.runtime.capturing():
         return None
-    if len({group.trainable for group in groups}) > 1:
-        return None
+    for group in groups:  # They must be one bundle, with one route.
+        if group.trainable != groups[0].trainable or group.redirects[mode is not Mode.READ]:
+            return None
     bounds = [given.bound for given in inputs]
     size = 4 * sum(bound * group.format.dim for bound, group in zip(bounds, groups, strict=True))
     if not backend.is_gpu and size > _MOST_CPU_BYTES:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from heterps.backend import Backend, batch_ops, pull_ops, push_ops
+from heterps.backend import Backend, batch_ops, index_ops, pull_ops, push_ops
 from heterps.backend.operands import (
     Absent,
     Bags,
@@ -38,7 +38,7 @@ _MOST_POOLED_BY_KEY = 2**18
 
 
 class Mode(enum.IntEnum):
-    """What a lookup does about a key with no row."""
+    """What a lookup does about a key with no row, unless an unknown key takes its place."""
 
     READ = 0
     """It reads zeros."""
@@ -135,26 +135,41 @@ class GroupPull:
         self.key_counts = push_ops.reduce(backend, self.unique.list, by_sample, show_click, 3)
 
 
+class Waiting(NamedTuple):
+    """The occurrences of keys that an unknown key has replaced, and the way to their owners."""
+
+    route: RouteHandle
+    payload: Payload
+
+
 class Pull(NamedTuple):
     """The table groups that share a route. Their lookups have one only if they need it."""
 
     parts: list[GroupPull]
     route: RouteHandle | None = None
+    waiting: Waiting | None = None
 
     @property
     def trains(self) -> bool:
         return self.parts[0].segments is not None
 
 
-def bundles(router: Router, inputs: Sequence[GroupInput]) -> list[list[GroupInput]]:
+def bundles(router: Router, inputs: Sequence[GroupInput], training: bool) -> list[list[GroupInput]]:
     """Groups share each call between ranks, but no gradient follows the route of frozen ones.
 
-    A lone rank takes one group at a time, so that it needs the scratch memory of only one.
+    A lone rank takes one group at a time, so that it needs the scratch memory of only one. A
+    group whose keys must first be redirected goes by itself too.
     """
     if router.is_alone:
         return [[part] for part in inputs]
-    by_kind = ([part for part in inputs if part.group.trainable is kind] for kind in (True, False))
-    return list(filter(None, by_kind))
+    shared: dict[bool, list[GroupInput]] = {True: [], False: []}
+    apart = []
+    for part in inputs:
+        if part.group.redirects[training]:
+            apart.append([part])
+        else:
+            shared[part.group.trainable].append(part)
+    return [*filter(None, shared.values()), *apart]
 
 
 def _place(backend: Backend, part: GroupInput, batch: Batch, trains: bool) -> Placement:
@@ -194,6 +209,54 @@ def route(
     return Pull(parts, router.route(groups, lists, segmenting, most_keys, pauses=is_ahead))
 
 
+def redirect(
+    backend: Backend,
+    router: Router,
+    operation: str,
+    given: GroupInput,
+    batch: Batch,
+    mode: Mode,
+    routed: Pull | None = None,
+) -> tuple[Batch, Waiting | None]:
+    """The batch, with the unknown key in the place of each key that has no row and is to get none.
+
+    The keys go to their owners, who only say which have a row. In training, the occurrences of
+    the others will follow the same route, and count towards their admission.
+    """
+    group, creates = given.group, mode is not Mode.READ
+    waiting = group.counted_apart if mode is Mode.TRAIN else None
+    if router.is_alone and waiting is None:
+        tables = _place(backend, given, batch, trains=False).tables
+        listed = KeyList(batch.keys, tables, batch.keys.numel())
+        source = Source(index_ops.find(backend, group.address, group.format, listed))
+        keys, _ = pull_ops.redirect(backend, source, batch.keys, tables, creates)
+        return batch._replace(keys=keys), None
+    with router.moving(operation):
+        with contextlib.ExitStack() as stack:
+            segmenting = stack if mode is Mode.TRAIN else None
+            if routed is None:
+                routed = route(backend, router, [given], batch, segmenting)
+            elif routed.route:
+                routed.route.release()
+                router.resume(routed.route, segmenting)
+        (part,), handle = routed.parts, routed.route
+        assert handle is not None
+        assert part.unique is not None
+        owned = handle.targets[0].keys
+        source = handle.return_found(index_ops.find(backend, group.address, group.format, owned))
+        source = source._replace(inverse=part.unique.inverse)
+        counted = (part.unique, part.segments) if waiting and part.segments else None
+        keys, counts = pull_ops.redirect(
+            backend, source, batch.keys, part.placement.tables, creates, counted
+        )
+        router.count_given(given.bound)  # They are about to be deduplicated again.
+    if waiting is None or counts is None:
+        return batch._replace(keys=keys), None
+    handle.targets = [OwnedKeys(waiting, owned)]
+    payload = Payload(part.unique.list, None, counts, counts)
+    return batch._replace(keys=keys), Waiting(handle, payload)
+
+
 def _pool(
     backend: Backend,
     source: Source,
@@ -222,10 +285,15 @@ def pull(
     out: Tensor,
     routed: Pull | None = None,
     absent: Absent | None = None,
+    is_redirected: bool = False,
 ) -> Pull:
     """Writes one bundle's part of `out`. A rendezvous has come before, and perhaps a `route`."""
     group = inputs[0].group
     mode = mode if group.trainable else Mode.READ
+    if group.redirects[mode is not Mode.READ] and not is_redirected:
+        batch, waiting = redirect(backend, router, operation, inputs[0], batch, mode, routed)
+        pulled = pull(backend, router, operation, inputs, batch, mode, out, is_redirected=True)
+        return pulled._replace(waiting=waiting)
     absent = mode.absent if absent is None else absent
     if router.is_alone and routed is None:  # Only a hop or an update needs unique keys.
         by_key = group.reads_by_key and not inputs[0].features.any_cvm
@@ -343,23 +411,28 @@ def _read_beside_dedup(
 def find(
     router: Router, operation: str, given: GroupInput, batch: Batch, out: Tensor | None
 ) -> Tensor:
-    """Returns which keys have a row, and writes their vectors or zeros to `out`.
+    """Returns which keys have a row, and writes what each reads to `out`.
 
     A lone rank may pass no `out`, and then moves no row between tiers.
     """
-    group, backend = given.group, given.group.backend
+    group, backend, asked = given.group, given.group.backend, batch.keys
+    if group.layout.has_unknown and out is not None:
+        batch, _ = redirect(backend, router, operation, given, batch, Mode.READ)
     if router.is_alone:
         part = GroupPull(_place(backend, given, batch, trains=False))
         keys = KeyList(batch.keys, part.placement.tables, batch.keys.numel())
         located = group.index.find(keys) if out is None else group.tiers.read(backend, keys)
         if out is not None:
             _pool(backend, Source(located), batch, given.features, part, out)
-        return located.rows >= 0
-    assert out is not None
-    pulled = pull(backend, router, operation, [given], batch, Mode.READ, out, absent=Absent.MARKED)
-    found = ~out[:, 0].isnan() & (pulled.parts[0].placement.tables >= 0)
-    out.masked_fill_(~found[:, None], 0)
-    return found
+        found = located.rows >= 0
+    else:
+        assert out is not None
+        (part,) = pull(
+            backend, router, operation, [given], batch, Mode.READ, out, None, Absent.MARKED, True
+        ).parts
+        found = ~out[:, 0].isnan() & (part.placement.tables >= 0)
+        out.masked_fill_(~found[:, None], 0)
+    return found if batch.keys is asked else found & (batch.keys == asked)
 
 
 def update(
@@ -368,10 +441,11 @@ def update(
     """One update of each key, from the sum of its gradients. `prepare_updates` comes first."""
 
     def push(target: OwnedKeys, payload: Payload) -> None:
-        assert payload.segments is not None
-        located = target.locate()
-        counts = KeyCounts(payload.counts, payload.segments.starts, samples)
+        located, segments = target.locate(), payload.segments
+        counts = KeyCounts(payload.counts, segments.starts if segments else None, samples)
         with target.group.counting(located, counts, None):
-            push_ops.push(backend, located, payload.segments, payload.matrix, counts)
+            if not target.group.counts_only:
+                assert segments is not None
+                push_ops.push(backend, located, segments, payload.matrix, counts)
 
     route.send_gradients(backend, payloads, scale, push)

@@ -15,7 +15,7 @@ from heterps.comm.exchange.key_transfer import KeyTransfer
 from heterps.comm.exchange.link import Channel, LinkHandle, Terms, Writer
 from heterps.table.group import OwnedKeys, TableGroup
 
-_CLICKS = RowFormat(2, "Float64")
+_CLICKS, _FLAG = RowFormat(2, "Float64"), RowFormat(1)
 
 
 class Payload(NamedTuple):
@@ -107,6 +107,19 @@ class RouteHandle:
         for channel, clicks in zip(channels[len(found) :], sources[len(found) :], strict=True):
             sources[channel.group] = sources[channel.group]._replace(click_copies=clicks.copies)
         return sources[: len(found)]
+
+    def return_found(self, found: Located) -> Source:
+        """For the only group. As `return_rows`, but a copy is one float: 1 for a row, else 0."""
+        if not self.hops:
+            return Source(found)
+        ones = found.rows.new_ones(1, 1, dtype=torch.float32)
+        source = Source(found._replace(format=_FLAG, rows=found.rows.clamp(max=0)), copies=ones)
+        for hop in reversed(self.hops):
+            asked = source._replace(inverse=hop.unique[0].inverse)
+            (flags,) = hop.link.return_rows([Channel(0, _FLAG.dim)], [asked])
+            located = source.located._replace(list=hop.sent[0], rows=hop.link.slots[0])
+            source = Source(located, copies=flags)
+        return source
 
     def _send(
         self, backend: Backend, channels: list[Channel], rows: list[Payload], sums: bool

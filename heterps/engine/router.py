@@ -220,7 +220,8 @@ class Router:
         route = RouteHandle(number, [], list(map(OwnedKeys, groups, lists)))
         if self.is_alone:
             return route
-        sizing = Sizing(tuple(group.address for group in groups), segmenting is not None, most_keys)
+        addresses = tuple(group.sized_as for group in groups)
+        sizing = Sizing(addresses, segmenting is not None, most_keys)
         self._follow(route, self._links[: self._outward], sizing, segmenting)
         if self.crosses_nodes:
             link, lists = self._between_nodes(), [target.keys for target in route.targets]

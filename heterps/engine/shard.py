@@ -91,7 +91,7 @@ class TableShard:
 
     def pull(self, keys: Tensor) -> Tensor:
         backend, group, operation = self._backend, self.group, self._operation("pull_sparse")
-        if self._reads_by_key:
+        if self._reads_by_key and not group.redirects[True]:
             keys = self._checked(keys)
             out, new = pull_ops.preview(backend, group.address, group.format, keys, self.number)
             unique = batch_ops.dedup(backend, keys, new.tables, new.bound, new.exact, inverse=False)
@@ -118,17 +118,21 @@ class TableShard:
                 show_click = checks.show_and_click(show, click, len(keys), backend.device)
             else:
                 checks.refuse_clicks(show, click)
+            given, batch, waiting = self.input(keys), Batch.unbagged(keys), None
+        if group.counted_apart:
+            batch, waiting = pipeline.redirect(backend, router, operation, given, batch, Mode.TRAIN)
         with router.moving(operation):
             router.count_given(keys.numel())
             with contextlib.ExitStack() as segmenting:
-                inputs, batch = [self.input(keys)], Batch.unbagged(keys)
-                (part,), route = pipeline.route(backend, router, inputs, batch, segmenting)
+                (part,), route, _ = pipeline.route(backend, router, [given], batch, segmenting)
             if show_click is not None:
                 part.count_clicks(backend, show_click)
         assert route is not None
         with router.together(operation):  # A table may fail to grow.
-            prepare_updates(route.targets)
+            prepare_updates(route.targets + (waiting.route.targets if waiting else []))
         with router.moving(operation):
+            if waiting:
+                pipeline.update(backend, waiting.route, [waiting.payload], 1.0, 1)
             pipeline.update(backend, route, [part.payload(grads)], 1.0, 1)
             group.end_step(backend, range(self.number, self.number + 1))
         group.warn()

@@ -43,7 +43,8 @@ _MOST_PLANS = 256
 # Recording takes as long as a few lookups, so a full cache takes in only one of this many misses.
 _MISSES_A_PLAN = 16
 
-_is_trainable = attrgetter("trainable")
+frozen_state = attrgetter("trainable", "redirects")
+"""What freezing tables changes about the launches of a group's lookups."""
 
 
 @functools.lru_cache
@@ -143,7 +144,8 @@ def bind(item: Any, parameters: list[Any], done: dict[int, Any]) -> Any:
     elif kind is dict:
         bound = {name: bind(each, parameters, done) for name, each in item.items()}
     elif hasattr(kind, "__match_args__"):  # A dataclass or a NamedTuple.
-        bound = kind(*[bind(getattr(item, name), parameters, done) for name in kind.__match_args__])
+        fields = map(item.__getattribute__, kind.__match_args__)
+        bound = kind(*[None if each is None else bind(each, parameters, done) for each in fields])
     else:
         return item
     done[id(item)] = bound
@@ -206,7 +208,7 @@ class StepPlan:
                 part.group.index.occupancy,
             )
             for at, part in enumerate(by_group)
-            if part.group in self.trained and not part.group.waiting
+            if part.group in self.trained and part.group.creates_rows
         ]
         self._new_block: Callable[[int], Tensor] = self._backend.new_ints
         self._new_output: Callable[..., Tensor] = self._backend.allocators[dtype]
@@ -225,7 +227,7 @@ class StepPlan:
         self.bags, self.bags_end = batch.bags, 0 if self._pooled else recorder.end_block()
         self.pulls = [
             pipeline.pull(recorder, router, "", bundle, batch, mode, out)
-            for bundle in pipeline.bundles(router, inputs)
+            for bundle in pipeline.bundles(router, inputs, mode is not Mode.READ)
         ]
 
     def _has_room(self, bounds: Sequence[int]) -> bool:
@@ -398,7 +400,7 @@ class StepPlanner:
             packed.ends is None,
             None if lengths is None else lengths.dtype,
             None if weights is None else weights.requires_grad,
-            *map(_is_trainable, self.groups),
+            *map(frozen_state, self.groups),
         )
         if (plan := self.plans.get(kind)) is None:
             plan = self.add(kind, lambda: StepPlan(self, packed, mode, counts, dtype))

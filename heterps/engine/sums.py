@@ -34,8 +34,9 @@ class Sums:
 
     @staticmethod
     def of(target: OwnedKeys, payload: Payload) -> "Sums":
-        assert payload.segments is not None
         group, dim = target.group, target.group.format.dim
+        if payload.segments is None:
+            return Sums(target, payload.matrix, payload.counts)
         _fit(group.backend, target.keys, dim)
         values = push_ops.reduce(group.backend, target.keys, payload.segments, payload.matrix, dim)
         return Sums(target, values, payload.key_counts(group))
@@ -69,7 +70,7 @@ class Sums:
 
     def sum_of_squares(self, chosen: Tensor | None) -> Tensor:
         group, keys = self.target.group, self.target.keys
-        rows = self.target.locate().rows[: keys.bound] if group.waiting else None
+        rows = None if group.creates_rows else self.target.locate().rows[: keys.bound]
         if chosen is not None:
             rows = torch.where(self._in_tables(chosen), 0 if rows is None else rows, -1).int()
         return push_ops.sum_of_squares(group.backend, group.address, keys, rows, self.values)
@@ -96,4 +97,5 @@ class Sums:
         group, located = self.target.group, self.target.locate()
         counts = KeyCounts(self.counts, None, samples)
         with group.counting(located, counts, factor):
-            push_ops.apply(group.backend, located, self.values, factor, counts)
+            if not group.counts_only:
+                push_ops.apply(group.backend, located, self.values, factor, counts)

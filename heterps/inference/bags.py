@@ -97,6 +97,13 @@ def _is_captured(keys: Tensor) -> bool:
     return is_eager and torch.cuda.is_current_stream_capturing()
 
 
+def constants(numbers: Sequence[int], keys: Tensor) -> Tensor:
+    """As int64, on the keys' device."""
+    if _is_captured(keys):  # Nothing can be copied from the host there.
+        return torch.stack([keys.new_full((), number) for number in numbers])
+    return keys.new_tensor(numbers)
+
+
 class Positions:
     """Which bag and which feature each of a packed batch's keys belongs to."""
 
@@ -110,12 +117,9 @@ class Positions:
             endings = ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends))
             self._bags = endings.cumsum(0)[:count].clamp(max=lengths.shape[0] - 1)
 
-    def spread(self, numbers: Sequence[int]) -> Tensor:
+    def spread(self, numbers: Sequence[int] | Tensor) -> Tensor:
         """int64 `[keys]`, from a number for each feature."""
-        if _is_captured(self._keys):  # Nothing can be copied from the host there.
-            by_feature = torch.stack([self._keys.new_full((), number) for number in numbers])
-        else:
-            by_feature = self._keys.new_tensor(numbers)
+        by_feature = numbers if isinstance(numbers, Tensor) else constants(numbers, self._keys)
         by_bag = by_feature[:, None].expand(self._shape).flatten()
         return by_bag if self._bags is None else by_bag.index_select(0, self._bags)
 

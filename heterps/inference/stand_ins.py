@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from heterps.engine.pipeline import Packed
-from heterps.inference.bags import Positions, pack
+from heterps.inference.bags import Positions, constants, pack
 from heterps.inference.description import Description
 from heterps.inference.sorted_tables import NO_TABLE, SortedTables
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
@@ -20,6 +20,7 @@ class _Feature(NamedTuple):
     table: int
     pooling: str
     padding_key: int | None
+    unknown_key: int | None = None
 
 
 _PASSED_OVER = _Feature(NO_TABLE, "sum", None)
@@ -36,7 +37,8 @@ class InferenceModule(torch.nn.Module):
         by_group: dict[SortedTables, dict[str, _Feature]] = {}
         for config in description.configs:
             group = groups[config.name]
-            feature = _Feature(group.names.index(config.name), config.pooling, config.padding_key)
+            table = group.names.index(config.name)
+            feature = _Feature(table, config.pooling, config.padding_key, config.unknown_key)
             by_group.setdefault(group, {}).update(dict.fromkeys(config.features or (), feature))
         self.sorted_tables: Any = torch.nn.ModuleList(by_group)
         self._group_features = list(by_group.values())
@@ -59,19 +61,46 @@ class InferenceModule(torch.nn.Module):
 def _locate(
     group: SortedTables, features: dict[str, _Feature], packed: Packed, positions: Positions
 ) -> Tensor:
-    tables = [features.get(name, _PASSED_OVER).table for name in packed.features]
+    in_batch = [features.get(name, _PASSED_OVER) for name in packed.features]
+    tables, keys = [feature.table for feature in in_batch], packed.keys
     if len(set(tables)) == 1:
-        return group.locate(packed.keys, packed.keys.new_full((1,), tables[0]))
-    return group.locate(packed.keys, positions.spread(tables))
+        return _rows_in_table(group, in_batch[0], keys)
+    rows = group.locate(keys, positions.spread(tables))
+    if all(feature.unknown_key is None for feature in in_batch):
+        return rows
+    unknown_rows = group.locate(
+        constants([f.unknown_key or 0 for f in in_batch], keys),
+        constants([NO_TABLE if f.unknown_key is None else f.table for f in in_batch], keys),
+    )
+    is_unknown = rows == 0
+    if any(feature.padding_key is not None for feature in in_batch):
+        is_unknown = is_unknown & ~_is_padding(in_batch, keys, positions)
+    return torch.where(is_unknown, positions.spread(unknown_rows), rows)
+
+
+def _rows_in_table(group: SortedTables, feature: _Feature, keys: Tensor) -> Tensor:
+    """The row that each key reads."""
+    table = keys.new_full((1,), feature.table)
+    rows = group.locate(keys, table)
+    if feature.unknown_key is None:
+        return rows
+    is_unknown = rows == 0
+    if feature.padding_key is not None:
+        is_unknown = is_unknown & (keys != constants([feature.padding_key], keys))
+    unknown_row = group.locate(constants([feature.unknown_key], keys), table)
+    return torch.where(is_unknown, unknown_row, rows)
+
+
+def _is_padding(features: list[_Feature], keys: Tensor, positions: Positions) -> Tensor:
+    is_padded = positions.spread([f.padding_key is not None for f in features]) != 0
+    return is_padded & (keys == positions.spread([f.padding_key or 0 for f in features]))
 
 
 def _divisors(features: list[_Feature], packed: Packed, positions: Positions) -> Tensor:
     """`[features, samples, 1]`: for a mean, each bag's keys apart from padding, and else 1."""
     counted = positions.spread([f.pooling == "mean" for f in features])
     if any(f.padding_key is not None for f in features):
-        is_padded = positions.spread([f.padding_key is not None for f in features])
-        padding = positions.spread([f.padding_key or 0 for f in features])
-        counted = torch.where(packed.keys == padding, counted * (1 - is_padded), counted)
+        counted = torch.where(_is_padding(features, packed.keys, positions), 0, counted)
     return positions.sums(counted[:, None]).float().clamp(min=1)
 
 
@@ -140,5 +169,5 @@ class InferenceEmbedding(InferenceModule):
     def forward(self, keys: Tensor) -> Tensor:
         flat = as_int64(integer_tensor("keys", keys), self.device).flatten()
         group, (feature,) = self.sorted_tables[0], self._group_features[0].values()
-        vectors: Tensor = group.read(group.locate(flat, flat.new_full((1,), feature.table)))
+        vectors: Tensor = group.read(_rows_in_table(group, feature, flat))
         return vectors.view(*keys.shape, group.width).to(self.output_dtype)

@@ -347,12 +347,16 @@ class ModuleLookup:
             operation = _FORWARDS[mode]
             if lookup := node_plan.look_up(planner, operation, packed, batch, inputs, mode, out):
                 return packed, show_click, out, lookup
-        bundles, agreed = pipeline.bundles(router, inputs), len(set(call.answers)) == 1
-        routed = self.prefetcher.take(number if agreed else NO_BATCH, mode is not _READ)
+        training, agreed = mode is not _READ, len(set(call.answers)) == 1
+        bundles = pipeline.bundles(router, inputs, training)
+        routed = self.prefetcher.take(number if agreed else NO_BATCH, training)
         pulls = [
             pipeline.pull(backend, router, _FORWARDS[mode], bundle, batch, mode, out, ahead)
             for bundle, ahead in itertools.zip_longest(bundles, routed or ())
         ]
+        for group in planner.groups:
+            if group.layout.has_unknown and training and self._runtime.capturing():
+                group.graph_redirects = group.redirects[training]
         if router.crosses_nodes:
             self._note_capture(given, pack, pulls)
         return packed, show_click, out, Lookup.of(batch.bags, pulls)

@@ -52,7 +52,7 @@ T = TypeVar("T")
 
 # What the kernels write for each dtype of output.
 _WRITTEN_DTYPES = {dtype: dtype for dtype in ELEMENTS} | {torch.float64: torch.float32}
-_ROW_FIELDS = ("rule", "init", "dtype", "padding_key", *POLICIES)
+_ROW_FIELDS = ("rule", "init", "dtype", "padding_key", "unknown_key", *POLICIES)
 
 
 def _checked_output_dtype(dtype: torch.dtype) -> torch.dtype:

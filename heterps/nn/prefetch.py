@@ -13,7 +13,7 @@ from torch import Tensor
 from heterps.engine import pipeline
 from heterps.engine.pipeline import Batch, GroupInput, Packed, Pull
 from heterps.engine.route_handle import RouteHandle
-from heterps.engine.step_plan import StepPlanner
+from heterps.engine.step_plan import StepPlanner, frozen_state
 from heterps.errors import StateError
 from heterps.nn.inputs import SparseBatch, as_sparse_batch, map_tensors
 from heterps.table.group import TableGroup
@@ -92,8 +92,8 @@ class Ahead:
     """Of any rank's batch."""
     routed: list[Pull] | None = None
     """For each bundle of table groups."""
-    trainable: list[bool] | None = None
-    """Whether each group was, when it was routed."""
+    frozen: list[object] | None = None
+    """Each group's `frozen_state`, when it was routed."""
     counts: list[tuple[list[TableGroup], Callable[[], list[int]]]] = field(default_factory=list)
     """Some groups, and what gives the most keys that each has for one peer in another node."""
 
@@ -155,8 +155,8 @@ class Prefetcher:
         if number == NO_BATCH:
             return None
         ahead, self.feeds_replays = self._pop(number), False
-        now = training, [given.group.trainable for given in ahead.inputs]
-        return ahead.routed if now == (ahead.training, ahead.trainable) else None
+        now = training, [frozen_state(given.group) for given in ahead.inputs]
+        return ahead.routed if now == (ahead.training, ahead.frozen) else None
 
     def claim(self) -> int:
         """Marks the latest batch as a loop's, and returns its number."""
@@ -223,7 +223,7 @@ class Prefetcher:
             # Bad lengths set a word that nothing reads. The forward raises, so no step is lost.
             word = None if ahead.packed.lengths is None else backend.longs(1).zero_()
             batch = Batch.of(backend, ahead.packed, {"word": word, "mirror": word})
-            for bundle in pipeline.bundles(router, ahead.inputs):
+            for bundle in pipeline.bundles(router, ahead.inputs, ahead.training):
                 with contextlib.ExitStack() as stack:
                     segmenting = stack if ahead.training and bundle[0].group.trainable else None
                     pull = pipeline.route(
@@ -235,7 +235,7 @@ class Prefetcher:
                     pull.route.release()
                 routed.append(pull)
                 routes.append(pull.route)
-        ahead.routed, ahead.trainable = routed, [given.group.trainable for given in ahead.inputs]
+        ahead.routed, ahead.frozen = routed, [frozen_state(given.group) for given in ahead.inputs]
         return routes
 
 

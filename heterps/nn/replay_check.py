@@ -97,9 +97,12 @@ class ReplayCheck:
                 self._prefetcher.start(ahead)
 
     def fits(self) -> bool:
-        """It waits for the counts, and for no later work of the device."""
+        """It waits for the counts, and for no later work of the device.
+
+        Each table's unknown key may join a peer's share, in the place of other peers' keys.
+        """
         return all(
-            keys <= lookup.capacities[group]
+            keys + len(group.tables) * group.layout.has_unknown <= lookup.capacities[group]
             for lookup, ahead in self._counted
             for groups, largest in ahead.counts
             for group, keys in zip(groups, largest(), strict=True)

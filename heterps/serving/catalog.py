@@ -34,7 +34,8 @@ def _config(saved: SavedTable, writable: bool, dtype: RowDtype | None) -> TableC
     if writable:
         options |= {} if rule is None else {"rule": rule}
         return TableConfig(saved.name, saved.dim, dtype=getattr(torch, saved.dtype), **options)
-    options = {name: options[name] for name in ("pooling", "padding_key") if name in options}
+    for_reading = ("pooling", "padding_key", "unknown_key")
+    options = {name: options[name] for name in for_reading if name in options}
     options["row_dtype"] = dtype or getattr(torch, saved.dtype)
     if options.get("pooling") == "cvm" and isinstance(rule, rules.Ctr):
         return ReadOnlyConfig(

@@ -98,6 +98,9 @@ class TableConfig:
     """How vectors are stored: float32, float16 or bfloat16. Outputs are always float32."""
     padding_key: int | None = None
     """A key that has no row, reads as zeros and is not counted in a mean."""
+    unknown_key: int | None = None
+    """A key with no row reads this key's row, and not zeros. In training, so do keys that await
+    admission, and they train it. It needs no admission itself, and no policy removes its row."""
     admit_after: int = 1
     """A key gets its row at the end of the step in which it has occurred this many times."""
     ttl_steps: int | None = None
@@ -125,14 +128,22 @@ class TableConfig:
             )
         if _largest_magnitude(self.init) > torch.finfo(self.dtype).max:
             raise ValueError(f"init={self.init!r} overflows {self.dtype}; use smaller values")
-        if self.padding_key is not None:
-            key = whole_number("padding_key", self.padding_key, -(2**63), 2**64 - 1)
-            self._set("padding_key", signed(key))
+        self._check_special_keys()
         self._check_policies()
         if counts_clicks(self):
             self._check_ctr()
         elif self.pooling == "cvm":
             raise ValueError("pooling='cvm' needs show and click; pass rule=rules.Ctr()")
+
+    def _check_special_keys(self) -> None:
+        for field in ("padding_key", "unknown_key"):
+            if (key := getattr(self, field)) is not None:
+                self._set(field, signed(whole_number(field, key, -(2**63), 2**64 - 1)))
+        if self.unknown_key is not None and self.unknown_key == self.padding_key:
+            raise ValueError(
+                f"unknown_key={self.unknown_key} is also the padding_key, which has no row; "
+                "choose another key"
+            )
 
     def _check_policies(self) -> None:
         self._set("admit_after", whole_number("admit_after", self.admit_after, 1, _MOST_STEPS))

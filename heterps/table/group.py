@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from heterps.backend import Backend, index_ops
+from heterps.backend import Backend, index_ops, policy_ops
 from heterps.backend.launcher import IN_ORDER
 from heterps.backend.operands import KeyCounts, KeyList, Located, Unique
 from heterps.backend.policy_ops import MOST_POLICY_TABLES
 from heterps.backend.runtime import Mirror
+from heterps.backend.structs import pack_words
 from heterps.errors import StateError
 from heterps.table.capacity import Capacity
 from heterps.table.context import Context
@@ -26,12 +28,16 @@ from heterps.table.tiers.tiered import Tiered, fit_together
 
 epoch_of = operator.attrgetter("index.moves", "context.fault.raised")
 """Row numbers that a group gave in an earlier epoch must be found again."""
+_counts_only = operator.attrgetter("group.counts_only")
 
 
 class TableGroup:
     """It has an `index`, a `capacity`, `tiers`, and perhaps a `policy`. Its own methods are those
     that need several of them. A method that takes a `backend` can be recorded in a plan.
     """
+
+    counts_only = False
+    """Whether a step only counts its keys, and has no gradients for them."""
 
     def __init__(self, context: Context, tables: Sequence[Table], layout: RowLayout) -> None:
         self.context, self.backend, self.tables = context, context.backend, list(tables)
@@ -40,17 +46,37 @@ class TableGroup:
         self.address, self.capacity = self.index.address, Capacity(self.index)
         kind = Tiered if context.tiered and layout.moving else DeviceTier
         self.tiers: DeviceTier = kind(self.index, self.capacity)
-        self.waiting = TableGroup(context, tables, WAITING) if layout.gated else None
-        """The counts of keys that are not yet admitted."""
-        self.pinned, self.policy = PinnedRows(self.backend.runtime), None
+        self.waiting = WaitingGroup(self.index, self.capacity) if layout.gated else None
+        self.counted_apart = self.waiting if layout.has_unknown else None
+        """That group, if the unknown key takes the place of the keys that wait."""
+        self.creates_rows = layout.has_unknown or not layout.gated
+        """Whether each key that comes to be located is to have a row."""
+        self.sized_as = self.address
+        """The address under which the ranks' exchange remembers how many keys it has had."""
+        always = [self._unknown_keys()] if layout.has_unknown else []
+        self.pinned, self.policy = PinnedRows(self.backend.runtime, always), None
         if layout.has_policy and layout is not WAITING:
             waiting = self.waiting.index if self.waiting else None
             self.policy = EvictionPolicy(self.index, waiting, self.pinned)
         self.reads_by_key = self.backend.is_gpu and not context.tiered
         """Whether a kernel can find keys as it reads their rows."""
-        self.trainable = not all(table.frozen for table in tables)
+        self._note_frozen()
+        self.graph_redirects = True
+        """False if the latest training lookup that a CUDA graph captured replaces no keys."""
         self.relocations = 0
         self.promised: dict[int, int] = {}
+
+    def _unknown_keys(self) -> KeyList:
+        keys = [table.config.unknown_key or 0 for table in self.tables]
+        tables = torch.arange(len(keys), dtype=torch.int32, device=self.backend.device)
+        return KeyList(self.backend.constant(pack_words(keys)), tables, len(keys))
+
+    def _note_frozen(self) -> None:
+        layout, frozen = self.layout, [table.frozen for table in self.tables]
+        self.trainable = not all(frozen)
+        self.redirects = layout.has_unknown, layout.has_unknown and (layout.gated or any(frozen))
+        """Whether a lookup may have keys for an unknown key to replace: one that only reads, and
+        one in training."""
 
     @property
     def sides(self) -> list["TableGroup"]:
@@ -62,7 +88,7 @@ class TableGroup:
             side.tiers.close()
 
     def upload_settings(self) -> None:
-        self.trainable = not all(table.frozen for table in self.tables)
+        self._note_frozen()
         for side in self.sides:
             side.index.upload_settings()
 
@@ -84,10 +110,15 @@ class TableGroup:
 
     def locate(self, backend: Backend, unique: KeyList, again: bool = False) -> Located:
         """The rows of unique keys, created where they are missing and need no admission."""
-        return self.tiers.locate(backend, unique, creates=not self.waiting, again=again)
+        located = self.tiers.locate(backend, unique, creates=self.creates_rows, again=again)
+        if self.counted_apart:  # After a load or an erasure, a key that needs a row may be waiting.
+            index_ops.erase(backend, self.counted_apart.address, unique, recorded=True)
+        return located
 
     def locate_noted(self, backend: Backend, unique: Unique, noted: Tensor | None) -> Located:
         """As `locate`, from the rows that a read by key has noted for each position."""
+        if self.counted_apart:
+            return self.locate(backend, unique.list)
         fits = not self.waiting and (backend.records or self.capacity.takes(unique.list.bound))
         located = index_ops.pick(backend, self.address, self.format, unique, noted, fits)
         if not (fits or self.waiting):
@@ -177,7 +208,7 @@ class TableGroup:
 
     def expect_admissions(self, located: Located) -> None:
         """Makes room for the keys that `counting` may admit, or may make wait."""
-        for side in self.sides if self.waiting else ():
+        for side in () if self.creates_rows else self.sides:
             side.capacity.make_room(located)
 
     def counting(
@@ -209,8 +240,13 @@ class TableGroup:
 
     def prepare_replay(self) -> None:
         self.context.check()
+        if self.redirects[True] and not self.graph_redirects:
+            raise StateError(
+                f"{self.index.name} has been frozen since its lookup was captured, so a replay "
+                "would not read the row of its unknown_key; capture the graph again"
+            )
         for side in self.sides:  # Where keys wait, only a step makes rows.
-            side.capacity.prepare_replay(publishes=self.waiting is not None)
+            side.capacity.prepare_replay(publishes=not self.creates_rows)
         self.index.moves += self.policy is not None
 
     # Counts, which wait for the device.
@@ -224,6 +260,33 @@ class TableGroup:
         """For each table, numbers of which one differs after any change to its rows."""
         each = zip(self.tables, self.index.counts(), self.waiting_counts(), strict=True)
         return [(table.history.edits, *counts, waiting) for table, counts, waiting in each]
+
+
+class WaitingGroup(TableGroup):
+    """The counts of the keys that are not yet admitted to another group.
+
+    Mostly those keys come to that group's step with the others, and it counts them. But where an
+    unknown key has taken their place, they are this group's part in the step.
+    """
+
+    counts_only = True
+
+    def __init__(self, admitted: Index, room: Capacity) -> None:
+        super().__init__(admitted.context, admitted.tables, WAITING)
+        self._admitted, self._room, self.sized_as = admitted, room, admitted.address
+
+    def locate(self, backend: Backend, unique: KeyList, again: bool = False) -> Located:
+        """The rows of those that have been admitted."""
+        return self._admitted.find(unique)
+
+    def expect_admissions(self, located: Located) -> None:
+        for capacity in (self._room, self.capacity):
+            capacity.make_room(located)
+
+    def counting(
+        self, located: Located, counts: KeyCounts, factor: Tensor | None
+    ) -> AbstractContextManager[object]:
+        return policy_ops.counting(self.backend, located, self.address, counts, factor)
 
 
 def open_groups(context: Context, tables: Sequence[Table]) -> list[TableGroup]:
@@ -277,7 +340,9 @@ def locate_together(targets: Sequence[OwnedKeys], backend: Backend | None = None
 
 def prepare_updates(targets: Sequence[OwnedKeys]) -> None:
     """Does all of their updates that can fail."""
-    for target in targets:
+    for target in sorted(targets, key=_counts_only):
+        if target.group.counts_only:  # The others may just have made rows for some of its keys.
+            target.located = None
         target.group.expect_admissions(target.locate())
     if targets and targets[0].group.context.budget is not None:
         locate_together(targets)

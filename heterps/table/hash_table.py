@@ -58,12 +58,18 @@ class HashTable(Front):
         return self._shard.table.config
 
     def pull(self, keys: Tensor) -> Tensor:
-        """The keys' vectors. Keys with no row get one, unless they must be admitted first."""
+        """The keys' vectors. Keys with no row get one, unless they must be admitted first.
+
+        Until then, they read the row of the table's `unknown_key`, or else zeros.
+        """
         with self._engine.guard:
             return self._shard.pull(keys)
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
+        """The keys' vectors, and whether each has a row. It creates none.
+
+        A key with no row reads that of the table's `unknown_key`, or else zeros.
+        """
         with self._engine.context.lock.reading:
             return self._shard.find(keys)
 

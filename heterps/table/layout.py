@@ -58,14 +58,18 @@ class RowLayout:
     """Those that are saved."""
     gated: bool = False
     """Keys wait to be admitted."""
+    has_unknown: bool = False
+    """Each table has an unknown key. Their lookups take one more step, which others are spared."""
 
     @staticmethod
     def of(config: TableConfig) -> "RowLayout":
         kernel, width = kernel_of(config.rule), vector_width(config)
+        has_unknown = config.unknown_key is not None
         if isinstance(config, ReadOnlyConfig):
             vector, element = _vector_column(config.row_dtype, width)
             clicks = [CLICKS] * counts_clicks(config)
-            return RowLayout(RowFormat(width, element, rule=""), (vector, *clicks))
+            row = RowFormat(width, element, rule="")
+            return RowLayout(row, (vector, *clicks), has_unknown=has_unknown)
         columns = [
             Column("vector", config.dtype, width),
             Column("element_state", torch.float32, len(kernel.element_state) * width),
@@ -77,6 +81,7 @@ class RowLayout:
             RowFormat(width, ELEMENTS[config.dtype], kernel.name),
             tuple(column for column in columns if column.width),
             gated=config.admit_after > 1,
+            has_unknown=has_unknown,
         )
 
     def column(self, name: str) -> Column:

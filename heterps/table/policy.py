@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -32,8 +33,8 @@ class PinnedRows:
     A pin lasts until it is released, or for as long as its lookup lives.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._capturing = runtime.capturing
+    def __init__(self, runtime: Runtime, always: Sequence[KeyList] = ()) -> None:
+        self._capturing, self._always = runtime.capturing, always
         self._pins: weakref.WeakKeyDictionary[Pending, _Start] = weakref.WeakKeyDictionary()
         self._in_graphs: list[KeyList] = []
         self.steps, self._has_warned = 0, False
@@ -54,7 +55,7 @@ class PinnedRows:
         capturing = bool(self._pins) and self._capturing()
         lists = [pending.keys for pending, start in self._starts() if start.captured == capturing]
         self._in_graphs += lists if capturing else ()
-        return lists
+        return [*lists, *self._always]
 
     def warn(self, tables: str) -> None:
         waits = (self.steps - start.step for _, start in self._starts() if not start.captured)
@@ -80,7 +81,8 @@ class EvictionPolicy:
         self, rows: Located, counts: KeyCounts, factor: Tensor | None
     ) -> AbstractContextManager[object]:
         """Counts the keys' occurrences, while the `with` block updates their rows."""
-        return policy_ops.counting(self._index.backend, rows, self._waiting, counts, factor)
+        waiting = 0 if self._index.layout.has_unknown else self._waiting  # See WaitingGroup.
+        return policy_ops.counting(self._index.backend, rows, waiting, counts, factor)
 
     def evict(self, tables: range, factor: Tensor | None, stepping: bool) -> None:
         """If `stepping`, it first counts a step of those tables."""

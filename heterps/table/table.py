@@ -123,5 +123,7 @@ class Table:
             "init_offset": offset,
             "init_scale": scale,
             "settings": kernel_of(self.rule).settings,
+            "unknown_key": config.unknown_key,
+            "has_unknown": config.unknown_key is not None,
         }
         return structs.layout("Table").pack(fields)
