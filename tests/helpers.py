@@ -101,6 +101,7 @@ def rank_7_was_late(operation):
 
 
 POLICY = {"admit_after": 2, "max_rows": 700, "ttl_steps": 9}
+WITH_UNKNOWN = POLICY | {"unknown_key": -1}
 
 
 class ClickModel(torch.nn.Module):

@@ -248,7 +248,10 @@ class Client:
         return {name: _like(first, array) for name, array in self._with_description(score).items()}
 
     def find(self, table: str, keys: Given) -> tuple[Any, Any]:
-        """The keys' vectors, zeros where a key has no row, and whether each has. Creates none."""
+        """The keys' vectors, and whether each has a row. It creates none.
+
+        A key with no row reads that of the table's `unknown_key`, or else zeros.
+        """
         inputs = {"KEYS": _integers("keys", keys)}
         values, found = self._post(table, "infer", inputs, "VALUES", "FOUND")
         return _like(keys, values), _like(keys, found)

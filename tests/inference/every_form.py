@@ -20,11 +20,11 @@ class EveryForm(nn.Module):
         init, ctr = heterps.Uniform(-1, 1), heterps.rules.Ctr(embedx_threshold=0)
         both = {"features": ["item", "history"], "pooling": "mean"}
         tables = [
-            TableConfig("user", 3, init=init, pooling="mean"),
-            TableConfig("ad", 2, rule=ctr, pooling="cvm"),
-            TableConfig("item", 3, init=init, padding_key=PADDING, **both),
+            TableConfig("user", 3, init=init, pooling="mean", unknown_key=2**53 + 1),
+            TableConfig("ad", 2, rule=ctr, pooling="cvm", unknown_key=1),
+            TableConfig("item", 3, init=init, padding_key=PADDING, unknown_key=-(2**63), **both),
             TableConfig("never", 3, admit_after=10**6),
-            TableConfig("slot", 2, rule=ctr),
+            TableConfig("slot", 2, rule=ctr, unknown_key=UNKNOWN),
             TableConfig("tags", 3, init=init),
         ]
         self.bags = heterps.EmbeddingBagCollection(tables, device=device)

@@ -79,6 +79,19 @@ def test_small_rows_have_their_formats_values_and_sizes(device, dtype, row_bytes
     assert stored_bytes(copied) // 1000 == row_bytes + 8  # With its key.
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, "int4"])
+def test_keys_with_no_row_read_the_unknown_row_of_the_latest_state(device, dtype):
+    options, keys = {"unknown_key": 5, "padding_key": -1}, torch.tensor([5, 9, -1])
+    copied = heterps.for_inference(table_of(keys[1:2], torch.ones(1, 4), **options), dtype=dtype)
+    assert copied(keys).any(1).tolist() == [False, True, False]
+    later = table_of(torch.tensor([2, 5]), torch.randn(2, 4, device=device), **options)
+    copied.load_state_dict(heterps.for_inference(later, dtype=dtype).state_dict())
+    unknown, missing, padding = copied(keys)
+    assert_close(unknown, later(keys)[0].to(unknown), atol=0.3, rtol=0)
+    assert torch.equal(missing, unknown)
+    assert not padding.any()
+
+
 def test_bad_arguments_and_values_that_overflow_are_refused():
     table = table_of(torch.arange(1), torch.tensor([[1e5]]))
     with pytest.raises(ValueError, match=r"'item' .* overflow float16; use the dtype bfloat16"):

@@ -5,7 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import POLICY, ClickModel, assert_same_bits, click_batch, copied_state, train
+from helpers import (
+    POLICY,
+    WITH_UNKNOWN,
+    ClickModel,
+    assert_same_bits,
+    click_batch,
+    copied_state,
+    train,
+)
 
 import heterps
 from heterps.table.index import Index
@@ -101,6 +109,22 @@ def test_replays_admit_and_evict_as_eager_steps_do_and_leave_a_delta(gpu, clip, 
     for name in ("base", "delta"):
         heterps.load(tmp_path / name, follower)
     assert_same_bits(follower.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(("clip", "lookups"), [(False, 1), (True, 2)])
+def test_replays_train_the_unknown_row_as_eager_steps_do(gpu, clip, lookups):
+    model, twin = (ClickModel(gpu, policy=WITH_UNKNOWN) for _ in range(2))
+    optimizer, static = model.optimizer(), fresh_batch(0, gpu)
+    graph = captured(stepper(model, optimizer, clip, lookups), static)
+    eager = stepper(twin, twin.optimizer(), clip, lookups)
+    eager(static)
+    for number in range(1, 30):
+        refill(static, fresh_batch(number // 3, gpu))
+        eager(static)
+        optimizer.prepare_replay()
+        graph.replay()
+    assert_same_bits(model.state_dict(), twin.state_dict())
+    assert model.emb.comm.stats()["tables"]["item"]["evicted"]
 
 
 def test_a_graph_does_not_pin_for_a_lookup_made_outside_it(gpu):
@@ -225,7 +249,9 @@ def test_a_table_collected_during_a_capture_does_not_spoil_it(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("policy", [None, POLICY], ids=["plain", "policies"])
+@pytest.mark.parametrize(
+    "policy", [None, POLICY, WITH_UNKNOWN], ids=["plain", "policies", "unknown"]
+)
 def test_a_steady_step_does_not_wait(gpu, monkeypatch, policy):
     model, batch = ClickModel(gpu, policy=policy), fresh_batch(0, gpu)
     step = stepper(model, model.optimizer(torch.optim.Adam, fused=True), clip=True)

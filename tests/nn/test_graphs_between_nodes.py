@@ -7,7 +7,7 @@ import signal
 import jobs
 import pytest
 import torch
-from helpers import POLICY, ClickModel, assert_same_bits, copied_state
+from helpers import POLICY, WITH_UNKNOWN, ClickModel, assert_same_bits, copied_state
 from jobs import on_ranks
 from oracle import owner
 from torch.nn.parallel import DistributedDataParallel
@@ -154,6 +154,32 @@ def test_only_the_batch_that_does_not_fit_runs_eagerly(job):
         twin.train(None, batches)
         assert loop.train(graph, batches, prefetches) == [2], options
         loop.assert_like(twin)
+
+
+@between_nodes
+def test_replays_with_an_unknown_key_fit_both_of_their_routes(job):
+    batches = batches_with_an_overflow(job, 5)
+    job.patch.setattr(local_storage, "_LEAST_BYTES", 0)
+    for prefetches, options in ((False, {}), (True, {"clips": True, "lookups": 2})):
+        twin, loop = (Loop(job, policy=WITH_UNKNOWN, **options) for _ in range(2))
+        graph = loop.captured(twin)
+        twin.train(None, batches)
+        assert loop.train(graph, batches, prefetches) == [2], options
+        loop.assert_like(twin)
+
+
+@on_two_nodes
+def test_a_table_with_an_unknown_key_must_be_captured_again_once_it_is_frozen(job):
+    twin, loop = (Loop(job, policy={"unknown_key": 5}) for _ in range(2))
+    loop.captured(twin)
+    for each in (twin, loop):
+        each.model.emb.comm.freeze("item")
+    with pytest.raises(heterps.StateError, match="capture the graph again"):
+        loop.optimizer.prepare_replay()
+    graph, batches = loop.captured(twin), [keys_for(job, 1)]
+    twin.train(None, batches)
+    assert loop.train(graph, batches) == []
+    loop.assert_like(twin)
 
 
 @on_two_nodes

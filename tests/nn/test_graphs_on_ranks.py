@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import POLICY, ClickModel, assert_same_bits, copied_state
+from helpers import POLICY, WITH_UNKNOWN, ClickModel, assert_same_bits, copied_state
 from jobs import on_ranks
 
 import heterps
@@ -43,7 +43,12 @@ class Loop:
 
 @on_one_node
 def test_replays_have_the_bits_of_eager_steps_through_growth(job):
-    for options in ({}, {"clips": True, "lookups": 2}, {"policy": POLICY}):
+    for options in (
+        {},
+        {"clips": True, "lookups": 2},
+        {"policy": POLICY},
+        {"policy": WITH_UNKNOWN},
+    ):
         eager, replayed = Loop(job, **options), Loop(job, **options)
         eager.step()
         graph = replayed.captured()

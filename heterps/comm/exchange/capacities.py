@@ -18,7 +18,7 @@ class Sizing(NamedTuple):
     """What all ranks know of a call's keys before any has moved."""
 
     groups: tuple[int, ...]
-    """Each table group's address."""
+    """Each table group's address. Waiting keys that are counted apart have that of their group."""
     trains: bool
     keys: int | None
     """The most that any rank was given. None for the merged keys of a step's lookups."""
@@ -53,15 +53,20 @@ class Capacities:
         self._recent.setdefault(sizing.kind, deque(maxlen=_REMEMBERED_CALLS)).append(largest)
 
     def for_graph(self, sizing: Sizing) -> list[int]:
-        """Merged keys get the room of all their lookups, so they fit whenever those did."""
+        """Merged keys get the room of all their lookups, so they fit whenever those did.
+
+        If a group is there twice, each of its lookups has taken two routes of equal room.
+        """
         if sizing.keys is None:
-            return [self._looked_up[group] or 1 for group in sizing.groups]
+            groups = sizing.groups
+            return [self._looked_up[group] // groups.count(group) or 1 for group in groups]
         return self.expected(sizing)
 
     def reserved(self, sizing: Sizing) -> list[int]:
         """What an eager call sizes the later hops for, since they cannot grow during a capture."""
-        each = zip(self.for_graph(sizing), self.expected(sizing), strict=True)
-        return [min(room, _MOST_RESERVED * expected) for room, expected in each]
+        largest = dict(sorted(zip(sizing.groups, self.expected(sizing), strict=True)))
+        each = zip(self.for_graph(sizing), sizing.groups, strict=True)
+        return [min(room, _MOST_RESERVED * largest[group]) for room, group in each]
 
     def add_lookup(self, sizing: Sizing) -> None:
         if sizing.trains and sizing.keys is not None:
