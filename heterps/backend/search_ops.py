@@ -15,8 +15,11 @@ _PADDED_QUERIES, _PADDED_COLUMNS = constant("kPaddedQueries"), constant("kPadded
 _WARP_SLOTS, _WARPS = constant("kWarpSlots"), constant("kWarps")
 _MATCH_BYTES, _STATE_BYTES = layout("Match").size, layout("QueryState").size
 
-# The matches that a batch of queries may hold, and that one query holds unless k needs more.
-_BATCH_MATCHES, _QUERY_MATCHES = 2**22, 2**14
+# A GPU's room for one query's matches, unless k needs more. Less room takes more rounds, and more
+# room more exact scores. So it is large only for a few queries, which together get _SHARED_MATCHES.
+_LEAST_MATCHES, _MOST_MATCHES, _SHARED_MATCHES = 2**11, 2**14, 2**16
+# A large k makes a batch of queries smaller, to stay within this many matches.
+_BATCH_MATCHES = 2**22
 # A GPU's batch of queries should stay in a multiprocessor's cache.
 _QUERY_BYTES, _LEAST_QUERIES, _MOST_QUERIES = 2**17, 256, 1024
 # A CPU multiplies a block of rows at a time. It and its products have at most this many floats.
@@ -88,7 +91,8 @@ class Search:
         count = padded = self._count
         if backend.is_gpu:
             padded += -count % _PADDED_QUERIES
-            self._capacity = max(min(_BATCH_MATCHES // count, _QUERY_MATCHES), 4 * _ample(k))
+            room = min(_SHARED_MATCHES // count, _MOST_MATCHES)
+            self._capacity = max(room, _LEAST_MATCHES, 4 * _ample(k))
             self._normalized = backend.ints(padded * (dim + _PADDED_COLUMNS) // 2)
         else:
             self._capacity, self._normalized = k + _ample(k), backend.floats(count, dim)

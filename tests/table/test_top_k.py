@@ -9,7 +9,6 @@ from tier_helpers import DIM, ROWS, each_lower, storage_over, tiers
 
 import heterps
 from heterps import HashTable, HeterComm, TableConfig, rules
-from heterps.backend import search_ops
 from heterps.table.config import ReadOnlyConfig
 
 
@@ -85,11 +84,11 @@ def test_the_largest_and_smallest_numbers_are_ordered_and_scores_stay_finite(dev
         assert_best(found, best_rows(keys, values, queries, k))
 
 
-def test_scores_that_rise_along_the_index_overflow_no_buffer(device, monkeypatch):
-    monkeypatch.setattr(search_ops, "_QUERY_MATCHES", 1)
-    table = table_of(scrambled(5000), torch.zeros(5000, 3), device)
+def test_scores_that_rise_along_the_index_overflow_no_buffer(device):
+    """A GPU's last round has most of the rows, and for the first query each beats all before it."""
+    table = table_of(scrambled(50_000), torch.zeros(50_000, 3), device)
     slots = table._shard.group.index.arena.index.view().view(torch.int64).view(-1, 2).cpu()
-    keys, values = slots[slots[:, 1] != 0, 0], torch.arange(15_000.0).view(-1, 3)
+    keys, values = slots[slots[:, 1] != 0, 0], torch.arange(150_000.0).view(-1, 3)
     table.assign(keys, values)
     queries = torch.tensor([[1.0, 1, 1], [-1, 0, 0]])
     assert_best(table.top_k(queries, 5), best_rows(keys, values, queries, 5))
