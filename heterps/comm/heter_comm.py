@@ -161,8 +161,9 @@ class HeterComm(Front):
     ) -> tuple[Tensor, Tensor]:
         """Draws keys with replacement, from the rows on all ranks and tiers.
 
-        It changes nothing, and does not wait for a GPU. The draws depend only on the seed and on
-        the table's keys and counts, so ranks that pass one seed get the same draws.
+        It changes nothing, and does not wait for a GPU. For one set of tables, the draws depend
+        only on the seed and on this table's keys and counts, so ranks that pass one seed get the
+        same draws.
 
         Args:
             table: The table's name.
@@ -227,7 +228,7 @@ class HeterComm(Front):
         self._call(Engine.set_lr, table, lr)
 
     def freeze(self, table: str, frozen: bool = True) -> None:
-        """A frozen table ignores gradients and creates no rows; unknown keys read as zeros."""
+        """A frozen table ignores gradients and creates no rows. It reads as `find` does."""
         self._call(Engine.freeze, table, bool(frozen))
 
     def set_mode(self, infer: bool) -> None:

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.distributed import is_initialized
@@ -19,9 +19,12 @@ from heterps.table.context import in_turn
 _joining = threading.RLock()
 recording_threads: set[int] = set()
 
-never_compiled = torch.compiler.disable(
-    reason="a call on tables breaks the graph; make it outside, and pass its result in"
-)
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def never_compiled(method: Method) -> Method:
+    reason = "a call on tables breaks the graph; make it outside, and pass its result in"
+    return cast(Method, torch.compiler.disable(method, reason=reason))
 
 
 @contextlib.contextmanager

@@ -427,9 +427,8 @@ def find(
         found = located.rows >= 0
     else:
         assert out is not None
-        (part,) = pull(
-            backend, router, operation, [given], batch, Mode.READ, out, None, Absent.MARKED, True
-        ).parts
+        read = operation, [given], batch, Mode.READ, out
+        (part,) = pull(backend, router, *read, absent=Absent.MARKED, is_redirected=True).parts
         found = ~out[:, 0].isnan() & (part.placement.tables >= 0)
         out.masked_fill_(~found[:, None], 0)
     return found if batch.keys is asked else found & (batch.keys == asked)

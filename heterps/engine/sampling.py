@@ -11,6 +11,7 @@ from heterps.engine.shard import TableShard
 from heterps.errors import StateError
 from heterps.table import checks
 from heterps.table.config import signed
+from heterps.table.context import HOW_TO_GET_ROWS
 from heterps.table.index import ROWS
 
 _MOST_DRAWS = 2**26
@@ -41,9 +42,8 @@ def _draw_alone(
     sampler.seed(seed)
     if power:
         capacity = shard.group.index.arena.capacity
-        most_rows = MAX_ROWS if shard.group.backend.runtime.capturing() else capacity
-        sampler.weigh_rows(capacity, sampler.most_uses(capacity), power, most_rows)
-        sampler.draw_by_weight()
+        bound = MAX_ROWS if shard.group.backend.runtime.capturing() else capacity  # It may grow.
+        sampler.draw_by_weight(power, sampler.most_uses(capacity), capacity, bound)
     else:
         sampler.draw_evenly()
     return sampler.keys, sampler.log_probabilities
@@ -65,12 +65,10 @@ def _draw_together(
     uses = sampler.most_uses(capacity) if power else rows
     rows, seeds, uses = communicator.all_gather(torch.cat((rows, seeds, uses))).T.contiguous()
     sampler.seed(seeds)
-    offsets, own_weights = sampler.among_ranks(rows.sum())
+    offsets, own_weights = sampler.among_ranks(rows.sum(), communicator.all_reduce)
     if power:
-        communicator.all_reduce(sampler.weigh_rows(capacity, uses.max(), power, most_rows))
-        sampler.draw_by_weight()
+        sampler.draw_by_weight(power, uses.max(), capacity, most_rows)
     else:
-        communicator.all_reduce(sampler.weigh_attempts())
         sampler.draw_evenly()
     offsets -= communicator.all_gather(own_weights)[:rank].sum(0)
     sampler.pick_keys()
@@ -106,10 +104,7 @@ def sample(
     if not any(counts):
         return engine.backend.longs(0), engine.backend.floats(0)
     if not any(capacities):
-        raise StateError(
-            f"table {table!r} has no rows to sample; look some keys up in training, or load rows, "
-            "before sample()"
-        )
+        raise StateError(f"table {table!r} has no rows to sample; {HOW_TO_GET_ROWS}")
     if communicator is None:
         drawn = _draw_alone(shard, count, seed, power)
     else:

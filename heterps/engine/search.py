@@ -16,7 +16,7 @@ from heterps.errors import StateError
 from heterps.table import checks, snapshot
 from heterps.table.index import Listed
 
-Exclude = Tensor | Sequence[Tensor] | None
+Exclude = Tensor | tuple[Tensor, Tensor] | None
 
 _NO_KEY = -1
 
@@ -79,9 +79,10 @@ def _checked_exclusions(given: object, count: int, device: torch.device) -> tupl
                 "each query, or (keys, lengths)"
             )
         return keys.sort().values.view(-1), keys.new_full((count,), keys.shape[1])
-    if not isinstance(given, tuple | list) or len(given) != 2:
+    if not isinstance(given, tuple) or len(given) != 2:
         raise TypeError(
-            f"exclude is a {type(given).__name__}; pass a tensor of keys, or (keys, lengths)"
+            f"exclude is a {type(given).__name__}; pass [queries, length] keys in one tensor, or a "
+            "tuple (keys, lengths)"
         )
     keys = checks.key_vector("exclude's keys", given[0], device)
     lengths = checks.key_vector("exclude's lengths", given[1], device)

@@ -91,7 +91,7 @@ class TableShard:
 
     def pull(self, keys: Tensor) -> Tensor:
         backend, group, operation = self._backend, self.group, self._operation("pull_sparse")
-        if self._reads_by_key and not group.redirects[True]:
+        if self._reads_by_key and not group.redirects.in_training:
             keys = self._checked(keys)
             out, new = pull_ops.preview(backend, group.address, group.format, keys, self.number)
             unique = batch_ops.dedup(backend, keys, new.tables, new.bound, new.exact, inverse=False)

@@ -95,7 +95,7 @@ class _NoHashTable:
             "heterps.Embedding"
         )
 
-    find = pull = push = assign = erase = export = _refuse
+    find = pull = push = assign = erase = export = keys = sample = top_k = _refuse
 
 
 def _is_from_fsdp(value: object) -> bool:

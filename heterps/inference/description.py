@@ -1,11 +1,12 @@
 """What a stand-in must know of the table module that it replaces."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
 from heterps.engine.front import engine_of
+from heterps.errors import StateError
 from heterps.nn.modules import EmbeddingBagCollection, TableModule
 from heterps.table.config import TableConfig
 
@@ -29,3 +30,15 @@ def describe(module: TableModule) -> Description:
     ]
     dims = dict(module._lookup.dims)  # noqa: SLF001
     return Description(configs, pooled, module.output_dtype, dims)
+
+
+class NoComm:
+    """A stand-in's `comm`."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise StateError(
+            "a copy of the model has no comm; let forward return the queries, and call sample, "
+            "top_k or find on the live table, or on the server's through Client"
+        )
+
+    find = pull_sparse = size = keys = sample = top_k = _refuse

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heterps.engine.pipeline import Packed
 from heterps.inference.bags import Positions, constants, pack
-from heterps.inference.description import Description
+from heterps.inference.description import Description, NoComm
 from heterps.inference.sorted_tables import NO_TABLE, SortedTables
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.outputs import PooledOutput, UnpooledOutput
@@ -28,6 +28,8 @@ _PASSED_OVER = _Feature(NO_TABLE, "sum", None)
 
 class InferenceModule(torch.nn.Module):
     """`sorted_tables` has its groups of tables, which other modules may hold too."""
+
+    comm = NoComm()
 
     def __init__(self, description: Description, groups: Mapping[str, SortedTables]) -> None:
         """`groups` has the one that holds each table."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heterps.inference.description import describe
+from heterps.inference.description import NoComm, describe
 from heterps.nn.flat_batch import FlatBatch
 from heterps.nn.inputs import SparseBatch, plain_columns
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection, TableModule
@@ -103,6 +103,8 @@ class _UnpooledOutput(UnpooledOutput):
 
 
 class _StandIn(torch.nn.Module):
+    comm = NoComm()
+
     def __init__(self, module: TableModule, lookups: RecordedLookups) -> None:
         super().__init__()
         configs, pooled, self.output_dtype, self._dims = describe(module)

@@ -179,9 +179,10 @@ def integer_input(request: Request, name: str, limits: Limits) -> Array:
 
 
 def finite(name: str, tensor: Array, most: float = math.inf) -> Array:
+    dtype = "the table's dtype" if most < math.inf else "float32"
     for extreme in (float(tensor.min()), float(tensor.max())) if tensor.size else ():
         if not (math.isfinite(extreme) and abs(extreme) <= most):
-            raise bad(f"{name} holds {extreme}; give numbers that are finite in the table's dtype")
+            raise bad(f"{name} holds {extreme}; give numbers that are finite in {dtype}")
     return tensor
 
 

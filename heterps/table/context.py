@@ -24,6 +24,11 @@ T = TypeVar("T")
 _REPLAY_SECONDS = 1.0
 _YIELD_SECONDS, _POLL_SECONDS = 0.01, 2e-4
 
+HOW_TO_GET_ROWS = (
+    "first load rows, or look keys up in training. With admit_after, sample only once a step has "
+    "admitted a key, or give the table an unknown_key"
+)
+
 
 class Overtaken(BaseException):
     """The ranks have agreed that another thread's call goes first, so this one starts again.
@@ -206,8 +211,8 @@ class Fault:
             )
         if fault.code == NOTHING_TO_DRAW:
             raise StateError(
-                "sample() found a table with no rows; look some keys up in training, or load rows, "
-                "before it. The tables have not changed since"
+                f"sample() found a table with no rows; {HOW_TO_GET_ROWS}. The tables have not "
+                "changed since"
             )
         if fault.code == OVERFLOW:
             raise CapacityError(

@@ -18,11 +18,15 @@ def score(rule: Ctr, clicks: Tensor) -> Tensor:
     return rule.skip_weight * (show - click) + rule.click_weight * click
 
 
-def is_served(rule: Ctr, clicks: Tensor, row_state: Tensor, delta: bool) -> Tensor:
-    """Which rows a serving base, or a serving delta, holds."""
+def is_served(
+    rule: Ctr, keys: Tensor, unknown_key: int | None, clicks: Tensor, row_state: Tensor, delta: bool
+) -> Tensor:
+    """Which rows a serving base, or a serving delta, holds. The others read the unknown key's."""
     chosen = score(rule, clicks) >= rule.base_threshold
     chosen &= row_state[:, UNSEEN_DAYS] <= rule.serve_days
-    return chosen & (row_state[:, DELTA_SCORE] >= rule.delta_threshold) if delta else chosen
+    if delta:
+        chosen &= row_state[:, DELTA_SCORE] >= rule.delta_threshold
+    return chosen if unknown_key is None else chosen | (keys == unknown_key)
 
 
 def _rows(group: TableGroup, only: int | None = None) -> Iterator[tuple[Ctr, Listed]]:
@@ -85,10 +89,10 @@ def take_served(group: TableGroup, table: int, delta: bool) -> tuple[Tensor, Ten
     vector, state = group.layout.columns[0], group.layout.column("row_state")
     keys = [torch.empty(0, dtype=torch.int64, device="cpu")]
     vectors = [torch.empty(0, vector.width, dtype=vector.dtype, device="cpu")]
-    served = []
+    served, unknown_key = [], group.tables[table].config.unknown_key
     for rule, listed in _rows(group, table):
         clicks, states = group.tiers.gather(listed, CLICKS, state)
-        chosen = is_served(rule, clicks, states, delta)
+        chosen = is_served(rule, listed.keys, unknown_key, clicks, states, delta)
         served.append(Listed(table, listed.keys[chosen], listed.rows[chosen]))
         keys.append(served[-1].keys.cpu())
         vectors.append(group.tiers.gather(served[-1], vector)[0].cpu())

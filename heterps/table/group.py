@@ -6,6 +6,7 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,13 @@ from heterps.table.tiers.tiered import Tiered, fit_together
 epoch_of = operator.attrgetter("index.moves", "context.fault.raised")
 """Row numbers that a group gave in an earlier epoch must be found again."""
 _counts_only = operator.attrgetter("group.counts_only")
+
+
+class Redirects(NamedTuple):
+    """Whether a lookup may have keys for an unknown key to replace. `[training]` picks one."""
+
+    in_reading: bool
+    in_training: bool
 
 
 class TableGroup:
@@ -74,9 +82,8 @@ class TableGroup:
     def _note_frozen(self) -> None:
         layout, frozen = self.layout, [table.frozen for table in self.tables]
         self.trainable = not all(frozen)
-        self.redirects = layout.has_unknown, layout.has_unknown and (layout.gated or any(frozen))
-        """Whether a lookup may have keys for an unknown key to replace: one that only reads, and
-        one in training."""
+        in_training = layout.has_unknown and (layout.gated or any(frozen))
+        self.redirects = Redirects(layout.has_unknown, in_training)
 
     @property
     def sides(self) -> list["TableGroup"]:
@@ -240,7 +247,7 @@ class TableGroup:
 
     def prepare_replay(self) -> None:
         self.context.check()
-        if self.redirects[True] and not self.graph_redirects:
+        if self.redirects.in_training and not self.graph_redirects:
             raise StateError(
                 f"{self.index.name} has been frozen since its lookup was captured, so a replay "
                 "would not read the row of its unknown_key; capture the graph again"

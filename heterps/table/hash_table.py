@@ -92,26 +92,31 @@ class HashTable(Front):
         with self._engine.guard:
             self._shard.push(keys, grads, show, click)
 
+    @never_compiled
     def assign(self, keys: Tensor, values: Tensor) -> None:
         """Sets the keys' vectors, and starts their rule state afresh. A key's last value counts."""
         with self._engine.guard:
             self._shard.assign(keys, values)
 
+    @never_compiled
     def erase(self, keys: Tensor) -> None:
         """Removes the keys' rows, which are then reused. Keys with no row are passed over."""
         with self._engine.guard:
             self._shard.erase(keys)
 
+    @never_compiled
     def shrink(self) -> None:
         """Applies `ttl_steps` and `max_rows` now. Ctr rows decay, and the faded ones go."""
         with self._engine.guard:
             self._engine.shrink()
 
+    @never_compiled
     def end_day(self) -> None:
         """Adds a day to the `unseen_days` of each Ctr row."""
         with self._engine.guard:
             self._engine.end_day()
 
+    @never_compiled
     def export(self) -> tuple[Tensor, Tensor]:
         """Every key, in ascending order as int64, and its vector."""
         with self._engine.guard:

@@ -201,3 +201,19 @@ def test_a_forward_that_asks_for_its_modules_types_finds_its_tables(tmp_path):
         torch.testing.assert_close(each(KEYS), expected)
     model.copied = nn.Sequential(copied)  # Its modules are dense ones to a save.
     heterps.save(tmp_path / "saved", model, example=(KEYS,))
+
+
+def test_a_forward_that_searches_its_table_is_refused_with_the_remedy(tmp_path):
+    class Searching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.items = heterps.Embedding(4, name="item", device="cpu")
+
+        def forward(self, keys):
+            return self.items.comm.top_k("item", self.items(keys), 2)[0]
+
+    model, keys = Searching(), torch.arange(3)
+    with pytest.raises(heterps.StateError, match="let forward return the queries"):
+        heterps.for_inference(model)(keys)
+    with pytest.raises(ValueError, match="let forward return the queries"):
+        heterps.save(tmp_path, model, example=(keys,))

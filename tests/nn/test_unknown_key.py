@@ -5,16 +5,19 @@ import dataclasses
 import pickle
 from collections import Counter
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import assert_same_bits, copied_state, table_state
 from jobs import on_ranks
 from tier_helpers import storage_over, tiers
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
 import heterps
 from heterps import TableConfig, rules
 from heterps.checkpoint.tools.verify import problems_of
+from heterps.cli import app
 
 UNKNOWN, PADDING, VOCABULARY, DIM = 1, 0, 120, 4
 SGD, INIT = rules.SGD(lr=0.5), heterps.Uniform(-1, 1)
@@ -349,3 +352,16 @@ def test_a_compiled_graph_has_the_bits_of_eager_steps(device):
             forward(keys).square().sum().backward()
             optimizer.step()
     assert_same_bits(*(copied_state(module) for module, _ in pairs))
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_serving_exports_keep_the_unknown_row_whatever_its_score(tmp_path, delta):
+    table = heterps.TableConfig("t", 2, rule=rules.Ctr(), unknown_key=-2)
+    comm, keys = heterps.HeterComm([table], device="cpu"), torch.tensor([-2, 4] + [5] * 30)
+    comm.push_sparse("t", keys, torch.ones(32, 3), click=keys == 5)
+    heterps.save(tmp_path / "saved", comm)
+    command = ["export", str(tmp_path / "saved"), str(tmp_path / "out"), "--serving"]
+    assert CliRunner().invoke(app, command + ["--delta"] * delta).exit_code == 0
+    (file,) = (tmp_path / "out").glob("*.parquet")
+    assert pq.read_table(file)["key"].to_pylist() == [-2, 5]
+    assert comm.export_serving("t", delta)[0].tolist() == [-2, 5]

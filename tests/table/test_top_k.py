@@ -194,7 +194,7 @@ GOOD, KEYS = torch.ones(2, 3), torch.arange(4)
         (GOOD, 2**30, None, ValueError, "use a smaller k"),
         (GOOD, 2, KEYS, ValueError, r"pass \[2, length\]"),
         (GOOD, 2, GOOD, TypeError, "exclude has dtype"),
-        (GOOD, 2, {1, 2}, TypeError, "exclude is a set"),
+        (GOOD, 2, [KEYS[:2], 2 * KEYS[:2]], TypeError, "exclude is a list"),
         (GOOD, 2, (KEYS, torch.tensor([1, 2])), ValueError, "add up to its 4 keys"),
         (GOOD, 2, (KEYS, torch.tensor([5, -1])), ValueError, "add up to its 4 keys"),
         (GOOD, 2, (KEYS, torch.tensor([4])), ValueError, "must be 2 counts"),

@@ -105,11 +105,14 @@ def _pieces(entries: Entries, names: Sequence[str] | None = None) -> Iterator[Co
         yield entries.take(slice(start, start + step), names)
 
 
-def _served(entries: Entries, rule: rules.Rule | None, delta: bool) -> Iterator[Columns]:
+def _served(
+    entries: Entries, rule: rules.Rule | None, unknown_key: int | None, delta: bool
+) -> Iterator[Columns]:
     for columns in _pieces(entries, ("keys", "vector", "clicks", "row_state")):
         chosen: torch.Tensor | slice = slice(None)
         if isinstance(rule, rules.Ctr):
-            chosen = ctr.is_served(rule, columns["clicks"], columns["row_state"], delta)
+            keys, clicks, state = columns["keys"], columns["clicks"], columns["row_state"]
+            chosen = ctr.is_served(rule, keys, unknown_key, clicks, state, delta)
         yield {name: columns[name][chosen] for name in ("keys", "vector")}
 
 
@@ -126,7 +129,8 @@ def _write(
     if serving:
         rule = rule_of(table)
         whole = whole and not (delta and isinstance(rule, rules.Ctr))
-        sections["rows"], layout = _served(rows, rule, not whole), {"vector": layout["vector"]}
+        sections["rows"] = _served(rows, rule, table.options.get("unknown_key"), not whole)
+        layout = {"vector": layout["vector"]}
         table = dataclasses.replace(
             table, dim=width_of(table), rule=None, seed=None, steps=0, shards=[]
         )
