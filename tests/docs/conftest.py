@@ -1,7 +1,9 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
+from pathlib import Path
 
 import jobs
 import pytest
@@ -62,3 +64,11 @@ def shell(programs, tmp_path, monkeypatch):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def servers(shell):
+    """Stops those that `run_shell` has started."""
+    yield
+    for pid in Path("servers").read_text().split() if Path("servers").exists() else ():
+        os.kill(int(pid), signal.SIGTERM)

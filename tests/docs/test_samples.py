@@ -5,7 +5,6 @@ import os
 import random
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import jobs
@@ -95,13 +94,6 @@ def lacking(block):
     if "curl " in block.text and not (shutil.which("curl") or os.environ.get("HETERPS_TEST_ALL")):
         pytest.skip("needs curl")
     return None
-
-
-@pytest.fixture
-def servers(shell):
-    yield
-    for pid in Path("servers").read_text().split() if Path("servers").exists() else ():
-        os.kill(int(pid), signal.SIGTERM)
 
 
 def code_of(page):
