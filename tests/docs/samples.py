@@ -18,13 +18,16 @@ SUBSTITUTIONS = {
     # A server runs as if in another terminal, and on free ports.
     r"^(.*heterps serve .*?) *(#.*)?$": r"in_background \1 --port 0",
     r"--grpc-port 8001": "--grpc-port 0",
-    r"localhost:8000": "$(cat url)",
+    r"(http://)?localhost:8000": "$(cat url)",
     r'"http://127.0.0.1:8000"': 'Path("url").read_text().strip()',
     # A job has two ranks: on one node, or one on each of two nodes that are both this machine.
     r"^torchrun --nnodes 2 --nproc-per-node 8": "srun torchrun --nnodes 2 --nproc-per-node 1",
     r"--nproc-per-node 8": "--nproc-per-node 2",
     r"first-node": "127.0.0.1",
     r":29400": ":$FREE_PORT",
+    # The examples train for a moment.
+    r"retrieval/(sasrec|two_tower)\.py": r"\g<0> --epochs 1 --negatives 8 --dim 8",
+    r"seed in 0 1 2": "seed in 0",
     # Benchmarks are tiny.
     r"bench step": r"\g<0> --scale 0.0001",
     r"bench scaling": r"\g<0> --rank-batch-size 8 --steps 8 --model sparse --compression none",

@@ -68,6 +68,11 @@ def write_checkpoints_and_weights():
     Path("ids.txt").write_text("7\n-1\n9\n")
 
 
+def write_sequences():
+    Path("examples").symlink_to(ROOT / "examples")
+    Path("beauty.txt.gz").write_bytes(gzip.compress(b"1 1 2 3 4 5\n2 6 7 4 8\n"))
+
+
 # What makes the files that a page's samples name.
 FILES = {
     "README.md": lambda: write_logs("clicks.csv.gz"),
@@ -76,6 +81,7 @@ FILES = {
     ),
     "docs/commands.md": write_checkpoints_and_weights,
     "docs/erasing.md": lambda: write_logs("monday.gz"),
+    "docs/retrieval.md": write_sequences,
     "docs/serving.md": lambda: saved_items("model", [11, 12]),
     "docs/small-rows.md": lambda: saved_items("model", [11, 12]),
     "docs/trainer.md": lambda: write_logs(
