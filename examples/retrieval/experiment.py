@@ -43,7 +43,7 @@ def flags(description: str, **defaults: float) -> argparse.ArgumentParser:
     add("--lr", type=float, help="Adam's rate for the dense layers")
     add("--table-lr", type=float, help="Adam's rate for the rows")
     add("--batch-size", type=positive, help="items to predict in a step, over all ranks")
-    add("--negatives", type=positive, default=1024, help="drawn for each step")
+    add("--negatives", type=positive, help="drawn for each step")
     add("--epochs", type=positive, default=200, help="the most to train for")
     add("--patience", type=positive, default=10, help="stop this many epochs after the best")
     parser.set_defaults(**defaults)

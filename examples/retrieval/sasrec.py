@@ -76,7 +76,9 @@ class SASRec(nn.Module):
 
 
 def main() -> None:
-    parser = flags(__doc__, length=50, dropout=0.5, lr=0.001, table_lr=0.003, batch_size=1600)
+    parser = flags(
+        __doc__, length=50, dropout=0.45, lr=5e-4, table_lr=1e-3, batch_size=800, negatives=4096
+    )
     parser.add_argument("--layers", type=positive, default=2, help="of the transformer")
     parser.add_argument("--heads", type=positive, default=2, help="of each layer's attention")
     options = parser.parse_args()

@@ -39,7 +39,9 @@ class TwoTower(nn.Module):
 
 
 def main() -> None:
-    parser = flags(__doc__, length=10, dropout=0.5, lr=0.001, table_lr=0.003, batch_size=1024)
+    parser = flags(
+        __doc__, length=10, dropout=0.5, lr=1e-3, table_lr=2e-3, batch_size=1024, negatives=1024
+    )
     parser.add_argument(
         "--power", type=float, default=0.75, help="of an item's count, in its chance to be drawn"
     )
