@@ -95,9 +95,8 @@ def main() -> None:
             # Only an epoch's last row has padding.
             turns = torch.randperm(len(data.starts), generator=generator)
             places = data.training[turns[data.users[data.training]].argsort(stable=True)]
-            stream = torch.stack(
-                [data.items[places - 1], data.items[places], data.users[places] + 1]
-            )
+            owners = data.users[places] + 1  # The padding, 0, is nobody's.
+            stream = torch.stack([data.items[places - 1], data.items[places], owners])
             stream = nn.functional.pad(stream, (0, -len(places) % options.length), value=PADDING)
             rows = stream.view(3, -1, options.length).to(job.device)
             for batch in rows.split(math.ceil(options.batch_size / options.length), dim=1):

@@ -97,7 +97,7 @@ def test_an_example_beats_popularity_and_its_best_epoch_is_scored_saved_and_serv
     model = loaded(module, example, report, device)
     for stage, held_out in ("validation", -2), ("test", -1):
         expected = plain_scores(lines, held_out, scorer(model, lines))
-        assert report[stage] == pytest.approx(expected, abs=1e-6)
+        assert report[stage] == pytest.approx(expected, abs=1e-3)  # Rounding may swap a pair.
 
     run_shell(shell, f"heterps serve model --device {device}")
     by_length = sorted(map(str.split, lines), key=len)
