@@ -31,7 +31,7 @@ def _from_all_ranks(communicator: Communicator, own: Tensor, counts: Sequence[in
     return torch.cat([rows[:count] for rows, count in each])
 
 
-def _require_waiting(engine: Engine, operation: str) -> None:
+def _check_outside_graph(engine: Engine, operation: str) -> None:
     engine.context.check()
     if engine.backend.runtime.capturing():
         raise StateError(f"{operation} waits for the GPU, so call it outside the CUDA graph")
@@ -40,7 +40,7 @@ def _require_waiting(engine: Engine, operation: str) -> None:
 def all_keys(engine: Engine, table: str) -> Tensor:
     shard, operation = engine.shard_for_call(table), f"keys({table!r})"
     with engine.router.together(operation) as call:
-        _require_waiting(engine, operation)
+        _check_outside_graph(engine, operation)
         (listed,) = shard.group.index.entries([shard.number])
         call.values = (len(listed.keys),)
     if engine.communicator is None:
@@ -145,7 +145,7 @@ def top_k(
     shard, router, communicator = engine.shard_for_call(table), engine.router, engine.communicator
     operation, device = f"top_k({table!r}, k={k})", engine.device
     with router.together(operation) as call:
-        _require_waiting(engine, operation)
+        _check_outside_graph(engine, operation)
         queries, k = _checked_queries(given, shard.width, device), checks.whole_number("k", k, 0)
         if max(len(queries), 1) * k > MAX_KEYS:
             raise ValueError(

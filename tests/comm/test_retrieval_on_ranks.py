@@ -86,3 +86,15 @@ def test_sampling_an_emptied_table_raises_on_all(job):
     with pytest.raises(heterps.Error, match="found a table with no rows"):
         train_on_negatives()
     assert comm.size("t") == 0
+
+
+@on_ranks(devices=["cuda"], layouts=["2x1"], routes=["direct"], launchers=["torchrun"])
+def test_over_nccl_sample_does_not_wait_for_the_gpu(job):
+    comm, _ = twins(job, 1000)
+    for power in (0, 0.75):
+        comm.sample("t", 100, seed=0, power=power)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4_000_000_000)
+        busy = torch.cuda.current_stream().record_event()
+        comm.sample("t", 100, seed=1, power=power)
+        assert not busy.query()
