@@ -66,9 +66,8 @@ def sampled_softmax(
     # Each negative stands for 1 / (count * probability) items.
     correction = -log_probabilities - math.log(len(negatives))
     wrong = torch.addmm(correction, queries, table(negatives).T)
-    wrong.masked_fill_(
-        targets[:, None] == negatives, -math.inf
-    )  # A target is not its own negative.
+    # A target is not its own negative.
+    wrong.masked_fill_(targets[:, None] == negatives, -math.inf)
     return -torch.cat([right, wrong], 1).log_softmax(1)[:, 0]
 
 

@@ -11,7 +11,6 @@ from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import footprint as footprint_bench
 from heterps.bench import retrieval as retrieval_bench
 from heterps.bench import table as table_bench
-from heterps.bench import text_keys as text_keys_bench
 from heterps.bench.tiers import disk as disk_bench
 from heterps.bench.tiers import large as large_bench
 from heterps.bench.tiers import step as tier_step_bench
@@ -66,6 +65,8 @@ def retrieval(
     as_json: AsJson = False,
 ) -> None:
     """Time top_k and sample, beside torch on a dense matrix and its keys; and hash_keys."""
+    from heterps.bench import text_keys as text_keys_bench  # It loads pyarrow.
+
     with using(device, threads) as chosen:
         rows = rows or retrieval_bench.ROWS[chosen.type]
         about = {"device": device_name(chosen), "copy_gb_s": copy_bandwidth_gb_s(chosen)}
