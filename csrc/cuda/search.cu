@@ -122,23 +122,14 @@ struct RowTile {
   const Stored* vectors[kQuadRows];
   Four values[kQuadRows][kHeldSteps];
   uint2 halves[kQuadRows][kHeldSteps];
-  float norms[kQuadRows];  // NaN for a row that is absent, which then passes no test.
+  // Of the parts that have been measured. They are NaN for an absent row, which passes no test.
+  float squares[kQuadRows], norms[kQuadRows];
+  float shrinkage[kQuadRows];  // The norm before the latest part, over that after it.
 
   HPS_FN RowTile(const QueuedRow* rows, int count) {
     for_each<kQuadRows>([&](int r) {
       vectors[r] = rows[least(8 * r + quad(), count - 1)].vector;
-      norms[r] = 0;
-    });
-#pragma unroll 1
-    for (int part = 0; part < kRowParts; ++part) {
-      load(part);
-      for_fours([&](int r, int step) {
-        for (const float value : values[r][step].items) norms[r] = fmaf(value, value, norms[r]);
-      });
-    }
-    for_each<kQuadRows>([&](int r) {
-      const float norm = norm_bound(quad_sum(norms[r]));
-      norms[r] = 8 * r + quad() < count ? norm : not_a_number();
+      squares[r] = norms[r] = 8 * r + quad() < count ? 0 : not_a_number();
     });
   }
 
@@ -156,6 +147,15 @@ struct RowTile {
       }
     });
   }
+  HPS_FN void measure() {
+    for_fours([&](int r, int step) {
+      for (const float value : values[r][step].items) squares[r] = fmaf(value, value, squares[r]);
+    });
+    for_each<kQuadRows>([&](int r) {
+      const float norm = norm_bound(quad_sum(squares[r]));
+      shrinkage[r] = norm < infinity() ? norms[r] / norm : 0, norms[r] = norm;
+    });
+  }
   // A row whose squares overflow becomes zeros, and its infinite norm passes every test.
   HPS_FN void normalize() {
     for_fours([&](int r, int step) { halves[r][step] = as_halves(values[r][step], 1 / norms[r]); });
@@ -165,7 +165,7 @@ struct RowTile {
 HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int share) {
   const BestRows& search = op.search;
   RowTile tile(rows, count);
-  if (kRowParts == 1) tile.normalize();
+  if (kRowParts == 1) tile.load(0), tile.measure(), tile.normalize();
   const int stride = kTileQueries * op.sharers;
   for (int first = kTileQueries * share; first < search.count; first += stride) {
     const uint2* queries = (const uint2*)op.normalized + first / 8 * kPaddedSteps * 32;
@@ -177,10 +177,17 @@ HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int sh
         body(bit, sums[octet][r / 2][bit % 4], r, 8 * octet + 2 * quad_lane() + bit % 2);
       });
     };
-    for_sums([&](int, float& sum, int, int) { sum = kCosineError; });
+    for_sums([&](int, float& sum, int, int) { sum = kRowParts == 1 ? kCosineError : 0; });
 #pragma unroll 1
     for (int part = 0; part < kRowParts; ++part) {
-      if (kRowParts > 1) tile.load(part), tile.normalize();
+      if (kRowParts > 1) {
+        tile.load(part);
+        if (first < stride) {  // The first queries find the norms too, which saves reading twice.
+          tile.measure();
+          for_sums([&](int, float& sum, int r, int) { sum *= tile.shrinkage[r]; });
+        }
+        tile.normalize();
+      }
       for_each<kHeldSteps>([&](int step) {
         for_each<kOctets>([&](int octet) {
           const uint2 octets = queries[32 * (kPaddedSteps * octet + kHeldSteps * part + step) +
@@ -192,6 +199,7 @@ HPS_FN void scan_tile(const ScanOp& op, const QueuedRow* rows, int count, int sh
         });
       });
     }
+    if (kRowParts > 1) for_sums([&](int, float& sum, int, int) { sum += kCosineError; });
     auto passes = [&](float sum, int r, int query) {
       return sum * tile.norms[r] >= search.cutoffs[first + query];
     };

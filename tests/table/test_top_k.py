@@ -26,6 +26,7 @@ def table_of(keys, values, device, **options):
         (16, torch.float32, 9000, 2, 6000),
         (128, torch.bfloat16, 3000, 70, 10),
         (3, torch.float16, 3000, 9, 7),
+        (256, torch.float32, 9000, 130, 5),
         (1000, torch.float32, 300, 65, 300),
     ],
 )
@@ -73,10 +74,13 @@ def test_ties_go_to_the_lower_key(device):
     assert_same_bits(found[1][1], table.keys()[:50])
 
 
-def test_the_largest_and_smallest_numbers_are_ordered_and_scores_stay_finite(device):
-    values = torch.cat((awkward_rows(16), torch.randn(20_000, 16) * 1e-25))
+@pytest.mark.parametrize("dim", [16, 132])
+def test_the_largest_and_smallest_numbers_are_ordered_and_scores_stay_finite(device, dim):
+    """Some rows also span all magnitudes, from their first column to their last or back."""
+    rising = torch.randn(200, dim) * torch.logspace(-30, 30, dim)
+    values = torch.cat((awkward_rows(dim), rising, rising.flip(1), torch.randn(9000, dim) * 1e-25))
     keys, scales = scrambled(len(values)), torch.tensor([1, 1e-42, 1e-20, 1e20, MOST / 8])
-    queries = torch.randn(5, 16) * scales[:, None]
+    queries = torch.randn(5, dim) * scales[:, None]
     table = table_of(keys, values, device)
     for k in (3, 60, len(keys)):
         found = table.top_k(queries, k)
