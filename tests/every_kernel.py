@@ -105,7 +105,7 @@ def run_retrieval(**place):
         comm.build_ps(name, keys, torch.randn(2 * rows, dim, generator=generator))
         comm.push_sparse(name, keys[:79] % 30, torch.zeros(79, dim))
         queries = torch.randn(count, dim, generator=generator)
-        results += comm.top_k(name, queries, 45, exclude=keys[:count, None])
+        results += comm.top_k(name, queries, 25, exclude=keys[:count, None])
         results += comm.sample(name, 37, seed=1, power=0.75 * (name != "c"))
         results += comm.sample(name, 37, seed=torch.tensor(2))
     return results

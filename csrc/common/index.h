@@ -28,7 +28,11 @@ HPS_FN Found find_key(const TableGroup& group, i64 key, i32 table) {
   i32 row = kMissing;
   const i64 home = home_slot(group.slot_count, key, table);
   Slot* slot = probe(group.slots, group.slot_count, home, [&](const Slot& at) {
+#ifdef __CUDACC__
     const Slot seen = at;
+#else
+    const Slot seen = {at.key, at.row, atomic_peek(&at.tag)};  // Another key may be being erased.
+#endif
     if (seen.tag == table + 1 && seen.key == key) row = seen.row;
     return row != kMissing || seen.tag == kEmpty;
   });

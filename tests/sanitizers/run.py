@@ -38,10 +38,12 @@ EXTENSIONS = {
 TESTS = [
     "tests/sanitizers/workload.py",
     "tests/backend/test_read_records.py",
+    "tests/backend/test_hash_keys.py",
     "tests/backend/test_cpu_kernels.py::test_keys_are_numbered_by_first_occurrence",
     "tests/backend/test_cpu_kernels.py::test_many_lengths_are_summed_and_checked",
     "tests/nn/test_bad_input.py",
     "tests/table/test_hash_table.py",
+    "tests/table/test_top_k.py",
     "tests/threads/test_locks.py",
     "tests/threads/test_threads.py",
     "tests/trainers/test_feeding.py",
