@@ -21,6 +21,7 @@ from heterps.backend import backend_for
 from heterps.backend.structs import FaultWord
 from heterps.checkpoint.target import CheckpointTarget
 from heterps.comm.exchange.peer_link import BarrierKind, lose_peer
+from heterps.comm.job import process_groups
 from heterps.comm.job.process_groups import ProcessGroupFactory
 from heterps.comm.job.rendezvous import Rendezvous
 from heterps.comm.job.watchdog import Watchdog
@@ -194,6 +195,22 @@ def test_a_lost_rank_leaves_nothing_behind(shape, moment, fate, victim):
             codes = job.stop(without=victim)
             assert codes == [0] * (shape.ranks - 1)
     assert not [name for name in os.listdir("/dev/shm") if "heterps" in name]
+
+
+def outlive_the_store(job):
+    """Rank 0 holds it, and dies as soon as it has met the others. Rank 2 is slow to look there."""
+    tries = process_groups._until
+    if job.rank == 2:
+        job.patch.setattr(process_groups, "_until", lambda *a: (time.sleep(0.3) for _ in tries(*a)))
+    return outlive(job, 0, "in set-up", KILL)[0]
+
+
+def test_a_rank_that_is_slow_in_set_up_learns_of_the_death_that_has_taken_the_store():
+    with Job(on_cpu("1x3"), init=False) as job:
+        job.start(outlive_the_store)
+        messages = job.results([1, 2])
+        job.stop(without=0)
+    assert [text.split(". Rank")[0] for text in messages] == ["rank 0 has died, during set-up"] * 2
 
 
 def relay_after_a_missed_barrier(job, moment):

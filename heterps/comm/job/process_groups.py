@@ -31,6 +31,9 @@ _OVERRULING = (
     "NCCL_DESYNC_DEBUG",
 )
 
+# Ten of a peer's longest pauses. With no bound, a peer's death would hold rank 0 until the timeout.
+_SEE_OFF_SECONDS = 2.0
+
 
 @dataclass
 class ProcessGroups:
@@ -197,6 +200,16 @@ def _answer(requests: Store, session: Store, name: str, rank: int) -> None:
             requests.set(token, name)
 
 
+def _leave(session: Store, rank: int, size: int, tries: Iterator[None]) -> None:
+    """Rank 0 leaves last, since its process may hold the store, and may end at any time after."""
+    with contextlib.suppress(TimeoutError, RuntimeError):  # This rank has all that it came for.
+        if rank:
+            session.set(f"left/{rank}", "")
+        else:
+            others = [f"left/{other}" for other in range(1, size)]
+            next(_ for _ in tries if session.check(others))
+
+
 def handshake(
     store: Store,
     rank: int,
@@ -226,7 +239,10 @@ def handshake(
             missing[:] = [other for other in missing if not session.check([str(other)])]
             for other in () if rank else missing:
                 _answer(requests, session, name, other)
-        return list(map(json.loads, session.multi_get([str(r) for r in range(size)]))), session
+        infos = session.multi_get([str(r) for r in range(size)])
+        last = min(deadline, time.monotonic() + _SEE_OFF_SECONDS)
+        _leave(session, rank, size, _until(last, tuple))
+        return list(map(json.loads, infos)), session
 
     wait = Wait("set-up", missing.copy)
 
@@ -240,9 +256,13 @@ def handshake(
         raise
     except (TimeoutError, RuntimeError) as error:
         check()
-        late = isinstance(error, TimeoutError)
+        if not isinstance(error, TimeoutError):
+            raise PeerError(
+                "the job's store is gone, during set-up; the job's rank 0 or its launcher holds "
+                "it, so look for the cause there"
+            ) from error
         raise PeerError(
-            f"{name_ranks(missing or [0])} did not reach rank {rank} during set-up, "
-            + (f"within the timeout of {seconds:g} s" if late else "and the job's store is gone")
-            + "; every rank must call heterps.init(), and build the same modules in the same order"
+            f"{name_ranks(missing or [0])} did not reach rank {rank} during set-up, within the "
+            f"timeout of {seconds:g} s; every rank must call heterps.init(), and build the same "
+            "modules in the same order"
         ) from error
