@@ -114,10 +114,10 @@ struct RowFinder {
 };
 
 struct alignas(16) QueryState {
-  Match worst;    // Of the best k so far. Until there are k, any row beats it.
+  Match worst;  // Of the best k so far. Until there are k, any row beats it.
   double norm;  // 1 for a query of zeros.
   i32 is_zero;
-  i32 count;    // Of the matches. On a GPU it may pass the capacity.
+  i32 count;  // Of the matches. On a GPU it may pass the capacity.
 };
 
 constexpr int kMostSorted = 256;
@@ -132,7 +132,7 @@ struct BestRows {
   const i64* excluded_starts;  // [count + 1], or absent.
   QueryState* states;
   float* cutoffs;  // A row whose product with the normalized query is lower cannot be a match.
-  Match* matches;       // [count][capacity]
+  Match* matches;  // [count][capacity]
   i64 capacity;
   float* scores;  // [count][k]
   i64* keys;
@@ -182,7 +182,7 @@ struct BeginSearchOp {
 
   // Returns the factor that normalizes the query. It is 0 if that is not finite.
   HPS_FN double begin(i64 query, double sum_of_squares) const {
-    const bool finite = sum_of_squares < infinity() && sum_of_squares >= 0;
+    const bool finite = sum_of_squares < infinity();
     const double norm = sum_of_squares > 0 ? sqrt(sum_of_squares) : 1;
     search.states[query] = {{0, -infinity()}, norm, sum_of_squares == 0, 0};
     search.cutoffs[query] = finite ? -infinity() : not_a_number();

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.nn.functional import pad
 
 from heterps.backend.search_ops import Exclusions, Search, SearchedRows, batch_queries, best_first
@@ -52,8 +51,7 @@ def all_keys(engine: Engine, table: str) -> Tensor:
 
 def _checked_queries(given: object, width: int, device: torch.device) -> Tensor:
     queries = checks.dense_tensor("queries", given)
-    if type(queries) is not Tensor and is_fake(queries):
-        checks.refuse_tracing()
+    checks.refuse_fake(queries)
     if not queries.is_floating_point():
         raise TypeError(f"queries has dtype {queries.dtype}; pass floating-point numbers")
     if queries.dim() != 2 or queries.shape[1] != width:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from heterps.backend import batch_ops, pull_ops
 from heterps.backend.launcher import ConstantCache
@@ -50,8 +49,7 @@ class TableShard:
 
     def _checked(self, keys: Tensor) -> Tensor:
         self.group.context.check()
-        if type(keys) is not Tensor and is_fake(keys):  # The table would keep fake workspaces.
-            checks.refuse_tracing()
+        checks.refuse_fake(keys)
         keys = checks.key_vector("keys", keys, self._backend.device)
         self._router.announce(keys.numel())
         return keys

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from heterps.backend.structs import MAX_KEYS
 from heterps.errors import StateError
@@ -40,6 +41,12 @@ def refuse_tracing() -> NoReturn:
         "a live table's lookup cannot be traced, scripted or exported; pass "
         "heterps.for_inference(model) in the model's place. To train, use torch.compile"
     )
+
+
+def refuse_fake(value: object) -> None:
+    """For a call on a live table, which would keep workspaces as fake as its argument."""
+    if type(value) is not Tensor and is_fake(value):
+        refuse_tracing()
 
 
 def dense_tensor(name: str, value: object) -> Tensor:
