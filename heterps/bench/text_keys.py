@@ -1,7 +1,6 @@
 """How many short texts `hash_keys` takes in a second, in each form. It uses one core."""
 
 import contextlib
-import time
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from heterps.backend.text_keys import hash_keys
-from heterps.bench.timing import require_same
+from heterps.bench.timing import median_us, require_same
 
 TEXTS = 10**6
 _REPEATS = 7
@@ -56,16 +55,13 @@ def measure(count: int = TEXTS) -> dict[str, float]:
     generator = np.random.default_rng(0)
     numbers = generator.integers(10 ** generator.integers(1, 9, count))
     texts = [f"user_{number}" for number in numbers.tolist()]
-    expected, rates = _fnv1a(texts), {}
-    for name, form in _forms(texts).items():
+    expected = _fnv1a(texts)
+
+    def rate(name: str, form: Any) -> float:
         require_same(f"hash_keys of {name}", hash_keys(form), expected)
-        seconds = []
-        for _ in range(_REPEATS):
-            began = time.perf_counter()
-            hash_keys(form)
-            seconds.append(time.perf_counter() - began)
-        rates[name] = count / float(np.median(seconds))
-    return rates
+        return 1e6 * count / median_us(lambda _: hash_keys(form), _REPEATS, expected.device)
+
+    return {name: rate(name, form) for name, form in _forms(texts).items()}
 
 
 def describe(rates: dict[str, float]) -> str:
