@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from heterps.table.config import INITIALIZERS, POLICIES, Initializer, TableConfig
+from heterps.table.config import INITIALIZERS, POLICIES, SPECIAL_KEYS, Initializer, TableConfig
 
 _PLAIN = ("features", "pooling", "padding_key", *POLICIES)
-_SPECIAL_KEYS = ("padding_key", "unknown_key")
 
 
 def describe(config: TableConfig, poolings: Sequence[str] | None = None) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def changed_output(
     """
     if poolings and options.get("pooling") not in (None, config.pooling, *poolings):
         return "pooling", poolings[0]
-    for name in _SPECIAL_KEYS:
+    for name in SPECIAL_KEYS:
         if options.get(name) not in (None, getattr(config, name)):
             return name, getattr(config, name)
     return None

@@ -45,14 +45,14 @@ from heterps.table.checks import (
     refuse_tracing,
     whole_number,
 )
-from heterps.table.config import POLICIES, TableConfig, counts_clicks, table_list
+from heterps.table.config import POLICIES, SPECIAL_KEYS, TableConfig, counts_clicks, table_list
 from heterps.table.storage import Storage
 
 T = TypeVar("T")
 
 # What the kernels write for each dtype of output.
 _WRITTEN_DTYPES = {dtype: dtype for dtype in ELEMENTS} | {torch.float64: torch.float32}
-_ROW_FIELDS = ("rule", "init", "dtype", "padding_key", "unknown_key", *POLICIES)
+_ROW_FIELDS = ("rule", "init", "dtype", *SPECIAL_KEYS, *POLICIES)
 
 
 def _checked_output_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -16,6 +16,7 @@ from heterps.serving.protocol import TOP_K, TensorSpec
 from heterps.table import rules
 from heterps.table.config import (
     CVM_COLUMNS,
+    SPECIAL_KEYS,
     ReadOnlyConfig,
     TableConfig,
     counts_clicks,
@@ -34,8 +35,7 @@ def _config(saved: SavedTable, writable: bool, dtype: RowDtype | None) -> TableC
     if writable:
         options |= {} if rule is None else {"rule": rule}
         return TableConfig(saved.name, saved.dim, dtype=getattr(torch, saved.dtype), **options)
-    for_reading = ("pooling", "padding_key", "unknown_key")
-    options = {name: options[name] for name in for_reading if name in options}
+    options = {name: options[name] for name in ("pooling", *SPECIAL_KEYS) if name in options}
     options["row_dtype"] = dtype or getattr(torch, saved.dtype)
     if options.get("pooling") == "cvm" and isinstance(rule, rules.Ctr):
         return ReadOnlyConfig(

@@ -73,6 +73,7 @@ def _largest_magnitude(init: Initializer) -> float:
 _DEFAULT_RULE = rules.RowWiseAdagrad()
 _DEFAULT_INIT = Uniform(-0.01, 0.01)
 _RULES = tuple(getattr(rules, name) for name in rules.__all__)
+SPECIAL_KEYS = ("padding_key", "unknown_key")
 POLICIES = ("admit_after", "ttl_steps", "max_rows", "eviction")
 CVM_COLUMNS = 2
 _MOST_STEPS = 2**31 - 1
@@ -136,7 +137,7 @@ class TableConfig:
             raise ValueError("pooling='cvm' needs show and click; pass rule=rules.Ctr()")
 
     def _check_special_keys(self) -> None:
-        for field in ("padding_key", "unknown_key"):
+        for field in SPECIAL_KEYS:
             if (key := getattr(self, field)) is not None:
                 self._set(field, signed(whole_number(field, key, -(2**63), 2**64 - 1)))
         if self.unknown_key is not None and self.unknown_key == self.padding_key:
