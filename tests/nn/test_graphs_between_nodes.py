@@ -140,15 +140,11 @@ def test_a_thousand_replays_have_the_eager_bits_through_growth_and_an_overflow(j
     assert [hop["transport"] for hop in stats["exchange"]["hops"]] == ["nccl"]
 
 
-@between_nodes
-def test_only_the_batch_that_does_not_fit_runs_eagerly(job):
+def check_that_only_an_overflow_runs_eagerly(job, *cases):
+    """A case is whether to prefetch, and the options of a Loop."""
     batches = batches_with_an_overflow(job, 5)
     job.patch.setattr(local_storage, "_LEAST_BYTES", 0)  # No window has room by chance.
-    for prefetches, options in (
-        (False, {"policy": POLICY}),
-        (True, {"compression": "int16"}),
-        (True, {"clips": True, "lookups": 2}),
-    ):
+    for prefetches, options in cases:
         twin, loop = Loop(job, **options), Loop(job, **options)
         graph = loop.captured(twin)
         twin.train(None, batches)
@@ -157,15 +153,22 @@ def test_only_the_batch_that_does_not_fit_runs_eagerly(job):
 
 
 @between_nodes
+def test_only_the_batch_that_does_not_fit_runs_eagerly(job):
+    check_that_only_an_overflow_runs_eagerly(
+        job,
+        (False, {"policy": POLICY}),
+        (True, {"compression": "int16"}),
+        (True, {"clips": True, "lookups": 2}),
+    )
+
+
+@between_nodes
 def test_replays_with_an_unknown_key_fit_both_of_their_routes(job):
-    batches = batches_with_an_overflow(job, 5)
-    job.patch.setattr(local_storage, "_LEAST_BYTES", 0)
-    for prefetches, options in ((False, {}), (True, {"clips": True, "lookups": 2})):
-        twin, loop = (Loop(job, policy=WITH_UNKNOWN, **options) for _ in range(2))
-        graph = loop.captured(twin)
-        twin.train(None, batches)
-        assert loop.train(graph, batches, prefetches) == [2], options
-        loop.assert_like(twin)
+    check_that_only_an_overflow_runs_eagerly(
+        job,
+        (False, {"policy": WITH_UNKNOWN}),
+        (True, {"policy": WITH_UNKNOWN, "clips": True, "lookups": 2}),
+    )
 
 
 @on_two_nodes

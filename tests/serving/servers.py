@@ -202,6 +202,11 @@ def assert_bits(found, expected):
     assert found.tobytes() == expected.tobytes()
 
 
+def assert_each_bits(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_bits(ours, theirs)
+
+
 class Trained:
     """Tables of several kinds, of which two share a table group, after some steps."""
 
@@ -251,10 +256,7 @@ class Trained:
                 assert_bits(client.pool(name, *bags), self.pool(name, *bags))
             given = name, values[:3], 5
             best = self.comm.top_k(*given, exclude=keys[:180].view(3, -1))
-            for ours, theirs in zip(
-                client.top_k(*given, exclude=keys[:180].view(3, -1)), best, strict=True
-            ):
-                assert_bits(ours, theirs)
+            assert_each_bits(client.top_k(*given, exclude=keys[:180].view(3, -1)), best)
 
 
 class Versions:

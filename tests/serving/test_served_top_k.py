@@ -10,7 +10,7 @@ import emulator
 import numpy as np
 import pytest
 import torch
-from servers import Readers, Server, Versions, assert_bits, tensor, until, version_of
+from servers import Readers, Server, Versions, assert_each_bits, tensor, until, version_of
 from test_protocol import triton  # noqa: F401
 from tritonclient.utils import InferenceServerException
 
@@ -20,11 +20,6 @@ from heterps.backend import jit
 
 QUERIES = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
 ONE = np.ones((1, 1), np.float32)
-
-
-def assert_best(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_bits(ours, theirs)
 
 
 def saved(path, names=("t",), rows=10):
@@ -47,7 +42,7 @@ def test_tritonclient_gets_what_the_library_gives(trained, triton):  # noqa: F81
         given |= {"QUERIES": QUERIES.numpy(), "K": np.array([7])}
         reply = triton.infer("user.top_k", given, ["SCORES", "KEYS", "COUNTS"])
         best = trained.comm.top_k("user", QUERIES, 7, exclude=exclude)
-        assert_best(map(reply.as_numpy, ("SCORES", "KEYS", "COUNTS")), (*best, np.full(3, 7)))
+        assert_each_bits(map(reply.as_numpy, ("SCORES", "KEYS", "COUNTS")), (*best, np.full(3, 7)))
         assert reply.get_response(**triton.as_json)["model_version"] == version_of(trained.path)
     with pytest.raises(InferenceServerException, match="not being served"):
         triton.infer("user.top_k", given, model_version="1")
@@ -88,7 +83,7 @@ def test_too_few_rows_are_counted_in_valid_json_and_filled_for_the_client(traine
     assert [at for at, score in enumerate(scores) if score is None] == unfilled
     assert {keys[at] for at in unfilled} == {5}  # The padding key.
     best = trained.comm.top_k("item", queries, 202, exclude=torch.tensor(exclude))
-    assert_best(served.client().top_k("item", queries, 202, exclude=exclude), best)
+    assert_each_bits(served.client().top_k("item", queries, 202, exclude=exclude), best)
 
 
 def test_the_clients_results_are_of_the_kind_that_the_queries_were(trained, served):
@@ -96,7 +91,7 @@ def test_the_clients_results_are_of_the_kind_that_the_queries_were(trained, serv
     best = trained.comm.top_k("user", QUERIES, 4, exclude=exclude)
     for queries in (QUERIES.to(trained.device), QUERIES.double().numpy(), QUERIES.tolist()):
         found = client.top_k("user", queries, 4, exclude=exclude)
-        assert_best(found, best)
+        assert_each_bits(found, best)
         assert {part.device for part in found} == {getattr(queries, "device", "cpu")}
         assert {torch.is_tensor(part) for part in found} == {torch.is_tensor(queries)}
     assert client.version == version_of(trained.path)
@@ -106,7 +101,7 @@ def test_the_clients_results_are_of_the_kind_that_the_queries_were(trained, serv
         (QUERIES, 4, ([], [0] * 3)),
     ):
         found = client.top_k("user", given, k, exclude=exclude)
-        assert_best(found, trained.comm.top_k("user", given, k))
+        assert_each_bits(found, trained.comm.top_k("user", given, k))
 
 
 def test_bad_and_large_searches_are_refused_with_the_remedy(tmp_path):
@@ -158,11 +153,11 @@ def test_one_query_is_always_taken_and_no_table_is_hidden_by_a_name(tmp_path):
 def test_a_writable_server_searches_the_rows_that_exist_now(counter, device):
     with Server(counter, "--writable", device=device) as server:
         client = server.client()
-        assert_best(client.top_k("t", ONE, 2), (np.float32([[-np.inf] * 2]), [[-1, -1]]))
+        assert_each_bits(client.top_k("t", ONE, 2), (np.float32([[-np.inf] * 2]), [[-1, -1]]))
         client.assign("t", [-1, 4, 6], [[1], [2], [3]])
         client.push("t", [4], [[-5]])
         client.erase("t", [6])
-        assert_best(client.top_k("t", ONE, 3), (np.float32([[7, 1, -np.inf]]), [[4, -1, -1]]))
+        assert_each_bits(client.top_k("t", ONE, 3), (np.float32([[7, 1, -np.inf]]), [[4, -1, -1]]))
         assert client.version == f"{version_of(counter)}.3"
         assert server.metric("heterps_request_seconds_count", model="t.top_k", status="200") == 2
 
