@@ -5,6 +5,7 @@ from heterps.backend.text_keys import hash_keys
 from heterps.checkpoint.folder import lock_folder
 from heterps.checkpoint.load import load
 from heterps.checkpoint.reader import read_extra
+from heterps.checkpoint.removal import remove_checkpoint, remove_unused_parts
 from heterps.checkpoint.save import save, save_delta
 from heterps.checkpoint.stateful import Stateful
 from heterps.comm.dense.allreduce import CustomAllreduce, allreduce_hook
@@ -31,6 +32,7 @@ from heterps.nn.join import join
 from heterps.nn.modules import Embedding, EmbeddingBagCollection, EmbeddingCollection
 from heterps.nn.optimizer import Optimizer, dense_parameters
 from heterps.nn.state import local_state_dict
+from heterps.paths import StorePath, as_path
 from heterps.serving.client import Client
 from heterps.table.config import Constant, Normal, TableConfig, Uniform
 from heterps.table.hash_table import HashTable
@@ -64,10 +66,12 @@ __all__ = [
     "StateError",
     "Stateful",
     "Storage",
+    "StorePath",
     "TableConfig",
     "Topology",
     "Uniform",
     "allreduce_hook",
+    "as_path",
     "dedup",
     "dense_parameters",
     "for_inference",
@@ -79,6 +83,8 @@ __all__ = [
     "lock_folder",
     "merge_grad",
     "read_extra",
+    "remove_checkpoint",
+    "remove_unused_parts",
     "rules",
     "save",
     "save_delta",

@@ -6,7 +6,9 @@ import fcntl
 import io
 import os
 import weakref
+from collections.abc import Hashable
 from pathlib import Path
+from typing import ClassVar
 
 # What flock says on a file system that has no locks.
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
@@ -93,3 +95,24 @@ class FileLock:
             self._is_taken = False
             # A child that is being started shares the file, so closing may not be enough.
             fcntl.flock(self._file.fileno(), fcntl.LOCK_UN)
+
+
+class ProcessLock:
+    """Stands in for a FileLock in an object store. It excludes only within one process."""
+
+    _holders: ClassVar[dict[tuple[int, Hashable], "ProcessLock"]] = {}
+
+    def __init__(self, name: Hashable) -> None:
+        self._key = os.getpid(), name
+
+    def acquire(self) -> bool:
+        if self._holders.setdefault(self._key, self) is not self:
+            raise BlockingIOError
+        return False
+
+    def is_held(self) -> bool:
+        return self._holders.get(self._key) is self
+
+    def release(self) -> None:
+        if self.is_held():
+            del self._holders[self._key]

@@ -8,6 +8,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import emulator
 import jobs
+import object_store
 import pytest
 import torch
 
@@ -51,6 +52,18 @@ def job_cache(request):
 def job(request, job_cache):
     """Real processes, as `jobs.on_ranks` has chosen them."""
     return job_cache.get(request.param)
+
+
+@pytest.fixture(scope="session")
+def store_server(tmp_path_factory):
+    with object_store.running(tmp_path_factory.mktemp("store")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(store_server, monkeypatch):
+    """An empty folder in a bucket on loopback: see `object_store.Bucket`."""
+    return object_store.Bucket(store_server, monkeypatch)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -63,7 +63,8 @@ def names_of(module):
         elif not inspect.isclass(value):
             yield name + signature(value)
         else:
-            is_built = value is not heterps.Ring and not issubclass(value, Exception)
+            is_given = value in (heterps.Ring, heterps.StorePath)
+            is_built = not is_given and not issubclass(value, Exception)
             bases = [base.__name__ for base in value.__mro__[1:] if is_catchable(base)]
             yield name + (signature(value) if is_built else "") + "".join(f" < {b}" for b in bases)
             yield from members(name, value)

@@ -5,14 +5,18 @@ import errno
 import fcntl
 import mmap
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
 
 from heterps.errors import CheckpointError
+from heterps.paths import AnyPath, StorePath
 
 # The unit in which data is moved. Few files, yet a handful in flight take little memory.
 PIECE_BYTES = 2**25
@@ -45,11 +49,11 @@ class Buffer:
         return self._memory[:size]
 
 
-def damaged(path: Path, problem: str) -> CheckpointError:
+def damaged(path: AnyPath, problem: str) -> CheckpointError:
     return CheckpointError(f"{path} {problem}; restore it from a copy, or use another checkpoint")
 
 
-def unknown(path: Path, problem: str) -> CheckpointError:
+def unknown(path: AnyPath, problem: str) -> CheckpointError:
     """For a file that matches its checksum, and so is as it was written."""
     return CheckpointError(f"{path} {problem}; if a later heterps wrote it, upgrade heterps")
 
@@ -67,10 +71,13 @@ def disk_errors(operation: str) -> Iterator[None]:
         yield
     except OSError as error:
         where = f" at {error.filename}" if error.filename else ""
+        suspects = "the path, its permissions and the free space"
+        if "://" in where:
+            suspects = "the URL, the credentials and the store"
         raise DiskError(
             error.errno,
-            f"{operation} failed{where}: {error.strerror or error}; check the path, its "
-            "permissions and the free space, and call it again",
+            f"{operation} failed{where}: {error.strerror or error}; check {suspects}, and call it "
+            "again",
             error.filename,
         ) from error
 
@@ -110,8 +117,21 @@ def _transfer(
     return done
 
 
-def write_file(path: Path, pieces: Iterable[memoryview], direct: bool = False) -> File:
+def _upload(path: StorePath, pieces: Iterable[memoryview]) -> File:
+    """If it fails, pyarrow may still store what it has. No manifest then lists the object."""
+    digest, size = xxhash.xxh3_128(), 0
+    with path.open("wb") as stream:
+        for piece in pieces:
+            digest.update(piece)
+            size += path.request(lambda _, piece=piece: stream.write(piece))
+        path.request(lambda _: stream.close())
+    return File(path.name, size, digest.hexdigest())
+
+
+def write_file(path: AnyPath, pieces: Iterable[memoryview], direct: bool = False) -> File:
     """Makes a new file, and syncs it. `direct` is for one piece that lies in a Buffer."""
+    if isinstance(path, StorePath):
+        return _upload(path, pieces)
     digest, size = xxhash.xxh3_128(), 0
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         for piece in pieces:
@@ -133,27 +153,56 @@ def sync_folder(path: Path) -> None:
                 raise
 
 
-def check_size(folder: Path, file: File) -> None:
+def _missing(path: AnyPath) -> CheckpointError:
+    if isinstance(path, StorePath):  # No lock keeps a reader's parts there.
+        return CheckpointError(
+            f"{path} is missing. If a save has replaced the checkpoint meanwhile, read it again. "
+            "If not, restore the file from a copy, or use another checkpoint"
+        )
+    return damaged(path, "is missing")
+
+
+def require_size(folder: AnyPath, file: File, size: int | None) -> None:
     path = folder / file.name
-    try:
-        size = path.stat().st_size
-    except (FileNotFoundError, NotADirectoryError):
-        raise damaged(path, "is missing") from None
+    if size is None:
+        raise _missing(path) from None
     if size != file.bytes:
         raise damaged(path, f"has {size:,} bytes, and was written with {file.bytes:,}")
 
 
-def _check_digest(folder: Path, file: File, digest: str) -> None:
+def check_size(folder: AnyPath, file: File) -> None:
+    size = None
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        size = (folder / file.name).stat().st_size
+    require_size(folder, file, size)
+
+
+def _check_digest(folder: AnyPath, file: File, digest: str) -> None:
     if digest != file.checksum:
         raise damaged(folder / file.name, "does not match its checksum")
 
 
-def read_file(folder: Path, file: File, buffer: Buffer, direct: bool) -> memoryview:
+def _download(folder: StorePath, file: File, read: Callable[[Any], object]) -> None:
+    """Calls `read` with the open object, whose size is right."""
+    path = folder / file.name
+    try:
+        with path.open() as stream:
+            require_size(folder, file, stream.size())
+            path.request(lambda _: read(stream))
+    except FileNotFoundError:
+        raise _missing(path) from None
+
+
+def read_file(folder: AnyPath, file: File, buffer: Buffer, direct: bool) -> memoryview:
     """The whole file, checked. `direct` suits one that will not be read again."""
-    check_size(folder, file)
-    data = buffer.fit(file.bytes)
-    with opened(folder / file.name, os.O_RDONLY) as descriptor:
-        size = _transfer(descriptor, data, lambda b, at: os.preadv(descriptor, [b], at), direct)
+    if isinstance(folder, StorePath):
+        _download(folder, file, lambda stream: stream.readinto(buffer.fit(file.bytes)))
+        data, size = buffer.fit(file.bytes), file.bytes
+    else:
+        check_size(folder, file)
+        data = buffer.fit(file.bytes)
+        with opened(folder / file.name, os.O_RDONLY) as descriptor:
+            size = _transfer(descriptor, data, lambda b, at: os.preadv(descriptor, [b], at), direct)
     _check_digest(folder, file, xxhash.xxh3_128_hexdigest(data[:size]))
     return data
 
@@ -170,11 +219,21 @@ def map_open_file(descriptor: int) -> memoryview:
     return pages.numpy().data
 
 
-def map_file(folder: Path, file: File) -> memoryview:
-    """The file, checked, and then mapped: one of any size takes only the page cache's memory."""
-    check_size(folder, file)
-    digest = xxhash.xxh3_128()
-    with opened(folder / file.name, os.O_RDONLY) as descriptor:
+def map_file(folder: AnyPath, file: File) -> memoryview:
+    """The file, checked, and then mapped: one of any size takes only the page cache's memory.
+
+    An object is first copied to a temporary file that has no name.
+    """
+    with contextlib.ExitStack() as stack:
+        if isinstance(folder, StorePath):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            _download(folder, file, lambda stream: shutil.copyfileobj(stream, copy, PIECE_BYTES))
+            copy.seek(0)
+            descriptor = copy.fileno()
+        else:
+            check_size(folder, file)
+            descriptor = stack.enter_context(opened(folder / file.name, os.O_RDONLY))
+        digest = xxhash.xxh3_128()
         while piece := os.read(descriptor, _LEAST_DIRECT):
             digest.update(piece)
         _check_digest(folder, file, digest.hexdigest())

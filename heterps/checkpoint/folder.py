@@ -1,8 +1,8 @@
-"""A checkpoint's folder. Each save writes its parts in a new subfolder, and one rename commits."""
+"""A checkpoint's folder. Each save writes its parts in a new subfolder, and its manifest last."""
 
+import abc
 import contextlib
 import os
-import re
 import secrets
 import threading
 from collections.abc import Iterator
@@ -10,36 +10,26 @@ from pathlib import Path
 
 import xxhash
 
+from heterps.checkpoint import store_commit
 from heterps.checkpoint.files import disk_errors, sync_folder, write_file
 from heterps.checkpoint.manifest import (
+    DATA,
     NAME,
+    PARTS,
     Manifest,
     begins_as_manifest,
+    is_own_file,
+    manifest_bytes,
+    parse_manifest,
     parts_folder,
-    read_manifest,
 )
 from heterps.errors import CheckpointError
-from heterps.locks import FileLock
-
-PathLike = str | os.PathLike[str]
+from heterps.locks import FileLock, ProcessLock
+from heterps.paths import AnyPath, StorePath
+from heterps.paths import PathLike as PathLike
+from heterps.paths import as_path as as_path
 
 WRITER_LOCK = "writer.lock"
-
-_PARTS = re.compile(parts_folder("[0-9a-f]{32}"))
-_DATA = re.compile(
-    r"(table\d+-rank\d+-\d+-(rows|removed|waiting|waiting_removed)"
-    r"|dense|optimizer|program|receipts|extra-rank\d+)\.safetensors"
-)
-# What else heterps writes in a parts folder: a draft's manifest, and a server's write-ahead log.
-_OTHERS = (NAME, "writes.log")
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is a {type(path).__name__}; pass the name of a folder")
-    if not os.fspath(path):
-        raise ValueError("path is empty; pass the name of a folder")
-    return Path(path)
 
 
 def new_id() -> str:
@@ -53,37 +43,41 @@ def locked(folder: Path, shared: bool = False) -> Iterator[None]:
     Raises BlockingIOError if another holder is in the way.
     """
     with contextlib.ExitStack() as stack:
-        if first := min(filter(_DATA.fullmatch, os.listdir(folder)), default=None):
+        if first := min(filter(DATA.fullmatch, os.listdir(folder)), default=None):
             file_lock = FileLock(folder / first, shared=shared)
             stack.callback(file_lock.release)
             file_lock.acquire()
         yield
 
 
-def _remove_parts(folder: Path) -> None:
+def remove_parts(folder: AnyPath) -> None:
     """Leaves links, and files that heterps does not write.
 
     Parts that a load is reading, or that cannot be removed, are left to a later save.
     """
-    if folder.is_symlink():
-        return
-    with contextlib.suppress(OSError):
-        with locked(folder):
-            for path in list(folder.iterdir()):
-                is_own = _DATA.fullmatch(path.name) or path.name in _OTHERS
-                if is_own and path.is_file() and not path.is_symlink():
-                    path.unlink()
-        folder.rmdir()  # NFS keeps a removed file under another name until it is closed.
+    if isinstance(folder, StorePath):
+        store_commit.remove_parts(folder)
+    elif not folder.is_symlink():
+        with contextlib.suppress(OSError):
+            with locked(folder):
+                for path in list(folder.iterdir()):
+                    if is_own_file(path.name) and path.is_file() and not path.is_symlink():
+                        path.unlink()
+            folder.rmdir()  # NFS keeps a removed file under another name until it is closed.
 
 
-def other_parts(path: Path, manifest: Manifest | None) -> list[Path]:
+def parts_names(path: AnyPath) -> set[str]:
+    return {entry.name for entry in path.iterdir() if PARTS.fullmatch(entry.name)}
+
+
+def other_parts(path: AnyPath, manifest: Manifest | None) -> list[AnyPath]:
     """The parts folders that hold data, but for the manifest's own."""
-    names = set(filter(_PARTS.fullmatch, os.listdir(path))) - {manifest.folder if manifest else ""}
+    names = parts_names(path) - {manifest.folder if manifest else ""}
     folders = (path / name for name in sorted(names))
     return [
         folder
         for folder in folders
-        if folder.is_dir() and any(map(_DATA.fullmatch, os.listdir(folder)))
+        if folder.is_dir() and any(DATA.fullmatch(file.name) for file in folder.iterdir())
     ]
 
 
@@ -94,54 +88,65 @@ def _make_folder(path: Path) -> None:
         sync_folder(path.parent)
 
 
-def _prepare(path: Path) -> None:
+def _prepare(path: AnyPath) -> None:
+    if isinstance(path, StorePath):
+        return
     if path.exists() and not path.is_dir():
         raise CheckpointError(f"{path} is a file, and a checkpoint is a folder; use another name")
     _make_folder(path)
 
 
-def _existing_manifest(path: Path) -> Manifest | None:
+def _foreign(path: AnyPath) -> CheckpointError:
+    return CheckpointError(
+        f"{path / NAME} is not a heterps checkpoint's, or a later heterps wrote it; save to "
+        "another folder, or move that file away"
+    )
+
+
+def existing_manifest(path: AnyPath, data: bytes | None) -> Manifest | None:
     """The checkpoint that is there. A damaged one may be replaced, but no other program's file."""
+    if data is None:
+        return None
     try:
-        return read_manifest(path)
+        return parse_manifest(path, data)
     except CheckpointError:
-        file = path / NAME
-        has_parts = any(map(_PARTS.fullmatch, os.listdir(path)))
-        if os.path.lexists(file) and not (has_parts and begins_as_manifest(file.read_bytes())):
-            raise CheckpointError(
-                f"{file} is not a heterps checkpoint's, or a later heterps wrote it; save to "
-                "another folder, or move that file away"
-            ) from None
+        if not (parts_names(path) and begins_as_manifest(data)):
+            raise _foreign(path) from None
         return None
 
 
-def _manifest_digest(path: Path) -> bytes | None:
+def _digest(manifest: bytes | None) -> bytes | None:
     """Tells checkpoints apart, even those that cannot be read."""
-    try:
-        return xxhash.xxh3_128_digest((path / NAME).read_bytes())
-    except FileNotFoundError:
-        return None
+    return None if manifest is None else xxhash.xxh3_128_digest(manifest)
 
 
 class _Writer:
     """The holder of a folder's writer lock: a `lock_folder` block, or else one save."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._process = path.absolute(), os.getpid()
-        self._lock, self._mutex = FileLock(path / WRITER_LOCK, temporary=True), threading.RLock()
+    def __init__(self, path: AnyPath) -> None:
+        self.path, self._process, self._mutex = path.absolute(), os.getpid(), threading.RLock()
+        self._lock = (
+            FileLock(path / WRITER_LOCK, temporary=True)
+            if isinstance(path, Path)
+            else ProcessLock(path)
+        )
         self._users: set[object] = set()
         self.is_exclusive = False
-        """False on a file system that has no locks."""
+        """False in a store, and on a file system that has no locks."""
         self.replaceable: set[bytes | None] = set()
         """The digests of the manifest that it found, and of those that it wrote."""
 
-    def holds(self, path: Path) -> bool:
+    def holds(self, path: AnyPath) -> bool:
+        if self._process != os.getpid():
+            return False
+        if isinstance(self.path, StorePath) or isinstance(path, StorePath):
+            return self.path == path
         with contextlib.suppress(OSError):
-            return self._process == os.getpid() and self.path.samefile(path)
+            return self.path.samefile(path)
         return False
 
     def enter(self, user: object) -> None:
-        """The block's `user` is the writer itself, and a save's is its draft."""
+        """The block's `user` is the writer itself, and a save has one of its own."""
         with self._mutex:
             if self._users - {self}:
                 raise CheckpointError(
@@ -156,8 +161,6 @@ class _Writer:
                         f"another process is saving to {self.path}, or a writable server, a "
                         "training run or another thread holds it; stop that, or use another folder"
                     ) from None
-            if not self.replaceable:
-                self.replaceable = {None, _manifest_digest(self.path)}
 
     def leave(self, user: object) -> None:
         """Another thread's save may outlast the block, and keeps the lock until it ends."""
@@ -167,12 +170,16 @@ class _Writer:
                 if not self._users:
                     self._lock.release()
 
-    def check_replaceable(self) -> None:
-        if _manifest_digest(self.path) not in self.replaceable:
+    def check_replaceable(self) -> bytes | None:
+        """Returns the manifest that is there. The first call finds what may be replaced."""
+        found = manifest_bytes(self.path)
+        self.replaceable = self.replaceable or {None, _digest(found)}
+        if _digest(found) not in self.replaceable:
             raise CheckpointError(
                 f"another process has saved to {self.path} since this one opened it; save to "
                 "another folder, or move that checkpoint away"
             )
+        return found
 
 
 _writers: set[_Writer] = set()
@@ -188,8 +195,11 @@ def lock_folder(path: PathLike) -> Iterator[None]:
     the start nor wrote itself, such as one that was copied in. On several ranks, only rank 0
     calls it. The lock ends with its process, and a forked child does not inherit it.
 
+    An object store has no locks, so other processes are not kept out. A save within the block
+    still refuses to replace what one of them has saved.
+
     Args:
-        path: The folder. It is made if it does not exist.
+        path: The folder, or its URL. It is made if it does not exist.
 
     Raises:
         CheckpointError: The folder cannot be written, or a save or another `lock_folder` holds it.
@@ -204,6 +214,7 @@ def lock_folder(path: PathLike) -> Iterator[None]:
         with disk_errors("lock_folder()"):
             _prepare(folder)
             writer.enter(writer)
+            writer.check_replaceable()
         _writers.add(writer)
         yield
     finally:
@@ -211,34 +222,53 @@ def lock_folder(path: PathLike) -> Iterator[None]:
         writer.leave(writer)
 
 
-def is_exclusive(path: Path) -> bool:
+def is_exclusive(path: AnyPath) -> bool:
     """Whether a `lock_folder` block holds the folder, on a file system that has locks."""
     return any(writer.holds(path) and writer.is_exclusive for writer in list(_writers))
 
 
-class Draft:
+class Draft(abc.ABC):
     """A checkpoint that is being written. Until `commit`, the folder holds the one before."""
 
-    def __init__(self, path: Path, writer: _Writer) -> None:
+    def __init__(self, path: AnyPath, writer: _Writer) -> None:
         self.path, self.id, self._writer = path, new_id(), writer
         self.parts = path / parts_folder(self.id)
         self.replaces: Manifest | None = None
-        self._outdated: set[str] = set()
-        self._digest = b""
+
+    @abc.abstractmethod
+    def begin(self) -> None:
+        """Finds what it replaces, and makes the parts folder."""
+
+    @abc.abstractmethod
+    def commit(self, manifest: Manifest) -> None:
+        """Puts the manifest in place, and removes the parts of other checkpoints."""
+
+    @abc.abstractmethod
+    def discard_unless_committed(self) -> None: ...
+
+
+class _DiskDraft(Draft):
+    """One rename commits it."""
+
+    path: Path
+    parts: Path
+    _digest: bytes | None = None
 
     def begin(self) -> None:
-        found = set(filter(_PARTS.fullmatch, os.listdir(self.path)))
-        self._writer.check_replaceable()
-        self.replaces = _existing_manifest(self.path)
+        found = parts_names(self.path)
+        data = self._writer.check_replaceable()
+        if data is None and (self.path / NAME).is_symlink():
+            raise _foreign(self.path)
+        self.replaces = existing_manifest(self.path, data)
         in_use = {self.replaces.folder} if self.replaces else set()
         # Without locks, any other parts may be those of a save that is running.
         self._outdated = found if self._writer.is_exclusive else in_use
         if self.replaces:  # Its save may have died before the rename was on the disk.
             sync_folder(self.path)
         # Killed saves may have filled the disk. But a manifest that cannot be read may need them.
-        if self.replaces or not (self.path / NAME).exists():
+        if self.replaces or data is None:
             for name in self._outdated - in_use:
-                _remove_parts(self.path / name)
+                remove_parts(self.path / name)
         self.parts.mkdir()
 
     def commit(self, manifest: Manifest) -> None:
@@ -246,29 +276,77 @@ class Draft:
         write_file(self.parts / NAME, [memoryview(data := manifest.to_bytes())])
         sync_folder(self.parts)
         sync_folder(self.path)
-        self._digest = xxhash.xxh3_128_digest(data)
+        self._digest = _digest(data)
         self._writer.replaceable.add(self._digest)
         self._writer.check_replaceable()
         os.replace(self.parts / NAME, self.path / NAME)
         sync_folder(self.path)
         for name in self._outdated:
-            _remove_parts(self.path / name)
+            remove_parts(self.path / name)
 
     def discard_unless_committed(self) -> None:
         with contextlib.suppress(OSError):
-            if not self._digest or _manifest_digest(self.path) != self._digest:
-                _remove_parts(self.parts)
+            if not self._digest or _digest(manifest_bytes(self.path)) != self._digest:
+                remove_parts(self.parts)
+
+
+class _StoreDraft(Draft):
+    """One copy commits it. Of drafts that overlap, the first to commit revokes the others."""
+
+    path: StorePath
+    parts: StorePath
+    _is_marked = _may_have_committed = False
+
+    def begin(self) -> None:
+        self.replaces = existing_manifest(self.path, self._writer.check_replaceable())
+        store_commit.mark(self.parts)
+        self._is_marked = True
+
+    def commit(self, manifest: Manifest) -> None:
+        store_commit.stage(self.parts, manifest, data := manifest.to_bytes())
+        outdated = store_commit.revoke_all(self.path, but=self.parts.name)
+        self._writer.replaceable.add(_digest(data))
+        self._writer.check_replaceable()
+        self._may_have_committed = True
+        try:
+            store_commit.publish(self.parts)
+        except OSError as error:  # The store may have acted on it, or may yet.
+            with contextlib.suppress(OSError):
+                store_commit.revoke(self.parts)
+            if manifest_bytes(self.path) != data:
+                if isinstance(error, FileNotFoundError):
+                    raise store_commit.overtaken(self.path) from None
+                raise
+        with contextlib.suppress(OSError):
+            store_commit.withdraw(self.parts)
+        for name in sorted(outdated):
+            remove_parts(self.path / name)
+
+    def discard_unless_committed(self) -> None:
+        if self._is_marked and not self._may_have_committed:
+            remove_parts(self.parts)
 
 
 @contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Draft]:
+def writing(path: AnyPath) -> Iterator[_Writer]:
+    """Keeps other saves out of the folder. It shares the lock of a `lock_folder` block."""
+    writer = next((held for held in list(_writers) if held.holds(path)), None) or _Writer(path)
+    user = object()
+    try:
+        writer.enter(user)
+        yield writer
+    finally:
+        writer.leave(user)
+
+
+@contextlib.contextmanager
+def drafting(path: AnyPath) -> Iterator[Draft]:
     """Keeps other saves out of the folder, and removes the draft unless it was committed."""
     _prepare(path)
-    writer = next((held for held in list(_writers) if held.holds(path)), None) or _Writer(path)
-    draft = Draft(path, writer)
-    with contextlib.ExitStack() as stack:
-        stack.callback(writer.leave, draft)
-        writer.enter(draft)
-        stack.callback(draft.discard_unless_committed)
-        draft.begin()
-        yield draft
+    with writing(path) as writer:
+        draft = (_StoreDraft if isinstance(path, StorePath) else _DiskDraft)(path, writer)
+        try:
+            draft.begin()
+            yield draft
+        finally:
+            draft.discard_unless_committed()

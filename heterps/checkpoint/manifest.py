@@ -4,19 +4,27 @@ import dataclasses
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import xxhash
 
-from heterps.checkpoint.files import File, check_size, damaged, unknown
+from heterps.checkpoint.files import File, check_size, damaged, require_size, unknown
 from heterps.errors import CheckpointError
+from heterps.paths import AnyPath, Stat, StorePath
 from heterps.records import from_json
 
 NAME = "manifest.json"
 FORMAT, VERSION = "heterps checkpoint", 1
+
+PARTS = re.compile("parts-[0-9a-f]{32}")
+DATA = re.compile(
+    r"(table\d+-rank\d+-\d+-(rows|removed|waiting|waiting_removed)"
+    r"|dense|optimizer|program|receipts|extra-rank\d+)\.safetensors"
+)
+# What else heterps writes in a parts folder, besides a draft's manifest.
+WRITE_LOG, MARKER, REVOKED = "writes.log", "draft", "revoked"
 
 _OPTIONAL = ("program", "receipts", "saved_ns")
 
@@ -100,10 +108,18 @@ class Manifest:
             yield from (part.file for shard in table.shards for part in shard.parts)
         yield from self.values().values()
 
-    def check_sizes(self, folder: Path) -> None:
+    def check_sizes(
+        self, folder: AnyPath, listing: Mapping[StorePath, Stat | None] | None = None
+    ) -> None:
         """Refuses a file that is missing or of another size, without reading any."""
-        for file in self.files():
-            check_size(folder, file)
+        if isinstance(folder, StorePath):
+            listing = listing or folder.listing()
+            for file in self.files():
+                stat = listing.get(folder / file.name)
+                require_size(folder, file, stat.st_size if stat else None)
+        else:
+            for file in self.files():
+                check_size(folder, file)
 
     def values(self) -> dict[str, File]:
         """The files that are not of tables, by the names that a save gives them."""
@@ -121,6 +137,11 @@ class Manifest:
 
 def parts_folder(checkpoint: str) -> str:
     return f"parts-{checkpoint}"
+
+
+def is_own_file(name: str) -> bool:
+    """Whether heterps writes a file of this name in a parts folder."""
+    return bool(DATA.fullmatch(name)) or name in (NAME, WRITE_LOG, MARKER, REVOKED)
 
 
 def extra_name(rank: int) -> str:
@@ -167,7 +188,7 @@ def _check(manifest: Manifest) -> None:
         _check_counts(table)
 
 
-def _record(path: Path, fields: dict[str, Any]) -> Manifest:
+def _record(path: AnyPath, fields: dict[str, Any]) -> Manifest:
     try:
         manifest: Manifest = from_json(Manifest, dict.fromkeys(_OPTIONAL) | fields)
     except ValueError as error:
@@ -175,15 +196,33 @@ def _record(path: Path, fields: dict[str, Any]) -> Manifest:
     return manifest
 
 
-def read_manifest(folder: Path) -> Manifest:
+def manifest_bytes(folder: AnyPath) -> bytes | None:
+    """None if there is no manifest. No two saves write the same."""
+    try:
+        data = (folder / NAME).read_bytes()
+        # pyarrow asks for the size and then for that many bytes, and a save may come between.
+        while isinstance(folder, StorePath) and not data.endswith(b"\n}"):
+            before, data = data, (folder / NAME).read_bytes()
+            if data == before:
+                break
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return data
+
+
+def read_manifest(folder: AnyPath) -> Manifest:
+    if (data := manifest_bytes(folder)) is None:
+        raise CheckpointError(
+            f"there is no checkpoint at {folder}: {folder / NAME} is missing; give a folder that "
+            "heterps.save has finished writing"
+        )
+    return parse_manifest(folder, data)
+
+
+def parse_manifest(folder: AnyPath, data: bytes) -> Manifest:
     path = folder / NAME
     try:
-        fields = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise CheckpointError(
-            f"there is no checkpoint at {folder}: {path} is missing; give a folder that "
-            "heterps.save has finished writing"
-        ) from None
+        fields = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"is not JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:

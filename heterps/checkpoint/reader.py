@@ -13,20 +13,21 @@ from torch import Tensor
 
 from heterps.checkpoint import tensors, tree
 from heterps.checkpoint.files import Buffer, File, disk_errors, map_file, read_file, unknown
-from heterps.checkpoint.folder import PathLike, as_path, locked
-from heterps.checkpoint.manifest import Manifest, Part, read_manifest
+from heterps.checkpoint.folder import locked
+from heterps.checkpoint.manifest import WRITE_LOG, Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
 from heterps.errors import CheckpointError
+from heterps.paths import AnyPath, PathLike, as_path
 from heterps.table.background import Workers
 
 Columns = dict[str, Tensor]
 
 
 class Checkpoint:
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: AnyPath, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest
         self.folder = path / manifest.folder
-        self.write_log = self.folder / "writes.log"
+        self.write_log = self.folder / WRITE_LOG
         """It exists only if a server has taken writes since this was saved."""
 
     def _columns(self, part: Part, data: memoryview) -> Columns:
@@ -90,7 +91,7 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, despite_log: bool = False) -> Iterator[Checkpoint]:
-    """While it is open, a save to the same folder leaves its parts alone.
+    """While it is open, a save to the same folder leaves its parts alone, except in a store.
 
     It refuses a checkpoint that lacks writes which a server has answered, unless `despite_log`.
     """
@@ -98,8 +99,9 @@ def open_checkpoint(path: PathLike, despite_log: bool = False) -> Iterator[Check
     while True:
         checkpoint = Checkpoint(folder, read_manifest(folder))
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # Reading the parts will say what is wrong.
-                stack.enter_context(locked(checkpoint.folder, shared=True))
+            if isinstance(checkpoint.folder, Path):
+                with contextlib.suppress(OSError):  # Reading the parts will say what is wrong.
+                    stack.enter_context(locked(checkpoint.folder, shared=True))
             is_behind = not despite_log and checkpoint.write_log.exists()
             if read_manifest(folder).id == checkpoint.manifest.id:
                 if is_behind:
