@@ -1,6 +1,7 @@
 """The `heterps` command."""
 
 import sys
+from functools import partial
 
 import torch
 import typer
@@ -12,24 +13,27 @@ from heterps.cli.erase import erase
 from heterps.cli.predict import predict
 from heterps.cli.serve import serve
 from heterps.cli.train import train
+from heterps.cli.usage import Command, Group
 
 app = typer.Typer(
+    cls=Group,
     help="Embedding tables for PyTorch recommenders, keyed by raw 64-bit ids.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train)
-app.command()(predict)
-app.command()(erase)
-app.command()(serve)
-app.command()(checkpoint.inspect)
-app.command()(checkpoint.verify)
-app.command()(checkpoint.diff)
-app.command()(checkpoint.export)
-app.command("import")(checkpoint.import_)
-app.command()(doctor)
+_add = partial(app.command, cls=Command)
+_add()(train)
+_add()(predict)
+_add()(erase)
+_add()(serve)
+_add()(checkpoint.inspect)
+_add()(checkpoint.verify)
+_add()(checkpoint.diff)
+_add()(checkpoint.export)
+_add("import")(checkpoint.import_)
+_add()(doctor)
 app.add_typer(bench.app, name="bench")
 
 

@@ -4,21 +4,45 @@ import contextlib
 import importlib.util
 import resource
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from heterps.cli.sizes import parse_size
 from heterps.comm.job.launch import launched
 from heterps.errors import BackendError
+from heterps.paths import AnyPath, as_path
 from heterps.table.quantize import ROW_DTYPES, RowDtype
 from heterps_trainers.budgets import Budgets
 
+# It goes with `parser=path_or_url`. Typer takes no union, and its Path would change a URL.
+if TYPE_CHECKING:
+    PathOrUrl = AnyPath
+else:
+    PathOrUrl = type("PathOrUrl", (), {})
+
+
+def path_or_url(text: str) -> AnyPath:
+    try:
+        return as_path(text)
+    except ValueError as error:  # Typer would quote the text, with any secret in it.
+        raise BadParameter(str(error)) from None
+
+
+def local_path(text: str) -> Path:
+    if not isinstance(path := path_or_url(text), Path):
+        raise BadParameter(f"{path} is in an object store; give a local path")
+    return path
+
+
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Checkpoints = Annotated[
-    list[Path], Argument(metavar="CKPT", help="A checkpoint, then its deltas in order.")
+    list[PathOrUrl],
+    Argument(parser=path_or_url, metavar="CKPT", help="A checkpoint, then its deltas in order."),
 ]
-TrainedModel = Annotated[Path, Argument(metavar="CKPT", help="The --out of `heterps train`.")]
+TrainedModel = Annotated[
+    PathOrUrl, Argument(parser=path_or_url, metavar="CKPT", help="The --out of `heterps train`.")
+]
 RankDevice = Annotated[
     str | None, Option(help="cpu, cuda (this rank's GPU) or cuda:N; else a GPU if there is one.")
 ]
@@ -31,7 +55,8 @@ HostMemory = Annotated[
     Option(metavar="SIZE", help="Most host memory for a rank's rows that do not fit there."),
 ]
 Disk = Annotated[
-    Path | None, Option(metavar="DIR", help="Keep the rows that fit in neither under DIR.")
+    Path | None,
+    Option(parser=local_path, metavar="DIR", help="Keep the rows that fit in neither under DIR."),
 ]
 RowDtypeName = Annotated[
     str | None,

@@ -11,12 +11,16 @@ from typer import Option
 from heterps.bench import pictures
 from heterps.bench.scaling import plot, reports, text_report
 from heterps.bench.scaling.reports import Report, Routing
+from heterps.cli.options import local_path
 
 _LEAST_WIDTH = 100
 
-OutOption = Annotated[Path | None, Option(metavar="FILE", help="Also write the JSON here.")]
+OutOption = Annotated[
+    Path | None, Option(parser=local_path, metavar="FILE", help="Also write the JSON here.")
+]
 PlotOption = Annotated[
-    Path | None, Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf here.")
+    Path | None,
+    Option("--plot", parser=local_path, metavar="FILE", help="Draw a .png, .svg or .pdf here."),
 ]
 
 

@@ -21,7 +21,7 @@ from heterps.bench.scaling.worlds import doublings, gather
 from heterps.bench.timing import BATCHES
 from heterps.cli.bench.options import Threads
 from heterps.cli.bench.outputs import OutOption, Outputs, PlotOption
-from heterps.cli.options import AsJson, RankDevice
+from heterps.cli.options import AsJson, RankDevice, local_path
 from heterps.comm.job.launch import launched
 from heterps.table.checks import whole_number
 
@@ -172,7 +172,14 @@ def _scaling_report(path: Path) -> Scaling:
 
 
 def project(
-    file: Annotated[Path, Argument(help="The JSON of routing or scaling, for its kernel times.")],
+    file: Annotated[
+        Path,
+        Argument(
+            parser=local_path,
+            metavar="FILE",
+            help="The JSON of routing or scaling, for its kernel times.",
+        ),
+    ],
     *,
     inner_gb_s: Annotated[float, Option(help="What each rank can send within its node.")],
     inter_gb_s: Annotated[float, Option(help="What each rank can send to other nodes.")],
@@ -187,7 +194,10 @@ def project(
     ] = None,
     compressions: CompressionOption = None,
     check: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="The JSON of scaling, to test the model on.")
+        list[Path] | None,
+        Option(
+            parser=local_path, metavar="FILE", help="The JSON of scaling, to test the model on."
+        ),
     ] = None,
     as_json: AsJson = False,
     out: OutOption = None,

@@ -10,10 +10,16 @@ from heterps.bench.step import plot as step_plot
 from heterps.bench.step import report as step_report
 from heterps.cli.bench.outputs import Outputs, PlotOption
 from heterps.cli.bench.steps import print_steps
+from heterps.cli.options import local_path
 
 
 def show(
-    file: Annotated[Path, Argument(help="The JSON of step, scaling, routing or project.")],
+    file: Annotated[
+        Path,
+        Argument(
+            parser=local_path, metavar="FILE", help="The JSON of step, scaling, routing or project."
+        ),
+    ],
     picture: PlotOption = None,
 ) -> None:
     """Print the tables of a saved report, and draw its plot."""
