@@ -228,6 +228,18 @@ class Driver(Runtime):
             weakref.finalize(lent, spare.append, block)
         return lent
 
+    def pin(self, owner: object, pages: memoryview) -> bool:
+        address, flags = (
+            np.frombuffer(pages, np.uint8).ctypes.data,
+            driver.CU_MEMHOSTREGISTER_PORTABLE,
+        )
+        with current(self.device):
+            if driver.cuMemHostRegister(address, len(pages), flags)[0]:
+                return False
+        # The function keeps the pages mapped until they are unpinned.
+        release_with(owner, self.device, lambda: (driver.cuMemHostUnregister(address), pages))
+        return True
+
     def share(self, size: int) -> Shared:
         return device_memory.share(self.device, size)
 

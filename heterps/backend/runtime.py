@@ -191,6 +191,10 @@ class Runtime(ABC):
     def host_bytes(self, size: int) -> NDArray[np.uint8]:
         """Host memory that kernels reach. It must outlast them."""
 
+    def pin(self, owner: object, pages: memoryview) -> bool:
+        """Lets a GPU copy straight into host pages while `owner` lives. Returns whether it can."""
+        return False
+
     @abstractmethod
     def share(self, size: int) -> Shared:
         """At least this many zeroed bytes, whose handle the node's other processes can attach."""

@@ -112,12 +112,17 @@ def _copy_rows(cells: Tensor, rows: Tensor, packed: Tensor, scattering: bool) ->
     run_on_host("copy_rows", column=cells, rows=rows, packed=packed, scattering=scattering, **sizes)
 
 
+def copy_to_host(tensor: Tensor, out: Tensor) -> None:
+    """Waits for the device, unless `out` is pinned."""
+    out.copy_(tensor, non_blocking=tensor.is_cuda and out.is_pinned())
+
+
 def gather_to_host(cells: Tensor, rows: Tensor, out: Tensor) -> None:
-    """out[i] = cells[rows[i]], where `out` is in host memory. Waits for the device."""
+    """out[i] = cells[rows[i]], as by `copy_to_host`."""
     if cells.is_cpu:
         _copy_rows(cells, rows, out, scattering=False)
     else:
-        out.copy_(cells.index_select(0, rows))
+        copy_to_host(cells.index_select(0, rows), out)
 
 
 def scatter_from_host(given: Tensor, rows: Tensor, cells: Tensor) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 from heterps.checkpoint import store_commit
+from heterps.checkpoint.background import wait_for_saves_to
 from heterps.checkpoint.files import disk_errors, sync_folder, write_file
 from heterps.checkpoint.manifest import (
     DATA,
@@ -210,6 +211,7 @@ def lock_folder(path: PathLike) -> Iterator[None]:
         ...     heterps.save("run", model)
     """
     writer = _Writer(folder := as_path(path))
+    wait_for_saves_to(folder)
     try:
         with disk_errors("lock_folder()"):
             _prepare(folder)

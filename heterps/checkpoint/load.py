@@ -12,7 +12,7 @@ import torch
 from heterps.backend import Interruptible
 from heterps.checkpoint import manifest, options
 from heterps.checkpoint.dense import DenseModel, DenseOptimizer, check_optimizer, require_same_names
-from heterps.checkpoint.folder import PathLike
+from heterps.checkpoint.history import after_earlier_saves
 from heterps.checkpoint.manifest import Part
 from heterps.checkpoint.reader import Checkpoint, Columns, open_checkpoint
 from heterps.checkpoint.table_loader import REMOVALS, TableLoader
@@ -20,6 +20,7 @@ from heterps.checkpoint.target import CheckpointTarget, Model, Unlocked
 from heterps.comm.heter_comm import HeterComm
 from heterps.errors import CapacityError, CheckpointError, StateError
 from heterps.nn.modules import poolings_of
+from heterps.paths import PathLike
 from heterps.table.group import TableGroup
 
 # A load that takes turns puts this many rows at a time, which is some milliseconds of work.
@@ -42,7 +43,9 @@ def load(
     A module's rates load only with its optimizer. A HeterComm has none, and takes the saved rates.
     """
     target = CheckpointTarget(model, "load()")
-    return target.exclusively(path, optimizer, lambda: _load(path, target, optimizer, strict))
+    return after_earlier_saves(
+        target, path, optimizer, lambda: _load(path, target, optimizer, strict)
+    )
 
 
 def _load(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from heterps.checkpoint import tensors, tree
+from heterps.checkpoint.background import wait_for_saves_to
 from heterps.checkpoint.files import Buffer, File, disk_errors, map_file, read_file, unknown
 from heterps.checkpoint.folder import locked
 from heterps.checkpoint.manifest import WRITE_LOG, Manifest, Part, read_manifest
@@ -117,5 +118,6 @@ def open_checkpoint(path: PathLike, despite_log: bool = False) -> Iterator[Check
 
 def read_extra(path: PathLike) -> Any:
     """The `extra` that rank 0 gave to `save` or `save_delta`. It needs no model and no peer."""
+    wait_for_saves_to(as_path(path))
     with disk_errors("read_extra()"), open_checkpoint(path) as checkpoint:
         return checkpoint.extra()

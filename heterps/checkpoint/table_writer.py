@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heterps.backend.operands import Listing
+from heterps.backend.tier_ops import copy_to_host
 from heterps.checkpoint import files
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.tensors import Shape
@@ -85,10 +86,10 @@ def _write_rows(writer: PartWriter, side: TableGroup, listed: Listed, spec: Writ
         shapes["changed"] = Shape(torch.bool, (count,))
 
     def fill(part: dict[str, Tensor]) -> None:
-        part["keys"].copy_(listed.keys)
+        copy_to_host(listed.keys, part["keys"])
         side.tiers.gather_to_host(listed, {column: part[column.name] for column in columns})
         if spec.tracked:
-            part["changed"].copy_(side.tiers.marks()[listed.rows, CHANGED])
+            copy_to_host(side.tiers.marks()[listed.rows, CHANGED], part["changed"])
 
     writer.fill(spec.number, "waiting" if side.layout is WAITING else "rows", shapes, fill)
 

@@ -8,10 +8,11 @@ import torch
 
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.heter_comm import HeterComm
+from heterps.comm.job.tree import Tree
 from heterps.engine.engine import Engine, job_guard, local_guard
 from heterps.engine.front import joined_engine
 from heterps.engine.router import Call
-from heterps.errors import CheckpointError, StateError
+from heterps.errors import CheckpointError, Error, StateError
 from heterps.nn.modules import TableModule
 from heterps.nn.optimizer import Optimizer, engines_of
 from heterps.table.config import distinct_names
@@ -40,11 +41,26 @@ def _engines(model: object) -> list[Engine]:
     return engines
 
 
+def described_error(error: BaseException) -> list[Any]:
+    """As JSON."""
+    text = str(error) if isinstance(error, Error) else repr(error)
+    return [isinstance(error, OSError), getattr(error, "errno", 0), text]
+
+
+def retold_error(preamble: str, described: list[Any]) -> CheckpointError:
+    of_disk, number, text = described
+    return DiskError(number, preamble + text) if of_disk else CheckpointError(preamble + text)
+
+
+def peers_error(rank: int, described: list[Any]) -> CheckpointError:
+    return retold_error(f"on rank {rank}, ", described)
+
+
 class CheckpointTarget:
     """The tables and the dense module that one save or load acts on."""
 
     def __init__(self, model: Model, operation: str) -> None:
-        self.engines, self._operation = _engines(model), operation
+        self.engines, self.operation = _engines(model), operation
         distinct_names("the model's tables", [name for c in self.engines for name in c.shards])
         self.tables = {
             name: shard for engine in self.engines for name, shard in engine.shards.items()
@@ -54,11 +70,16 @@ class CheckpointTarget:
         self.rank, self.world_size = self.engines[0].place
         self._router, self._job = self.engines[0].router, self.engines[0].router.job
 
+    @property
+    def ranks_here(self) -> int:
+        """How many of the ranks share this machine's memory."""
+        return self._job.shard_server.ranks_here if self._job and self.world_size > 1 else 1
+
     def exclusively(self, path: object, optimizer: object, work: Callable[[], T]) -> T:
         """Does a whole save or load, while other threads' calls and signal handlers wait."""
         if any(engine.is_checkpointing() for engine in self.engines):
             raise StateError(
-                f"{self._operation} was called from within a save or a load of the same tables; "
+                f"{self.operation} was called from within a save or a load of the same tables; "
                 "call it once that has returned"
             )
         # The optimizer may have more tables than the model, and its state takes their locks.
@@ -66,7 +87,7 @@ class CheckpointTarget:
 
         def run() -> T:
             if self._job is not None:  # Until all have come, other threads may use the tables.
-                self._job.rendezvous.call(self._operation, topic=str(path))
+                self._job.rendezvous.call(self.operation, topic=str(path))
             with local_guard(engines):
                 try:
                     for engine in self.engines:
@@ -85,10 +106,10 @@ class CheckpointTarget:
         A CheckpointError is raised as such on all, so that all can turn to another checkpoint.
         """
         refusal = None
-        with self._router.together(self._operation) as call:
+        with self._router.together(self.operation) as call:
             call.values = (False,)  # For the block to set.
             try:
-                with disk_errors(self._operation):
+                with disk_errors(self.operation):
                     yield call
             except CheckpointError as error:
                 refusal = error
@@ -98,16 +119,19 @@ class CheckpointTarget:
 
     def _shared(self, own: CheckpointError | None) -> CheckpointError:
         """This rank's error, or else the first other's. A rendezvous has no room for a path."""
-        errors = self.gather(own and [isinstance(own, OSError), getattr(own, "errno", 0), str(own)])
-        rank, (of_disk, number, text) = next(pair for pair in enumerate(errors) if pair[1])
-        text = f"on rank {rank}, {text}"
-        return own or (DiskError(number, text) if of_disk else CheckpointError(text))
+        errors = self.gather(own and described_error(own))
+        return own or peers_error(*next(pair for pair in enumerate(errors) if pair[1]))
+
+    def tree(self) -> Tree | None:
+        """For the ranks to agree on threads of their own. None on one rank."""
+        with self._router.moving(self.operation):
+            return self._job and self._job.tree()
 
     def gather(self, report: Any) -> list[Any]:
         """Returns each rank's report, which must be JSON."""
         if self._job is None:
             return [report]
-        with self._router.moving(self._operation):
+        with self._router.moving(self.operation):
             return self._job.gather(report)
 
     def run(self, work: Iterator[object], unlocked: Unlocked = contextlib.nullcontext) -> None:

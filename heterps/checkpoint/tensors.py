@@ -6,13 +6,13 @@ tensors on the host at once, and cannot work in place in the buffer that is hash
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from heterps.checkpoint.files import PIECE_BYTES, Buffer
+from heterps.checkpoint.files import PIECE_BYTES
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -27,6 +27,13 @@ DTYPES = {
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _NOTES = "__metadata__"
 _MOST_AXES = 64
+
+Allocate = Callable[[int], memoryview]
+"""Gives memory for that many bytes."""
+
+
+def fresh_memory(size: int) -> memoryview:
+    return torch.empty(size, dtype=torch.uint8, device="cpu").numpy().data
 
 
 class Shape(NamedTuple):
@@ -50,7 +57,8 @@ def _order(shapes: Mapping[str, Shape]) -> list[str]:
     return sorted(shapes, key=lambda name: -shapes[name].dtype.itemsize)
 
 
-def _header(shapes: Mapping[str, Shape], notes: Mapping[str, str]) -> bytes:
+def header(shapes: Mapping[str, Shape], notes: Mapping[str, str]) -> bytes:
+    """With it in place, `parse` gives tensors through which the rest can be filled in."""
     entries: dict[str, object] = {_NOTES: notes} if notes else {}
     at = 0
     for name in _order(shapes):
@@ -62,31 +70,26 @@ def _header(shapes: Mapping[str, Shape], notes: Mapping[str, str]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def lay_out(shapes: Mapping[str, Shape], buffer: Buffer) -> memoryview:
-    """A file's bytes in the buffer, with its tensors still to be filled in through `parse`."""
-    header = _header(shapes, {})
-    data = buffer.fit(len(header) + sum(shape.bytes for shape in shapes.values()))
-    data[: len(header)] = header
-    return data
-
-
-def pieces(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> Iterator[memoryview]:
+def pieces(
+    tensors: Mapping[str, Tensor], notes: Mapping[str, str], allocate: Allocate = fresh_memory
+) -> Iterator[memoryview]:
     """A file's bytes, a little at a time, for tensors of any size on any device."""
     shapes = {name: Shape.of(tensor) for name, tensor in tensors.items()}
-    yield memoryview(_header(shapes, notes))
+    yield memoryview(header(shapes, notes))
     for name in _order(shapes):
-        yield from _bytes_of(tensors[name].detach())
+        yield from _bytes_of(tensors[name].detach(), allocate)
 
 
-def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
+def _bytes_of(tensor: Tensor, allocate: Allocate) -> Iterator[memoryview]:
     most = min(PIECE_BYTES, 2**22)  # Such copies fit even once the tables have taken all memory.
     if tensor.nbytes > most:
         rows = most // tensor[0].nbytes
         for block in tensor.split(rows) if rows else tensor.unbind():
-            yield from _bytes_of(block)
+            yield from _bytes_of(block, allocate)
     elif tensor.nbytes:
-        own = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-        yield own.view(-1).view(torch.uint8).numpy().data
+        own = allocate(tensor.nbytes)
+        torch.frombuffer(own, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+        yield own
 
 
 def _shape_in(entry: dict[str, Any]) -> Shape:

@@ -26,9 +26,10 @@ class Packed:
             self._tree = json.dumps(self._pack(name, value), separators=(",", ":"))
         except RecursionError:
             raise ValueError(f"{name} holds itself, or is nested too deeply to save") from None
+        self.bytes = sum(tensor.nbytes for tensor in self._tensors.values())
 
-    def pieces(self) -> Iterator[memoryview]:
-        return layout.pieces(self._tensors, {_NOTE: self._tree})
+    def pieces(self, allocate: layout.Allocate = layout.fresh_memory) -> Iterator[memoryview]:
+        return layout.pieces(self._tensors, {_NOTE: self._tree}, allocate)
 
     def _pack(self, where: str, value: Any) -> object:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":

@@ -307,6 +307,7 @@ class Engine:
             for group in self.groups:
                 group.close()
             self.passes.close()
+            self.context.staging.close()
             self.router.close()
 
     def export_state(self) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from heterps.backend.runtime import Runtime
 from heterps.backend.structs import BAD_LENGTHS, LATE, NOTHING_TO_DRAW, OVERFLOW, FaultWord
 from heterps.errors import BatchError, CapacityError, Error, StateError
 from heterps.table.background import Background
+from heterps.table.staging import Staging
 
 if TYPE_CHECKING:
     from heterps.table.storage import Budget
@@ -232,6 +233,7 @@ class Context:
         self.tiered = budget is not None and budget.tiered
         self.lock = TableLock(backend.runtime, tiered=False) if budget is None else budget.lock
         self.fault, self.background = Fault(backend), Background(backend.runtime)
+        self.staging = Staging()
         self.closed: list[str] = []
         """The tables' names, once they have been closed."""
 

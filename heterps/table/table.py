@@ -52,7 +52,7 @@ class Link:
         del self.parents[1:-_MOST_PARENTS]
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """What a table knows of its checkpoints, so that a delta can be written or checked."""
 

@@ -30,8 +30,8 @@ from jobs import PATIENCE, SLACK, TIMEOUTS, Job, Shape
 
 import heterps
 from heterps.checkpoint import parts, reader
-from heterps.checkpoint import save as saving
 from heterps.checkpoint.manifest import read_manifest
+from heterps.checkpoint.saver import Saver
 from heterps.checkpoint.table_loader import TableLoader
 
 KINDS = ("first", "over", "delta")
@@ -375,7 +375,7 @@ def save_until_killed(job, folder, kind, cue, limit):
         if moment == limit:
             stop()
 
-    job.patch.setattr(saving._Save, "_remember", stop)
+    job.patch.setattr(Saver, "_remember", stop)
     if job.rank == 0:
         watch_disk(job.patch, folder, before)
     model.save(destination(folder, kind), kind)

@@ -30,6 +30,7 @@ from heterps.comm.job.rendezvous import ENTRY_BYTES, Mailbox, Rendezvous, mailbo
 from heterps.comm.job.ring import BoundRing, Ring
 from heterps.comm.job.shard_server import ShardServer
 from heterps.comm.job.topology import Routes, Topology
+from heterps.comm.job.tree import Tree
 from heterps.comm.job.watchdog import DEFAULT_SECONDS, Timeout, Watchdog, timeout_seconds
 from heterps.errors import BackendError, PeerError
 from heterps.table.checks import whole_number
@@ -133,7 +134,7 @@ class Job:
         )
         infos, store = meet(parent.get_group_store(), rank, size, info)
         locations, networks, options = zip(*infos, strict=True)
-        is_local = len(set(networks)) == 1
+        is_local = self._is_local = len(set(networks)) == 1
         require_same("the Communicator's options", options)
         factory = ProcessGroupFactory(parent, store, watchdog)
         self.releases, self.backends = factory.releases, factory.backends
@@ -205,6 +206,11 @@ class Job:
         coming = ring.all_to_all(torch.tensor(sizes, device="cpu")).tolist()
         received = ring.all_to_all(torch.cat(parts), sizes, coming).split(coming)
         return {rank: received[rank].clone() for rank in sent}
+
+    def tree(self) -> Tree | None:
+        """Connections of their own, unless this rank is alone. All ranks call it."""
+        size = self.topology.world_size
+        return Tree(self.watchdog, size, self._is_local, self.gather) if size > 1 else None
 
     def library_for(self, device: torch.device) -> str:
         """What carries the collectives of that device's tensors."""

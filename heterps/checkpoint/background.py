@@ -1,0 +1,111 @@
+"""The future of a background save, and who waits for it: later saves and loads, and exit."""
+
+import atexit
+import ctypes
+import logging
+import multiprocessing
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from heterps.backend.runtime import this_thread
+from heterps.checkpoint.manifest import Manifest
+from heterps.comm.job import exit_status
+from heterps.comm.job.deadlines import started
+from heterps.paths import AnyPath
+
+# A failed save's callbacks get this long to take its error, before the next save raises that.
+_CALLBACK_SECONDS = 1.0
+
+_FAILED = "heterps: the background save to %s has failed: %s"
+_log = logging.getLogger(__name__)
+
+
+class BackgroundSave(Future[None]):
+    """It knows whether anyone has been told of its failure."""
+
+    manifest: Manifest
+    """Once it has succeeded. Only rank 0 has it, unless it is alone."""
+
+    def __init__(self, path: AnyPath, checkpoint: str) -> None:
+        super().__init__()
+        self.path, self.checkpoint = path, checkpoint
+        self.process = os.getpid()
+        self.is_seen = False
+        self._thread: threading.Thread | None = None
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.mark_seen()
+        return error
+
+    def mark_seen(self) -> None:
+        self.is_seen = True
+        _unseen.pop(self, None)
+
+    def wait(self) -> BaseException | None:
+        """As `exception`, for heterps itself. A forked child has no thread to wait for."""
+        if self.process != os.getpid() and not self.done():
+            return ChildProcessError("it goes on in the process from which this one was forked")
+        error = super().exception()
+        if error and not self.is_seen and self._thread not in (None, threading.current_thread()):
+            assert self._thread is not None
+            self._thread.join(_CALLBACK_SECONDS)
+        return error
+
+    def start(self, finish: Callable[[], Manifest]) -> None:
+        """Python waits at exit for a thread that is no daemon, unless it starts after that wait."""
+
+        def run_on_thread() -> None:
+            this_thread.may_synchronize = False
+            self._run(finish)
+
+        _running[self] = None
+        self._thread = threading.Thread(target=run_on_thread, name="heterps-commit", daemon=False)
+        if not (threading.main_thread().is_alive() and started(self._thread)):
+            self._thread = None
+            self._run(finish)
+
+    def _run(self, finish: Callable[[], Manifest]) -> None:
+        try:
+            self.manifest = finish()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the staged rows.
+            _unseen[self] = None
+            if multiprocessing.parent_process():  # A forked one ends with no atexit handlers.
+                _log.error(_FAILED, self.path, error)
+            self.set_exception(error)
+        else:
+            self.set_result(None)
+        finally:
+            _running.pop(self, None)
+
+
+_running: dict[BackgroundSave, None] = {}
+_unseen: dict[BackgroundSave, None] = {}
+
+os.register_at_fork(after_in_child=lambda: (_running.clear(), _unseen.clear()))
+
+
+def wait_for_saves_to(path: AnyPath) -> None:
+    """So this process finds there what it has last saved."""
+    for save in list(_running):
+        if save.path.resolve() == path.resolve():
+            save.wait()
+
+
+@atexit.register
+def _report_unseen() -> None:
+    """A job that ends well is taken to have saved. Only C's own handlers can change the status."""
+    for save in list(_unseen):
+        _log.error(_FAILED, save.path, save.wait())
+    if _unseen and not exit_status.has_failed():
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

@@ -1,0 +1,105 @@
+"""Host memory that holds a background save's files until they are written. Saves reuse it."""
+
+import contextlib
+import mmap
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import numpy as np
+
+from heterps.backend.host import can_map
+from heterps.backend.runtime import Runtime
+from heterps.table.background import Workers
+
+# A part fits in one, with its header and its marks. It is a whole number of huge pages.
+BLOCK_BYTES = 2**25 + 2**21
+
+# The first write to a page costs several times a later one, so threads do that ahead of the copies.
+_THREADS = 8
+
+_MADV_WIPEONFORK = 18
+
+
+class _Block:
+    def __init__(self, pinning: Runtime | None) -> None:
+        """Raises OSError or MemoryError, unless it leaves the rest of the save room too."""
+        if not can_map(16 * BLOCK_BYTES):
+            raise MemoryError
+        self.pages = mmap.mmap(-1, BLOCK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):  # A fork would copy the pages.
+            with contextlib.suppress(OSError):
+                self.pages.madvise(advice)
+        self.is_pinned = False
+        if pinning is not None:
+            np.frombuffer(self.pages, np.uint8)[:: mmap.PAGESIZE] = 0
+            self.is_pinned = pinning.pin(self, memoryview(self.pages))
+
+
+class Staging:
+    """One save at a time takes room in it, front to back, and the next starts at the front."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []
+        self._coming: deque[Future[_Block]] = deque()
+        self._pinning: Runtime | None = None
+        self._most = self._number = self._used = 0
+
+    @property
+    def pinned_bytes(self) -> int:
+        """The system counts the other blocks as free, between saves."""
+        return BLOCK_BYTES * sum(block.is_pinned for block in self._blocks)
+
+    @contextlib.contextmanager
+    def filling(self, limit: int, expected: int, pinning: Runtime | None) -> Iterator[None]:
+        """A block in which `take` gives at most `limit` bytes, of which `expected` are foreseen.
+
+        A GPU copies to pinned memory at over three times the speed, and without the host's help.
+        """
+        self._most, self._pinning = limit // BLOCK_BYTES, pinning
+        self._number = self._used = 0
+        del self._blocks[self._most :]
+        missing = min(expected // BLOCK_BYTES, self._most) - len(self._blocks) if pinning else 0
+        with Workers(_THREADS, "heterps-staging") as threads:
+            try:
+                self._coming.extend(threads.submit(_Block, pinning) for _ in range(missing))
+                yield
+            finally:
+                threads.shutdown(cancel_futures=True)
+                self._coming.clear()
+
+    @property
+    def room(self) -> int:
+        return max((self._most - self._number) * BLOCK_BYTES - self._used, 0)
+
+    def take(self, size: int, alignment: int = mmap.PAGESIZE) -> memoryview | None:
+        """None if there is no room."""
+        number, start = self._number, self._used + -self._used % alignment
+        if start + size > BLOCK_BYTES:
+            number, start = number + 1, 0
+        if size > BLOCK_BYTES or (number >= len(self._blocks) and not self._grow()):
+            return None
+        self._number, self._used = number, start + size
+        return memoryview(self._blocks[number].pages)[start : self._used]
+
+    def _grow(self) -> bool:
+        if len(self._blocks) >= self._most:
+            return False
+        try:
+            block = self._coming.popleft().result() if self._coming else _Block(self._pinning)
+        except (OSError, MemoryError):
+            self._most = len(self._blocks)
+            return False
+        self._blocks.append(block)
+        return True
+
+    def rest(self) -> None:
+        """All has been written. The system may take back unpinned pages, if it needs them."""
+        for block in self._blocks:
+            if not block.is_pinned:
+                with contextlib.suppress(OSError):
+                    block.pages.madvise(mmap.MADV_FREE)
+
+    def close(self) -> None:
+        """A save that is under way keeps the pages that it uses."""
+        self._blocks = []
