@@ -71,10 +71,15 @@ struct ListOp {
   HPS_FN i32 table_of(const Slot& slot) const {
     return listing == kRemovals ? removed_tag(slot.tag) : slot.tag - 1;  // It is its own inverse.
   }
-  HPS_FN bool wants(const Slot& slot) const {
+  HPS_FN bool is_of_tables(const Slot& slot) const {
     const i32 table = table_of(slot);
-    if (table < 0 || (only_table >= 0 && table != only_table)) return false;
-    return listing != kChangedRows || cell<Marks>(*group, kMarks, slot.row)->changed;
+    return (table >= 0) & ((only_table < 0) | (table == only_table));
+  }
+  HPS_FN bool has_changed(const Slot& slot) const {
+    return cell<Marks>(*group, kMarks, slot.row)->changed;
+  }
+  HPS_FN bool wants(const Slot& slot) const {
+    return is_of_tables(slot) && (listing != kChangedRows || has_changed(slot));
   }
   HPS_FN void take(Slot& slot, i64 at) const {
     keys[at] = slot.key;

@@ -31,14 +31,41 @@ void erase(const Context&, const EraseOp& op) {
   }
 }
 
-void list(const Context&, const ListOp& given) {
-  const ListOp op = given;
-  Slot* slots = op.group->slots;
-  i64 count = 0;
-  for (i64 i = op.begin; i < op.end; ++i) {
-    if (op.wants(slots[i])) op.take(slots[i], count++);
+// Puts the offsets of the wanted slots in `chosen`, and returns their count. Whether a slot is in
+// use cannot be predicted, so there is no branch on that.
+i64 choose(const ListOp op, const Slot* slots, i64 begin, i64 end, i32* chosen) {
+  i64 count = 0, changed = 0;
+  for (i64 i = begin; i < end; count += op.is_of_tables(slots[i++])) chosen[count] = i;
+  if (op.listing != kChangedRows) return count;
+  for (i64 i = 0; i < count; changed += op.has_changed(slots[chosen[i++]])) {
+    chosen[changed] = chosen[i];
   }
-  *op.cursor = count;
+  return changed;
+}
+
+// In the order of the slots, so that a load fills its index in order too.
+void list(const Context& context, const ListOp& op) {
+  constexpr i64 kListedSlots = 1 << 20;
+  const auto chosen = scratch<i32>(least(kListedSlots, op.end - op.begin));
+  i64 total = 0;
+  for (i64 first = op.begin; first < op.end; first += kListedSlots) {
+    Slot* slots = op.group->slots + first;
+    const i64 size = least(kListedSlots, op.end - first);
+    const int threads = threads_for(context, size / 8);
+    std::vector<i64> starts(threads + 1, total);
+    for_shares(context, threads, size, [&](i64 part, i64 begin, i64 end) {
+      starts[part + 1] = choose(op, slots, begin, end, chosen.get() + begin);
+    });
+    for (int part = 0; part < threads; ++part) starts[part + 1] += starts[part];
+    for_shares(context, threads, size, [&](i64 part, i64 begin, i64) {
+      const ListOp own = op;
+      for (i64 at = starts[part], end = starts[part + 1]; at < end; ++at) {
+        own.take(slots[chosen[begin++]], at);
+      }
+    });
+    total = starts[threads];
+  }
+  *op.cursor = total;
 }
 
 void rehash(const Context& context, const RehashOp& op) {
