@@ -41,7 +41,7 @@ class CheckpointResult:
     load_extra_mb: float
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def seconds_of(run: Callable[[], object]) -> float:
     started = time.perf_counter()
     run()
     return time.perf_counter() - started
@@ -70,9 +70,9 @@ def _disk_rates(folder: Path, size: int, flags: int) -> tuple[float, float]:
 
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | flags)
     try:
-        writing = _seconds(write)
+        writing = seconds_of(write)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        reading = _seconds(lambda: [os.preadv(descriptor, [block], at) for at in blocks])
+        reading = seconds_of(lambda: [os.preadv(descriptor, [block], at) for at in blocks])
     finally:
         os.close(descriptor)
         path.unlink()
@@ -103,20 +103,20 @@ def _watched(run: Callable[[], object], device: torch.device) -> tuple[float, in
 
     (watcher := threading.Thread(target=watch)).start()
     try:
-        seconds = _seconds(run)
+        seconds = seconds_of(run)
     finally:
         done.set()
         watcher.join()
     return seconds, max(used) - used[0]
 
 
-def _key_chunks(rows: int, device: torch.device) -> Iterator[torch.Tensor]:
+def key_chunks(rows: int, device: torch.device) -> Iterator[torch.Tensor]:
     for start in range(0, rows, _CHUNK_ROWS):
         yield scramble(torch.arange(start, min(start + _CHUNK_ROWS, rows), device=device))
 
 
 def _require_equal(saved: heterps.HeterComm, loaded: heterps.HeterComm, rows: int) -> None:
-    chunks = _key_chunks(rows, saved.device)
+    chunks = key_chunks(rows, saved.device)
     same = all(torch.equal(saved.find("t", keys)[0], loaded.find("t", keys)[0]) for keys in chunks)
     if not same or loaded.size("t") != rows:
         raise WrongAnswerError("the loaded table differs from the saved one")
@@ -147,7 +147,7 @@ def measure(rows: int, dim: int, folder: Path, device: torch.device) -> Checkpoi
     config, rounds = heterps.TableConfig("t", dim), []
     with contextlib.closing(heterps.HeterComm([config], device=device)) as table:
         table.reserve("t", rows)
-        for keys in _key_chunks(rows, device):
+        for keys in key_chunks(rows, device):
             table.pull_sparse("t", keys)
         for _ in range(_ROUNDS):
             with scratch_folder(folder) as scratch:

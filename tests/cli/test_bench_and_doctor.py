@@ -61,6 +61,19 @@ def test_bench_checkpoint_reports_shares_and_leaves_nothing(device, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
+def test_bench_background_save_checks_the_moment_and_leaves_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("heterps.bench.background_save._ROUNDS", 1)
+    command = f"bench background-save --disk {tmp_path} --rows 300 --dim 4 --device {device} --json"
+    (result,) = json.loads(invoke(command))["results"]
+    assert result["stall_share"] == pytest.approx(result["stall"] / result["blocking_save"])
+    assert result["speed_lost"] == pytest.approx(1 - result["step_alone"] / result["step_beside"])
+    load = heterps.load
+    monkeypatch.setattr(heterps, "load", lambda path, table: load(path.parent / "blocking", table))
+    with pytest.raises(WrongAnswerError, match="the saved rows"):
+        invoke(command)
+    assert not list(tmp_path.iterdir())
+
+
 def test_doctor_names_the_backend_and_versions():
     report = json.loads(invoke("doctor --json"))
     assert report["backend"] == ("cuda" if torch.cuda.is_available() else "cpu")

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import heterps
 from heterps.backend.structs import MAX_DIM
+from heterps.bench import background_save as background_bench
 from heterps.bench import checkpoint as checkpoint_bench
 from heterps.bench import footprint as footprint_bench
 from heterps.bench import retrieval as retrieval_bench
@@ -107,6 +108,24 @@ def checkpoint(
         result = checkpoint_bench.measure(rows, dim, disk, chosen)
     units = "Rates are GB a second, and shares are of the disk's."
     print_results({"device": device_name(chosen)}, [result], units, as_json)
+
+
+def background_save(
+    disk: ScratchDisk = Path(),
+    rows: Annotated[int, Option(min=1)] = checkpoint_bench.ROWS,
+    dim: Annotated[int, Option(min=1, max=MAX_DIM)] = checkpoint_bench.DIM,
+    device: RankDevice = None,
+    threads: AllThreads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time how long a background save stops training, and the steps beside it."""
+    with using(device, threads) as chosen:
+        sizes = sorted({min(keys, rows) for keys in background_bench.KEYS_A_STEP})
+        results = [background_bench.measure(rows, dim, keys, disk, chosen) for keys in sizes]
+    units = "Times are milliseconds. The stall's share is of a blocking save."
+    print_results(
+        {"device": device_name(chosen), "rows": rows, "dim": dim}, results, units, as_json
+    )
 
 
 _TIER_UNITS = {
