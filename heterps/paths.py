@@ -1,13 +1,16 @@
 """Paths that may lie on a disk or in an object store. pyarrow is imported at the first request."""
 
 import contextlib
+import ctypes
 import errno
 import fnmatch
 import os
 import re
+import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from heterps.urls import Store, parse_url
@@ -17,6 +20,8 @@ T = TypeVar("T")
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
 # pathlib makes one slash of two, and may then put a folder in front.
 _MANGLED = re.compile(r"://|(^|[/\s])(s3[an]?|gc?s|hdfs|abfss?|az|https?|file):/", re.IGNORECASE)
+
+_UPLOAD_BYTES = 2**25
 
 _found_buckets: set[Store] = set()
 
@@ -72,6 +77,10 @@ class StorePath:
     @property
     def name(self) -> str:
         return self._path.name
+
+    @property
+    def stem(self) -> str:
+        return self._path.stem
 
     @property
     def suffix(self) -> str:
@@ -208,6 +217,22 @@ class StorePath:
                 file.write(data)
 
         self.request(write)
+
+    def upload(self, source: IO[bytes]) -> None:
+        """Stores the rest of a stream. If it fails, the object is as it was, or else whole."""
+        draft = self
+        if not self._store.has_buckets:  # HDFS shows a file as it grows.
+            draft = self.parent / f".heterps-draft-{secrets.token_hex(16)}.tmp"
+        stream = draft.open("wb")
+        try:
+            self.request(lambda _: shutil.copyfileobj(source, stream, _UPLOAD_BYTES))
+            self.request(lambda _: stream.close())
+        except BaseException:
+            # pyarrow cannot abort an upload, and stores what a stream has once it is freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
+            raise
+        if draft != self:
+            draft.replace(self)
 
     def replace(self, target: "StorePath") -> None:
         """Moves a file within its store. A bucket copies it, atomically, and then removes it."""
