@@ -1,14 +1,14 @@
 """The keys at which `heterps inspect --id` looks."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from .columns.id_rows import own_keys, parts_of
+from .paths import AnyPath
 from .reading.errors import quote, quote_names
 from .record import read_record
 
 
-def keys_to_inspect(path: Path, tables: list[str], id: str) -> tuple[list[int], list[str]]:
+def keys_to_inspect(path: AnyPath, tables: list[str], id: str) -> tuple[list[int], list[str]]:
     """Returns the keys of an id's spellings, and what to tell the user if none has a row."""
     schema, notes = None, []
     with suppress(ValueError):  # Another program may have saved it, with the keys of `key_of`.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +18,17 @@ from .folder import Folder
 from .loop import apply
 from .metrics import probabilities
 from .models import build_model
+from .paths import AnyPath
 from .reading.blocks import FileSequence
-from .reading.files import find_paths, open_files
+from .reading.files import open_files
+from .reading.finding import find_paths
 from .reading.formats import Options
 from .report import describe_unknown
 
 
 def predict(
-    checkpoint: Path,
-    paths: Sequence[Path],
+    checkpoint: AnyPath,
+    paths: Sequence[AnyPath],
     options: Options,
     write: Callable[[NDArray[np.float32]], None],
     communicator: heterps.Communicator,

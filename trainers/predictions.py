@@ -1,8 +1,9 @@
 """Writes one column of probabilities, as CSV or Parquet."""
 
+import secrets
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -11,6 +12,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+import heterps
+
+from .paths import AnyPath
 from .temporary import replacing
 
 COLUMN = "probability"
@@ -39,7 +43,7 @@ def to_stream(stream: IO[bytes]) -> Iterator[Write]:
 
 
 @contextmanager
-def to_file(path: Path, *, force: bool) -> Iterator[Write]:
+def to_file(path: AnyPath, *, force: bool) -> Iterator[Write]:
     """As `to_stream`, in the form that the name asks for. The file appears whole, or not at all."""
     if path.is_dir():
         raise ValueError(f"--out {path} is a folder; give a file, such as predictions.csv")
@@ -48,11 +52,9 @@ def to_file(path: Path, *, force: bool) -> Iterator[Write]:
             yield write
         return
     _check_replaceable(path, force)
-    target = path.resolve()
     with ExitStack() as stack:
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft = stack.enter_context(replacing(target))
+            draft = stack.enter_context(_drafting(path))
         except OSError as error:
             raise ValueError(f"cannot write {path} ({error}); give another --out") from error
         with _writer(path, draft) as write:
@@ -60,13 +62,32 @@ def to_file(path: Path, *, force: bool) -> Iterator[Write]:
         _check_replaceable(path, force)  # Another program may have written it meanwhile.
 
 
-def _check_replaceable(path: Path, force: bool) -> None:
+@contextmanager
+def _drafting(path: AnyPath) -> Iterator[IO[bytes]]:
+    """As `replacing`. What goes to an object store waits in a temporary file."""
+    if isinstance(path, heterps.StorePath):
+        probe = path.parent / f".heterps-probe-{secrets.token_hex(16)}"
+        probe.write_bytes(b"")  # A user who may not write there hears so now.
+        with suppress(OSError):
+            probe.unlink()
+        with tempfile.TemporaryFile() as copy:
+            with open(copy.fileno(), "wb", closefd=False) as stream:  # Its user may close it.
+                yield stream
+            copy.seek(0)
+            path.upload(copy)
+    else:
+        (target := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as stream:
+            yield stream
+
+
+def _check_replaceable(path: AnyPath, force: bool) -> None:
     if path.exists() and not force and not _holds_predictions(path):
         raise ValueError(f"{path} exists and holds no predictions; give another --out, or --force")
 
 
 @contextmanager
-def _writer(path: Path, stream: IO[bytes]) -> Iterator[Write]:
+def _writer(path: AnyPath, stream: IO[bytes]) -> Iterator[Write]:
     suffix = path.suffix.lower()
     if suffix in _PARQUET_SUFFIXES:
         with _to_parquet(stream) as write:
@@ -100,10 +121,11 @@ def _to_parquet(stream: IO[bytes]) -> Iterator[Write]:
         write_group()
 
 
-def _holds_predictions(path: Path) -> bool:
-    with suppress(OSError, pa.ArrowException):
-        if path.suffix.lower() in _PARQUET_SUFFIXES and path.stat().st_size:
-            return bool(pq.read_schema(path).names == [COLUMN])
-        with pa.input_stream(path) as stream:
+def _holds_predictions(path: AnyPath) -> bool:
+    suffix = path.suffix.lower()
+    with suppress(OSError, pa.ArrowException), path.open("rb") as file:
+        if suffix in _PARQUET_SUFFIXES and path.stat().st_size:
+            return bool(pq.read_schema(file).names == [COLUMN])
+        with pa.input_stream(file, _COMPRESSIONS.get(suffix)) as stream:
             return stream.read(len(COLUMN) + 1) in (b"", f"{COLUMN}\n".encode())
     return False

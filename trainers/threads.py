@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
@@ -13,11 +13,18 @@ B = TypeVar("B")
 
 # These parse more rows than a GPU trains on. More would only take turns with the thread that steps.
 _MOST_THREADS = 8
+_REQUESTS_AT_ONCE = 16
 
 
 def count_threads(ranks_on_node: int = 1) -> int:
     """Returns how many threads of a rank parse rows."""
     return max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // ranks_on_node))
+
+
+def map_requests(request: Callable[[A], B], items: Iterable[A]) -> list[B]:
+    """Returns `request(item)` for each, from many threads, since each waits for an object store."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, thread_name_prefix="heterps-asking") as pool:
+        return list(pool.map(request, items))
 
 
 def ahead_of(items: Generator[A], ahead: int) -> Generator[A]:

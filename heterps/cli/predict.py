@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,9 +13,11 @@ from heterps.cli.options import (
     DeviceMemory,
     Disk,
     HostMemory,
+    PathOrUrl,
     RankDevice,
     TrainedModel,
     budgets_of,
+    path_or_url,
     require_one_process,
 )
 from heterps.signals import unwinding_on_signals
@@ -25,13 +26,19 @@ from heterps.signals import unwinding_on_signals
 def predict(
     checkpoint: TrainedModel,
     files: Annotated[
-        list[Path],
-        Argument(metavar="FILE", help="Files, folders or patterns; labels may be absent."),
+        list[PathOrUrl],
+        Argument(
+            parser=path_or_url,
+            metavar="FILE",
+            help="Files, folders or patterns; labels may be absent.",
+        ),
     ],
     *,
     out: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="A .csv or .parquet file; else CSV is printed."),
+        PathOrUrl | None,
+        Option(
+            parser=path_or_url, metavar="FILE", help="A .csv or .parquet file; else CSV is printed."
+        ),
     ] = None,
     force: Annotated[
         bool, Option("--force", help="Replace --out even if it holds something else.")

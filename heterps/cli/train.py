@@ -9,7 +9,16 @@ from typer import Argument, Option
 
 import heterps
 from heterps.cli.log_options import Accepted, Columns, Decimal, Encoding, FormatName
-from heterps.cli.options import AsJson, DeviceMemory, Disk, HostMemory, RankDevice, budgets_of
+from heterps.cli.options import (
+    AsJson,
+    DeviceMemory,
+    Disk,
+    HostMemory,
+    PathOrUrl,
+    RankDevice,
+    budgets_of,
+    path_or_url,
+)
 from heterps.comm.job.launch import launched
 from heterps_trainers.config import MODEL_NAMES, Request, TrainConfig
 
@@ -17,15 +26,23 @@ from heterps_trainers.config import MODEL_NAMES, Request, TrainConfig
 def train(
     context: typer.Context,
     files: Annotated[
-        list[Path] | None,
-        Argument(metavar="FILE", help="Click logs: files, folders or patterns."),
+        list[PathOrUrl] | None,
+        Argument(
+            parser=path_or_url, metavar="FILE", help="Click logs: files, folders or patterns."
+        ),
     ] = None,
     *,
     valid: Annotated[
-        list[Path] | None, Option(help="Rows for early stopping; else some training rows.")
+        list[PathOrUrl] | None,
+        Option(
+            parser=path_or_url,
+            metavar="FILE",
+            help="Rows for early stopping; else some training rows.",
+        ),
     ] = None,
     test: Annotated[
-        list[Path] | None, Option(help="Rows on which the best epoch is scored.")
+        list[PathOrUrl] | None,
+        Option(parser=path_or_url, metavar="FILE", help="Rows on which the best epoch is scored."),
     ] = None,
     demo: Annotated[bool, Option("--demo", help="Train on a generated log, not files.")] = False,
     format: FormatName = None,
@@ -33,8 +50,12 @@ def train(
     decimal: Decimal = None,
     encoding: Encoding = None,
     schema: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Read the columns as this schema.toml says, with no guess."),
+        PathOrUrl | None,
+        Option(
+            parser=path_or_url,
+            metavar="FILE",
+            help="Read the columns as this schema.toml says, with no guess.",
+        ),
     ] = None,
     labels: Annotated[
         list[str] | None,

@@ -28,7 +28,8 @@ class Command(TyperCommand):
     """It refuses a URL with a secret in place of a word, as after `--label $UNSET`."""
 
     def invoke(self, ctx: Any) -> Any:
-        for parameter in self.params:
+        parameters: list[Any] = self.params
+        for parameter in parameters:
             given = ctx.params.get(parameter.name)
             for word in given if isinstance(given, list | tuple) else [given]:
                 if isinstance(word, str) and _URL_WITH_SECRET.match(word):

@@ -27,7 +27,7 @@ from heterps_trainers.feeding.dataset import Inputs, read_dataset
 from heterps_trainers.reading import _reader, text
 from heterps_trainers.reading.blocks import FileSequence
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.files import File
+from heterps_trainers.reading.files import LocalFile
 from heterps_trainers.reading.formats import AVAZU_COLUMNS, Format, Options
 from heterps_trainers.reading.hints import Hints
 
@@ -176,7 +176,7 @@ def require_a_row_for_each_line(inputs, content, count):
     """Where it is plain what a line is, none is lost but those above the table, and blank ones."""
     if inputs.options.encoding or not re.fullmatch(rb"[\t\n\r !$-~]*", content):
         return
-    series = FileSequence([File(inputs.train[0])], inputs.hints.reader_options(inputs.options))
+    series = FileSequence([LocalFile(inputs.train[0])], inputs.hints.reader_options(inputs.options))
     first = next(series.blocks((), None)).records.lines[0]
     assert count == sum(bool(line.strip(b" \t,;|")) for line in content.splitlines()[first - 1 :])
 
@@ -184,7 +184,9 @@ def require_a_row_for_each_line(inputs, content, count):
 def predict(inputs, content, schema):
     """Returns each row's features. A header that training took for a title may now be refused."""
     options = replace(schema.reader_options(inputs.options), for_prediction=True)
-    source = parts.Source(FileSequence([File(inputs.train[0])], options), schema, labelled=False)
+    source = parts.Source(
+        FileSequence([LocalFile(inputs.train[0])], options), schema, labelled=False
+    )
     try:
         return [row[2:] for part in source.parts() for row in rows_of(part)]
     except DataError as error:

@@ -11,7 +11,7 @@ from heterps_trainers.feeding.parts import Place, Source
 from heterps_trainers.models import build_model
 from heterps_trainers.reading.blocks import FileSequence
 from heterps_trainers.reading.errors import DataError
-from heterps_trainers.reading.files import File
+from heterps_trainers.reading.files import LocalFile
 from heterps_trainers.reading.formats import Options
 
 COUNTS, IDS = ["", "0", "-1", "-2", "-3"], ["1234e567", "00000000", "", "1234e568", "0000e000"]
@@ -30,7 +30,7 @@ def test_ranks_share_the_rows_and_read_them_alike_without_labels(tmp_path, end):
         assert found["c1"] == KEYS[rank::2]
         assert found["i1"] == [[bucket(float(count))] if count else [] for count in COUNTS[rank::2]]
         series = FileSequence(
-            [File(bare)], dataset.schema.reader_options(Options(for_prediction=True))
+            [LocalFile(bare)], dataset.schema.reader_options(Options(for_prediction=True))
         )
         unlabelled = Source(series, dataset.schema, Place(rank, 2), labelled=False)
         assert contents(dataset, unlabelled) == found | {"label": [0] * len(found["label"])}

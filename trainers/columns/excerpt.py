@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..paths import AnyPath
 from ..reading.blocks import FileSequence
 from ..reading.cells import Cells
 from ..reading.encode import keys_as_written
@@ -52,7 +52,7 @@ class Excerpt:
         unit: What the file's rows are counted in.
     """
 
-    path: Path
+    path: AnyPath
     format: Format
     rows: int = 0
     first_line: int = 0

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..paths import AnyPath
 from ..reading.blocks import FileSequence
 from ..reading.cells import Cells
 from ..reading.encode import keys_as_written
@@ -86,7 +86,7 @@ class Sample:
     columns: defaultdict[str, ColumnSample] = field(
         default_factory=lambda: defaultdict(ColumnSample)
     )
-    second_file: Path | None = None
+    second_file: AnyPath | None = None
 
     @classmethod
     def read(

@@ -5,9 +5,12 @@ import re
 import sys
 import tomllib
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+from heterps import StorePath
+
+from ..paths import AnyPath
 from ..reading.errors import quote, quote_names
 from ..reading.formats import Format, column_name
 from ..reading.schema import (
@@ -111,12 +114,14 @@ def _value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def read_schema(path: Path) -> Schema:
+def read_schema(path: AnyPath) -> Schema:
     """Raises a ValueError that names the file and the entry, if anything in it is amiss."""
     try:
         with path.open("rb") as file:
-            if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-                raise ValueError(f"it is longer than {_MOST_BYTES:,} bytes")
+            read = partial(file.read, _MOST_BYTES + 1)
+            content = path.request(lambda _: read()) if isinstance(path, StorePath) else read()
+        if len(content) > _MOST_BYTES:
+            raise ValueError(f"it is longer than {_MOST_BYTES:,} bytes")
         return _schema_of(tomllib.loads(content.decode("utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"the schema {path} is not TOML in UTF-8 ({error}); correct it") from None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,10 @@ from numpy.typing import NDArray
 from ..columns.forms import form_notes, with_forms
 from ..columns.infer import infer_schema
 from ..columns.later_files import check_accepted
+from ..paths import AnyPath
 from ..reading.blocks import FileSequence
-from ..reading.files import File, find_paths, open_files
+from ..reading.files import File, open_files
+from ..reading.finding import find_paths
 from ..reading.formats import Options
 from ..reading.hints import Hints
 from ..reading.partitions import varying_partitions
@@ -30,9 +31,9 @@ CHECKED_ROWS = 2**18
 class Inputs:
     """What the user says about the data. A path may be a file, a folder or a pattern."""
 
-    train: Sequence[Path]
-    valid: Sequence[Path] = ()
-    test: Sequence[Path] = ()
+    train: Sequence[AnyPath]
+    valid: Sequence[AnyPath] = ()
+    test: Sequence[AnyPath] = ()
     hints: Hints = field(default_factory=Hints)
     options: Options = field(default_factory=Options)
 

@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..paths import AnyPath
 from . import _reader
 from .cells import Cells, Column
 from .errors import DataError, quote, require_distinct
@@ -40,7 +40,7 @@ _LISTS = (
 )
 
 
-def stored_names(path: Path, schema: pa.Schema) -> dict[str, str]:
+def stored_names(path: AnyPath, schema: pa.Schema) -> dict[str, str]:
     """Returns each column's name in the file, by its `column_name`."""
     stored = [name for name in schema.names if not name.startswith(_PANDAS_INDEX)]
     require_distinct(path, None, map(column_name, stored))
@@ -53,15 +53,14 @@ def wanted_names(stored: dict[str, str], wanted: Container[str] | None) -> list[
 
 
 @contextmanager
-def reading(file: File, format_name: str) -> Iterator[None]:
-    """For a block in which pyarrow reads a file, which must be whole and must not change."""
-    file.check_unchanged()
-    try:
-        yield
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        problem = f"the file is damaged, cut short or not {format_name} ({error})"
-        raise DataError(file.path, None, problem) from error
-    file.check_unchanged()
+def reading(file: File, format_name: str, columns: int = 1) -> Iterator[pa.NativeFile]:
+    """As `file.opened`, for a block in which pyarrow reads the file, which must be whole."""
+    with file.opened(columns) as source:
+        try:
+            yield source
+        except (OSError, UnicodeError, pa.ArrowException) as error:
+            problem = f"the file is damaged, cut short or not {format_name} ({error})"
+            raise DataError(file.path, None, problem) from error
 
 
 def block_rows(columns: int, rows: int, size: int) -> int:
@@ -74,7 +73,7 @@ def block_rows(columns: int, rows: int, size: int) -> int:
 class ArrowBlock:
     """A `Block` of equally long `pieces`, each with some of the columns, from row `first` on."""
 
-    path: Path
+    path: AnyPath
     pieces: list[pa.RecordBatch]
     first: int
     file_size: int

@@ -26,7 +26,7 @@ class ArrowReader:
 
     def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
         columns = wanted_names(self._stored, wanted)
-        path, size, first = self._file.path, self._file.location.stat().st_size, 1
+        path, size, first = self._file.path, self._file.size, 1
         with self._opened() as (_, batches):
             for whole in batches:
                 batch = whole.select(columns)
@@ -39,8 +39,8 @@ class ArrowReader:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-        with reading(self._file, "Arrow"), pa.OSFile(str(self._file.location)) as source:
-            if self._file.head().startswith(FILE_MARK):
+        with reading(self._file, "Arrow") as source:
+            if self._file.head.startswith(FILE_MARK):
                 file = pa.ipc.open_file(source)
                 yield file.schema, map(file.get_batch, range(file.num_record_batches))
             else:

@@ -97,7 +97,7 @@ def _open(file: File, options: Options) -> Reader | None:
 
 
 def _open_by_format(file: File, options: Options) -> Reader | None:
-    format, start = options.format, b"" if options.format else file.head()
+    format, start = options.format, b"" if options.format else file.head
     if format is Format.PARQUET or start.startswith(parquet.MARK):
         return parquet.ParquetReader(file, options)
     if format is Format.ARROW or start.startswith((arrow_files.FILE_MARK, arrow_files.STREAM_MARK)):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..paths import AnyPath
 from . import _reader
 from .errors import DataError, quote
 from .formats import Format
@@ -53,7 +54,7 @@ class Cells:
         skipped: Columns that these rows name, and that were not wanted.
     """
 
-    path: Path
+    path: AnyPath
     lines: NDArray[np.int64]
     columns: dict[str, Column]
     unit: str = "line"
@@ -110,7 +111,7 @@ class Block(Protocol):
     """Consecutive rows of a file, not yet parsed, so that each rank can parse only its own."""
 
     @property
-    def path(self) -> Path:
+    def path(self) -> AnyPath:
         """The file."""
 
     def __len__(self) -> int: ...

@@ -3,13 +3,13 @@
 import codecs
 import io
 import re
-from pathlib import Path
 
 import charset_normalizer
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..paths import AnyPath
 from .errors import DataError
 
 LINE_END = re.compile(rb"\r\n?|\n")
@@ -37,7 +37,7 @@ def _detect(sample: re.Match[bytes] | None, candidates: list[str]) -> str | None
 class Utf8Stream:
     """A file's text in UTF-8, without its byte-order mark. It refuses a file of two encodings."""
 
-    def __init__(self, path: Path, raw: io.BufferedReader, encoding: str | None) -> None:
+    def __init__(self, path: AnyPath, raw: io.BufferedReader, encoding: str | None) -> None:
         self._path, self._raw, self._is_given = path, raw, encoding is not None
         head = raw.peek()
         wide = _WIDE + _WIDE_UNMARKED * (0 in head[:4])

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
+
+from ..paths import AnyPath
 
 _SHOWN_CHARACTERS = 60
 _SHOWN_NAMES = 12
@@ -11,14 +12,14 @@ _SHOWN_NAMES = 12
 class DataError(ValueError):
     """A file cannot be read as a click log. The message names the file and, if known, the line."""
 
-    def __init__(self, path: Path, line: int | None, problem: str, unit: str = "line") -> None:
+    def __init__(self, path: AnyPath, line: int | None, problem: str, unit: str = "line") -> None:
         super().__init__(
             f"{path}: {problem}" if line is None else f"{path}, {unit} {line}: {problem}"
         )
         self.line, self.problem = line, problem
 
 
-def require_distinct(path: Path, line: int | None, names: Iterable[str]) -> None:
+def require_distinct(path: AnyPath, line: int | None, names: Iterable[str]) -> None:
     """Raises if two of a file's columns have the same name."""
     for name, count in Counter(names).items():
         if count > 1:

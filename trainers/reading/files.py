@@ -1,24 +1,31 @@
-"""Finds the files that paths, folders and patterns name, and opens them as plain bytes."""
+"""Opens files, pipes and the objects of a store as plain bytes, and notices if they change."""
 
-import glob
 import io
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import xxhash
 
-from ..threads import in_order
+from heterps import StorePath
+
+from ..paths import AnyPath
+from ..threads import in_order, map_requests
 from .errors import DataError
-from .other_formats import refuse_by_signature, refuse_versioned_tables
+from .other_formats import refuse_by_signature
+from .ranges import RangeReader
 
 # Where a shell puts the pipe of <(command). A launcher does not pass it on to the ranks.
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
+_HEAD_BYTES = 16
 _PIECES, _PIECE_BYTES = 32, 1 << 14
 _HASHED_BYTES, _READ_BYTES = 1 << 24, 1 << 20
 _COMPRESSIONS = {
@@ -28,69 +35,145 @@ _COMPRESSIONS = {
 }
 
 
-class File:
+class File(ABC):
     """A file that is read several times, and must not change meanwhile.
 
     Attributes:
         path: As the user knows it.
-        location: Where its bytes are. A pipe's are in a copy.
+        size: Its bytes, as they are stored.
+        head: The first of those.
     """
 
-    def __init__(self, path: Path, location: Path | None = None) -> None:
-        self.path, self.location = path, location or path
-        self._stamp = self._read_stamp()
+    path: AnyPath
+    size: int
+    head: bytes
 
-    def check_unchanged(self) -> None:
-        """Raises if the file's size or time is not what it was at first."""
-        if self._read_stamp() != self._stamp:
-            problem = "the file changed while it was in use; give a copy that nothing writes to"
-            raise DataError(self.path, None, problem)
+    @abstractmethod
+    def opened(self, columns: int = 1) -> AbstractContextManager[pa.NativeFile]:
+        """Gives the stored bytes, in which threads may read that many `columns` side by side."""
 
-    def head(self) -> bytes:
-        """Returns the first bytes, as they are stored."""
-        with self.location.open("rb") as file:
-            return file.read(16)
+    @abstractmethod
+    def read(self, offset: int, count: int) -> Iterator[bytes]:
+        """Yields that many bytes in pieces, or those up to the end."""
 
     @contextmanager
     def unpacked(self) -> Iterator[io.BufferedReader]:
         """Gives a stream of a text file's bytes, decompressed."""
-        self.check_unchanged()
-        head = self.head()
-        codec = next((name for magic, name in _COMPRESSIONS.items() if re.match(magic, head)), None)
-        with self.location.open("rb", buffering=0) as file:
+        codecs = (name for magic, name in _COMPRESSIONS.items() if re.match(magic, self.head))
+        with self.opened() as file:
             try:
-                raw = file if codec is None else pa.CompressedInputStream(file, codec)
-                stream = io.BufferedReader(raw)
+                codec = next(codecs, None)
+                stream = io.BufferedReader(pa.CompressedInputStream(file, codec) if codec else file)
                 refuse_by_signature(self.path, stream.peek())
                 yield stream
             except OSError as error:
                 problem = f"the file is damaged or cut short ({error})"
                 raise DataError(self.path, None, problem) from error
-        self.check_unchanged()
+
+    def _changed(self) -> DataError:
+        problem = "the file changed while it was in use; give a copy that nothing writes to"
+        return DataError(self.path, None, problem)
+
+
+class LocalFile(File):
+    """Its bytes are at `location`, which for a pipe is a copy. Its size and time must stay."""
+
+    def __init__(self, path: Path, location: Path | None = None) -> None:
+        self.path, self._location = path, location or path
+        self._stamp = self._read_stamp()
+        self.size, self.head = self._stamp[0], b"".join(self.read(0, _HEAD_BYTES))
+
+    @contextmanager
+    def opened(self, columns: int = 1) -> Iterator[pa.NativeFile]:
+        self._check_unchanged()
+        with pa.OSFile(os.fsencode(self._location)) as file:
+            yield file
+        self._check_unchanged()
+
+    def read(self, offset: int, count: int) -> Iterator[bytes]:
+        with self._location.open("rb") as stream:
+            stream.seek(offset)
+            for done in range(0, count, _READ_BYTES):
+                yield stream.read(min(_READ_BYTES, count - done))
+
+    def _check_unchanged(self) -> None:
+        if self._read_stamp() != self._stamp:
+            raise self._changed()
 
     def _read_stamp(self) -> tuple[int, int]:
-        status = self.location.stat()
+        status = self._location.stat()
         return status.st_size, status.st_mtime_ns
 
 
-def find_paths(given: Sequence[Path], *, allow_pipes: bool = True) -> list[Path]:
-    """Returns the files in the order given. Those of a folder or pattern are in order of name."""
-    paths = [path for each in given for path in _expand(each)]
-    for path in paths:
-        if _is_stream(path) and not allow_pipes:
-            problem = (
-                "several ranks cannot read one pipe or stream; save it to a file, or use one rank"
-            )
-            raise DataError(path, None, problem)
-        if not path.exists():
-            raise DataError(path, None, "there is no such file")
-    refuse_versioned_tables(path.parent for path in paths)
-    return paths
+class StoreFile(File):
+    """An object. Each request gets its newest version, so each is followed by a check."""
+
+    path: StorePath
+
+    def __init__(self, path: StorePath) -> None:
+        self.path = path
+        with self._connected() as file:
+            self.size, self._version = file.size(), self._version_of(file)
+            self.head = self._fetch(file, 0, _HEAD_BYTES)
+
+    @contextmanager
+    def opened(self, columns: int = 1) -> Iterator[pa.NativeFile]:
+        with (
+            self._connected() as file,
+            RangeReader(partial(self._fetch, file), self.size, columns) as stream,
+        ):
+            self._check_unchanged(file)
+            yield pa.PythonFile(stream, "r")
+
+    def read(self, offset: int, count: int) -> Iterator[bytes]:
+        with self._connected() as file:
+            yield self._fetch(file, offset, count)
+
+    def _fetch(self, file: pa.NativeFile, offset: int, count: int) -> bytes:
+        count = min(count, self.size - offset)
+        try:
+            data: bytes = self._request(lambda: file.read_at(count, offset))
+        finally:
+            with self._connected() as now:
+                self._check_unchanged(now)
+        if len(data) < count:
+            raise self._unread(f"it sent {len(data):,} of {count:,} bytes")
+        return data
+
+    def _connected(self) -> pa.NativeFile:
+        return self._request(self.path.open)
+
+    def _check_unchanged(self, file: pa.NativeFile) -> None:
+        if self._version_of(file) != self._version:
+            raise self._changed()
+
+    def _version_of(self, file: pa.NativeFile) -> object:
+        """S3 tells time in whole seconds, and the other stores have no ETag."""
+        return self._request(lambda: file.metadata().get("ETag") or self.path.stat())
+
+    def _request(self, call: Callable[[], Any]) -> Any:
+        try:
+            return self.path.request(lambda _: call())
+        except OSError as error:
+            raise self._unread(error.strerror) from None
+
+    def _unread(self, reason: str | None) -> ValueError:
+        """It is no OSError and no DataError, which would both blame the file's content."""
+        return ValueError(
+            f"{self.path}: the store did not give the file ({reason}); check the URL, the "
+            "credentials and the store, and try again"
+        )
 
 
-def open_files(paths: Sequence[Path], stack: ExitStack) -> list[File]:
+def open_files(paths: Sequence[AnyPath], stack: ExitStack) -> list[File]:
     """A pipe can be read only once, so it is copied to a temporary file that `stack` holds."""
-    return [File(path, _copy(path, stack) if _is_stream(path) else None) for path in paths]
+    objects = iter(map_requests(StoreFile, [path for path in paths if isinstance(path, StorePath)]))
+    return [
+        LocalFile(path, _copy(path, stack) if is_stream(path) else None)
+        if isinstance(path, Path)
+        else next(objects)
+        for path in paths
+    ]
 
 
 def hash_pieces(files: Sequence[File], rank: int, ranks: int, threads: int) -> Generator[int]:
@@ -101,7 +184,7 @@ def hash_pieces(files: Sequence[File], rank: int, ranks: int, threads: int) -> G
     pieces = [
         (number, offset)
         for number, file in enumerate(files)
-        for offset in range(0, file.location.stat().st_size, _HASHED_BYTES)
+        for offset in range(0, file.size, _HASHED_BYTES)
     ]
 
     def work(first: int) -> int:
@@ -109,10 +192,8 @@ def hash_pieces(files: Sequence[File], rank: int, ranks: int, threads: int) -> G
             return 0
         number, offset = pieces[first + rank]
         state = xxhash.xxh3_64(number.to_bytes(8) + offset.to_bytes(8))
-        with files[number].location.open("rb") as stream:
-            stream.seek(offset)
-            for _ in range(_HASHED_BYTES // _READ_BYTES):
-                state.update(stream.read(_READ_BYTES))
+        for data in files[number].read(offset, _HASHED_BYTES):
+            state.update(data)
         return state.intdigest()
 
     firsts = (first for first in range(0, len(pieces), ranks))
@@ -123,48 +204,15 @@ def fingerprint(files: Sequence[File]) -> int:
     """Returns what heterps 0.1.0 recorded: a hash of the files' sizes and some pieces of each."""
     state = xxhash.xxh32()
     for file in files:
-        with file.location.open("rb") as stream:
-            size = stream.seek(0, os.SEEK_END)
-            state.update(size.to_bytes(8))
-            for piece in range(_PIECES):
-                stream.seek(piece * max(size - _PIECE_BYTES, 0) // (_PIECES - 1))
-                state.update(stream.read(_PIECE_BYTES))
+        state.update(file.size.to_bytes(8))
+        for piece in range(_PIECES):
+            offset = piece * max(file.size - _PIECE_BYTES, 0) // (_PIECES - 1)
+            state.update(b"".join(file.read(offset, _PIECE_BYTES)))
     return state.intdigest()
 
 
-def _expand(path: Path) -> list[Path]:
-    if path.is_dir():
-        if not (files := _files_in(path)):
-            raise DataError(path, None, "the folder holds no files")
-        return files
-    if path.exists() or not re.search(r"[*?[]", str(path)):
-        return [path]
-    matches = map(Path, glob.glob(os.path.expanduser(path), recursive=True))
-    found = (
-        _files_in(entry) if entry.is_dir() else [entry] for entry in matches if _is_data(entry)
-    )
-    if not (files := sorted({file for each in found for file in each}, key=_natural_order)):
-        raise DataError(path, None, "no file matches this pattern")
-    return files
-
-
-def _files_in(folder: Path) -> list[Path]:
-    entries = sorted(filter(_is_data, folder.iterdir()), key=_natural_order)
-    return [file for entry in entries for file in (_files_in(entry) if entry.is_dir() else [entry])]
-
-
-def _is_data(path: Path) -> bool:
-    """Spark and Hadoop leave _SUCCESS and .crc files beside their parts."""
-    return not path.name.startswith((".", "_"))
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    """Puts day_2 before day_10."""
-    pieces = re.split(r"([0-9]+)", str(path))
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], str(path)
-
-
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
+    """Tells whether it can be read only once."""
     return path.parent in _DESCRIPTOR_FOLDERS or (path.exists() and not path.is_file())
 
 

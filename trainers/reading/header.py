@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import AnyStr
 
+from ..paths import AnyPath
 from . import _reader
 from .errors import DataError, quote, require_distinct
 from .formats import (
@@ -75,7 +75,7 @@ def with_one_byte(text: AnyStr, delimiter: str) -> tuple[AnyStr, str]:
 class Head:
     """A file's first lines, split at each possible delimiter."""
 
-    def __init__(self, path: Path, lines: dict[int, str], options: Options) -> None:
+    def __init__(self, path: AnyPath, lines: dict[int, str], options: Options) -> None:
         self._path, self._lines, self._options = path, lines, options
         self._splits: dict[str, _Rows] = {
             mark: {

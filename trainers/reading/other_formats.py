@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
+from ..paths import AnyPath
+from ..threads import map_requests
 from .errors import DataError
 
 _UNPACK = "unpack it"
@@ -56,18 +57,18 @@ _VOWPAL_WABBIT = re.compile(
 _TABLE_LOGS = {
     "_delta_log": "a Delta Lake",
     ".hoodie": "an Apache Hudi",
-    "metadata/*.metadata.json": "an Apache Iceberg",
+    "metadata": "an Apache Iceberg",
 }
 
 
-def refuse_by_signature(path: Path, head: bytes) -> None:
+def refuse_by_signature(path: AnyPath, head: bytes) -> None:
     """Raises if a file that is to be read as text starts as another format does."""
     for signature, advice in _SIGNATURES.items():
         if re.match(signature, head[:_SIGNED_BYTES], re.DOTALL):
             raise DataError(path, None, f"this is {advice}")
 
 
-def refuse_vowpal_wabbit(path: Path, lines: dict[int, str]) -> None:
+def refuse_vowpal_wabbit(path: AnyPath, lines: dict[int, str]) -> None:
     """Its bars would pass for delimiters."""
     if 2 * sum(bool(_VOWPAL_WABBIT.match(line)) for line in lines.values()) > len(lines):
         problem = (
@@ -77,20 +78,29 @@ def refuse_vowpal_wabbit(path: Path, lines: dict[int, str]) -> None:
         raise DataError(path, None, problem)
 
 
-def refuse_versioned_tables(folders: Iterable[Path]) -> None:
+def refuse_versioned_tables(folders: Iterable[AnyPath]) -> None:
     """Raises if a folder is, or is part of, a table that also keeps deleted and replaced rows."""
-    for folder in dict.fromkeys(map(Path.absolute, folders)):
+    suspects: dict[AnyPath, None] = {}
+    for folder in dict.fromkeys(folders):
+        suspects[folder := folder.absolute()] = None
         while "=" in folder.name or folder.name in ("data", "metadata"):
-            _refuse_table(folder)
-            folder = folder.parent
-        _refuse_table(folder)
-
-
-def _refuse_table(folder: Path) -> None:
-    for pattern, kind in _TABLE_LOGS.items():
-        if any(folder.glob(pattern)):
+            suspects[folder := folder.parent] = None
+    for folder, kind in zip(suspects, map_requests(_kind_of_table, suspects), strict=True):
+        if kind:
             problem = (
                 f"this is {kind} table, whose files also hold deleted and replaced rows; export "
                 "its present rows as Parquet, into another folder"
             )
             raise DataError(folder, None, problem)
+
+
+def _kind_of_table(folder: AnyPath) -> str | None:
+    try:
+        for entry in folder.glob("[._m]*"):
+            is_log = entry.name != "metadata" or any(entry.glob("*.metadata.json"))
+            if entry.name in _TABLE_LOGS and is_log:
+                return _TABLE_LOGS[entry.name]
+    except OSError as error:
+        if "ACCESS_DENIED" not in str(error):  # A user may read an object, and not list its folder.
+            raise
+    return None

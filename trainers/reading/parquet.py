@@ -1,7 +1,7 @@
 """Reads Parquet, with its columns decoded side by side."""
 
 from collections.abc import Container, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from typing import Any
 
 import pyarrow as pa
@@ -27,14 +27,19 @@ class ParquetReader:
         self._file, self._options, self.format = file, options, Format.PARQUET
         self.notes: list[str] = []
         self.types: dict[str, str] = {}
-        with self._opened() as parquet:
+        with reading(file, "Parquet") as source, _open(source) as parquet:
             self._stored = stored_names(file.path, parquet.schema_arrow)
+            self._columns = max(parquet.metadata.num_columns, 1)
         self.names: tuple[str, ...] | None = tuple(self._stored)
 
     def blocks(self, wanted: Container[str] | None) -> Generator[Block]:
         columns = wanted_names(self._stored, wanted)
-        with self._opened() as parquet, ExitStack() as stack:
-            about, size = parquet.metadata, self._file.location.stat().st_size
+        with (
+            reading(self._file, "Parquet", self._columns) as source,
+            _open(source) as parquet,
+            ExitStack() as stack,
+        ):
+            about, size = parquet.metadata, self._file.size
             # pyarrow's own threads would wait for the slowest column at the end of each block.
             groups = _balanced_groups(
                 columns,
@@ -42,7 +47,7 @@ class ParquetReader:
                 count_threads() if about.num_rows > arrow_cells.MOST_BLOCK_ROWS else 1,
             )
             streams = [
-                stack.enter_context(closing(ahead_of(self._decode(group, about), _AHEAD)))
+                stack.enter_context(closing(ahead_of(_decode(source, group, about), _AHEAD)))
                 for group in groups
             ]
             first = 1
@@ -52,24 +57,23 @@ class ParquetReader:
             if first - 1 != about.num_rows:
                 raise pa.ArrowInvalid(f"it has {first - 1:,} of its {about.num_rows:,} rows")
 
-    def _decode(self, columns: list[str], about: pq.FileMetaData) -> Generator[pa.RecordBatch]:
-        with self._opened(about) as parquet:
-            rows = _block_rows(about)
-            yield from filter(len, parquet.iter_batches(rows, columns=columns, use_threads=False))
 
-    @contextmanager
-    def _opened(self, about: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-        with (
-            reading(self._file, "Parquet"),
-            pq.ParquetFile(
-                pa.OSFile(str(self._file.location)),
-                metadata=about,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            ) as parquet,
-        ):
-            yield parquet
+def _open(source: pa.NativeFile, about: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=about,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+def _decode(
+    source: pa.NativeFile, columns: list[str], about: pq.FileMetaData
+) -> Generator[pa.RecordBatch]:
+    with _open(source, about) as parquet:
+        rows = _block_rows(about)
+        yield from filter(len, parquet.iter_batches(rows, columns=columns, use_threads=False))
 
 
 def _balanced_groups(columns: list[str], schema: pa.Schema, most: int) -> list[list[str]]:

@@ -9,23 +9,25 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
+from ..paths import AnyPath
 from .cells import Block, Cells, Column, Reader
 from .formats import column_name
 
 _NULL = b"__HIVE_DEFAULT_PARTITION__"
 
 
-def partition_values(path: Path) -> dict[str, bytes]:
+def partition_values(path: AnyPath) -> dict[str, bytes]:
     """Returns the value of each column that a folder on the path names."""
     values = {}
-    for folder in path.absolute().parent.parts:
+    parent = path.absolute().parent
+    for folder in parent.parts if isinstance(parent, Path) else parent.key.split("/"):
         name, sign, value = map(unquote_to_bytes, os.fsencode(folder).partition(b"="))
         if sign and (column := column_name(name.decode(errors="replace"))):
             values[column] = b"" if value == _NULL else value
     return values
 
 
-def varying_partitions(paths: Iterable[Path]) -> tuple[frozenset[str], set[str]]:
+def varying_partitions(paths: Iterable[AnyPath]) -> tuple[frozenset[str], set[str]]:
     """Returns the columns that all files have with two values or more, and those that some lack.
 
     A folder above the whole log, such as `runs/seed=1`, tells nothing of a row.
@@ -52,7 +54,7 @@ class PartitionReader:
 
 @dataclass(frozen=True)
 class _Block:
-    path: Path
+    path: AnyPath
     block: Block
     values: dict[str, bytes]
 

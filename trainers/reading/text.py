@@ -4,13 +4,13 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ..paths import AnyPath
 from . import _reader
 from .decoding import LINE_END, Utf8Stream
 from .errors import DataError
@@ -74,7 +74,7 @@ class Records:
 class TextBlock:
     """All of a `Block` but its `parse`, which each format of text adds."""
 
-    path: Path
+    path: AnyPath
     records: Records
 
     def __len__(self) -> int:
