@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +14,14 @@ from heterps.checkpoint.tools.chain import Chain, choose_tables, open_all
 from heterps.checkpoint.tools.diff import compare, diff_text
 from heterps.checkpoint.tools.formatting import counted, grid, parse_key
 from heterps.checkpoint.tools.verify import problems_of
-from heterps.cli.options import AsJson, Checkpoints, RowDtypeName, row_dtype_of
+from heterps.cli.options import (
+    AsJson,
+    Checkpoints,
+    PathOrUrl,
+    RowDtypeName,
+    path_or_url,
+    row_dtype_of,
+)
 
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="NAME", help="Only this table; may be repeated.")
@@ -29,7 +35,9 @@ def _print(lines: Iterable[str]) -> None:
 
 
 def inspect(
-    path: Annotated[Path, Argument(metavar="CKPT", help="A checkpoint or a delta.")],
+    path: Annotated[
+        PathOrUrl, Argument(parser=path_or_url, metavar="CKPT", help="A checkpoint or a delta.")
+    ],
     *,
     key: Annotated[
         str | None, Option(metavar="K", help="Show this key's row: decimal, or hex after 0x.")
@@ -55,7 +63,9 @@ def inspect(
     _print([json.dumps(report)] if as_json else text(report))
 
 
-def _look_up_id(path: Path, checkpoint: Checkpoint, names: list[str], id: str) -> summary.Report:
+def _look_up_id(
+    path: PathOrUrl, checkpoint: Checkpoint, names: list[str], id: str
+) -> summary.Report:
     """Returns the report of the id's first spelling that the checkpoint mentions, or of its own."""
     # Imported here, so that the other commands do not wait for pyarrow to load.
     from heterps_trainers.inspection import keys_to_inspect
@@ -81,14 +91,31 @@ def verify(paths: Checkpoints, *, as_json: AsJson = False) -> None:
 
 
 def diff(
-    a: Annotated[Path, Argument(metavar="A", help="The checkpoint before.")],
-    b: Annotated[Path, Argument(metavar="B", help="The one after, or a delta to apply to A.")],
+    a: Annotated[
+        PathOrUrl, Argument(parser=path_or_url, metavar="A", help="The checkpoint before.")
+    ],
+    b: Annotated[
+        PathOrUrl,
+        Argument(parser=path_or_url, metavar="B", help="The one after, or a delta to apply to A."),
+    ],
     *,
     a_deltas: Annotated[
-        list[Path] | None, Option("--a-delta", help="Apply this to A first; may be repeated.")
+        list[PathOrUrl] | None,
+        Option(
+            "--a-delta",
+            parser=path_or_url,
+            metavar="DELTA",
+            help="Apply this to A first; may be repeated.",
+        ),
     ] = None,
     b_deltas: Annotated[
-        list[Path] | None, Option("--b-delta", help="Apply this to B first; may be repeated.")
+        list[PathOrUrl] | None,
+        Option(
+            "--b-delta",
+            parser=path_or_url,
+            metavar="DELTA",
+            help="Apply this to B first; may be repeated.",
+        ),
     ] = None,
     tables: Tables = None,
     as_json: AsJson = False,
@@ -107,7 +134,12 @@ def diff(
 def export(
     paths: Checkpoints,
     out: Annotated[
-        Path, Argument(metavar="OUT", help="A folder, or for one table a file named *.parquet.")
+        PathOrUrl,
+        Argument(
+            parser=path_or_url,
+            metavar="OUT",
+            help="A folder, or for one table a file named *.parquet.",
+        ),
     ],
     *,
     tables: Tables = None,
@@ -140,10 +172,16 @@ def export(
 
 def import_(
     sources: Annotated[
-        list[Path],
-        Argument(metavar="SOURCE", help="Parquet, a weight matrix, or Paddle's text model."),
+        list[PathOrUrl],
+        Argument(
+            parser=path_or_url,
+            metavar="SOURCE",
+            help="Parquet, a weight matrix, or Paddle's text model.",
+        ),
     ],
-    out: Annotated[Path, Argument(metavar="OUT", help="The checkpoint's folder.")],
+    out: Annotated[
+        PathOrUrl, Argument(parser=path_or_url, metavar="OUT", help="The checkpoint's folder.")
+    ],
     *,
     kind: Annotated[
         str | None, Option("--format", help="parquet, matrix or paddle; else told by content.")
@@ -164,7 +202,12 @@ def import_(
         Option("--tensor", metavar="NAME", help="Matrix: a tensor to take; may be repeated."),
     ] = None,
     keys: Annotated[
-        Path | None, Option(metavar="FILE", help="Matrix: each row's key; else row i gets key i.")
+        PathOrUrl | None,
+        Option(
+            parser=path_or_url,
+            metavar="FILE",
+            help="Matrix: each row's key; else row i gets key i.",
+        ),
     ] = None,
     optimizer: Annotated[
         str | None, Option(help="Paddle: adagrad, adam or shared_adam; else told by the lines.")

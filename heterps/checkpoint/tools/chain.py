@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from heterps.checkpoint.tools.columns import (
 )
 from heterps.engine.front import engine_of
 from heterps.errors import CheckpointError
+from heterps.paths import AnyPath
 from heterps.table import snapshot
 from heterps.table.config import TableConfig
 from heterps.table.hash_table import HashTable
@@ -172,7 +172,7 @@ class Chain:
         return Entries(self._layers(name), content)
 
 
-def open_in(stack: contextlib.ExitStack, path: Path, number: int) -> Checkpoint:
+def open_in(stack: contextlib.ExitStack, path: AnyPath, number: int) -> Checkpoint:
     """`number` counts those that were opened before. Only the first ones keep their locks."""
     with contextlib.ExitStack() as own:
         check_tables(checkpoint := own.enter_context(open_checkpoint(path)))
@@ -182,6 +182,6 @@ def open_in(stack: contextlib.ExitStack, path: Path, number: int) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def open_all(paths: Sequence[Path]) -> Iterator[list[Checkpoint]]:
+def open_all(paths: Sequence[AnyPath]) -> Iterator[list[Checkpoint]]:
     with contextlib.ExitStack() as stack:
         yield [open_in(stack, path, number) for number, path in enumerate(paths)]

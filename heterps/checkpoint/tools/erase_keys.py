@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,7 +12,9 @@ from heterps.checkpoint.folder import Draft, drafting, other_parts
 from heterps.checkpoint.manifest import NAME, REMOVAL_OF, Manifest, SavedTable, Shard
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
+from heterps.checkpoint.removal import remove_unused_parts
 from heterps.errors import CheckpointError
+from heterps.paths import AnyPath, StorePath
 
 
 def _holds_any(checkpoint: Checkpoint, table: SavedTable, keys: Tensor) -> bool:
@@ -72,7 +73,7 @@ def _rewritten(draft: Draft, keys: Mapping[str, Tensor]) -> Manifest | None:
     return None
 
 
-def erase_keys(path: Path, keys: Mapping[str, Tensor]) -> None:
+def erase_keys(path: AnyPath, keys: Mapping[str, Tensor]) -> None:
     """Atomically replaces the full checkpoint at `path` with one that lacks these keys.
 
     `keys` has int64 keys by table. If there is no checkpoint, or it has none of the keys, it only
@@ -84,10 +85,13 @@ def erase_keys(path: Path, keys: Mapping[str, Tensor]) -> None:
     if not path.is_dir():
         return
     on_host = {name: given.to("cpu", torch.int64).flatten() for name, given in keys.items()}
-    with disk_errors("erasing keys"), drafting(path) as draft:
-        manifest = _rewritten(draft, on_host) if (path / NAME).exists() else None
-        if manifest:
-            draft.commit(manifest)
+    with disk_errors("erasing keys"):
+        with drafting(path) as draft:
+            manifest = _rewritten(draft, on_host) if (path / NAME).exists() else None
+            if manifest:
+                draft.commit(manifest)
+        if isinstance(path, StorePath):  # There a draft leaves other parts until it commits.
+            remove_unused_parts(path)
         if left := other_parts(path, manifest or draft.replaces):
             raise CheckpointError(
                 f"{left[0]} still holds an older copy of the rows, which is being read or cannot "

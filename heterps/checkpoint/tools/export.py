@@ -15,18 +15,18 @@ import torch
 import xxhash
 
 from heterps.backend.operands import ceil_div, torch_name
-from heterps.checkpoint.files import opened, sync_folder
+from heterps.checkpoint.files import opened
 from heterps.checkpoint.manifest import Content
 from heterps.checkpoint.reader import Columns
 from heterps.checkpoint.tools import parquet
 from heterps.checkpoint.tools.chain import Chain, Entries, choose_tables
 from heterps.checkpoint.tools.columns import Layout, rows_in_a_piece, rule_of, width_of
-from heterps.scratch import scratch_folder
+from heterps.checkpoint.tools.export_target import drafting_export
+from heterps.paths import AnyPath
 from heterps.table import ctr, rules
 from heterps.table.quantize import CODE_BITS, RowDtype, quantize, rounded
 
 _SUFFIX = ".parquet"
-_NEW, _OLD = "new", "old"
 # Few readers know float16, so it must be asked for. Parquet has no bfloat16. float32 holds both.
 _TYPES = {torch.float64: pa.float64(), torch.int32: pa.int32()}
 
@@ -161,37 +161,9 @@ def _write(
     return Exported(name, counts["rows"], left_out, counts["waiting"], counts["removed"], path.name)
 
 
-def _versions(path: Path) -> set[tuple[int, int]]:
-    """The inode and the time of a file, or of each one in a folder."""
-    files = path.iterdir() if path.is_dir() else filter(Path.exists, [path])
-    return {(status.st_ino, status.st_mtime_ns) for status in map(os.lstat, files)}
-
-
-def _check_free(out: Path, one_file: bool, force: bool) -> None:
-    if not out.exists():
-        return
-    if out.is_dir() == one_file:
-        raise ValueError(f"{out} is a {'folder' if one_file else 'file'}; use another name")
-    if one_file and not (parquet.is_export(out) or (out.is_file() and not out.stat().st_size)):
-        raise ValueError(f"{out} is not an export; remove it, or use another name")
-    inside = [] if one_file else sorted(out.iterdir())
-    for path in inside:
-        if path.is_symlink() or not parquet.is_export(path):
-            raise ValueError(f"{path} is not part of an export; export to a new folder")
-    if (one_file or inside) and not force:
-        raise ValueError(f"{out} exists; replace it with --force, or use another name")
-
-
-def _put_back(scratch: Path) -> None:
-    """Undoes the first of an export's two renames, if the second has not happened."""
-    if (scratch / _NEW).exists():
-        for old in scratch.glob(f"{_OLD}/*"):
-            old.rename(scratch.parents[1] / old.name)
-
-
 def export(
     chain: Chain,
-    out: Path,
+    out: AnyPath,
     tables: Sequence[str],
     *,
     serving: bool,
@@ -199,7 +171,7 @@ def export(
     force: bool,
     dtype: RowDtype | None = None,
 ) -> list[Exported]:
-    """`out` is one file if it ends in .parquet, and else a folder. It appears whole."""
+    """`out` is one file if it ends in .parquet, and else a folder."""
     names, one_file = choose_tables([chain.last], tables), out.suffix.lower() == _SUFFIX
     if delta and not serving:
         raise ValueError("--delta chooses among the rows that are served; add --serving")
@@ -207,21 +179,9 @@ def export(
         raise ValueError(f"{chain.last.path} has no tables; there is nothing to export")
     if one_file and len(names) > 1:
         raise ValueError(f"{out} can hold one of {names}; choose with --table, or give a folder")
-    files, target = [out.name] if one_file else _file_names(names), out.resolve()
-    with scratch_folder(target.parent, ".heterps-export-", rescue=_put_back) as scratch:
-        replaced = _versions(standing := target)
-        _check_free(out, one_file, force)
-        (new := scratch / _NEW).mkdir()
-        done = [
+    files = [out.name] if one_file else _file_names(names)
+    with drafting_export(out, one_file, force) as new:
+        return [
             _write(chain, name, new / file, serving, delta, dtype)
             for name, file in zip(names, files, strict=True)
         ]
-        sync_folder(new)
-        if replaced and not one_file and target.is_dir():  # A rename replaces only an empty one.
-            (scratch / _OLD).mkdir()
-            standing = target.rename(scratch / _OLD / target.name)
-        if _versions(standing) - replaced:
-            raise ValueError(f"another process has written to {out} meanwhile; use another name")
-        (new / out.name if one_file else new).replace(target)
-        sync_folder(target.parent)
-    return done

@@ -15,9 +15,11 @@ from heterps.checkpoint.files import map_open_file
 from heterps.checkpoint.manifest import SavedTable
 from heterps.checkpoint.tools.chain import Integers, joined, repeated
 from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
+from heterps.checkpoint.tools.downloads import first_bytes, on_disk
 from heterps.checkpoint.tools.formatting import counted, shown_key
 from heterps.checkpoint.tools.importing import Block, Note, RowLocations
 from heterps.checkpoint.tools.lines import read_lines
+from heterps.paths import AnyPath
 from heterps.table.checks import key_vector
 
 _TORCHREC = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+)\.weight")
@@ -27,10 +29,9 @@ _NARROW: dict[torch.dtype, Literal["float16", "bfloat16"]] = {
 }
 
 
-def container(path: Path) -> str | None:
+def container(path: AnyPath) -> str | None:
     """Which kind of file of tensors it is, if any."""
-    with path.open("rb") as file:
-        head = file.read(9)
+    head = first_bytes(path, 9)
     if head[4:] == b"\0\0\0\0{":
         return "safetensors"
     magics = {b"\x93NUMPY": "npy", b"PK\x03\x04": "zip", b"\x80\x02\x8a\x0a": "old torch"}
@@ -45,20 +46,25 @@ def _flattened(prefix: str, value: object) -> Iterator[tuple[str, Tensor]]:
             yield from _flattened(f"{prefix}.{name}" if prefix else str(name), item)
 
 
-def _load(path: Path) -> dict[str, Tensor]:
+def _load(path: AnyPath) -> dict[str, Tensor]:
     """A lone tensor's name is empty."""
     if (kind := container(path)) is None:
         raise ValueError(f"{path} is not a .npy, .safetensors or torch.save file; check --format")
+    with on_disk(path) as local:
+        return _map(path, local, kind)
+
+
+def _map(path: AnyPath, local: Path, kind: str) -> dict[str, Tensor]:
     try:
         if kind in ("npy", "safetensors"):
-            with path.open("rb") as file:
+            with local.open("rb") as file:
                 data = map_open_file(file.fileno())
             if kind == "safetensors":
                 return safetensors.parse(data)[0]
-            npy = np.load(path, mmap_mode="r")  # Only for its layout: it keeps a descriptor.
+            npy = np.load(local, mmap_mode="r")  # Only for its layout: it keeps a descriptor.
             array = np.ndarray(npy.shape, npy.dtype, data, npy.offset, npy.strides)
             return {"": torch.from_numpy(array)}
-        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=kind == "zip")
+        loaded = torch.load(local, map_location="cpu", weights_only=True, mmap=kind == "zip")
         return dict(_flattened("", loaded))
     except pickle.UnpicklingError as error:
         if kind == "old torch" and "zipfile" in str(error):
@@ -87,7 +93,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" * (len(names) > 20))
 
 
-def _choose(path: Path, found: dict[str, Tensor], wanted: Sequence[str]) -> list[str]:
+def _choose(path: AnyPath, found: dict[str, Tensor], wanted: Sequence[str]) -> list[str]:
     matrices = [name for name, tensor in found.items() if tensor.dim() == 2]
     if wanted:
         return [name for name in dict.fromkeys(wanted) if name in found]
@@ -102,13 +108,13 @@ def _choose(path: Path, found: dict[str, Tensor], wanted: Sequence[str]) -> list
     raise ValueError(f"{path} holds {_listed(matrices)}; choose the tables with --tensor")
 
 
-def _table_name(path: Path, tensor: str) -> str:
+def _table_name(path: AnyPath, tensor: str) -> str:
     if match := _TORCHREC.fullmatch(tensor):
         return match[1]
     return path.stem if tensor in ("", "weight") else tensor.removesuffix(".weight")
 
 
-def _read_keys(path: Path) -> Integers:
+def _read_keys(path: AnyPath) -> Integers:
     if container(path):
         found = list(_load(path).values())
         if len(found) != 1 or not _is_plain(found[0]):
@@ -133,7 +139,7 @@ def _read_keys(path: Path) -> Integers:
     return keys
 
 
-def _blocks(name: str, where: str, matrix: Tensor, keys: Path | None) -> Iterator[Block]:
+def _blocks(name: str, where: str, matrix: Tensor, keys: AnyPath | None) -> Iterator[Block]:
     if not _is_plain(matrix) or matrix.dim() != 2 or not matrix.is_floating_point():
         raise ValueError(
             f"{where} is a {type(matrix).__name__} of {matrix.dtype} {list(matrix.shape)}; save "
@@ -155,12 +161,12 @@ def _blocks(name: str, where: str, matrix: Tensor, keys: Path | None) -> Iterato
 
 
 def read_matrices(
-    files: Sequence[Path],
+    files: Sequence[AnyPath],
     note: Note,
     *,
     name: str | None = None,
     tensors: Sequence[str] = (),
-    keys: Path | None = None,
+    keys: AnyPath | None = None,
 ) -> Iterator[Block]:
     """Row i gets key i, or the i-th of `keys`."""
     loaded = {path: _load(path) for path in files}

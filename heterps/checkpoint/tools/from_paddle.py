@@ -6,7 +6,6 @@ key unseen_days delta_score show click embed_w <its state> slot dim [<embedx sta
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from heterps.checkpoint.reader import Columns
 from heterps.checkpoint.tools.formatting import counted
 from heterps.checkpoint.tools.importing import Block, Note
 from heterps.checkpoint.tools.lines import Lines, read_lines
+from heterps.paths import AnyPath
 from heterps.table import rules
 
 Floats = NDArray[np.float64]
@@ -62,7 +62,7 @@ def _mismatch(lines: Lines, line: int, optimizers: Sequence[str]) -> ValueError:
     )
 
 
-def _infer_optimizer(files: Sequence[Path]) -> str:
+def _infer_optimizer(files: Sequence[AnyPath]) -> str:
     """The one that fits most lines, so that a bad line is blamed even if it comes first."""
     votes = Counter[str]()
     for lines in (lines for path in files for lines in read_lines(path)):
@@ -137,7 +137,7 @@ def _groups(slots: NDArray[np.int64], dims: NDArray[np.int64]) -> list[NDArray[n
 
 
 def read_paddle(
-    files: Sequence[Path],
+    files: Sequence[AnyPath],
     note: Note,
     *,
     name: str | None = None,
@@ -148,7 +148,7 @@ def read_paddle(
     unset_dim: int | None = None,
 ) -> Iterator[Block]:
     """`name` is the table of all slots that `merges` leaves; else each has its own."""
-    folders = sorted({path.parent for path in files})
+    folders = sorted({path.parent for path in files}, key=str)
     if len({folder.name for folder in folders if folder.name.isdigit()}) > 1:
         raise ValueError(
             f"{folders[0]} and {folders[-1]} are different tables of Paddle's; give the folder of "

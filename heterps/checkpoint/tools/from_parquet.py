@@ -1,5 +1,6 @@
 """Reads Parquet files: exports with all their columns, and others' keys and vectors."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,9 @@ from heterps.checkpoint.manifest import Content, SavedTable
 from heterps.checkpoint.tensors import Shape
 from heterps.checkpoint.tools import parquet
 from heterps.checkpoint.tools.columns import layout_of, rows_in_a_piece
+from heterps.checkpoint.tools.downloads import on_disk
 from heterps.checkpoint.tools.importing import Block, Note, RowLocations
+from heterps.paths import AnyPath
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|key|uid)|(user|item)id)|.*[a-z](Id|ID|Key)")
 # Text that describes a row. Any other might be its id.
@@ -74,7 +77,7 @@ _ROLES: dict[str, tuple[str, Callable[[pa.DataType], bool]]] = {
 }
 
 
-def _column(path: Path, schema: pa.Schema, role: str, given: str | None) -> str:
+def _column(path: AnyPath, schema: pa.Schema, role: str, given: str | None) -> str:
     """The one that is given, or that has the role's name, or the only one that can be meant."""
     if given is None:
         given = (
@@ -116,7 +119,9 @@ def _with_keys(batch: pa.RecordBatch, ids: IdColumn, locations: RowLocations) ->
     return batch.drop_columns(ids.name).append_column(ids.name, pa.array(keys))
 
 
-def _foreign_table(path: Path, file: pq.ParquetFile, name: str, vector: str) -> SavedTable | None:
+def _foreign_table(
+    path: AnyPath, file: pq.ParquetFile, name: str, vector: str
+) -> SavedTable | None:
     """None if there is no row to tell the dim."""
     kind = file.schema_arrow.field(vector).type
     dim = getattr(kind, "list_size", None)
@@ -128,7 +133,7 @@ def _foreign_table(path: Path, file: pq.ParquetFile, name: str, vector: str) -> 
     return SavedTable(name, dim, "float16" if kind.value_type == pa.float16() else "float32", [])
 
 
-def _check_export(path: Path, schema: pa.Schema, table: SavedTable) -> None:
+def _check_export(path: AnyPath, schema: pa.Schema, table: SavedTable) -> None:
     if not table.whole:
         raise ValueError(
             f"{path} holds only the changes to table {table.name!r}; export its base and its "
@@ -160,12 +165,17 @@ def _sections(
 
 
 def _read_file(
-    path: Path, note: Note, name: str, key_column: str | IdColumn | None, vector_column: str | None
+    path: AnyPath,
+    local: Path,
+    note: Note,
+    name: str,
+    key_column: str | IdColumn | None,
+    vector_column: str | None,
 ) -> Iterator[Block]:
     options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
-    with pq.ParquetFile(path, **options) as file:
+    with pq.ParquetFile(local, **options) as file:
         schema = file.schema_arrow
-        if parquet.CODES in schema.names and not vector_column and parquet.is_export(path):
+        if parquet.CODES in schema.names and not vector_column and parquet.is_export(local):
             raise ValueError(
                 f"{path} was exported as int8 or int4, which no checkpoint holds; export it with "
                 "a --dtype of floats, or with none"
@@ -216,8 +226,18 @@ def _read_file(
                 yield Block(table, columns, locations, content)
 
 
+@contextlib.contextmanager
+def _as_parquet(path: AnyPath) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(
+            f"{path} cannot be read as Parquet ({str(error)!r:.200}); write or copy it again"
+        ) from None
+
+
 def read_parquet(
-    files: Sequence[Path],
+    files: Sequence[AnyPath],
     note: Note,
     *,
     default_name: str,
@@ -231,9 +251,9 @@ def read_parquet(
         raise ValueError("give either --key-column or --id-column, and not both")
     first = None
     for path in files:
-        try:
+        with on_disk(path) as local, _as_parquet(path):
             for block in _read_file(
-                path, note, default_name, id_column or key_column, vector_column
+                path, local, note, default_name, id_column or key_column, vector_column
             ):
                 first = first or block.table.name
                 if name is None:
@@ -246,7 +266,3 @@ def read_parquet(
                     raise ValueError(
                         f"--name cannot name both {first!r} and {block.table.name!r}; give one file"
                     )
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(
-                f"{path} cannot be read as Parquet ({str(error)!r:.200}); write or copy it again"
-            ) from None

@@ -23,6 +23,7 @@ from heterps.checkpoint.tools.columns import (
     rows_in_a_piece,
 )
 from heterps.checkpoint.tools.formatting import shown_key
+from heterps.paths import AnyPath
 from heterps.signals import unwinding_on_signals
 
 Note = Callable[[str], None]
@@ -150,9 +151,9 @@ def _write_tables(writer: PartWriter, blocks: Iterable[Block]) -> list[SavedTabl
     return [table.finish() for table in tables.values()]
 
 
-def write_checkpoint(out: Path, blocks: Iterable[Block], force: bool) -> Manifest:
+def write_checkpoint(out: AnyPath, blocks: Iterable[Block], force: bool) -> Manifest:
     """A block's tensors must not change once it is yielded. A failure leaves `out` as it was."""
-    is_new = not out.exists()
+    is_new = isinstance(out, Path) and not out.exists()
     try:
         with unwinding_on_signals(), drafting(out) as draft:
             if (out / NAME).exists() and not force:

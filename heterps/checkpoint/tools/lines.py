@@ -4,7 +4,6 @@ import bisect
 import gzip
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from heterps.checkpoint.tools.chain import Integers
+from heterps.checkpoint.tools.downloads import first_bytes, on_disk
 from heterps.checkpoint.tools.formatting import KEY_FORMS
 from heterps.checkpoint.tools.importing import RowLocations
+from heterps.paths import AnyPath
 
 BLOCK_CHARACTERS = 2**23
 
@@ -69,12 +70,11 @@ class Lines:
         return values.view(np.float64)
 
 
-def read_lines(path: Path) -> Iterator[Lines]:
-    with path.open("rb") as file:
-        opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
+def read_lines(path: AnyPath) -> Iterator[Lines]:
+    opener = gzip.open if first_bytes(path, 2) == b"\x1f\x8b" else open
     first = 1
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as text:
+        with on_disk(path) as local, opener(local, "rt", encoding="utf-8-sig") as text:
             while block := text.read(BLOCK_CHARACTERS) + text.readline():
                 lines = pc.split_pattern(pa.array([block.removesuffix("\n")]), "\n").flatten()
                 lines = pc.utf8_trim_whitespace(lines)

@@ -1,8 +1,8 @@
 """What export and import agree on: a table's Parquet file. docs/commands.md describes it."""
 
+import contextlib
 import dataclasses
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from heterps.backend.operands import torch_name
 from heterps.checkpoint.manifest import Manifest, SavedTable, Shard
 from heterps.checkpoint.tools.columns import check_table
+from heterps.paths import AnyPath
 from heterps.records import from_json
 from heterps.table.quantize import RowDtype
 
@@ -20,6 +21,8 @@ STATUSES = {
     "removed": "removed",
     "waiting_removed": "waiting_removed",
 }
+# A folder in a store has this file until its export is whole. Readers of folders fail on it.
+UNFINISHED = "unfinished-export"
 
 _NOTE, _VERSION = b"heterps", 1
 _FIELDS = ("name", "dim", "dtype", "rule", "seed", "steps", "options", "whole")
@@ -33,14 +36,15 @@ def metadata(table: SavedTable, source: Manifest, dtype: RowDtype | None) -> dic
     return {_NOTE: json.dumps({"version": _VERSION, "checkpoint": source.id, **fields})}
 
 
-def is_export(path: Path) -> bool:
-    try:
-        return path.is_file() and _NOTE in (pq.read_schema(path).metadata or {})
-    except (pa.ArrowException, OSError):
-        return False
+def is_export(path: AnyPath) -> bool:
+    with contextlib.suppress(pa.ArrowException, OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _NOTE in (pq.read_schema(file).metadata or {})
+    return False
 
 
-def described_table(path: Path, schema: pa.Schema) -> SavedTable | None:
+def described_table(path: AnyPath, schema: pa.Schema) -> SavedTable | None:
     """With one shard, which has only the counters. None if another program wrote the file."""
     if _NOTE not in (schema.metadata or {}):
         return None

@@ -2,20 +2,25 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import torch
 
 from heterps.checkpoint.folder import other_parts
 from heterps.checkpoint.manifest import NAME, Manifest
+from heterps.checkpoint.tools import parquet
+from heterps.checkpoint.tools.downloads import first_bytes
 from heterps.checkpoint.tools.formatting import counted, shown_key
 from heterps.checkpoint.tools.from_matrix import container, read_matrices
 from heterps.checkpoint.tools.from_paddle import read_paddle
 from heterps.checkpoint.tools.from_parquet import read_parquet
 from heterps.checkpoint.tools.importing import Block, Note, write_checkpoint
+from heterps.paths import AnyPath, StorePath
 
+_MARKER = re.compile(r"(^|/)[._]|_\$folder\$$")
 # For each format, its options and the argument of its reader that each one sets.
 _OPTIONS = {
     "parquet": {
@@ -34,8 +39,18 @@ _OPTIONS = {
 }
 
 
-def _files(source: Path, note: Note) -> list[Path]:
-    """In a folder, names that start with . or _ are markers and checksums, such as _SUCCESS."""
+def _files_below(folder: AnyPath) -> list[AnyPath]:
+    """Names that start with . or _ are markers and checksums, such as _SUCCESS."""
+    if isinstance(folder, StorePath):
+        found = (path for path, stat in folder.listing(recursive=True).items() if stat)
+        names = [path.key.removeprefix(folder.key).lstrip("/") for path in found]
+    else:
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()]
+    kept = (name for name in names if not _MARKER.search(name))
+    return [folder / name for name in sorted(kept, key=PurePath)]
+
+
+def _files(source: AnyPath, note: Note) -> list[AnyPath]:
     if source.is_file():
         return [source]
     if not source.is_dir():
@@ -43,23 +58,20 @@ def _files(source: Path, note: Note) -> list[Path]:
         raise ValueError(f"{source} {problem}; give the file or the folder to import")
     if (source / NAME).exists():
         raise ValueError(f"{source} is a checkpoint already; heterps.load reads it")
-    files = [
-        path
-        for path in sorted(source.rglob("*"))
-        if not path.is_dir() and all(part[0] not in "._" for part in path.relative_to(source).parts)
-    ]
+    if (source / parquet.UNFINISHED).exists():
+        raise ValueError(f"{source} holds an export that has not finished; export it again")
+    files = _files_below(source)
     if not files:
         raise ValueError(f"{source} has no files; give the file or the folder to import")
     data = [path for path in files if path.name.startswith("part-") or _format(path) != "paddle"]
-    if data and (others := sorted(set(files) - set(data))):
+    if data and (others := sorted(set(files) - set(data), key=str)):
         note(f"left out {counted(len(others), 'file')} of no known kind, first {str(others[0])!r}")
     return data or files
 
 
-def _format(path: Path) -> str:
-    with path.open("rb") as file:
-        if file.read(4) == b"PAR1" or path.suffix == ".parquet":
-            return "parquet"
+def _format(path: AnyPath) -> str:
+    if path.suffix == ".parquet" or first_bytes(path, 4) == b"PAR1":
+        return "parquet"
     return "matrix" if container(path) else "paddle"
 
 
@@ -77,8 +89,8 @@ def _without(key: int, blocks: Iterable[Block], note: Note) -> Iterator[Block]:
 
 
 def import_files(
-    sources: Sequence[Path],
-    out: Path,
+    sources: Sequence[AnyPath],
+    out: AnyPath,
     note: Note,
     options: Mapping[str, Any],
     *,

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from heterps.backend.host import owners
 from heterps.checkpoint.files import damaged
@@ -19,6 +18,7 @@ from heterps.checkpoint.tools.chain import (
 from heterps.checkpoint.tools.columns import first_not_finite, read_part
 from heterps.checkpoint.tools.formatting import shown_key
 from heterps.errors import CheckpointError
+from heterps.paths import AnyPath
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def _shard_problems(checkpoint: Checkpoint, table: SavedTable, rank: int) -> lis
             if part.content == "rows":
                 with_usage["usage" in columns] = part.file.name
 
-    def note(path: Path, problem: str) -> None:
+    def note(path: AnyPath, problem: str) -> None:
         problems.append(str(damaged(path, problem)))
 
     if len(with_usage) > 1:
@@ -85,7 +85,7 @@ def _check_outcome(chain: Chain) -> None:
                 raise damaged(chain.last.path, problem)
 
 
-def problems_of(paths: Sequence[Path]) -> list[str]:
+def problems_of(paths: Sequence[AnyPath]) -> list[str]:
     """Each delta must follow the checkpoint before it. A full checkpoint starts a new chain."""
     problems: list[str] = []
     chains: list[list[Checkpoint]] = [[]]
