@@ -1,7 +1,6 @@
 """Times how long a background save stops training, and how much it slows the steps beside it."""
 
 import contextlib
-import functools
 import itertools
 import statistics
 import time
@@ -21,7 +20,6 @@ from heterps.scratch import scratch_folder
 KEYS_A_STEP = (2**12, 2**20)
 
 _ROUNDS = 5
-_CHECKED_KEYS = 2**16
 
 
 @dataclass
@@ -65,46 +63,41 @@ def _stepper(model: heterps.Embedding, rows: int, dim: int, keys: int) -> Callab
     return step
 
 
-def _round(
-    model: heterps.Embedding, step: Callable[[], None], rows: int, folder: Path
-) -> list[float]:
-    """Steps alone are timed before and after the save, each for the length of a blocking save."""
-    comm, device = model.comm, model.comm.device
-    blocking = seconds_of(functools.partial(heterps.save, folder / "blocking", model))
-
-    def alone() -> float:
-        end = time.perf_counter() + blocking
-        return _step_seconds(step, lambda: time.perf_counter() > end, device)
-
-    before, keys = alone(), scramble(torch.arange(min(rows, _CHECKED_KEYS), device=device))
-    expected = comm.find("t", keys)[0].cpu()
-    started = time.perf_counter()
-    saving = heterps.save(folder / "background", model, background=True)
+def _round(model: heterps.Embedding, step: Callable[[], None], path: Path) -> list[float]:
+    """The seconds of the stall, of the whole save, of a step beside it, and of one after it."""
+    device, started = model.comm.device, time.perf_counter()
+    saving = heterps.save(path, model, background=True)
     stall, beside = time.perf_counter() - started, _step_seconds(step, saving.done, device)
     saving.result()
-    whole, after = time.perf_counter() - started, alone()
+    whole = time.perf_counter() - started
+    end = started + 1.5 * whole
+    return [stall, whole, beside, _step_seconds(step, lambda: time.perf_counter() > end, device)]
+
+
+def _require_saved(path: Path, keys: torch.Tensor, expected: torch.Tensor) -> None:
     config = heterps.TableConfig("t", expected.shape[1])
-    with contextlib.closing(heterps.HeterComm([config], device=device)) as loaded:
-        heterps.load(folder / "background", loaded)
-        require_same("the saved rows", loaded.find("t", keys)[0].cpu(), expected)
-    return [blocking, stall, whole, (before + after) / 2, beside]
+    with contextlib.closing(heterps.HeterComm([config], device=keys.device)) as loaded:
+        heterps.load(path, loaded)
+        require_same("the saved rows", loaded.find("t", keys)[0], expected)
 
 
 def measure(rows: int, dim: int, keys: int, folder: Path, device: torch.device) -> BackgroundResult:
-    model, rounds = heterps.Embedding(dim, name="t", device=device), []
-    with contextlib.closing(model.comm) as comm:
+    model = heterps.Embedding(dim, name="t", device=device)
+    with contextlib.closing(model.comm) as comm, scratch_folder(folder) as scratch:
         comm.reserve("t", rows + 2 * keys)
         for some in key_chunks(rows, device):
             comm.pull_sparse("t", some)
-        step = _stepper(model, rows, dim, keys)
+        step, checked = _stepper(model, rows, dim, keys), next(key_chunks(rows, device))
+        path = scratch / "checkpoint"
+        blocking = 1e3 * min(seconds_of(lambda: heterps.save(path, model)) for _ in range(2))
         for _ in range(2 * BATCHES):
             step()
-        for _ in range(1 + _ROUNDS):
-            with scratch_folder(folder) as scratch:
-                rounds.append(_round(model, step, rows, scratch))
-    blocking, stall, whole, alone, beside = (
-        1e3 * statistics.median(each) for each in zip(*rounds[1:], strict=True)
-    )
-    lost = statistics.median(1 - each[3] / each[4] for each in rounds[1:])
-    stalls = 1e3 * rounds[0][1], stall, stall / blocking
+        expected = comm.find("t", checked)[0]
+        comm.size("t")  # It waits for the device.
+        first_stall = 1e3 * _round(model, step, path)[0]
+        _require_saved(path, checked, expected)
+        rounds = [_round(model, step, path) for _ in range(_ROUNDS)]
+    stall, whole, beside, alone = (1e3 * statistics.median(r) for r in zip(*rounds, strict=True))
+    lost = statistics.median(1 - each[3] / each[2] for each in rounds)
+    stalls = first_stall, stall, stall / blocking
     return BackgroundResult(keys, blocking, *stalls, whole, alone, beside, lost)

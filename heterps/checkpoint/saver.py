@@ -211,28 +211,24 @@ class Saver:
         target = self._target
         specs = {name: self._write_spec(number) for number, name in enumerate(target.tables)}
         memory_divisor = max(e.backend.runtime.memory_divisor() for e in target.engines)
-        staging = None
-        with contextlib.ExitStack() as filling:
-            with target.together():
-                if self._background and memory_divisor == 1:
-                    staging = self._staging(filling, specs)
-                    held.callback(staging.rest)
-                writer = held.enter_context(
-                    PartWriter(folder, target.rank, memory_divisor, staging)
+        with target.together():
+            staging = self._staging(specs) if self._background and memory_divisor == 1 else None
+            if staging:
+                held.callback(staging.rest)
+            writer = held.enter_context(PartWriter(folder, target.rank, memory_divisor, staging))
+            if not folder.is_dir():
+                raise CheckpointError(
+                    f"rank {target.rank} cannot see {folder}, which rank 0 has made; give "
+                    "all ranks the same path, on a file system that they share"
                 )
-                if not folder.is_dir():
-                    raise CheckpointError(
-                        f"rank {target.rank} cannot see {folder}, which rank 0 has made; give "
-                        "all ranks the same path, on a file system that they share"
-                    )
-                for name, value in values.items():
-                    writer.write_value(name, value)
-            target.run(
-                itertools.chain.from_iterable(
-                    write_group(writer, group, [specs[t.config.name] for t in group.tables])
-                    for group in target.groups
-                )
+            for name, value in values.items():
+                writer.write_value(name, value)
+        target.run(
+            itertools.chain.from_iterable(
+                write_group(writer, group, [specs[t.config.name] for t in group.tables])
+                for group in target.groups
             )
+        )
         with target.together():
             for engine in target.engines:
                 engine.backend.runtime.synchronize()
@@ -241,7 +237,7 @@ class Saver:
                 writer.finish()
         return writer
 
-    def _staging(self, filling: contextlib.ExitStack, specs: dict[str, WriteSpec]) -> Staging:
+    def _staging(self, specs: dict[str, WriteSpec]) -> Staging:
         """A machine's ranks take at most half of its free memory, and at most their budgets."""
         target = self._target
         contexts = [engine.context for engine in target.engines]
@@ -260,7 +256,7 @@ class Saver:
         # A host tier may come to need that memory, and the system can take back what is not pinned.
         runtime = contexts[0].backend.runtime
         pinning = None if budgets or runtime.is_host else runtime
-        filling.enter_context(staging.filling(limit, expected, pinning))
+        staging.begin(limit, expected, pinning)
         return staging
 
     def _outline(self, checkpoint: str) -> Manifest:

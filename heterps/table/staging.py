@@ -2,9 +2,6 @@
 
 import contextlib
 import mmap
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future
 
 import numpy as np
 
@@ -15,14 +12,14 @@ from heterps.table.background import Workers
 # A part fits in one, with its header and its marks. It is a whole number of huge pages.
 BLOCK_BYTES = 2**25 + 2**21
 
-# The first write to a page costs several times a later one, so threads do that ahead of the copies.
+# Pinning fresh pages takes six times as long as pinning written ones, so threads write them first.
 _THREADS = 8
 
 _MADV_WIPEONFORK = 18
 
 
 class _Block:
-    def __init__(self, pinning: Runtime | None) -> None:
+    def __init__(self) -> None:
         """Raises OSError or MemoryError, unless it leaves the rest of the save room too."""
         if not can_map(16 * BLOCK_BYTES):
             raise MemoryError
@@ -31,9 +28,9 @@ class _Block:
             with contextlib.suppress(OSError):
                 self.pages.madvise(advice)
         self.is_pinned = False
-        if pinning is not None:
-            np.frombuffer(self.pages, np.uint8)[:: mmap.PAGESIZE] = 0
-            self.is_pinned = pinning.pin(self, memoryview(self.pages))
+
+    def touch(self) -> None:
+        np.frombuffer(self.pages, np.uint8)[:: mmap.PAGESIZE] = 0
 
 
 class Staging:
@@ -41,7 +38,6 @@ class Staging:
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
-        self._coming: deque[Future[_Block]] = deque()
         self._pinning: Runtime | None = None
         self._most = self._number = self._used = 0
 
@@ -50,23 +46,15 @@ class Staging:
         """The system counts the other blocks as free, between saves."""
         return BLOCK_BYTES * sum(block.is_pinned for block in self._blocks)
 
-    @contextlib.contextmanager
-    def filling(self, limit: int, expected: int, pinning: Runtime | None) -> Iterator[None]:
-        """A block in which `take` gives at most `limit` bytes, of which `expected` are foreseen.
+    def begin(self, limit: int, expected: int, pinning: Runtime | None) -> None:
+        """From now on `take` gives at most `limit` bytes, of which `expected` are foreseen.
 
         A GPU copies to pinned memory at over three times the speed, and without the host's help.
         """
         self._most, self._pinning = limit // BLOCK_BYTES, pinning
         self._number = self._used = 0
         del self._blocks[self._most :]
-        missing = min(expected // BLOCK_BYTES, self._most) - len(self._blocks) if pinning else 0
-        with Workers(_THREADS, "heterps-staging") as threads:
-            try:
-                self._coming.extend(threads.submit(_Block, pinning) for _ in range(missing))
-                yield
-            finally:
-                threads.shutdown(cancel_futures=True)
-                self._coming.clear()
+        self._grow(expected // BLOCK_BYTES)
 
     @property
     def room(self) -> int:
@@ -77,21 +65,26 @@ class Staging:
         number, start = self._number, self._used + -self._used % alignment
         if start + size > BLOCK_BYTES:
             number, start = number + 1, 0
-        if size > BLOCK_BYTES or (number >= len(self._blocks) and not self._grow()):
+        if size > BLOCK_BYTES or not self._grow(number + 1):
             return None
         self._number, self._used = number, start + size
         return memoryview(self._blocks[number].pages)[start : self._used]
 
-    def _grow(self) -> bool:
-        if len(self._blocks) >= self._most:
-            return False
+    def _grow(self, count: int) -> bool:
+        """Returns whether there are that many blocks."""
+        new: list[_Block] = []
         try:
-            block = self._coming.popleft().result() if self._coming else _Block(self._pinning)
+            while len(self._blocks) + len(new) < min(count, self._most):
+                new.append(_Block())
         except (OSError, MemoryError):
-            self._most = len(self._blocks)
-            return False
-        self._blocks.append(block)
-        return True
+            self._most = len(self._blocks) + len(new)
+        if new and self._pinning is not None:
+            with Workers(_THREADS * (len(new) > 1), "heterps-staging") as threads:
+                for block, touched in [(block, threads.submit(block.touch)) for block in new]:
+                    touched.result()
+                    block.is_pinned = self._pinning.pin(block, memoryview(block.pages))
+        self._blocks += new
+        return len(self._blocks) >= count
 
     def rest(self) -> None:
         """All has been written. The system may take back unpinned pages, if it needs them."""

@@ -67,8 +67,10 @@ def test_bench_background_save_checks_the_moment_and_leaves_nothing(device, tmp_
     (result,) = json.loads(invoke(command))["results"]
     assert result["stall_share"] == pytest.approx(result["stall"] / result["blocking_save"])
     assert result["speed_lost"] == pytest.approx(1 - result["step_alone"] / result["step_beside"])
-    load = heterps.load
-    monkeypatch.setattr(heterps, "load", lambda path, table: load(path.parent / "blocking", table))
+    save = heterps.save
+    monkeypatch.setattr(  # The blocking save, from before the steps, stays in place.
+        heterps, "save", lambda path, model, **how: save(f"{path}{'2' * len(how)}", model, **how)
+    )
     with pytest.raises(WrongAnswerError, match="the saved rows"):
         invoke(command)
     assert not list(tmp_path.iterdir())
