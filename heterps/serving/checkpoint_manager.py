@@ -5,8 +5,10 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +16,18 @@ import torch
 from heterps.checkpoint.files import disk_errors, map_file
 from heterps.checkpoint.folder import drafting, is_exclusive, lock_folder, other_parts
 from heterps.checkpoint.manifest import NAME, read_manifest
-from heterps.checkpoint.reader import Checkpoint, open_checkpoint
+from heterps.checkpoint.reader import open_checkpoint
 from heterps.checkpoint.tools.erase_keys import erase_keys
 from heterps.errors import CheckpointError, ServerError, StateError
+from heterps.serving.catalog import version_of
 from heterps.serving.idempotency_log import IdempotencyLog, read_idempotency_log
+from heterps.serving.log_file import LogFile, Platform
 from heterps.serving.metrics import Metrics
 from heterps.serving.protocol import Array
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
 from heterps.serving.tables import StoppingError, Tables
-from heterps.serving.write_log import Platform, WriteLog
+from heterps.serving.write_log import WriteLog
 
 _log = logging.getLogger(__name__)
 
@@ -41,11 +45,14 @@ _HEARTBEAT_SECONDS, _CLEANUP_SECONDS = 0.25, 1.0
 
 
 class CheckpointManager:
-    """It lives on rank 0, and its callers hold the ranks' lock.
+    """It lives on rank 0. Callers hold the ranks' lock, except for `load` and `close`.
 
     A write is applied, then logged, and answered once `synced()` is done. So the log has only
     writes that succeeded. Whenever the tables hold more than the log can replay, nothing more is
     applied until a save has succeeded.
+
+    A thread does the saves, one after another. It takes the lock to fix a save's moment, and again
+    after the commit.
     """
 
     def __init__(self, settings: Settings, tables: Tables, metrics: Metrics) -> None:
@@ -58,9 +65,15 @@ class CheckpointManager:
         self._unlogged: str | None = f"{self._folder} has no checkpoint yet"
         """Why the log cannot go on from the tables as they are."""
         self._erased: dict[str, list[Array]] | None = None
-        """Since the last save, if the folder has a trainer's `latest`."""
+        """What a trainer's `latest` must still lose, if the folder has one."""
+        self._erasing: Future[None] | None = None
+        """While `latest` loses those keys, and until the save's moment."""
+        self._saver = ThreadPoolExecutor(1, "heterps-saver", tables.ranks.use_device)
+        self._task: Future[Any] | None = None
+        """The last that the saver was given."""
         self._saved_at, self._retry_at, self._save_problem = time.monotonic(), 0.0, ""
-        self._replay_seconds = self._save_seconds = self._cleanup_at = 0.0
+        self._replay_seconds = self._save_seconds = 0.0
+        self._cleanup_at = math.inf
         with contextlib.ExitStack() as stack, disk_errors("--writable"):
             read_manifest(self._paths[-1])  # A mistake makes no folder.
             stack.enter_context(lock_folder(self._folder))
@@ -74,6 +87,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         with self._locks:
+            self._saver.shutdown()
             if self._write_log is not None:
                 self._write_log.close()
 
@@ -92,6 +106,16 @@ class CheckpointManager:
             self._paths = [self._folder]
 
     def load(self) -> None:
+        with self._tables.ranks.lock:
+            self._load()
+            if self._tables.writes and not self._settings.wal:  # So that the folder can be read.
+                self._try_to_save()
+            self._save_if_due()
+        if self._task is not None:
+            self._task.result()
+        self._tables.is_loaded = True
+
+    def _load(self) -> None:
         """The dense state is mapped, and so outlasts its files for each save to pass on."""
         began, is_own = time.monotonic(), self._paths == [self._folder]
         with disk_errors("--writable"), open_checkpoint(self._paths[-1], is_own) as checkpoint:
@@ -111,19 +135,20 @@ class CheckpointManager:
             self._other_files["program"] = model.program
         self._save_seconds = time.monotonic() - began  # An estimate, until there has been one.
         if is_own:
-            self._replay(self._begin_log())
+            self._begin_log(file := self._log_file(self._tables.manifest.id))
+            self._replay(file)
+            self._cleanup_at = 0.0
         self._saved_at = time.monotonic()
-        if self._tables.writes and not self._settings.wal:  # So that the folder can be read.
-            self._try_to_save()
-        self.save_if_due()
-        self._tables.is_loaded = True
 
-    def _begin_log(self) -> WriteLog:
-        self._write_log = WriteLog(Checkpoint(self._folder, self._tables.manifest), self._platform)
-        self._unlogged, self._replay_seconds = None, 0.0
-        return self._write_log
+    def _log_file(self, checkpoint: str) -> LogFile:
+        return LogFile(self._folder, checkpoint, self._platform)
 
-    def _replay(self, log: WriteLog) -> None:
+    def _begin_log(self, file: LogFile) -> None:
+        if self._write_log is not None:
+            self._write_log.close()
+        self._write_log, self._unlogged = WriteLog(file) if self._settings.wal else None, None
+
+    def _replay(self, log: LogFile) -> None:
         """It changes no record, so after any failure the next start can do the same."""
         tables = self._tables
         with disk_errors("--writable"):
@@ -170,12 +195,17 @@ class CheckpointManager:
         self._replay_seconds += time.monotonic() - began
         return values
 
-    def write(self, write: Write) -> None:
+    def write(self, write: Write) -> Future[Any] | None:
+        """If the write cannot be done yet, returns what to wait for before giving it again."""
         if self._problem():
             self._try_to_save()
+            if self._is_busy:
+                return self._task
+        if write.operation == "erase" and self._erasing is not None:
+            return self._erasing
         if self._idempotency_log.is_repeat(write):
             self._metrics.repeated_writes += 1
-            return
+            return None
         if problem := self._problem():
             raise ServerError(
                 503,
@@ -189,108 +219,151 @@ class CheckpointManager:
             if self._tables.writes != before:
                 self._unlogged = "a write has failed half way"
             raise
-        if self._settings.wal and self._write_log is not None:
+        if self._write_log is not None:
             self._write_log.append(write)
         if values is not None:
             write.outputs["VALUES"] = values.reshape(write.shape)
+        return None
 
     def describe_unsaved(self) -> str:
         text, log = f"{self._tables.writes:,} writes were not saved", self._write_log
-        if self._settings.wal and log is not None and log.path.exists():
-            return f"{text}, and a restart replays those that were answered from {log.path}"
+        if log is not None and log.file.path.exists():
+            return f"{text}, and a restart replays those that were answered from {log.file.path}"
         return text
 
     # Saves.
 
+    @property
+    def _is_busy(self) -> bool:
+        return self._task is not None and not self._task.done()
+
     def _is_log_long(self) -> bool:
-        if not self._settings.wal or self._write_log is None:
+        if self._write_log is None:
             return False
         if self._replay_seconds > max(_REPLAY_SECONDS, _TIMES_A_SAVE * self._save_seconds):
             return True
-        size, files = self._write_log.bytes, self._tables.manifest.files()
+        size, files = self._write_log.file.bytes, self._tables.manifest.files()
         return size > _LOG_BYTES and size > sum(file.bytes for file in files)
 
-    def save_if_due(self) -> None:
+    def _save_if_due(self) -> None:
         every = self._settings.save_seconds
         is_time = every and time.monotonic() > self._saved_at + every
         if self._tables.writes and (is_time or self._problem() or self._is_log_long()):
             self._try_to_save()
 
     def _try_to_save(self) -> None:
-        if (began := time.monotonic()) < self._retry_at:
+        if not self._is_busy and time.monotonic() >= self._retry_at:
+            if problem := self._problem():
+                _log.info("saving, because %s", problem)
+            self._task = self._saver.submit(self._save_or_put_off)
+
+    def tick(self) -> None:
+        """Starts a save if one is due, or else the removal of old parts."""
+        if self._tables.stopping.is_set():
             return
-        if problem := self._problem():
-            _log.info("saving, because %s", problem)
-        try:
-            self.save()
-        except Exception as error:
-            if self._tables.ranks.failure is not None:
-                raise
+        self._save_if_due()
+        if not self._is_busy and time.monotonic() >= self._cleanup_at:
+            self._task = self._saver.submit(self._remove_old_parts)
+
+    def save(self, always: bool = True) -> Future[str | Exception]:
+        """It follows any save that is under way, and unless `always` needs unsaved writes.
+
+        The future's result is the version that was saved, or the error.
+        """
+        self._task = self._saver.submit(self._save, always)
+        return self._task
+
+    # On the saver's thread.
+
+    def _save_or_put_off(self) -> None:
+        began = time.monotonic()
+        if isinstance(error := self._save(), Exception) and self._tables.ranks.failure is None:
             _log.error("the save has failed, and will be tried again: %s", error)
             self._save_problem, now = str(error), time.monotonic()
             self._retry_at = now + max(_RETRY_SECONDS, _TIMES_AN_ATTEMPT * (now - began))
 
-    def save(self, always: bool = True) -> None:
-        """Unless `always`, only if there have been writes."""
+    def _save(self, always: bool = True) -> str | Exception:
         if not always and not self._tables.writes:
-            return
-        began, old_log = time.monotonic(), self._write_log
-        values = {name: iter([data]) for name, data in self._other_files.items()}
-        values["receipts"] = self._idempotency_log.packed(self._origin).pieces()
+            return self._tables.version
+        began, self._metrics.saving = time.monotonic(), True
         try:
-            self._with_heartbeats(self._prepare_save)
-            self._tables.save(str(self._folder), values=values)
-        except Exception:
+            version = self._write_checkpoint()
+        except Exception as error:
             self._metrics.failed_saves += 1
-            raise
+            return error
         finally:
-            self._saved_at = time.monotonic()
-        self._begin_log()
-        if old_log is not None:
-            old_log.close()
+            self._saved_at, self._metrics.saving = time.monotonic(), False
         self._save_seconds, self._retry_at, self._cleanup_at = self._saved_at - began, 0.0, 0.0
         self._metrics.saves += 1
-        _log.info("saved version %s in %s", self._tables.version, self._folder)
+        _log.info("saved version %s in %s", version, self._folder)
+        return version
 
-    def remove_old_parts(self) -> None:
-        """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
-        if self._write_log is None or time.monotonic() < self._cleanup_at:
+    def _write_checkpoint(self) -> str:
+        tables, log = self._tables, self._write_log
+        with self._erased_from_latest(), tables.ranks.lock:
+            self._wait_for_log()
+            values = {name: iter([data]) for name, data in self._other_files.items()}
+            values["receipts"] = self._idempotency_log.packed(self._origin).pieces()
+            save, replay_seconds = tables.begin_save(values=values), self._replay_seconds
+            following = self._log_file(save.checkpoint)
+            if log is not None:
+                log.begin_save(following, save)
+        is_saved = save.exception() is None
+        with tables.ranks.lock:
+            self._wait_for_log()
+            if log is not None:
+                log.end_save(is_saved)
+            tables.end_save()
+            self._replay_seconds -= replay_seconds
+            if not tables.writes:  # Whatever the log lacked, the checkpoint has it.
+                self._begin_log(following)
+            return version_of(tables.manifest)
+
+    def _wait_for_log(self) -> None:
+        """Requests would wait for this sync anyway. The other ranks must not time out meanwhile."""
+        while (synced := self.synced()) and wait([synced], _HEARTBEAT_SECONDS).not_done:
+            if not self._tables.ranks.is_alone:
+                self._tables.heartbeat()
+
+    @contextlib.contextmanager
+    def _erased_from_latest(self) -> Iterator[None]:
+        """A save removes the log up to its moment, which is the only record of what `latest` must
+        still lose. So further erases wait until the end of the block.
+        """
+        if self._erased is None:
+            yield
             return
+        try:
+            with self._tables.ranks.lock:
+                self._erasing = erasing = Future[None]()
+                self._wait_for_log()
+            if self._erased:
+                _erase_from(self._folder / "latest", self._erased)
+                self._erased.clear()
+            yield
+        finally:
+            with self._tables.ranks.lock:
+                self._erasing = None
+            erasing.set_result(None)
+
+    def _remove_old_parts(self) -> None:
+        """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
         self._cleanup_at = time.monotonic() + _CLEANUP_SECONDS
         with contextlib.suppress(OSError, CheckpointError):
             if other_parts(self._folder, self._tables.manifest):
-                self._with_heartbeats(self._remove_other_parts)
+                with drafting(self._folder):  # A draft begins with removing them.
+                    pass
             else:
                 self._cleanup_at = math.inf
 
-    def _remove_other_parts(self) -> None:
-        with drafting(self._folder):  # A draft begins with that.
-            pass
 
-    def _prepare_save(self) -> None:
-        """The save removes the log. That is the only record of what `latest` must still lose."""
-        if synced := self.synced():
-            wait([synced])
-        if self._erased:
-            keys = {
-                name: torch.from_numpy(np.concatenate(arrays))
-                for name, arrays in self._erased.items()
-            }
-            try:
-                with disk_errors("a save"):
-                    erase_keys(latest := self._folder / "latest", keys)
-            except CheckpointError as error:
-                raise CheckpointError(
-                    f"the erased keys must first leave {latest}, but {error}. If that lasts, "
-                    "delete that checkpoint; a run then resumes from its best epoch"
-                ) from error
-            self._erased.clear()
-
-    def _with_heartbeats(self, work: Callable[[], None]) -> None:
-        """Does long work of rank 0's own, without letting the other ranks pass their deadline."""
-        with ThreadPoolExecutor(1, "heterps-save") as thread:
-            done = thread.submit(work)
-            while wait([done], _HEARTBEAT_SECONDS).not_done:
-                if not self._tables.ranks.is_alone:
-                    self._tables.heartbeat()
-            done.result()
+def _erase_from(latest: Path, erased: dict[str, list[Array]]) -> None:
+    keys = {name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in erased.items()}
+    try:
+        with disk_errors("a save"):
+            erase_keys(latest, keys)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"the erased keys must first leave {latest}, but {error}. If that lasts, delete that "
+            "checkpoint; a run then resumes from its best epoch"
+        ) from error

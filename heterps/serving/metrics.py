@@ -31,6 +31,7 @@ class Metrics(Collector):
 
     batches = keys = missing_keys = versions_applied = versions_refused = 0
     repeated_writes = saves = failed_saves = 0
+    saving = False
 
     def __init__(self, tables: Tables) -> None:
         self._tables, self.registry = tables, CollectorRegistry()
@@ -61,6 +62,7 @@ class Metrics(Collector):
             yield core.CounterMetricFamily(f"heterps_{name}", meaning, getattr(self, name))
         yield core.InfoMetricFamily("heterps_served", "What is served", {"version": tables.version})
         yield core.GaugeMetricFamily("heterps_unsaved_writes", "Since the last save", tables.writes)
+        yield core.GaugeMetricFamily("heterps_saving", "Whether a save is under way", self.saving)
         rows = core.GaugeMetricFamily("heterps_rows", "On all ranks", labels=["table"])
         for name, count in tables.rows.items():
             rows.add_metric([name], count)

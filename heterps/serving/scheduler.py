@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,13 +47,14 @@ _TICK_SECONDS = 0.25
 
 _OVERDUE = "the search has waited for longer than --timeout; try again, or send fewer at once"
 
-Work = Lookup | Scoring | Search | Callable[[], None]
-_Job = tuple[Work, "asyncio.Future[str | None]"]
+Work = Lookup | Scoring | Search | Callable[[], Future[Any] | None]
+_Outcome = str | Future[Any] | ServerError | None
+_Job = tuple[Work, "asyncio.Future[Any]"]
 
 
 class _Batch(NamedTuple):
     jobs: Sequence[_Job]
-    outcomes: Sequence[str | ServerError | None]
+    outcomes: Sequence[_Outcome]
     found: Sequence[Array] = ()
 
 
@@ -106,9 +107,10 @@ class Scheduler:
             return failure.partition(". Rank 0 has")[0] + "; restart the server"
         return None if self._tables.is_loaded else "the tables are not loaded; try again"
 
-    def submit(self, work: Work) -> "asyncio.Future[str | None]":
+    def submit(self, work: Work) -> "asyncio.Future[Any]":
         """The future gives the version that the work left, or None for a read that was checked
-        against tables or a model that have been replaced since.
+        against tables or a model that have been replaced since. If a function returns a future,
+        it gives that.
         """
         if not self._submitted:  # After all the requests that this round of the loop has read.
             self._loop.call_soon(self._dispatch)
@@ -192,7 +194,7 @@ class Scheduler:
             try:
                 tick()
             except Exception as error:
-                self._status_of(error)
+                self.status_of(error)
 
     def _do_next(self) -> None:
         """Some reads, some searches, or one job of another kind."""
@@ -241,25 +243,26 @@ class Scheduler:
 
     def _do(self, jobs: Sequence[_Job], tasks: TaskQueue | None = None) -> _Batch:
         tables, lookups, searches, scorings = self._tables, [], [], {}
-        outcomes: list[str | ServerError | None] = []
+        outcomes: list[_Outcome] = []
         tables.ranks.has_requests = True
         try:
             if problem := self.problem():
                 raise ServerError(503, problem)
             for work, _ in jobs:
                 if callable(work):
-                    work()
-                elif (
+                    outcomes.append(work() or tables.version)
+                    continue
+                if (
                     work.model is not tables.model
                     if isinstance(work, Scoring)
                     else work.catalog is not tables.catalog
                 ):
                     outcomes.append(None)
                     continue
-                elif work.version and work.version != tables.version:
+                if work.version and work.version != tables.version:
                     outcomes.append(other_version(work.version, tables.version))
                     continue
-                elif isinstance(work, Lookup):
+                if isinstance(work, Lookup):
                     lookups.append(work)
                 elif isinstance(work, Scoring):
                     scorings[len(outcomes)] = work
@@ -275,10 +278,10 @@ class Scheduler:
                 self._score(list(scorings.values()))
                 for at, scoring in scorings.items():
                     if scoring.error is not None:
-                        outcomes[at] = ServerError(*self._status_of(scoring.error))
+                        outcomes[at] = ServerError(*self.status_of(scoring.error))
             return _Batch(jobs, outcomes, answer(tables, lookups, tasks))
         except Exception as error:
-            refusal = self._status_of(error)
+            refusal = self.status_of(error)
             return _Batch(jobs, [ServerError(*refusal) for _ in jobs])
 
     def _score(self, scorings: list[Scoring]) -> None:
@@ -287,7 +290,7 @@ class Scheduler:
         size = sum(scoring.bytes + 1 for scoring in scorings)
         self._seconds_a_byte = (time.perf_counter() - began) / size
 
-    def _status_of(self, error: Exception) -> tuple[int | None, str]:
+    def status_of(self, error: Exception) -> tuple[int | None, str]:
         if isinstance(error, ServerError):
             return error.status, str(error)
         if problem := self.problem():

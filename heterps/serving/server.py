@@ -110,12 +110,11 @@ class _Server:
             if settings.watch is not None:
                 watcher = Watcher(settings.watch, settings.checkpoints, tables, service.metrics)
                 watcher.load()
+            elif service.manager is not None:
+                service.manager.load()
             else:
                 with tables.ranks.lock:
-                    if service.manager is not None:
-                        service.manager.load()
-                    else:
-                        tables.replace(list(map(str, settings.checkpoints)))
+                    tables.replace(list(map(str, settings.checkpoints)))
             device = tables.ranks.communicator.device
             if settings.dtype is not None:
                 _log.info("holding the rows as %s", torch_name(settings.dtype))

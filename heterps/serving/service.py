@@ -6,6 +6,7 @@ import hmac
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 from heterps import __version__
@@ -27,6 +28,11 @@ from heterps.serving.settings import Settings
 from heterps.serving.tables import Tables
 
 _log = logging.getLogger(__name__)
+
+
+def _shared(future: Future[Any]) -> "asyncio.Future[Any]":
+    """Others may wait for it too, so a caller that is cancelled leaves it running."""
+    return asyncio.shield(asyncio.wrap_future(future))
 
 
 class Reservation:
@@ -98,8 +104,7 @@ class Service:
             if tables.version != self._counted_version:
                 tables.count_rows()
                 self._counted_version = tables.version
-            self.manager.save_if_due()
-            self.manager.remove_old_parts()
+            self.manager.tick()
 
     # Who is let in.
 
@@ -204,16 +209,24 @@ class Service:
 
     async def write(self, operation: str, request: Request, reservation: Reservation) -> Reply:
         manager = self.require_writable()
-        if self._is_drained:  # It would come after the last save.
-            self._require_ready()
         write = check_write(operation, request, self._tables.catalog, self.limits)
         reservation.add_bytes(write.bytes)
-        version = await self.scheduler.submit(functools.partial(manager.write, write))
-        shapes = {name: tensor.shape for name, tensor in write.outputs.items()}
-        return Reply(version or "", write.outputs, shapes)
+        while True:
+            if self._is_drained:  # It would come after the last save.
+                self._require_ready()
+            outcome = await self.scheduler.submit(functools.partial(manager.write, write))
+            if isinstance(outcome, str):
+                shapes = {name: tensor.shape for name, tensor in write.outputs.items()}
+                return Reply(outcome, write.outputs, shapes)
+            await _shared(outcome)
 
-    async def save(self, always: bool = True) -> str | None:
-        return await self.scheduler.submit(functools.partial(self.require_writable().save, always))
+    async def save(self, always: bool = True) -> str:
+        """Returns the checkpoint's version, once that is committed."""
+        save = functools.partial(self.require_writable().save, always)
+        outcome: str | Exception = await _shared(await self.scheduler.submit(save))
+        if isinstance(outcome, Exception):
+            raise ServerError(*self.scheduler.status_of(outcome))
+        return outcome
 
     async def drain(self) -> None:
         deadline = time.monotonic() + self.limits.seconds

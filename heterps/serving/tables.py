@@ -16,7 +16,7 @@ from heterps.checkpoint.files import map_file
 from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
-from heterps.checkpoint.save import Values, save_with
+from heterps.checkpoint.save import BackgroundSave, Values, save_with
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.engine.engine import Engine
@@ -68,6 +68,8 @@ class Tables:
     model: ServedModel
     """On rank 0 alone."""
     _comm: HeterComm
+    _save: tuple[BackgroundSave, int]
+    """The last that was begun, and `writes` at its moment."""
 
     def __init__(self, settings: Settings, communicator: Communicator) -> None:
         self._settings, self.ranks = settings, RankGroup(communicator, self._execute)
@@ -203,9 +205,18 @@ class Tables:
         return values
 
     @_on_all_ranks
-    def save(self, path: str, *, values: Values | None = None) -> None:
-        manifest = save_with(Path(path), self._comm, values or {})
-        self._set_version(manifest)
+    def begin_save(self, *, values: Values | None = None) -> BackgroundSave:
+        """Fixes the moment of a save. Reads and writes may go on until `end_save`."""
+        save = save_with(self._settings.folder, self._comm, values or {}, background=True)
+        self._save = save, self.writes
+        return save
+
+    @_on_all_ranks
+    def end_save(self) -> None:
+        """Raises the save's error. The version then counts the writes from the save's moment."""
+        save, saved_writes = self._save
+        save.result()
+        self._set_version(save.manifest, self.writes - saved_writes)
 
     # Versions.
 

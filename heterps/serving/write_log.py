@@ -1,170 +1,37 @@
-"""The write-ahead log of a writable server. docs/serving.md describes its format."""
+"""The write-ahead log of a writable server, which goes on from one checkpoint to the next."""
 
-import json
-import logging
-import math
-import os
-import struct
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import BinaryIO, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-import numpy as np
-import xxhash
-
-from heterps.checkpoint.files import disk_errors, opened, sync_folder, unknown
+from heterps.checkpoint.files import disk_errors, sync_folder
 from heterps.checkpoint.manifest import NAME, read_manifest
-from heterps.checkpoint.reader import Checkpoint
 from heterps.errors import CheckpointError
-from heterps.serving.requests import WRITES, Write
-
-_log = logging.getLogger(__name__)
-
-_MAGIC, _VERSION = b"heterps writes\n\0", 1
-
-# The magic, the version, the ranks, the kind of device, and the offset of what may be torn.
-_HEADER = struct.Struct("<16sII8sQ")
-
-# The lengths of a record's JSON and of its tensors.
-_LENGTHS = struct.Struct("<QQ")
-
-_CHECKSUM_BYTES = 8
-_FIRST_RECORD = _HEADER.size + _CHECKSUM_BYTES
+from heterps.serving.log_file import LogFile
+from heterps.serving.requests import Write
 
 # The longest that a group waits for the writes that are queued behind it. A sync takes more of the
 # CPU than a write does, so large groups are worth that.
 _COMMIT_DELAY_SECONDS = 0.01
 
-_MOST_PIECES = os.sysconf("SC_IOV_MAX")
-
-Bytes = bytes | memoryview
-
-
-class Platform(NamedTuple):
-    """What the bits of a write's result depend on, besides the tables."""
-
-    ranks: int
-    device: str
-
-
-def _encode(write: Write) -> list[Bytes]:
-    """The pieces of a record, before its checksum. The tensors are not copied."""
-    shapes = [[name, tensor.shape] for name, tensor in write.tensors.items()]
-    text = json.dumps([write.operation, write.table, write.writer, write.sequence, shapes]).encode()
-    data = [tensor.ravel().view(np.uint8).data for tensor in write.tensors.values()]
-    return [_LENGTHS.pack(len(text), sum(map(len, data))) + text, *data]
-
-
-def _decode(record: bytes) -> Write:
-    at = _LENGTHS.size + _LENGTHS.unpack_from(record)[0]
-    operation, table, writer, sequence, shapes = json.loads(record[_LENGTHS.size : at])
-    if operation not in WRITES:
-        raise ValueError(f"the operation {operation!r:.40} is unknown")
-    write = Write(operation, table, {}, (-1,), writer=writer, sequence=sequence)
-    for name, shape in shapes:
-        tensor = np.frombuffer(record, "<i8" if name == "KEYS" else "<f4", math.prod(shape), at)
-        write.tensors[name], at = tensor.reshape(shape), at + tensor.nbytes
-    return write
-
-
-def _write_at(descriptor: int, pieces: list[Bytes], offset: int) -> None:
-    while pieces:
-        written, whole = os.pwritev(descriptor, pieces[:_MOST_PIECES], offset), 0
-        offset += written
-        while whole < len(pieces) and len(pieces[whole]) <= written:
-            written, whole = written - len(pieces[whole]), whole + 1
-        pieces = pieces[whole:]
-        if written:
-            pieces[0] = pieces[0][written:]
-
 
 class WriteLog:
-    """The writes that follow one checkpoint. The file exists only once there has been one.
+    """A thread writes and syncs the writes in groups.
 
-    A thread writes and syncs them in groups, one group at a time. So a crash can tear only the
-    last group, and the header says where that starts. Once the group is synced, the header moves
-    on to its last record, so that later damage to the others does not pass for a tear.
+    During a save, a restart may find the old checkpoint or the new one. So each write after the
+    save's moment goes to the files of both, and counts as synced once either would replay it.
     """
 
-    def __init__(self, checkpoint: Checkpoint, platform: Platform) -> None:
-        self.path, self.platform = checkpoint.write_log, platform
-        self.bytes = 0
-        """The length of the file, as far as it has been synced."""
+    def __init__(self, file: LogFile) -> None:
+        self.file = file
         self.synced: Future[None] | None = None
         """It is done once all that was appended is on the disk, or has failed to get there."""
         self.failure: str | None = None
-        """Why it takes nothing more. After a failed sync, a later one would prove nothing."""
-        self._id, self._manifest = checkpoint.manifest.id, checkpoint.path / NAME
-        self._manifest_stamp = (0, 0)
+        """Why it takes nothing more."""
+        self._next: tuple[LogFile, Future[None]] | None = None
+        self._manifest_stamp, self._manifest_id = (0, 0), ""
         self._mutex, self._group = threading.Lock(), list[Write]()
         self._is_complete = threading.Event()
         self._thread = ThreadPoolExecutor(1, "heterps-log")
-
-    def _checksum(self, pieces: list[Bytes], offset: int) -> bytes:
-        """It does not fit the same bytes in another place, or in another checkpoint's log."""
-        digest = xxhash.xxh3_64(f"{self._id} {offset} ".encode())
-        for piece in pieces:
-            digest.update(piece)
-        return digest.digest()
-
-    # Reading.
-
-    def _damaged(self, problem: str) -> CheckpointError:
-        return CheckpointError(
-            f"the write-ahead log {self.path} {problem}; restore it from a copy, or delete it to "
-            "go back to the last save and lose the writes since"
-        )
-
-    def _read_header(self, header: bytes) -> int:
-        """Returns the offset before which nothing can be torn."""
-        if len(header) < _FIRST_RECORD or not header.startswith(_MAGIC):
-            raise self._damaged("has no header")
-        _, version, ranks, device, whole_until = _HEADER.unpack_from(header)
-        if header[_HEADER.size :] != self._checksum([header[: _HEADER.size]], 0):
-            raise self._damaged("has a damaged header, or is another checkpoint's")
-        if version != _VERSION:
-            raise unknown(self.path, f"has format version {version}, and not {_VERSION}")
-        self.platform = Platform(ranks, device.rstrip(b"\0").decode())
-        return int(whole_until)
-
-    def _read_record(self, file: BinaryIO, offset: int, size: int) -> bytes | None:
-        """None if no whole record is there."""
-        if len(lengths := file.read(_LENGTHS.size)) < _LENGTHS.size:
-            return None
-        if (rest := sum(_LENGTHS.unpack(lengths))) > size - offset:
-            return None
-        record = lengths + file.read(rest)
-        return record if file.read(_CHECKSUM_BYTES) == self._checksum([record], offset) else None
-
-    def recover(self) -> Iterator[Write]:
-        """Yields the writes that are in the file. After the last, it cuts off what is torn."""
-        if not self.path.exists():
-            return
-        end = _FIRST_RECORD
-        with self.path.open("r+b") as file:
-            size, header = os.fstat(file.fileno()).st_size, file.read(_FIRST_RECORD)
-            if size > _FIRST_RECORD or any(header):  # Else the crash came as it was being made.
-                whole_until = self._read_header(header)
-                while record := self._read_record(file, end, size):
-                    try:
-                        write = _decode(record)
-                    except (ValueError, TypeError) as error:
-                        raise unknown(self.path, f"has a bad record ({error})") from None
-                    yield write
-                    end += len(record) + _CHECKSUM_BYTES
-                if end < whole_until:
-                    raise self._damaged(f"is damaged or cut short at byte {end:,}")
-                if end < size:
-                    _log.warning("dropping %d torn bytes at the end of %s", size - end, self.path)
-            if end > _FIRST_RECORD:
-                file.truncate(end)
-                os.fsync(file.fileno())  # The last group may be whole, and yet not on the disk.
-                self.bytes = end
-        if not self.bytes:
-            self.path.unlink()
-
-    # Writing.
 
     def append(self, write: Write) -> None:
         """It does not wait for the disk; see `synced`."""
@@ -179,6 +46,20 @@ class WriteLog:
             if self._group:
                 self._is_complete.set()
 
+    def begin_save(self, file: LogFile, save: Future[None]) -> None:
+        """`file` follows the checkpoint that `save` commits. `synced` must be done."""
+        self._next = file, save
+
+    def end_save(self, is_saved: bool) -> None:
+        """The save and `synced` must be done."""
+        if self._next is not None and is_saved:
+            self.file = self._next[0]
+        self._next = None
+
+    def close(self) -> None:
+        """Waits for the groups that are under way."""
+        self._thread.shutdown()
+
     def _sync_group(self) -> None:
         self._is_complete.wait(_COMMIT_DELAY_SECONDS)
         with self._mutex:
@@ -188,47 +69,32 @@ class WriteLog:
             raise CheckpointError(self.failure)
         try:
             with disk_errors("the write-ahead log"):
-                if not self.bytes:
-                    self._create()
-                self._write_group(group)
-                self._require_checkpoint()
+                self._write(group)
         except Exception as error:
             self.failure = str(error) or repr(error)
             raise
 
-    def _write_header(self, descriptor: int, whole_until: int) -> None:
-        ranks, device = self.platform
-        header = _HEADER.pack(_MAGIC, _VERSION, ranks, device.encode(), whole_until)
-        _write_at(descriptor, [header + self._checksum([header], 0)], 0)
+    def _write(self, group: list[Write]) -> None:
+        """A save removes the old file after its commit, and the new one if it fails."""
+        (file := self.file).append(group)
+        if self._next is not None:
+            following, save = self._next
+            following.append(group)
+            if following.failure is not None:  # The old file will do only if no commit comes.
+                wait([save])
+        committed = self._committed()
+        if self._next is not None and committed == following.checkpoint:
+            if file.failure is not None:  # So a crash must no longer undo the rename.
+                sync_folder(file.folder)
+            file = following
+        if file.failure is not None:
+            raise CheckpointError(file.failure)
+        if file.checkpoint != committed:  # No restart would read it.
+            raise CheckpointError(f"the checkpoint that {file.path} follows has been replaced")
 
-    def _create(self) -> None:
-        with opened(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            self._write_header(descriptor, _FIRST_RECORD)
-            os.fsync(descriptor)
-        sync_folder(self.path.parent)
-        sync_folder(self._manifest.parent)  # Its save may have died just after its rename.
-        self.bytes = _FIRST_RECORD
-
-    def _write_group(self, group: list[Write]) -> None:
-        pieces, end = list[Bytes](), self.bytes
-        for record in map(_encode, group):
-            pieces += [*record, self._checksum(record, last_record := end)]
-            end += sum(map(len, record)) + _CHECKSUM_BYTES
-        with opened(self.path, os.O_WRONLY) as descriptor:  # By name, in case it has been removed.
-            self._write_header(descriptor, self.bytes)
-            _write_at(descriptor, pieces, self.bytes)
-            os.fsync(descriptor)
-            self._write_header(descriptor, last_record)  # It holds whenever it reaches the disk.
-        self.bytes = end
-
-    def _require_checkpoint(self) -> None:
-        """No restart would read the log of a checkpoint that has been replaced."""
-        status = self._manifest.stat()
+    def _committed(self) -> str:
+        """The id of the checkpoint that the folder holds."""
+        status = (self.file.folder / NAME).stat()
         if (stamp := (status.st_ino, status.st_ctime_ns)) != self._manifest_stamp:
-            if read_manifest(self._manifest.parent).id != self._id:
-                raise CheckpointError(f"the checkpoint that {self.path} follows has been replaced")
-            self._manifest_stamp = stamp
-
-    def close(self) -> None:
-        """Waits for the groups that are under way."""
-        self._thread.shutdown()
+            self._manifest_id, self._manifest_stamp = read_manifest(self.file.folder).id, stamp
+        return self._manifest_id

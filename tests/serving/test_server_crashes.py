@@ -20,7 +20,7 @@ import torch
 from file_systems import without_locks
 from servers import Server, Trained, assert_bits, refusal_at_start, tensor, until, version_of
 from typer.testing import CliRunner
-from writers import assert_holds, count, counted, write_to_both
+from writers import assert_holds, count, counted, logs_in, push, write_to_both
 
 import heterps
 from heterps import TableConfig, rules
@@ -31,17 +31,6 @@ from heterps.serving import checkpoint_manager
 from heterps.table.capacity import Capacity
 
 KILL_TRIALS = int(os.environ.get("HETERPS_TEST_KILL_TRIALS", "6"))
-
-
-def push(server, sequence, keys=(1,), writer="w"):
-    """Adds 1 to each of these counters. Returns the status and the reply."""
-    inputs = [tensor("KEYS", list(keys)), tensor("GRADS", [[-1.0]] * len(keys), "FP32")]
-    body = {"inputs": inputs, "parameters": {"writer": writer, "sequence": sequence}}
-    return server.ask("/v2/models/t/push", body)
-
-
-def logs_in(folder):
-    return list(folder.glob("parts-*/writes.log"))
 
 
 def test_answered_pushes_and_an_erase_survive_a_kill(counter):
@@ -441,12 +430,16 @@ class Writer:
 
 
 def die_in_a_save(cue, calls):
-    """Once `cue` exists, at the given call of those with which a save changes the disk."""
+    """Once `cue` exists, at the given call of those with which a save changes the disk.
+
+    Before each, the save leaves time for writes to be logged and answered.
+    """
     left = [calls]
 
     def counting(call):
         def counted_call(*given, **options):
-            if cue.exists() and threading.current_thread().name == "heterps-scheduler":
+            if cue.exists() and not threading.current_thread().name.startswith("heterps-log"):
+                time.sleep(0.02)
                 left[0] -= 1
                 if left[0] == 0:
                     print("dying in a save", flush=True)
@@ -492,5 +485,6 @@ def test_kill_9_under_concurrent_writers_loses_no_write_and_repeats_none(counter
             for run in runs:
                 run.result()
             outcomes[f"kills of kind {kind}"] += 1
+        outcomes["kills that left two logs"] += len(logs_in(counter)) == 2
     assert problems_of([counter]) == []
     print(dict(outcomes), "answered:", sum(writer.answered for writer in writers))

@@ -15,17 +15,17 @@ from servers import Server, version_of
 
 from heterps import CheckpointError
 from heterps.checkpoint.manifest import read_manifest
-from heterps.checkpoint.reader import Checkpoint
-from heterps.serving import write_log
+from heterps.serving import log_file
+from heterps.serving.log_file import LogFile, Platform
 from heterps.serving.requests import Write
-from heterps.serving.write_log import Platform, WriteLog
+from heterps.serving.write_log import WriteLog
 
 STORED = Path(__file__).with_name("stored") / "v1"
 PAGE = 4096
 
 
 def log_of(folder):
-    return WriteLog(Checkpoint(folder, read_manifest(folder)), Platform(1, "cpu"))
+    return LogFile(folder, read_manifest(folder).id, Platform(1, "cpu"))
 
 
 def erasure(number, keys=3):
@@ -33,19 +33,10 @@ def erasure(number, keys=3):
 
 
 def append(log, *writes):
-    for write in writes:
-        log.append(write)
-    log.end_group()
-    log.synced.result()
+    """As one group."""
+    log.append(list(writes))
+    assert log.failure is None
     return log.bytes
-
-
-def write_as_one_group(log, writes):
-    log._thread.submit((gate := threading.Event()).wait)
-    for write in writes:
-        log.append(write)
-    gate.set()
-    log.close()
 
 
 def recovered(folder, data):
@@ -79,7 +70,7 @@ def test_any_pages_of_the_last_group_may_be_missing_until_its_sync(counter, monk
     before, unsynced = log.path.read_bytes(), []
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: unsynced.append(log.path.read_bytes()))
-        write_as_one_group(log, [erasure(number, keys=400) for number in range(1, 5)])
+        append(log, *[erasure(number, keys=400) for number in range(1, 5)])
     (after,) = unsynced
     before, pages, each = before.ljust(len(after), b"\0"), range(5), (len(after) - start) // 4
     assert pages[-1] == len(after) // PAGE
@@ -96,7 +87,7 @@ def test_a_group_of_many_writes_is_whole_although_the_system_takes_it_in_bits(co
 
     monkeypatch.setattr(os, "pwritev", short)
     writes = [erasure(number, keys=number % 5) for number in range(500)]
-    write_as_one_group(log_of(counter), writes)
+    append(log_of(counter), *writes)
     found = [write.tensors["KEYS"].tolist() for write in log_of(counter).recover()]
     assert found == [write.tensors["KEYS"].tolist() for write in writes]
 
@@ -122,7 +113,7 @@ def test_damage_before_the_last_group_is_refused_by_name(counter):
 
 
 def test_of_a_group_that_was_synced_only_the_last_record_can_pass_for_torn(counter):
-    write_as_one_group(log := log_of(counter), [erasure(number) for number in range(3)])
+    append(log := log_of(counter), *[erasure(number) for number in range(3)])
     data = log.path.read_bytes()
     assert recovered(counter, data[:-1]) == [0, 1]
     log.path.write_bytes(data[:80] + bytes([data[80] ^ 1]) + data[81:])
@@ -136,7 +127,7 @@ def test_the_log_of_another_checkpoint_or_a_later_version_is_refused(counter, mo
         list(log_of(counter).recover())
     log_of(counter).path.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(write_log, "_VERSION", 2)
+        patch.setattr(log_file, "_VERSION", 2)
         append(log_of(counter), erasure(0))
     with pytest.raises(CheckpointError, match=r"version 2.*upgrade heterps"):
         list(log_of(counter).recover())

@@ -2,7 +2,7 @@
 
 import torch
 from helpers import assert_same_bits, table_state
-from servers import AWKWARD, Trained, assert_bits
+from servers import AWKWARD, Trained, assert_bits, tensor
 
 import heterps
 from heterps.table.config import vector_width
@@ -14,6 +14,17 @@ def count(client):
 
 def counted(client):
     return client.find("t", [1])[0].item()
+
+
+def push(server, sequence, keys=(1,), writer="w"):
+    """Adds 1 to each of these counters. Returns the status and the reply."""
+    inputs = [tensor("KEYS", list(keys)), tensor("GRADS", [[-1.0]] * len(keys), "FP32")]
+    body = {"inputs": inputs, "parameters": {"writer": writer, "sequence": sequence}}
+    return server.ask("/v2/models/t/push", body)
+
+
+def logs_in(folder):
+    return list(folder.glob("parts-*/writes.log"))
 
 
 def write_to_both(client, comm):
