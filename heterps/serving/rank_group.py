@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from heterps.checkpoint.files import disk_errors
+from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.job.communicator import Communicator, first_problem, job_of
 from heterps.errors import CheckpointError
 from heterps.serving.fair_lock import FairLock
@@ -35,6 +37,8 @@ class RankGroup:
         self.has_requests = False
         """Set when a request is served."""
         self._resumed = time.monotonic()
+        self._command_thread = ThreadPoolExecutor(1, "heterps-commands", self.use_device)
+        """On another rank, it carries out the commands while the main thread reads."""
 
     @property
     def failure(self) -> str | None:
@@ -62,23 +66,31 @@ class RankGroup:
         if self.is_leader and not self.is_alone:
             self._broadcast_text(json.dumps([name, arguments]).encode())
 
-    def run_commands(self) -> None:
-        """Carries out rank 0's commands until it releases this rank."""
+    def run_commands(self, is_done: threading.Event | None = None) -> None:
+        """Carries out rank 0's commands until it releases this rank, and all ranks are done."""
         while True:
             name, arguments = json.loads(self._broadcast_text(b""))
-            if name == _RESUME:
+            if name != _RESUME:
+                self._execute(name, arguments)
+            elif is_done is None or all(self.gather(is_done.is_set())):
                 return
-            self._execute(name, arguments)
 
     def release_followers(self) -> None:
         self.broadcast_command(_RESUME)
 
     @contextlib.contextmanager
     def yielding_lock(self) -> Iterator[None]:
-        """Releases the lock for a block of a load. Requests get as much time as the load took."""
+        """Serves requests until all ranks have ended a block of a load, however slow their storage.
+
+        Requests get as much time as the load took.
+        """
         if not self.is_leader:
-            self.run_commands()
-            yield
+            commands = self._command_thread.submit(self.run_commands, is_done := threading.Event())
+            try:
+                yield
+            finally:
+                is_done.set()
+                commands.result()
             return
         released_at, self.has_requests = time.monotonic(), False
         owed = min(released_at - self._resumed, _MOST_YIELDED_SECONDS)
@@ -90,7 +102,17 @@ class RankGroup:
                 time.sleep(max(released_at + owed - time.monotonic(), 0))
         finally:
             self.lock.acquire()
+            self._wait_for_followers()
             self._resumed = time.monotonic()
+
+    def _wait_for_followers(self) -> None:
+        pause = 0.001
+        self.release_followers()
+        while not all(self.gather(True)):
+            self.lock.release()
+            time.sleep(pause)
+            self.lock.acquire()
+            pause = min(2 * pause, _MOST_YIELDED_SECONDS)
             self.release_followers()
 
     def gather(self, value: Any) -> list[Any]:
@@ -103,7 +125,9 @@ class RankGroup:
             with disk_errors("reading a checkpoint"):
                 yield
         except Exception as error:
-            self.gather(str(error) or repr(error))
+            self.gather([str(error) or repr(error), isinstance(error, OSError)])
             raise
-        if problem := first_problem(self.gather(None)):
-            raise CheckpointError(problem)
+        reports = self.gather([None, False])
+        if problem := first_problem([text for text, _ in reports]):
+            may_pass = any(is_of_disk for _, is_of_disk in reports)
+            raise DiskError(None, problem) if may_pass else CheckpointError(problem)
