@@ -128,7 +128,7 @@ class CheckpointManager:
             if (self._folder / "latest").is_dir() and checkpoint.is_trainers():
                 self._locks.enter_context(lock_folder(self._folder / "latest"))
                 self._erased = defaultdict(list)
-        self._tables.replace(list(map(str, self._paths)))
+        self._tables.replace(self._paths)
         if self._tables.manifest.id != checkpoint.manifest.id:
             raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
         if (model := self._tables.model).scorer and model.program:  # It may be an earlier one's.

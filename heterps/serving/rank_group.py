@@ -13,6 +13,7 @@ import torch
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.job.communicator import Communicator, first_problem, job_of
 from heterps.errors import CheckpointError
+from heterps.paths import with_credentials
 from heterps.serving.fair_lock import FairLock
 
 # A command is its length and its JSON. One that is longer than this takes a second message.
@@ -64,7 +65,7 @@ class RankGroup:
 
     def broadcast_command(self, name: str, arguments: Sequence[object] = ()) -> None:
         if self.is_leader and not self.is_alone:
-            self._broadcast_text(json.dumps([name, arguments]).encode())
+            self._broadcast_text(json.dumps([name, arguments], default=with_credentials).encode())
 
     def run_commands(self, is_done: threading.Event | None = None) -> None:
         """Carries out rank 0's commands until it releases this rank, and all ranks are done."""

@@ -114,7 +114,7 @@ class _Server:
                 service.manager.load()
             else:
                 with tables.ranks.lock:
-                    tables.replace(list(map(str, settings.checkpoints)))
+                    tables.replace(settings.checkpoints)
             device = tables.ranks.communicator.device
             if settings.dtype is not None:
                 _log.info("holding the rows as %s", torch_name(settings.dtype))

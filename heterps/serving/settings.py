@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from heterps.paths import AnyPath, StorePath
 from heterps.serving.protocol import TOKEN_VARIABLE, checked_token, token_from_environment
 from heterps.table.checks import real_number
 from heterps.table.quantize import RowDtype
@@ -34,7 +35,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Settings:
-    checkpoints: list[Path]
+    checkpoints: list[AnyPath]
     """A checkpoint, and its deltas in order."""
     host: str = "127.0.0.1"
     port: int = 8000
@@ -45,9 +46,9 @@ class Settings:
     """The name of the model that scores."""
     trained_scorer: "ScorerFactory | None" = None
     """It makes the scorer of a checkpoint that `heterps train` has saved."""
-    watch: Path | None = None
+    watch: AnyPath | None = None
     writable: bool = False
-    out: Path | None = None
+    out: AnyPath | None = None
     save_seconds: float | None = None
     wal: bool = True
     """Whether a write is in the write-ahead log before it is answered."""
@@ -75,6 +76,11 @@ class Settings:
             raise ValueError("--no-wal is for a server with --writable; add that")
         if self.writable and len(self.checkpoints) > 1 and not self.out:
             raise ValueError("a save would replace the base of these deltas; give --out DIR")
+        if self.writable and self.wal and isinstance(self.folder, StorePath):
+            raise ValueError(
+                f"{self.folder} is in a store, where a write-ahead log can be neither synced nor "
+                "locked; give --out a local folder, or give --no-wal"
+            )
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("TLS needs both --tls-cert and --tls-key; give both, or neither")
         if self.save_seconds is not None:
@@ -85,7 +91,7 @@ class Settings:
             raise ValueError("--predict-model is empty, or is --all-tables-model; give a name")
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
         """Where a writable server saves."""
         return self.out or self.checkpoints[0]
 

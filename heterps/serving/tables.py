@@ -22,8 +22,10 @@ from heterps.comm.job.communicator import Communicator, job_of
 from heterps.engine.engine import Engine
 from heterps.engine.front import engine_of
 from heterps.errors import CapacityError, CheckpointError, Error, PeerError
+from heterps.paths import AnyPath, PathLike, StorePath, as_path
 from heterps.serving import memory
 from heterps.serving.catalog import Catalog, version_of
+from heterps.serving.downloaded import Downloaded
 from heterps.serving.model_lookups import ModelLookups, check_lengths
 from heterps.serving.protocol import Array
 from heterps.serving.rank_group import RankGroup
@@ -47,7 +49,10 @@ class OtherTablesError(CheckpointError):
 
 
 def _on_all_ranks(method: Callable[P, T]) -> Callable[P, T]:
-    """Rank 0's call becomes one on all ranks. They get its positional arguments, as JSON."""
+    """Rank 0's call becomes one on all ranks. They get its positional arguments, as JSON.
+
+    A path arrives as a name or a URL with its credentials, so it must pass `as_path` to be shown.
+    """
 
     @functools.wraps(method)
     def broadcasting(*arguments: P.args, **own: P.kwargs) -> T:
@@ -82,7 +87,7 @@ class Tables:
         """`writes` counts from the last load or save."""
         self.rows: dict[str, int] = {}
         """As last counted."""
-        self.last_opened = Path()
+        self.last_opened: AnyPath = Path()
         """After a load has failed, the checkpoint that it was at."""
 
     def _execute(self, name: str, arguments: list[Any]) -> None:
@@ -225,13 +230,15 @@ class Tables:
         self.version = version_of(manifest) + (f".{writes}" if writes else "")
 
     @contextlib.contextmanager
-    def _opened(self, path: str) -> Iterator[tuple[Checkpoint, Catalog]]:
-        self.last_opened, settings = Path(path), self._settings
+    def _opened(self, given: PathLike) -> Iterator[tuple[Checkpoint, Catalog]]:
+        self.last_opened, settings = (path := as_path(given)), self._settings
         # A watcher follows saves alone, and a writable server replays its own folder's log.
-        despite_log = bool(settings.watch) or (settings.writable and Path(path) == settings.folder)
+        replays = settings.writable and path == settings.folder and isinstance(path, Path)
         with contextlib.ExitStack() as stack:
-            with self.ranks.raising_on_all():
-                checkpoint = stack.enter_context(open_checkpoint(path, despite_log))
+            with self._reading():
+                checkpoint = stack.enter_context(
+                    open_checkpoint(path, despite_log=bool(settings.watch) or replays)
+                )
                 catalog = Catalog(
                     checkpoint, settings.all_tables_model, settings.writable, settings.dtype
                 )
@@ -251,12 +258,18 @@ class Tables:
         if self.stopping.is_set() and self.ranks.is_leader:  # It hears of the others' signals.
             raise StoppingError("the server is stopping")
 
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A block in which each rank reads files by itself, while requests are served."""
+        with self.ranks.raising_on_all(), self._yielding():
+            yield
+
     def _next_model(
         self, checkpoint: Checkpoint, catalog: Catalog, program: memoryview | None
     ) -> ServedModel | None:
         """Rank 0 builds it before any row changes, and requests are served meanwhile."""
         device, model = self.ranks.communicator.device, None
-        with self.ranks.raising_on_all(), self._yielding():
+        with self._reading():
             if self.ranks.is_leader:
                 model = ServedModel(
                     checkpoint, program, catalog, self._settings, device, self._read_for_model
@@ -265,10 +278,10 @@ class Tables:
                     model.require_signature_of(self.model)
         return model
 
-    def _earlier_program(self, paths: list[str]) -> memoryview | None:
+    def _earlier_program(self, paths: Sequence[PathLike]) -> memoryview | None:
         """That of the last of these checkpoints that has one."""
         for path in reversed(paths):
-            with self._opened(path) as (checkpoint, _), self.ranks.raising_on_all():
+            with self._opened(path) as (checkpoint, _), self._reading():
                 file = checkpoint.manifest.program
                 program = map_file(checkpoint.folder, file) if file else None
             if any(self.ranks.gather(program is not None)):
@@ -286,17 +299,17 @@ class Tables:
         self._set_version(manifest)
         self._count_rows()
 
-    def require_tables_of(self, path: Path) -> None:
+    def require_tables_of(self, path: AnyPath) -> None:
         """For rank 0 alone, before the first load."""
         checkpoint, settings = Checkpoint(path, read_manifest(path)), self._settings
         self.required = Catalog(checkpoint, settings.all_tables_model, settings.writable)
 
     @_on_all_ranks
-    def replace(self, paths: list[str]) -> None:
+    def replace(self, paths: Sequence[PathLike]) -> None:
         """Loads a checkpoint and its deltas beside the present tables, and then serves it."""
         job, storage = self.ranks.communicator, self._settings.storage
         for path in paths[1:]:  # Else a delta that is still being copied would cost a whole load.
-            with self._opened(path) as (delta, _), self.ranks.raising_on_all():
+            with self._opened(path) as (delta, _), self._reading():
                 delta.manifest.check_sizes(delta.folder)
         with self._opened(paths[-1]) as (last, catalog):
             with self.ranks.raising_on_all():
@@ -305,7 +318,7 @@ class Tables:
             program = self._earlier_program([] if last.manifest.program else paths[:-1])
             self.last_opened = last.path
             model = self._next_model(last, catalog, program)
-            self.last_opened = Path(paths[0])
+            self.last_opened = as_path(paths[0])
             self._require_memory(last.manifest, catalog, {})
             comm = HeterComm(catalog.tables.values(), device=job.device, storage=storage, group=job)
             try:
@@ -330,18 +343,21 @@ class Tables:
             self._close(old)
 
     @_on_all_ranks
-    def advance(self, path: str) -> None:
+    def advance(self, path: PathLike) -> None:
         """Applies a delta. If that breaks off after its check, nothing is served any more."""
         with self._opened(path) as (delta, catalog):
             if delta.manifest.kind != "delta" or catalog.tables != self.catalog.tables:
-                raise OtherTablesError(f"{path} must be loaded with its base")
+                raise OtherTablesError(f"{delta.path} must be loaded with its base")
             self._require_memory(delta.manifest, catalog, self.rows)
             program = self.model.program if self.ranks.is_leader else None
             model = self._next_model(delta, catalog, program)
             shards = engine_of(self._comm).shards.values()
             links = [shard.table.history.link for shard in shards]
+            held = catalog.as_held(delta)
+            if isinstance(held.path, StorePath):
+                held = Downloaded(held.path, held.manifest)
             try:
-                load_incrementally(catalog.as_held(delta), self._comm, self._yielding, in_use=True)
+                load_incrementally(held, self._comm, self._yielding, in_use=True)
             except BaseException:
                 is_changed = links != [shard.table.history.link for shard in shards]
                 if self.ranks.failure is None and any(self.ranks.gather(is_changed)):

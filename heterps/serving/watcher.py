@@ -4,10 +4,10 @@ import contextlib
 import logging
 import math
 import time
-from pathlib import Path
 
 from heterps.checkpoint.files import disk_errors
-from heterps.errors import CheckpointError
+from heterps.errors import CapacityError, CheckpointError
+from heterps.paths import AnyPath, StorePath
 from heterps.serving.checkpoint_scanner import Candidate, Chain, CheckpointScanner, best_chain
 from heterps.serving.metrics import Metrics
 from heterps.serving.tables import OtherTablesError, Tables
@@ -15,23 +15,26 @@ from heterps.serving.tables import OtherTablesError, Tables
 _log = logging.getLogger(__name__)
 
 # Scans come this often, unless the folder is so large that they would take this share of the time.
-_SCAN_SECONDS, _SCAN_SHARE = 0.1, 0.02
+_SCAN_SECONDS, _STORE_SCAN_SECONDS, _SCAN_SHARE = 0.1, 1.0, 0.02
 
 # After a failure of the file system, which may pass with no change to any file.
 _RETRY_SECONDS = 5.0
 
 
 class Watcher:
-    def __init__(self, folder: Path, given: list[Path], tables: Tables, metrics: Metrics) -> None:
+    def __init__(self, folder: AnyPath, given: list[AnyPath], tables: Tables, metrics: Metrics) -> None:
         self._folder, self._given, self._tables, self._metrics = folder, given, tables, metrics
-        self._refusals: dict[Path, str] = {}
+        self._refusals: dict[AnyPath, str] = {}
         """Each refusal is counted once, and logged again only for another reason."""
-        self._scanner = CheckpointScanner(folder, given, self._note_refusal)
+        with disk_errors("--watch"):
+            self._scanner = CheckpointScanner(folder, given, self._note_refusal)
         self._served: Candidate | None = None
         self._known: set[str] = set()
         """The ids that have been served, or passed over."""
-        self._retries: dict[Path, float] = {}
+        self._retries: dict[AnyPath, float] = {}
         """Refusals that are tried again at these times, or as soon as anything arrives."""
+        self._pauses: dict[AnyPath, float] = {}
+        """Before the next attempt at what looks damaged in a store."""
         self._has_lost_folder = False
 
     def load(self) -> None:
@@ -49,11 +52,12 @@ class Watcher:
         self._note_passed_over(since_ns=self._served.saved_ns if self._served else 0)
 
     def watch(self) -> None:
-        pause = _SCAN_SECONDS
+        is_stored = any(isinstance(path, StorePath) for path in (self._folder, *self._given))
+        pause = least = _STORE_SCAN_SECONDS if is_stored else _SCAN_SECONDS
         while not self._tables.stopping.wait(pause) and not self._tables.ranks.failure:
             began = time.thread_time()
             is_new = self._scan()
-            pause = max(_SCAN_SECONDS, (time.thread_time() - began) / _SCAN_SHARE)
+            pause = max(least, (time.thread_time() - began) / _SCAN_SHARE)
             due = [path for path, at in self._retries.items() if is_new or at < time.monotonic()]
             for path in due:
                 self._scanner.set_refused(path, False)
@@ -64,13 +68,13 @@ class Watcher:
 
     def _scan(self) -> bool:
         try:
-            is_new, self._has_lost_folder = self._scanner.scan(), False
-            return is_new
+            is_new, problem = self._scanner.scan(), self._scanner.error
         except OSError as error:
-            if not self._has_lost_folder:
-                _log.warning("cannot look in %s: %s", self._folder, error)
-            self._has_lost_folder = True
-            return False
+            is_new, problem = False, error
+        if problem and not self._has_lost_folder:
+            _log.warning("cannot look in %s: %s", self._folder, problem)
+        self._has_lost_folder = problem is not None
+        return is_new
 
     def _catch_up(self, since_ns: int = 0) -> None:
         """After a delta has broken off nothing is served, and then any whole version will do."""
@@ -110,29 +114,33 @@ class Watcher:
         for candidate in (*chain, self._served):
             self._known.update((candidate.id, *candidate.parents))
             self._refusals.pop(candidate.path, None)
+            self._pauses.pop(candidate.path, None)
 
     def _advance(self, delta: Candidate) -> Chain:
         """Returns the delta alone if it has been applied, and else what it must be loaded with."""
         try:
             with self._tables.ranks.lock:
-                self._tables.advance(str(delta.path))
+                self._tables.advance(delta.path)
             return [delta]
         except OtherTablesError:
             if chain := best_chain(self._scanner.usable(), None, delta.saved_ns - 1):
                 return chain
             raise
 
-    def _load(self, paths: list[Path]) -> None:
+    def _load(self, paths: list[AnyPath]) -> None:
         with self._tables.ranks.lock:
-            self._tables.replace(list(map(str, paths)))
+            self._tables.replace(paths)
 
-    def _refuse(self, path: Path, error: Exception) -> None:
+    def _refuse(self, path: AnyPath, error: Exception) -> None:
         self._note_refusal(path, error)
         self._scanner.set_refused(path, True)
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) or isinstance(error.__cause__, OSError):
             self._retries[path] = time.monotonic() + _RETRY_SECONDS
         elif isinstance(error, OtherTablesError):  # Its base may yet come.
             self._retries[path] = math.inf
+        elif isinstance(path, StorePath) and not isinstance(error, CapacityError):
+            pause = self._pauses.get(path, _RETRY_SECONDS)  # A copy or a bad reply may be why.
+            self._retries[path], self._pauses[path] = time.monotonic() + pause, 2 * pause
 
     def _note_passed_over(self, since_ns: int = 0) -> None:
         """Those from before `since_ns` are history, and not worth a word."""
@@ -154,7 +162,7 @@ class Watcher:
                 self._note_refusal(candidate.path, problem)
             self._known.add(candidate.id)
 
-    def _note_refusal(self, path: Path, error: Exception) -> None:
+    def _note_refusal(self, path: AnyPath, error: Exception) -> None:
         self._metrics.versions_refused += path not in self._refusals
         if self._refusals.get(path) != (reason := str(error)):
             self._refusals[path] = reason
