@@ -85,7 +85,8 @@ def load_incrementally(
     """
     target = CheckpointTarget(comm, "load()")
     with target.together():
-        checkpoint.manifest.check_sizes(checkpoint.folder)
+        with unlocked():
+            checkpoint.manifest.check_sizes(checkpoint.folder)
         tables = _Tables(target, checkpoint, strict=True)
     try:
         tables.load(unlocked, None if in_use else unlocked)
