@@ -14,10 +14,12 @@ from heterps.cli.options import (
     DeviceMemory,
     Disk,
     HostMemory,
+    PathOrUrl,
     RankDevice,
     RowDtypeName,
     allow_many_files,
     budgets_of,
+    path_or_url,
     require_serve_extra,
     row_dtype_of,
 )
@@ -55,8 +57,9 @@ def serve(
         str, Option(metavar="NAME", help="The model that scores, if the checkpoint has one.")
     ] = Settings.predict_model,
     watch: Annotated[
-        Path | None,
+        PathOrUrl | None,
         Option(
+            parser=path_or_url,
             metavar="DIR",
             help="Take the checkpoints and deltas that come in DIR. CKPT may be DIR itself.",
         ),
@@ -65,8 +68,8 @@ def serve(
         bool, Option("--writable", help="Take pull, push, assign, erase and save.")
     ] = False,
     out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Save in DIR and not over CKPT, and resume from it."),
+        PathOrUrl | None,
+        Option(parser=path_or_url, metavar="DIR", help="Save in DIR and not over CKPT, and resume from it."),
     ] = None,
     save_seconds: Annotated[
         float | None,

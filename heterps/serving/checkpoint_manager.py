@@ -16,9 +16,11 @@ import torch
 from heterps.checkpoint.files import disk_errors, map_file
 from heterps.checkpoint.folder import drafting, is_exclusive, lock_folder, other_parts
 from heterps.checkpoint.manifest import NAME, read_manifest
-from heterps.checkpoint.reader import open_checkpoint
+from heterps.checkpoint.reader import Checkpoint, open_checkpoint
+from heterps.checkpoint.removal import remove_unused_parts
 from heterps.checkpoint.tools.erase_keys import erase_keys
 from heterps.errors import CheckpointError, ServerError, StateError
+from heterps.paths import AnyPath, StorePath
 from heterps.serving.catalog import version_of
 from heterps.serving.idempotency_log import IdempotencyLog, read_idempotency_log
 from heterps.serving.log_file import LogFile, Platform
@@ -41,7 +43,7 @@ _REPLAY_SECONDS, _TIMES_A_SAVE = 30.0, 10
 # The pause after a failed save is at least this, and at least so many times the attempt's length.
 _RETRY_SECONDS, _TIMES_AN_ATTEMPT = 1.0, 4
 
-_HEARTBEAT_SECONDS, _CLEANUP_SECONDS = 0.25, 1.0
+_HEARTBEAT_SECONDS, _CLEANUP_SECONDS, _STORE_CLEANUP_SECONDS = 0.25, 1.0, 60.0
 
 
 class CheckpointManager:
@@ -106,42 +108,39 @@ class CheckpointManager:
             self._paths = [self._folder]
 
     def load(self) -> None:
-        with self._tables.ranks.lock:
-            self._load()
-            if self._tables.writes and not self._settings.wal:  # So that the folder can be read.
+        began, tables = time.monotonic(), self._tables
+        with disk_errors("--writable"), open_checkpoint(self._paths[-1], True) as checkpoint:
+            self._keep_other_files(checkpoint)
+        with tables.ranks.lock:
+            tables.replace(self._paths)
+            if tables.manifest.id != checkpoint.manifest.id:
+                raise CheckpointError(
+                    f"{checkpoint.path} was replaced during the start; start again"
+                )
+            if (model := tables.model).scorer and model.program:  # It may be an earlier one's.
+                self._other_files["program"] = model.program
+            self._save_seconds = time.monotonic() - began  # An estimate, until there has been one.
+            if self._paths == [self._folder]:
+                self._cleanup_at = 0.0
+                if isinstance(self._folder, Path):
+                    self._replay(LogFile(self._folder, tables.manifest.id, self._platform))
+            self._saved_at = time.monotonic()
+            if tables.writes and not self._settings.wal:  # So that the folder can be read.
                 self._try_to_save()
             self._save_if_due()
         if self._task is not None:
             self._task.result()
-        self._tables.is_loaded = True
+        tables.is_loaded = True
 
-    def _load(self) -> None:
+    def _keep_other_files(self, checkpoint: Checkpoint) -> None:
         """The dense state is mapped, and so outlasts its files for each save to pass on."""
-        began, is_own = time.monotonic(), self._paths == [self._folder]
-        with disk_errors("--writable"), open_checkpoint(self._paths[-1], is_own) as checkpoint:
-            self._idempotency_log = read_idempotency_log(checkpoint)[1]
-            files = checkpoint.manifest.values()
-            files.pop("receipts", None)
-            self._other_files = {
-                name: map_file(checkpoint.folder, file) for name, file in files.items()
-            }
-            if (self._folder / "latest").is_dir() and checkpoint.is_trainers():
-                self._locks.enter_context(lock_folder(self._folder / "latest"))
-                self._erased = defaultdict(list)
-        self._tables.replace(self._paths)
-        if self._tables.manifest.id != checkpoint.manifest.id:
-            raise CheckpointError(f"{checkpoint.path} was replaced during the start; start again")
-        if (model := self._tables.model).scorer and model.program:  # It may be an earlier one's.
-            self._other_files["program"] = model.program
-        self._save_seconds = time.monotonic() - began  # An estimate, until there has been one.
-        if is_own:
-            self._begin_log(file := self._log_file(self._tables.manifest.id))
-            self._replay(file)
-            self._cleanup_at = 0.0
-        self._saved_at = time.monotonic()
-
-    def _log_file(self, checkpoint: str) -> LogFile:
-        return LogFile(self._folder, checkpoint, self._platform)
+        self._idempotency_log = read_idempotency_log(checkpoint)[1]
+        files = checkpoint.manifest.values()
+        files.pop("receipts", None)
+        self._other_files = {name: map_file(checkpoint.folder, f) for name, f in files.items()}
+        if (self._folder / "latest").is_dir() and checkpoint.is_trainers():
+            self._locks.enter_context(lock_folder(self._folder / "latest"))
+            self._erased = defaultdict(list)
 
     def _begin_log(self, file: LogFile) -> None:
         if self._write_log is not None:
@@ -151,6 +150,7 @@ class CheckpointManager:
     def _replay(self, log: LogFile) -> None:
         """It changes no record, so after any failure the next start can do the same."""
         tables = self._tables
+        self._begin_log(log)
         with disk_errors("--writable"):
             for write in log.recover():
                 if tables.stopping.is_set():
@@ -300,14 +300,15 @@ class CheckpointManager:
 
     def _write_checkpoint(self) -> str:
         tables, log = self._tables, self._write_log
+        with disk_errors("a save"):  # A store that is down then fails here, where no request waits.
+            (self._folder / NAME).exists()
         with self._erased_from_latest(), tables.ranks.lock:
             self._wait_for_log()
             values = {name: iter([data]) for name, data in self._other_files.items()}
             values["receipts"] = self._idempotency_log.packed(self._origin).pieces()
             save, replay_seconds = tables.begin_save(values=values), self._replay_seconds
-            following = self._log_file(save.checkpoint)
             if log is not None:
-                log.begin_save(following, save)
+                log.begin_save(save)
         is_saved = save.exception() is None
         with tables.ranks.lock:
             self._wait_for_log()
@@ -315,8 +316,8 @@ class CheckpointManager:
                 log.end_save(is_saved)
             tables.end_save()
             self._replay_seconds -= replay_seconds
-            if not tables.writes:  # Whatever the log lacked, the checkpoint has it.
-                self._begin_log(following)
+            if not tables.writes and isinstance(self._folder, Path):  # So nothing is unlogged.
+                self._begin_log(LogFile(self._folder, save.checkpoint, self._platform))
             return version_of(tables.manifest)
 
     def _wait_for_log(self) -> None:
@@ -348,16 +349,19 @@ class CheckpointManager:
 
     def _remove_old_parts(self) -> None:
         """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
-        self._cleanup_at = time.monotonic() + _CLEANUP_SECONDS
+        is_stored = isinstance(self._folder, StorePath)
+        self._cleanup_at = time.monotonic() + (_STORE_CLEANUP_SECONDS if is_stored else _CLEANUP_SECONDS)
         with contextlib.suppress(OSError, CheckpointError):
-            if other_parts(self._folder, self._tables.manifest):
-                with drafting(self._folder):  # A draft begins with removing them.
-                    pass
-            else:
+            if not other_parts(self._folder, self._tables.manifest):
                 self._cleanup_at = math.inf
+            elif is_stored:
+                remove_unused_parts(self._folder)
+            else:
+                with drafting(self._folder):  # A draft begins with that, as far as it is safe.
+                    pass
 
 
-def _erase_from(latest: Path, erased: dict[str, list[Array]]) -> None:
+def _erase_from(latest: AnyPath, erased: dict[str, list[Array]]) -> None:
     keys = {name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in erased.items()}
     try:
         with disk_errors("a save"):

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from heterps.checkpoint.files import disk_errors, opened, sync_folder, unknown
-from heterps.checkpoint.manifest import parts_folder
+from heterps.checkpoint.manifest import WRITE_LOG, parts_folder
 from heterps.errors import CheckpointError
 from heterps.serving.requests import WRITES, Write
 
@@ -83,7 +83,7 @@ class LogFile:
 
     def __init__(self, folder: Path, checkpoint: str, platform: Platform) -> None:
         self.folder, self.checkpoint, self.platform = folder, checkpoint, platform
-        self.path = folder / parts_folder(checkpoint) / "writes.log"
+        self.path = folder / parts_folder(checkpoint) / WRITE_LOG
         self.bytes = 0
         """The length of the file, as far as it has been synced."""
         self.failure: str | None = None

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from heterps.backend.host import TaskQueue
+from heterps.checkpoint.background import BackgroundSave
 from heterps.checkpoint.files import map_file
 from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
-from heterps.checkpoint.save import BackgroundSave, Values, save_with
+from heterps.checkpoint.save import Values, save_with
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.engine.engine import Engine

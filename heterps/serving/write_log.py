@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from heterps.checkpoint.background import BackgroundSave
 from heterps.checkpoint.files import disk_errors, sync_folder
 from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.errors import CheckpointError
@@ -46,9 +47,9 @@ class WriteLog:
             if self._group:
                 self._is_complete.set()
 
-    def begin_save(self, file: LogFile, save: Future[None]) -> None:
-        """`file` follows the checkpoint that `save` commits. `synced` must be done."""
-        self._next = file, save
+    def begin_save(self, save: BackgroundSave) -> None:
+        """At its moment. `synced` must be done."""
+        self._next = LogFile(self.file.folder, save.checkpoint, self.file.platform), save
 
     def end_save(self, is_saved: bool) -> None:
         """The save and `synced` must be done."""
