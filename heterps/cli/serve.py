@@ -69,7 +69,11 @@ def serve(
     ] = False,
     out: Annotated[
         PathOrUrl | None,
-        Option(parser=path_or_url, metavar="DIR", help="Save in DIR and not over CKPT, and resume from it."),
+        Option(
+            parser=path_or_url,
+            metavar="DIR",
+            help="Save in DIR and not over CKPT, and resume from it.",
+        ),
     ] = None,
     save_seconds: Annotated[
         float | None,

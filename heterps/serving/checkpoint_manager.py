@@ -350,7 +350,9 @@ class CheckpointManager:
     def _remove_old_parts(self) -> None:
         """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
         is_stored = isinstance(self._folder, StorePath)
-        self._cleanup_at = time.monotonic() + (_STORE_CLEANUP_SECONDS if is_stored else _CLEANUP_SECONDS)
+        self._cleanup_at = time.monotonic() + (
+            _STORE_CLEANUP_SECONDS if is_stored else _CLEANUP_SECONDS
+        )
         with contextlib.suppress(OSError, CheckpointError):
             if not other_parts(self._folder, self._tables.manifest):
                 self._cleanup_at = math.inf

@@ -22,7 +22,9 @@ _RETRY_SECONDS = 5.0
 
 
 class Watcher:
-    def __init__(self, folder: AnyPath, given: list[AnyPath], tables: Tables, metrics: Metrics) -> None:
+    def __init__(
+        self, folder: AnyPath, given: list[AnyPath], tables: Tables, metrics: Metrics
+    ) -> None:
         self._folder, self._given, self._tables, self._metrics = folder, given, tables, metrics
         self._refusals: dict[AnyPath, str] = {}
         """Each refusal is counted once, and logged again only for another reason."""

@@ -186,7 +186,7 @@ def refusal_at_start(*arguments, **options):
 
 
 def version_of(path):
-    fields = json.loads((path / "manifest.json").read_text())
+    fields = json.loads((path / "manifest.json").read_bytes())
     return f"{fields['number']}-{fields['id'][:8]}"
 
 

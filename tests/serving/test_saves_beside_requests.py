@@ -85,7 +85,10 @@ def test_requests_are_answered_during_a_save_which_holds_its_own_moment(stack, c
     held.release()
     assert held.save.result() == version_of(counter) != held.before
     assert held.server.version == f"{version_of(counter)}.2"
-    assert [held.server.metric(f"heterps_{name}") for name in ("saving", "unsaved_writes")] == [0, 2]
+    assert [held.server.metric(f"heterps_{name}") for name in ("saving", "unsaved_writes")] == [
+        0,
+        2,
+    ]
     with Server(counter) as reader:
         assert counted(reader.client()) == 1
 

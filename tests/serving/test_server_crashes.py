@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 from file_systems import without_locks
-from servers import Server, Trained, assert_bits, refusal_at_start, tensor, until, version_of
+from servers import Server, Trained, assert_bits, refusal_at_start, until, version_of
 from typer.testing import CliRunner
 from writers import assert_holds, count, counted, logs_in, push, write_to_both
 

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import struct
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,6 @@ from heterps.checkpoint.manifest import read_manifest
 from heterps.serving import log_file
 from heterps.serving.log_file import LogFile, Platform
 from heterps.serving.requests import Write
-from heterps.serving.write_log import WriteLog
 
 STORED = Path(__file__).with_name("stored") / "v1"
 PAGE = 4096
