@@ -277,6 +277,16 @@ def test_a_writable_server_scores_with_its_writes_and_saves_its_bases_program(tm
         check(server.client(), model, 1)
 
 
+def test_a_program_in_a_store_scores_with_the_deltas_that_follow_it(bucket):
+    save(bucket.url("base"), model := Ranker())
+    with Server(bucket.url("base"), "--watch", bucket.url()) as server:
+        check(server.client(), model, 1)
+        torch.nn.init.ones_(model.top.weight)
+        heterps.save_delta(bucket.url("delta"), as_after_a_restart(model))
+        server.wait_to_serve(bucket.path / "delta")
+        check(server.client(), model, 1)
+
+
 def _rewrite_program(path, change):
     with open_checkpoint(path) as checkpoint:
         program = checkpoint.value(file := checkpoint.manifest.program)

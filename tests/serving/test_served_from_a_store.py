@@ -83,10 +83,9 @@ def test_a_copy_that_brings_the_manifest_first_is_tried_again(bucket, tmp_path):
 
 
 def test_a_scan_makes_few_requests_and_misses_nothing(bucket, tmp_path, monkeypatch):
-    versions = Versions(tmp_path)
-    manifests = [(versions.save("model") / "manifest.json").read_bytes() for _ in range(3)]
+    manifest = (Versions(tmp_path).save("model") / "manifest.json").read_bytes()
     for number in range(20):
-        (bucket.path / f"{number}/manifest.json").write_bytes(manifests[0])
+        (bucket.path / f"{number}/manifest.json").write_bytes(manifest)
         (bucket.path / f"killed{number}/parts-{'0' * 32}/draft").write_bytes(b"")
     now, requests, request = [0.0], [], heterps.StorePath.request
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
@@ -106,10 +105,10 @@ def test_a_scan_makes_few_requests_and_misses_nothing(bucket, tmp_path, monkeypa
     assert len(requests) <= 8
     (bucket.path / f"new/parts-{'0' * 32}/draft").write_bytes(b"")
     assert scans(3) == [False] * 3
-    (bucket.path / "new/manifest.json").write_bytes(manifests[1])
+    (bucket.path / "new/manifest.json").write_bytes(manifest)
     assert scans(1) == [True]
     for name in ("7", "killed7"):
-        (bucket.path / name / "manifest.json").write_bytes(manifests[2])
+        (bucket.path / name / "manifest.json").write_bytes(b" " + manifest)
         assert sum(scans(21)) == 1
 
 
@@ -120,7 +119,8 @@ def test_two_saves_that_a_store_dates_and_sizes_alike_are_told_apart(bucket, mon
     scanner = CheckpointScanner(bucket.path, [], lambda *_: None)
     assert scanner.scan()
     versions.save(".")
-    monkeypatch.setattr(time, "monotonic", lambda later=time.monotonic() + 3: later)
+    later = time.monotonic() + 3
+    monkeypatch.setattr(time, "monotonic", lambda: later)
     assert scanner.scan()
     assert [found.id[:8] for found in scanner.usable()] == [version_of(bucket.path)[2:]]
 
@@ -147,10 +147,10 @@ def test_with_no_log_a_server_saves_to_a_store_but_not_over_another_save(bucket,
         count(client)
         server.stop()
     with Server(*line) as server:
-        assert counted(client := server.client()) == 2
+        assert counted(server.client()) == 2
         other = Versions(bucket.path).save("out")
         before = version_of(other)
         with pytest.raises(heterps.ServerError, match="another process has saved") as caught:
-            client.save()
+            server.client().save()
         assert version_of(other) == before
         assert_no_secret(server.log, str(caught.value))
