@@ -1,11 +1,12 @@
 """A writable server and the trainer's commands would each save over what the other has saved."""
 
+import concurrent.futures
 import shutil
 import time
 from pathlib import Path
 
 import pytest
-from servers import Server, refusal_at_start, version_of
+from servers import Server, refusal_at_start, until, version_of
 from typer.testing import CliRunner
 
 from heterps.cli import app
@@ -113,6 +114,33 @@ def test_the_other_ranks_outlast_a_long_erasure_from_latest():
         server.client().erase("user", [key_of("ann")])
         assert server.client().save() == version_of(MODEL)
         assert "erased from latest" in server.log
+
+
+def hold_erasures(gate):
+    def erasing(_, keys):
+        print("erasing", keys["user"].tolist(), flush=True)
+        until(gate.exists)
+
+    checkpoint_manager.erase_keys = erasing
+
+
+def test_only_erases_wait_while_keys_leave_latest_and_they_leave_it_next(tmp_path):
+    (MODEL / "latest").mkdir(exist_ok=True)
+    with (
+        concurrent.futures.ThreadPoolExecutor(2) as threads,
+        Server(MODEL.absolute(), "--writable", prepare=(hold_erasures, tmp_path / "go")) as server,
+    ):
+        (client := server.client()).erase("user", [1])
+        saved = threads.submit(client.save)
+        server.wait_for(r"erasing \[1\]")
+        erased = threads.submit(client.erase, "user", [2])
+        until(lambda: server.metric("heterps_pending_requests") == 2)
+        client.pull("user", [2])
+        assert (client.find("user", [2])[1].item(), erased.done()) == (True, False)
+        (tmp_path / "go").touch()
+        assert (saved.result(), erased.result()) == (version_of(MODEL), None)
+        server.stop()
+        assert "erasing [2]" in server.log
 
 
 def test_a_latest_folder_that_is_not_a_trainers_is_left_alone(counter):
