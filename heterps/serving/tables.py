@@ -213,7 +213,9 @@ class Tables:
     @_on_all_ranks
     def begin_save(self, *, values: Values | None = None) -> BackgroundSave:
         """Fixes the moment of a save. Reads and writes may go on until `end_save`."""
-        save = save_with(self._settings.folder, self._comm, values or {}, background=True)
+        save: BackgroundSave = save_with(
+            self._settings.folder, self._comm, values or {}, background=True
+        )
         self._save = save, self.writes
         return save
 
