@@ -28,6 +28,7 @@ def remove_checkpoint(path: PathLike, *, manifest: bytes | None = None) -> bool:
 
     Raises:
         CheckpointError: Another writer holds the folder, or it has another program's manifest.
+            Within `lock_folder` and with no `manifest`, also if another process has saved there.
 
     Example:
         >>> heterps.remove_checkpoint("old-run")
@@ -35,8 +36,8 @@ def remove_checkpoint(path: PathLike, *, manifest: bytes | None = None) -> bool:
     with disk_errors("remove_checkpoint()"):
         if not (folder := as_path(path)).is_dir():
             return True
-        with writing(folder):
-            found = manifest_bytes(folder)
+        with writing(folder) as writer:
+            found = writer.check_replaceable() if manifest is None else manifest_bytes(folder)
             if manifest is None:
                 existing_manifest(folder, found)
             elif found not in (manifest, None):
