@@ -11,9 +11,10 @@ make the `input_checks`. One process is a job of one rank.
 
 A run starts anew or from a checkpoint, as `resume_policy` decides after a `row_check`. Its
 `checkpoint_manager` saves the `learner` with a `record` of the run into a `folder`, beside the
-`schema_copy`, the `metrics_file` and a `plot` of that. The `signal_handler` stops a run between two
-steps. `publishing` writes deltas for servers. `erase` takes ids out of a folder, and `inspection`
-finds them there. Files are deleted only by `removal` and `temporary`.
+`schema_copy`, the `metrics_file` and a `plot` of that. Training goes on beside the `pending_save`.
+The `signal_handler` stops a run between two steps. `publishing` writes deltas for servers. `erase`
+takes ids out of a folder, and `inspection` finds them there. `layout` knows a checkpoint's files,
+and `temporary` makes those that do not last.
 
 With `budgets`, a run first makes a `disk_reservation`, and at the end reports its `tiers`.
 

@@ -3,12 +3,12 @@
 import math
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 import heterps
 
 from .budgets import NO_BUDGETS, Budgets
+from .paths import AnyPath
 
 # A row has at most 4096 columns, and one of them is the linear weight.
 _MAX_DIM = 4095
@@ -128,12 +128,12 @@ class Request:
 
     config: TrainConfig = field(default_factory=TrainConfig)
     given: frozenset[str] = frozenset()
-    out: Path | None = None
+    out: AnyPath | None = None
     save_every: int | None = None
     resume: bool = False
-    init: Path | None = None
+    init: AnyPath | None = None
     budgets: Budgets = NO_BUDGETS
-    publish: Path | None = None
+    publish: AnyPath | None = None
 
     def __post_init__(self) -> None:
         if self.save_every is not None and self.save_every < 1:

@@ -9,7 +9,6 @@ import heterps
 
 from .budgets import Budgets
 from .lockstep import broadcast_path, opening_together, reading_together
-from .removal import manifest_bytes, remove_checkpoint
 from .temporary import abandoned_files, temporary_file
 
 _PREFIX = "heterps-best-epoch-"
@@ -53,7 +52,7 @@ def temporary_folder(disk: Path | None, communicator: heterps.Communicator) -> I
             if not path.is_dir():
                 raise ValueError(
                     f"not all ranks see {path.parent}, where the best epoch would be kept; give "
-                    f"--out or {option} a folder that they share"
+                    f"--out or {option} a folder that they share, or --out a bucket's URL"
                 )
         yield path
 
@@ -89,6 +88,5 @@ def _remove_abandoned(parent: Path) -> None:
 def _remove(folder: Path) -> None:
     with suppress(OSError, heterps.CheckpointError):
         if folder.is_dir() and not folder.is_symlink():
-            with heterps.lock_folder(folder):
-                remove_checkpoint(folder, manifest_bytes(folder))
+            heterps.remove_checkpoint(folder)
             folder.rmdir()

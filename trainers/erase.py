@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -19,6 +18,7 @@ from .folder import Folder, check_publishable, claim, claim_run
 from .learner import Learner
 from .models import build_model
 from .models.base import ClickModel
+from .paths import AnyPath
 from .publishing import Publisher, remove_versions, replaceable_versions
 from .reading.encode import key_of
 from .reading.errors import quote, quote_names
@@ -37,11 +37,11 @@ class Erased:
 
 
 def erase(
-    path: Path,
+    path: AnyPath,
     ids: Sequence[tuple[str, str]],
     communicator: heterps.Communicator,
     budgets: Budgets = NO_BUDGETS,
-    publish: Path | None = None,
+    publish: AnyPath | None = None,
     exact: bool = False,
 ) -> list[Erased]:
     """`ids` are (column, id). Each save is atomic, so after a kill the call can be repeated.
@@ -69,7 +69,7 @@ def erase(
                 )
                 heterps.save(checkpoint, model, learner.optimizer, extra=saved.to_extra())
                 if publish is not None and record is folder.best:
-                    Publisher(publish).publish(model, saved)
+                    Publisher(publish).publish(model, saved).result()
         remove_versions(versions)
         folder.remove_remains()
     if not exact and (doubts := doubts or [*_misspellings(record.schema, asked)]):
@@ -81,8 +81,8 @@ def erase(
 
 
 def _open(
-    path: Path, asked: list[Erased], publish: Path | None
-) -> tuple[Folder, dict[Path, bytes | None]]:
+    path: AnyPath, asked: list[Erased], publish: AnyPath | None
+) -> tuple[Folder, dict[AnyPath, bytes]]:
     """Returns the run, and the published versions that are to be removed."""
     folder, versions = Folder(path), {}
     folder.check_latest()

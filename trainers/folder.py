@@ -5,24 +5,20 @@ run is killed, the newer of the two can be resumed, and the best epoch that it n
 """
 
 import copy
-import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+
+import torch
 
 import heterps
 
+from .layout import MANIFEST, WRITER_LOCK, server_save_id
 from .learner import Learner
+from .paths import AnyPath
 from .record import Record, read_record
-from .removal import (
-    MANIFEST,
-    WRITER_LOCK,
-    manifest_bytes,
-    remove_checkpoint,
-    remove_unused_parts,
-    server_save_id,
-)
+from .temporary import try_writing
 
 _LATEST = "latest"
 
@@ -39,9 +35,9 @@ class Folder:
         is_changed: Whether this object has saved.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path, self.latest = path, path / _LATEST
-        self.saves: dict[Path, Record] = {}
+        self.saves: dict[AnyPath, Record] = {}
         for checkpoint in (self.latest, path):
             try:
                 self.saves[checkpoint] = read_record(checkpoint)
@@ -49,13 +45,12 @@ class Folder:
                 if (checkpoint / MANIFEST).exists():  # A running trainer may have just removed it.
                     raise
         self.best, latest = self.saves.get(path), self.saves.get(self.latest)
-        self._latest_manifest = manifest_bytes(self.latest) if latest else None
         is_later = latest and (self.best is None or latest.serial > self.best.serial)
         self.newest = latest if is_later else self.best
         self.is_changed = False
 
     @property
-    def newest_path(self) -> Path:
+    def newest_path(self) -> AnyPath:
         """The checkpoint of the last save."""
         return self.path if self.newest is self.best else self.latest
 
@@ -72,7 +67,7 @@ class Folder:
             f"{self.path} holds no checkpoint; give {taker} the --out of an earlier run"
         )
 
-    def server_save(self, checkpoint: Path) -> str | None:
+    def server_save(self, checkpoint: AnyPath) -> str | None:
         """Returns the id of a writable server's save, if the checkpoint holds one."""
         record = self.saves.get(checkpoint)
         return None if record is None else server_save_id(checkpoint) or record.server_save
@@ -85,32 +80,56 @@ class Folder:
                 "move it away"
             )
 
-    def save(self, learner: Learner, run: Record) -> Record:
-        """Saves the learner, with its own progress in place of `run`'s. All ranks call it."""
+    def save(self, learner: Learner, run: Record) -> tuple[Record, Future[None]]:
+        """Starts to save the learner, with its own progress in place of `run`'s.
+
+        All ranks call it, and then `on_commit` before they save again.
+        """
         serial = self.newest.serial + 1 if self.newest else 1
         record = replace(run, progress=copy.deepcopy(learner.progress), serial=serial)
-        is_best = record.progress.is_at_best
-        path = self.path if is_best else self.latest
-        heterps.save(path, learner.model, learner.optimizer, extra=record.to_extra())
+        path = self.path if record.progress.is_at_best else self.latest
+        if path == self.latest:
+            self._check_best(learner.model.communicator)
+        return record, heterps.save(
+            path, learner.model, learner.optimizer, extra=record.to_extra(), background=True
+        )
+
+    def on_commit(self, record: Record, rank: int) -> None:
+        """Notes that the save of `record` has succeeded, and removes what it has outdated."""
         self.newest, self.is_changed = record, True
-        if is_best:
+        if is_best := record.progress.is_at_best:
             self.best = record
-        if learner.model.communicator.rank == 0:
-            with suppress(OSError):  # `latest/` does no harm if it stays when it is out of date.
-                if is_best:
-                    remove_checkpoint(self.latest, self._latest_manifest)
-                else:
-                    self._latest_manifest = manifest_bytes(self.latest)
-        return record
+        if is_best and rank == 0:
+            # `latest/` does no harm if it stays when it is out of date.
+            with suppress(OSError, heterps.CheckpointError):
+                heterps.remove_checkpoint(self.latest)
+
+    def _check_best(self, communicator: heterps.Communicator) -> None:
+        """No lock keeps an erasure or another run out of a store, and `latest/` would undo it."""
+        is_replaced = False
+        if communicator.rank == 0:
+            with suppress(ValueError):  # It holds no run, or the save will fail too.
+                found = _stamp(read_record(self.path))
+                is_replaced = self.best is None or found != _stamp(self.best)
+        if communicator.broadcast(torch.tensor([int(is_replaced)]), 0):
+            raise heterps.CheckpointError(
+                f"another process has saved to {self.path} since this one opened it, so this run "
+                "saves no more; once no other is running, --resume goes on from what is there"
+            )
 
     def remove_remains(self) -> None:
         """Leaves no rows but those of `saves`, which have all just been saved again."""
         for path in (self.latest, self.path):
-            if not remove_unused_parts(path):
+            if not heterps.remove_unused_parts(path):
                 raise older_copy_error(path)
 
 
-def older_copy_error(path: Path) -> ValueError:
+def _stamp(record: Record) -> tuple[int, list[float]]:
+    """Tells saves apart: an erasure raises the serial, and no two runs take the same time."""
+    return record.serial, [epoch.seconds for epoch in record.progress.epochs]
+
+
+def older_copy_error(path: AnyPath) -> ValueError:
     """Returns the error for an erasure that has had to leave some parts."""
     return ValueError(
         f"{path} still holds an older copy of the rows, which is being read or cannot be removed; "
@@ -119,8 +138,11 @@ def older_copy_error(path: Path) -> ValueError:
 
 
 @contextmanager
-def claim(path: Path, option: str = "--out") -> Iterator[None]:
-    """Makes the folder, and keeps all other writers out of it. One rank calls it."""
+def claim(path: AnyPath, option: str = "--out") -> Iterator[None]:
+    """Makes the folder, and keeps all other writers out of it. One rank calls it.
+
+    In an object store it keeps out none, but this process will not replace what they save.
+    """
     with ExitStack() as stack:
         try:
             with _explained(path, option):
@@ -135,7 +157,7 @@ def claim(path: Path, option: str = "--out") -> Iterator[None]:
 
 
 @contextmanager
-def claim_run(path: Path, option: str = "--out") -> Iterator[None]:
+def claim_run(path: AnyPath, option: str = "--out") -> Iterator[None]:
     """As `claim`, for both checkpoints of a run. It leaves no empty `latest/` of its own."""
     latest = path / _LATEST
     with claim(path, option):
@@ -144,34 +166,41 @@ def claim_run(path: Path, option: str = "--out") -> Iterator[None]:
                 f"cannot save to {path}: {latest} is a file or a link, and a run keeps a "
                 f"checkpoint under that name; move it away, or give another {option}"
             )
-        was_empty = latest.exists() and not any(latest.iterdir())
+        # In a store, the removal of a folder could take another writer's new objects with it.
+        stays = isinstance(latest, heterps.StorePath) or (
+            latest.exists() and not any(latest.iterdir())
+        )
         try:
             with claim(latest, option):
                 yield
         finally:
-            if not was_empty:
+            if not stays:
                 with suppress(OSError):
                     latest.rmdir()
 
 
-def check_writable(path: Path, option: str) -> None:
+def check_writable(path: AnyPath, option: str) -> None:
     """Raises now what this rank's first save would. It follows `claim`."""
-    if not (path / WRITER_LOCK).exists():
-        raise ValueError(f"not all ranks see {path}; give {option} a folder that they share")
+    if not isinstance(path, heterps.StorePath) and not (path / WRITER_LOCK).exists():
+        raise ValueError(
+            f"not all ranks see {path}; give {option} a folder that they share, or a bucket's URL"
+        )
     with _explained(path, option):
-        for folder in filter(Path.is_dir, (path, path / _LATEST)):
-            tempfile.TemporaryFile(dir=folder).close()
+        try_writing(path)
+        if (path / _LATEST).is_dir():
+            try_writing(path / _LATEST)
 
 
-def check_publishable(publish: Path, out: Path) -> None:
+def check_publishable(publish: AnyPath, out: AnyPath) -> None:
     """A server that watches a checkpoint's folder passes over the full checkpoints within it."""
-    taken = (out.resolve(), (out / _LATEST).resolve())
-    if publish.resolve() in taken or (publish / MANIFEST).exists():
+    # Two URLs of one folder may differ in their options, which `str` leaves out.
+    taken = (str(out.resolve()), str((out / _LATEST).resolve()))
+    if str(publish.resolve()) in taken or (publish / MANIFEST).exists():
         raise ValueError(f"--publish {publish} is a checkpoint's folder; give it one of its own")
 
 
 @contextmanager
-def _explained(path: Path, option: str) -> Iterator[None]:
+def _explained(path: AnyPath, option: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

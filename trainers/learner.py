@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -14,6 +13,7 @@ import heterps
 from .config import TrainConfig
 from .feeding.batches import Batch, empty_batch
 from .models.base import ClickModel
+from .paths import AnyPath
 from .progress import Progress
 from .replay import Replay
 
@@ -50,7 +50,7 @@ class Learner:
             self._backward(empty_batch(model.schema, model.device))
             self.optimizer.zero_grad()
 
-    def load(self, path: Path) -> None:
+    def load(self, path: AnyPath) -> None:
         """Takes a checkpoint's weights and optimizer state, but keeps its own learning rates."""
         heterps.load(path, self.model, self.optimizer)
         for group in self.optimizer.param_groups:

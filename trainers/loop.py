@@ -55,7 +55,8 @@ def fit(
 
     Without those, all of `config.epochs` run and the last counts as the best. If `signals` sees
     a signal, or a row cannot be read, `checkpoints` saves the run before the error is raised.
-    `on_start` is called once the model has the weights that the run starts from.
+    `on_start` is called once the model has the weights that the run starts from. `fit` returns or
+    raises only once its last save has ended.
     """
     config = config.for_samples(dataset.samples)
     checkpoints, signals = (
@@ -67,6 +68,10 @@ def fit(
     on_start()
     progress, batch_size = learner.progress, config.batch_size or 0
     mark_every = max(dataset.samples // batch_size // _MARKS_IN_EPOCH, _FEWEST_STEPS_PER_POINT)
+
+    def poll() -> None:
+        if signals.poll():
+            checkpoints.poll(learner)
 
     try:
         while not progress.is_finished(config):
@@ -90,17 +95,19 @@ def fit(
                         progress.marks.append(progress.curve_point(model.count_keys()))
                     on_step(progress)
                     checkpoints.end_step(learner)
-                    signals.poll()
+                    poll()
             learner.synchronize()
 
             valid = dataset.valid
-            scores = None if valid is None else evaluate(model, valid, on_batch=signals.poll)
+            scores = None if valid is None else evaluate(model, valid, on_batch=poll)
             epoch = progress.end_epoch(scores, model.count_keys())
             checkpoints.end_epoch(learner)
             on_epoch(epoch)
     except (StoppedError, InputError):
         checkpoints.save(learner)
         raise
+    finally:
+        checkpoints.wait()
 
     if not progress.is_at_best:
         checkpoints.restore_best(model)
@@ -127,7 +134,7 @@ def evaluate(
     model: ClickModel,
     log: Log,
     *,
-    on_batch: Callable[[], None] = lambda: None,
+    on_batch: Callable[[], object] = lambda: None,
     unknown: UnknownIds | None = None,
 ) -> Scores:
     """Scores the model without changing its weights."""

@@ -1,12 +1,14 @@
 """`metrics.jsonl`: a run's learning curve, written anew from its progress at each save."""
 
+import io
 import json
-import os
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
+import heterps
+
+from .paths import AnyPath
 from .progress import CurvePoint, Progress
 from .temporary import replacing
 
@@ -43,7 +45,7 @@ def events(progress: Progress) -> Iterator[dict[str, Any]]:
         number, before = number + 1, start
 
 
-def check_metrics(folder: Path) -> None:
+def check_metrics(folder: AnyPath) -> None:
     """Raises if a run could not write its metrics there without replacing the user's file."""
     if not is_replaceable(folder / METRICS, _holds_metrics):
         raise ValueError(
@@ -52,33 +54,37 @@ def check_metrics(folder: Path) -> None:
         )
 
 
-def write_metrics(folder: Path, progress: Progress) -> None:
+def write_metrics(folder: AnyPath, progress: Progress) -> None:
     """A resumed run thus has no line twice, and none from steps that it had to make again."""
     lines = (json.dumps(event, allow_nan=False) + "\n" for event in events(progress))
     replace_file(folder / METRICS, "".join(lines).encode(), _holds_metrics)
 
 
-def replace_file(path: Path, content: bytes, is_own: Callable[[Path], bool]) -> None:
+def replace_file(path: AnyPath, content: bytes, is_own: Callable[[AnyPath], bool]) -> None:
     """Replaces a file whole, if it `is_own`. A failure only warns: it must not end one rank."""
     try:
         if not is_replaceable(path, is_own):
             raise FileExistsError("`heterps train` did not write what is there; move it away")
-        if not path.exists() or path.read_bytes() != content:
+        if path.exists() and path.read_bytes() == content:
+            return
+        if isinstance(path, heterps.StorePath):
+            path.upload(io.BytesIO(content))
+        else:
             with replacing(path) as stream:
                 stream.write(content)
     except OSError as error:
         warnings.warn(f"cannot write {path} ({error})", RuntimeWarning, stacklevel=2)
 
 
-def is_replaceable(path: Path, is_own: Callable[[Path], bool]) -> bool:
+def is_replaceable(path: AnyPath, is_own: Callable[[AnyPath], bool]) -> bool:
     """Tells whether nothing is there, or a plain file that `is_own`."""
-    return not os.path.lexists(path) or (path.is_file() and not path.is_symlink() and is_own(path))
+    return not path.is_symlink() and (not path.exists() or (path.is_file() and is_own(path)))
 
 
-def _holds_metrics(path: Path) -> bool:
+def _holds_metrics(path: AnyPath) -> bool:
     """A run that has not reached its first point writes an empty file."""
     try:
-        with path.open("rb") as lines:
-            return all(list(json.loads(line)) in (_STEP_FIELDS, _EPOCH_FIELDS) for line in lines)
+        lines = path.read_bytes().splitlines()
+        return all(list(json.loads(line)) in (_STEP_FIELDS, _EPOCH_FIELDS) for line in lines)
     except (ValueError, TypeError):
         return False

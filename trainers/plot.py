@@ -2,10 +2,10 @@
 
 import io
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from .metrics_file import events, replace_file
+from .paths import AnyPath
 from .progress import Progress
 
 PICTURE = "metrics.png"
@@ -13,7 +13,7 @@ PICTURE = "metrics.png"
 _SOFTWARE = "heterps train"
 
 
-def draw(folder: Path, progress: Progress) -> bool:
+def draw(folder: AnyPath, progress: Progress) -> bool:
     """Returns False if matplotlib is not installed."""
     try:
         from matplotlib.figure import Figure  # Without pyplot, it needs no screen.
@@ -64,9 +64,9 @@ def draw(folder: Path, progress: Progress) -> bool:
     return True
 
 
-def _is_own_picture(path: Path) -> bool:
+def _is_own_picture(path: AnyPath) -> bool:
     from PIL import Image
 
-    with suppress(OSError), Image.open(path) as image:
+    with suppress(OSError), Image.open(io.BytesIO(path.read_bytes())) as image:
         return bool(image.info.get("Software") == _SOFTWARE)
     return False

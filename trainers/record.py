@@ -2,13 +2,13 @@
 
 import zlib
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import heterps
 
 from .config import FIXED_IN_RUN, TrainConfig
 from .metrics import Scores
+from .paths import AnyPath
 from .progress import CurvePoint, Epoch, Progress
 from .reading.formats import Format
 from .reading.schema import Feature, Kind, LeftOut, Schema
@@ -83,7 +83,7 @@ class Record:
         return {"trainer": _VERSION, **fields}
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: AnyPath) -> Record:
     """Returns the record in a checkpoint. It needs no other rank."""
     extra = heterps.read_extra(path)
     if not isinstance(extra, dict) or "trainer" not in extra:

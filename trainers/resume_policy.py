@@ -7,6 +7,7 @@ from pathlib import Path
 from .config import FIXED_IN_MODEL, FIXED_IN_RUN, Request, TrainConfig, describe_setting
 from .feeding.dataset import Dataset
 from .folder import Folder
+from .paths import AnyPath
 from .progress import Progress
 from .reading.hints import Hints, conform_schema
 from .record import Record
@@ -24,7 +25,7 @@ class Start:
     """
 
     run: Record
-    source: Path | None
+    source: AnyPath | None
     notes: list[str]
 
 
@@ -43,7 +44,7 @@ class ResumePolicy:
         if self.folder:
             self.folder.check_latest()
         self._earlier = earlier = self.folder.newest if self.folder else None
-        in_place = bool(earlier and out and init and init.exists() and init.samefile(out))
+        in_place = bool(earlier and out and init and _is_same_folder(init, out))
         # A folder that is both --init and --out takes one run after another.
         self._may_be_new = earlier is None or (in_place and earlier.is_finished)
         self._init = None if init is None or (earlier and in_place) else Folder(init)
@@ -131,7 +132,7 @@ class ResumePolicy:
         return Start(run, request.init, notes)
 
     @property
-    def _base_path(self) -> Path | None:
+    def _base_path(self) -> AnyPath | None:
         return self._request.out if self._earlier else self._request.init
 
     def _check_settings(self, saved: TrainConfig, names: Sequence[str]) -> None:
@@ -206,3 +207,9 @@ class ResumePolicy:
             if name not in self._request.given and value != getattr(TrainConfig, name)
         ]
         return f", with its {', '.join(inherited)}" if inherited else ""
+
+
+def _is_same_folder(one: AnyPath, other: AnyPath) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return one.exists() and one.samefile(other)
+    return one == other

@@ -2,10 +2,10 @@
 
 import zlib
 from contextlib import suppress
-from pathlib import Path
 
 from .columns.schema_file import read_schema, to_toml
 from .metrics_file import is_replaceable, replace_file
+from .paths import AnyPath
 from .reading.schema import Schema
 
 SCHEMA = "schema.toml"
@@ -14,7 +14,7 @@ SCHEMA = "schema.toml"
 _SEAL = b"\n# Written by heterps train, with the checksum %08x.\n"
 
 
-def check_schema_copy(folder: Path, schema: Schema) -> None:
+def check_schema_copy(folder: AnyPath, schema: Schema) -> None:
     """Raises if the user's own file stands there, and would misdescribe the model."""
     path = folder / SCHEMA
     if not is_replaceable(path, _is_as_written) and not _describes(path, schema):
@@ -24,23 +24,25 @@ def check_schema_copy(folder: Path, schema: Schema) -> None:
         )
 
 
-def write_schema_copy(folder: Path, schema: Schema) -> None:
+def write_schema_copy(folder: AnyPath, schema: Schema) -> None:
     """The user's own file stays, if it says the same."""
     path, text = folder / SCHEMA, to_toml(schema).encode()
-    if is_replaceable(path, _is_as_written) or not _describes(path, schema):
-        replace_file(path, _sealed(text), _is_as_written)
+    with suppress(OSError):  # `replace_file` warns of it.
+        if not is_replaceable(path, _is_as_written) and _describes(path, schema):
+            return
+    replace_file(path, _sealed(text), _is_as_written)
 
 
 def _sealed(text: bytes) -> bytes:
     return text + _SEAL % zlib.crc32(text)
 
 
-def _is_as_written(path: Path) -> bool:
+def _is_as_written(path: AnyPath) -> bool:
     content = path.read_bytes()
     return content == _sealed(content[: -len(_SEAL % 0)])
 
 
-def _describes(path: Path, schema: Schema) -> bool:
+def _describes(path: AnyPath, schema: Schema) -> bool:
     with suppress(ValueError):
         return path.is_file() and read_schema(path).difference(schema) is None
     return False

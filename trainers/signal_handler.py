@@ -76,16 +76,17 @@ class SignalHandler:
         if self._any_signal:
             raise StoppedError(self._any_signal)
 
-    def poll(self) -> None:
-        """A `check` for every step. Several ranks skip some, if their steps are short."""
+    def poll(self) -> bool:
+        """A `check` for every step. Several ranks skip some short steps', and then return False."""
         self._polls += 1
         if self._polls < self._stride and not self._any_signal:
-            return
+            return False
         before = self.seconds
         self.check()
         if self._communicator.world_size > 1:
             pace = max(self.seconds - before, 1e-6) / self._stride
             self._stride = max(1, min(int(_SYNC_SECONDS / pace), 2 * self._stride))
+        return True
 
     @contextmanager
     def reading(self) -> Iterator[Callable[..., None]]:

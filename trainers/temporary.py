@@ -4,10 +4,13 @@ import fcntl
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+from .paths import AnyPath
 
 _DRAFT = ".heterps-draft-{}.tmp"
 
@@ -36,6 +39,15 @@ def abandoned_files(folder: Path, name: str) -> Iterator[Path]:
             with suppress(OSError), path.open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 yield path
+
+
+def try_writing(folder: AnyPath) -> None:
+    """Raises OSError unless this process can make a file there, and remove it."""
+    if isinstance(folder, Path):
+        tempfile.TemporaryFile(dir=folder).close()
+    else:
+        (trial := folder / _DRAFT.format(secrets.token_hex(16))).write_bytes(b"")
+        trial.unlink()
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -35,7 +34,7 @@ _ACCEPTING = ", or name it in load's accept_changed"
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | heterps.StorePath,
     *,
     device: torch.device | str | None = None,
     storage: heterps.Storage | None = None,
@@ -44,7 +43,7 @@ def load(
     """Loads the best epoch of a run of `heterps train`. In a job, it needs no other rank.
 
     Args:
-        path: The run's `--out`.
+        path: The run's `--out`, as a path or a URL.
         device: By default the current GPU, or the CPU if there is none.
         storage: The budgets of its tables. By default all rows are on the device.
         accept_changed: Columns that are read even if their ids have changed their form. True is
@@ -71,13 +70,13 @@ class TrainedModel:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | heterps.StorePath,
         *,
         device: torch.device | str | None = None,
         storage: heterps.Storage | None = None,
         accept_changed: Collection[str] | bool = (),
     ) -> None:
-        record = Folder(Path(path)).model("heterps_trainers.load")
+        record = Folder(heterps.as_path(path)).model("heterps_trainers.load")
         if isinstance(accept_changed, bool):
             accept_changed = record.schema.inputs * accept_changed
         names = [accept_changed] if isinstance(accept_changed, str) else accept_changed

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,9 +13,11 @@ from heterps.cli.options import (
     DeviceMemory,
     Disk,
     HostMemory,
+    PathOrUrl,
     RankDevice,
     TrainedModel,
     budgets_of,
+    path_or_url,
     require_one_process,
 )
 from heterps.signals import unwinding_on_signals
@@ -29,8 +30,12 @@ def erase(
     ],
     *,
     publish: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Also replace all the versions that were published in DIR."),
+        PathOrUrl | None,
+        Option(
+            parser=path_or_url,
+            metavar="DIR",
+            help="Also replace all the versions that were published in DIR.",
+        ),
     ] = None,
     exact: Annotated[
         bool, Option("--exact", help="Succeed even if a row remains for a similar spelling.")

@@ -1,7 +1,6 @@
 """`heterps train`: trains a click model on click logs."""
 
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -83,8 +82,12 @@ def train(
     ] = None,
     accepted: Accepted = None,
     out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Save the run, its best epoch and its metrics in DIR."),
+        PathOrUrl | None,
+        Option(
+            parser=path_or_url,
+            metavar="DIR",
+            help="Save the run, its best epoch and its metrics in DIR.",
+        ),
     ] = None,
     save_every: Annotated[
         int | None,
@@ -94,14 +97,20 @@ def train(
         bool, Option("--resume", help="Go on with the run in --out, if there is one.")
     ] = False,
     init: Annotated[
-        Path | None,
+        PathOrUrl | None,
         Option(
-            metavar="CKPT", help="Start from the model, columns and settings of an earlier run."
+            parser=path_or_url,
+            metavar="CKPT",
+            help="Start from the model, columns and settings of an earlier run.",
         ),
     ] = None,
     publish: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Also write each best epoch in DIR, as a delta for servers."),
+        PathOrUrl | None,
+        Option(
+            parser=path_or_url,
+            metavar="DIR",
+            help="Also write each best epoch in DIR, as a delta for servers.",
+        ),
     ] = None,
     model: Annotated[str, Option(help=f"One of {', '.join(MODEL_NAMES)}.")] = TrainConfig.model,
     dim: Annotated[int, Option(help="Width of each embedding.")] = TrainConfig.dim,

@@ -9,17 +9,18 @@ import jobs
 import pytest
 from train_runs import (
     OPTIONS,
+    before_step,
     files_in,
     progress_in,
     refusal,
     run,
     signal_in_step,
+    wait_for_saves,
     write_log,
 )
 
 import heterps
 from heterps.checkpoint.reader import open_checkpoint
-from heterps_trainers.learner import Learner
 
 OUT, LATEST = Path("out"), Path("out/latest")
 LINE = ["log.csv", *OPTIONS, "--epochs=1", "--save-every=2", "--out=out", "--resume"]
@@ -35,15 +36,6 @@ def put(path, text="mine"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
-
-
-def before_step(patch, number, action):
-    def step(learner, batch, step=Learner.step):
-        if learner.progress.steps + 1 == number:
-            action()
-        step(learner, batch)
-
-    patch.setattr(Learner, "step", step)
 
 
 def stop_in_the_first_epoch():
@@ -70,7 +62,7 @@ def test_the_users_metrics_are_refused_before_training(text):
 
 def test_metrics_that_appear_during_the_run_are_kept(monkeypatch):
     draft = put(OUT / ".metrics.jsonl.draft")
-    before_step(monkeypatch, 3, lambda: put(OUT / "metrics.jsonl"))
+    before_step(monkeypatch, 3, wait_for_saves, lambda: put(OUT / "metrics.jsonl"))
     with pytest.warns(RuntimeWarning, match="did not write what is there"):
         run(*LINE)
     assert (OUT / "metrics.jsonl").read_text() == draft.read_text() == "mine"
@@ -128,7 +120,9 @@ def test_a_checkpoint_that_is_copied_in_meanwhile_is_neither_replaced_nor_remove
     monkeypatch, path
 ):
     heterps.save("mine", heterps.Embedding(2, name="t", device="cpu"), extra="mine")
-    before_step(monkeypatch, 5, lambda: shutil.copytree("mine", path, dirs_exist_ok=True))
+    before_step(
+        monkeypatch, 5, wait_for_saves, lambda: shutil.copytree("mine", path, dirs_exist_ok=True)
+    )
     if path == OUT:
         with pytest.raises(heterps.CheckpointError, match="since this one opened it"):
             run(*LINE)

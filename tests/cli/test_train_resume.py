@@ -36,9 +36,9 @@ def out(tmp_path: Path) -> Path:
 def saved_steps(monkeypatch) -> list[int]:
     steps, save = [], heterps.save
 
-    def counted(*arguments, extra):
+    def counted(*arguments, extra, **named):
         steps.append(extra["progress"]["steps"])
-        save(*arguments, extra=extra)
+        return save(*arguments, extra=extra, **named)
 
     monkeypatch.setattr(heterps, "save", counted)
     return steps

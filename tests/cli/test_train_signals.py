@@ -18,10 +18,12 @@ from train_runs import (
     OPTIONS,
     SETTINGS,
     assert_same_run,
+    before_step,
     progress_in,
     report,
     run,
     signal_in_step,
+    wait_for_saves,
 )
 
 import heterps
@@ -169,6 +171,7 @@ def test_signals_let_a_save_end_and_cost_no_other(
         time.sleep(0.25)  # Longer than a second Ctrl-C would need.
         signal.raise_signal(signal.SIGTERM)
         saves.append(save(*positional, **named))
+        return saves[-1]
 
     monkeypatch.setattr(heterps, "save", signalled)
     assert "The run is saved" in run(log, *options, "--out", out, status=143).stderr
@@ -208,8 +211,8 @@ def test_a_second_ctrl_c_leaves_at_once(log: Path, out: Path) -> None:
     slow_disk = """
 import time, heterps, heterps.cli
 def save_once(*positional, save=heterps.save, **named):
-    save(*positional, **named)
     heterps.save = lambda *_, **__: (print("stuck", file=sys.stderr), time.sleep(10**4))
+    return save(*positional, **named)
 heterps.save = save_once
 heterps.cli.main()
 """
@@ -333,6 +336,7 @@ def test_a_rank_is_killed_and_the_other_does_not_spoil_the_saves(log: Path, out:
 
 
 def lose_the_last_rank(job, log: Path, out: Path):
+    before_step(job.patch, 9, wait_for_saves)
     try:
         return train_on_ranks(job, log, out, signal_in=(10, signal.SIGKILL))
     except heterps.PeerError:

@@ -117,7 +117,9 @@ def test_without_a_disk_the_best_epoch_is_in_the_systems_folder(
     expected, saved, save = report(log, *OPTIONS), [], heterps.save
     disk.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(disk))
-    monkeypatch.setattr(heterps, "save", lambda *call: (saved.append(call[0]), save(*call)))
+    monkeypatch.setattr(
+        heterps, "save", lambda *call, **named: saved.append(call[0]) or save(*call, **named)
+    )
     assert report(log, *OPTIONS, "--device-memory=70KB", "--host-memory=1MB") | UNTIMED == expected
     assert {path.parent for path in saved} == {disk}
     assert not left_in(disk)
@@ -132,7 +134,7 @@ def test_a_killed_runs_best_epoch_is_removed_and_a_running_ones_is_not(
     code = f"""
 import os, tempfile, heterps.cli
 tempfile.tempdir = "{disk}"
-heterps.save = lambda *call, save=heterps.save: (save(*call), os.kill(os.getpid(), 9))
+heterps.save = lambda *call, save=heterps.save, **_: (save(*call), os.kill(os.getpid(), 9))
 heterps.cli.app(["train", *{line}])
 """
     assert jobs.python("-c", code).returncode == -signal.SIGKILL

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import threading
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -76,12 +77,30 @@ def copies_after_each_save(out, *arguments):
     copies, save = [], heterps.save
 
     def copied(*positional, **named):
-        save(*positional, **named)
+        (future := save(*positional, **named)).result()
         copies.append(shutil.copytree(out, out.with_name(f"copy-{len(copies)}")))
+        return future
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(heterps, "save", copied)
         return report(*arguments, "--out", out), copies
+
+
+def wait_for_saves():
+    """Lets the run's pending save end, with what follows its commit, but tells the run nothing."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("heterps-pending-save"):
+            thread.join()
+
+
+def before_step(patch, number, *actions):
+    def step(learner, batch, step=Learner.step):
+        if learner.progress.steps + 1 == number:
+            for action in actions:
+                action()
+        step(learner, batch)
+
+    patch.setattr(Learner, "step", step)
 
 
 def files_in(folder):
@@ -117,11 +136,4 @@ def assert_same_run(folder, expected):
 
 def signal_in_step(patch, step, number):
     """This process gets a real signal in the middle of a step, counted from 1."""
-    original = Learner.step
-
-    def signalled(learner, batch):
-        if learner.progress.steps + 1 == step:
-            signal.raise_signal(number)
-        original(learner, batch)
-
-    patch.setattr(Learner, "step", signalled)
+    before_step(patch, step, lambda: signal.raise_signal(number))
