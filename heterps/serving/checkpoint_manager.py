@@ -4,27 +4,22 @@ import contextlib
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from heterps.checkpoint.files import disk_errors, map_file
 from heterps.checkpoint.folder import drafting, is_exclusive, lock_folder, other_parts
 from heterps.checkpoint.manifest import NAME, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.removal import remove_unused_parts
-from heterps.checkpoint.tools.erase_keys import erase_keys
 from heterps.errors import CheckpointError, ServerError, StateError
-from heterps.paths import AnyPath, StorePath
+from heterps.paths import StorePath
 from heterps.serving.catalog import version_of
 from heterps.serving.idempotency_log import IdempotencyLog, read_idempotency_log
 from heterps.serving.log_file import LogFile, Platform
 from heterps.serving.metrics import Metrics
+from heterps.serving.pending_erasures import PendingErasures
 from heterps.serving.protocol import Array
 from heterps.serving.requests import Write
 from heterps.serving.settings import Settings
@@ -66,10 +61,8 @@ class CheckpointManager:
         self._write_log: WriteLog | None = None
         self._unlogged: str | None = f"{self._folder} has no checkpoint yet"
         """Why the log cannot go on from the tables as they are."""
-        self._erased: dict[str, list[Array]] | None = None
-        """What a trainer's `latest` must still lose, if the folder has one."""
-        self._erasing: Future[None] | None = None
-        """While `latest` loses those keys, and until the save's moment."""
+        self._erasures: PendingErasures | None = None
+        """If the folder has a trainer's `latest`."""
         self._saver = ThreadPoolExecutor(1, "heterps-saver", tables.ranks.use_device)
         self._task: Future[Any] | None = None
         """The last that the saver was given."""
@@ -109,7 +102,10 @@ class CheckpointManager:
 
     def load(self) -> None:
         began, tables = time.monotonic(), self._tables
-        with disk_errors("--writable"), open_checkpoint(self._paths[-1], True) as checkpoint:
+        with (
+            disk_errors("--writable"),
+            open_checkpoint(self._paths[-1], despite_log=True) as checkpoint,
+        ):
             self._keep_other_files(checkpoint)
         with tables.ranks.lock:
             tables.replace(self._paths)
@@ -138,9 +134,9 @@ class CheckpointManager:
         files = checkpoint.manifest.values()
         files.pop("receipts", None)
         self._other_files = {name: map_file(checkpoint.folder, f) for name, f in files.items()}
-        if (self._folder / "latest").is_dir() and checkpoint.is_trainers():
-            self._locks.enter_context(lock_folder(self._folder / "latest"))
-            self._erased = defaultdict(list)
+        if (latest := self._folder / "latest").is_dir() and checkpoint.is_trainers():
+            self._locks.enter_context(lock_folder(latest))
+            self._erasures = PendingErasures(latest, self._tables.ranks.lock)
 
     def _begin_log(self, file: LogFile) -> None:
         if self._write_log is not None:
@@ -190,19 +186,17 @@ class CheckpointManager:
         began = time.monotonic()
         values = self._tables.write(write.operation, write.table, tensors=write.tensors)
         self._idempotency_log.add(write)
-        if write.operation == "erase" and self._erased is not None:
-            self._erased[write.table].append(write.tensors["KEYS"].copy())
+        if write.operation == "erase" and self._erasures is not None:
+            self._erasures.add(write)
         self._replay_seconds += time.monotonic() - began
         return values
 
     def write(self, write: Write) -> Future[Any] | None:
         """If the write cannot be done yet, returns what to wait for before giving it again."""
-        if self._problem():
-            self._try_to_save()
-            if self._is_busy:
-                return self._task
-        if write.operation == "erase" and self._erasing is not None:
-            return self._erasing
+        if self._problem() and (task := self._try_to_save()):
+            return task
+        if write.operation == "erase" and self._erasures and (pause := self._erasures.pause):
+            return pause
         if self._idempotency_log.is_repeat(write):
             self._metrics.repeated_writes += 1
             return None
@@ -251,11 +245,15 @@ class CheckpointManager:
         if self._tables.writes and (is_time or self._problem() or self._is_log_long()):
             self._try_to_save()
 
-    def _try_to_save(self) -> None:
-        if not self._is_busy and time.monotonic() >= self._retry_at:
+    def _try_to_save(self) -> Future[Any] | None:
+        """Returns what the saver is doing. That is nothing in the pause after a failure."""
+        if not self._is_busy:
+            if time.monotonic() < self._retry_at:
+                return None
             if problem := self._problem():
                 _log.info("saving, because %s", problem)
             self._task = self._saver.submit(self._save_or_put_off)
+        return self._task
 
     def tick(self) -> None:
         """Starts a save if one is due, or else the removal of old parts."""
@@ -302,7 +300,8 @@ class CheckpointManager:
         tables, log = self._tables, self._write_log
         with disk_errors("a save"):  # A store that is down then fails here, where no request waits.
             (self._folder / NAME).exists()
-        with self._erased_from_latest(), tables.ranks.lock:
+        erased = self._erasures and self._erasures.carried_out(self._wait_for_log)
+        with erased or contextlib.nullcontext(), tables.ranks.lock:
             self._wait_for_log()
             values = {name: iter([data]) for name, data in self._other_files.items()}
             values["receipts"] = self._idempotency_log.packed(self._origin).pieces()
@@ -326,27 +325,6 @@ class CheckpointManager:
             if not self._tables.ranks.is_alone:
                 self._tables.heartbeat()
 
-    @contextlib.contextmanager
-    def _erased_from_latest(self) -> Iterator[None]:
-        """A save removes the log up to its moment, which is the only record of what `latest` must
-        still lose. So further erases wait until the end of the block.
-        """
-        if self._erased is None:
-            yield
-            return
-        try:
-            with self._tables.ranks.lock:
-                self._erasing = erasing = Future[None]()
-                self._wait_for_log()
-            if self._erased:
-                _erase_from(self._folder / "latest", self._erased)
-                self._erased.clear()
-            yield
-        finally:
-            with self._tables.ranks.lock:
-                self._erasing = None
-            erasing.set_result(None)
-
     def _remove_old_parts(self) -> None:
         """Old parts, with their erased rows, outlast a save if it is killed or they are in use."""
         is_stored = isinstance(self._folder, StorePath)
@@ -361,15 +339,3 @@ class CheckpointManager:
             else:
                 with drafting(self._folder):  # A draft begins with that, as far as it is safe.
                     pass
-
-
-def _erase_from(latest: AnyPath, erased: dict[str, list[Array]]) -> None:
-    keys = {name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in erased.items()}
-    try:
-        with disk_errors("a save"):
-            erase_keys(latest, keys)
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"the erased keys must first leave {latest}, but {error}. If that lasts, delete that "
-            "checkpoint; a run then resumes from its best epoch"
-        ) from error

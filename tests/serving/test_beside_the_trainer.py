@@ -10,7 +10,7 @@ from servers import Server, refusal_at_start, until, version_of
 from typer.testing import CliRunner
 
 from heterps.cli import app
-from heterps.serving import checkpoint_manager
+from heterps.serving import pending_erasures
 from heterps_trainers import key_of
 from heterps_trainers.folder import claim
 
@@ -101,9 +101,7 @@ def test_an_erase_and_a_save_take_a_row_out_of_the_whole_run(is_killed):
 
 
 def erase_slowly():
-    checkpoint_manager.erase_keys = lambda *_: print(
-        "erased from latest", time.sleep(4), flush=True
-    )
+    pending_erasures.erase_keys = lambda *_: print("erased from latest", time.sleep(4), flush=True)
 
 
 @pytest.mark.slow
@@ -121,7 +119,7 @@ def hold_erasures(gate):
         print("erasing", keys["user"].tolist(), flush=True)
         until(gate.exists)
 
-    checkpoint_manager.erase_keys = erasing
+    pending_erasures.erase_keys = erasing
 
 
 def test_only_erases_wait_while_keys_leave_latest_and_they_leave_it_next(tmp_path):
