@@ -1,12 +1,13 @@
-"""File locks that hold between machines on NFS, and that end with their process."""
+"""Locks that end with their process, and that a forked child does not inherit."""
 
 import contextlib
 import errno
 import fcntl
 import io
 import os
+import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -26,7 +27,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 class FileLock:
-    """A `flock` on a regular file. On NFS, one on a folder succeeds but stays on its machine.
+    """A `flock` on a regular file, which holds between machines on NFS. One on a folder does not.
 
     Two objects exclude each other within one process too. A `temporary` file exists only to be
     locked: `acquire` makes it, and `release` removes it.
@@ -116,3 +117,46 @@ class ProcessLock:
     def release(self) -> None:
         if self.is_held():
             del self._holders[self._key]
+
+
+class ForkGate:
+    """Makes a fork wait for the blocks that other threads are in, and holds new ones back.
+
+    It is for calls into a library whose locks a child would inherit as held, and never get.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: list[int] = []
+        self._forks = 0
+        os.register_at_fork(
+            before=self._close, after_in_parent=self._open, after_in_child=self._reset
+        )
+
+    @contextlib.contextmanager
+    def passing(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._forks or thread in self._inside)
+            self._inside.append(thread)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside.remove(thread)
+                self._changed.notify_all()
+
+    def _close(self) -> None:
+        self._changed.acquire()
+        self._forks += 1
+        try:
+            self._changed.wait_for(lambda: set(self._inside) <= {threading.get_ident()})
+        finally:
+            self._forks -= 1
+            self._changed.notify_all()
+
+    def _open(self) -> None:
+        self._changed.release()
+
+    def _reset(self) -> None:
+        self._changed, self._forks = threading.Condition(), 0

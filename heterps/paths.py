@@ -8,12 +8,14 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from heterps.urls import Store, parse_url
+from heterps.locks import ForkGate
+from heterps.urls import Store, most_attempts, parse_url
 
 T = TypeVar("T")
 
@@ -23,7 +25,12 @@ _MANGLED = re.compile(r"://|(^|[/\s])(s3[an]?|gc?s|hdfs|abfss?|az|https?|file):/
 
 _UPLOAD_BYTES = 2**25
 
+# What S3's client says, and does not retry, if a refusal is longer than the read that it answers.
+_UNREAD_REFUSAL = "Failed to flush response stream"
+
 _found_buckets: set[Store] = set()
+# A child that is forked during a request to S3 would hang as it made a client, even its own.
+_requests = ForkGate()
 
 
 class Stat(NamedTuple):
@@ -51,9 +58,9 @@ class StorePath:
         >>> assert str(path) == "s3://bucket/runs/first"
     """
 
-    def __init__(self, store: Store, path: PurePosixPath) -> None:
-        """`path` begins at the root of the bucket or the cluster."""
-        self._store, self._path = store, path
+    def __init__(self, _store: Store, _path: PurePosixPath) -> None:
+        """For `as_path`. The path begins at the root of the bucket or the cluster."""
+        self._store, self._path = _store, _path
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StorePath) and vars(self) == vars(other)
@@ -111,15 +118,35 @@ class StorePath:
         return self._store.url(str(self._path)[1:])
 
     def request(self, call: Callable[[Any], T]) -> T:
-        """Returns `call(filesystem)`. pyarrow's errors become OSErrors with no credentials."""
+        """Returns `call(filesystem)`. pyarrow's errors become OSErrors with no credentials.
+
+        A fork by another thread waits for it, so `call` should be short.
+        """
+        attempt = 1
+        while True:
+            try:
+                return self._request_once(call)
+            except OSError as error:
+                if _UNREAD_REFUSAL not in str(error):
+                    raise
+                self._info()  # The object may have gone since it was opened.
+                if attempt >= most_attempts():
+                    raise
+            time.sleep(min(2**attempt / 4, 20))
+            attempt += 1
+
+    def _request_once(self, call: Callable[[Any], T]) -> T:
         from pyarrow import ArrowInvalid
 
         filesystem = None
         try:
-            return call(filesystem := self._store.filesystem())
+            with _requests.passing():
+                return call(filesystem := self._store.filesystem())
         except (OSError, ValueError) as error:
-            is_pyarrows = type(error) in (OSError, FileNotFoundError, ArrowInvalid)
-            if filesystem is not None and (not is_pyarrows or getattr(error, "filename", None)):
+            is_pyarrows = isinstance(error, ArrowInvalid) or (
+                isinstance(error, OSError) and error.filename is None
+            )
+            if filesystem is not None and not is_pyarrows:
                 raise
             is_missing = isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error)
             text = self._store.without_secrets(str(error)).rstrip(". ")
@@ -133,7 +160,7 @@ class StorePath:
         store = self._store
         if store.has_buckets and store not in _found_buckets:
             kind = None
-            with contextlib.suppress(OSError):  # A user may have access only below a prefix.
+            with contextlib.suppress(OSError), _requests.passing():  # It may lack the permission.
                 kind = store.filesystem().get_file_info(store.host).type.name
             if kind == "NotFound":
                 raise OSError(errno.ENXIO, f"there is no bucket {store.host!r}", str(self))
@@ -178,17 +205,22 @@ class StorePath:
     def listing(self, recursive: bool = False) -> "dict[StorePath, Stat | None]":
         """What the folder holds, in order, with None for each folder. A missing one holds nothing.
 
-        It takes one request for each 1,000 entries.
+        It takes one request for each 1,000 entries, and on GCS for each 1,000 objects at any depth.
         """
         from pyarrow.fs import FileSelector
 
-        selector = FileSelector(self.key, allow_not_found=True, recursive=recursive)
+        # On GCS, pyarrow lists only the folders that it has made. Their objects show the others.
+        is_deep = recursive or self.scheme in ("gs", "gcs")
+        selector = FileSelector(self.key, allow_not_found=True, recursive=is_deep)
         if not (infos := self.request(lambda filesystem: filesystem.get_file_info(selector))):
             self._missing()
-        return {
-            self / os.path.relpath(info.path, self.key): _stat(info) if info.is_file else None
-            for info in sorted(infos, key=lambda info: info.path)
-        }
+        found: dict[str, Stat | None] = {}
+        for info in infos:
+            name = PurePosixPath(info.path).relative_to(self.key)
+            found |= dict.fromkeys(map(str, name.parents))
+            found.setdefault(str(name), _stat(info) if info.is_file else None)
+        names = sorted(name for name in found if name != "." and (recursive or "/" not in name))
+        return {self / name: found[name] for name in names}
 
     def iterdir(self) -> "Iterator[StorePath]":
         return iter(self.listing())
@@ -236,10 +268,13 @@ class StorePath:
 
     def replace(self, target: "StorePath") -> None:
         """Moves a file within its store. A bucket copies it, atomically, and then removes it."""
+        self._info()  # The stores differ in what they say of a missing file.
         self.request(lambda filesystem: filesystem.move(self.key, target.key))
 
     def unlink(self, missing_ok: bool = False) -> None:
         with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+            if not self._store.has_buckets:  # HDFS does not say why it fails.
+                self._info()
             self.request(lambda filesystem: filesystem.delete_file(self.key))
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:

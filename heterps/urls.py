@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
 # A request fails once nothing has moved for this long, and is tried this often in all.
-_CONNECT_SECONDS, _STALL_SECONDS, _ATTEMPTS = 10, 30, 6
+_CONNECT_SECONDS, _STALL_SECONDS, _ATTEMPTS = 10, 20, 6
 _GCS_RETRY_SECONDS = 120
 
 _BUCKET = re.compile(r"[\w.-]+")
@@ -67,7 +67,8 @@ def parse_url(scheme: str, rest: str) -> tuple[Store, str]:
             "s3://, gs:// or hdfs://"
         )
     login: tuple[str, ...] = ()
-    if not host_form.fullmatch(re.split("[/?]", rest)[0]) and rest.count("@") == 1:
+    first = re.split("[/?]", rest)[0]
+    if first and not host_form.fullmatch(first) and rest.count("@") == 1:
         given, rest = rest.split("@")  # A secret may have a "/", a "+" or a "?".
         login = tuple(map(unquote, given.split(":", 1)))
     place, _, query = rest.partition("?")
@@ -89,6 +90,10 @@ def parse_url(scheme: str, rest: str) -> tuple[Store, str]:
     return Store(scheme, host, endpoint, login, tuple(options.items())), unquote(path)
 
 
+def most_attempts() -> int:
+    return int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)
+
+
 @functools.cache
 def _connect(store: Store, _identity: object) -> Any:
     from pyarrow import fs
@@ -104,12 +109,11 @@ def _connect(store: Store, _identity: object) -> Any:
         options.setdefault("endpoint_override", endpoint)
     if not (options.get("region") or options.get("endpoint_override")):
         options["region"] = fs.resolve_s3_region(store.host)
-    attempts = int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)
     return fs.S3FileSystem(
         **options,
         **dict(zip(("access_key", "secret_key"), store.login, strict=False)),
         connect_timeout=_CONNECT_SECONDS,
         request_timeout=_STALL_SECONDS,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=attempts),
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=most_attempts()),
         background_writes=False,  # It would copy and queue without bound.
     )

@@ -1,4 +1,4 @@
-"""Mocks of how network file systems lock."""
+"""Mocks of how network file systems lock and rename."""
 
 import errno
 import fcntl
@@ -32,3 +32,19 @@ def without_locks(patch):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     patch.setattr(fcntl, "flock", unsupported)
+
+
+def as_a_mounted_bucket(patch, number, reopens):
+    """Nothing can be renamed. Mountpoint for S3 also cannot open a file that is being written."""
+
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    def refuse_to_reopen(*_):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    for name in ("rename", "replace"):
+        patch.setattr(os, name, refuse)
+    without_locks(patch)
+    if not reopens:
+        patch.setattr(os.path, "sameopenfile", refuse_to_reopen)

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import random
 import shutil
-import socket
 import subprocess
 import time
 import uuid
 from pathlib import Path
 
+import jobs
 import pytest
 
 import heterps
@@ -19,7 +18,9 @@ import heterps
 USER, SECRET = "HETERPSTESTUSER", "made/up+secret0123"
 NAME = "heterps"
 
-# No client may ask a metadata service, or find the credentials of whoever runs the tests.
+# No client may ask AWS or a metadata service, or find the profiles of whoever runs the tests.
+if not os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://127.0.0.1:"):
+    os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:0"
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
@@ -33,27 +34,18 @@ _PORTS = [
 ]
 
 
-def _free_ports(count):
-    """They lie below those that the kernel hands out, so that no client takes one meanwhile."""
-    ports = set()
-    while len(ports) < count:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(10000, 22000)))
-            ports.add(port)
-    return ports
-
-
 class Server:
     def __init__(self, folder):
-        self._folder, self._process = folder, None
-        self._ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+        self._folder, self._process, self.log = folder, None, folder / "log"
+        folder.mkdir()
+        self._ports = {flag: jobs.free_port() for flag in _PORTS}
         self.port = self._ports["s3.port"]
         credentials = [{"accessKey": USER, "secretKey": SECRET}]
         identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
 
     def start(self):
-        """Returns once it stores objects. It keeps those from before a `kill`."""
+        """Returns whether it has come to store objects. It keeps those from before a `kill`."""
         from pyarrow import fs
 
         flags = self._ports | {
@@ -75,7 +67,7 @@ class Server:
         }
         # The kernel ends it if this process is killed.
         command = ["setpriv", "--pdeathsig", "KILL", "weed", "-logtostderr", "server"]
-        with (self._folder / "log").open("a") as log:
+        with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 [*command, *(f"-{name}={value}" for name, value in flags.items())],
                 cwd=self._folder,
@@ -97,9 +89,9 @@ class Server:
                 client.create_dir(NAME)
                 with client.open_output_stream(f"{NAME}/ready") as stream:
                     stream.write(b"ready")
-                return
+                return True
             time.sleep(0.1)
-        pytest.fail(f"SeaweedFS did not start:\n{(self._folder / 'log').read_text()[-3000:]}")
+        return False
 
     def kill(self):
         if self._process:
@@ -114,12 +106,15 @@ class Server:
 def running(folder):
     if not shutil.which("weed"):
         (pytest.fail if os.environ.get("HETERPS_TEST_ALL") else pytest.skip)("needs SeaweedFS")
-    server = Server(folder)
-    try:
-        server.start()
-        yield server
-    finally:
-        server.kill()
+    for attempt in range(3):  # Another run of the tests may take a port before it is bound.
+        server = Server(folder / str(attempt))
+        try:
+            if server.start():
+                yield server
+                return
+        finally:
+            server.kill()
+    pytest.fail(f"SeaweedFS did not start:\n{server.log.read_text()[-3000:]}")
 
 
 class Bucket:

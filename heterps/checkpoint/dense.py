@@ -3,7 +3,6 @@
 import itertools
 import operator
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from heterps.checkpoint.files import unknown
 from heterps.errors import CheckpointError
 from heterps.nn.optimizer import Optimizer, check_groups
 from heterps.nn.param_groups import check_schedule, is_table_group, renumbered
+from heterps.paths import AnyPath
 from heterps.table.checks import real_number
 
 State = dict[str, Any]
@@ -65,7 +65,7 @@ def _listed(names: set[str]) -> str:
     return ", ".join(map(repr, sorted(names)[:4])) + " and more" * (len(names) > 4)
 
 
-def require_same_names(path: Path, what: str, saved: set[str], live: set[str]) -> None:
+def require_same_names(path: AnyPath, what: str, saved: set[str], live: set[str]) -> None:
     for names, problem in ((live - saved, "lacks the model's"), (saved - live, "has the unknown")):
         if names:
             raise CheckpointError(
@@ -102,7 +102,7 @@ class DenseModel:
     def state(self) -> State:
         return {plain: self._live[name] for plain, name in self._names.items()}
 
-    def check(self, path: Path, saved: Any, strict: bool) -> None:
+    def check(self, path: AnyPath, saved: Any, strict: bool) -> None:
         if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
             raise unknown(path, "holds no state_dict")
         if strict:
@@ -176,7 +176,7 @@ class DenseOptimizer:
             state["tables_at"] = chosen.index(True)
         return state
 
-    def check(self, path: Path, saved: Any) -> None:
+    def check(self, path: AnyPath, saved: Any) -> None:
         if not _is_optimizer_state(saved):
             raise unknown(path, "holds no optimizer's state")
 

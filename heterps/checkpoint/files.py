@@ -5,12 +5,10 @@ import errno
 import fcntl
 import mmap
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
@@ -83,14 +81,21 @@ def disk_errors(operation: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or name
+        raise
+
+
+@contextlib.contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
     """A descriptor. Errors of the calls that use it name the file."""
     descriptor = os.open(path, flags, 0o666)
     try:
-        yield descriptor
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
+        with _naming(str(path)):
+            yield descriptor
     finally:
         os.close(descriptor)
 
@@ -120,10 +125,18 @@ def _transfer(
 def _upload(path: StorePath, pieces: Iterable[memoryview]) -> File:
     """If it fails, pyarrow may still store what it has. No manifest then lists the object."""
     digest, size = xxhash.xxh3_128(), 0
-    with path.open("wb") as stream:
+    stream = path.open("wb")
+
+    def send(data: memoryview) -> None:
+        path.request(lambda _: stream.write(data))
+
+    try:
         for piece in pieces:
             digest.update(piece)
-            size += path.request(lambda _, piece=piece: stream.write(piece))
+            for at in range(0, len(piece), PIECE_BYTES):
+                send(piece[at : at + PIECE_BYTES])
+            size += len(piece)
+    finally:
         path.request(lambda _: stream.close())
     return File(path.name, size, digest.hexdigest())
 
@@ -182,13 +195,19 @@ def _check_digest(folder: AnyPath, file: File, digest: str) -> None:
         raise damaged(folder / file.name, "does not match its checksum")
 
 
-def _download(folder: StorePath, file: File, read: Callable[[Any], object]) -> None:
-    """Calls `read` with the open object, whose size is right."""
+def _download(folder: StorePath, file: File, buffer: Buffer, most: int) -> Iterator[memoryview]:
+    """Reads the object into the buffer, `most` bytes at a time."""
     path = folder / file.name
+
+    def read(_: object) -> memoryview:
+        piece = buffer.fit(min(most, file.bytes))
+        return piece[: stream.readinto(piece)]
+
     try:
         with path.open() as stream:
             require_size(folder, file, stream.size())
-            path.request(lambda _: read(stream))
+            for _ in range(0, file.bytes, most):
+                yield path.request(read)
     except FileNotFoundError:
         raise _missing(path) from None
 
@@ -196,8 +215,8 @@ def _download(folder: StorePath, file: File, read: Callable[[Any], object]) -> N
 def read_file(folder: AnyPath, file: File, buffer: Buffer, direct: bool) -> memoryview:
     """The whole file, checked. `direct` suits one that will not be read again."""
     if isinstance(folder, StorePath):
-        _download(folder, file, lambda stream: stream.readinto(buffer.fit(file.bytes)))
-        data, size = buffer.fit(file.bytes), file.bytes
+        size = sum(map(len, _download(folder, file, buffer, file.bytes or 1)))
+        data = buffer.fit(size)
     else:
         check_size(folder, file)
         data = buffer.fit(file.bytes)
@@ -226,8 +245,9 @@ def map_file(folder: AnyPath, file: File) -> memoryview:
     """
     with contextlib.ExitStack() as stack:
         if isinstance(folder, StorePath):
+            stack.enter_context(_naming(f"a temporary file in {tempfile.gettempdir()} ($TMPDIR)"))
             copy = stack.enter_context(tempfile.TemporaryFile())
-            _download(folder, file, lambda stream: shutil.copyfileobj(stream, copy, PIECE_BYTES))
+            copy.writelines(_download(folder, file, Buffer(), PIECE_BYTES))
             copy.seek(0)
             descriptor = copy.fileno()
         else:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from heterps.checkpoint import store_commit
+from heterps.checkpoint import disk_folder, store_folder
 from heterps.checkpoint.background import wait_for_saves_to
 from heterps.checkpoint.files import disk_errors, sync_folder, write_file
 from heterps.checkpoint.manifest import (
@@ -19,52 +19,19 @@ from heterps.checkpoint.manifest import (
     PARTS,
     Manifest,
     begins_as_manifest,
-    is_own_file,
     manifest_bytes,
     parse_manifest,
     parts_folder,
 )
 from heterps.errors import CheckpointError
 from heterps.locks import FileLock, ProcessLock
-from heterps.paths import AnyPath, StorePath
-from heterps.paths import PathLike as PathLike
-from heterps.paths import as_path as as_path
+from heterps.paths import AnyPath, PathLike, StorePath, as_path
 
 WRITER_LOCK = "writer.lock"
 
 
 def new_id() -> str:
     return secrets.token_hex(16)
-
-
-@contextlib.contextmanager
-def locked(folder: Path, shared: bool = False) -> Iterator[None]:
-    """Locks a parts folder by its first file, so that a reader need not be able to write there.
-
-    Raises BlockingIOError if another holder is in the way.
-    """
-    with contextlib.ExitStack() as stack:
-        if first := min(filter(DATA.fullmatch, os.listdir(folder)), default=None):
-            file_lock = FileLock(folder / first, shared=shared)
-            stack.callback(file_lock.release)
-            file_lock.acquire()
-        yield
-
-
-def remove_parts(folder: AnyPath) -> None:
-    """Leaves links, and files that heterps does not write.
-
-    Parts that a load is reading, or that cannot be removed, are left to a later save.
-    """
-    if isinstance(folder, StorePath):
-        store_commit.remove_parts(folder)
-    elif not folder.is_symlink():
-        with contextlib.suppress(OSError):
-            with locked(folder):
-                for path in list(folder.iterdir()):
-                    if is_own_file(path.name) and path.is_file() and not path.is_symlink():
-                        path.unlink()
-            folder.rmdir()  # NFS keeps a removed file under another name until it is closed.
 
 
 def parts_names(path: AnyPath) -> set[str]:
@@ -80,21 +47,6 @@ def other_parts(path: AnyPath, manifest: Manifest | None) -> list[AnyPath]:
         for folder in folders
         if folder.is_dir() and any(DATA.fullmatch(file.name) for file in folder.iterdir())
     ]
-
-
-def _make_folder(path: Path) -> None:
-    if not path.is_dir():
-        _make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        sync_folder(path.parent)
-
-
-def _prepare(path: AnyPath) -> None:
-    if isinstance(path, StorePath):
-        return
-    if path.exists() and not path.is_dir():
-        raise CheckpointError(f"{path} is a file, and a checkpoint is a folder; use another name")
-    _make_folder(path)
 
 
 def _foreign(path: AnyPath) -> CheckpointError:
@@ -162,6 +114,14 @@ class _Writer:
                         f"another process is saving to {self.path}, or a writable server, a "
                         "training run or another thread holds it; stop that, or use another folder"
                     ) from None
+                except OSError:  # Mountpoint for S3 refuses to open the lock's file again.
+                    self._require_rename()
+                    raise
+                self._require_rename()
+
+    def _require_rename(self) -> None:
+        if isinstance(self.path, Path):
+            disk_folder.require_rename(self.path)
 
     def leave(self, user: object) -> None:
         """Another thread's save may outlast the block, and keeps the lock until it ends."""
@@ -214,7 +174,8 @@ def lock_folder(path: PathLike) -> Iterator[None]:
     wait_for_saves_to(folder)
     try:
         with disk_errors("lock_folder()"):
-            _prepare(folder)
+            if isinstance(folder, Path):
+                disk_folder.prepare(folder)
             writer.enter(writer)
             writer.check_replaceable()
         _writers.add(writer)
@@ -270,7 +231,7 @@ class _DiskDraft(Draft):
         # Killed saves may have filled the disk. But a manifest that cannot be read may need them.
         if self.replaces or data is None:
             for name in self._outdated - in_use:
-                remove_parts(self.path / name)
+                disk_folder.remove_parts(self.path / name)
         self.parts.mkdir()
 
     def commit(self, manifest: Manifest) -> None:
@@ -284,12 +245,12 @@ class _DiskDraft(Draft):
         os.replace(self.parts / NAME, self.path / NAME)
         sync_folder(self.path)
         for name in self._outdated:
-            remove_parts(self.path / name)
+            disk_folder.remove_parts(self.path / name)
 
     def discard_unless_committed(self) -> None:
         with contextlib.suppress(OSError):
             if not self._digest or _digest(manifest_bytes(self.path)) != self._digest:
-                remove_parts(self.parts)
+                disk_folder.remove_parts(self.parts)
 
 
 class _StoreDraft(Draft):
@@ -301,32 +262,32 @@ class _StoreDraft(Draft):
 
     def begin(self) -> None:
         self.replaces = existing_manifest(self.path, self._writer.check_replaceable())
-        store_commit.mark(self.parts)
+        store_folder.mark(self.parts)
         self._is_marked = True
 
     def commit(self, manifest: Manifest) -> None:
-        store_commit.stage(self.parts, manifest, data := manifest.to_bytes())
-        outdated = store_commit.revoke_all(self.path, but=self.parts.name)
+        store_folder.stage(self.parts, manifest, data := manifest.to_bytes())
+        outdated = store_folder.revoke_all(self.path, but=self.parts.name)
         self._writer.replaceable.add(_digest(data))
         self._writer.check_replaceable()
         self._may_have_committed = True
         try:
-            store_commit.publish(self.parts)
+            store_folder.publish(self.parts)
         except OSError as error:  # The store may have acted on it, or may yet.
             with contextlib.suppress(OSError):
-                store_commit.revoke(self.parts)
-            if manifest_bytes(self.path) != data:
+                store_folder.revoke(self.parts)
+            if self._writer.check_replaceable() != data:
                 if isinstance(error, FileNotFoundError):
-                    raise store_commit.overtaken(self.path) from None
+                    raise store_folder.overtaken(self.path) from None
                 raise
         with contextlib.suppress(OSError):
-            store_commit.withdraw(self.parts)
+            store_folder.withdraw(self.parts)
         for name in sorted(outdated):
-            remove_parts(self.path / name)
+            store_folder.remove_parts(self.path / name)
 
     def discard_unless_committed(self) -> None:
         if self._is_marked and not self._may_have_committed:
-            remove_parts(self.parts)
+            store_folder.remove_parts(self.parts)
 
 
 @contextlib.contextmanager
@@ -344,7 +305,8 @@ def writing(path: AnyPath) -> Iterator[_Writer]:
 @contextlib.contextmanager
 def drafting(path: AnyPath) -> Iterator[Draft]:
     """Keeps other saves out of the folder, and removes the draft unless it was committed."""
-    _prepare(path)
+    if isinstance(path, Path):
+        disk_folder.prepare(path)
     with writing(path) as writer:
         draft = (_StoreDraft if isinstance(path, StorePath) else _DiskDraft)(path, writer)
         try:

@@ -1,5 +1,6 @@
 """What a checkpoint holds: the records of manifest.json. docs/format.md describes them."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -15,7 +16,7 @@ from heterps.errors import CheckpointError
 from heterps.paths import AnyPath, Stat, StorePath
 from heterps.records import from_json
 
-NAME = "manifest.json"
+NAME, PREVIOUS = "manifest.json", "manifest.previous.json"
 FORMAT, VERSION = "heterps checkpoint", 1
 
 PARTS = re.compile("parts-[0-9a-f]{32}")
@@ -196,18 +197,22 @@ def _record(path: AnyPath, fields: dict[str, Any]) -> Manifest:
     return manifest
 
 
+def manifest_files(folder: AnyPath) -> list[AnyPath]:
+    """The first that exists is the manifest. HDFS cannot rename a file onto another."""
+    is_hdfs = isinstance(folder, StorePath) and folder.scheme == "hdfs"
+    return [folder / NAME, *[folder / PREVIOUS] * is_hdfs]
+
+
 def manifest_bytes(folder: AnyPath) -> bytes | None:
     """None if there is no manifest. No two saves write the same."""
-    try:
-        data = (folder / NAME).read_bytes()
-        # pyarrow asks for the size and then for that many bytes, and a save may come between.
-        while isinstance(folder, StorePath) and not data.endswith(b"\n}"):
-            before, data = data, (folder / NAME).read_bytes()
-            if data == before:
-                break
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return data
+    for file in manifest_files(folder):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            data, before = file.read_bytes(), None
+            # pyarrow asks for the size and then for that many bytes, and a save may come between.
+            while isinstance(file, StorePath) and not data.endswith(b"\n}") and data != before:
+                data, before = file.read_bytes(), data
+            return data
+    return None
 
 
 def read_manifest(folder: AnyPath) -> Manifest:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from heterps.checkpoint import tensors, tree
 from heterps.checkpoint.background import wait_for_saves_to
+from heterps.checkpoint.disk_folder import locked
 from heterps.checkpoint.files import Buffer, File, disk_errors, map_file, read_file, unknown
-from heterps.checkpoint.folder import locked
 from heterps.checkpoint.manifest import WRITE_LOG, Manifest, Part, read_manifest
 from heterps.checkpoint.parts import IN_FLIGHT
 from heterps.errors import CheckpointError

@@ -1,15 +1,10 @@
 """Removing checkpoints: only what a save writes, and on a disk nothing that is being read."""
 
-from heterps.checkpoint import store_commit
+from heterps.checkpoint import disk_folder, store_folder
+from heterps.checkpoint.background import wait_for_saves_to
 from heterps.checkpoint.files import disk_errors
-from heterps.checkpoint.folder import (
-    existing_manifest,
-    other_parts,
-    parts_names,
-    remove_parts,
-    writing,
-)
-from heterps.checkpoint.manifest import NAME, manifest_bytes, parse_manifest
+from heterps.checkpoint.folder import existing_manifest, other_parts, parts_names, writing
+from heterps.checkpoint.manifest import manifest_bytes, manifest_files, parse_manifest
 from heterps.paths import AnyPath, PathLike, StorePath, as_path
 
 
@@ -33,17 +28,18 @@ def remove_checkpoint(path: PathLike, *, manifest: bytes | None = None) -> bool:
     Example:
         >>> heterps.remove_checkpoint("old-run")
     """
+    wait_for_saves_to(folder := as_path(path))
     with disk_errors("remove_checkpoint()"):
-        if not (folder := as_path(path)).is_dir():
+        if not folder.is_dir():
             return True
         with writing(folder) as writer:
-            found = writer.check_replaceable() if manifest is None else manifest_bytes(folder)
             if manifest is None:
-                existing_manifest(folder, found)
-            elif found not in (manifest, None):
+                existing_manifest(folder, found := writer.check_replaceable())
+            elif (found := manifest_bytes(folder)) not in (manifest, None):
                 return False
             if found is not None:
-                (folder / NAME).unlink(missing_ok=True)
+                for file in reversed(manifest_files(folder)):
+                    file.unlink(missing_ok=True)
             return _remove_unused(folder) and not other_parts(folder, None)
 
 
@@ -64,17 +60,21 @@ def remove_unused_parts(path: PathLike) -> bool:
     Example:
         >>> heterps.remove_unused_parts("run")
     """
+    wait_for_saves_to(folder := as_path(path))
     with disk_errors("remove_unused_parts()"):
-        if not (folder := as_path(path)).is_dir():
+        if not folder.is_dir():
             return True
         with writing(folder):
             return _remove_unused(folder)
 
 
 def _remove_unused(path: AnyPath) -> bool:
-    names = store_commit.revoke_all(path) if isinstance(path, StorePath) else parts_names(path)
+    names = store_folder.revoke_all(path) if isinstance(path, StorePath) else parts_names(path)
     data = manifest_bytes(path)
     manifest = None if data is None else parse_manifest(path, data)
     for name in names - {manifest.folder if manifest else ""}:
-        remove_parts(path / name)
+        if isinstance(parts := path / name, StorePath):
+            store_folder.remove_parts(parts)
+        else:
+            disk_folder.remove_parts(parts)
     return not other_parts(path, manifest)

@@ -15,6 +15,7 @@ import torch
 from heterps.backend.host import FileRegion
 from heterps.backend.runtime import Region, Runtime
 from heterps.backend.tier_ops import FIRST_HOST_SLOT
+from heterps.paths import StorePath, as_path
 from heterps.table.checks import whole_number
 from heterps.table.context import TableLock
 from heterps.table.tiers.folder import Folder
@@ -62,11 +63,16 @@ class Storage:
                 object.__setattr__(self, name, whole_number(name, value, least, 2**62))
         if self.disk is None:
             return
-        if not isinstance(self.disk, str | os.PathLike):
+        if not isinstance(self.disk, str | os.PathLike | StorePath):
             raise TypeError(f"disk={self.disk!r} must be the path of a folder")
-        if not os.fspath(self.disk) or "\0" in str(self.disk):
+        if self.disk == "" or "\0" in str(disk := as_path(self.disk)):
             raise ValueError(f"disk={self.disk!r} must be the path of a folder")
-        object.__setattr__(self, "disk", Path(self.disk).expanduser().absolute())
+        if isinstance(disk, StorePath):
+            raise ValueError(
+                f"disk={str(disk)!r} is in an object store, and rows are rewritten in place; give "
+                "a folder on a local disk"
+            )
+        object.__setattr__(self, "disk", disk.expanduser().absolute())
 
 
 def check_storage(storage: object) -> None:

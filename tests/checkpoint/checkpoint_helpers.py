@@ -11,6 +11,7 @@ from jobs import DEVICES, Shape, on_ranks
 import heterps
 from heterps import TableConfig, rules
 from heterps.checkpoint import files, table_writer, tensors
+from heterps.checkpoint.disk_folder import PROBE
 from heterps.checkpoint.manifest import read_manifest
 from heterps.checkpoint.reader import open_checkpoint
 from heterps.table import index
@@ -199,7 +200,7 @@ def use_small_pieces(patch, size=512, slots=64, listed=24):
 def watch_disk(patch, folder, before):
     """Calls before(name, path) ahead of each call that changes or syncs something in the folder.
 
-    The lock file holds no data, and so is not watched.
+    The lock file and the trial of a rename hold no data, and so are not watched.
     """
 
     def path_of(file):
@@ -214,7 +215,7 @@ def watch_disk(patch, folder, before):
             path = path_of(first)
             if options.get("dir_fd") is not None:
                 path = path_of(options["dir_fd"]) / path
-            is_watched = path.is_relative_to(folder) and path.name != "writer.lock"
+            is_watched = path.is_relative_to(folder) and not {"writer.lock", PROBE} & {*path.parts}
             if is_watched and (name != "open" or others[0] & os.O_CREAT):
                 before(name, path)
             return original(first, *others, **options)

@@ -1,9 +1,29 @@
 """Checkpoints in an S3 store on loopback."""
 
+import errno
+import itertools
+import os
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import jobs
 import pytest
-from checkpoint_helpers import Training, assert_alike, refused
+import torch
+from checkpoint_helpers import ONE_WAY, Training, assert_alike, refused
+from file_systems import as_a_mounted_bucket
+from helpers import run_python
+from object_store import SECRET, USER
+from pyarrow import fs
+from store_proxy import Proxy, refusal
+from test_reshard import check_resharding
+from test_store_faults import at_version
+from test_torn_saves import Versioned
 
 import heterps
+from heterps import urls
+from heterps.checkpoint import files
+from heterps.checkpoint.manifest import read_manifest
 
 
 def names_in(folder):
@@ -58,3 +78,166 @@ def test_a_removal_takes_only_what_heterps_wrote_and_what_the_caller_saw(folder)
     with refused("is not a heterps checkpoint's"):
         heterps.remove_checkpoint(folder)
     assert (folder / "manifest.json").exists()
+
+
+def reshard(job, url):
+    for before, after in ((2, 1), (1, 2)):
+        check_resharding(job, heterps.as_path(url) / str(before), before, after)
+
+
+@pytest.mark.slow
+@jobs.with_jobs(devices=["cpu"], layouts=["1x2"], **ONE_WAY)
+def test_ranks_with_no_shared_folder_resume_at_another_world_size(job, bucket):
+    job.run(reshard, url=bucket.url())
+
+
+def test_a_background_save_stalls_for_few_requests_and_holds_the_moment_of_its_call(bucket):
+    model, has_returned, stalled = at_version(1), threading.Event(), []
+
+    def hold_rows(request):
+        if ".safetensors" in request.target:
+            has_returned.wait()
+        elif not has_returned.is_set():
+            stalled.append(request)
+        return request.send()
+
+    with Proxy(bucket) as proxy:
+        model.save(proxy.url("run"))
+        proxy.serve(hold_rows)
+        saving = heterps.save(proxy.url("run"), model.advance(), extra=2, background=True)
+        assert len(stalled) <= 8
+        assert Versioned().load(bucket.path / "run") == 1
+        model.advance(), has_returned.set()
+        assert Versioned().load(proxy.url("run")) == 2
+    assert saving.result() is None
+
+
+_SAVES_AT_EXIT = """
+import os, threading, heterps
+from heterps.checkpoint import store_folder
+stage = store_folder.stage
+store_folder.stage = lambda *given: (threading.main_thread().join(), stage(*given))
+model = heterps.Embedding(2, name="t", device="cpu")
+heterps.save(os.environ["URL"], model, extra=7, background=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_background_save_commits_while_python_exits(bucket):
+    run_python(_SAVES_AT_EXIT, URL=bucket.url("run"))
+    assert heterps.read_extra(bucket.url("run")) == 7
+
+
+def test_a_large_value_goes_up_and_comes_down_in_pieces(bucket, monkeypatch):
+    monkeypatch.setattr(files, "PIECE_BYTES", 2**23)
+    extra = torch.arange(3 * 2**20)
+    with Proxy(bucket) as proxy:
+        heterps.save(proxy.url("run"), Versioned(), extra=extra)
+        sent = [len(request.body) for request in proxy.requests]
+        proxy.serve()
+        assert torch.equal(heterps.read_extra(proxy.url("run")), extra)
+        reads = [r for r in proxy.requests if r.method == "GET" and "extra-rank0" in r.target]
+    assert max(sent) < extra.nbytes / 2 < sum(sent)
+    assert len(reads) == 4
+
+
+@pytest.mark.slow
+def test_more_parts_than_a_listing_has_in_one_page_are_checked_and_removed(bucket):
+    at_version(1).save(path := bucket.path / "run")
+    parts = path / read_manifest(path).folder
+    (source,) = parts.glob("dense.*")
+    names = [f"extra-rank{rank}.safetensors" for rank in range(1, 1011)]  # Before the rows.
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: path.filesystem.copy_file(source.key, (parts / n).key), names))
+    with Proxy(bucket) as proxy:
+        assert Versioned().load(proxy.url("run")) == 1
+        assert sum("continuation-token" in request.target for request in proxy.requests) == 1
+    at_version(2).save(path)
+    assert names_in(path) == ["manifest.json", "parts"]
+
+
+def test_within_lock_folder_a_save_refuses_to_replace_another_processes(bucket):
+    model = at_version(1)
+    with Proxy(bucket) as elsewhere, heterps.lock_folder(path := bucket.url("run")):
+        model.save(path), model.save(path)
+        with refused("another thread holds it"), heterps.lock_folder(path):
+            pass
+        at_version(2).save(elsewhere.url("run"))
+        with refused("another process has saved to s3://.* since this one opened it"):
+            model.save(path)
+        assert Versioned().load(path) == 2
+    model.save(path)
+    assert Versioned().load(path) == 1
+
+
+def test_each_fault_is_told_as_itself_and_without_credentials(bucket):
+    (model := at_version(1)).save(bucket.url("run"))
+    with refused("there is no checkpoint at s3://heterps/"):
+        model.load(bucket.url("other"))
+    with Proxy(bucket) as quoting:
+        quoting.serve(
+            lambda request: (
+                refusal(400, "Odd", f"{request.headers} {SECRET}")
+                if request.method == "GET"
+                else request.send()
+            )
+        )
+        for url, problem in [
+            (bucket.url("run", secret="wrong/" + SECRET), "ACCESS_DENIED"),
+            (bucket.url("run").replace("@heterps/", "@absent/"), "there is no bucket 'absent'"),
+            (quoting.url("run"), r"Credential=\*\*\*/"),
+        ]:
+            for call in (model.load, model.save):
+                with refused(f"failed at s3://.*{problem}.*the credentials", OSError) as caught:
+                    call(url)
+                error, shown = caught.value, "".join(traceback.format_exception(caught.value))
+                while error:
+                    shown, error = f"{shown} {error!r}", error.__cause__ or error.__context__
+                assert USER not in shown
+                assert SECRET not in shown
+    assert SECRET.encode() not in (bucket.path / "run" / "manifest.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("number", "reopens"), [(errno.ENOSYS, False), (errno.EPERM, True), (errno.ENOTSUP, True)]
+)
+def test_a_mounted_bucket_that_cannot_rename_is_refused_before_any_row_is_written(
+    number, reopens, tmp_path, monkeypatch
+):
+    as_a_mounted_bucket(monkeypatch, number, reopens)
+    monkeypatch.setattr(os, "write", None)
+    with refused("cannot rename .* give its URL instead"):
+        at_version(1).save(tmp_path)
+    with refused("cannot rename"), heterps.lock_folder(tmp_path):
+        pass
+    assert set(os.listdir(tmp_path)) <= {"writer.lock"}
+
+
+class MockHdfs(fs.SubTreeFileSystem):
+    """A local folder that moves a file onto another in two steps, as pyarrow does on HDFS."""
+
+    steps = itertools.repeat(None)
+
+    def open_output_stream(self, path, *options):
+        self.create_dir(os.path.dirname(path))
+        return super().open_output_stream(path, *options)
+
+    def get_file_info(self, selector):
+        return fs.LocalFileSystem().get_file_info(selector)
+
+    def move(self, source, target):
+        if self.get_file_info(target).is_file:
+            self.delete_file(target), next(self.steps)
+        super().move(source, target), next(self.steps)
+
+
+def test_on_a_mock_of_hdfs_a_checkpoint_is_there_between_any_two_renames(tmp_path, monkeypatch):
+    cluster = MockHdfs("/", fs.LocalFileSystem())
+    monkeypatch.setattr(urls.Store, "filesystem", lambda _: cluster)
+    path, seen = heterps.as_path(f"hdfs://mock:8020{tmp_path}"), []
+    at_version(1).save(path)
+    cluster.steps = (seen.append(Versioned().load(path)) for _ in itertools.count())
+    at_version(2).save(path), at_version(3).save(path)
+    assert seen == [1, 2, 2, 2, 3]
+    assert heterps.remove_checkpoint(path)
+    assert os.listdir(tmp_path) == []

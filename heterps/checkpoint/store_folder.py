@@ -7,7 +7,15 @@ takes those two away has revoked it. docs/format.md says why no manifest then lo
 import contextlib
 import time
 
-from heterps.checkpoint.manifest import MARKER, NAME, PARTS, REVOKED, Manifest, is_own_file
+from heterps.checkpoint.manifest import (
+    MARKER,
+    NAME,
+    PARTS,
+    PREVIOUS,
+    REVOKED,
+    Manifest,
+    is_own_file,
+)
 from heterps.errors import CheckpointError
 from heterps.paths import StorePath
 
@@ -40,7 +48,9 @@ def stage(parts: StorePath, manifest: Manifest, data: bytes) -> None:
 def publish(parts: StorePath) -> None:
     """The manifest appears whole. A late or repeated request fails once its source has gone."""
     staged, target = parts / NAME, parts.parent / NAME
-    if parts.scheme == "hdfs":  # There a copy is not atomic.
+    if parts.scheme == "hdfs":  # There a copy is not atomic, and nor is a move onto a file.
+        with contextlib.suppress(FileNotFoundError):
+            target.replace(parts.parent / PREVIOUS)
         staged.replace(target)
     else:
         staged.request(lambda filesystem: filesystem.copy_file(staged.key, target.key))
@@ -55,11 +65,9 @@ def withdraw(parts: StorePath) -> None:
 def revoke(parts: StorePath) -> bool:
     """Keeps the parts from being committed. Returns False if a commit may still be under way."""
     (parts / MARKER).unlink(missing_ok=True)
-    # These are asked for in the opposite order to that in which they appear.
-    if (parts / NAME).is_file():
-        with contextlib.suppress(FileNotFoundError):
-            (parts / NAME).replace(parts / REVOKED)
-            return False
+    with contextlib.suppress(FileNotFoundError):
+        (parts / NAME).replace(parts / REVOKED)
+        return False
     try:
         return time.time() - (parts / REVOKED).stat().st_mtime > SETTLE_SECONDS
     except FileNotFoundError:
