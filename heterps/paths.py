@@ -241,6 +241,24 @@ class StorePath:
         with self.open() as file:
             return bytes(self.request(lambda _: file.read()))
 
+    def read_range(self, offset: int, count: int) -> bytearray:
+        """That many bytes, or those up to the end. It is for bytes that no checksum covers."""
+
+        def read(_: object) -> bytearray:
+            with self.open() as file:
+                if not (data := bytearray(max(min(count, file.size() - offset), 0))):
+                    return data
+                # pyarrow takes a short answer for a whole one, and leaves the rest as it was.
+                for mark in (0xFE, 0xFD):
+                    data[-1] = mark
+                    file.seek(offset)
+                    file.readinto(data)
+                    if data[-1] != mark:
+                        return data
+            raise OSError(errno.EIO, "the store sends fewer bytes than are asked for", str(self))
+
+        return self.request(read)
+
     def write_bytes(self, data: bytes) -> None:
         """If it fails, it may leave the object cut short."""
 
