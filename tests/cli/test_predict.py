@@ -125,6 +125,31 @@ def test_a_failure_leaves_earlier_files_as_they_were(model, log, tmp_path):
     assert bad.read_bytes() == out.read_bytes()
 
 
+def test_predictions_in_a_bucket_are_the_same_and_replace_only_predictions(
+    model, log, bucket, tmp_path
+):
+    bucket.upload(model, "model"), bucket.upload(log, "log")
+    given = bucket.url("model"), bucket.url("log")
+    for name in ("out.csv", "out.csv.gz", "out.parquet"):
+        invoke(model, log, "--out", tmp_path / name)
+        for _ in range(2):
+            invoke(*given, "--out", bucket.url(name))
+        assert (bucket.path / name).read_bytes() == (tmp_path / name).read_bytes()
+
+    before = bucket.path.listing(recursive=True)
+    rows = "1,2,a\n" * 2000
+    bad = write(tmp_path, f"user,item,tags\n{rows}1.5E+17,2,a\n", "bad")
+    for arguments, message in [
+        ([bad, "--out", bucket.url("out.parquet")], "bad, line 2002: column 'user'"),
+        ([bad, "--out", bucket.url("new.csv")], "bad, line 2002: column 'user'"),
+        (["--out", bucket.url("log")], "exists and holds no predictions"),
+        (["--out", bucket.url("model")], "is a folder"),
+    ]:
+        with pytest.raises((ValueError, InputError), match=message):
+            invoke(*given, *arguments)
+    assert bucket.path.listing(recursive=True) == before
+
+
 def test_sigterm_leaves_no_draft(model, log, tmp_path, monkeypatch):
     monkeypatch.setattr("heterps_trainers.predict.probabilities", lambda _: signal.raise_signal(15))
     line = ["predict", str(model), str(log), "--out", str(tmp_path / "new" / "out.csv")]

@@ -8,6 +8,7 @@ import jobs
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+from object_store import SECRET
 from train_runs import (
     OPTIONS,
     SETTINGS,
@@ -110,6 +111,23 @@ def test_a_run_that_has_not_read_all_its_rows_needs_the_same_files(log):
     assert "give it those files, unchanged" in said
 
 
+def test_a_run_on_a_bucket_resumes_with_other_credentials_but_not_other_rows(log, bucket):
+    def options(named):
+        return [named("log.csv"), "--valid", named("*.csv"), "--test", named(""), *STREAMED]
+
+    expected = report(log, "--valid", log, "--test", log, *STREAMED, "--out=whole")
+    bucket.upload(log, "log.csv")
+    stop_in_step(2, *options(bucket.url), "--out=out")
+    assert not any(SECRET.encode() in data for data in files_in(Path("out")).values())
+    bucket.upload(Path("whole/schema.toml"), "_schema.toml")
+    bucket.upload(change_users(log, [2999]), "_changed.csv")
+    said = refusal(bucket.url("_changed.csv"), *options(bucket.url)[1:], "--out=out")
+    assert "before it had read all its rows" in said
+    schema = ["--schema", bucket.plain_url("_schema.toml")]
+    assert report(*options(bucket.plain_url), *schema, "--out=out") == expected
+    assert_same_run(Path("out"), Path("whole"))
+
+
 def test_a_change_in_any_piece_of_the_files_is_found(log, monkeypatch):
     monkeypatch.setattr("heterps_trainers.reading.files._HASHED_BYTES", 10_000)
     monkeypatch.setattr("heterps_trainers.reading.files._READ_BYTES", 1000)
@@ -171,6 +189,14 @@ def _resume(job, files, out):
         return run_files(Inputs(files), request, job.communicator).epochs
     except InputError as error:
         return str(error)
+
+
+@jobs.with_jobs(devices=["cpu"], layouts=["1x3"], routes=["direct"], launchers=["torchrun"])
+def test_three_ranks_resume_from_a_bucket_what_one_began_on_a_disk(job, log, bucket, monkeypatch):
+    monkeypatch.setattr("heterps_trainers.reading.files._HASHED_BYTES", 10_000)
+    stop_in_step(2, log, *STREAMED, "--out=out")
+    bucket.upload(log, "logs/part-0")
+    assert job.run(_resume, files=[bucket.path / "logs"], out=Path("out").absolute()) == [1] * 3
 
 
 @jobs.with_jobs(devices=["cpu"], layouts=["1x3"], routes=["direct"], launchers=["torchrun"])

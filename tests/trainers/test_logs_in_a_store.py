@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import os
+import traceback
 from contextlib import ExitStack
 
 import numpy as np
@@ -11,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click_logs import as_csv, contents, prescan
+from object_store import SECRET
+from store_proxy import Proxy, refusal
 
 import heterps
 from heterps_trainers.reading import ranges, text
@@ -55,9 +58,9 @@ def fetched(monkeypatch):
     """The offset and count of each request for bytes. Ranges are small, so that there are many."""
     requests, fetch = [], StoreFile._fetch
 
-    def recorded(self, file, offset, count):
+    def recorded(self, offset, count):
         requests.append((offset, count))
-        return fetch(self, file, offset, count)
+        return fetch(self, offset, count)
 
     monkeypatch.setattr(StoreFile, "_fetch", recorded)
     monkeypatch.setattr(ranges, "RANGE_BYTES", RANGE_BYTES)
@@ -149,7 +152,7 @@ def test_partition_folders_give_their_columns(bucket, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
-def test_an_object_that_is_replaced_gives_none_of_its_new_rows(form, bucket, fetched, monkeypatch):
+def test_an_object_that_is_replaced_gives_none_of_its_new_rows(form, bucket, monkeypatch):
     old = stored(columns(9000))[form]
     (path := bucket.path / "log").write_bytes(old)
     (series := FileSequence(opened(path), Options())).first()
@@ -160,6 +163,39 @@ def test_an_object_that_is_replaced_gives_none_of_its_new_rows(form, bucket, fet
         return fetch(*arguments)
 
     monkeypatch.setattr(StoreFile, "_fetch", replacing)
-    for _ in ("while it is open", "before it is opened"):
-        with pytest.raises(DataError, match="the file changed while it was in use"):
-            next(series.blocks((), None))
+    with pytest.raises(DataError, match="the file changed while it was in use"):
+        next(series.blocks((), None))
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_failed_request_is_repeated_or_reported_and_loses_no_row(
+    form, bucket, fetched, monkeypatch
+):
+    def cut(request):
+        status, headers, body = request.send()
+        return status, headers, body[: len(body) // 2]
+
+    def ended_early(request):
+        status, headers, body = cut(request)
+        return status, headers | {"Content-Length": len(body)}, body
+
+    def rows(fault, times):
+        faults = [fault] * times
+
+        def answer(request):
+            is_due = request.method == "GET" and len(fetched) > 1 and faults
+            return faults.pop()(request) if is_due else request.send()
+
+        fetched.clear(), proxy.serve(answer)
+        blocks = (block.parse(slice(None)) for block in series.blocks((), None))
+        return [cells.examples("a_id", 9000, b"", 0) for cells in blocks]
+
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    (bucket.path / "log").write_bytes(stored(columns(9000))[form])
+    with Proxy(bucket) as proxy:
+        (series := FileSequence(opened(heterps.as_path(proxy.url("log"))), Options())).first()
+        assert rows(cut, 1) == rows(ended_early, 1) == rows(cut, 0)
+        for fault in (cut, ended_early, lambda _: refusal(403, "AccessDenied", SECRET)):
+            with pytest.raises(ValueError, match="log: the store did not give the file") as raised:
+                rows(fault, 100)
+            assert SECRET not in "".join(traceback.format_exception(raised.value))

@@ -5,7 +5,6 @@ import re
 import sys
 import tomllib
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from heterps import StorePath
@@ -117,9 +116,11 @@ def _value(value: Any) -> str:
 def read_schema(path: AnyPath) -> Schema:
     """Raises a ValueError that names the file and the entry, if anything in it is amiss."""
     try:
-        with path.open("rb") as file:
-            read = partial(file.read, _MOST_BYTES + 1)
-            content = path.request(lambda _: read()) if isinstance(path, StorePath) else read()
+        if isinstance(path, StorePath):
+            content = bytes(path.read_range(0, _MOST_BYTES + 1))
+        else:
+            with path.open("rb") as file:
+                content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise ValueError(f"it is longer than {_MOST_BYTES:,} bytes")
         return _schema_of(tomllib.loads(content.decode("utf-8-sig")))

@@ -6,11 +6,9 @@ import re
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -47,13 +45,14 @@ class File(ABC):
     path: AnyPath
     size: int
     head: bytes
+    _stamp: tuple[int, object]
 
     @abstractmethod
     def opened(self, columns: int = 1) -> AbstractContextManager[pa.NativeFile]:
         """Gives the stored bytes, in which threads may read that many `columns` side by side."""
 
     @abstractmethod
-    def read(self, offset: int, count: int) -> Iterator[bytes]:
+    def read(self, offset: int, count: int) -> Iterator[bytes | bytearray]:
         """Yields that many bytes in pieces, or those up to the end."""
 
     @contextmanager
@@ -70,9 +69,14 @@ class File(ABC):
                 problem = f"the file is damaged or cut short ({error})"
                 raise DataError(self.path, None, problem) from error
 
-    def _changed(self) -> DataError:
-        problem = "the file changed while it was in use; give a copy that nothing writes to"
-        return DataError(self.path, None, problem)
+    @abstractmethod
+    def _read_stamp(self) -> tuple[int, object]:
+        """Returns the size, and what else changes when the file is written."""
+
+    def _check_unchanged(self) -> None:
+        if self._read_stamp() != self._stamp:
+            problem = "the file changed while it was in use; give a copy that nothing writes to"
+            raise DataError(self.path, None, problem)
 
 
 class LocalFile(File):
@@ -96,10 +100,6 @@ class LocalFile(File):
             for done in range(0, count, _READ_BYTES):
                 yield stream.read(min(_READ_BYTES, count - done))
 
-    def _check_unchanged(self) -> None:
-        if self._read_stamp() != self._stamp:
-            raise self._changed()
-
     def _read_stamp(self) -> tuple[int, int]:
         status = self._location.stat()
         return status.st_size, status.st_mtime_ns
@@ -112,57 +112,40 @@ class StoreFile(File):
 
     def __init__(self, path: StorePath) -> None:
         self.path = path
-        with self._connected() as file:
-            self.size, self._version = file.size(), self._version_of(file)
-            self.head = self._fetch(file, 0, _HEAD_BYTES)
+        with self._asking():
+            self._stamp = self._read_stamp()
+            self.size, self.head = self._stamp[0], bytes(path.read_range(0, _HEAD_BYTES))
 
     @contextmanager
     def opened(self, columns: int = 1) -> Iterator[pa.NativeFile]:
-        with (
-            self._connected() as file,
-            RangeReader(partial(self._fetch, file), self.size, columns) as stream,
-        ):
-            self._check_unchanged(file)
+        with RangeReader(self._fetch, self.size, columns) as stream:
             yield pa.PythonFile(stream, "r")
 
-    def read(self, offset: int, count: int) -> Iterator[bytes]:
-        with self._connected() as file:
-            yield self._fetch(file, offset, count)
+    def read(self, offset: int, count: int) -> Iterator[bytearray]:
+        yield self._fetch(offset, count)
 
-    def _fetch(self, file: pa.NativeFile, offset: int, count: int) -> bytes:
-        count = min(count, self.size - offset)
-        try:
-            data: bytes = self._request(lambda: file.read_at(count, offset))
-        finally:
-            with self._connected() as now:
-                self._check_unchanged(now)
-        if len(data) < count:
-            raise self._unread(f"it sent {len(data):,} of {count:,} bytes")
+    def _fetch(self, offset: int, count: int) -> bytearray:
+        with self._asking():
+            data = self.path.read_range(offset, count)
+            self._check_unchanged()
         return data
 
-    def _connected(self) -> pa.NativeFile:
-        return self._request(self.path.open)
-
-    def _check_unchanged(self, file: pa.NativeFile) -> None:
-        if self._version_of(file) != self._version:
-            raise self._changed()
-
-    def _version_of(self, file: pa.NativeFile) -> object:
+    def _read_stamp(self) -> tuple[int, object]:
         """S3 tells time in whole seconds, and the other stores have no ETag."""
-        return self._request(lambda: file.metadata().get("ETag") or self.path.stat())
+        with self.path.open() as file:
+            size, about = self.path.request(lambda _: (file.size(), file.metadata()))
+        return size, about.get("ETag") or self.path.stat()
 
-    def _request(self, call: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """It raises no OSError and no DataError, which would both blame the file's content."""
         try:
-            return self.path.request(lambda _: call())
+            yield
         except OSError as error:
-            raise self._unread(error.strerror) from None
-
-    def _unread(self, reason: str | None) -> ValueError:
-        """It is no OSError and no DataError, which would both blame the file's content."""
-        return ValueError(
-            f"{self.path}: the store did not give the file ({reason}); check the URL, the "
-            "credentials and the store, and try again"
-        )
+            raise ValueError(
+                f"{self.path}: the store did not give the file ({error.strerror}); check the URL, "
+                "the credentials and the store, and try again"
+            ) from None
 
 
 def open_files(paths: Sequence[AnyPath], stack: ExitStack) -> list[File]:

@@ -19,12 +19,12 @@ class RangeReader(io.RawIOBase):
     It keeps ranges for as many places as there are `columns` that are read side by side.
     """
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int, columns: int) -> None:
+    def __init__(self, fetch: Callable[[int, int], bytearray], size: int, columns: int) -> None:
         self._fetch, self._size, self._offset = fetch, size, 0
         self._step = min(RANGE_BYTES, max(_BYTES_OF_ALL // columns, _LEAST_RANGE_BYTES))
         self._ahead = max(_THREADS // columns, 1)
         self._most_kept = columns * (1 + self._ahead) + _THREADS
-        self._kept: OrderedDict[int, Future[bytes]] = OrderedDict()
+        self._kept: OrderedDict[int, Future[bytearray]] = OrderedDict()
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="heterps-fetching")
 
     def readable(self) -> bool:
@@ -51,7 +51,7 @@ class RangeReader(io.RawIOBase):
         self._kept.clear()
         super().close()
 
-    def _range(self, start: int) -> bytes:
+    def _range(self, start: int) -> bytearray:
         """It fetches ahead only after the range before, so that a header costs one request."""
         count = 1 + self._ahead * (start - self._step in self._kept)
         for offset in range(start, self._size, self._step)[:count]:
