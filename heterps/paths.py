@@ -269,7 +269,7 @@ class StorePath:
         self.request(write)
 
     def upload(self, source: IO[bytes]) -> None:
-        """Stores the rest of a stream. If it fails, the object is as it was, or else whole."""
+        """Stores the rest of a stream. If it fails, it leaves no object that is cut short."""
         draft = self
         if not self._store.has_buckets:  # HDFS shows a file as it grows.
             draft = self.parent / f".heterps-draft-{secrets.token_hex(16)}.tmp"
@@ -282,6 +282,7 @@ class StorePath:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
             raise
         if draft != self:
+            self.unlink(missing_ok=True)  # HDFS cannot rename a file onto another.
             draft.replace(self)
 
     def replace(self, target: "StorePath") -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heterps.checkpoint.files import disk_errors, map_file, write_file
 from heterps.checkpoint.folder import Draft, drafting, other_parts
-from heterps.checkpoint.manifest import NAME, REMOVAL_OF, Manifest, SavedTable, Shard
+from heterps.checkpoint.manifest import REMOVAL_OF, Manifest, SavedTable, Shard, manifest_bytes
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
 from heterps.checkpoint.removal import remove_unused_parts
@@ -87,7 +87,7 @@ def erase_keys(path: AnyPath, keys: Mapping[str, Tensor]) -> None:
     on_host = {name: given.to("cpu", torch.int64).flatten() for name, given in keys.items()}
     with disk_errors("erasing keys"):
         with drafting(path) as draft:
-            manifest = _rewritten(draft, on_host) if (path / NAME).exists() else None
+            manifest = None if manifest_bytes(path) is None else _rewritten(draft, on_host)
             if manifest:
                 draft.commit(manifest)
         if isinstance(path, StorePath):  # There a draft leaves other parts until it commits.

@@ -12,7 +12,7 @@ import torch
 
 from heterps.checkpoint.files import PIECE_BYTES
 from heterps.checkpoint.folder import drafting
-from heterps.checkpoint.manifest import NAME, Content, Manifest, SavedTable, Shard
+from heterps.checkpoint.manifest import Content, Manifest, SavedTable, Shard, manifest_bytes
 from heterps.checkpoint.parts import PartWriter
 from heterps.checkpoint.reader import Columns
 from heterps.checkpoint.tools.chain import Integers, joined, repeated
@@ -156,7 +156,7 @@ def write_checkpoint(out: AnyPath, blocks: Iterable[Block], force: bool) -> Mani
     is_new = isinstance(out, Path) and not out.exists()
     try:
         with unwinding_on_signals(), drafting(out) as draft:
-            if (out / NAME).exists() and not force:
+            if manifest_bytes(out) is not None and not force:
                 raise ValueError(f"{out} holds a checkpoint; replace it with --force")
             with PartWriter(draft.parts) as writer:
                 manifest = Manifest(draft.id, draft.id, _write_tables(writer, blocks))
