@@ -15,6 +15,7 @@ from .columns.compared import known_among
 from .columns.id_rows import id_keys, misspelling, similar_keys
 from .columns.unknown import has_rows
 from .folder import Folder, check_publishable, claim, claim_run
+from .layout import MANIFEST
 from .learner import Learner
 from .models import build_model
 from .models.base import ClickModel
@@ -77,7 +78,20 @@ def erase(
             f"{'. '.join(dict.fromkeys(doubts))}. Give each row that is meant as the log writes "
             "its id, or pass --exact if no other is meant. The ids as given have no row now"
         )
+    for place in (path, publish):
+        if isinstance(place, heterps.StorePath) and _keeps_versions(place):
+            raise ValueError(
+                f"the ids have no row now, but the bucket of {place} keeps old versions of its "
+                "objects, which still hold the rows; delete the noncurrent versions below that URL"
+            )
     return asked
+
+
+def _keeps_versions(folder: heterps.StorePath) -> bool:
+    """S3 names an object's version only in a bucket that has had versioning turned on."""
+    listing = folder.listing(recursive=True)
+    with next(path for path in listing if path.name == MANIFEST).open() as file:
+        return "VersionId" in folder.request(lambda _: file.metadata())
 
 
 def _open(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from object_store import SECRET, USER
+from store_proxy import Proxy
 from train_runs import (
     OPTIONS,
     QUICK,
@@ -92,6 +93,19 @@ def test_a_second_day_follows_in_place_and_an_erasure_leaves_no_copy(bucket, log
         with heterps_trainers.load(path) as model:
             users = model.module.embeddings.comm.keys("user").tolist()
         assert users == [*range(7), *range(8, 20)]
+
+
+def test_an_erasure_says_that_a_bucket_with_versioning_keeps_the_rows(bucket, log: Path) -> None:
+    def with_version(request):
+        status, headers, body = request.send()
+        return status, headers | {"x-amz-version-id": "1"}, body
+
+    run(log, *QUICK, "--out", bucket.url("out"))
+    with Proxy(bucket) as proxy:
+        proxy.serve(with_version)
+        with pytest.raises(ValueError, match="keeps old versions of its objects"):
+            command("erase", proxy.url("out"), "user=7")
+    assert "had no row" in command("erase", bucket.url("out"), "user=7")[0]
 
 
 def test_a_picture_is_drawn_again_but_the_users_files_stay(bucket, log: Path, monkeypatch) -> None:
