@@ -9,7 +9,7 @@ from typer.core import TyperCommand, TyperGroup
 # Some versions of Typer have a copy of Click, and none exports this class.
 _UsageError: Any = BadParameter.__base__
 
-_LOGIN_OR_QUERY = re.compile(r"(?<=://)\S*@|\?[^\s=]*=[^\s'\")]*")
+_URL = re.compile(r"://(?:\S*@)?(?P<place>[^\s?]*)(?:\?\S*?(?=['\").]*(?:\s|$)))?")
 _URL_WITH_SECRET = re.compile(r"\w+://(?:[^/]*:.*@|.*session_token=)")
 
 
@@ -20,7 +20,7 @@ class Group(TyperGroup):
         try:
             return super().invoke(ctx)
         except _UsageError as error:
-            error.message = _LOGIN_OR_QUERY.sub("", error.message)
+            error.message = _URL.sub(r"://\g<place>", error.message)
             raise
 
 

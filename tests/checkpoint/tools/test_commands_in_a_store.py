@@ -133,7 +133,7 @@ def test_erased_keys_leave_the_bucket_with_what_a_killed_save_has_left(bucket):
         ("erase a URL", "takes no URL"),
         ("predict a b --disk URL", "give a local path"),
         ("bench show a --plot URL", "give a local path"),
-        ("export a URL&stray", "is malformed"),
+        ("export a URL&stray", "?name=value&name=value at the end"),
     ],
 )
 def test_a_url_in_the_wrong_place_is_refused_without_its_secrets(line, problem):
