@@ -30,13 +30,14 @@ from jobs import PATIENCE, SLACK, TIMEOUTS, Job, Shape
 
 import heterps
 from heterps.checkpoint import parts, reader
+from heterps.checkpoint.background import BackgroundSave
 from heterps.checkpoint.manifest import read_manifest
 from heterps.checkpoint.saver import Saver
 from heterps.checkpoint.table_loader import TableLoader
 
 KINDS = ("first", "over", "delta")
 KILL_TRIALS = int(os.environ.get("HETERPS_TEST_KILL_TRIALS", "6"))
-"""For each of the two world sizes."""
+"""For each world size, blocking and in the background."""
 
 
 class Versioned(torch.nn.Module):
@@ -57,9 +58,9 @@ class Versioned(torch.nn.Module):
         self.emb.comm.build_ps("t", *self.contents(version))
         return self
 
-    def save(self, path, kind="over"):
+    def save(self, path, kind="over", **options):
         (heterps.save_delta if kind == "delta" else heterps.save)(
-            path, self, extra=int(self.version)
+            path, self, extra=int(self.version), **options
         )
 
     def load(self, *paths):
@@ -353,10 +354,11 @@ def test_a_rank_lost_in_a_save_is_named_and_blocks_no_restart(victim, signal_num
 TRIAL_ROWS = 3000
 
 
-def save_until_killed(job, folder, kind, cue, limit):
+def save_until_killed(job, folder, kind, cue, limit, background):
     """Rank 0 tells of its cue, and runs on. It stops at its limit, so it never leaves the save.
 
     The cue is a count of disk calls, or the rename, or the call that follows the rename.
+    Beside a background save, the model goes on to later versions.
     """
     use_small_pieces(job.patch, size=4096, slots=1024, listed=1024)
     heterps.load(folder / "base", model := Versioned(rows=TRIAL_ROWS))
@@ -375,14 +377,19 @@ def save_until_killed(job, folder, kind, cue, limit):
         if moment == limit:
             stop()
 
-    job.patch.setattr(Saver, "_remember", stop)
+    job.patch.setattr(
+        *((BackgroundSave, "set_result") if background else (Saver, "_remember")), stop
+    )
     if job.rank == 0:
         watch_disk(job.patch, folder, before)
-    model.save(destination(folder, kind), kind)
+    model.save(destination(folder, kind), kind, background=background)
+    while background:
+        model.advance()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_kill_9_at_a_random_moment_of_a_save(ranks, tmp_path):
+@pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
+def test_kill_9_at_a_random_moment_of_a_save(background, ranks, tmp_path):
     """Of three trials, one is held short of the rename, one is past it, and one races it."""
     folder, outcomes, version = tmp_path / "saves", Counter(), 1
     Versioned(rows=TRIAL_ROWS).advance().save(folder / "base")
@@ -399,7 +406,14 @@ def test_kill_9_at_a_random_moment_of_a_save(ranks, tmp_path):
             open(tmp_path / "pipe", "r+b", buffering=0) as pipe,
             Job(Shape("cpu", "forked", f"1x{ranks}"), init=ranks > 1) as job,
         ):
-            job.start(save_until_killed, folder=folder, kind=kind, cue=cue, limit=limit)
+            job.start(
+                save_until_killed,
+                folder=folder,
+                kind=kind,
+                cue=cue,
+                limit=limit,
+                background=background,
+            )
             if select.select([pipe, *job._links.values()], [], [], PATIENCE)[0] != [pipe]:
                 pytest.fail(f"the save did not come to its cue: {job.results()}")
             for rank in choose.sample(range(ranks), ranks):
