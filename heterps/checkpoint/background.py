@@ -91,7 +91,8 @@ class BackgroundSave(Future[None]):
 _running: dict[BackgroundSave, None] = {}
 _unseen: dict[BackgroundSave, None] = {}
 
-os.register_at_fork(after_in_child=lambda: (_running.clear(), _unseen.clear()))
+os.register_at_fork(after_in_child=_running.clear)
+os.register_at_fork(after_in_child=_unseen.clear)
 
 
 def wait_for_saves_to(path: AnyPath) -> None:

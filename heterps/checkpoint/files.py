@@ -122,9 +122,8 @@ def _transfer(
     return done
 
 
-def _upload(path: StorePath, pieces: Iterable[memoryview]) -> File:
+def _upload(path: StorePath, pieces: Iterable[memoryview]) -> None:
     """If it fails, pyarrow may still store what it has. No manifest then lists the object."""
-    digest, size = xxhash.xxh3_128(), 0
     stream = path.open("wb")
 
     def send(data: memoryview) -> None:
@@ -132,29 +131,50 @@ def _upload(path: StorePath, pieces: Iterable[memoryview]) -> File:
 
     try:
         for piece in pieces:
-            digest.update(piece)
             for at in range(0, len(piece), PIECE_BYTES):
                 send(piece[at : at + PIECE_BYTES])
-            size += len(piece)
     finally:
         path.request(lambda _: stream.close())
-    return File(path.name, size, digest.hexdigest())
 
 
-def write_file(path: AnyPath, pieces: Iterable[memoryview], direct: bool = False) -> File:
-    """Makes a new file, and syncs it. `direct` is for one piece that lies in a Buffer."""
-    if isinstance(path, StorePath):
-        return _upload(path, pieces)
-    digest, size = xxhash.xxh3_128(), 0
+def _write_and_sync(path: Path, pieces: Iterable[memoryview], direct: bool) -> None:
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         for piece in pieces:
-            digest.update(piece)
             written = _transfer(descriptor, piece, lambda b, _: os.write(descriptor, b), direct)
             if written < len(piece):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            size += len(piece)
         os.fsync(descriptor)
-    return File(path.name, size, digest.hexdigest())
+
+
+def checksum_of(pieces: Iterable[memoryview]) -> str:
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def write_file(
+    path: AnyPath, pieces: Iterable[memoryview], direct: bool = False, checksum: str | None = None
+) -> File:
+    """Makes a new file, and syncs it. `direct` is for one piece that is aligned to pages.
+
+    It hashes the pieces as they pass, unless their `checksum` is known.
+    """
+    digest, size = xxhash.xxh3_128(), 0
+
+    def counted() -> Iterator[memoryview]:
+        nonlocal size
+        for piece in pieces:
+            if checksum is None:
+                digest.update(piece)
+            size += len(piece)
+            yield piece
+
+    if isinstance(path, StorePath):
+        _upload(path, counted())
+    else:
+        _write_and_sync(path, counted(), direct)
+    return File(path.name, size, checksum or digest.hexdigest())
 
 
 def sync_folder(path: Path) -> None:

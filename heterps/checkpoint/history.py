@@ -74,7 +74,7 @@ class _ChangedRows:
 
     @staticmethod
     def _marks(side: TableGroup) -> Sequence[torch.Tensor]:
-        return side.tiers.marks()[:, CHANGED].split(_MARKS_AT_ONCE)
+        return torch.split(side.tiers.marks()[:, CHANGED], _MARKS_AT_ONCE)
 
     def mark_again(self, group: TableGroup) -> bool:
         """False if the rows have moved to another group since, and so have other numbers."""

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from heterps.checkpoint import tensors
-from heterps.checkpoint.files import Buffer, File, write_file
+from heterps.checkpoint.files import Buffer, File, checksum_of, write_file
 from heterps.checkpoint.manifest import Content, Part
 from heterps.checkpoint.tensors import Shape
 from heterps.checkpoint.tree import Packed
@@ -20,6 +21,9 @@ from heterps.table.staging import Staging
 # Parts in flight, each with a buffer and a thread. A disk needs several requests to be kept busy.
 IN_FLIGHT = 6
 
+# More threads than this are bound by the memory.
+_MOST_HASHING = 16
+
 _TENSOR_ALIGNMENT = 64
 
 
@@ -28,7 +32,8 @@ class _Pending(NamedTuple):
 
     name: str
     pieces: Iterable[memoryview]
-    direct: bool
+    is_part: bool
+    """Then it is one piece, which is aligned to pages."""
     note: Callable[[File], None]
 
 
@@ -111,16 +116,27 @@ class PartWriter:
             )
         self._staged.append(_Pending(file_name, value, False, lambda f: values.update({name: f})))
 
-    def _submit(self, pending: _Pending) -> None:
-        path = self._folder / pending.name
-        file = self._threads.submit(write_file, path, pending.pieces, direct=pending.direct)
-        self._busy.append((file, pending.note))
+    def _submit(self, pending: _Pending, checksum: Future[str] | None = None) -> None:
+        def write() -> File:
+            known = checksum.result() if checksum else None
+            return write_file(self._folder / pending.name, pending.pieces, pending.is_part, known)
+
+        self._busy.append((self._threads.submit(write), pending.note))
 
     def release(self) -> None:
-        """Begins to write what has been staged. The device must have finished its copies."""
+        """Begins to write what has been staged. The device must have finished its copies.
+
+        The parts are hashed in one burst. A CPU's step waits for its slowest thread, so hashing
+        them one by one would slow it for the whole of the save.
+        """
         staged, self._staged = self._staged, []
-        for pending in staged:
-            self._submit(pending)
+        hashing = Workers(
+            min(max(torch.get_num_threads(), IN_FLIGHT), _MOST_HASHING), "heterps-hash"
+        )
+        checksums = [hashing.submit(checksum_of, p.pieces) if p.is_part else None for p in staged]
+        hashing.shutdown(wait=False)
+        for pending, checksum in zip(staged, checksums, strict=True):
+            self._submit(pending, checksum)
 
     def _finish_oldest(self) -> None:
         """Lets its future go. Kept, the small blocks of each would break up the C heap, whose

@@ -125,7 +125,7 @@ class CheckpointTarget:
     def tree(self) -> Tree | None:
         """For the ranks to agree on threads of their own. None on one rank."""
         with self._router.moving(self.operation):
-            return self._job and self._job.tree()
+            return self._job.tree() if self._job else None
 
     def gather(self, report: Any) -> list[Any]:
         """Returns each rank's report, which must be JSON."""
