@@ -266,6 +266,29 @@ def test_of_two_writers_in_any_order_of_requests_at_most_one_replaces_a_checkpoi
             run.recover()
 
 
+def test_a_draft_whose_parts_are_about_to_be_removed_cannot_commit(run, bucket):
+    is_deleting, may_delete, clearings = threading.Event(), threading.Event(), []
+
+    def pause_removal(request):
+        if request.target.endswith("?delete"):
+            is_deleting.set(), may_delete.wait()
+        return request.send()
+
+    def clear_before_staging(request):
+        if request.target.endswith("/manifest.json?uploads"):
+            clearings.append(thread.submit(heterps.remove_unused_parts, second.url("run")))
+            is_deleting.wait()
+        return request.send()
+
+    with Proxy(bucket) as second, ThreadPoolExecutor(1) as thread:
+        heterps.read_extra(second.url("run"))
+        second.serve(pause_removal), run.proxy.serve(clear_before_staging)
+        is_saved = succeeds(run.new.save, run.url)
+        may_delete.set()
+        assert clearings[0].result()
+    assert (run.version(), is_saved) == (1, False)
+
+
 @pytest.mark.parametrize("first", ["arrived", "was held up"])
 def test_a_commit_that_reaches_the_store_after_a_later_save_is_refused(run, first):
     """As when an answer is lost and the request is repeated, or a writer has given up on it."""
