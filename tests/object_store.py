@@ -87,8 +87,9 @@ class Server:
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 client.create_dir(NAME)
-                with client.open_output_stream(f"{NAME}/ready") as stream:
-                    stream.write(b"ready")
+                for _ in range(2):  # After its first write, it takes no other for 13 s.
+                    with client.open_output_stream(f"{NAME}/ready") as stream:
+                        stream.write(b"ready")
                 return True
             time.sleep(0.1)
         return False
