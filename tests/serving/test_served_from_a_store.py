@@ -47,6 +47,7 @@ def with_faults(gates):
     heterps.StorePath.request, load._Tables._make_room = requesting, making_room
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_watcher_keeps_serving_and_catches_up_whenever_the_store_fails(bucket, tmp_path, ranks):
     versions, start = Versions(bucket.path), {"ranks": ranks, "prepare": (with_faults, tmp_path)}
