@@ -245,7 +245,8 @@ class Saver:
         limit = (free_bytes() // target.ranks_here + staging.pinned_bytes) // 2
         budgets = {c.budget for c in contexts if c.budget and (c.tiered or c.budget.is_host)}
         if budgets:
-            allowed = sum(sum(budget.limits.values()) for budget in budgets)
+            # Where rows go to a disk, memory is scarce, and could not hold them all anyway.
+            allowed = sum(sum(b.limits.values()) // (4 if b.storage.disk else 1) for b in budgets)
             limit = min(limit, max(allowed, _LEAST_STAGING))
         expected = sum(
             counts.rows * (8 + group.layout.row_bytes)

@@ -153,7 +153,7 @@ def test_staging_memory_is_reused_and_stays_within_the_budgets(device, tmp_path,
         heterps.save(tmp_path / "saved", comm, background=True).result()
         kept.append(list(comm._engine.context.staging._blocks))
     assert kept[0] == kept[1]
-    assert len(kept[0]) == 12
+    assert len(kept[0]) == (2**19 + 2**18) // 4 // 2**16
     comm.close()
     assert not comm._engine.context.staging._blocks
 
