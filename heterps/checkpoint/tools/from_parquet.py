@@ -161,7 +161,7 @@ def _sections(
     _refuse_any(codes < 0, locations, "its status is neither 'row' nor 'waiting'")
     for code, content in enumerate(contents):
         if (chosen := codes == code).any():
-            yield content, batch.filter(chosen), locations[chosen]
+            yield content, batch.filter(pa.array(chosen)), locations[chosen]
 
 
 def _read_file(

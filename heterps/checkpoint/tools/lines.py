@@ -52,7 +52,7 @@ class Lines:
         negative = np.asarray(pc.starts_with(cells, "-"))
         keys = np.empty(len(cells), np.int64)
         for chosen, kind in ((~negative, pa.uint64()), (negative, pa.int64())):
-            if isinstance(values := self._cast(cells.filter(chosen), kind), int):
+            if isinstance(values := self._cast(cells.filter(pa.array(chosen)), kind), int):
                 problem = f"is not a key; start each line with {KEY_FORMS}, and then a space"
                 raise self._refuse(int(self.starts[chosen][values]), problem)
             keys[chosen] = values.view(np.int64)
