@@ -19,6 +19,7 @@ from heterps.cli.options import (
     RowDtypeName,
     allow_many_files,
     budgets_of,
+    local_path,
     path_or_url,
     require_serve_extra,
     row_dtype_of,
@@ -83,10 +84,17 @@ def serve(
         bool, Option(help="Sync each write to a write-ahead log before it is answered.")
     ] = True,
     token_file: Annotated[
-        Path | None, Option(metavar="FILE", help="The bearer token; else $HETERPS_TOKEN, if set.")
+        Path | None,
+        Option(
+            parser=local_path, metavar="FILE", help="The bearer token; else $HETERPS_TOKEN, if set."
+        ),
     ] = None,
-    tls_cert: Annotated[Path | None, Option(metavar="FILE", help="A certificate, in PEM.")] = None,
-    tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
+    tls_cert: Annotated[
+        Path | None, Option(parser=local_path, metavar="FILE", help="A certificate, in PEM.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, Option(parser=local_path, metavar="FILE", help="Its private key.")
+    ] = None,
     max_body: Annotated[str, Option(metavar="SIZE", help="Of a request.")] = "64MiB",
     max_keys: Annotated[
         int, Option(min=1, max=2**26, metavar="N", help="Of a request; and of bags.")

@@ -10,7 +10,8 @@ from typer.core import TyperCommand, TyperGroup
 _UsageError: Any = BadParameter.__base__
 
 _URL = re.compile(r"://(?:\S*@)?(?P<place>[^\s?]*)(?:\?\S*?(?=['\").]*(?:\s|$)))?")
-_URL_WITH_SECRET = re.compile(r"\w+://(?:[^/]*:.*@|.*session_token=)")
+# A web address may be an id.
+_URL_WITH_SECRET = re.compile(r"(?!https?:)\w+://(?:[^/]*:.*@|.*session_token=)")
 
 
 class Group(TyperGroup):

@@ -132,6 +132,9 @@ def test_erased_keys_leave_the_bucket_with_what_a_killed_save_has_left(bucket):
         ("inspect a --table URL", "takes no URL"),
         ("erase a URL", "takes no URL"),
         ("predict a b --disk URL", "give a local path"),
+        ("serve a --token-file URL", "give a local path"),
+        ("serve a --tls-cert URL --tls-key b", "give a local path"),
+        ("serve a --tls-cert b --tls-key URL", "give a local path"),
         ("bench show a --plot URL", "give a local path"),
         ("export a URL&stray", "?name=value&name=value at the end"),
     ],
@@ -142,3 +145,7 @@ def test_a_url_in_the_wrong_place_is_refused_without_its_secrets(line, problem):
     assert problem in done.err
     assert not any(secret in done.out + done.err for secret in (USER, SECRET, "TOKEN"))
     assert os.listdir() == []
+
+
+def test_a_web_address_may_be_an_id():
+    assert "no checkpoint at a" in run("inspect", "a", "--id", "https://site:443/@name").err
