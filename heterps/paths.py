@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
 # pathlib makes one slash of two, and may then put a folder in front.
-_MANGLED = re.compile(r"://|(^|[/\s])(s3[an]?|gc?s|hdfs|abfss?|az|https?|file):/", re.IGNORECASE)
+_MANGLED = re.compile(r"://|(^|/)\s*(s3[an]?|gc?s|hdfs|abfss?|az|https?|file):/", re.IGNORECASE)
 
 _UPLOAD_BYTES = 2**25
 
@@ -339,7 +339,8 @@ def as_path(path: PathLike) -> AnyPath:
     if _MANGLED.search(text):
         raise ValueError(
             "the path looks like a URL that has been changed, as pathlib makes s3:/bucket of "
-            "s3://bucket; pass the URL as a string, or join names to heterps.as_path(url)"
+            "s3://bucket; pass the URL as a string, or join names to heterps.as_path(url). If a "
+            "local folder has such a name, rename it"
         )
     return Path(text)
 

@@ -3,9 +3,13 @@
 No error here quotes a URL, since any part of a malformed one may be a secret.
 """
 
+import atexit
 import functools
 import os
 import re
+import sys
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
@@ -75,8 +79,8 @@ def parse_url(scheme: str, rest: str) -> tuple[Store, str]:
     host, _, path = place.partition("/")
     pairs = [pair.partition("=") for pair in query.split("&") if pair]
     is_half_login = scheme == "s3" and login and not (len(login) == 2 and all(login))
-    # With a slip such as & for ?, a secret would be shown as a part of the path.
-    is_astray = re.search("(endpoint_override|session_token)=", path)
+    # With a slip such as & for ?, or two URLs in one, a secret would be shown in the path.
+    is_astray = re.search("://|(endpoint_override|session_token)=", path)
     if not host_form.fullmatch(host) or is_half_login or is_astray or not all(p[1] for p in pairs):
         raise ValueError(
             f"the {scheme}:// URL is malformed; write {scheme}://bucket/folder, with any "
@@ -117,3 +121,15 @@ def _connect(store: Store, _identity: object) -> Any:
         retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=most_attempts()),
         background_writes=False,  # It would copy and queue without bound.
     )
+
+
+def _s3_shutdown() -> Callable[[], object]:
+    return getattr(sys.modules.get("pyarrow.fs"), "ensure_s3_finalized", lambda: None)
+
+
+# pyarrow.fs shuts S3 down in an atexit handler, which would run before any that is older than its
+# import. So it moves here, after those that may save. The hook of `threading` runs before them all.
+if "pyarrow.fs" not in sys.modules and threading.main_thread().is_alive():
+    _at_main_end = threading._register_atexit  # type: ignore[attr-defined]  # noqa: SLF001
+    _at_main_end(lambda: atexit.unregister(_s3_shutdown()))
+    atexit.register(lambda: _s3_shutdown()())

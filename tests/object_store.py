@@ -87,7 +87,7 @@ class Server:
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 client.create_dir(NAME)
-                for _ in range(2):  # After its first write, it takes no other for 13 s.
+                for _ in range(2):  # Once it has a volume, its master takes no write for 15 s.
                     with client.open_output_stream(f"{NAME}/ready") as stream:
                         stream.write(b"ready")
                 return True

@@ -52,12 +52,14 @@ def test_a_url_is_shown_without_its_credentials_and_passed_on_with_them(url, sho
         ("s3://HIDDEN@bucket/run", "malformed"),
         ("s3:///HIDDEN:HIDDEN@bucket/run", "malformed"),
         ("s3://bucket/run&session_token=HIDDEN", "malformed"),
+        ("s3://bucket/a,s3://HIDDEN:HIDDEN@bucket/b", "malformed"),
         ("s3://bucket/run?HIDDEN", "malformed"),
         ("s3://", "malformed"),
         ("s3://bucket/run?HIDDEN=HIDDEN", "unknown option"),
         ("file://HIDDEN@host/run", "takes no host"),
         (" s3://HIDDEN:HIDDEN@bucket/run", "has been changed"),
         (Path("s3://HIDDEN:HIDDEN@bucket/run"), "has been changed"),
+        (Path(" s3://HIDDEN:HIDDEN@bucket/run"), "has been changed"),
         (Path("/home/gs://bucket/run"), "has been changed"),
     ],
 )
@@ -72,7 +74,7 @@ def test_a_url_that_cannot_be_used_is_refused_unquoted_and_makes_no_folder(
 
 
 def test_a_local_name_is_left_as_it_is():
-    for name in ("run", "runs/12:30/a%20b?", "s3:bucket", "/a/b@c"):
+    for name in ("run", "runs/12:30/a%20b?", "s3:bucket", "/a/b@c", "my file:/run"):
         assert heterps.as_path(name) == Path(name)
     assert heterps.as_path("file:///a%20b") == Path("/a b")
 

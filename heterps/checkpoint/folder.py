@@ -134,6 +134,8 @@ class _Writer:
     def check_replaceable(self) -> bytes | None:
         """Returns the manifest that is there. The first call finds what may be replaced."""
         found = manifest_bytes(self.path)
+        if found is None and not self.replaceable and isinstance(self.path, StorePath):
+            store_folder.refuse_object(self.path)
         self.replaceable = self.replaceable or {None, _digest(found)}
         if _digest(found) not in self.replaceable:
             raise CheckpointError(

@@ -2,7 +2,7 @@
 
 from heterps.checkpoint import disk_folder, store_folder
 from heterps.checkpoint.background import wait_for_saves_to
-from heterps.checkpoint.files import disk_errors
+from heterps.checkpoint.files import disk_errors, sync_folder
 from heterps.checkpoint.folder import existing_manifest, other_parts, parts_names, writing
 from heterps.checkpoint.manifest import manifest_bytes, manifest_files, parse_manifest
 from heterps.paths import AnyPath, PathLike, StorePath, as_path
@@ -46,7 +46,8 @@ def remove_checkpoint(path: PathLike, *, manifest: bytes | None = None) -> bool:
 def remove_unused_parts(path: PathLike) -> bool:
     """Removes the rows that killed or earlier saves have left beside a folder's checkpoint.
 
-    A save that another process is making to the same URL then fails. One rank calls it.
+    A save that another process is making to the same URL then fails. On a file system that has no
+    locks, no other process may be saving there. One rank calls it.
 
     Args:
         path: The folder, or its URL. It need not exist.
@@ -72,6 +73,8 @@ def _remove_unused(path: AnyPath) -> bool:
     names = store_folder.revoke_all(path) if isinstance(path, StorePath) else parts_names(path)
     data = manifest_bytes(path)
     manifest = None if data is None else parse_manifest(path, data)
+    if not isinstance(path, StorePath):  # Else a crash could bring back an earlier manifest.
+        sync_folder(path)
     for name in names - {manifest.folder if manifest else ""}:
         if isinstance(parts := path / name, StorePath):
             store_folder.remove_parts(parts)

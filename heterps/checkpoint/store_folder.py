@@ -5,6 +5,7 @@ takes those two away has revoked it. docs/format.md says why no manifest then lo
 """
 
 import contextlib
+import errno
 import time
 
 from heterps.checkpoint.manifest import (
@@ -22,6 +23,15 @@ from heterps.paths import StorePath
 # A copy that the store began before a revocation has ended after this long. It allows for the 15
 # minutes by which S3 lets a client's clock differ from its own.
 SETTLE_SECONDS = 1800
+
+
+def refuse_object(path: StorePath) -> None:
+    """An object hides a folder of its name from pyarrow, and some stores drop it for the folder."""
+    is_object = False
+    with contextlib.suppress(OSError):  # The user's rights may begin below the name.
+        is_object = path.is_file()
+    if is_object:
+        raise OSError(errno.ENOTDIR, "it is an object, and a checkpoint is a folder", str(path))
 
 
 def mark(parts: StorePath) -> None:

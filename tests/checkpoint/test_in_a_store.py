@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jobs
 import pytest
 import torch
-from checkpoint_helpers import ONE_WAY, Training, assert_alike, refused
+from checkpoint_helpers import ONE_WAY, Training, assert_alike, refused, watch_disk
 from file_systems import as_a_mounted_bucket
 from helpers import run_python
 from object_store import SECRET, USER
@@ -80,6 +80,29 @@ def test_a_removal_takes_only_what_heterps_wrote_and_what_the_caller_saw(folder)
     assert (folder / "manifest.json").exists()
 
 
+def test_a_removal_from_a_disk_syncs_the_folder_before_any_parts_go(tmp_path, monkeypatch):
+    """Else a crash could bring back a manifest that was replaced or removed."""
+    at_version(1).save(tmp_path)
+    (left := tmp_path / f"parts-{'0' * 32}").mkdir()
+    (left / "program.safetensors").touch()
+    calls = []
+    watch_disk(monkeypatch, tmp_path, lambda *call: calls.append(call))
+    assert heterps.remove_unused_parts(tmp_path)
+    assert calls[:2] == [("fsync", tmp_path), ("unlink", left / "program.safetensors")]
+    calls.clear()
+    assert heterps.remove_checkpoint(tmp_path)
+    assert calls[:2] == [("unlink", tmp_path / "manifest.json"), ("fsync", tmp_path)]
+
+
+def test_an_object_is_not_taken_for_a_folder(bucket):
+    (path := bucket.path / "model.pt").write_bytes(b"mine")
+    with refused("model.pt: it is an object, and a checkpoint is a folder"):
+        at_version(1).save(path)
+    with refused("it is an object"), heterps.lock_folder(path):
+        pass
+    assert path.read_bytes() == b"mine"
+
+
 def reshard(job, url):
     for before, after in ((2, 1), (1, 2)):
         check_resharding(job, heterps.as_path(url) / str(before), before, after)
@@ -125,6 +148,20 @@ heterps.save(os.environ["URL"], model, extra=7, background=True)
 @pytest.mark.slow
 def test_a_background_save_commits_while_python_exits(bucket):
     run_python(_SAVES_AT_EXIT, URL=bucket.url("run"))
+    assert heterps.read_extra(bucket.url("run")) == 7
+
+
+_SAVES_IN_A_HANDLER = """
+import atexit, os, heterps
+model = heterps.Embedding(2, name="t", device="cpu")
+atexit.register(heterps.save, os.environ["URL"], model, extra=7)
+import pyarrow.parquet
+"""
+
+
+@pytest.mark.slow
+def test_an_atexit_handler_saves_though_pyarrow_was_imported_after_it(bucket):
+    run_python(_SAVES_IN_A_HANDLER, URL=bucket.url("run"))
     assert heterps.read_extra(bucket.url("run")) == 7
 
 
@@ -178,7 +215,7 @@ def test_each_fault_is_told_as_itself_and_without_credentials(bucket):
         quoting.serve(
             lambda request: (
                 refusal(400, "Odd", f"{request.headers} {SECRET}")
-                if request.method == "GET"
+                if "list-type" in request.target  # A read's refusal may reach pyarrow garbled.
                 else request.send()
             )
         )
