@@ -103,15 +103,10 @@ class StorePath:
 
     @property
     def key(self) -> str:
-        """The path as `filesystem` takes it, which begins with the bucket."""
+        """The path as pyarrow's file system takes it, which begins with the bucket."""
         if self._store.has_buckets:
             return f"{self._store.host}{self._path}".rstrip("/")
         return str(self._path)
-
-    @property
-    def filesystem(self) -> Any:
-        """The `pyarrow.fs.FileSystem`, which threads may share."""
-        return self.request(lambda filesystem: filesystem)
 
     def url_with_credentials(self) -> str:
         """What `as_path` turns into this path again, as on another rank. Never show or store it."""

@@ -131,6 +131,11 @@ def _stamp(record: Record) -> tuple[int, list[float]]:
 
 def older_copy_error(path: AnyPath) -> ValueError:
     """Returns the error for an erasure that has had to leave some parts."""
+    if isinstance(path, heterps.StorePath):
+        return ValueError(
+            f"{path} still holds an older copy of the rows, which a save that was cut off has left "
+            "or which cannot be removed; run the same command again in half an hour"
+        )
     return ValueError(
         f"{path} still holds an older copy of the rows, which is being read or cannot be removed; "
         "run the same command again once that has passed"

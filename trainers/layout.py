@@ -37,9 +37,7 @@ def has_write_ahead_log(path: AnyPath) -> bool:
 
 def is_only_a_checkpoint(path: AnyPath) -> bool:
     """Whether it is a folder, and no link, with nothing but what a save writes, whole or not."""
-    if path.is_symlink() or not path.is_dir():
-        return False
-    return all(
+    return _is_folder(path) and all(
         entry.name in (MANIFEST, WRITER_LOCK)
         or (_is_parts(entry) and all(map(_is_written_by_a_save, entry.iterdir())))
         for entry in path.iterdir()
@@ -47,7 +45,12 @@ def is_only_a_checkpoint(path: AnyPath) -> bool:
 
 
 def _is_parts(entry: AnyPath) -> bool:
-    return bool(_PARTS.fullmatch(entry.name)) and entry.is_dir() and not entry.is_symlink()
+    return bool(_PARTS.fullmatch(entry.name)) and _is_folder(entry)
+
+
+def _is_folder(entry: AnyPath) -> bool:
+    """A store may still list an emptied folder that it says does not exist."""
+    return not entry.is_symlink() and (entry.is_dir() or not entry.exists())
 
 
 def _is_written_by_a_save(file: AnyPath) -> bool:

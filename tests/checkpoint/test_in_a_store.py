@@ -184,8 +184,9 @@ def test_more_parts_than_a_listing_has_in_one_page_are_checked_and_removed(bucke
     parts = path / read_manifest(path).folder
     (source,) = parts.glob("dense.*")
     names = [f"extra-rank{rank}.safetensors" for rank in range(1, 1011)]  # Before the rows.
+    store = path.request(lambda filesystem: filesystem)
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda n: path.filesystem.copy_file(source.key, (parts / n).key), names))
+        list(threads.map(lambda n: store.copy_file(source.key, (parts / n).key), names))
     with Proxy(bucket) as proxy:
         assert Versioned().load(proxy.url("run")) == 1
         assert sum("continuation-token" in request.target for request in proxy.requests) == 1

@@ -95,6 +95,18 @@ def test_a_second_day_follows_in_place_and_an_erasure_leaves_no_copy(bucket, log
         assert users == [*range(7), *range(8, 20)]
 
 
+def test_an_erasure_passes_over_the_empty_folders_of_a_killed_one(bucket, log: Path) -> None:
+    """SeaweedFS lists them for a while, and says that they do not exist."""
+    places = [bucket.url("out"), "--publish", bucket.url("published")]
+    run(log, *ONE_EPOCH, "--out", *places)
+    with Proxy(bucket) as proxy:
+        proxy.serve(lambda r: (200, {}, b"") if r.target.endswith("/") else r.send())
+        for name in ("000000-full", f"000001-full/parts-{'0' * 32}"):
+            (last := heterps.as_path(proxy.url(f"published/{name}/draft"))).write_bytes(b"")
+            last.unlink()
+    assert "erased" in command("erase", *places, "user=7")[0]
+
+
 def test_an_erasure_says_that_a_bucket_with_versioning_keeps_the_rows(bucket, log: Path) -> None:
     def with_version(request):
         status, headers, body = request.send()

@@ -114,7 +114,7 @@ def test_folders_and_patterns_name_the_files_that_they_name_on_a_disk(bucket, tm
         (tmp_path / name).write_text("x")
         (bucket.path / name).write_bytes(b"x")
     (bucket.path / "a/day_2_$folder$").write_bytes(b"")
-    bucket.path.filesystem.create_dir((bucket.path / "a/empty").key)
+    bucket.path.request(lambda store: store.create_dir((bucket.path / "a/empty").key))
     for given in (
         *("a", "a/", "a/z[1].csv", "a/*", "a*", "a/*.csv", "*/day_?/*.csv", "a/day_[0-9]*"),
         *("a/**", "**/p.csv", "a/**/deep/*", "a/*/p.csv", "a/.*/p.csv"),
