@@ -3,8 +3,9 @@
 import atexit
 import ctypes
 import logging
-import multiprocessing
+import multiprocessing.util
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -16,10 +17,9 @@ from heterps.comm.job import exit_status
 from heterps.comm.job.deadlines import started
 from heterps.paths import AnyPath
 
-# A failed save's callbacks get this long to take its error, before the next save raises that.
+# A failed save's callbacks get this long to take its error, before a save or a load raises that.
 _CALLBACK_SECONDS = 1.0
 
-_FAILED = "heterps: the background save to %s has failed: %s"
 _log = logging.getLogger(__name__)
 
 
@@ -27,7 +27,7 @@ class BackgroundSave(Future[None]):
     """It knows whether anyone has been told of its failure."""
 
     manifest: Manifest
-    """Once it has succeeded. Only rank 0 has it, unless it is alone."""
+    """Once it has succeeded. Only rank 0's lists the files."""
 
     def __init__(self, path: AnyPath, checkpoint: str) -> None:
         super().__init__()
@@ -79,8 +79,6 @@ class BackgroundSave(Future[None]):
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the staged rows.
             _unseen[self] = None
-            if multiprocessing.parent_process():  # A forked one ends with no atexit handlers.
-                _log.error(_FAILED, self.path, error)
             self.set_exception(error)
         else:
             self.set_result(None)
@@ -91,8 +89,14 @@ class BackgroundSave(Future[None]):
 _running: dict[BackgroundSave, None] = {}
 _unseen: dict[BackgroundSave, None] = {}
 
-os.register_at_fork(after_in_child=_running.clear)
-os.register_at_fork(after_in_child=_unseen.clear)
+
+def _leave_to_parent() -> None:
+    for save in [*_running, *_unseen]:
+        save.mark_seen()
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def wait_for_saves_to(path: AnyPath) -> None:
@@ -102,11 +106,41 @@ def wait_for_saves_to(path: AnyPath) -> None:
             save.wait()
 
 
+def _report_unsaved() -> bool:
+    """A job that ends well is taken to have saved. Returns whether its status must be changed."""
+    problems = {save: "was cut short" for save in list(_running) if not save.done()}  # By Ctrl-C.
+    problems |= {save: f"has failed: {save.wait()}" for save in list(_unseen)}
+    for save, problem in problems.items():
+        _log.error("heterps: the background save to %s %s", save.path, problem)
+    return bool(problems) and not exit_status.has_failed()
+
+
 @atexit.register
-def _report_unseen() -> None:
-    """A job that ends well is taken to have saved. Only C's own handlers can change the status."""
-    for save in list(_unseen):
-        _log.error(_FAILED, save.path, save.wait())
-    if _unseen and not exit_status.has_failed():
+def _end_program() -> None:
+    """Only C's own handlers can change the status."""
+    if _report_unsaved():
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _end_forked_process() -> None:
+    if exit_status.has_failed():
+        return
+    # Python 3.11 would wait for the threads only afterwards.
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+    if _report_unsaved():
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+
+
+def _watch_forked_process(*_: object) -> None:
+    """One that multiprocessing has forked ends with no atexit handlers, and none of C's."""
+    is_spawned = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    if multiprocessing.parent_process() and not is_spawned:
+        multiprocessing.util.Finalize(None, _end_forked_process, exitpriority=-sys.maxsize)
+
+
+_watch_forked_process()
+multiprocessing.util.register_after_fork(_log, _watch_forked_process)

@@ -94,15 +94,11 @@ class _Undo:
     """How to take a background save back from one table's history."""
 
     save: BackgroundSave
-    link: Link | None
-    """What the save has set. Once a load has set another, there is nothing to undo."""
     history: History
     """With the link that is to follow a failure."""
     changed: _ChangedRows | None
 
     def apply(self, history: History, group: TableGroup) -> None:
-        if history.link is not self.link:
-            return
         before = self.history
         if self.changed and (before.whole or history.whole or not self.changed.mark_again(group)):
             history.lose_track()
@@ -126,7 +122,7 @@ def undoable(
         undos += [(t.history, replace(t.history, link=link), changed) for t in group.tables]
     yield
     for history, before, changed in undos:
-        _undos[history] = _Undo(save, history.link, before, changed)
+        _undos[history] = _Undo(save, before, changed)
 
 
 def _undos_of(target: CheckpointTarget) -> list[_Undo | None]:
@@ -138,7 +134,8 @@ def after_earlier_saves(
 ) -> T:
     """Does a save or a load, once the background saves of its tables and to its folder have ended.
 
-    While it waits for those, other threads may use the tables.
+    While it waits for those, other threads may use the tables. It raises a failure of theirs that
+    nobody has seen, since a load would replace what that save was to keep.
     """
     folder = None
     with contextlib.suppress(TypeError, ValueError):  # The work refuses it, on all ranks.
@@ -153,13 +150,14 @@ def after_earlier_saves(
     def work_after_any_newer() -> T:
         with Interruptible():
             wait()
+        _settle(target)
         return work()
 
     wait()
     return target.exclusively(folder, optimizer, work_after_any_newer)
 
 
-def settle(target: CheckpointTarget) -> None:
+def _settle(target: CheckpointTarget) -> None:
     """Takes back the last background save if it has failed on any rank. All ranks call it.
 
     It raises that failure, unless some rank has had it from the future.

@@ -161,6 +161,7 @@ class PartWriter:
         """Waits only for the files that are being written, and lets its memory go."""
         self._threads.shutdown(cancel_futures=True)
         self._staged, self._buffers, self._staging = [], itertools.cycle([]), None
+        self._busy.clear()  # The errors of those that have failed refer to their bytes.
 
     def __enter__(self) -> Self:
         return self

@@ -64,7 +64,7 @@ def save(
 
     Returns:
         With `background`, a future that is done once the checkpoint is committed. If the save fails
-        and the future is not asked, the next save raises the error.
+        and the future is not asked, the next save or load raises the error.
 
     Example:
         >>> saving = heterps.save("model", model, optimizer, extra={"epoch": 3}, background=True)

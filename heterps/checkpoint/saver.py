@@ -70,7 +70,6 @@ class Saver:
         given: Values | None,
     ) -> Manifest | BackgroundSave:
         target = self._target
-        history.settle(target)
         with target.together():
             self._stamps = [group.stamps() for group in target.groups]
             folder, states = as_path(path), self._states(optimizer)

@@ -8,6 +8,7 @@ import torch
 
 from heterps.checkpoint.files import DiskError, disk_errors
 from heterps.comm.heter_comm import HeterComm
+from heterps.comm.job.launch import launcher_local_size
 from heterps.comm.job.tree import Tree
 from heterps.engine.engine import Engine, job_guard, local_guard
 from heterps.engine.front import joined_engine
@@ -72,8 +73,9 @@ class CheckpointTarget:
 
     @property
     def ranks_here(self) -> int:
-        """How many of the ranks share this machine's memory."""
-        return self._job.shard_server.ranks_here if self._job and self.world_size > 1 else 1
+        """How many ranks share this machine's memory. Other groups' may be saving too."""
+        own = self._job.shard_server.ranks_here if self._job and self.world_size > 1 else 1
+        return max(own, launcher_local_size())
 
     def exclusively(self, path: object, optimizer: object, work: Callable[[], T]) -> T:
         """Does a whole save or load, while other threads' calls and signal handlers wait."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import resource
 
 import numpy as np
 
@@ -19,9 +20,12 @@ _MADV_WIPEONFORK = 18
 
 
 class _Block:
-    def __init__(self) -> None:
-        """Raises OSError or MemoryError, unless it leaves the rest of the save room too."""
-        if not can_map(16 * BLOCK_BYTES):
+    def __init__(self, number: int) -> None:
+        """Raises OSError or MemoryError, unless it leaves the save's threads and training room too.
+
+        So the blocks take at most a third of the address space that is left.
+        """
+        if not can_map((16 + 2 * number) * BLOCK_BYTES):
             raise MemoryError
         self.pages = mmap.mmap(-1, BLOCK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):  # A fork would copy the pages.
@@ -75,7 +79,7 @@ class Staging:
         new: list[_Block] = []
         try:
             while len(self._blocks) + len(new) < min(count, self._most):
-                new.append(_Block())
+                new.append(_Block(len(self._blocks) + len(new)))
         except (OSError, MemoryError):
             self._most = len(self._blocks) + len(new)
         if new and self._pinning is not None:
@@ -87,7 +91,13 @@ class Staging:
         return len(self._blocks) >= count
 
     def rest(self) -> None:
-        """All has been written. The system may take back unpinned pages, if it needs them."""
+        """All has been written. The system may take back unpinned pages, if it needs them.
+
+        It never takes back addresses, so where those are limited, the blocks go.
+        """
+        limits = (resource.getrlimit(kind) for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        if any(soft != resource.RLIM_INFINITY for soft, _ in limits):
+            self._blocks = [block for block in self._blocks if block.is_pinned]
         for block in self._blocks:
             if not block.is_pinned:
                 with contextlib.suppress(OSError):

@@ -39,20 +39,26 @@ from heterps.table import staging
 
 @contextlib.contextmanager
 def disk_held(patch, then=tuple):
-    """No file of a save is written within the block. Afterwards, each write first calls `then`."""
-    write, gate = parts.write_file, threading.Event()
+    """Saves that begin in the block write no file until its end, and call `then` before each."""
+    write, gate, folders = parts.write_file, threading.Event(), set()
 
-    def held(*arguments, **options):
-        assert gate.wait(PATIENCE)
-        then()
-        return write(*arguments, **options)
+    def held(path, *arguments):
+        if path.parent in folders:
+            assert gate.wait(PATIENCE)
+            then()
+        return write(path, *arguments)
+
+    def writer(folder, *arguments):
+        folders.add(folder)
+        return parts.PartWriter(folder, *arguments)
 
     patch.setattr(parts, "write_file", held)
+    patch.setattr(saver, "PartWriter", writer)
     try:
         yield gate
     finally:
         gate.set()
-        patch.setattr(parts, "write_file", write)
+        patch.setattr(saver, "PartWriter", parts.PartWriter)
 
 
 def fill_disk():
@@ -138,6 +144,19 @@ def test_a_save_writes_at_once_what_its_share_of_free_memory_cannot_hold(
     assert len(comm._engine.context.staging._blocks) == blocks
     assert_follows(twin, tmp_path)
     assert torch.equal(heterps.read_extra(tmp_path), torch.arange(9000))
+
+
+@on_ranks(devices=["cpu"], layouts=["2x2"], **ONE_WAY)
+def test_groups_that_save_at_once_share_their_machines_free_memory(job, tmp_path):
+    use_small_pieces(job.patch, size=3000, slots=1024, listed=1024)
+    job.patch.setattr(staging, "BLOCK_BYTES", 4096)
+    job.patch.setattr(saver, "free_bytes", lambda: 2 * 4 * 3 * 4096)
+    group = torch.distributed.new_subgroups(2)[0]
+    comm, path = plain_tables("cpu", group=group), tmp_path / str(job.rank // 2)
+    push(comm, range(job.rank, 5000))
+    heterps.save(path, comm, background=True).result()
+    assert len(comm._engine.context.staging._blocks) == 3
+    assert_follows(comm, path, group=group)
 
 
 def test_staging_memory_is_reused_and_stays_within_the_budgets(device, tmp_path, monkeypatch):
@@ -233,6 +252,16 @@ def test_a_first_save_that_fails_is_no_parent_and_a_load_is_not_undone(tmp_path,
     assert_follows(comm, tmp_path / "base", tmp_path / "delta")
 
 
+def test_a_load_does_not_replace_what_a_save_has_failed_to_keep_unnoticed(tmp_path, monkeypatch):
+    comm = plain_tables("cpu")
+    push(comm, range(5)), heterps.save(tmp_path, comm, extra="old"), push(comm, range(9))
+    failed(monkeypatch, heterps.save, tmp_path, comm)
+    with refused(r"load\(\) has not begun.*No space left"):
+        heterps.load(tmp_path, comm)
+    assert comm.size("t") == 9
+    assert (heterps.load(tmp_path, comm), comm.size("t")) == ("old", 5)
+
+
 def test_a_failed_delta_is_made_up_for_after_the_tables_have_moved(gpu, tmp_path, monkeypatch):
     model = heterps.Embedding(2, name="t", device=gpu)
     push(model.comm, range(99)), heterps.save(tmp_path / "base", model), push(model.comm, [70])
@@ -320,12 +349,15 @@ def test_a_rank_that_is_lost_in_the_background_is_named_and_a_slow_one_awaited(f
 
 
 EXITING = """
-import atexit, sys, threading, torch, heterps
+import atexit, signal, sys, threading, torch, heterps
 from heterps.checkpoint import parts
 
 def late(*arguments, write=parts.write_file, **options):
     while not threading._SHUTTING_DOWN:
         threading.Event().wait(0.01)
+    if how == "interrupted":
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        threading.Event().wait()
     if how == "fails":
         raise OSError(28, "No space left on device")
     return write(*arguments, **options)
@@ -358,3 +390,65 @@ def test_a_failure_that_nobody_has_seen_fails_the_program(tmp_path):
     done = subprocess.run([*python_command(EXITING), tmp_path, "fails"], capture_output=True)
     assert (done.returncode, os.listdir(tmp_path)) == (1, [])
     assert re.search(f"background save to {tmp_path} has failed: .*No space", done.stderr.decode())
+
+
+@pytest.mark.slow
+def test_a_save_that_ctrl_c_cuts_short_at_exit_fails_the_program(tmp_path):
+    command = [*python_command(EXITING), tmp_path, "interrupted"]
+    done = subprocess.run(command, capture_output=True, timeout=PATIENCE)
+    assert done.returncode == 1
+    assert f"background save to {tmp_path} was cut short" in done.stderr.decode()
+
+
+FORKING = """
+import multiprocessing, sys, threading, torch, heterps
+from heterps.checkpoint import parts
+
+def held(*arguments, write=parts.write_file, **options):
+    if threading.current_thread().name.startswith("heterps") and "held" in str(arguments[0]):
+        if multiprocessing.parent_process():
+            raise OSError(28, "No space left on device")
+        gate.wait()
+    return write(*arguments, **options)
+
+def fail(asks):
+    saving = heterps.save(f"held {asks}", comm, background=True)
+    asks and saving.exception()
+
+torch.set_num_threads(1)
+parts.write_file, gate = held, threading.Event()
+comm = heterps.HeterComm([heterps.TableConfig("t", 2)], device="cpu")
+saving = heterps.save("held", comm, extra="parent", background=True)
+for work, *arguments in [(heterps.save, "own", comm), (fail, True), (fail, False)]:
+    child = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+    child.start(), child.join(), print(child.exitcode, flush=True)
+gate.set(), print(heterps.read_extra("held"))
+"""
+
+
+@pytest.mark.slow
+def test_a_forked_process_answers_for_its_own_saves_and_not_for_its_parents(tmp_path):
+    done = subprocess.run(python_command(FORKING), cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["0", "0", "1", "parent"]), done.stderr
+    assert re.findall("held (\\w+) has failed", done.stderr) == ["False"]
+
+
+LIMITED = """
+import resource
+from heterps.backend.host import can_map
+from heterps.table import staging
+
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 3 * 2**30, resource.RLIM_INFINITY))
+memory = staging.Staging()
+memory.begin(2**32, 2**32, None)
+print(memory.take(9) is not None, can_map(2**31 - 2**27))
+memory.rest()
+print(can_map(3 * 2**30 - 2**27))
+"""
+
+
+@pytest.mark.slow
+def test_staging_leaves_the_tables_room_to_grow_under_a_limit_on_addresses():
+    done = subprocess.run(python_command(LIMITED), capture_output=True, text=True)
+    assert done.stdout.split() == ["True"] * 3, done.stderr

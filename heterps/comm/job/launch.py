@@ -67,6 +67,12 @@ def launcher_rank() -> int:
     return int(next(filter(str.isdecimal, given), 0))
 
 
+def launcher_local_size() -> int:
+    """How many ranks torchrun or mpirun has started on this machine, or else 1."""
+    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    return int(next(filter(str.isdecimal, (os.environ.get(name, "") for name in names)), 1))
+
+
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment for a child process that must not take itself for a rank."""
     return {name: value for name, value in environment.items() if name not in _SIZES}
