@@ -124,7 +124,7 @@ def _end_program() -> None:
 
 
 def _end_forked_process() -> None:
-    if exit_status.has_failed():
+    if exit_status.has_failed() or not (_running or _unseen):
         return
     # Python 3.11 would wait for the threads only afterwards.
     threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
