@@ -32,7 +32,7 @@ test-quick: $(VENV)/installed
 # Every kernel, and every transport: peer memory, NCCL, relays and the fallback.
 ON_GPU := backend engine frameworks inference nn program table comm/test_sharded_tables.py comm/dense/test_allreduce.py \
   comm/test_network_calls.py comm/test_retrieval_on_ranks.py comm/dense/test_rms_norm.py \
-  serving/test_served_life.py test_seeded_runs.py
+  checkpoint/test_background.py serving/test_served_life.py test_seeded_runs.py
 
 test-gpu: $(VENV)/installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"

@@ -113,6 +113,38 @@ def test_background_saves_of_several_ranks_hold_the_moment_of_their_call(job, tm
     check_moments(job.patch, tmp_path, job.device)
 
 
+def test_a_cuda_graph_is_captured_and_replayed_beside_background_saves(gpu, tmp_path, monkeypatch):
+    model, keys = heterps.Embedding(8, name="t", device=gpu), torch.arange(5000, device=gpu)
+    optimizer, graph, side = heterps.Optimizer(model), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def step():
+        model(keys).square().sum().backward()
+        optimizer.step()
+
+    def replay():
+        keys.add_(100), optimizer.prepare_replay(), graph.replay()
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with disk_held(monkeypatch) as gate:
+        saving = heterps.save(tmp_path / "base", model, background=True)
+        with torch.cuda.graph(graph, stream=side):
+            step(), gate.set(), saving.result()
+    assert model.comm._engine.context.staging.pinned_bytes
+    replay()
+    with disk_held(monkeypatch):
+        heterps.save_delta(tmp_path / "delta", model, background=True)
+        expected = exported(model.comm)
+        replay()
+    heterps.save_delta(tmp_path / "last", model)
+    follower = plain_tables(gpu, dim=8)
+    heterps.load(tmp_path / "base", follower), heterps.load(tmp_path / "delta", follower)
+    assert_same_bits(exported(follower), expected)
+    heterps.load(tmp_path / "last", follower)
+    assert_same_bits(exported(follower), exported(model.comm))
+
+
 def test_a_background_save_holds_the_rows_of_every_tier(device, tmp_path, monkeypatch):
     run = Run(device, storage_over("host+disk", tmp_path / "scratch")).train(range(5))
     assert all(tiers(run, "rows").values())
@@ -262,7 +294,7 @@ def test_a_load_does_not_replace_what_a_save_has_failed_to_keep_unnoticed(tmp_pa
     assert (heterps.load(tmp_path, comm), comm.size("t")) == ("old", 5)
 
 
-def test_a_failed_delta_is_made_up_for_after_the_tables_have_moved(gpu, tmp_path, monkeypatch):
+def test_a_failed_delta_is_made_up_for_after_a_move_from_cuda(gpu, tmp_path, monkeypatch):
     model = heterps.Embedding(2, name="t", device=gpu)
     push(model.comm, range(99)), heterps.save(tmp_path / "base", model), push(model.comm, [70])
     saving = failed(monkeypatch, heterps.save_delta, tmp_path / "failed", model, model.cpu)
