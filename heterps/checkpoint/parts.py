@@ -1,6 +1,7 @@
 """Writing one rank's files. Threads hash, write and sync some while the next is being filled."""
 
 import itertools
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -23,8 +24,11 @@ IN_FLIGHT = 6
 
 # More threads than this are bound by the memory.
 _MOST_HASHING = 16
+_MOST_HASH_DELAY = 0.5
 
 _TENSOR_ALIGNMENT = 64
+
+_Checksums = dict[str, Future[str]]
 
 
 class _Pending(NamedTuple):
@@ -57,6 +61,7 @@ class PartWriter:
         self._threads, self._staging = Workers(threads, "heterps-save"), staging
         self._buffers = itertools.cycle([Buffer() for _ in range(threads or 1)])
         self._staged: list[_Pending] = []
+        self._is_finishing = threading.Event()
         self._busy: deque[tuple[Future[File], Callable[[File], None]]] = deque()
         self._begun: Counter[int] = Counter()
         self._written: defaultdict[int, list[Part]] = defaultdict(list)
@@ -116,27 +121,33 @@ class PartWriter:
             )
         self._staged.append(_Pending(file_name, value, False, lambda f: values.update({name: f})))
 
-    def _submit(self, pending: _Pending, checksum: Future[str] | None = None) -> None:
+    def _submit(self, pending: _Pending, checksums: Future[_Checksums] | None = None) -> None:
         def write() -> File:
-            known = checksum.result() if checksum else None
+            known = checksums.result()[pending.name].result() if checksums else None
             return write_file(self._folder / pending.name, pending.pieces, pending.is_part, known)
 
         self._busy.append((self._threads.submit(write), pending.note))
 
     def release(self) -> None:
-        """Begins to write what has been staged. The device must have finished its copies.
-
-        The parts are hashed in one burst. A CPU's step waits for its slowest thread, so hashing
-        them one by one would slow it for the whole of the save.
-        """
+        """Hands what has been staged to the threads. The device must have finished its copies."""
         staged, self._staged = self._staged, []
-        hashing = Workers(
-            min(max(torch.get_num_threads(), IN_FLIGHT), _MOST_HASHING), "heterps-hash"
-        )
-        checksums = [hashing.submit(checksum_of, p.pieces) if p.is_part else None for p in staged]
-        hashing.shutdown(wait=False)
-        for pending, checksum in zip(staged, checksums, strict=True):
-            self._submit(pending, checksum)
+        parts = [pending for pending in staged if pending.is_part]
+        checksums = self._threads.submit(self._hash, parts) if parts else None
+        for pending in staged:
+            self._submit(pending, checksums if pending.is_part else None)
+
+    def _hash(self, parts: list[_Pending]) -> _Checksums:
+        """In one burst, once the caller no longer needs the cores.
+
+        A CPU's step waits for its slowest thread, so hashing the parts one by one would slow it for
+        the whole of the save.
+        """
+        self._is_finishing.wait(_MOST_HASH_DELAY)
+        count = min(max(torch.get_num_threads(), IN_FLIGHT), _MOST_HASHING)
+        threads = Workers(count, "heterps-hash")
+        checksums = {part.name: threads.submit(checksum_of, part.pieces) for part in parts}
+        threads.shutdown(wait=False)
+        return checksums
 
     def _finish_oldest(self) -> None:
         """Lets its future go. Kept, the small blocks of each would break up the C heap, whose
@@ -148,6 +159,7 @@ class PartWriter:
 
     def finish(self, on_progress: Callable[[], object] = tuple) -> None:
         """Waits until all files that have been begun are on the disk."""
+        self._is_finishing.set()
         while self._busy:
             self._finish_oldest()
             on_progress()
@@ -159,6 +171,7 @@ class PartWriter:
 
     def stop(self) -> None:
         """Waits only for the files that are being written, and lets its memory go."""
+        self._is_finishing.set()
         self._threads.shutdown(cancel_futures=True)
         self._staged, self._buffers, self._staging = [], itertools.cycle([]), None
         self._busy.clear()  # The errors of those that have failed refer to their bytes.

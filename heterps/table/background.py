@@ -35,7 +35,7 @@ class Workers(futures.ThreadPoolExecutor):
             try:
                 return super().submit(work, *arguments, **named)
             except RuntimeError as error:
-                if "after interpreter shutdown" not in str(error):
+                if "interpreter shutdown" not in str(error):
                     raise
         done: futures.Future[T] = futures.Future()
         done.set_result(work(*arguments, **named))
