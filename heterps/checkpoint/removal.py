@@ -73,9 +73,10 @@ def _remove_unused(path: AnyPath) -> bool:
     names = store_folder.revoke_all(path) if isinstance(path, StorePath) else parts_names(path)
     data = manifest_bytes(path)
     manifest = None if data is None else parse_manifest(path, data)
-    if not isinstance(path, StorePath):  # Else a crash could bring back an earlier manifest.
+    unused = names - {manifest.folder if manifest else ""}
+    if unused and not isinstance(path, StorePath):  # A crash must not bring back their manifest.
         sync_folder(path)
-    for name in names - {manifest.folder if manifest else ""}:
+    for name in unused:
         if isinstance(parts := path / name, StorePath):
             store_folder.remove_parts(parts)
         else:

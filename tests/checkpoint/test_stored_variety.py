@@ -78,7 +78,7 @@ def writable_server(path):
     with heterps.Communicator(device="cpu", rings=0) as job:
         tables = Tables(settings, job)
         manager = CheckpointManager(settings, tables, metrics := Metrics(tables))
-        with tables.ranks.lock:
+        with contextlib.closing(manager):
             manager.load()
             yield manager, metrics
 
@@ -124,8 +124,7 @@ def write(folder):
     heterps.save(folder / "served", model, extra=EXTRA)
     with writable_server(folder / "served") as (manager, _):
         manager.write(erasure())
-        manager.save()
-    next((folder / "served").glob("*.lock")).unlink()
+        assert isinstance(manager.save().result(), str)
     model.comm.erase("adam", KEYS[:1])
     before, after = states(model)
     safetensors.torch.save_file(before | after, folder / "variety.safetensors")

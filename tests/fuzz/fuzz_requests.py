@@ -166,8 +166,7 @@ class Target:
         self._tables = Tables(self._settings, job)
         self._service = service = Echoing(self._settings, None, self._tables)
         self._stack.callback(service.scheduler.close)
-        with self._tables.ranks.lock:
-            service.manager.load()
+        service.manager.load()
         silent = logging.Logger("aiohttp", logging.CRITICAL)
         self._server = web.Server(HttpFrontend(service).handle, access_log=None, logger=silent)
         self._infer = (
