@@ -19,7 +19,7 @@ from heterps.scratch import scratch_folder
 # On a GPU, the host bounds a step of the first size, and the device one of the second.
 KEYS_A_STEP = (2**12, 2**20)
 
-_ROUNDS = 5
+_ROUNDS = 9
 
 
 @dataclass

@@ -72,7 +72,7 @@ def remove_parts(folder: Path) -> None:
         return
     with contextlib.suppress(OSError):
         with locked(folder):
-            for path in list(folder.iterdir()):
-                if is_own_file(path.name) and path.is_file() and not path.is_symlink():
-                    path.unlink()
+            for entry in list(os.scandir(folder)):
+                if is_own_file(entry.name) and entry.is_file(follow_symlinks=False):
+                    os.unlink(entry.path)
         folder.rmdir()  # NFS keeps a removed file under another name until it is closed.

@@ -109,14 +109,13 @@ def _transfer(
     """
     done, pages = 0, len(data) - len(data) % mmap.PAGESIZE
     if direct and pages >= _LEAST_DIRECT:
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         try:
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
             done = move(data[:pages], 0)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
     while done < len(data) and (moved := move(data[done:], done)):
         done += moved
     return done
