@@ -126,6 +126,7 @@ def test_a_background_save_stalls_for_few_requests_and_holds_the_moment_of_its_c
 
     with Proxy(bucket) as proxy:
         model.save(proxy.url("run"))
+        assert (bucket.path / "run").is_dir()  # pyarrow makes no client while a request is held.
         proxy.serve(hold_rows)
         saving = heterps.save(proxy.url("run"), model.advance(), extra=2, background=True)
         assert len(stalled) <= 8

@@ -147,8 +147,10 @@ def test_with_no_log_a_server_saves_to_a_store_but_not_over_another_save(bucket,
         assert client.save() == version_of(bucket.path / "out")
         count(client)
         server.stop()
+    (left := bucket.path / "out" / f"parts-{'0' * 32}" / "dense.safetensors").write_bytes(b"")
     with Server(*line) as server:
         assert counted(server.client()) == 2
+        until(lambda: not left.exists(), "the removal of old parts, which fails a running save")
         other = Versions(bucket.path).save("out")
         before = version_of(other)
         with pytest.raises(heterps.ServerError, match="another process has saved") as caught:
