@@ -5,8 +5,8 @@ from typing import Any, Literal, overload
 
 import torch
 
-from heterps.checkpoint.saver import Saver
-from heterps.checkpoint.saver import Values as Values
+from heterps.checkpoint.background import BackgroundSave
+from heterps.checkpoint.saver import Saver, Values
 from heterps.checkpoint.target import Model
 from heterps.comm.heter_comm import HeterComm
 from heterps.paths import AnyPath, PathLike
@@ -71,8 +71,7 @@ def save(
         >>> train(model)
         >>> saving.result()
     """
-    saved = Saver(model, False, example, background).run(path, optimizer, extra)
-    return saved if isinstance(saved, Future) else None
+    return Saver(model, False, example, background).run(path, optimizer, extra)
 
 
 @overload
@@ -119,13 +118,11 @@ def save_delta(
         >>> train(model)
         >>> heterps.save_delta("day1", model, background=True)
     """
-    saved = Saver(model, True, example, background).run(path, optimizer, extra)
-    return saved if isinstance(saved, Future) else None
+    return Saver(model, True, example, background).run(path, optimizer, extra)
 
 
-def save_with(path: AnyPath, comm: HeterComm, values: Values, background: bool = False) -> Any:
-    """As `save`, with the other files as they are given. Each comes from one rank.
-
-    Returns the manifest, or with `background` a BackgroundSave.
-    """
-    return Saver(comm, False, None, background).run(path, None, None, values)
+def begin_save_with(path: AnyPath, comm: HeterComm, values: Values) -> BackgroundSave:
+    """As a background `save`, with the other files as they are given. Each comes from one rank."""
+    saving = Saver(comm, False, None, background=True).run(path, None, None, values)
+    assert saving is not None
+    return saving

@@ -58,7 +58,7 @@ class Saver:
         optimizer: torch.optim.Optimizer | None,
         extra: Any,
         values: Values | None = None,
-    ) -> Manifest | BackgroundSave:
+    ) -> BackgroundSave | None:
         work = functools.partial(self._run, path, optimizer, extra, values)
         return history.after_earlier_saves(self._target, path, optimizer, work)
 
@@ -68,7 +68,7 @@ class Saver:
         optimizer: torch.optim.Optimizer | None,
         extra: Any,
         given: Values | None,
-    ) -> Manifest | BackgroundSave:
+    ) -> BackgroundSave | None:
         target = self._target
         with target.together():
             self._stamps = [group.stamps() for group in target.groups]
@@ -91,23 +91,24 @@ class Saver:
             with target.together():
                 commit = Commit(self._outline(checkpoint), writer, draft)
                 self._require_unchanged()
-            saved = self._detach(commit, held, folder) if self._background else self._commit(commit)
+            saving = self._detach(commit, held, folder) if self._background else None
+            if saving is None:
+                self._commit(commit)
         if self._example is not None and target.module is not None:
             _examples[target.module] = self._example
-        return saved
+        return saving
 
-    def _commit(self, commit: Commit) -> Manifest:
+    def _commit(self, commit: Commit) -> None:
         target, link = self._target, self._next_link(commit.outline)
         reports = target.gather(commit.report())
         try:
             with target.together():
-                manifest = commit.conclude(reports)
+                commit.conclude(reports)
         except CheckpointError:
             if self._delta:  # It may be there all the same.
                 history.advance(target.groups, self._stamps, link, restarts=False)
             raise
         self._remember(link)
-        return manifest
 
     def _remember(self, link: Link) -> None:
         restarts = self._delta or self._link is None

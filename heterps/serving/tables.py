@@ -17,7 +17,8 @@ from heterps.checkpoint.files import map_file
 from heterps.checkpoint.load import load_incrementally
 from heterps.checkpoint.manifest import Manifest, read_manifest
 from heterps.checkpoint.reader import Checkpoint, open_checkpoint
-from heterps.checkpoint.save import Values, save_with
+from heterps.checkpoint.save import begin_save_with
+from heterps.checkpoint.saver import Values
 from heterps.comm.heter_comm import HeterComm
 from heterps.comm.job.communicator import Communicator, job_of
 from heterps.engine.engine import Engine
@@ -213,9 +214,7 @@ class Tables:
     @_on_all_ranks
     def begin_save(self, *, values: Values | None = None) -> BackgroundSave:
         """Fixes the moment of a save. Reads and writes may go on until `end_save`."""
-        save: BackgroundSave = save_with(
-            self._settings.folder, self._comm, values or {}, background=True
-        )
+        save = begin_save_with(self._settings.folder, self._comm, values or {})
         self._save = save, self.writes
         return save
 
