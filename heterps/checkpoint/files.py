@@ -145,7 +145,7 @@ def _write_and_sync(path: Path, pieces: Iterable[memoryview], direct: bool) -> N
         os.fsync(descriptor)
 
 
-def checksum_of(pieces: Iterable[memoryview]) -> str:
+def checksum_of(pieces: Iterable[bytes | memoryview]) -> str:
     digest = xxhash.xxh3_128()
     for piece in pieces:
         digest.update(piece)
@@ -272,8 +272,6 @@ def map_file(folder: AnyPath, file: File) -> memoryview:
         else:
             check_size(folder, file)
             descriptor = stack.enter_context(opened(folder / file.name, os.O_RDONLY))
-        digest = xxhash.xxh3_128()
-        while piece := os.read(descriptor, _LEAST_DIRECT):
-            digest.update(piece)
-        _check_digest(folder, file, digest.hexdigest())
+        pieces = iter(lambda: os.read(descriptor, _LEAST_DIRECT), b"")
+        _check_digest(folder, file, checksum_of(pieces))
         return map_open_file(descriptor)

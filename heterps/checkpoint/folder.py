@@ -16,12 +16,12 @@ from heterps.checkpoint.files import disk_errors, sync_folder, write_file
 from heterps.checkpoint.manifest import (
     DATA,
     NAME,
-    PARTS,
     Manifest,
     begins_as_manifest,
     manifest_bytes,
     parse_manifest,
     parts_folder,
+    parts_names,
 )
 from heterps.errors import CheckpointError
 from heterps.locks import FileLock, ProcessLock
@@ -32,10 +32,6 @@ WRITER_LOCK = "writer.lock"
 
 def new_id() -> str:
     return secrets.token_hex(16)
-
-
-def parts_names(path: AnyPath) -> set[str]:
-    return {entry.name for entry in path.iterdir() if PARTS.fullmatch(entry.name)}
 
 
 def other_parts(path: AnyPath, manifest: Manifest | None) -> list[AnyPath]:

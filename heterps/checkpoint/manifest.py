@@ -145,6 +145,10 @@ def is_own_file(name: str) -> bool:
     return bool(DATA.fullmatch(name)) or name in (NAME, WRITE_LOG, MARKER, REVOKED)
 
 
+def parts_names(path: AnyPath) -> set[str]:
+    return {entry.name for entry in path.iterdir() if PARTS.fullmatch(entry.name)}
+
+
 def extra_name(rank: int) -> str:
     return f"extra-rank{rank}"
 

@@ -3,8 +3,8 @@
 from heterps.checkpoint import disk_folder, store_folder
 from heterps.checkpoint.background import wait_for_saves_to
 from heterps.checkpoint.files import disk_errors, sync_folder
-from heterps.checkpoint.folder import existing_manifest, other_parts, parts_names, writing
-from heterps.checkpoint.manifest import manifest_bytes, manifest_files, parse_manifest
+from heterps.checkpoint.folder import existing_manifest, other_parts, writing
+from heterps.checkpoint.manifest import manifest_bytes, manifest_files, parse_manifest, parts_names
 from heterps.paths import AnyPath, PathLike, StorePath, as_path
 
 

@@ -11,11 +11,11 @@ import time
 from heterps.checkpoint.manifest import (
     MARKER,
     NAME,
-    PARTS,
     PREVIOUS,
     REVOKED,
     Manifest,
     is_own_file,
+    parts_names,
 )
 from heterps.errors import CheckpointError
 from heterps.paths import StorePath
@@ -86,8 +86,7 @@ def revoke(parts: StorePath) -> bool:
 
 def revoke_all(path: StorePath, but: str = "") -> set[str]:
     """Returns the parts folders that may be removed unless the manifest, read later, names them."""
-    names = {entry.name for entry in path.iterdir() if PARTS.fullmatch(entry.name)} - {but}
-    return {name for name in sorted(names) if revoke(path / name)}
+    return {name for name in sorted(parts_names(path) - {but}) if revoke(path / name)}
 
 
 def remove_parts(parts: StorePath) -> None:
